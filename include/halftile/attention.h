@@ -1,0 +1,62 @@
+/* Fused attention. docs/attention.md explains the routes that it takes. */
+#ifndef HALFTILE_ATTENTION_H
+#define HALFTILE_ATTENTION_H
+
+#include <halftile/context.h>
+#include <halftile/tensor.h>
+
+#define HT_MAX_HEAD_SIZE 1024
+
+#define HT_OFFSET_UNSET INT64_MIN
+#define HT_OFFSET_END (INT64_MIN + 1) /* the last query stands at the last valid key */
+#define HT_UNBOUNDED INT64_MAX
+
+/* The multiply-adds behind a call's result, in whole blocks, by the arithmetic that did them. */
+typedef struct ht_attention_report {
+    uint64_t int16_products;
+    uint64_t f32_products;
+} ht_attention_report;
+
+/* "Batch" means the axes before the heads. */
+typedef struct ht_attention_options {
+    size_t size;
+    ht_rounding rounding;
+    ht_math math;
+
+    /* Scores are scale * q.k, then softcap * tanh(score / softcap), then the mask. */
+    float scale;   /* zero and negative are legal; the default, NaN, stands for 1 / sqrt(D) */
+    float softcap; /* positive; the default, infinity, caps nothing */
+    /* Broadcasts to [..., Hq, L, S]. HT_BOOL attends where true. A value type is added, and only
+     * -inf hides. Default NULL, as for every tensor here. */
+    const ht_tensor *mask;
+
+    /* Query i stands at key position i + q_offset, and sees the keys from `window_before` before it
+     * to `window_after` after it, inclusive; with `causal`, none after it. */
+    bool causal;
+    int64_t window_before, window_after; /* at least 0; default HT_UNBOUNDED */
+    /* Of either sign, or HT_OFFSET_END; 0 is PyTorch's top-left. The default, HT_OFFSET_UNSET, is
+     * refused when position matters and is ambiguous: L differs from S, or there are kv_lengths. */
+    int64_t q_offset;
+    const ht_tensor *q_offsets; /* in its place, integers that broadcast to the batch */
+
+    /* Integers from 0 to S that broadcast to the batch. Keys, values and scales past them are never
+     * read. */
+    const ht_tensor *kv_lengths;
+    const ht_tensor *sinks; /* [Hq]: one more score per head, which has no value */
+
+    const ht_tensor *lse; /* a result, f32 [..., Hq, L]: the natural log of the denominator */
+    ht_attention_report *report; /* a result; default NULL */
+} ht_attention_options;
+HT_API ht_attention_options ht_attention_defaults(void);
+
+/* out [..., Hq, L, Dv] = softmax(scores) v, for q [..., Hq, L, D], k [..., Hkv, S, D] and
+ * v [..., Hkv, S, Dv], all of one rank. Query head h uses key head h / (Hq / Hkv). A batch axis of
+ * q, k or v may be 1, and broadcasts. Matrices are a single head.
+ *
+ * A row that sees no key is zero, with lse -inf or its sink. NaN or infinity in a hidden key or
+ * value never reaches the result; a NaN in a visible one does. */
+HT_API ht_status ht_attention(ht_context *context, const ht_tensor *out, const ht_tensor *q,
+                              const ht_tensor *k, const ht_tensor *v,
+                              const ht_attention_options *options);
+
+#endif

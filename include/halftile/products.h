@@ -1,0 +1,91 @@
+/* Linear layers, matrix products and convolution. A `bias` is [N] or [O], or NULL. */
+#ifndef HALFTILE_PRODUCTS_H
+#define HALFTILE_PRODUCTS_H
+
+#include <halftile/context.h>
+#include <halftile/tensor.h>
+
+/* Weights prepared once: an immutable copy that threads may share. It lives in memory only, and
+ * serves any context with the instruction set of the one that made it. */
+typedef struct ht_packed ht_packed;
+
+typedef struct ht_linear_options {
+    size_t size;
+    ht_rounding rounding;
+    ht_math math;
+    ht_activation activation; /* default none */
+    const ht_tensor *add;     /* broadcasts to `out`, and may be `out` itself; default NULL */
+} ht_linear_options;
+HT_API ht_linear_options ht_linear_defaults(void);
+
+/* out [..., N] = activation(x [..., K] times the transpose of w [N, K] + bias + add) */
+HT_API ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                           const ht_tensor *w, const ht_tensor *bias,
+                           const ht_linear_options *options);
+HT_API ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                                  const ht_packed *w, const ht_tensor *bias,
+                                  const ht_linear_options *options);
+
+typedef struct ht_matmul_options {
+    size_t size;
+    ht_rounding rounding;
+    ht_math math;
+} ht_matmul_options;
+HT_API ht_matmul_options ht_matmul_defaults(void);
+
+/* out [..., M, N] = a [..., M, K] times b [..., K, N], as numpy.matmul: leading axes broadcast, and
+ * a vector operand has no M or N, in itself or in `out`. */
+HT_API ht_status ht_matmul(ht_context *context, const ht_tensor *out, const ht_tensor *a,
+                           const ht_tensor *b, const ht_matmul_options *options);
+
+/* Pairs are {height, width}. */
+typedef struct ht_conv_geometry {
+    int64_t stride[2];     /* default 1 */
+    int64_t dilation[2];   /* default 1 */
+    int64_t padding[2][2]; /* {{top, bottom}, {left, right}}; default 0 */
+    int64_t groups;        /* default 1 */
+} ht_conv_geometry;
+/* On both sides of an axis: pad so that it has ceil(size / stride) outputs, any odd one last. */
+#define HT_SAME_PADDING INT64_MIN
+
+typedef struct ht_conv2d_options {
+    size_t size;
+    ht_rounding rounding;
+    ht_math math;
+    ht_activation activation; /* default none */
+    const ht_tensor *add;     /* broadcasts to `out`, and may be `out` itself; default NULL */
+    ht_conv_geometry geometry;
+} ht_conv2d_options;
+HT_API ht_conv2d_options ht_conv2d_defaults(void);
+
+/* out [N, OH, OW, O] = activation(x [N, H, W, C] correlated with w [O, KH, KW, C / groups] + bias +
+ * add). Other orders, such as NCHW, are transposed views. */
+HT_API ht_status ht_conv2d(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                           const ht_tensor *w, const ht_tensor *bias,
+                           const ht_conv2d_options *options);
+HT_API ht_status ht_conv2d_packed(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                                  const ht_packed *w, const ht_tensor *bias,
+                                  const ht_conv2d_options *options);
+
+/* The shape of ht_conv2d's result, or the error that it would give for these shapes. */
+HT_API ht_status ht_conv2d_shape(int64_t out_shape[4], const int64_t x_shape[4],
+                                 const int64_t w_shape[4], const ht_conv_geometry *geometry);
+
+/* What the calls with a packed weight will ask for. One that asks for something else is refused. */
+typedef struct ht_pack_options {
+    size_t size;
+    ht_math math;              /* the default, HT_MATH_DEFAULT, serves calls of any math */
+    ht_conv_geometry geometry; /* default: one group, and HT_ANY stride, dilation and padding */
+} ht_pack_options;
+#define HT_ANY (INT64_MIN + 1)
+HT_API ht_pack_options ht_pack_defaults(void);
+
+/* Packs w [N, K] for ht_linear_packed, or w [O, KH, KW, C / groups] for ht_conv2d_packed. Linear
+ * weights keep their storage width. The result may outlive `w` and the context. */
+HT_API ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tensor *w,
+                         const ht_pack_options *options);
+HT_API size_t ht_packed_bytes(const ht_packed *packed);
+/* NULL is ignored. */
+HT_API void ht_packed_destroy(ht_packed *packed);
+
+#endif
