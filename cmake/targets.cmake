@@ -1,0 +1,40 @@
+# Compiles src/kernels once per instruction set. Only these objects get -m flags.
+
+set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty builds all")
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.c)
+set(built_targets "")
+
+# `header` is in src/simd. `features` are the ht_feature names that the CPU must have, and each is
+# also defined for the header as HT_WITH_<feature>. Targets are listed from slowest to fastest.
+function(halftile_add_target name header)
+  cmake_parse_arguments(PARSE_ARGV 2 target "" "" "FEATURES;FLAGS")
+  if(HALFTILE_TARGETS AND NOT name IN_LIST HALFTILE_TARGETS)
+    return()
+  endif()
+  halftile_add_objects(halftile_${name} ${kernel_sources})
+  list(TRANSFORM target_FEATURES PREPEND HT_WITH_ OUTPUT_VARIABLE definitions)
+  target_compile_definitions(halftile_${name} PRIVATE HT_TARGET=${name}
+                             HT_SIMD_HEADER="simd/${header}" ${definitions})
+  target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} -fno-strict-aliasing)
+  list(TRANSFORM target_FEATURES PREPEND " | HT_CPU_")
+  string(JOIN "" needs 0 ${target_FEATURES})
+  set(built_targets "${built_targets} X(${name}, ${needs}, argument)" PARENT_SCOPE)
+endfunction()
+
+halftile_add_target(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  halftile_add_target(avx2 avx2.h FEATURES AVX2 FLAGS ${avx2})
+  halftile_add_target(avx_vnni avx2.h FEATURES AVX2 AVX_VNNI FLAGS ${avx2} -mavxvnni)
+  halftile_add_target(avx512 avx512.h FEATURES AVX2 AVX512 FLAGS ${avx512})
+  halftile_add_target(avx512_vnni avx512.h FEATURES AVX2 AVX512 AVX512_VNNI
+                      FLAGS ${avx512} -mavx512vnni)
+  halftile_add_target(avx512_bf16 avx512.h FEATURES AVX2 AVX512 AVX512_VNNI AVX512_BF16 AVX512_VBMI
+                      FLAGS ${avx512} -mavx512vnni -mavx512bf16 -mavx512vbmi)
+endif()
+
+if(NOT built_targets)
+  message(FATAL_ERROR "HALFTILE_TARGETS=${HALFTILE_TARGETS} names no target of this processor")
+endif()
+configure_file(cmake/built_targets.h.in src/built_targets.h @ONLY)

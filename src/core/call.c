@@ -1,0 +1,145 @@
+#include "core/call.h"
+
+#include "common.h"
+#include "core/context.h"
+
+#include <errno.h>
+#include <stdalign.h>
+
+/* Handing work to a spinning thread and hearing back takes about a microsecond. */
+enum {
+    NANOSECONDS_PER_WORKER = 2500
+};
+
+typedef struct ht_task_range {
+    alignas(HT_CACHE_LINE) _Atomic int64_t next;
+    int64_t end;
+} ht_task_range;
+
+ht_status ht_begin(ht_call *call, const char *operation, ht_context *context)
+{
+    HT_TRY(ht_resolve_context(operation, &context));
+    *call = (ht_call){.operation = operation,
+                      .target = context->target,
+                      .threads = context->threads,
+                      .workers = 1,
+                      .context = context,
+                      .mode = HT_IEEE_MODE,
+                      .caller_mode = ht_swap_float_mode(HT_IEEE_MODE)};
+    return HT_OK;
+}
+
+ht_status ht_end(ht_call *call, ht_status status)
+{
+    if (call->workspace)
+        ht_return_workspace(call->context, call->workspace);
+    if (call->has_pool)
+        ht_pool_unclaim(&call->context->pool);
+    ht_swap_float_mode(call->caller_mode);
+    return status;
+}
+
+void ht_flush_subnormals(ht_call *call)
+{
+    call->mode = HT_FLUSHING_MODE;
+    ht_swap_float_mode(call->mode);
+}
+
+int ht_workers_for(const ht_call *call, int64_t tasks, double nanoseconds)
+{
+    int64_t most = ht_min(call->threads, tasks);
+    double worthwhile = nanoseconds * (1.0 / NANOSECONDS_PER_WORKER);
+    return (int)ht_max(worthwhile < (double)most ? (int64_t)worthwhile : most, 1);
+}
+
+static ht_status reserve_workers(ht_call *call, int workers)
+{
+    ht_context *context = call->context;
+    if (workers > 1 && !context->executor.parallel_for) {
+        call->has_pool = ht_pool_claim(&context->pool);
+        if (!call->has_pool)
+            return HT_OK;
+        int error = ht_pool_grow(&context->pool, workers, &context->allocator);
+        if (error)
+            return HT_FAIL(HT_NO_RESOURCES, call->operation, "could not start %d threads: %s",
+                           workers, error == ENOMEM ? "no memory" : "the system refused one");
+    }
+    call->workers = workers;
+    return HT_OK;
+}
+
+static size_t lay_out_scratch(ht_call *call, char *base, size_t shared_bytes)
+{
+    ht_arena arena = {.base = base};
+    call->ranges = ht_take(&arena, call->workers > 1 ? call->workers : 0, sizeof(ht_task_range));
+    call->shared_scratch = ht_take(&arena, 1, shared_bytes);
+    call->worker_scratch = ht_take(&arena, call->workers, call->worker_bytes);
+    return arena.used;
+}
+
+ht_status ht_reserve(ht_call *call, int workers, size_t shared_bytes, size_t bytes_per_worker)
+{
+    if (workers == 1 && shared_bytes == 0 && bytes_per_worker == 0)
+        return HT_OK;
+    HT_TRY(reserve_workers(call, workers));
+    ht_arena one_worker = {0};
+    ht_take(&one_worker, 1, bytes_per_worker);
+    call->worker_bytes = one_worker.used;
+
+    size_t bytes = lay_out_scratch(call, NULL, shared_bytes);
+    if (bytes <= SIZE_MAX / 4)
+        call->workspace = ht_borrow_workspace(call->context, bytes);
+    if (!call->workspace)
+        return HT_FAIL(HT_NO_RESOURCES, call->operation, "no memory for %zu bytes of scratch",
+                       bytes);
+    lay_out_scratch(call, (char *)call->workspace + HT_CACHE_LINE, shared_bytes);
+    return HT_OK;
+}
+
+typedef struct {
+    const ht_call *call;
+    int workers;
+    ht_task *run;
+    const void *job;
+} parallel_job;
+
+static void work(void *argument, size_t worker)
+{
+    const parallel_job *parallel = argument;
+    const ht_call *call = parallel->call;
+    void *scratch = ht_worker_scratch(call, (int)worker);
+    ht_float_mode own_mode = ht_swap_float_mode(call->mode);
+    for (int i = 0; i < parallel->workers; i++) {
+        ht_task_range *range = &call->ranges[((int)worker + i) % parallel->workers];
+        for (int64_t task; range->next < range->end && (task = range->next++) < range->end;)
+            parallel->run(parallel->job, task, scratch);
+    }
+    ht_swap_float_mode(own_mode);
+}
+
+void ht_parallel(const ht_call *call, int64_t tasks, ht_task *run, const void *job)
+{
+    int workers = (int)ht_min(call->workers, tasks);
+    if (workers <= 1) {
+        for (int64_t task = 0; task < tasks; task++)
+            run(job, task, call->worker_scratch);
+        return;
+    }
+
+    int64_t share = tasks / workers, extra = tasks % workers;
+    for (int i = 0; i < workers; i++) {
+        atomic_init(&call->ranges[i].next, i * share + ht_min(i, extra));
+        call->ranges[i].end = (i + 1) * share + ht_min(i + 1, extra);
+    }
+    parallel_job parallel = {call, workers, run, job};
+    const ht_executor *executor = &call->context->executor;
+    if (executor->parallel_for)
+        executor->parallel_for(executor->user, (size_t)workers, work, &parallel);
+    else
+        ht_pool_run(&call->context->pool, workers, work, &parallel);
+}
+
+ht_allocator ht_call_allocator(const ht_call *call)
+{
+    return call->context->allocator;
+}

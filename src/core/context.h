@@ -1,0 +1,33 @@
+/* The inside of a context. */
+#ifndef HT_CORE_CONTEXT_H
+#define HT_CORE_CONTEXT_H
+
+#include "core/pool.h"
+
+/* Scratch memory; its bytes follow this header, on the next cache line. */
+typedef struct ht_workspace {
+    size_t bytes;
+} ht_workspace;
+
+enum {
+    HT_KEPT_WORKSPACES = 64
+};
+
+struct ht_context {
+    int target; /* an index into each table of kernels */
+    atomic_int threads;
+    ht_executor executor;
+    ht_allocator allocator;
+    /* One for each call that has run at the same time. No lock, so a fork cannot leave one held. */
+    _Atomic(ht_workspace *) idle[HT_KEPT_WORKSPACES];
+    ht_pool pool;
+};
+
+/* Turns NULL into the shared default. */
+ht_status ht_resolve_context(const char *operation, ht_context **context);
+
+/* NULL when memory has run out. */
+ht_workspace *ht_borrow_workspace(ht_context *context, size_t bytes);
+void ht_return_workspace(ht_context *context, ht_workspace *workspace);
+
+#endif

@@ -1,0 +1,98 @@
+#define _GNU_SOURCE
+#include "core/cpu_count.h"
+
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    PATH_BYTES = 4096
+};
+
+static int smaller(int a, int b)
+{
+    return a < b ? a : b;
+}
+
+/* The number at `index` on a file's first line; 0 where there is none, as for the word "max". */
+static long long read_number(const char *folder, const char *name, int index)
+{
+    char path[2 * PATH_BYTES], line[64];
+    if (snprintf(path, sizeof path, "%s/%s", folder, name) >= (int)sizeof path)
+        return 0;
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return 0;
+    char *next = fgets(line, sizeof line, file);
+    (void)fclose(file);
+    long long number = 0;
+    for (int i = 0; next && i <= index; i++)
+        number = strtoll(next, &next, 10);
+    return number;
+}
+
+static int folder_quota(const char *folder, bool unified)
+{
+    long long quota = read_number(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", 0);
+    long long period = read_number(folder, unified ? "cpu.max" : "cpu.cfs_period_us", unified);
+    if (quota <= 0 || period <= 0 || quota / period >= INT_MAX)
+        return INT_MAX;
+    return (int)((quota - 1) / period + 1);
+}
+
+/* A container may see only its own group, mounted at the root, so missing folders are passed. */
+static int group_quota(const char *root, char *group, bool unified)
+{
+    int cpus = INT_MAX;
+    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        char folder[PATH_BYTES];
+        if (snprintf(folder, PATH_BYTES, "%s%s%s", root, unified ? "" : "/cpu", group) < PATH_BYTES)
+            cpus = smaller(cpus, folder_quota(folder, unified));
+    }
+    return cpus;
+}
+
+static bool lists_cpu(char *controllers)
+{
+    for (char *name; (name = strsep(&controllers, ","));)
+        if (strcmp(name, "cpu") == 0)
+            return true;
+    return false;
+}
+
+int ht_cpu_quota(const char *membership, const char *root)
+{
+    FILE *file = fopen(membership, "re");
+    if (!file)
+        return INT_MAX;
+    int cpus = INT_MAX;
+    for (char line[PATH_BYTES]; fgets(line, sizeof line, file);) {
+        char *rest = line; /* id:controllers:group, with no controllers in version 2 */
+        strsep(&rest, ":");
+        char *controllers = strsep(&rest, ":"), *group = strsep(&rest, "\n");
+        if (!group)
+            continue;
+        bool unified = *controllers == '\0';
+        if (unified || lists_cpu(controllers))
+            cpus = smaller(cpus, group_quota(root, group, unified));
+    }
+    (void)fclose(file);
+    return cpus;
+}
+
+int ht_usable_cpus(void)
+{
+    int cpus = (int)sysconf(_SC_NPROCESSORS_ONLN);
+#if defined(__linux__)
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        cpus = CPU_COUNT(&allowed);
+    cpus = smaller(cpus, ht_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
+#endif
+    return cpus > 1 ? cpus : 1;
+}

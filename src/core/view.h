@@ -1,0 +1,29 @@
+/* Views that the library makes of checked tensors. */
+#ifndef HT_CORE_VIEW_H
+#define HT_CORE_VIEW_H
+
+#include <halftile/tensor.h>
+
+/* What a public helper returns when it fails, marked by its rank. It keeps the message just set,
+ * as ht_view_failure(), for the operation that is later given the view. */
+enum {
+    HT_FAILED_VIEW = -1
+};
+ht_tensor ht_failed_view(void);
+const char *ht_view_failure(void);
+
+static inline int64_t ht_element_count(const ht_tensor *tensor)
+{
+    int64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        count *= tensor->shape[axis];
+    return count;
+}
+
+/* The scales that a scaled tensor uses, as a tensor of its rank. */
+ht_tensor ht_scales_view(const ht_tensor *tensor);
+
+/* Stretches `tensor` to a shape by NumPy's rule, with strides of 0. False where it does not fit. */
+bool ht_broadcast(ht_tensor *stretched, const ht_tensor *tensor, int rank, const int64_t *shape);
+
+#endif

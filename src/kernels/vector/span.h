@@ -1,0 +1,48 @@
+/* Streaming kernels work on spans of a few vectors, so that one branch on an operand's type serves
+ * them all, and values go from any type to any type without leaving the registers. */
+#ifndef HT_KERNELS_VECTOR_SPAN_H
+#define HT_KERNELS_VECTOR_SPAN_H
+
+#include "common.h"
+#include "simd/simd.h"
+
+/* A span of FP8 codes fills one vector. */
+enum {
+    SPAN_VECTORS = 4,
+    SPAN_ELEMENTS = SPAN_VECTORS * LANES
+};
+
+typedef struct {
+    int vectors;   /* a constant once inlined: SPAN_VECTORS, or 1 at the end of a row */
+    int64_t lanes; /* in use in each vector */
+} span;
+
+#define FULL_SPAN ((span){SPAN_VECTORS, LANES})
+#define VECTOR_SPAN(lanes) ((span){1, (lanes)})
+
+/* Calls an INLINE `body` across a row. It is compiled twice, and the tail rounds as the rest does.
+ */
+INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent), void *state,
+                          int64_t columns)
+{
+    int64_t column = 0;
+    for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
+        body(state, column, FULL_SPAN);
+    for (; column < columns; column += LANES)
+        body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
+}
+
+INLINE void load_floats(f32v *values, const void *from, span extent)
+{
+    UNROLLED_FOR (i, extent.vectors)
+        values[i] =
+            (f32v)load_bytes((const char *)from + i * VECTOR_BYTES, (size_t)extent.lanes * 4);
+}
+
+INLINE void store_floats(void *to, const f32v *values, span extent)
+{
+    UNROLLED_FOR (i, extent.vectors)
+        store_bytes((char *)to + i * VECTOR_BYTES, (u32v)values[i], (size_t)extent.lanes * 4);
+}
+
+#endif

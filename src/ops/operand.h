@@ -1,0 +1,26 @@
+/* From an operation's checked arguments to what kernels take. */
+#ifndef HT_OPS_OPERAND_H
+#define HT_OPS_OPERAND_H
+
+#include "kernels/matrix.h"
+
+/* Stands for an axis of length 1 that the tensor does not have. */
+enum {
+    HT_NO_AXIS = -1
+};
+
+/* The matrix along two axes of a tensor that starts at `index`, which has an entry for every axis;
+ * NULL is all zeros. Its rows and columns run to the ends of their axes. */
+ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_axis,
+                       int column_axis);
+
+/* The row-major index of element `flat` in a shape. */
+void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);
+
+ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding);
+
+/* Advances the stream past `out`, so call it only once nothing can fail. The encoding is for out's
+ * first element, with rows along its last axis. */
+ht_encoding ht_start_encoding(const ht_rounding *rounding, const ht_tensor *out);
+
+#endif

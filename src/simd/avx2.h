@@ -1,0 +1,146 @@
+/* AVX2 with FMA and F16C, and optionally AVX-VNNI. simd.h describes each primitive. */
+#include <immintrin.h>
+
+#define LANES 8
+#include "simd/types.h"
+
+#define TILE_ROWS 6
+#define TILE_VECTORS 2
+#define FAST_I16_DOT true
+
+typedef f32v lanemask;
+
+// clang-format off
+INLINE f32v fmadd(f32v a, f32v b, f32v c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE f32v min(f32v a, f32v b) { return _mm256_min_ps(a, b); }
+INLINE f32v max(f32v a, f32v b) { return _mm256_max_ps(a, b); }
+INLINE i32v min_int(i32v a, i32v b) { return (i32v)_mm256_min_epi32((__m256i)a, (__m256i)b); }
+INLINE i32v max_int(i32v a, i32v b) { return (i32v)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE f32v square_root(f32v x) { return _mm256_sqrt_ps(x); }
+INLINE i32v round_to_int(f32v x) { return (i32v)_mm256_cvtps_epi32(x); }
+INLINE f32v round_down(f32v x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+
+INLINE lanemask less(f32v a, f32v b) { return (lanemask)(a < b); }
+INLINE lanemask equal(f32v a, f32v b) { return (lanemask)(a == b); }
+INLINE lanemask is_nan(f32v x) { return _mm256_cmp_ps(x, x, _CMP_UNORD_Q); }
+INLINE lanemask less_int(i32v a, i32v b) { return (lanemask)(a < b); }
+INLINE f32v blend(lanemask mask, f32v yes, f32v no) { return _mm256_blendv_ps(no, yes, mask); }
+INLINE bool any(lanemask mask) { return _mm256_movemask_ps(mask) != 0; }
+INLINE bool any_byte_equal(u32v a, u32v b) { return _mm256_movemask_epi8((__m256i)((u8v)a == (u8v)b)) != 0; }
+
+INLINE __m128i first_half(u32v x) { return _mm256_castsi256_si128((__m256i)x); }
+INLINE u32v widen_u8(u32v x) { return (u32v)_mm256_cvtepu8_epi32(first_half(x)); }
+INLINE u32v widen_u16(u32v x) { return (u32v)_mm256_cvtepu16_epi32(first_half(x)); }
+INLINE f32v widen_f16(u32v x) { return _mm256_cvtph_ps(first_half(x)); }
+INLINE i16v widen_i8_to_i16(u32v x) { return (i16v)_mm256_castsi128_si256(_mm_cvtepi8_epi16(first_half(x))); }
+INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm256_castsi128_si256(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+// clang-format on
+
+INLINE float sum_lanes(f32v x)
+{
+    x += _mm256_permute2f128_ps(x, x, 1);
+    x += _mm256_shuffle_ps(x, x, 0x4E);
+    return x[0] + x[1];
+}
+
+INLINE float max_lanes(f32v x)
+{
+    x = max(x, _mm256_permute2f128_ps(x, x, 1));
+    x = max(x, _mm256_shuffle_ps(x, x, 0x4E));
+    return max(x, _mm256_shuffle_ps(x, x, 0xB1))[0];
+}
+
+INLINE u32v narrow_to_u16(const u32v v[2])
+{
+    return (u32v)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)v[0], (__m256i)v[1]), 0xD8);
+}
+
+INLINE u32v narrow_to_u8(const u32v v[4])
+{
+    __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32((__m256i)v[0], (__m256i)v[1]),
+                                        _mm256_packus_epi32((__m256i)v[2], (__m256i)v[3]));
+    return (u32v)_mm256_permutevar8x32_epi32(mixed, (__m256i)(i32v){0, 4, 1, 5, 2, 6, 3, 7});
+}
+
+/* Masked moves are slow on AMD, and fault under qemu, so a part goes in pieces of 16, 8, 4, 2 and 1
+ * bytes. Gathering them in registers avoids the stall of a wide load after narrow stores. */
+INLINE uint64_t load_under_8_bytes(const uint8_t *from, size_t count)
+{
+    if (count >= 4) {
+        uint32_t low, high;
+        memcpy(&low, from, 4);
+        memcpy(&high, from + count - 4, 4);
+        return low | (uint64_t)high << (8 * (count - 4));
+    }
+    if (count == 0)
+        return 0;
+    return from[0] | (uint64_t)from[count / 2] << (8 * (count / 2)) |
+           (uint64_t)from[count - 1] << (8 * (count - 1));
+}
+
+static __attribute__((noinline, unused)) __m128i load_under_16_bytes(const uint8_t *from,
+                                                                     size_t count)
+{
+    uint64_t rest = load_under_8_bytes(from + (count & 8), count & 7), low = rest;
+    if (count & 8)
+        memcpy(&low, from, 8);
+    return _mm_set_epi64x(count & 8 ? (int64_t)rest : 0, (int64_t)low);
+}
+
+INLINE u32v load_bytes(const void *from, size_t count)
+{
+    if (count == 32)
+        return (u32v)_mm256_loadu_si256(from);
+    if (__builtin_constant_p(count) && count == 16)
+        return (u32v)_mm256_castsi128_si256(_mm_loadu_si128(from));
+    if (__builtin_constant_p(count) && count == 8)
+        return (u32v)_mm256_castsi128_si256(_mm_loadl_epi64(from));
+    __m128i rest = load_under_16_bytes((const uint8_t *)from + (count & 16), count & 15);
+    return (u32v)(count & 16 ? _mm256_set_m128i(rest, _mm_loadu_si128(from))
+                             : _mm256_set_m128i(_mm_set_epi64x(0, 0), rest));
+}
+
+INLINE void store_bytes(void *to, u32v bytes, size_t count)
+{
+    if (count == 32) {
+        _mm256_storeu_si256(to, (__m256i)bytes);
+    } else if (count == 16) {
+        _mm_storeu_si128(to, first_half(bytes));
+    } else {
+        u32v copy = bytes; /* keeps `bytes` itself in a register on the paths above */
+        size_t done = 0;
+        UNROLLED_FOR (i, 5) {
+            size_t piece = 16U >> i;
+            if (count & piece)
+                memcpy((char *)to + done, (const char *)&copy + done, piece);
+            done += count & piece;
+        }
+    }
+}
+
+INLINE void transpose(f32v v[LANES])
+{
+    f32v t[LANES], u[LANES];
+    UNROLLED_FOR (i, 4) {
+        t[2 * i] = _mm256_unpacklo_ps(v[2 * i], v[2 * i + 1]);
+        t[2 * i + 1] = _mm256_unpackhi_ps(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLLED_FOR (i, 4) {
+        int from = i / 2 * 4 + i % 2;
+        u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44);
+        u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
+    }
+    UNROLLED_FOR (i, 4) {
+        v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+    }
+}
+
+INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
+{
+#ifdef HT_WITH_AVX_VNNI
+    return (i32v)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+    return (i32v)((u32v)sum + (u32v)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#endif
+}

@@ -1,0 +1,134 @@
+/* AVX-512 F, BW, DQ and VL, and optionally VNNI, BF16 and VBMI. simd.h describes each primitive. */
+#include <immintrin.h>
+
+#define LANES 16
+#include "simd/types.h"
+
+#define TILE_ROWS 8
+#define TILE_VECTORS 3
+#define HAS_EXPONENT_SCALING
+
+typedef __mmask16 lanemask;
+
+// clang-format off
+INLINE f32v fmadd(f32v a, f32v b, f32v c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE f32v min(f32v a, f32v b) { return _mm512_min_ps(a, b); }
+INLINE f32v max(f32v a, f32v b) { return _mm512_max_ps(a, b); }
+INLINE i32v min_int(i32v a, i32v b) { return (i32v)_mm512_min_epi32((__m512i)a, (__m512i)b); }
+INLINE i32v max_int(i32v a, i32v b) { return (i32v)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE f32v square_root(f32v x) { return _mm512_sqrt_ps(x); }
+INLINE i32v round_to_int(f32v x) { return (i32v)_mm512_cvtps_epi32(x); }
+INLINE f32v round_down(f32v x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+INLINE f32v fraction(f32v x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+INLINE f32v times_exp2_floor(f32v p, f32v x) { return _mm512_scalef_ps(p, x); }
+INLINE float sum_lanes(f32v x) { return _mm512_reduce_add_ps(x); }
+INLINE float max_lanes(f32v x) { return _mm512_reduce_max_ps(x); }
+
+INLINE lanemask less(f32v a, f32v b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+INLINE lanemask equal(f32v a, f32v b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+INLINE lanemask is_nan(f32v x) { return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q); }
+INLINE lanemask less_int(i32v a, i32v b) { return _mm512_cmplt_epi32_mask((__m512i)a, (__m512i)b); }
+INLINE f32v blend(lanemask mask, f32v yes, f32v no) { return _mm512_mask_blend_ps(mask, no, yes); }
+INLINE bool any(lanemask mask) { return mask != 0; }
+INLINE bool any_byte_equal(u32v a, u32v b) { return _mm512_cmpeq_epi8_mask((__m512i)a, (__m512i)b) != 0; }
+
+INLINE __m128i first_quarter(u32v x) { return _mm512_castsi512_si128((__m512i)x); }
+INLINE __m256i first_half(u32v x) { return _mm512_castsi512_si256((__m512i)x); }
+INLINE u32v widen_u8(u32v x) { return (u32v)_mm512_cvtepu8_epi32(first_quarter(x)); }
+INLINE u32v widen_u16(u32v x) { return (u32v)_mm512_cvtepu16_epi32(first_half(x)); }
+INLINE f32v widen_f16(u32v x) { return _mm512_cvtph_ps(first_half(x)); }
+INLINE i16v widen_i8_to_i16(u32v x) { return (i16v)_mm512_castsi256_si512(_mm256_cvtepi8_epi16(first_quarter(x))); }
+INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm512_castsi256_si512(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+// clang-format on
+
+INLINE u32v narrow_to_u16(const u32v v[2])
+{
+    __m512i mixed = _mm512_packus_epi32((__m512i)v[0], (__m512i)v[1]);
+    i32v order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return (u32v)_mm512_permutexvar_epi32((__m512i)order, mixed);
+}
+
+INLINE u32v narrow_to_u8(const u32v v[4])
+{
+    __m512i mixed = _mm512_packus_epi16(_mm512_packus_epi32((__m512i)v[0], (__m512i)v[1]),
+                                        _mm512_packus_epi32((__m512i)v[2], (__m512i)v[3]));
+    i32v order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return (u32v)_mm512_permutexvar_epi32((__m512i)order, mixed);
+}
+
+INLINE u32v load_bytes(const void *from, size_t count)
+{
+    if (__builtin_constant_p(count) && count == 64)
+        return (u32v)_mm512_loadu_si512(from);
+    if (__builtin_constant_p(count) && count == 32)
+        return (u32v)_mm512_castsi256_si512(_mm256_loadu_si256(from));
+    if (__builtin_constant_p(count) && count == 16)
+        return (u32v)_mm512_castsi128_si512(_mm_loadu_si128(from));
+    return (u32v)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, (unsigned)count), from);
+}
+
+INLINE void store_bytes(void *to, u32v bytes, size_t count)
+{
+    if (__builtin_constant_p(count) && count == 64)
+        _mm512_storeu_si512(to, (__m512i)bytes);
+    else if (__builtin_constant_p(count) && count == 32)
+        _mm256_storeu_si256(to, first_half(bytes));
+    else if (__builtin_constant_p(count) && count == 16)
+        _mm_storeu_si128(to, first_quarter(bytes));
+    else
+        _mm512_mask_storeu_epi8(to, _bzhi_u64(UINT64_MAX, (unsigned)count), (__m512i)bytes);
+}
+
+INLINE void transpose(f32v v[LANES])
+{
+    f32v t[LANES];
+    UNROLLED_FOR (i, 8) {
+        t[2 * i] = _mm512_unpacklo_ps(v[2 * i], v[2 * i + 1]);
+        t[2 * i + 1] = _mm512_unpackhi_ps(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLLED_FOR (i, 8) {
+        int from = i / 2 * 4 + i % 2;
+        v[2 * i] = _mm512_shuffle_ps(t[from], t[from + 2], 0x44);
+        v[2 * i + 1] = _mm512_shuffle_ps(t[from], t[from + 2], 0xEE);
+    }
+    UNROLLED_FOR (i, 8) {
+        int at = i / 4 * 8 + i % 4;
+        t[at] = _mm512_shuffle_f32x4(v[at], v[at + 4], 0x88);
+        t[at + 4] = _mm512_shuffle_f32x4(v[at], v[at + 4], 0xDD);
+    }
+    UNROLLED_FOR (i, 8) {
+        v[i] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0x88);
+        v[i + 8] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0xDD);
+    }
+}
+
+#ifdef HT_WITH_AVX512_VNNI
+#define FAST_I16_DOT true
+INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
+{
+    return (i32v)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+#else
+#define FAST_I16_DOT false /* the multiply and the add compete for the same two ports */
+INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
+{
+    return (i32v)((u32v)sum + (u32v)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+}
+#endif
+
+#ifdef HT_WITH_AVX512_BF16
+#define HAS_BF16_DOT
+INLINE f32v dot_bf16(f32v sum, u32v a, u32v b)
+{
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#endif
+
+#ifdef HT_WITH_AVX512_VBMI
+#define HAS_BYTE_LOOKUP
+INLINE u8v look_up_bytes(const uint8_t table[128], u8v indices)
+{
+    return (u8v)_mm512_permutex2var_epi8(_mm512_loadu_si512(table), (__m512i)indices,
+                                         _mm512_loadu_si512(table + 64));
+}
+#endif

@@ -1,0 +1,107 @@
+/* The vocabulary that kernels are written in. Arithmetic uses C's operators on the types of
+ * types.h, and a cast between them keeps the bits. Each instruction set's header supplies the rest:
+ *
+ *   LANES                      32-bit lanes in a vector
+ *   TILE_ROWS, TILE_VECTORS    the register tile that keeps the multipliers busy without spills
+ *   FAST_I16_DOT               whether dot_i16 does more multiplications a cycle than fmadd
+ *
+ *   fmadd(a, b, c)             a * b + c, rounded once where the hardware can
+ *   min(a, b), max(a, b)       b where either is NaN
+ *   min_int, max_int, square_root
+ *   round_to_int(x)            to nearest, ties to even, for |x| < 2^31
+ *   round_down(x)              for |x| < 2^22, or NaN
+ *   sum_lanes, max_lanes, transpose(vectors[LANES])
+ *
+ *   lanemask                   from less(a, b), equal(a, b), is_nan(x), less_int(a, b)
+ *   blend(mask, yes, no), any(mask), any_byte_equal(a, b)
+ *
+ *   load_bytes(p, n)           touches only n bytes, up to a vector. The rest is zero, unless n is
+ * a constant half or quarter vector, when it is undefined store_bytes(p, bytes, n) widen_u8,
+ * widen_u16, widen_f16     the first LANES elements, to 32 bits widen_i8_to_i16            the
+ * first LANES bytes, sign-extended narrow_to_u8(v[4]), narrow_to_u16(v[2])    of values that fit
+ *   narrow_to_f16(x)           to nearest, into the first half of a vector
+ *
+ *   dot_i16(sum, a, b)         sum + a.low * b.low + a.high * b.high in each lane, wrapping
+ *
+ * And where it has them, with the name before the colon defined:
+ *
+ *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
+ *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
+ *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
+ */
+#ifndef HT_SIMD_SIMD_H
+#define HT_SIMD_SIMD_H
+
+#include HT_SIMD_HEADER
+
+#define SIGN_BIT 0x80000000U
+#define INFINITY_BITS 0x7F800000
+
+INLINE f32v load(const void *from)
+{
+    return (f32v)load_bytes(from, VECTOR_BYTES);
+}
+
+INLINE void store(void *to, f32v values)
+{
+    store_bytes(to, (u32v)values, VECTOR_BYTES);
+}
+
+INLINE f32v load_first(const float *from, int64_t count)
+{
+    return (f32v)load_bytes(from, (size_t)count * sizeof *from);
+}
+
+INLINE void store_first(float *to, f32v values, int64_t count)
+{
+    store_bytes(to, (u32v)values, (size_t)count * sizeof *to);
+}
+
+INLINE f32v to_float(i32v values)
+{
+    return __builtin_convertvector(values, f32v);
+}
+
+INLINE f32v absolute(f32v x)
+{
+    return (f32v)((u32v)x & ~SIGN_BIT);
+}
+
+INLINE i32v blend_int(lanemask mask, i32v yes, i32v no)
+{
+    return (i32v)blend(mask, (f32v)yes, (f32v)no);
+}
+
+INLINE lanemask is_finite(f32v x)
+{
+    return less_int((i32v)absolute(x), splat_int(INFINITY_BITS));
+}
+
+INLINE i32v lane_numbers(void)
+{
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (i32v)load(numbers);
+}
+
+INLINE lanemask first_lanes(int64_t count)
+{
+    return less_int(lane_numbers(), splat_int((int32_t)(count < LANES ? count : LANES)));
+}
+
+#ifndef HAS_EXPONENT_SCALING
+/* x - floor(x), for x below 128; any value from 0 to 1 where x is below -127. */
+INLINE f32v fraction(f32v x)
+{
+    x = max(splat(-127), x);
+    return x - round_down(x);
+}
+
+/* p * 2^floor(x), for x below 128; it may be 0 where x is below -126. */
+INLINE f32v times_exp2_floor(f32v p, f32v x)
+{
+    f32v biased = round_down(max(splat(-127), x)) + (0x1p23F + 127);
+    return p * (f32v)((u32v)biased << 23);
+}
+#endif
+
+#endif
