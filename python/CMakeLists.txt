@@ -1,0 +1,16 @@
+# The extension module halftile._native. pyproject.toml turns it on.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import numpy; print(numpy.get_include(), end='')"
+  OUTPUT_VARIABLE numpy_include COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.c)
+Python_add_library(_native MODULE ${sources})
+target_include_directories(_native SYSTEM PRIVATE ${numpy_include})
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
+target_link_libraries(_native PRIVATE halftile::static ${CMAKE_DL_LIBS})
+set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
+# A host program's own libhalftile must not stand in for the copy inside the module.
+target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+
+install(TARGETS _native LIBRARY DESTINATION halftile)

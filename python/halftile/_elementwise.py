@@ -1,0 +1,143 @@
+"""Casts, quantization, scaled add, the sum of partial results, and norms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from . import _native
+from ._scaled import Scaled, assemble, read_block
+from ._types import Activation, DType, Input, Layout, Number, Stochastic, T, Tensor
+
+
+def cast(
+    x: T | Scaled[T],
+    dtype: DType | None = None,
+    *,
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`x` rounded in one step to `dtype`, or to the type of `out`.
+
+    Rounding is to nearest, ties to even. With `stochastic`, it is to the upper neighbour with a
+    chance equal to the fractional distance. `saturate` says what overflow and infinity become:
+
+        True   both become the largest finite value
+        False  both become infinity, or NaN where the type has none
+        None   overflow clamps for FP8 only; infinity is never hidden
+
+    >>> ht.cast(np.float32([1.07, 500]), "float8_e4m3fn")
+    array([1.125, 448], dtype=float8_e4m3fn)
+    """
+    return _native.cast(x, dtype, out, out_dtype, stochastic, saturate)
+
+
+def quantize(
+    x: T | Scaled[T],
+    dtype: DType | None = None,
+    *,
+    block: Sequence[int] | None = None,
+    scale: Tensor | float | None = None,
+    power_of_two: bool = False,
+    out: Scaled[T] | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> Scaled[T]:
+    """`x` as codes of type `dtype` and their scales. A code is the cast of `x / scale`.
+
+    Unless `scale` is given, a scale is the largest finite `|x|` over the type's largest value, at
+    least 2^-126, and with `power_of_two` rounded up to one. It covers the tensor, or a `block` of
+    the last two axes, where -1 is the whole axis.
+
+    `out` may be a slice of a Scaled, which then sets the type and the blocks. A slice that shares
+    scales with elements outside it cannot change them, so it needs `scale=out.scale`.
+
+    >>> w = ht.quantize(np.float32([[1, -7], [0, 896]]), "float8_e4m3fn", block=(1, -1))
+    >>> w.scale.ravel()
+    array([0.015625, 2.      ], dtype=float32)
+    """
+    sizes = read_block(block, "ht_quantize")
+    parts = _native.quantize(x, dtype, sizes, scale, power_of_two, out, stochastic, saturate)
+    return assemble(*parts, sizes, None, False) if out is None else out
+
+
+def scaled_add(
+    x: T,
+    y: Input,
+    *,
+    a: Number = 1.0,
+    b: Number = 1.0,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """Sets `x` to `a * x + b * y`, and returns it.
+
+    `y` broadcasts. `a` and `b` are numbers or one-element tensors, and are used as float32. With
+    `a=0` the old `x` is not read.
+
+    >>> ht.scaled_add(np.float16([1, 2]), np.float32([8, 16]), b=-0.25)
+    array([-1., -2.], dtype=float16)
+    """
+    return _native.scaled_add(x, y, a, b, stochastic, saturate)
+
+
+def reduce(
+    partials: Sequence[T | Scaled[T]],
+    *,
+    bias: Input | None = None,
+    activation: Activation = None,
+    layout: Layout = "rows",
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`activation(sum(partials) + bias)`, for a list or tuple of tensors of one shape.
+
+    `bias` runs along the columns. With `layout="panels"` the partials and the result are
+    `[ceil(columns / 16), rows, 16]`, and the length of `bias` is the true width. The result is
+    float32 where the types of the partials and the bias differ.
+
+    >>> partials = [np.float16([[1, -4]]), np.float16([[2, 1]])]
+    >>> ht.reduce(partials, bias=np.float16([1, 1]), activation="relu")
+    array([[4., 0.]], dtype=float16)
+    """
+    return _native.reduce(partials, bias, activation, layout, out, out_dtype, stochastic, saturate)
+
+
+def layer_norm(
+    x: T | Scaled[T],
+    weight: Input | None = None,
+    bias: Input | None = None,
+    *,
+    eps: float = 1e-5,
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
+
+    >>> ht.layer_norm(np.float16([10, 30]))
+    array([-1.,  1.], dtype=float16)
+    """
+    return _native.layer_norm(x, weight, bias, eps, out, out_dtype, stochastic, saturate)
+
+
+def rms_norm(
+    x: T | Scaled[T],
+    weight: Input | None = None,
+    *,
+    eps: float = 1e-6,
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis.
+
+    >>> ht.rms_norm(np.float16([4, -4]), np.float16([1, 2]))
+    array([ 1., -2.], dtype=float16)
+    """
+    return _native.rms_norm(x, weight, None, eps, out, out_dtype, stochastic, saturate)

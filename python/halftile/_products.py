@@ -1,0 +1,151 @@
+"""Linear layers, matrix products and convolution."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from . import _native
+from ._scaled import Scaled
+from ._types import Activation, DType, Input, Math, Padding, Pair, Stochastic, T
+
+
+class Packed:
+    """Weights from `pack`: an immutable copy that threads may share. It lives in memory only.
+
+    >>> ht.pack(np.ones((32, 64), np.float16)).shape
+    (32, 64)
+    """
+
+    __slots__ = ("_handle", "_nbytes", "_shape")
+
+    _handle: object
+    _shape: tuple[int, ...]
+    _nbytes: int
+
+    def __init__(self) -> None:
+        raise TypeError("a Packed is made by halftile.pack")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weights."""
+        return self._shape
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+        return self._nbytes
+
+    def __copy__(self) -> Packed:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Packed:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Packed suits only this CPU; pickle the weights, and pack them again")
+
+    def __repr__(self) -> str:
+        return f"Packed(shape={self._shape}, nbytes={self._nbytes})"
+
+
+def pack(
+    w: Input,
+    *,
+    math: Math = "default",
+    stride: Pair | None = None,
+    padding: Padding | None = None,
+    dilation: Pair | None = None,
+    groups: int = 1,
+) -> Packed:
+    """Prepares `w` once: `[N, K]` for `linear`, or `[O, KH, KW, C / groups]` for `conv2d`.
+
+    The options say what the calls will ask for, and a call that asks for something else is
+    refused. None, and the default `math`, allow anything. Linear weights keep their storage width.
+
+    >>> w = ht.pack(np.float16([[1, 2], [3, 4]]))
+    >>> ht.linear(np.float16([1, 1]), w)
+    array([3., 7.], dtype=float16)
+    """
+    packed = Packed.__new__(Packed)
+    parts = _native.pack(w, math, stride, padding, dilation, groups)
+    packed._handle, packed._shape, packed._nbytes = parts
+    return packed
+
+
+def linear(
+    x: T | Scaled[T],
+    w: Input | Packed,
+    bias: Input | None = None,
+    *,
+    add: Input | None = None,
+    activation: Activation = None,
+    math: Math = "default",
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`activation(x @ w.T + bias + add)`, for `x` `[..., K]` and `w` `[N, K]`.
+
+    `add` broadcasts to the result and sets its default type; `add=out` accumulates.
+    `math="fast"` allows block-scaled int16 products, and `"strict"` is plain float32 throughout.
+
+    >>> ht.linear(np.float16([[1, 2]]), np.float16([[3, 4], [5, 6]]), np.float16([0.5, 0]))
+    array([[11.5, 17. ]], dtype=float16)
+    """
+    return _native.linear(x, w, bias, add, activation, math, out, out_dtype, stochastic, saturate)
+
+
+def matmul(
+    a: T | Scaled[T],
+    b: Input,
+    *,
+    math: Math = "default",
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`a @ b`, as `numpy.matmul`. The result is float32 where their types differ.
+
+    >>> ht.matmul(np.float16([[1, 2]]), np.float32([[3], [4]]))
+    array([[11.]], dtype=float32)
+    """
+    return _native.matmul(a, b, math, out, out_dtype, stochastic, saturate)
+
+
+def conv2d(
+    x: T | Scaled[T],
+    w: Input | Packed,
+    bias: Input | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    add: Input | None = None,
+    activation: Activation = None,
+    math: Math = "default",
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`activation(x correlated with w + bias + add)`, as `[N, OH, OW, O]`.
+
+    `x` is `[N, H, W, C]` and `w` is `[O, KH, KW, C / groups]`; pass other orders, such as NCHW, as
+    transposed views. `stride`, `dilation` and `padding` are a number or `(height, width)`.
+    `padding` may also be `((top, bottom), (left, right))`, `"valid"` for none, or `"same"` for
+    `ceil(size / stride)` outputs, with any odd row or column last.
+
+    >>> x = np.float16([[1, 2], [3, 4]]).reshape(1, 2, 2, 1)
+    >>> ht.conv2d(x, np.ones((1, 2, 2, 1), np.float16), padding="same")[0, :, :, 0]
+    array([[10.,  6.],
+           [ 7.,  4.]], dtype=float16)
+    """
+    # fmt: off
+    return _native.conv2d(
+        x, w, bias, add, activation, math, stride, padding, dilation, groups,
+        out, out_dtype, stochastic, saturate,
+    )
+    # fmt: on

@@ -1,0 +1,199 @@
+"""Tensors whose values are data times scales."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, Generic
+
+import numpy as np
+
+from . import _native
+from ._slicing import WHOLE_AXIS, Axis, Item, Key, Selection, expand, select
+from ._types import T, Tensor
+
+Sizes = tuple[int, ...] | None
+
+
+def read_block(block: Sequence[int] | None, caller: str) -> tuple[int, int] | None:
+    """The argument as a pair of plain integers."""
+    if block is None:
+        return None
+    try:
+        sizes = tuple(map(operator.index, block))
+    except TypeError:
+        raise TypeError(f"{caller}: block must be a pair of integers, not {block!r}") from None
+    if len(sizes) != 2 or not all(size == WHOLE_AXIS or 0 < size < 2**63 for size in sizes):
+        raise ValueError(f"{caller}: block must be two sizes, each positive or -1, not {block!r}")
+    return sizes
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _reinterpret(tensor: T, name: str) -> T:
+    if isinstance(tensor, np.ndarray):
+        return tensor.view(name)
+    return tensor.view(getattr(sys.modules["torch"], name))
+
+
+class Scaled(Generic[T]):
+    """A tensor whose values are `data * scale`. Operations read it, and `quantize` writes it.
+
+    Without `block`, `scale` has one element, or the rank of `data` and broadcasts to it. With
+    `block=(rows, cols)` it has one value for each block of the last two axes; the last block may
+    be partial, and -1 is the whole axis. `scale` is a number, or a tensor of float32, float16,
+    bfloat16 or float8_e8m0fnu. Neither tensor is copied.
+
+    Indexing gives a view that carries its scales along, from the middle of a block too.
+
+    >>> data = ht.cast(np.ones((4, 2), np.float32), "float8_e4m3fn")
+    >>> w = ht.Scaled(data, np.float32([[2], [8]]), block=(2, 2))
+    >>> ht.cast(w[1:, 0], "float32")
+    array([2., 8., 8.], dtype=float32)
+    """
+
+    __slots__ = ("_block", "_cut", "_data", "_origin", "_scale")
+
+    _data: T
+    _scale: T
+    _block: Sizes
+    _origin: Sizes  # where in its block the first element lies; None for the start
+    _cut: bool  # whether it shares a scale with elements outside it
+
+    def __init__(self, data: T, scale: Tensor | float, block: Sequence[int] | None = None) -> None:
+        sizes = read_block(block, "Scaled")
+        self.__setstate__((data, _native.scaled(data, scale, sizes), sizes, None, False))
+
+    def __getstate__(self) -> tuple[T, T, Sizes, Sizes, bool]:
+        return self._data, self._scale, self._block, self._origin, self._cut
+
+    def __setstate__(self, state: tuple[T, T, Sizes, Sizes, bool]) -> None:
+        self._data, self._scale, self._block, self._origin, self._cut = state
+
+    @property
+    def data(self) -> T:
+        """The stored codes."""
+        return self._data
+
+    @property
+    def scale(self) -> T:
+        """The scales; for a slice, those of the blocks that it touches."""
+        return self._scale
+
+    @property
+    def block(self) -> tuple[int, ...] | None:
+        """The elements for each scale along the last axes: two, unless a view moved them."""
+        return self._block
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `data`."""
+        return tuple(self._data.shape)
+
+    @property
+    def ndim(self) -> int:
+        """That of `data`."""
+        return self._data.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of `data` and `scale`."""
+        return self._data.nbytes + self._scale.nbytes
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __repr__(self) -> str:
+        return (
+            f"Scaled({_type_name(self._data)}{list(self.shape)}, "
+            f"scale={_type_name(self._scale)}{list(self._scale.shape)}, block={self._block})"
+        )
+
+    def _axes(self) -> tuple[T, list[Axis]]:
+        """The scales at the rank of the data, and how they cover each axis."""
+        shape, scale = self._data.shape, self._scale
+        if scale.ndim != len(shape):
+            scale = scale.reshape((1,) * len(shape))
+        blocks = [1 if size == scales else WHOLE_AXIS for size, scales in zip(shape, scale.shape)]
+        origins = [0] * len(shape)
+        if self._block:
+            blocks[-len(self._block) :] = self._block
+        if self._origin:
+            origins[-len(self._origin) :] = self._origin
+        return scale, list(map(Axis, shape, blocks, origins))
+
+    def _view(self, data: T, scale: T, axes: Sequence[Axis | Selection], cut: bool) -> Scaled[T]:
+        if self._block is None:
+            is_single = self._scale.ndim != self._data.ndim
+            return assemble(data, self._scale if is_single else scale, None, None, cut)
+        while len(axes) > 2 and axes[0].block <= 1:
+            axes = axes[1:]
+        block, origin = tuple(axis.block for axis in axes), tuple(axis.origin for axis in axes)
+        return assemble(data, scale, block, origin, cut)
+
+    def __getitem__(self, index: Item | tuple[Item, ...]) -> Scaled[T]:
+        keys = expand(index, self._data.ndim)
+        data = _index(self._data, keys)
+        scale, axes = self._axes()
+        remaining = iter(axes)
+        parts = [
+            Selection(None, 1, 0, False) if key is None else select(next(remaining), key)
+            for key in keys
+        ]
+        cut = (self._cut or any(part.cut for part in parts)) and math.prod(data.shape) > 0
+        kept = [part for part in parts if not isinstance(part.key, int)]
+        return self._view(data, _index(scale, [part.key for part in parts]), kept, cut)
+
+    def swapaxes(self, a: int, b: int) -> Scaled[T]:
+        """A view with two axes exchanged.
+
+        >>> ht.quantize(np.ones((6, 8), np.float32), "float8_e5m2", block=(1, 4)).swapaxes(0, 1)
+        Scaled(float8_e5m2[8, 6], scale=float32[2, 6], block=(4, 1))
+        """
+        data = self._data.swapaxes(a, b)
+        scale, axes = self._axes()
+        axes[a], axes[b] = axes[b], axes[a]
+        return self._view(data, scale.swapaxes(a, b), axes, self._cut)
+
+    @staticmethod
+    def from_ipu(codes: T, metadata_byte: int) -> Scaled[T]:
+        """A view of the IPU's FP8 form: uint8 codes, and a byte for the format and the scale.
+
+        Bit 7 is 1 for F143 (float8_e4m3fnuz) and 0 for F152 (float8_e5m2fnuz), and bits 5 to 0
+        are a power of two from -32 to 31.
+
+        >>> ht.cast(ht.Scaled.from_ipu(np.uint8([0x40, 0x48]), 0x83), "float32")
+        array([ 8., 16.], dtype=float32)
+        """
+        name, scale = _native.from_ipu(metadata_byte)
+        given = _type_name(codes) if hasattr(codes, "dtype") else type(codes).__name__
+        if given not in ("uint8", "int8", name):
+            raise TypeError(f"Scaled.from_ipu: codes must be uint8, int8 or {name}, not {given}")
+        return Scaled(_reinterpret(codes, name), scale)
+
+    def to_ipu(self) -> tuple[T, int]:
+        """A uint8 view of the codes, and the metadata byte.
+
+        The data must be a fnuz type, and the scale a single power of two that the byte can hold.
+
+        >>> ht.quantize(np.float32([8, 16]), "float8_e4m3fnuz", scale=8).to_ipu()
+        (array([64, 72], dtype=uint8), 131)
+        """
+        metadata_byte = _native.to_ipu(self)
+        return _reinterpret(self._data, "uint8"), metadata_byte
+
+
+def _index(tensor: T, keys: Sequence[Key]) -> T:
+    index: Any = (*keys, ...)  # the ellipsis keeps a single element a view
+    return tensor[index]
+
+
+def assemble(data: T, scale: T, block: Sizes, origin: Sizes, cut: bool) -> Scaled[T]:
+    """A Scaled from parts that are known to fit."""
+    scaled: Scaled[T] = Scaled.__new__(Scaled)
+    scaled.__setstate__((data, scale, block, origin, cut))
+    return scaled

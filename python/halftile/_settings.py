@@ -1,0 +1,45 @@
+"""Threads and the instruction set."""
+
+from . import _native
+
+
+def set_num_threads(n: int) -> None:
+    """Sets the most threads that a call may use, the caller's included.
+
+    A call on torch tensors runs on torch's threads, and also keeps within
+    `torch.get_num_threads()`. Results never depend on the count.
+
+    >>> ht.set_num_threads(1)
+    >>> ht.get_num_threads()
+    1
+    """
+    _native.set_num_threads(n)
+
+
+def get_num_threads() -> int:
+    """The most threads that a call may use.
+
+    It starts as HALFTILE_NUM_THREADS, else the smaller of the affinity mask and the CPU quota.
+
+    >>> ht.get_num_threads() >= 1
+    True
+    """
+    return _native.get_num_threads()
+
+
+def isa() -> str:
+    """The instruction set in use: HALFTILE_ISA, else the best that the CPU runs.
+
+    >>> ht.isa() in ht.available_isas()
+    True
+    """
+    return _native.isa()
+
+
+def available_isas() -> tuple[str, ...]:
+    """The values that HALFTILE_ISA may take on this CPU, with the best last.
+
+    >>> "quantum" in ht.available_isas()
+    False
+    """
+    return _native.available_isas()

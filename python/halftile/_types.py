@@ -1,0 +1,29 @@
+"""Names for annotations. Those that mention torch are strings, so that it is never imported."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+    from ._scaled import Scaled
+    from ._stream import Stream
+
+# The kind of the first input, which is the kind of the result.
+T = TypeVar("T", NDArray[Any], "torch.Tensor")
+
+Tensor: TypeAlias = "NDArray[Any] | np.generic | torch.Tensor"
+Input: TypeAlias = "Tensor | Scaled[Any]"
+Number: TypeAlias = "float | Input"
+Integers: TypeAlias = "int | Sequence[int] | Tensor"
+DType: TypeAlias = "str | np.dtype[Any] | type[np.generic] | torch.dtype"
+Stochastic: TypeAlias = "Stream | bool | None"
+
+Activation: TypeAlias = Literal["gelu_tanh", "gelu", "silu", "relu"] | None
+Layout: TypeAlias = Literal["rows", "panels"]
+Math: TypeAlias = Literal["default", "strict", "fast"]
+Pair: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | Sequence[Pair] | Literal["same", "valid"]

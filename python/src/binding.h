@@ -1,0 +1,191 @@
+/* What the bindings share. A binding reads its arguments, makes its results, and calls the library
+ * between begin() and finish(). A function here that gives false or NULL has raised an exception.
+ */
+#ifndef HALFTILE_BINDING_H
+#define HALFTILE_BINDING_H
+
+#include <Python.h>
+
+#include <string.h>
+
+#include <halftile/halftile.h>
+
+#define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+#define MAX_RESULTS 4
+
+typedef enum tensor_kind {
+    NO_KIND,
+    NUMPY_KIND,
+    TORCH_KIND
+} tensor_kind;
+typedef enum tensor_use {
+    READ,
+    WRITE
+} tensor_use;
+
+/* One call from Python. It owns every reference that is made on the way, so that a binding has
+ * nothing to release. */
+typedef struct py_call {
+    const char *name;
+    tensor_kind kind;    /* of the first tensor, and so of new results */
+    bool only_describes; /* reads no values, so tensors may need gradients */
+    bool uses_torch;
+    bool tracks_gradients, tracks_tangents; /* torch's modes, once uses_torch is set */
+    int made_count;
+    PyObject *made[MAX_RESULTS];
+    PyObject *written, *temporaries; /* lists or NULL; the first of torch tensors */
+    ht_stream fresh_stream;
+    ht_context *context;
+    PyThreadState *thread;
+} py_call;
+
+/* The arguments come in the order of the Python function that documents them. */
+typedef PyObject *binding(py_call *call, PyObject *const *args);
+
+binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isas, bind_scaled,
+    bind_from_ipu, bind_to_ipu, bind_cast, bind_quantize, bind_scaled_add, bind_reduce,
+    bind_layer_norm, bind_rms_norm, bind_attention, bind_softmax_block, bind_merge_block,
+    bind_merge_attention, bind_linear, bind_matmul, bind_conv2d, bind_pack;
+
+/* The last arguments of an operation that returns a tensor. */
+enum {
+    OUT,
+    OUT_DTYPE,
+    STOCHASTIC,
+    SATURATE,
+    RESULT_ARGS
+};
+
+/* call.c */
+
+/* Raises "ht_<name>: <message>" and gives false. The format is PyUnicode_FromFormat's. */
+bool refuse(const py_call *call, PyObject *exception, const char *format, ...);
+/* Raises a TypeError: "<name> must be <wanted>, not <the object's type>". */
+bool refuse_type(const py_call *call, PyObject *object, const char *name, const char *wanted);
+bool refuse_rank(const py_call *call, const char *name, int rank);
+/* Raises the library's last error unless `status` is HT_OK. */
+bool succeeded(ht_status status);
+/* Appends to a list, which is made on first use. */
+bool append(PyObject **list, PyObject *object);
+/* Takes over a new reference until the call ends. NULL passes through. */
+PyObject *hold(py_call *call, PyObject *object);
+/* Chooses call->context and releases the GIL. */
+bool begin(py_call *call);
+/* Takes the GIL back, and gives a new reference to `result` or raises. */
+PyObject *finish(py_call *call, ht_status status, PyObject *result);
+void release(py_call *call);
+
+/* options.c */
+
+bool read_flag(py_call *call, PyObject *object, const char *name, bool *flag);
+/* Refuses the lowest two values, which the library reads as markers. */
+bool read_integer(py_call *call, PyObject *object, const char *name, int64_t *integer);
+/* A real number or a one-element tensor. */
+bool read_number(py_call *call, PyObject *object, const char *name, float *number);
+/* A list or tuple, as a tuple that the call holds. */
+PyObject *read_sequence(py_call *call, PyObject *object, const char *name);
+bool is_sequence(PyObject *object);
+bool read_two(py_call *call, PyObject *object, const char *name, PyObject *items[2]);
+bool is_word(PyObject *object, const char *word);
+bool read_math(py_call *call, PyObject *object, ht_math *math);
+bool read_activation(py_call *call, PyObject *object, ht_activation *activation);
+bool read_layout(py_call *call, PyObject *object, ht_layout *layout);
+bool read_rounding(py_call *call, PyObject *stochastic, PyObject *saturate, ht_rounding *rounding);
+/* A value type. None leaves `dtype` as it is. */
+bool read_dtype(py_call *call, PyObject *object, const char *name, ht_dtype *dtype);
+
+/* tensors.c */
+
+bool is_tensor(PyObject *object);
+bool is_value_type(ht_dtype dtype);
+bool is_empty(const ht_tensor *tensor);
+bool has_one_element(const ht_tensor *tensor);
+/* An array or a torch tensor. A type that the library lacks gives HT_NO_TYPE. */
+bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor);
+/* The same, refusing such a type. */
+bool view_plain(py_call *call, PyObject *object, const char *name, tensor_use use,
+                ht_tensor *tensor);
+/* An array, a torch tensor or a Scaled. */
+bool read_tensor(py_call *call, PyObject *object, const char *name, ht_tensor *tensor);
+/* Points `tensor` at `storage`, or at NULL for None. */
+bool read_optional(py_call *call, PyObject *object, const char *name, ht_tensor *storage,
+                   const ht_tensor **tensor);
+/* The same for integers, which may also be numbers and lists. */
+bool read_integers(py_call *call, PyObject *object, const char *name, ht_tensor *storage,
+                   const ht_tensor **tensor);
+/* A list or tuple of one or more tensors, in memory that the call holds. */
+ht_tensor *read_tensors(py_call *call, PyObject *object, const char *name, size_t *count);
+
+/* Gives a tensor that has only a type and a shape dense memory, which the call holds. */
+PyObject *make_tensor(py_call *call, ht_tensor *tensor);
+/* Reads the RESULT_ARGS arguments. `out` comes with the default type and the shape, and leaves as
+ * a view of the caller's tensor or of a new one, which is returned as a borrowed reference. */
+PyObject *make_result(py_call *call, PyObject *const *args, ht_tensor *out, ht_rounding *rounding);
+bool check_out_type(py_call *call, const ht_tensor *out, ht_dtype asked);
+/* A tuple, which the call holds, of `first` and of `count` tensors from make_tensor. */
+PyObject *with_tensors(py_call *call, PyObject *first, ht_tensor *tensors, int count);
+/* The default type for a result from this input: its own if that is f16 or bf16, else f32. */
+ht_dtype result_type(const ht_tensor *input);
+/* A tensor without memory, with the first `rank` axes of `like` and its result type. */
+ht_tensor result_like(const ht_tensor *like, int rank);
+/* The same, in f32. */
+ht_tensor f32_like(const ht_tensor *like, int rank);
+/* Widens the first `axes` axes of `out` to take those of `operand`, aligned at their ends. Axes
+ * that conflict are left for the library to report. */
+void broadcast_axes(ht_tensor *out, int axes, const ht_tensor *operand, int operand_axes);
+/* A tuple that the call holds. */
+PyObject *shape_of(py_call *call, const ht_tensor *tensor);
+/* A new reference. */
+PyObject *integer_tuple(const int64_t *integers, int count);
+
+/* scaled.c */
+
+bool is_scaled(PyObject *object);
+/* Views a Scaled, and its scales as a tensor of their own. */
+bool view_scaled(py_call *call, PyObject *object, const char *name, tensor_use data_use,
+                 tensor_use scale_use, ht_tensor *tensor, ht_tensor *scale);
+/* Gives `tensor` these scales. `block` is None or a tuple over the last axes; `origin` too. */
+bool attach_scales(py_call *call, ht_tensor *tensor, const ht_tensor *scale, PyObject *block,
+                   PyObject *origin);
+/* Gives the view of a Scaled other scales, of the same shape as its own. */
+bool substitute_scales(py_call *call, PyObject *object, ht_tensor *tensor, const ht_tensor *scale);
+int64_t count_blocks(int64_t size, int64_t block, int64_t origin);
+/* `scale` itself, or for a number a new f32 tensor. The reference is borrowed. */
+PyObject *scale_tensor(py_call *call, PyObject *scale);
+
+/* numpy.c */
+
+bool numpy_load(void);
+bool numpy_is_array(PyObject *object); /* or a NumPy scalar */
+bool numpy_is_dtype(PyObject *object); /* or a scalar type */
+bool numpy_is_bool(PyObject *object);
+bool numpy_view(py_call *call, PyObject *object, const char *name, tensor_use use,
+                ht_tensor *tensor);
+PyObject *numpy_empty(ht_tensor *tensor);
+PyObject *numpy_integers(py_call *call, PyObject *object, const char *name);
+ht_dtype numpy_dtype(PyObject *object);
+
+/* torch.c */
+
+bool torch_is_tensor(PyObject *object);
+bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
+                ht_tensor *tensor);
+PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes);
+ht_dtype torch_dtype(PyObject *object);
+bool torch_mark_written(PyObject *tensors);
+
+/* torch_threads.c */
+
+bool torch_threads_watch_forks(void);
+bool torch_threads_load(void *library);
+ht_context *torch_threads_context(void);
+
+/* module.c */
+
+/* The package's classes, and interned names of attributes. */
+extern struct package {
+    PyTypeObject *scaled, *stream, *packed, *report;
+    PyObject *data, *scale, *block, *origin, *cut, *state, *handle;
+} package;
+
+#endif

@@ -1,0 +1,116 @@
+/* Casts, scaled add, the sum of partial results, and norms. */
+#include "binding.h"
+
+PyObject *bind_cast(py_call *call, PyObject *const *args)
+{
+    enum {
+        X,
+        DTYPE,
+        RESULT
+    };
+    ht_tensor x;
+    ht_cast_options options = ht_cast_defaults();
+    if (!read_tensor(call, args[X], "x", &x))
+        return NULL;
+    if (args[DTYPE] == Py_None && args[RESULT + OUT] == Py_None &&
+        args[RESULT + OUT_DTYPE] == Py_None) {
+        refuse(call, PyExc_TypeError, "dtype or out must be given");
+        return NULL;
+    }
+    ht_tensor out = f32_like(&x, x.rank);
+    if (!read_dtype(call, args[DTYPE], "dtype", &out.dtype))
+        return NULL;
+    ht_dtype asked = out.dtype;
+    PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
+    if (!result || (args[DTYPE] != Py_None && !check_out_type(call, &out, asked)) || !begin(call))
+        return NULL;
+    return finish(call, ht_cast(call->context, &out, &x, &options), result);
+}
+
+PyObject *bind_scaled_add(py_call *call, PyObject *const *args)
+{
+    enum {
+        X,
+        Y,
+        A,
+        B,
+        X_STOCHASTIC,
+        X_SATURATE
+    };
+    ht_tensor x, y;
+    float a = 0, b = 0;
+    ht_scaled_add_options options = ht_scaled_add_defaults();
+    if (!view_plain(call, args[X], "x", WRITE, &x) || !read_tensor(call, args[Y], "y", &y) ||
+        !read_number(call, args[A], "a", &a) || !read_number(call, args[B], "b", &b) ||
+        !read_rounding(call, args[X_STOCHASTIC], args[X_SATURATE], &options.rounding) ||
+        !begin(call))
+        return NULL;
+    return finish(call, ht_scaled_add(call->context, &x, &y, a, b, &options), args[X]);
+}
+
+PyObject *bind_reduce(py_call *call, PyObject *const *args)
+{
+    enum {
+        PARTIALS,
+        BIAS,
+        ACTIVATION,
+        LAYOUT,
+        RESULT
+    };
+    size_t count = 0;
+    ht_tensor storage;
+    const ht_tensor *bias = NULL;
+    ht_reduce_options options = ht_reduce_defaults();
+    const ht_tensor *partials = read_tensors(call, args[PARTIALS], "partials", &count);
+    if (!partials || !read_optional(call, args[BIAS], "bias", &storage, &bias) ||
+        !read_activation(call, args[ACTIVATION], &options.activation) ||
+        !read_layout(call, args[LAYOUT], &options.layout))
+        return NULL;
+
+    ht_tensor out = result_like(partials, partials->rank);
+    for (size_t i = 1; i < count; i++)
+        if (result_type(&partials[i]) != out.dtype)
+            out.dtype = HT_F32;
+    if (bias && result_type(bias) != out.dtype)
+        out.dtype = HT_F32;
+    PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    return finish(call, ht_reduce(call->context, &out, partials, count, bias, &options), result);
+}
+
+static PyObject *normalize(py_call *call, PyObject *const *args, bool centres)
+{
+    enum {
+        X,
+        WEIGHT,
+        BIAS,
+        EPS,
+        RESULT
+    };
+    ht_tensor x, storage[2];
+    const ht_tensor *weight = NULL, *bias = NULL;
+    ht_norm_options options = centres ? ht_layer_norm_defaults() : ht_rms_norm_defaults();
+    if (!read_tensor(call, args[X], "x", &x) ||
+        !read_optional(call, args[WEIGHT], "weight", &storage[0], &weight) ||
+        !read_optional(call, args[BIAS], "bias", &storage[1], &bias) ||
+        !read_number(call, args[EPS], "eps", &options.eps))
+        return NULL;
+    ht_tensor out = result_like(&x, x.rank);
+    PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    ht_status status = centres ? ht_layer_norm(call->context, &out, &x, weight, bias, &options)
+                               : ht_rms_norm(call->context, &out, &x, weight, &options);
+    return finish(call, status, result);
+}
+
+PyObject *bind_layer_norm(py_call *call, PyObject *const *args)
+{
+    return normalize(call, args, true);
+}
+
+PyObject *bind_rms_norm(py_call *call, PyObject *const *args)
+{
+    return normalize(call, args, false);
+}

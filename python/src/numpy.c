@@ -1,0 +1,157 @@
+/* NumPy arrays, through NumPy's C API. */
+#include "binding.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+static struct {
+    ht_dtype dtype;
+    PyArray_Descr *descr;
+} types[] = {{.dtype = HT_F32},      {.dtype = HT_F16},  {.dtype = HT_BF16},
+             {.dtype = HT_E4M3FN},   {.dtype = HT_E5M2}, {.dtype = HT_E4M3FNUZ},
+             {.dtype = HT_E5M2FNUZ}, {.dtype = HT_E8M0}, {.dtype = HT_BOOL},
+             {.dtype = HT_I32},      {.dtype = HT_I64}};
+
+bool numpy_load(void)
+{
+    import_array1(false);
+    /* Importing ml_dtypes teaches NumPy the names of bfloat16 and FP8. */
+    PyObject *ml_dtypes = PyImport_ImportModule("ml_dtypes");
+    bool loaded = ml_dtypes != NULL;
+    for (size_t i = 0; loaded && i < LENGTH(types); i++) {
+        PyObject *name = PyUnicode_FromString(ht_dtype_name(types[i].dtype));
+        loaded = name && PyArray_DescrConverter(name, &types[i].descr);
+        Py_XDECREF(name);
+    }
+    Py_XDECREF(ml_dtypes);
+    return loaded;
+}
+
+bool numpy_is_array(PyObject *object)
+{
+    return PyArray_Check(object) || PyArray_IsScalar(object, Generic);
+}
+
+bool numpy_is_dtype(PyObject *object)
+{
+    return PyType_Check(object) || PyArray_DescrCheck(object);
+}
+
+bool numpy_is_bool(PyObject *object)
+{
+    return PyArray_IsScalar(object, Bool);
+}
+
+static ht_dtype dtype_of_scalars(const PyTypeObject *scalar_type)
+{
+    for (size_t i = 0; i < LENGTH(types); i++)
+        if (types[i].descr->typeobj == scalar_type)
+            return types[i].dtype;
+    return HT_NO_TYPE;
+}
+
+ht_dtype numpy_dtype(PyObject *object)
+{
+    if (PyType_Check(object))
+        return dtype_of_scalars((PyTypeObject *)object);
+    PyArray_Descr *descr = NULL;
+    if (!PyArray_DescrConverter(object, &descr)) {
+        PyErr_Clear();
+        return HT_NO_TYPE;
+    }
+    ht_dtype dtype =
+        PyArray_ISNBO(descr->byteorder) ? dtype_of_scalars(descr->typeobj) : HT_NO_TYPE;
+    Py_DECREF((PyObject *)descr);
+    return dtype;
+}
+
+static bool check_unmasked(py_call *call, PyObject *object, const char *name)
+{
+    PyObject *module = hold(call, PyImport_ImportModule("numpy.ma"));
+    PyObject *masked = module ? hold(call, PyObject_GetAttrString(module, "MaskedArray")) : NULL;
+    return masked &&
+           (!PyObject_TypeCheck(object, (PyTypeObject *)masked) ||
+            refuse(call, PyExc_TypeError,
+                   "%s is a masked array, whose mask would be ignored; use filled()", name));
+}
+
+/* False for what an ht_tensor cannot say: swapped bytes, or strides of part of an element. */
+static bool describe(PyArrayObject *array, ht_tensor *tensor)
+{
+    int size_bits = tensor->dtype ? __builtin_ctzll(ht_dtype_size(tensor->dtype)) : 0;
+    npy_intp remainders = 0;
+    tensor->data = PyArray_DATA(array);
+    tensor->rank = PyArray_NDIM(array);
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        tensor->shape[axis] = PyArray_DIM(array, axis);
+        tensor->strides[axis] = PyArray_STRIDE(array, axis) >> size_bits;
+        if (tensor->shape[axis] > 1)
+            remainders |= PyArray_STRIDE(array, axis) & ((1 << size_bits) - 1);
+    }
+    return !tensor->dtype || (remainders == 0 && PyArray_ISNOTSWAPPED(array));
+}
+
+static PyArray_Descr *new_reference_to(ht_dtype dtype)
+{
+    size_t i = 0;
+    while (types[i].dtype != dtype)
+        i++;
+    return (PyArray_Descr *)Py_NewRef((PyObject *)types[i].descr);
+}
+
+bool numpy_view(py_call *call, PyObject *object, const char *name, tensor_use use,
+                ht_tensor *tensor)
+{
+    if (!PyArray_Check(object)) {
+        if (use == WRITE)
+            return refuse(call, PyExc_TypeError, "%s is a NumPy scalar, which is immutable", name);
+        object = hold(call, PyArray_FromScalar(object, NULL));
+    }
+    if (!object || (!PyArray_CheckExact(object) && !check_unmasked(call, object, name)))
+        return false;
+
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (PyArray_NDIM(array) > HT_MAX_RANK)
+        return refuse_rank(call, name, PyArray_NDIM(array));
+    if (use == WRITE && !PyArray_ISWRITEABLE(array))
+        return refuse(call, PyExc_ValueError, "%s is read-only", name);
+    tensor->dtype = dtype_of_scalars(PyArray_DESCR(array)->typeobj);
+    if (describe(array, tensor))
+        return true;
+
+    if (use == WRITE)
+        return refuse(call, PyExc_ValueError,
+                      "%s must be in native byte order, with strides of whole elements", name);
+    PyObject *copy = hold(call, PyArray_FromArray(array, new_reference_to(tensor->dtype),
+                                                  NPY_ARRAY_ENSURECOPY | NPY_ARRAY_C_CONTIGUOUS));
+    return copy && describe((PyArrayObject *)copy, tensor);
+}
+
+PyObject *numpy_empty(ht_tensor *tensor)
+{
+    npy_intp shape[HT_MAX_RANK];
+    for (int axis = 0; axis < tensor->rank; axis++)
+        shape[axis] = tensor->shape[axis];
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, new_reference_to(tensor->dtype),
+                                           tensor->rank, shape, NULL, NULL, 0, NULL);
+    if (array)
+        tensor->data = PyArray_DATA((PyArrayObject *)array);
+    return array;
+}
+
+PyObject *numpy_integers(py_call *call, PyObject *object, const char *name)
+{
+    /* By way of Python's integers, so that a large unsigned value cannot wrap. */
+    if (is_tensor(object))
+        object = hold(call, PyObject_CallMethod(object, "tolist", NULL));
+    PyArrayObject *array = object ? (PyArrayObject *)hold(call, PyArray_FROM_O(object)) : NULL;
+    if (!array)
+        return NULL;
+    if (!PyArray_ISSIGNED(array) && PyArray_SIZE(array) > 0) {
+        refuse(call, PyExc_TypeError, "%s must hold integers that fit int64, not %S values", name,
+               (PyObject *)PyArray_DESCR(array));
+        return NULL;
+    }
+    return hold(call, PyArray_FromArray(array, new_reference_to(HT_I64), NPY_ARRAY_FORCECAST));
+}

@@ -1,0 +1,231 @@
+/* Linear layers, matrix products, convolution, and packed weights. */
+#include "binding.h"
+
+/* Weights as they lie, or packed, in which case `tensor` has only its shape. */
+typedef struct weights {
+    ht_packed *packed;
+    ht_tensor tensor;
+} weights;
+
+static const char capsule_name[] = "halftile.Packed";
+
+static bool read_weights(py_call *call, PyObject *object, weights *w)
+{
+    w->packed = NULL;
+    if (!PyObject_TypeCheck(object, package.packed))
+        return read_tensor(call, object, "w", &w->tensor);
+    PyObject *capsule = PyObject_GetAttr(object, package.handle);
+    const weights *kept = capsule ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
+    Py_XDECREF(capsule);
+    if (kept)
+        *w = *kept;
+    return kept != NULL;
+}
+
+/* The arguments that linear and conv2d begin with. */
+enum {
+    X,
+    W,
+    BIAS,
+    ADD,
+    ACTIVATION,
+    MATH,
+    LAYER_ARGS
+};
+
+typedef struct layer {
+    ht_tensor x, storage[2];
+    weights w;
+    const ht_tensor *bias, *add;
+    ht_activation activation;
+    ht_math math;
+} layer;
+
+static bool read_layer(py_call *call, PyObject *const *args, layer *asked)
+{
+    return read_tensor(call, args[X], "x", &asked->x) && read_weights(call, args[W], &asked->w) &&
+           read_optional(call, args[BIAS], "bias", &asked->storage[0], &asked->bias) &&
+           read_optional(call, args[ADD], "add", &asked->storage[1], &asked->add) &&
+           read_activation(call, args[ACTIVATION], &asked->activation) &&
+           read_math(call, args[MATH], &asked->math);
+}
+
+static ht_tensor layer_result(const layer *asked)
+{
+    ht_tensor out = result_like(&asked->x, asked->x.rank);
+    if (asked->add)
+        out.dtype = result_type(asked->add);
+    return out;
+}
+
+PyObject *bind_linear(py_call *call, PyObject *const *args)
+{
+    layer asked;
+    if (!read_layer(call, args, &asked))
+        return NULL;
+    ht_linear_options options = ht_linear_defaults();
+    options.add = asked.add;
+    options.activation = asked.activation;
+    options.math = asked.math;
+
+    ht_tensor out = layer_result(&asked);
+    if (out.rank > 0)
+        out.shape[out.rank - 1] = asked.w.tensor.shape[0];
+    PyObject *result = make_result(call, args + LAYER_ARGS, &out, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    ht_status status =
+        asked.w.packed
+            ? ht_linear_packed(call->context, &out, &asked.x, asked.w.packed, asked.bias, &options)
+            : ht_linear(call->context, &out, &asked.x, &asked.w.tensor, asked.bias, &options);
+    return finish(call, status, result);
+}
+
+static ht_tensor product_of(const ht_tensor *a, const ht_tensor *b)
+{
+    const ht_tensor *longer = a->rank > b->rank ? a : b, *shorter = longer == a ? b : a;
+    ht_tensor out = f32_like(longer, longer->rank - 2);
+    broadcast_axes(&out, out.rank, shorter, shorter->rank - 2);
+    if (a->rank > 1)
+        out.shape[out.rank++] = a->shape[a->rank - 2];
+    if (b->rank > 1)
+        out.shape[out.rank++] = b->shape[b->rank - 1];
+    if (result_type(a) == result_type(b))
+        out.dtype = result_type(a);
+    return out;
+}
+
+PyObject *bind_matmul(py_call *call, PyObject *const *args)
+{
+    enum {
+        A,
+        B,
+        MATMUL_MATH,
+        RESULT
+    };
+    ht_tensor a, b;
+    ht_matmul_options options = ht_matmul_defaults();
+    if (!read_tensor(call, args[A], "a", &a) || !read_tensor(call, args[B], "b", &b) ||
+        !read_math(call, args[MATMUL_MATH], &options.math))
+        return NULL;
+    ht_tensor out = product_of(&a, &b);
+    PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    return finish(call, ht_matmul(call->context, &out, &a, &b, &options), result);
+}
+
+/* One integer for both, or a pair. */
+static bool read_pair(py_call *call, PyObject *object, const char *name, int64_t pair[2])
+{
+    PyObject *items[2] = {object, object};
+    return (!is_sequence(object) || read_two(call, object, name, items)) &&
+           read_integer(call, items[0], name, &pair[0]) &&
+           read_integer(call, items[1], name, &pair[1]);
+}
+
+static bool read_padding(py_call *call, PyObject *object, int64_t padding[2][2])
+{
+    if (PyUnicode_Check(object)) {
+        int64_t each = is_word(object, "same") ? HT_SAME_PADDING : 0;
+        padding[0][0] = padding[0][1] = padding[1][0] = padding[1][1] = each;
+        return each || is_word(object, "valid") ||
+               refuse(call, PyExc_ValueError,
+                      "padding must be a number, a pair, two pairs, 'same' or 'valid', not %R",
+                      object);
+    }
+    PyObject *axes[2] = {object, object};
+    return (!is_sequence(object) || read_two(call, object, "padding", axes)) &&
+           read_pair(call, axes[0], "padding", padding[0]) &&
+           read_pair(call, axes[1], "padding", padding[1]);
+}
+
+enum {
+    STRIDE,
+    PADDING,
+    DILATION,
+    GROUPS,
+    GEOMETRY_ARGS
+};
+
+/* None leaves an option as it is. */
+static bool read_geometry(py_call *call, PyObject *const *args, ht_conv_geometry *geometry)
+{
+    return (args[STRIDE] == Py_None || read_pair(call, args[STRIDE], "stride", geometry->stride)) &&
+           (args[PADDING] == Py_None || read_padding(call, args[PADDING], geometry->padding)) &&
+           (args[DILATION] == Py_None ||
+            read_pair(call, args[DILATION], "dilation", geometry->dilation)) &&
+           read_integer(call, args[GROUPS], "groups", &geometry->groups);
+}
+
+static bool check_rank_4(py_call *call, const ht_tensor *tensor, const char *name, const char *axes)
+{
+    return tensor->rank == 4 || refuse(call, PyExc_ValueError, "%s has shape %R, but must be %s",
+                                       name, shape_of(call, tensor), axes);
+}
+
+PyObject *bind_conv2d(py_call *call, PyObject *const *args)
+{
+    layer asked;
+    ht_conv2d_options options = ht_conv2d_defaults();
+    if (!read_layer(call, args, &asked) ||
+        !read_geometry(call, args + LAYER_ARGS, &options.geometry) ||
+        !check_rank_4(call, &asked.x, "x", "[N, H, W, C]") ||
+        !check_rank_4(call, &asked.w.tensor, "w", "[O, KH, KW, C / groups]"))
+        return NULL;
+    options.add = asked.add;
+    options.activation = asked.activation;
+    options.math = asked.math;
+
+    ht_tensor out = layer_result(&asked);
+    if (!succeeded(
+            ht_conv2d_shape(out.shape, asked.x.shape, asked.w.tensor.shape, &options.geometry)))
+        return NULL;
+    PyObject *result =
+        make_result(call, args + LAYER_ARGS + GEOMETRY_ARGS, &out, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    ht_status status =
+        asked.w.packed
+            ? ht_conv2d_packed(call->context, &out, &asked.x, asked.w.packed, asked.bias, &options)
+            : ht_conv2d(call->context, &out, &asked.x, &asked.w.tensor, asked.bias, &options);
+    return finish(call, status, result);
+}
+
+static void destroy_weights(PyObject *capsule)
+{
+    weights *w = PyCapsule_GetPointer(capsule, capsule_name);
+    ht_packed_destroy(w->packed);
+    PyMem_Free(w);
+}
+
+/* Gives the handle, the shape and the bytes of a new Packed. */
+PyObject *bind_pack(py_call *call, PyObject *const *args)
+{
+    enum {
+        WEIGHTS,
+        PACK_MATH,
+        GEOMETRY
+    };
+    ht_tensor tensor;
+    ht_pack_options options = ht_pack_defaults();
+    if (!read_tensor(call, args[WEIGHTS], "w", &tensor) ||
+        !read_math(call, args[PACK_MATH], &options.math) ||
+        !read_geometry(call, args + GEOMETRY, &options.geometry))
+        return NULL;
+
+    weights *w = PyMem_Malloc(sizeof *w);
+    if (!w)
+        return PyErr_NoMemory();
+    *w = (weights){.tensor = f32_like(&tensor, tensor.rank)};
+    PyObject *capsule = PyCapsule_New(w, capsule_name, destroy_weights);
+    if (!capsule)
+        PyMem_Free(w);
+    if (!hold(call, capsule) || !begin(call))
+        return NULL;
+    capsule = finish(call, ht_pack(call->context, &w->packed, &tensor, &options), capsule);
+    if (!capsule)
+        return NULL;
+    return Py_BuildValue("NOn", capsule, shape_of(call, &tensor),
+                         (Py_ssize_t)ht_packed_bytes(w->packed));
+}

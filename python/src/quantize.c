@@ -1,0 +1,165 @@
+/* Quantization: into a new Scaled or a given one, with scales chosen or given. */
+#include "binding.h"
+
+enum {
+    X,
+    DTYPE,
+    BLOCK,
+    SCALE,
+    POWER_OF_TWO,
+    INTO,
+    INTO_STOCHASTIC,
+    INTO_SATURATE
+};
+
+static int64_t block_size(PyObject *block, int index)
+{
+    return PyLong_AsLongLong(PyTuple_GetItem(block, index));
+}
+
+static ht_tensor scales_to_choose(const ht_tensor *x, PyObject *block)
+{
+    ht_tensor scale = f32_like(x, x->rank);
+    for (int axis = 0; axis < x->rank; axis++) {
+        int index = axis - (x->rank - 2);
+        if (block == Py_None)
+            scale.shape[axis] = 1;
+        else if (index >= 0)
+            scale.shape[axis] = count_blocks(x->shape[axis], block_size(block, index), 0);
+    }
+    return scale;
+}
+
+/* Gives the new data and scale. */
+static PyObject *quantize_anew(py_call *call, PyObject *const *args, const ht_tensor *x,
+                               const ht_quantize_options *options)
+{
+    ht_tensor out = f32_like(x, x->rank), scale = scales_to_choose(x, args[BLOCK]);
+    if (args[DTYPE] == Py_None) {
+        refuse(call, PyExc_TypeError, "dtype or out must be given");
+        return NULL;
+    }
+    if (!read_dtype(call, args[DTYPE], "dtype", &out.dtype))
+        return NULL;
+    PyObject *scales =
+        options->given_scales ? scale_tensor(call, args[SCALE]) : make_tensor(call, &scale);
+    if (!scales || (options->given_scales && !view_plain(call, scales, "scale", READ, &scale)) ||
+        !attach_scales(call, &out, &scale, args[BLOCK], Py_None))
+        return NULL;
+    PyObject *data = make_tensor(call, &out);
+    PyObject *result = data ? hold(call, PyTuple_Pack(2, data, scales)) : NULL;
+    if (!result || !begin(call))
+        return NULL;
+    return finish(call, ht_quantize(call->context, &out, x, options), result);
+}
+
+static bool has_block(const ht_tensor *out, PyObject *block)
+{
+    for (int index = 0; index < 2; index++) {
+        int axis = out->rank - 2 + index;
+        if (axis < 0)
+            return false;
+        int64_t asked = block_size(block, index), size = out->shape[axis];
+        bool is_whole = out->scales.strides[axis] == 0;
+        bool asks_whole = asked == HT_WHOLE_AXIS || asked >= size;
+        if (!is_empty(out) && (is_whole ? !asks_whole : asked != out->scales.block[axis]))
+            return false;
+    }
+    return true;
+}
+
+static bool check_agrees(py_call *call, PyObject *const *args, const ht_tensor *out)
+{
+    ht_dtype asked = out->dtype;
+    if (!read_dtype(call, args[DTYPE], "dtype", &asked) || !check_out_type(call, out, asked))
+        return false;
+    return args[BLOCK] == Py_None || has_block(out, args[BLOCK]) ||
+           refuse(call, PyExc_ValueError, "out's scales do not cover blocks of %R", args[BLOCK]);
+}
+
+/* Spreads `given` over the shape of `kept`, by zero strides. */
+static bool spread_scales(py_call *call, ht_tensor *given, const ht_tensor *kept)
+{
+    if (given->dtype != kept->dtype)
+        return refuse(call, PyExc_TypeError, "scale is %s, but out's scales are %s",
+                      ht_dtype_name(given->dtype), ht_dtype_name(kept->dtype));
+    ht_tensor spread = *kept;
+    spread.data = given->data;
+    bool single = has_one_element(given), fits = single || given->rank == kept->rank;
+    for (int axis = 0; fits && axis < kept->rank; axis++) {
+        bool shared = single || given->shape[axis] == 1;
+        spread.strides[axis] = shared ? 0 : given->strides[axis];
+        fits = shared || given->shape[axis] == kept->shape[axis];
+    }
+    if (!fits)
+        return refuse(call, PyExc_ValueError, "scale has shape %R, but out's scales have %R",
+                      shape_of(call, given), shape_of(call, kept));
+    *given = spread;
+    return true;
+}
+
+/* Whether two tensors of one shape and type hold different bytes; with `copy`, they no longer do.
+ */
+static bool compare(ht_tensor kept, ht_tensor given, bool copy)
+{
+    size_t size = ht_dtype_size(kept.dtype);
+    bool differ = kept.rank == 0 && memcmp(kept.data, given.data, size) != 0;
+    if (differ && copy)
+        memmove(kept.data, given.data, size);
+    for (int64_t i = 0; kept.rank > 0 && i < kept.shape[0]; i++)
+        differ |= compare(ht_select(kept, 0, i), ht_select(given, 0, i), copy);
+    return differ;
+}
+
+/* `out` must end up with the given scales. Usually they are its own, and nothing is copied. */
+static PyObject *quantize_with_given(py_call *call, PyObject *const *args, const ht_tensor *x,
+                                     ht_tensor *out, ht_tensor *kept,
+                                     const ht_quantize_options *options)
+{
+    ht_tensor given;
+    PyObject *scales = scale_tensor(call, args[SCALE]);
+    if (!scales || !view_plain(call, scales, "scale", READ, &given) ||
+        !spread_scales(call, &given, kept))
+        return NULL;
+    bool replaces = compare(*kept, given, false);
+    if (replaces && out->scales.cut) {
+        refuse(call, PyExc_ValueError,
+               "out shares its scales with elements outside it, so scale must equal them");
+        return NULL;
+    }
+    if (replaces && (!view_scaled(call, args[INTO], "out", READ, WRITE, out, kept) ||
+                     !substitute_scales(call, args[INTO], out, &given)))
+        return NULL;
+    if (!begin(call))
+        return NULL;
+    ht_status status = ht_quantize(call->context, out, x, options);
+    if (status == HT_OK && replaces)
+        compare(*kept, given, true);
+    return finish(call, status, args[INTO]);
+}
+
+PyObject *bind_quantize(py_call *call, PyObject *const *args)
+{
+    ht_tensor x, out, scale;
+    ht_quantize_options options = ht_quantize_defaults();
+    options.given_scales = args[SCALE] != Py_None;
+    if (!read_tensor(call, args[X], "x", &x) ||
+        !read_flag(call, args[POWER_OF_TWO], "power_of_two", &options.power_of_two) ||
+        !read_rounding(call, args[INTO_STOCHASTIC], args[INTO_SATURATE], &options.rounding))
+        return NULL;
+    if (args[INTO] == Py_None)
+        return quantize_anew(call, args, &x, &options);
+
+    if (!is_scaled(args[INTO])) {
+        refuse_type(call, args[INTO], "out", "a Scaled");
+        return NULL;
+    }
+    if (!view_scaled(call, args[INTO], "out", WRITE, options.given_scales ? READ : WRITE, &out,
+                     &scale) ||
+        !check_agrees(call, args, &out))
+        return NULL;
+    if (options.given_scales)
+        return quantize_with_given(call, args, &x, &out, &scale, &options);
+    return begin(call) ? finish(call, ht_quantize(call->context, &out, &x, &options), args[INTO])
+                       : NULL;
+}

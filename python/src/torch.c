@@ -1,0 +1,288 @@
+/* PyTorch tensors. The module neither links to torch nor imports it: it finds what it needs in
+ * the loaded package when the first tensor comes. */
+#include "binding.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+/* What is used of DLPack 1's C exchange API, the cheapest public way to a tensor's memory. */
+enum {
+    DL_CPU = 1
+};
+
+typedef struct dl_tensor {
+    char *data;
+    int32_t device_type, device_index;
+    int32_t rank;
+    uint8_t code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t byte_offset;
+} dl_tensor;
+
+typedef struct dl_exchange {
+    uint32_t major, minor;
+    void *previous, *allocate, *export_owned, *import_owned;
+    int (*view)(void *object, dl_tensor *tensor);
+} dl_exchange;
+
+static struct {
+    ht_dtype dtype;
+    uint8_t code, bits; /* DLPack's */
+    PyObject *object;
+} types[] = {{HT_F32, 2, 32, NULL},      {HT_F16, 2, 16, NULL},  {HT_BF16, 4, 16, NULL},
+             {HT_E4M3FN, 10, 8, NULL},   {HT_E5M2, 12, 8, NULL}, {HT_E4M3FNUZ, 11, 8, NULL},
+             {HT_E5M2FNUZ, 13, 8, NULL}, {HT_E8M0, 14, 8, NULL}, {HT_BOOL, 6, 8, NULL},
+             {HT_I32, 0, 32, NULL},      {HT_I64, 0, 64, NULL}};
+
+static struct {
+    PyObject *module, *tensor;
+    const dl_exchange *exchange; /* set last */
+    bool (*grad_enabled)(void);
+    PyObject *parameter, *plain_dispatch, *is_neg, *empty_strided, *increment_version, *forward_ad;
+    PyObject *requires_grad, *dual_level; /* names */
+} torch;
+
+/* A new reference to the attribute of torch at a dotted path. */
+static PyObject *find(const char *path)
+{
+    PyObject *module = PyErr_Occurred() ? NULL : PyImport_ImportModule("operator");
+    PyObject *getter = module ? PyObject_CallMethod(module, "attrgetter", "s", path) : NULL;
+    PyObject *found = getter ? PyObject_CallFunctionObjArgs(getter, torch.module, NULL) : NULL;
+    Py_XDECREF(getter);
+    Py_XDECREF(module);
+    return found;
+}
+
+static bool is_imported(void)
+{
+    if (torch.tensor)
+        return true;
+    PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    PyObject *tensor = module ? PyObject_GetAttrString(module, "Tensor") : NULL;
+    if (!tensor || !PyType_Check(tensor)) {
+        PyErr_Clear();
+        Py_XDECREF(tensor);
+        return false;
+    }
+    torch.module = Py_NewRef(module);
+    torch.tensor = tensor;
+    for (size_t i = 0; i < LENGTH(types); i++) {
+        types[i].object = PyObject_GetAttrString(module, ht_dtype_name(types[i].dtype));
+        PyErr_Clear(); /* load() reports a torch that is too old */
+    }
+    return true;
+}
+
+static bool load_symbols(void)
+{
+    PyObject *file = find("_C.__file__");
+    PyObject *path = file ? PyUnicode_EncodeFSDefault(file) : NULL;
+    void *library = path ? dlopen(PyBytes_AsString(path), RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    Py_XDECREF(path);
+    Py_XDECREF(file);
+    if (library)
+        *(void **)&torch.grad_enabled = dlsym(library, "aoti_torch_grad_mode_is_enabled");
+    return torch.grad_enabled && torch_threads_load(library);
+}
+
+static bool load(py_call *call)
+{
+    torch.requires_grad = PyUnicode_InternFromString("requires_grad");
+    torch.dual_level = PyUnicode_InternFromString("_current_level");
+    torch.parameter = find("nn.Parameter");
+    torch.plain_dispatch = find("Tensor.__torch_dispatch__");
+    torch.is_neg = find("Tensor.is_neg");
+    torch.forward_ad = find("autograd.forward_ad");
+    torch.increment_version = find("_C._increment_version");
+    /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
+     * unlike a tensor from DLPack its result can be resized. */
+    torch.empty_strided = find("_C._dynamo.guards._empty_strided_cpu");
+    PyObject *capsule = find("Tensor.__dlpack_c_exchange_api__");
+    const dl_exchange *exchange =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    if (exchange && exchange->major == 1 && load_symbols()) {
+        torch.exchange = exchange;
+        return true;
+    }
+    PyErr_Clear();
+    PyObject *version = hold(call, find("__version__"));
+    return version &&
+           refuse(call, PyExc_TypeError,
+                  "torch %S lacks the C interface that halftile uses, which came in 2.10", version);
+}
+
+bool torch_is_tensor(PyObject *object)
+{
+    if ((PyObject *)Py_TYPE(object) == torch.tensor)
+        return true;
+    return !numpy_is_array(object) && is_imported() &&
+           PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor);
+}
+
+ht_dtype torch_dtype(PyObject *object)
+{
+    if (numpy_is_dtype(object) || !is_imported())
+        return HT_NO_TYPE;
+    for (size_t i = 0; i < LENGTH(types); i++)
+        if (types[i].object == object)
+            return types[i].dtype;
+    return HT_NO_TYPE;
+}
+
+static bool join_call(py_call *call)
+{
+    if (!torch.exchange && !load(call))
+        return false;
+    PyObject *level = PyDict_GetItem(PyModule_GetDict(torch.forward_ad), torch.dual_level);
+    call->tracks_tangents = level && PyLong_AsLong(level) >= 0;
+    call->tracks_gradients = torch.grad_enabled();
+    call->uses_torch = true;
+    return true;
+}
+
+/* Consumes the answer to a question about a tensor, and refuses the tensor if that is True. */
+static bool check_not(py_call *call, PyObject *answer, const char *name, const char *complaint)
+{
+    bool yes = answer == Py_True;
+    Py_XDECREF(answer);
+    return answer && (!yes || refuse(call, PyExc_ValueError, "%s %s", name, complaint));
+}
+
+static PyObject *has_tangent(py_call *call, PyObject *object)
+{
+    PyObject *dual = hold(call, PyObject_CallMethod(torch.forward_ad, "unpack_dual", "O", object));
+    PyObject *tangent = dual ? hold(call, PyObject_GetAttrString(dual, "tangent")) : NULL;
+    return tangent ? PyBool_FromLong(tangent != Py_None) : NULL;
+}
+
+static bool check_no_derivative(py_call *call, PyObject *object, const char *name)
+{
+    if (call->only_describes)
+        return true;
+    if (call->tracks_gradients &&
+        !check_not(call, PyObject_GetAttr(object, torch.requires_grad), name,
+                   "requires a gradient, which this call does not compute; use torch.no_grad(), "
+                   "detach() or halftile.torch"))
+        return false;
+    return !call->tracks_tangents ||
+           check_not(call, has_tangent(call, object), name,
+                     "has a forward gradient, which this call does not compute; use detach()");
+}
+
+/* A subclass with a dispatcher of its own, such as a fake or distributed tensor, means something
+ * other than its memory. */
+static bool check_class(py_call *call, PyObject *object, const char *name)
+{
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type == torch.tensor || type == torch.parameter)
+        return true;
+    PyObject *dispatch = hold(call, PyObject_GetAttrString(type, "__torch_dispatch__"));
+    return dispatch && (dispatch == torch.plain_dispatch ||
+                        refuse_type(call, object, name, "a tensor that holds its own values"));
+}
+
+static bool refuse_memory(py_call *call, PyObject *object, const char *name)
+{
+    PyErr_Clear();
+    PyObject *device = hold(call, PyObject_GetAttrString(object, "device"));
+    PyObject *kind = device ? hold(call, PyObject_GetAttrString(device, "type")) : NULL;
+    if (!kind)
+        return false;
+    if (!is_word(kind, "cpu"))
+        return refuse(call, PyExc_ValueError, "%s is on device %S, but must be on the CPU", name,
+                      device);
+    return refuse(call, PyExc_TypeError,
+                  "%s is not a strided tensor in memory: it is sparse, nested, quantized, freed or "
+                  "inside a torch.func transform",
+                  name);
+}
+
+/* The address of a tensor without storage is its offset, so only low addresses need the question.
+ */
+static bool has_storage(py_call *call, PyObject *object, const dl_tensor *view)
+{
+    uint64_t address = (uintptr_t)view->data + view->byte_offset;
+    if (address >> 40)
+        return true;
+    PyObject *offset = hold(call, PyObject_CallMethod(object, "storage_offset", NULL));
+    return offset && PyLong_AsUnsignedLongLong(offset) * (view->bits / 8) != address;
+}
+
+static void describe(const dl_tensor *view, ht_tensor *tensor)
+{
+    tensor->data = view->data ? view->data + view->byte_offset : NULL;
+    tensor->rank = view->rank;
+    for (int axis = 0; axis < view->rank; axis++) {
+        tensor->shape[axis] = view->shape[axis];
+        tensor->strides[axis] = view->strides[axis];
+    }
+    for (size_t i = 0; i < LENGTH(types) && !tensor->dtype; i++)
+        if (types[i].code == view->code && types[i].bits == view->bits)
+            tensor->dtype = types[i].dtype;
+}
+
+bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
+                ht_tensor *tensor)
+{
+    if ((!call->uses_torch && !join_call(call)) || !check_class(call, object, name))
+        return false;
+    dl_tensor view;
+    if (torch.exchange->view(object, &view) != 0 || view.device_type != DL_CPU)
+        return refuse_memory(call, object, name);
+    if (view.rank > HT_MAX_RANK)
+        return refuse_rank(call, name, view.rank);
+    describe(&view, tensor);
+    if (!is_empty(tensor) && !has_storage(call, object, &view))
+        return refuse_memory(call, object, name);
+    if (use == WRITE && !append(&call->written, object))
+        return false;
+    return check_no_derivative(call, object, name) &&
+           check_not(call, PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL), name,
+                     "is lazily negated, so its memory has the wrong sign; use resolve_neg()");
+}
+
+/* As NumPy does for its arrays: one page fault then serves 2 MiB of a large result, not 4 KiB. */
+static void ask_for_huge_pages(char *data, size_t bytes)
+{
+#ifdef MADV_HUGEPAGE
+    const size_t huge_page = 2 << 20;
+    size_t skipped = -(uintptr_t)data % huge_page;
+    if (bytes >= 2 * huge_page)
+        madvise(data + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
+#else
+    (void)data, (void)bytes;
+#endif
+}
+
+PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes)
+{
+    size_t type = 0;
+    while (types[type].dtype != tensor->dtype)
+        type++;
+    PyObject *shape = integer_tuple(tensor->shape, tensor->rank);
+    PyObject *strides = shape ? integer_tuple(tensor->strides, tensor->rank) : NULL;
+    PyObject *made = strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides,
+                                                            types[type].object, NULL)
+                             : NULL;
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    dl_tensor view;
+    if (!made || torch.exchange->view(made, &view) != 0) {
+        Py_XDECREF(made);
+        PyErr_Clear();
+        refuse(call, PyExc_MemoryError, "no memory for a result of %zu bytes", bytes);
+        return NULL;
+    }
+    tensor->data = bytes ? view.data + view.byte_offset : NULL;
+    ask_for_huge_pages(tensor->data, bytes);
+    return made;
+}
+
+bool torch_mark_written(PyObject *tensors)
+{
+    PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, tensors, NULL);
+    Py_XDECREF(none);
+    return none != NULL;
+}
