@@ -1,0 +1,22 @@
+/* Products of a few rows, which run at the speed of memory: w is read once, where it lies, and
+ * decoded in registers. */
+#ifndef HT_KERNELS_FEW_ROWS_H
+#define HT_KERNELS_FEW_ROWS_H
+
+#include "kernels/matrix.h"
+
+/* For any shape. It must start on a cache line. */
+enum {
+    HT_FEW_ROWS_SCRATCH_BYTES = 128 * 1024
+};
+
+typedef struct ht_few_rows_kernels {
+    /* sums[rows][w->rows] = x[rows][w->columns] times the transpose of w, in f32. Pitches are in
+     * floats. It is fast where either axis of w is dense. A row's bits do not depend on the values
+     * in other rows, nor on a finite element of w that meets a zero. */
+    void (*multiply)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch, int64_t rows,
+                     const ht_matrix *w, void *scratch);
+} ht_few_rows_kernels;
+HT_DECLARE_KERNELS(ht_few_rows_kernels);
+
+#endif
