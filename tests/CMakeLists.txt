@@ -1,0 +1,25 @@
+# Each c/test_*.c is one program and one CTest test. They see only the public headers.
+
+file(GLOB support_sources CONFIGURE_DEPENDS c/support/*.c)
+add_library(halftile_test_support STATIC ${support_sources})
+target_include_directories(halftile_test_support PUBLIC c)
+target_compile_definitions(halftile_test_support PUBLIC _GNU_SOURCE)
+target_link_libraries(halftile_test_support PUBLIC halftile::halftile cmocka m pthread)
+# The float64 references are most of the suite's time, and are not what sanitizers are here for.
+target_compile_options(halftile_test_support PRIVATE -O3 -fno-sanitize=all)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  target_compile_definitions(halftile_test_support PRIVATE HT_EMULATED)
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS c/test_*.c)
+foreach(source IN LISTS test_sources)
+  cmake_path(GET source STEM program)
+  add_executable(${program} ${source})
+  target_link_libraries(${program} PRIVATE halftile_test_support)
+  add_test(NAME ${program} COMMAND ${program})
+endforeach()
+
+target_sources(test_ipu_vectors PRIVATE ../examples/common/safetensors.c)
+target_include_directories(test_ipu_vectors PRIVATE ../examples/common)
+target_compile_definitions(test_ipu_vectors PRIVATE VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
+target_link_libraries(test_ipu_vectors PRIVATE jansson)

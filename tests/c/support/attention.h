@@ -1,0 +1,39 @@
+/* Attention in float64, and the library's promises about it. */
+#ifndef TESTS_ATTENTION_H
+#define TESTS_ATTENTION_H
+
+#include "arrays.h"
+
+/* The arguments of a call. `options` points into the struct, so it lives in case memory. */
+typedef struct attention_call {
+    ht_tensor out, q, k, v, mask, q_offsets, kv_lengths, sinks, lse;
+    ht_attention_options options;
+} attention_call;
+
+/* With default options, and no tensors yet. */
+attention_call *new_attention_call(void);
+/* Dense tensors, all of one type, and an lse. */
+attention_call *dense_attention_call(ht_dtype type, array q, array k, array v);
+
+void use_mask(attention_call *call, ht_tensor mask);
+void use_kv_lengths(attention_call *call, ht_tensor lengths);
+void use_sinks(attention_call *call, ht_tensor sinks);
+/* Gives each option a random value, or leaves its default. Needs `out` and `k`. */
+void choose_attention_options(attention_call *call);
+
+void run_attention(const attention_call *call);
+
+typedef struct attention_reference {
+    array out, lse;
+    array magnitude;        /* the same attention over |v| */
+    array slack, lse_slack; /* the errors that plain f32 arithmetic may make */
+} attention_reference;
+
+/* With a type other than HT_NO_TYPE, scores and weights are rounded to it, as in unfused
+ * attention. */
+attention_reference reference_attention(const attention_call *call, ht_dtype unfused);
+
+/* Runs the call, and holds it to the promise for any data. Returns the reference. */
+attention_reference check_attention(attention_call *call);
+
+#endif

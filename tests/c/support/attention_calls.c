@@ -1,0 +1,148 @@
+#include "attention.h"
+
+#include "support.h"
+
+attention_call *new_attention_call(void)
+{
+    attention_call *call = case_memory(sizeof *call);
+    call->options = ht_attention_defaults();
+    return call;
+}
+
+attention_call *dense_attention_call(ht_dtype type, array q, array k, array v)
+{
+    attention_call *call = new_attention_call();
+    call->q = dense_input(type, q);
+    call->k = dense_input(type, k);
+    call->v = dense_input(type, v);
+    extents rows = q.shape;
+    rows.rank--;
+    call->out = dense_result(type, joined(rows, SHAPE(last_of(v.shape))));
+    call->lse = dense_result(HT_F32, rows);
+    call->options.lse = &call->lse;
+    note_tensor("q", &call->q);
+    note_tensor("v", &call->v);
+    return call;
+}
+
+void use_mask(attention_call *call, ht_tensor mask)
+{
+    call->mask = mask;
+    call->options.mask = &call->mask;
+}
+
+void use_kv_lengths(attention_call *call, ht_tensor lengths)
+{
+    call->kv_lengths = lengths;
+    call->options.kv_lengths = &call->kv_lengths;
+}
+
+void use_sinks(attention_call *call, ht_tensor sinks)
+{
+    call->sinks = sinks;
+    call->options.sinks = &call->sinks;
+}
+
+/* 1 attends. Runs and bands hide whole blocks, which a kernel may skip. */
+static array random_visibility(extents shape)
+{
+    enum {
+        SCATTERED,
+        ONE_RUN,
+        BAND,
+        RUN_PER_ROW
+    };
+    array visible = zeros(shape);
+    int64_t keys = shape.rank ? last_of(shape) : 1, style = random_between(SCATTERED, RUN_PER_ROW);
+    int64_t begin = random_between(0, keys / 2), length = random_size(keys);
+    double density = PICK_REAL(0.02, 0.5, 0.95);
+    for (int64_t row = 0; row < visible.count / keys; row++) {
+        if (style == BAND)
+            begin = (begin + 1) % keys;
+        if (style == RUN_PER_ROW)
+            begin = random_between(0, keys);
+        for (int64_t key = 0; key < keys; key++)
+            visible.at[row * keys + key] = style == SCATTERED
+                                               ? random_uniform(0, 1) < density
+                                               : key >= begin && key < begin + length;
+    }
+    return visible;
+}
+
+static ht_tensor random_mask(extents scores)
+{
+    array mask = random_visibility(random_broadcast_shape(scores));
+    if (one_in(2))
+        return strided_input("mask", HT_BOOL, scaled_by(mask, PICK_REAL(1, 1, 2, 128, 255)));
+    ht_dtype type = random_type();
+    double hidden = has_infinity(type) ? PICK_REAL(-INFINITY, -INFINITY, -1e4) : -200;
+    double deviation = PICK_REAL(0, 2);
+    for (int64_t i = 0; i < mask.count; i++)
+        mask.at[i] = mask.at[i] != 0 ? deviation * random_normal() : hidden;
+    /* A negative scale on a repeated -inf would give +inf. */
+    return (isinf(hidden) ? strided_input : random_input)("mask", type, mask);
+}
+
+static ht_tensor random_integers(const char *name, extents batch, int64_t low, int64_t high)
+{
+    array values = integer_array(one_in(4) ? random_broadcast_shape(batch) : batch, low, high);
+    if (one_in(4))
+        values.at[0] = (double)PICK(low, high);
+    note("\n  the first of %s is %g", name, values.at[0]);
+    return strided_input(name, PICK(HT_I32, HT_I64), values);
+}
+
+static void choose_positions(attention_call *call, extents batch, int64_t queries, int64_t keys)
+{
+    ht_attention_options *options = &call->options;
+    options->causal = one_in(3);
+    if (one_in(4))
+        options->window_before = PICK(0, random_size(keys), random_size(keys), INT64_MAX - 1);
+    if (one_in(6))
+        options->window_after = PICK(0, random_size(keys), random_size(keys), INT64_MAX - 1);
+    if (one_in(4))
+        use_kv_lengths(call, random_integers("kv_lengths", batch, 0, keys));
+
+    bool placed = options->causal || options->window_before != HT_UNBOUNDED ||
+                  options->window_after != HT_UNBOUNDED;
+    bool needs_offset = placed && (queries != keys || options->kv_lengths);
+    if (!needs_offset && one_in(2))
+        return;
+    if (one_in(4)) {
+        call->q_offsets = random_integers("q_offsets", batch, -queries, keys);
+        options->q_offsets = &call->q_offsets;
+    } else {
+        options->q_offset = PICK(0, HT_OFFSET_END, HT_OFFSET_END, random_between(-queries, keys));
+    }
+}
+
+void choose_attention_options(attention_call *call)
+{
+    ht_attention_options *options = &call->options;
+    int rank = call->out.rank;
+    extents scores = shape_of(&call->out), batch = scores;
+    int64_t keys = scores.n[rank - 1] = call->k.shape[rank - 2];
+    batch.rank = rank > 3 ? rank - 3 : 0;
+
+    if (one_in(4))
+        options->scale = (float)PICK_REAL(0, -0.1, 0.05, 0.3);
+    if (one_in(5))
+        options->softcap = (float)PICK_REAL(0.5, 3, 50);
+    if (one_in(3))
+        use_mask(call, random_mask(scores));
+    if (one_in(5)) {
+        array sinks = normal_array(SHAPE(rank > 2 ? scores.n[rank - 3] : 1), PICK_REAL(2, 50));
+        use_sinks(call, random_input("sinks", random_type(), sinks));
+    }
+    choose_positions(call, batch, scores.n[rank - 2], keys);
+    note("\n  scale %g, softcap %g, causal %d, window (%" PRId64 ", %" PRId64
+         "), q_offset %" PRId64,
+         options->scale, options->softcap, options->causal, options->window_before,
+         options->window_after, options->q_offset);
+}
+
+void run_attention(const attention_call *call)
+{
+    RUN(ht_attention(target, &call->out, &call->q, &call->k, &call->v, &call->options), &call->out,
+        call->options.lse);
+}

@@ -1,0 +1,64 @@
+#include "products.h"
+
+#include "support.h"
+
+static array row_norms(array matrix)
+{
+    array norms = zeros(SHAPE(matrix.shape.n[0]));
+    for (int64_t row = 0; row < norms.count; row++)
+        norms.at[row] = norm(matrix.at + row * matrix.shape.n[1], matrix.shape.n[1]);
+    return norms;
+}
+
+product reference_product(array x, array w, double norm_error)
+{
+    int64_t rows = x.shape.n[0], columns = w.shape.n[0], depth = x.shape.n[1];
+    product p = {zeros(SHAPE(rows, columns)), zeros(SHAPE(rows, columns))};
+    array x_norms = row_norms(x), w_norms = row_norms(w);
+    for (int64_t column = 0; column < columns; column++) {
+        for (int64_t row = 0; row < rows; row++) {
+            double magnitude;
+            int64_t i = row * columns + column;
+            p.exact.at[i] = dot(x.at + row * depth, w.at + column * depth, depth, &magnitude);
+            p.slack.at[i] = (6 + (double)depth / 2) * F32_ROUNDOFF * magnitude +
+                            norm_error * x_norms.at[row] * w_norms.at[column];
+        }
+    }
+    return p;
+}
+
+static const ht_tensor *kept(ht_tensor tensor)
+{
+    return memcpy(case_memory(sizeof tensor), &tensor, sizeof tensor);
+}
+
+epilogue *random_epilogue(ht_dtype type, extents shape)
+{
+    epilogue *e = case_memory(sizeof *e);
+    e->activation = random_activation();
+    e->rounding = random_rounding();
+    e->out = random_result("out", type, shape);
+    if (one_in(2))
+        e->bias = kept(random_input("bias", random_type(), normal_array(SHAPE(last_of(shape)), 1)));
+    if (one_in(5)) {
+        note("add is out; ");
+        set_values(&e->out, normal_array(shape, 1));
+        e->add = &e->out;
+    } else if (one_in(4)) {
+        array addends = normal_array(one_in(2) ? shape : random_broadcast_shape(shape), 1);
+        e->add = kept(random_input("add", random_type(), addends));
+    }
+    e->biases = values_or(e->bias, shape, 0);
+    e->addends = values_or(e->add, shape, 0);
+    return e;
+}
+
+void assert_product(const epilogue *e, product p)
+{
+    for (int64_t i = 0; i < p.exact.count; i++) {
+        p.exact.at[i] += e->biases.at[i] + e->addends.at[i];
+        p.slack.at[i] += 4 * F32_ROUNDOFF * (fabs(e->biases.at[i]) + fabs(e->addends.at[i]));
+    }
+    activate_reference(e->activation, e->out.dtype, p.exact, p.slack);
+    assert_rounded(&e->out, p.exact, p.slack, e->rounding);
+}

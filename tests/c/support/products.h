@@ -1,0 +1,31 @@
+/* Products in float64, and what the library may add to their errors. */
+#ifndef TESTS_PRODUCTS_H
+#define TESTS_PRODUCTS_H
+
+#include "arrays.h"
+
+/* Under HT_MATH_FAST, relative to the product of the row's and the column's 2-norms. */
+#define FAST_MATH_ERROR 0x1p-11
+
+typedef struct product {
+    array exact, slack;
+} product;
+
+/* x [M, K] times the transpose of w [N, K]. The slack is that of an f32 sum in any order, plus
+ * `norm_error` times the two norms. */
+product reference_product(array x, array w, double norm_error);
+
+/* A result, and what linear and conv2d do to a product on the way there. */
+typedef struct epilogue {
+    ht_tensor out;
+    const ht_tensor *bias, *add;
+    ht_activation activation;
+    ht_rounding rounding;
+    array biases, addends; /* broadcast, and read before the call, since `add` may be `out` */
+} epilogue;
+
+epilogue *random_epilogue(ht_dtype type, extents shape);
+/* After the call. */
+void assert_product(const epilogue *e, product p);
+
+#endif

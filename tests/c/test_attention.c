@@ -1,0 +1,239 @@
+/* ht_attention on random shapes, types, strides and options. */
+#include "support/attention.h"
+#include "support/support.h"
+
+typedef struct sizes {
+    extents batch;
+    int64_t key_heads, group, queries, keys, depth, width;
+    bool matrices;
+} sizes;
+
+static extents tensor_shape(sizes s, extents batch, int64_t heads, int64_t rows, int64_t columns)
+{
+    return s.matrices ? SHAPE(rows, columns) : joined(batch, SHAPE(heads, rows, columns));
+}
+
+/* Each value names its key, so that one key too many or too few shows even in 16 bits. */
+static array one_hot_values(extents shape)
+{
+    array values = zeros(shape);
+    int64_t width = last_of(shape);
+    for (int64_t key = 0; key < values.count / width; key++)
+        values.at[key * width + key % width] = 1;
+    return values;
+}
+
+static attention_call *random_call(sizes s)
+{
+    /* One of the three may share itself along one batch axis. */
+    extents batches[3] = {s.batch, s.batch, s.batch};
+    if (s.batch.rank > 0 && one_in(3))
+        batches[random_between(0, 2)].n[random_between(0, s.batch.rank - 1)] = 1;
+    int64_t heads = s.key_heads * s.group;
+    array q = normal_array(tensor_shape(s, batches[0], heads, s.queries, s.depth), PICK_REAL(1, 2));
+    array k = normal_array(tensor_shape(s, batches[1], s.key_heads, s.keys, s.depth), 1);
+    extents v_shape = tensor_shape(s, batches[2], s.key_heads, s.keys, s.width);
+    array v = one_in(4) ? one_hot_values(v_shape) : normal_array(v_shape, 1);
+    /* Wherever it falls, a NaN must reach the rows that see it and no others. */
+    if (one_in(6)) {
+        array spoiled = PICK_AS(array, q, k, k, v, v);
+        spoiled.at[random_between(0, spoiled.count - 1)] = NAN;
+    }
+
+    ht_dtype usual = PICK(HT_F16, HT_BF16, random_type());
+    ht_dtype cache = one_in(3) ? random_type() : usual;
+    attention_call *call = new_attention_call();
+    call->options.math = random_math();
+    call->options.rounding = random_rounding();
+    call->q = random_input("q", usual, q);
+    call->k = random_input("k", cache, k);
+    call->v = random_input("v", one_in(5) ? random_type() : cache, v);
+    extents shape = tensor_shape(s, s.batch, heads, s.queries, s.width), rows = shape;
+    rows.rank--;
+    call->out = random_result("out", one_in(3) ? random_type() : usual, shape);
+    call->lse = random_result("lse", HT_F32, rows);
+    call->options.lse = one_in(3) ? NULL : &call->lse;
+    choose_attention_options(call);
+    return call;
+}
+
+static sizes random_sizes(int64_t most_heads, int64_t queries, int64_t keys)
+{
+    sizes s = {.queries = queries, .keys = keys, .matrices = one_in(8)};
+    extents heads = random_shape(4, s.matrices ? 1 : most_heads);
+    s.batch = s.matrices ? (extents){0} : heads;
+    s.batch.rank = s.matrices ? 0 : (int)PICK(0, 1, 1, 2);
+    s.key_heads = heads.n[2];
+    s.group = heads.n[3];
+    s.depth = PICK(64, 64, 72, 128, random_size(140), random_size(140));
+    s.width = one_in(3) ? random_size(140) : s.depth;
+    return s;
+}
+
+static void small_problems(void)
+{
+    int64_t queries = random_size(40);
+    check_attention(random_call(random_sizes(12, queries, one_in(4) ? queries : random_size(70))));
+}
+
+static void many_queries(void)
+{
+    int64_t queries = random_between(30, 300);
+    int64_t keys = one_in(3) ? queries : random_size(700);
+    check_attention(random_call(random_sizes(60000 / (queries * keys) + 1, queries, keys)));
+}
+
+static void many_queries_on_many_keys(void)
+{
+    check_attention(
+        random_call(random_sizes(2, random_between(17, 90), random_between(1000, 3000))));
+}
+
+static void few_queries_on_a_long_cache(void)
+{
+    sizes s = random_sizes(2, PICK(1, 1, 1, 2, random_size(9)), random_size(3500) + 100);
+    s.group = s.matrices ? 1 : PICK(1, 2, 3, 4, 7, 8, 16);
+    check_attention(random_call(s));
+}
+
+static void every_small_query_count(void)
+{
+    check_attention(random_call(random_sizes(2, case_index + 1, random_between(90, 200))));
+}
+
+static void wide_heads(void)
+{
+    sizes s = random_sizes(2, random_size(50), random_size(150));
+    s.depth = PICK(HT_MAX_HEAD_SIZE, 576, 256, random_size(HT_MAX_HEAD_SIZE));
+    s.width = PICK(HT_MAX_HEAD_SIZE, 512, 256, random_size(HT_MAX_HEAD_SIZE));
+    check_attention(random_call(s));
+}
+
+static void parts_merge_into_the_whole(void)
+{
+    int64_t queries = random_size(40), keys = random_size(300);
+    attention_call *whole = dense_attention_call(HT_F32, normal_array(SHAPE(4, queries, 24), 1),
+                                                 normal_array(SHAPE(2, keys, 24), 1),
+                                                 normal_array(SHAPE(2, keys, 20), 1));
+    whole->options.causal = true;
+    whole->options.q_offset = keys - queries;
+    use_sinks(whole, dense_input(HT_F32, normal_array(SHAPE(4), 2)));
+
+    int64_t cuts[] = {0, random_between(0, keys / 2), random_between(keys / 2, keys), keys};
+    ht_tensor outs[3], lses[3];
+    for (int i = 0; i < 3; i++) {
+        attention_call part = *whole;
+        part.k = ht_slice(whole->k, 1, cuts[i], cuts[i + 1]);
+        part.v = ht_slice(whole->v, 1, cuts[i], cuts[i + 1]);
+        part.out = outs[i] = dense_result(HT_F32, shape_of(&whole->out));
+        lses[i] = dense_result(HT_F32, shape_of(&whole->lse));
+        part.options.lse = &lses[i];
+        part.options.q_offset -= cuts[i];
+        part.options.sinks = i == 1 ? &whole->sinks : NULL;
+        run_attention(&part);
+    }
+    MUST(ht_merge_attention(target, &whole->out, &whole->lse, outs, lses, 3, NULL));
+    attention_reference exact = reference_attention(whole, HT_NO_TYPE);
+    assert_rounded(&whole->out, exact.out, scaled_by(exact.slack, 2), NEAREST);
+    assert_rounded(&whole->lse, exact.lse, scaled_by(exact.lse_slack, 2), NEAREST);
+}
+
+/* The cache claims more keys than it has, and ends at a guard page, as do its scales. */
+static void keys_past_the_length_are_never_read(void)
+{
+    int64_t queries = random_size(80), length = random_size(400), depth = random_size(130);
+    attention_call *call = dense_attention_call(
+        PICK(HT_F32, HT_F16, HT_BF16), normal_array(SHAPE(1, 2, queries, depth), 1),
+        zeros(SHAPE(1, 1, 0, depth)), zeros(SHAPE(1, 1, 0, depth)));
+    ht_tensor *cache[] = {&call->k, &call->v};
+    ht_dtype type = random_type();
+    for (int i = 0; i < 2; i++) {
+        *cache[i] = dense_input(type, normal_array(SHAPE(1, 1, length, depth), 1));
+        if (is_fp8(type))
+            *cache[i] =
+                ht_scaled(*cache[i], dense_input(HT_F32, filled(SHAPE(1, 1, length, 1), 2)));
+    }
+    use_kv_lengths(call, dense_input(HT_I32, VECTOR((double)length)));
+    attention_reference exact = reference_attention(call, HT_NO_TYPE);
+
+    call->k.shape[2] = call->v.shape[2] = length + random_size(300);
+    run_attention(call);
+    assert_rounded(&call->lse, exact.lse, filled(exact.lse.shape, 8 * 0x1p-8), NEAREST);
+}
+
+static attention_call *strict_batch(int64_t keys)
+{
+    int64_t queries = PICK(1, 1, 3, random_size(100)), depth = PICK(64, random_size(100));
+    attention_call *call = dense_attention_call(
+        PICK(HT_F32, HT_F16, HT_BF16), normal_array(SHAPE(3, PICK(1, 4), queries, depth), 2),
+        normal_array(SHAPE(3, 1, keys, depth), 1), normal_array(SHAPE(3, 1, keys, depth), 1));
+    call->options.math = HT_MATH_STRICT;
+    return call;
+}
+
+static void assert_first_entry_is(const attention_call *call, const char *out, const char *lse)
+{
+    run_attention(call);
+    ht_tensor first_out = ht_select(call->out, 0, 0), first_lse = ht_select(call->lse, 0, 0);
+    assert_has_bytes(&first_out, out);
+    assert_has_bytes(&first_lse, lse);
+}
+
+static void fill_with_junk(ht_tensor tensor)
+{
+    double junk = PICK_REAL(0, 1e30, NAN, INFINITY);
+    set_values(&tensor, normal_array(shape_of(&tensor), junk));
+}
+
+static void strict_math_ignores_what_hidden_keys_and_other_entries_hold(void)
+{
+    int64_t keys = random_size(600) + 1, begin = random_between(0, keys - 1);
+    int64_t end = random_between(begin + 1, keys);
+    attention_call *call = strict_batch(keys);
+    array visible = filled(SHAPE(keys), 1);
+    memset(visible.at + begin, 0, (size_t)(end - begin) * sizeof(double));
+    use_mask(call, dense_input(HT_BOOL, visible));
+    run_attention(call);
+    const char *out = bytes_of(&call->out), *lse = bytes_of(&call->lse);
+
+    fill_with_junk(ht_slice(call->k, 2, begin, end));
+    fill_with_junk(ht_slice(call->v, 2, begin, end));
+    fill_with_junk(ht_slice(call->q, 0, 1, 3));
+    fill_with_junk(ht_slice(call->k, 0, 1, 3));
+    fill_with_junk(ht_slice(call->v, 0, 1, 3));
+    assert_first_entry_is(call, out, lse);
+}
+
+static void strict_math_gives_a_padded_entry_the_bits_that_it_has_alone(void)
+{
+    int64_t keys = PICK(random_size(300), random_size(2500)), length = random_size(keys);
+    attention_call *call = strict_batch(keys);
+    use_kv_lengths(call, dense_input(HT_I64, VECTOR((double)length, (double)keys, 1)));
+    run_attention(call);
+    const char *out = bytes_of(&call->out), *lse = bytes_of(&call->lse);
+
+    call->options.kv_lengths = NULL;
+    call->k = ht_slice(call->k, 2, 0, length);
+    call->v = ht_slice(call->v, 2, 0, length);
+    ht_tensor *tensors[] = {&call->out, &call->lse, &call->q, &call->k, &call->v};
+    for (int i = 0; i < COUNT_OF(tensors); i++)
+        *tensors[i] = ht_slice(*tensors[i], 0, 0, 1);
+    assert_first_entry_is(call, out, lse);
+}
+
+int main(int argc, char **argv)
+{
+    const test tests[] = {
+        RANDOM(small_problems, 300),
+        RANDOM(many_queries, 50),
+        RANDOM(many_queries_on_many_keys, 6),
+        RANDOM(few_queries_on_a_long_cache, 24),
+        RANDOM(every_small_query_count, 34),
+        RANDOM(wide_heads, 12),
+        RANDOM(parts_merge_into_the_whole, 10),
+        RANDOM(keys_past_the_length_are_never_read, 30),
+        RANDOM(strict_math_ignores_what_hidden_keys_and_other_entries_hold, 16),
+        RANDOM(strict_math_gives_a_padded_entry_the_bits_that_it_has_alone, 16),
+    };
+    return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
+}

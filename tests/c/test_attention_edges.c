@@ -1,0 +1,321 @@
+/* Faults that other attention kernels have shipped, and calls that must be refused. Each small
+ * problem has D = 1 and scale 1, and runs in three types and four sizes: its queries are repeated
+ * and its channels padded with zeros, so as to reach every route. */
+#include "support/attention.h"
+#include "support/support.h"
+
+enum {
+    VARIANTS = 12
+};
+
+static ht_dtype variant_type(void)
+{
+    return HT_F32 + case_index % 3;
+}
+
+static int64_t variant_depth(void)
+{
+    return case_index / 3 % 2 ? 64 : 1;
+}
+
+static int64_t variant_copies(void)
+{
+    return case_index / 6 ? 70 : 1;
+}
+
+/* [heads, column.count, depth], zero but for the first channel. */
+static array widened(array column, int64_t heads)
+{
+    array wide = zeros(SHAPE(heads, column.count, variant_depth()));
+    for (int64_t row = 0; row < heads * column.count; row++)
+        wide.at[row * variant_depth()] = column.at[row % column.count];
+    return wide;
+}
+
+/* A single query is repeated along L, and several along the heads, which keeps their positions. */
+static array repeated(array column)
+{
+    if (column.count == 1)
+        return widened(filled(SHAPE(variant_copies()), column.at[0]), 1);
+    return widened(column, variant_copies());
+}
+
+static attention_call *small_call(array q, array k, array v)
+{
+    attention_call *call =
+        dense_attention_call(variant_type(), repeated(q), widened(k, 1), widened(v, 1));
+    call->options.scale = 1;
+    return call;
+}
+
+static void expect(const attention_call *call, array out)
+{
+    run_attention(call);
+    assert_close(&call->out, repeated(out), call->out.dtype == HT_F32 ? 1e-6 : 0x1p-11);
+}
+
+static void expect_lse(const attention_call *call, double lse)
+{
+    assert_close(&call->lse, filled(shape_of(&call->lse), lse),
+                 call->out.dtype == HT_F32 ? 1e-6 : 0x1p-11);
+}
+
+static void a_row_that_sees_no_key(void)
+{
+    attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(2, 6));
+    use_mask(call, dense_input(HT_BOOL, VECTOR(0, 0)));
+    expect(call, VECTOR(0));
+    expect_lse(call, -INFINITY);
+    use_mask(call, dense_input(HT_F16, VECTOR(-INFINITY, -INFINITY)));
+    expect(call, VECTOR(0));
+    expect_lse(call, -INFINITY);
+    use_sinks(call, dense_input(HT_F32, VECTOR(-3)));
+    expect(call, VECTOR(0));
+    expect_lse(call, -3);
+}
+
+static void the_lowest_float_is_only_a_bias(void)
+{
+    attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(2, 6));
+    use_mask(call, dense_input(HT_F32, VECTOR(-FLT_MAX, -FLT_MAX)));
+    expect(call, VECTOR(4));
+    expect_lse(call, -FLT_MAX);
+    use_mask(call, dense_input(HT_F32, VECTOR(-FLT_MAX, 0)));
+    expect(call, VECTOR(6));
+}
+
+static void the_first_key_blocks_are_wholly_hidden(void)
+{
+    array v = zeros(SHAPE(1030)), visible = zeros(SHAPE(1030));
+    v.at[1028] = 2;
+    v.at[1029] = 6;
+    visible.at[1028] = visible.at[1029] = 1;
+    attention_call *call = small_call(VECTOR(0), zeros(SHAPE(1030)), v);
+    use_mask(call, dense_input(HT_BOOL, visible));
+    expect(call, VECTOR(4));
+    expect_lse(call, M_LN2);
+}
+
+static void where_the_causal_diagonal_lies(void)
+{
+    attention_call *call = small_call(VECTOR(0, 0), VECTOR(0, 0, 0), VECTOR(3, 6, 12));
+    call->options.causal = true;
+    call->options.q_offset = 0;
+    expect(call, VECTOR(3, 4.5));
+    call->options.q_offset = HT_OFFSET_END;
+    expect(call, VECTOR(4.5, 7));
+    call->options.q_offset = -1;
+    expect(call, VECTOR(0, 3));
+    call->options.q_offset = INT64_MAX;
+    expect(call, VECTOR(7, 7));
+    call->options.q_offset = HT_OFFSET_END + 1;
+    expect(call, VECTOR(0, 0));
+}
+
+static void junk_in_a_hidden_slot(void)
+{
+    attention_call *call = small_call(VECTOR(1), VECTOR(0, 0, NAN), VECTOR(2, 6, NAN));
+    use_mask(call, dense_input(HT_BOOL, VECTOR(1, 1, 0)));
+    expect(call, VECTOR(4));
+    call->options.mask = NULL;
+    use_kv_lengths(call, dense_input(HT_I32, filled((extents){0}, 2)));
+    expect(call, VECTOR(4));
+
+    call = small_call(VECTOR(1, 1), VECTOR(0, 0, NAN), VECTOR(2, 6, NAN));
+    call->options.causal = true;
+    call->options.q_offset = 0;
+    expect(call, VECTOR(2, 4));
+}
+
+static void a_real_nan_is_not_swallowed(void)
+{
+    attention_call *call = small_call(VECTOR(NAN), VECTOR(1, 2), VECTOR(2, 6));
+    run_attention(call);
+    assert_values(&call->out, filled(shape_of(&call->out), NAN));
+    expect_lse(call, NAN);
+
+    call = small_call(VECTOR(1), VECTOR(1, 2), VECTOR(2, 6));
+    use_mask(call, dense_input(HT_F32, VECTOR(0, NAN)));
+    run_attention(call);
+    assert_values(&call->out, filled(shape_of(&call->out), NAN));
+}
+
+static void scores_and_sums_beyond_f16(void)
+{
+    expect(small_call(VECTOR(300), VECTOR(300, 298), VECTOR(1, 5)), VECTOR(1));
+    double large = round_to(variant_type(), 40000, HT_SATURATE_AUTO);
+    expect(small_call(VECTOR(1), filled(SHAPE(4), 1), filled(SHAPE(4), large)), VECTOR(large));
+    expect(small_call(VECTOR(1), filled(SHAPE(256), 1), filled(SHAPE(256), large)), VECTOR(large));
+}
+
+/* A route that errs upwards by one part in 2^12 would make this infinite. */
+static void the_mean_of_the_largest_f16_is_finite(void)
+{
+    attention_call *call =
+        dense_attention_call(HT_F16, normal_array(SHAPE(variant_copies(), 64), 1),
+                             normal_array(SHAPE(300, 64), 1), filled(SHAPE(300, 64), 65504));
+    check_attention(call);
+}
+
+static void the_mask_comes_after_the_scale(void)
+{
+    attention_call *call = small_call(VECTOR(1, 1), VECTOR(0, 0), VECTOR(2, 6));
+    call->options.causal = true;
+    call->options.scale = 0;
+    expect(call, VECTOR(2, 4));
+    call->options.scale = -1;
+    expect(call, VECTOR(2, 4));
+    call->options.causal = false;
+    use_mask(call, dense_input(HT_F32, reshaped(VECTOR(0, -INFINITY, 0, 0), SHAPE(2, 2))));
+    expect(call, VECTOR(2, 4));
+}
+
+static void a_transposed_v(void)
+{
+    array v = reshaped(VECTOR(1, 2, 3, 4), SHAPE(2, 2));
+    attention_call *call =
+        dense_attention_call(variant_type(), zeros(SHAPE(1, 1)), zeros(SHAPE(2, 1)), v);
+    call->v = ht_transpose(call->v, 0, 1);
+    run_attention(call);
+    assert_values(&call->out, VECTOR(1.5, 3.5));
+}
+
+static attention_call *zero_call(extents q, extents k, extents v)
+{
+    return dense_attention_call(HT_F16, zeros(q), zeros(k), zeros(v));
+}
+
+static void empty_shapes(void)
+{
+    run_attention(zero_call(SHAPE(2, 0, 8), SHAPE(2, 5, 8), SHAPE(2, 5, 8)));
+    run_attention(zero_call(SHAPE(0, 2, 3, 8), SHAPE(0, 2, 5, 8), SHAPE(0, 2, 5, 8)));
+
+    attention_call *call = zero_call(SHAPE(2, 40, 8), SHAPE(2, 0, 8), SHAPE(2, 0, 8));
+    run_attention(call);
+    assert_values(&call->out, zeros(SHAPE(2, 40, 8)));
+    expect_lse(call, -INFINITY);
+
+    call = zero_call(SHAPE(2, 40, 8), SHAPE(2, 5, 8), SHAPE(2, 5, 0));
+    run_attention(call);
+    expect_lse(call, log(5));
+}
+
+#define REFUSE_CALL(call, status, ...)                                                             \
+    REFUSE(                                                                                        \
+        ht_attention(target, &(call)->out, &(call)->q, &(call)->k, &(call)->v, &(call)->options),  \
+        status, "ht_attention", __VA_ARGS__)
+
+static void refuses_shapes_that_do_not_fit(void)
+{
+    const struct {
+        extents q, k, v;
+        const char *words[2];
+    } bad[] = {
+        {SHAPE(2, 3, 8), SHAPE(0, 5, 8), SHAPE(0, 5, 8), {"heads", "0"}},
+        {SHAPE(6, 3, 8), SHAPE(4, 5, 8), SHAPE(4, 5, 8), {"6", "4"}},
+        {SHAPE(4, 3, 8), SHAPE(4, 5, 8), SHAPE(2, 5, 8), {"v", "2"}},
+        {SHAPE(2, 3, 8), SHAPE(2, 5, 9), SHAPE(2, 5, 8), {"8", "9"}},
+        {SHAPE(2, 3, 8), SHAPE(2, 5, 8), SHAPE(2, 7, 8), {"5", "7"}},
+        {SHAPE(2, 3, 8), SHAPE(5, 8), SHAPE(2, 5, 8), {"k", "rank|axes"}},
+        {SHAPE(7, 2, 3, 8), SHAPE(6, 2, 5, 8), SHAPE(6, 2, 5, 8), {"6", "7"}},
+        {SHAPE(3, 1025), SHAPE(5, 1025), SHAPE(5, 8), {"1025", "1024"}},
+        {SHAPE(3, 8), SHAPE(5, 8), SHAPE(5, 1025), {"1025", "1024"}},
+    };
+    for (int i = 0; i < COUNT_OF(bad); i++) {
+        attention_call *call = zero_call(bad[i].q, bad[i].k, bad[i].v);
+        REFUSE_CALL(call, HT_BAD_VALUE, bad[i].words[0], bad[i].words[1]);
+    }
+}
+
+static attention_call *sound_call(void)
+{
+    return zero_call(SHAPE(2, 4, 3, 8), SHAPE(2, 2, 5, 8), SHAPE(2, 2, 5, 8));
+}
+
+static void refuses_an_ambiguous_position(void)
+{
+    attention_call *call = sound_call();
+    call->options.causal = true;
+    REFUSE_CALL(call, HT_BAD_VALUE, "q_offset", "0", "end");
+    call = sound_call();
+    call->options.window_before = 2;
+    REFUSE_CALL(call, HT_BAD_VALUE, "q_offset");
+    call = zero_call(SHAPE(2, 1, 5, 8), SHAPE(2, 1, 5, 8), SHAPE(2, 1, 5, 8));
+    call->options.causal = true;
+    use_kv_lengths(call, dense_input(HT_I32, VECTOR(5, 4)));
+    REFUSE_CALL(call, HT_BAD_VALUE, "q_offset");
+}
+
+static void refuses_bad_numbers(void)
+{
+    const float softcaps[] = {0, -1, NAN};
+    for (int i = 0; i < COUNT_OF(softcaps); i++) {
+        attention_call *call = sound_call();
+        call->options.softcap = softcaps[i];
+        REFUSE_CALL(call, HT_BAD_VALUE, "softcap");
+    }
+    attention_call *call = sound_call();
+    call->options.q_offset = 0;
+    call->options.window_after = -1;
+    REFUSE_CALL(call, HT_BAD_VALUE, "window", "-1");
+    call = sound_call();
+    call->options.math = 9;
+    REFUSE_CALL(call, HT_BAD_VALUE, "math");
+}
+
+static void refuses_bad_optional_tensors(void)
+{
+    attention_call *call = sound_call();
+    use_kv_lengths(call, dense_input(HT_I32, VECTOR(5, 6)));
+    REFUSE_CALL(call, HT_BAD_VALUE, "kv_lengths", "6");
+    use_kv_lengths(call, dense_input(HT_I64, VECTOR(5, -1)));
+    REFUSE_CALL(call, HT_BAD_VALUE, "kv_lengths", "-1");
+    use_kv_lengths(call, dense_input(HT_I32, VECTOR(5, 5, 5)));
+    REFUSE_CALL(call, HT_BAD_VALUE, "kv_lengths", "3");
+    use_kv_lengths(call, dense_input(HT_F32, VECTOR(5, 5)));
+    REFUSE_CALL(call, HT_BAD_TYPE, "kv_lengths", "float32");
+
+    call = sound_call();
+    use_mask(call, dense_input(HT_BOOL, zeros(SHAPE(3, 6))));
+    REFUSE_CALL(call, HT_BAD_VALUE, "mask", "6");
+    use_mask(call, dense_input(HT_I32, zeros(SHAPE(3, 5))));
+    REFUSE_CALL(call, HT_BAD_TYPE, "mask", "int32");
+    use_mask(call, ht_view2(call->out.data, HT_BOOL, 3, 5));
+    REFUSE_CALL(call, HT_BAD_VALUE, "mask", "out");
+
+    call = sound_call();
+    use_sinks(call, dense_input(HT_F32, zeros(SHAPE(2))));
+    REFUSE_CALL(call, HT_BAD_VALUE, "sinks", "2", "4");
+
+    call = sound_call();
+    call->lse = dense_result(HT_F16, SHAPE(2, 4, 3));
+    REFUSE_CALL(call, HT_BAD_TYPE, "lse", "float16");
+    call->lse = ht_view3(call->out.data, HT_F32, 2, 4, 3);
+    REFUSE_CALL(call, HT_BAD_VALUE, "lse", "out");
+
+    call = sound_call();
+    call->out = call->q;
+    REFUSE_CALL(call, HT_BAD_VALUE, "out", "q");
+}
+
+int main(int argc, char **argv)
+{
+    const test tests[] = {
+        EACH(a_row_that_sees_no_key, VARIANTS),
+        EACH(the_lowest_float_is_only_a_bias, VARIANTS),
+        EACH(the_first_key_blocks_are_wholly_hidden, VARIANTS),
+        EACH(where_the_causal_diagonal_lies, VARIANTS),
+        EACH(junk_in_a_hidden_slot, VARIANTS),
+        EACH(a_real_nan_is_not_swallowed, VARIANTS),
+        EACH(scores_and_sums_beyond_f16, VARIANTS),
+        EACH(the_mean_of_the_largest_f16_is_finite, VARIANTS),
+        EACH(the_mask_comes_after_the_scale, VARIANTS),
+        EACH(a_transposed_v, 3),
+        ONCE(empty_shapes),
+        ONCE(refuses_shapes_that_do_not_fit),
+        ONCE(refuses_an_ambiguous_position),
+        ONCE(refuses_bad_numbers),
+        ONCE(refuses_bad_optional_tensors),
+    };
+    return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
+}

@@ -1,0 +1,146 @@
+/* ht_layer_norm and ht_rms_norm. Even cases test the first, and odd cases the second. */
+#include "support/support.h"
+
+static bool centred(void)
+{
+    return case_index % 2 == 0;
+}
+
+static ht_norm_options default_options(void)
+{
+    return centred() ? ht_layer_norm_defaults() : ht_rms_norm_defaults();
+}
+
+static ht_status normalize(const ht_tensor *out, const ht_tensor *x, const ht_tensor *weight,
+                           const ht_tensor *bias, const ht_norm_options *options)
+{
+    return centred() ? ht_layer_norm(target, out, x, weight, bias, options)
+                     : ht_rms_norm(target, out, x, weight, options);
+}
+
+/* In place. The slack is that of f32 sums in two passes: the mean's error shifts every element, and
+ * the variance's stretches them. */
+static void normalize_row(double *x, double *slack, int64_t columns, double eps)
+{
+    double n = (double)columns, mean = 0, peak = 0, variance = 0;
+    for (int64_t i = 0; centred() && i < columns; i++) {
+        mean += x[i] / n;
+        peak = fmax(peak, fabs(x[i]));
+    }
+    for (int64_t i = 0; i < columns; i++)
+        variance += (x[i] - mean) * (x[i] - mean) / n;
+    double roundoff = (8 + sqrt(n)) * F32_ROUNDOFF, shift = roundoff * peak / sqrt(variance + eps);
+    for (int64_t i = 0; i < columns; i++) {
+        x[i] = (x[i] - mean) / sqrt(variance + eps);
+        slack[i] = shift + fabs(x[i]) * (roundoff + shift);
+    }
+}
+
+static void check_norm(const ht_tensor *out, const ht_tensor *x, const ht_tensor *weight,
+                       const ht_tensor *bias, const ht_norm_options *options)
+{
+    array exact = values_of(x), slack = zeros(exact.shape);
+    int64_t columns = last_of(exact.shape);
+    array weights = values_or(weight, SHAPE(columns), 1);
+    array biases = values_or(centred() ? bias : NULL, SHAPE(columns), 0);
+    double eps = options ? options->eps : centred() ? 1e-5 : 1e-6;
+    for (int64_t start = 0; start < exact.count; start += columns) {
+        double *row = exact.at + start, *row_slack = slack.at + start;
+        normalize_row(row, row_slack, columns, eps);
+        for (int64_t i = 0; i < columns; i++) {
+            row[i] = row[i] * weights.at[i] + biases.at[i];
+            row_slack[i] =
+                row_slack[i] * fabs(weights.at[i]) + 2 * F32_ROUNDOFF * fabs(biases.at[i]);
+        }
+    }
+    RUN(normalize(out, x, weight, bias, options), out);
+    assert_rounded(out, exact, slack, options ? options->rounding : NEAREST);
+}
+
+static void check_shape(extents shape)
+{
+    ht_norm_options options = default_options();
+    options.rounding = random_rounding();
+    options.eps = (float)PICK_REAL(options.eps, 1e-12, 0.5);
+    note("eps %g", options.eps);
+    array values = normal_array(shape, PICK_REAL(0.01, 1, 1, 30));
+    bool in_place = one_in(4);
+    ht_tensor x = (in_place ? strided_input : random_input)("x", random_type(), values);
+    ht_tensor out = in_place ? x : random_result("out", random_type(), shape);
+    ht_tensor weight =
+        random_input("weight", random_type(), normal_array(SHAPE(last_of(shape)), 1));
+    ht_tensor bias = random_input("bias", random_type(), normal_array(SHAPE(last_of(shape)), 1));
+    check_norm(&out, &x, one_in(4) ? NULL : &weight, one_in(4) ? NULL : &bias, &options);
+}
+
+static void random_tensors(void)
+{
+    check_shape(random_shape((int)random_between(1, 4), 3000));
+}
+
+static void large_tensors(void)
+{
+    int64_t rows = PICK(1, 3, 130, 2000);
+    check_shape(SHAPE(rows, 100000 / rows));
+}
+
+static void check_plain(ht_dtype type, array values)
+{
+    ht_tensor x = dense_input(type, values), out = dense_result(HT_F32, values.shape);
+    check_norm(&out, &x, NULL, NULL, NULL);
+}
+
+static void the_default_eps(void)
+{
+    check_plain(HT_F32, normal_array(SHAPE(3, 50), 2e-3));
+}
+
+/* The mean of the squares less the square of the mean would cancel to noise. */
+static void a_large_mean(void)
+{
+    array values = normal_array(SHAPE(5, 777), 1);
+    for (int64_t i = 0; i < values.count; i++)
+        values.at[i] += 3000;
+    check_plain(HT_F32, values);
+}
+
+static void squares_beyond_f16(void)
+{
+    check_plain(HT_F16, normal_array(SHAPE(5, 777), 2e4));
+}
+
+static void rows_of_zeros(void)
+{
+    check_plain(HT_F16, zeros(SHAPE(2, 40)));
+}
+
+static void nan_stays_in_its_row(void)
+{
+    array values = normal_array(SHAPE(20, 21), 1);
+    values.at[5 * 21 + 20] = values.at[11 * 21] = NAN;
+    check_plain(HT_BF16, values);
+}
+
+static void refuses_a_bad_eps_or_weight(void)
+{
+    ht_tensor x = dense_input(HT_F16, zeros(SHAPE(3, 20)));
+    ht_tensor out = dense_result(HT_F16, shape_of(&x));
+    ht_tensor weight = dense_input(HT_F16, zeros(SHAPE(21)));
+    REFUSE(normalize(&out, &x, &weight, NULL, NULL), HT_BAD_VALUE, "weight", "20", "21");
+    ht_norm_options options = default_options();
+    options.eps = -1;
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "eps");
+    options.eps = NAN;
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "eps");
+}
+
+int main(int argc, char **argv)
+{
+    const test tests[] = {
+        RANDOM(random_tensors, 500),   RANDOM(large_tensors, 6),
+        EACH(the_default_eps, 2),      EACH(a_large_mean, 2),
+        EACH(squares_beyond_f16, 2),   EACH(rows_of_zeros, 2),
+        EACH(nan_stays_in_its_row, 2), EACH(refuses_a_bad_eps_or_weight, 2),
+    };
+    return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
+}
