@@ -33,6 +33,8 @@ INLINE u32v widen_u8(u32v x) { return (u32v)_mm256_cvtepu8_epi32(first_half(x));
 INLINE u32v widen_u16(u32v x) { return (u32v)_mm256_cvtepu16_epi32(first_half(x)); }
 INLINE f32v widen_f16(u32v x) { return _mm256_cvtph_ps(first_half(x)); }
 INLINE i16v widen_i8_to_i16(u32v x) { return (i16v)_mm256_castsi128_si256(_mm_cvtepi8_epi16(first_half(x))); }
+INLINE i16v widen_half_i8(u32v x) { return (i16v)_mm256_cvtepi8_epi16(first_half(x)); }
+INLINE u32v second_half(u32v x) { return (u32v)_mm256_castsi128_si256(_mm256_extracti128_si256((__m256i)x, 1)); }
 INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm256_castsi128_si256(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 // clang-format on
 
@@ -48,6 +50,12 @@ INLINE float max_lanes(f32v x)
     x = max(x, _mm256_permute2f128_ps(x, x, 1));
     x = max(x, _mm256_shuffle_ps(x, x, 0x4E));
     return max(x, _mm256_shuffle_ps(x, x, 0xB1))[0];
+}
+
+INLINE f32v add_neighbours(f32v a, f32v b)
+{
+    f32v mixed = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+    return (f32v)_mm256_permute4x64_epi64((__m256i)mixed, 0xD8);
 }
 
 INLINE u32v narrow_to_u16(const u32v v[2])

@@ -38,8 +38,17 @@ INLINE u32v widen_u8(u32v x) { return (u32v)_mm512_cvtepu8_epi32(first_quarter(x
 INLINE u32v widen_u16(u32v x) { return (u32v)_mm512_cvtepu16_epi32(first_half(x)); }
 INLINE f32v widen_f16(u32v x) { return _mm512_cvtph_ps(first_half(x)); }
 INLINE i16v widen_i8_to_i16(u32v x) { return (i16v)_mm512_castsi256_si512(_mm256_cvtepi8_epi16(first_quarter(x))); }
+INLINE i16v widen_half_i8(u32v x) { return (i16v)_mm512_cvtepi8_epi16(first_half(x)); }
+INLINE u32v second_half(u32v x) { return (u32v)_mm512_castsi256_si512(_mm512_extracti64x4_epi64((__m512i)x, 1)); }
 INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm512_castsi256_si512(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 // clang-format on
+
+INLINE f32v add_neighbours(f32v a, f32v b)
+{
+    i32v even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) +
+           _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
 
 INLINE u32v narrow_to_u16(const u32v v[2])
 {

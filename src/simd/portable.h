@@ -93,6 +93,21 @@ INLINE i16v widen_i8_to_i16(u32v x)
     return zip_bytes((u8v)x, (u8v)x) >> 8;
 }
 
+INLINE i16v widen_half_i8(u32v x)
+{
+    return widen_i8_to_i16(x);
+}
+
+INLINE u32v second_half(u32v x)
+{
+    return __builtin_shufflevector(x, x, 2, 3, 2, 3);
+}
+
+INLINE f32v add_neighbours(f32v a, f32v b)
+{
+    return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+}
+
 INLINE u32v narrow_to_u16(const u32v v[2])
 {
     return (u32v)__builtin_shufflevector((i16v)v[0], (i16v)v[1], 0, 2, 4, 6, 8, 10, 12, 14);

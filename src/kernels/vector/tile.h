@@ -13,6 +13,12 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * LANES
 };
 
+/* The same registers may be laid out as a wider and shorter tile. */
+enum {
+    MOST_TILE_ROWS = 8,
+    MOST_TILE_VECTORS = 4
+};
+
 typedef enum {
     DOT_F32,
     DOT_I16,
@@ -21,8 +27,8 @@ typedef enum {
 
 /* The sums are `ints` for DOT_I16, and `floats` otherwise. */
 typedef struct {
-    f32v floats[TILE_ROWS][TILE_VECTORS];
-    i32v ints[TILE_ROWS][TILE_VECTORS];
+    f32v floats[MOST_TILE_ROWS][MOST_TILE_VECTORS];
+    i32v ints[MOST_TILE_ROWS][MOST_TILE_VECTORS];
 } tile;
 
 /* All three must be constants once inlined. */
@@ -63,7 +69,7 @@ INLINE void multiply_tile(tile *sums, tile_shape shape, tile_operand a, tile_ope
 {
     const uint32_t *a_words = a.words, *b_words = b.words;
     for (int64_t step = 0; step < steps; step++, a_words += a.step, b_words += b.step) {
-        u32v columns[TILE_VECTORS];
+        u32v columns[MOST_TILE_VECTORS];
         UNROLLED_FOR (i, shape.vectors)
             columns[i] = (u32v)load(b_words + i * LANES);
         UNROLLED_FOR (row, shape.rows) {
