@@ -1,0 +1,1 @@
+"""Times halftile beside its peers. docs/performance.md gives the method."""

@@ -1,0 +1,106 @@
+"""The words in which the tables of cases/ are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import halftile as ht
+
+from .data import WIDE, Form, Layout
+from .problems import Cast, MergeBlock, Problem, Quantize
+
+T = TypeVar("T")
+
+
+def by_isa(avx2: T, avx512: T) -> T:
+    """Targets are set for these two; any other instruction set takes AVX2's."""
+    return avx512 if ht.isa() == "avx512_bf16" else avx2
+
+
+@dataclass(frozen=True)
+class Case:
+    """A problem as halftile is given it: a row of a table."""
+
+    problem: Problem
+    forms: tuple[Form, ...]  # of the operands; the last stands for any that remain
+    math: Literal["default", "strict", "fast"] = "default"
+    threads: int | None = None  # all
+    kind: Literal["numpy", "torch"] = "numpy"
+
+    def __str__(self) -> str:
+        types = " & ".join(map(str, self.forms))
+        if isinstance(self.problem, Cast | Quantize):
+            types += f" → {self.out}"
+        words = [
+            f"{self.problem}: {types}",
+            self.math != "default" and self.math,
+            self.kind == "torch" and "torch tensors",
+        ]
+        return ", ".join(word for word in words if word)
+
+    def form(self, operand: int) -> Form:
+        return self.forms[min(operand, len(self.forms) - 1)]
+
+    @property
+    def out(self) -> str:
+        """The result's type."""
+        if isinstance(self.problem, Cast | Quantize):
+            return self.problem.target
+        if isinstance(self.problem, MergeBlock):
+            return "f32"
+        return self.forms[0].dtype if self.forms[0].dtype in WIDE else "f16"
+
+    @property
+    def dtype(self) -> str:
+        """What counts as the same type for PyTorch, which has no arithmetic in FP8."""
+        first = self.forms[0].dtype
+        return first if first in WIDE or isinstance(self.problem, Cast) else "f16"
+
+    def laid_out(self, layout: Layout, operand: int = 0) -> Case:
+        forms = [self.form(index) for index in range(max(operand + 1, len(self.forms)))]
+        forms[operand] = replace(forms[operand], layout=layout)
+        return replace(self, forms=tuple(forms))
+
+
+def case(problem: Problem, *forms: Form | str) -> Case:
+    return Case(problem, tuple(Form(form) if isinstance(form, str) else form for form in forms))
+
+
+def fast(row: Case) -> Case:
+    return replace(row, math="fast")
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Which peers a group is measured against."""
+
+    names: tuple[str, ...] = ("pytorch", "onnxruntime", "openvino", "numkong", "ncnn")
+    types: tuple[str, ...] = WIDE
+
+
+@dataclass(frozen=True)
+class Ourselves:
+    """In place of peers: halftile on a related case."""
+
+    name: str
+    twin: Callable[[Case], Case]
+
+
+ALL_PEERS = Peers()
+PYTORCH = Peers(names=("pytorch",))
+F32_PEERS = Peers(types=("f32",))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rows with a target, which is met by any one of `ratio`, `share` and `seconds`."""
+
+    title: str
+    cases: Sequence[Case]
+    ratio: float | None = None
+    share: float | None = None  # of the machine's limit
+    seconds: float | None = None  # from C
+    against: Peers | Ourselves = ALL_PEERS
+    charted: bool = False

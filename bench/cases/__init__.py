@@ -1,0 +1,24 @@
+"""The tables of cases. A family is what one run of well under a minute can take."""
+
+from collections.abc import Callable
+
+from ..case import Group
+from . import attention, calls, convolution, linear, streaming
+
+FAMILIES: dict[str, Callable[[], list[Group]]] = {
+    "attention-gaussian": attention.gaussian,
+    "attention-real": attention.real,
+    "attention-f32": attention.f32,
+    "attention-shapes": attention.shapes,
+    "attention-cache": attention.cache,
+    "linear-few": linear.few_rows,
+    "linear-between": linear.between,
+    "linear-many": linear.many_rows,
+    "conv-3x3": convolution.three_by_three,
+    "conv-layers": convolution.layers,
+    "streaming-cast": streaming.casts,
+    "streaming-arithmetic": streaming.arithmetic,
+    "streaming-large": streaming.large,
+    "calls": calls.small,
+    "threads": calls.threads,
+}

@@ -1,0 +1,131 @@
+"""Shapes are heads, length and head size."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from ..case import F32_PEERS, PYTORCH, Case, Group, Ourselves, by_isa, case
+from ..data import WHOLE, Form
+from ..problems import Attention, HostileAttention, RealAttention
+
+SHAPES = [(12, 197, 64), (16, 729, 72), (8, 2048, 64), (8, 2048, 128)]
+HALVES = ["f16", "bf16"]
+
+
+def gaussian() -> list[Group]:
+    return [
+        Group(
+            f"Attention, {'causal, ' * causal}{dtype}",
+            [case(Attention(*shape, causal), dtype) for shape in SHAPES],
+            ratio=by_isa(1.6, 2.0),
+            charted=not causal,
+        )
+        for causal in (False, True)
+        for dtype in HALVES
+    ]
+
+
+def real() -> list[Group]:
+    models = [
+        ("vit", range(12), Attention(12, 197, 64)),
+        ("bert", range(12), Attention(12, 512, 64)),
+        ("gpt2", range(12), Attention(12, 512, 64, causal=True)),
+        ("smollm2", range(30), Attention(9, 512, 64, causal=True, key_heads=3)),
+        ("whisper", range(4), Attention(6, 1500, 64)),  # the encoder
+        ("whisper", range(5, 12, 2), Attention(6, 64, 64, keys=1500)),  # the decoder reading it
+    ]
+
+    def captured(dtype: str, model: str, layers: range, shape: Attention) -> Case:
+        sizes: dict[str, Any] = asdict(shape) | {"batch": len(layers)}
+        return case(RealAttention(**sizes, model=model, layers=layers, dtype=dtype), dtype)
+
+    return [
+        Group(
+            f"Attention, real activations, {dtype}",
+            [captured(dtype, *model) for model in models],
+            ratio=by_isa(1.6, 2.0),
+            charted=True,
+        )
+        for dtype in HALVES
+    ]
+
+
+def f32() -> list[Group]:
+    hostile = [
+        case(HostileAttention(*shape, dtype=dtype), dtype)
+        for shape in SHAPES[:3]
+        for dtype in HALVES
+    ]
+    plain = [case(Attention(*shape), "f32") for shape in SHAPES]
+    strict = [replace(case(Attention(*shape), "f16"), math="strict") for shape in SHAPES]
+    return [
+        Group("Attention, data that the guard sends to f32", hostile, ratio=1.0),
+        Group(
+            "Attention, f32 and strict, against f32 peers",
+            plain + strict,
+            ratio=1.0,
+            against=F32_PEERS,
+        ),
+    ]
+
+
+def shapes() -> list[Group]:
+    short = [Attention(12, length, 64) for length in (16, 32, 64, 128)]
+    short += [Attention(12, 32, 64, batch=16), Attention(8, 77, 64, causal=True)]
+    odd = [Attention(8, 300, size) for size in (17, 40, 80, 100, 256)]
+    padded = [Attention(12, length, 64, batch=8, padded=True) for length in (64, 384)]
+    long = Attention(1, 2048, 64, keys=32768)
+    as_many_scores = Ourselves(
+        "16 heads, 2048 keys", lambda row: replace(row, problem=Attention(16, 2048, 64))
+    )
+    interleaved = [case(Attention(*shape), Form("f16", "transposed")) for shape in SHAPES[:2]]
+    return [
+        *(
+            Group(
+                f"Attention, {title}, against PyTorch",
+                [case(problem, dtype) for problem in problems for dtype in HALVES],
+                ratio=1.0,
+                against=PYTORCH,
+            )
+            for title, problems in [("short", short), ("odd head sizes", odd), ("padded", padded)]
+        ),
+        Group(
+            "Attention, 32,768 keys, against as many scores at 2,048",
+            [case(long, dtype) for dtype in HALVES],
+            ratio=1 / 1.15,
+            against=as_many_scores,
+        ),
+        Group(
+            "Attention, [B, L, H, D] views, against dense",
+            interleaved,
+            ratio=0.95,
+            against=Ourselves("dense", lambda row: row.laid_out("dense")),
+        ),
+    ]
+
+
+def cache() -> list[Group]:
+    steps = [Attention(32, 1, 128, keys=8192, key_heads=heads, cold=True) for heads in (8, 32)]
+    few = Attention(32, 4, 128, keys=8192, key_heads=8, cold=True)
+    fp8 = [Form("e4m3"), Form("e4m3", block=(1, WHOLE)), Form("e5m2")]
+    return [
+        Group(
+            "Attention, one query, 16-bit cache",
+            [case(step, dtype) for step in steps for dtype in HALVES],
+            ratio=2.0,
+            share=0.8,
+            charted=True,
+        ),
+        Group(
+            "Attention, one query, FP8 cache",
+            [case(step, "bf16", form) for step in steps for form in fp8],
+            ratio=2.5,
+            share=0.8,
+            charted=True,
+        ),
+        Group(
+            "Attention, four queries",
+            [case(few, "bf16"), case(few, "bf16", fp8[1])],
+            ratio=2.0,
+            share=0.8,
+        ),
+    ]

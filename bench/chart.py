@@ -1,0 +1,39 @@
+"""The README's chart."""
+
+import matplotlib
+from matplotlib.figure import Figure
+
+import halftile as ht
+
+from . import page
+
+AHEAD, BEHIND, INK = "#2a78b5", "#c9752b", "#333333"
+LONGEST_BAR = 5
+
+
+def draw(ratios: dict[str, float]) -> None:
+    """One bar for each kind of work. A bar that would dwarf the others runs off the edge."""
+    figure = Figure(figsize=(8, 0.9 + 0.29 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    colours = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios.values()]
+    axes.barh(list(ratios), list(ratios.values()), height=0.66, color=colours)
+    edge = min(1.12 * max([1, *ratios.values()]), LONGEST_BAR)
+    for place, ratio in enumerate(ratios.values()):
+        inside = ratio > 0.92 * edge
+        axes.annotate(
+            f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}",
+            (min(max(ratio, 1), edge), place),
+            xytext=(-4 if inside else 4, 0),
+            textcoords="offset points",
+            color="white" if inside else INK,
+            ha="right" if inside else "left",
+            va="center",
+        )
+    axes.axvline(1, color=INK, linewidth=1)
+    axes.set(xlim=(0, edge), ylim=(len(ratios) - 0.4, -0.6))
+    axes.set_xlabel(f"{page.cpu_name()}; {ht.get_num_threads()} threads", color=INK, size=9)
+    axes.tick_params(length=0, colors=INK)
+    axes.spines[:].set_visible(False)
+    figure.suptitle("Speed over the fastest peer, at the peer's best type", color=INK)
+    with matplotlib.rc_context({"svg.hashsalt": "halftile"}):  # the same figures, the same file
+        figure.savefig(page.DOCS / "speed.svg", metadata={"Date": None})

@@ -1,0 +1,99 @@
+"""The machine's limits, measured by native/limits.c on as many threads as halftile uses."""
+
+import ctypes
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import halftile as ht
+
+from .data import Array, zeros
+from .timer import native, wait_for_idle_threads
+
+TRIALS = 4
+STEP_ELEMENTS = 256  # of the plain loop
+# The loop in native/limits.c for each instruction set and arithmetic.
+PEAKS = {
+    "avx2": {"f32": "avx2", "int16": "avx2"},
+    "avx_vnni": {"f32": "avx2", "int16": "avx_vnni"},
+    "avx512": {"f32": "avx512", "int16": "avx512"},
+    "avx512_vnni": {"f32": "avx512", "int16": "avx512_vnni"},
+    "avx512_bf16": {"f32": "avx512", "int16": "avx512_vnni", "bf16": "avx512_bf16"},
+}
+
+
+class Stream(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("width", ctypes.c_int64))
+
+
+def _on_all_threads(work: Callable[[int], object]) -> float:
+    """The least time in which every thread does its part, each on a CPU of its own."""
+    cpus = sorted(os.sched_getaffinity(0))
+    count = ht.get_num_threads()
+    barrier = threading.Barrier(count)
+    spans: list[list[tuple[float, float]]] = [[] for _ in range(TRIALS)]
+
+    def worker(part: int) -> None:
+        if count == len(cpus):  # with CPUs to spare, the scheduler knows best which share a core
+            os.sched_setaffinity(0, [cpus[part]])
+        for trial in spans:
+            barrier.wait()
+            start = time.perf_counter()
+            work(part)
+            trial.append((start, time.perf_counter()))
+
+    wait_for_idle_threads()
+    threads = [threading.Thread(target=worker, args=[part]) for part in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return min(max(end for _, end in trial) - min(start for start, _ in trial) for trial in spans)
+
+
+def _peak(name: str) -> float:
+    loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)((name, native))
+    steps = 8_000_000
+    return int(loop(1)) * steps * ht.get_num_threads() / _on_all_threads(lambda _: loop(steps))
+
+
+@cache
+def multiply_adds_per_second() -> dict[str, float]:
+    loops = PEAKS.get(ht.isa(), {"f32": "portable"})
+    return {arithmetic: _peak(f"bench_{arithmetic}_{isa}") for arithmetic, isa in loops.items()}
+
+
+def plain_loop_seconds(sources: Sequence[Array], result: Array | None) -> float:
+    """The time to read these dense arrays, which have equally many elements, and write that one."""
+    streams = (Stream * len(sources))(*(Stream(x.ctypes.data, x.itemsize) for x in sources))
+    written = Stream() if result is None else Stream(result.ctypes.data, result.itemsize)
+    steps, parts = sources[0].size // STEP_ELEMENTS, ht.get_num_threads()
+    repeats = math.ceil(2**26 / sources[0].size / len(sources))
+
+    def work(part: int) -> None:
+        bounds = steps * part // parts, steps * (part + 1) // parts, repeats
+        native.bench_plain_loop(
+            streams, len(sources), ctypes.byref(written), *map(ctypes.c_int64, bounds)
+        )
+
+    return _on_all_threads(work) / repeats
+
+
+@cache
+def uncached_bytes() -> int:
+    """Enough that next to none of it is still in a cache when its turn comes again."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    largest = max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=32 << 20)
+    return 6 * largest
+
+
+@cache
+def bytes_read_per_second() -> float:
+    """The best of one, two and four streams a thread."""
+    memory = zeros((uncached_bytes() // 4,), "f32")
+    seconds = (plain_loop_seconds(list(memory.reshape(n, -1)), None) for n in (1, 2, 4))
+    return memory.nbytes / min(seconds)

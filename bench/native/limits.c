@@ -1,0 +1,109 @@
+/* Loops that run at the machine's limits, on the calling thread. Python times them. */
+#include <string.h>
+
+#include <halftile/base.h>
+
+/* bench_<arithmetic>_<instruction set> does `steps` rounds of independent multiply-adds, and gives
+ * their count. The caller checks that the CPU has the instructions. */
+#define PEAK(name, features, vector, per_lane, step)                                               \
+    HT_API int64_t bench_##name(int64_t steps);                                                    \
+    features int64_t bench_##name(int64_t steps)                                                   \
+    {                                                                                              \
+        vector sums[CHAINS] = {0}, x = {0};                                                        \
+        for (int64_t i = 0; i < steps; i++) {                                                      \
+            _Pragma("GCC unroll 16") for (int chain = 0; chain < CHAINS; chain++)                  \
+            {                                                                                      \
+                vector sum = sums[chain];                                                          \
+                HIDE(x);                                                                           \
+                sum = (vector)(step);                                                              \
+                HIDE(sum);                                                                         \
+                sums[chain] = sum;                                                                 \
+            }                                                                                      \
+        }                                                                                          \
+        return steps * CHAINS * (int64_t)(sizeof(vector) / 4) * (per_lane);                        \
+    }
+
+enum {
+    CHAINS = 12 /* enough for two pipes with a latency of six */
+};
+
+typedef float f32x4 __attribute__((vector_size(16)));
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define HIDE(value) __asm__ volatile("" : "+v"(value))
+#define WITH(features) __attribute__((target(features)))
+#define WIDEST __attribute__((target_clones("avx512f", "avx2", "default")))
+
+PEAK(f32_portable, , f32x4, 1, sum + x * x)
+PEAK(f32_avx2, WITH("avx2,fma"), __m256, 1, _mm256_fmadd_ps(x, x, sum))
+PEAK(f32_avx512, WITH("avx512f"), __m512, 1, _mm512_fmadd_ps(x, x, sum))
+typedef int32_t i32x8 __attribute__((vector_size(32)));
+typedef int32_t i32x16 __attribute__((vector_size(64)));
+PEAK(int16_avx2, WITH("avx2"), i32x8, 2, sum + (i32x8)_mm256_madd_epi16((__m256i)x, (__m256i)x))
+PEAK(int16_avx_vnni, WITH("avxvnni"), i32x8, 2,
+     _mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x))
+PEAK(int16_avx512, WITH("avx512bw"), i32x16, 2,
+     sum + (i32x16)_mm512_madd_epi16((__m512i)x, (__m512i)x))
+PEAK(int16_avx512_vnni, WITH("avx512vnni"), i32x16, 2,
+     _mm512_dpwssd_epi32((__m512i)sum, (__m512i)x, (__m512i)x))
+PEAK(bf16_avx512_bf16, WITH("avx512bf16"), __m512, 2,
+     _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x))
+
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+#define HIDE(value) __asm__ volatile("" : "+w"(value))
+#define WIDEST
+
+PEAK(f32_portable, , f32x4, 1, vfmaq_f32(sum, x, x))
+
+#else
+#define HIDE(value) __asm__ volatile("" : "+m"(value))
+#define WIDEST
+
+PEAK(f32_portable, , f32x4, 1, sum + x * x)
+#endif
+
+typedef uint64_t line __attribute__((vector_size(64), aligned(1), may_alias));
+
+/* A buffer, of which each step of the plain loop takes `width` groups of four cache lines. */
+typedef struct stream {
+    line *data;
+    int64_t width;
+} stream;
+
+/* Reads the sources and writes the result, side by side, with next to no arithmetic. */
+WIDEST static uint64_t walk(const stream *sources, int count, const stream *result, int64_t begin,
+                            int64_t end)
+{
+    line mix = {0};
+    for (int64_t step = begin; step < end; step++) {
+        for (const stream *source = sources; source < sources + count; source++) {
+            const line *in = source->data + 4 * step * source->width;
+            for (int64_t i = 0; i < source->width; i++, in += 4)
+                mix ^= (in[0] ^ in[1]) ^ (in[2] ^ in[3]);
+        }
+        line *out = result->data + 4 * step * result->width;
+        for (int64_t i = result->width; i > 0; i--, out += 4)
+            out[0] = out[1] = out[2] = out[3] = mix;
+    }
+    uint64_t lanes[8], total = 0;
+    memcpy(lanes, &mix, sizeof lanes);
+    for (int i = 0; i < 8; i++)
+        total ^= lanes[i];
+    return total;
+}
+
+HT_API uint64_t bench_plain_loop(const stream *sources, int count, const stream *result,
+                                 int64_t begin, int64_t end, int64_t repeats);
+
+uint64_t bench_plain_loop(const stream *sources, int count, const stream *result, int64_t begin,
+                          int64_t end, int64_t repeats)
+{
+    uint64_t total = 0;
+    for (int64_t i = 0; i < repeats; i++)
+        total += walk(sources, count, result, begin, end);
+    return total;
+}

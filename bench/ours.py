@@ -1,0 +1,139 @@
+"""halftile's call for a case."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import halftile as ht
+
+from . import problems as p
+from .case import Case
+from .data import FULL_NAMES, Array, Form, convert, to_numpy, to_torch, zeros
+
+PANEL = 16
+PITCH = 40  # elements between the end of one row and the start of the next
+
+
+@dataclass(frozen=True)
+class Prepared:
+    problem: p.Problem
+    run: partial[Any]
+    samples: list[Array]  # of the operands, as they were rounded for it
+    operands: list[Any]
+    out: Any
+
+    def sample_answer(self) -> Array:
+        self.run()
+        axes = self.problem.result_axes
+        if isinstance(self.out, ht.Scaled):
+            return _values(self.out, self.problem.indices(axes))
+        is_panels = self.out.ndim > len(axes)
+        return self.problem.sample(self.out.swapaxes(0, 1) if is_panels else self.out, axes)
+
+    def fast_share(self) -> float:
+        """The part of an attention call's work that took the int16 route."""
+        report = ht.AttentionReport()
+        self.run(report=report)
+        return report.fast_share
+
+
+def _lay_out(tensor: Array, form: Form) -> Array:
+    """The same values. Vectors stay as they are."""
+    if tensor.ndim < 2 or tensor.shape[-1] == 1:
+        return tensor
+    if form.layout == "pitched":
+        wider = zeros((*tensor.shape[:-1], tensor.shape[-1] + PITCH), form.dtype)
+        wider[..., :-PITCH] = tensor
+        return wider[..., :-PITCH]
+    if form.layout == "transposed":  # attention's heads are interleaved, as models leave them
+        axes = (-3, -2) if tensor.ndim == 4 else (-2, -1)
+        return convert(tensor.swapaxes(*axes), form.dtype).swapaxes(*axes)
+    if form.layout == "panels":
+        return convert(tensor.reshape(len(tensor), -1, PANEL).swapaxes(0, 1), form.dtype)
+    return tensor
+
+
+def _values(scaled: ht.Scaled[Any], indices: tuple[Array, ...]) -> Array:
+    """In float64, at indices from np.ix_."""
+    *leading, row, column = indices
+    assert scaled.block is not None
+    rows, columns = (size if size > 0 else 2**62 for size in scaled.block)
+    scales = scaled.scale[(*leading, row // rows, column // columns)]
+    return np.asarray(scaled.data[indices].astype(np.float64) * scales)
+
+
+def _operand(problem: p.Problem, values: Array, axes: str, form: Form) -> tuple[Any, Array]:
+    """The operand in that form, and a sample of its values."""
+    if form.block is None or values.ndim < 2:
+        tensor = convert(values, form.dtype)
+        return _lay_out(tensor, form), problem.sample(tensor, axes)
+    scaled = ht.quantize(values, FULL_NAMES[form.dtype], block=form.block)
+    codes = _lay_out(convert(scaled.data, form.dtype), form)
+    return ht.Scaled(codes, scaled.scale, form.block), _values(scaled, problem.indices(axes))
+
+
+def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
+    """The call, and where its answer will lie."""
+    x, *rest = operands
+    layout: Any = "panels" if case.forms[0].layout == "panels" else "rows"
+    packed = case.form(1).layout == "packed"
+    match problem := case.problem:
+        case p.Cast():
+            stream = ht.Stream(0) if problem.stochastic else None
+            return partial(ht.cast, x, out=out, stochastic=stream), out
+        case p.Quantize():
+            scaled = ht.quantize(x, FULL_NAMES[problem.target], block=problem.block)
+            return partial(ht.quantize, x, out=scaled), scaled
+        case p.ScaledAdd():
+            stream = ht.Stream(0) if problem.stochastic else None
+            return partial(ht.scaled_add, x, *rest, a=problem.a, b=problem.b, stochastic=stream), x
+        case p.Reduce():
+            *partials, bias = operands
+            call = partial(ht.reduce, partials, bias=bias, activation=problem.activation)
+            return partial(call, layout=layout, out=out), out
+        case p.LayerNorm():
+            return partial(ht.layer_norm, *operands, out=out), out
+        case p.RmsNorm():
+            return partial(ht.rms_norm, *operands, out=out), out
+        case p.SoftmaxBlock():
+            return partial(ht.softmax_block, x, scale=problem.scale, layout=layout, out=out), out
+        case p.MergeBlock():
+            block, state = operands[:3], operands[3:]
+            merge = partial(ht.merge_block, *state, *block, first=False, last=False, layout=layout)
+            return merge, state[0]
+        case p.MergeAttention():
+            return partial(ht.merge_attention, operands[:2], operands[2:], out=out), out
+        case p.Attention():
+            lengths = problem.lengths if problem.padded else None
+            attend = partial(ht.attention, x, *rest, causal=problem.causal, kv_lengths=lengths)
+            return partial(attend, math=case.math, out=out), out
+        case p.Linear():
+            w = ht.pack(rest[0], math=case.math) if packed else rest[0]
+            return partial(ht.linear, x, w, math=case.math, out=out), out
+        case p.Matmul():
+            return partial(ht.matmul, *operands, math=case.math, out=out), out
+        case p.Conv():
+            options: dict[str, Any] = {"math": case.math, "groups": problem.groups}
+            options |= {"stride": problem.stride, "padding": problem.padding}
+            w = ht.pack(rest[0], **options) if packed else rest[0]
+            return partial(ht.conv2d, x, w, out=out, **options), out
+    raise NotImplementedError(problem)
+
+
+def prepare(case: Case, values: list[Array]) -> Prepared:
+    problem = case.problem
+    forms = map(case.form, range(len(values)))
+    pairs = list(map(partial(_operand, problem), values, problem.operand_axes, forms))
+    operands = [operand for operand, _ in pairs]
+    out: Any = zeros(problem.shape(problem.result_axes), case.out)
+    if case.forms[0].layout == "panels":
+        out = _lay_out(out, Form(case.out, "panels"))
+    if case.kind == "torch":
+        run, result = _bind(case, list(map(to_torch, operands)), to_torch(out))
+        out = to_numpy(result)
+    else:
+        run, out = _bind(case, operands, out)
+
+    return Prepared(problem, run, [sample for _, sample in pairs], operands, out)

@@ -1,0 +1,76 @@
+"""Prints tables, and with RECORD=1 in the environment also writes them into the page.
+
+As a program, it publishes the Markdown on its input: `... | python3 -m bench.page <block>`.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+PAGE = DOCS / "performance.md"
+
+
+def recording() -> bool:
+    return os.environ.get("RECORD") == "1"
+
+
+def cpu_name() -> str:
+    """Virtual machines often give only a brand, so the numbers of the model follow it."""
+    facts = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in facts:
+        return os.uname().machine
+    numbers = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
+    return ", ".join([facts["model name"], *numbers]).replace("cpu family", "family")
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}"
+    return f"{seconds:.2f} s"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A Markdown table that also reads well in a terminal, less any column that is empty."""
+    columns = [column for column in zip(header, *rows) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [[cell.ljust(width) for cell, width in zip(row, widths)] for row in zip(*columns)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _split(block: str) -> tuple[str, str, str]:
+    """The page before a block's text, that text, and the rest. A new block goes at the end."""
+    start, end = f"<!-- {block} -->\n", f"\n<!-- /{block} -->"
+    page = PAGE.read_text()
+    if start not in page:
+        return f"{page}\n{start}", "", f"{end}\n"
+    before, rest = page.split(start)
+    text, after = rest.split(end)
+    return before + start, text, end + after
+
+
+def read(block: str) -> str:
+    return _split(block)[1]
+
+
+def write(block: str, markdown: str) -> None:
+    before, _, after = _split(block)
+    PAGE.write_text(f"{before}\n{markdown.strip()}\n{after}")
+
+
+def publish(block: str, markdown: str) -> None:
+    """Prints the text; when recording, it also replaces what stands between the block's markers."""
+    print(markdown.strip(), end="\n\n", flush=True)
+    if recording():
+        write(block, markdown)
+
+
+if __name__ == "__main__":
+    piped = sys.stdin.read()
+    if not piped.strip():
+        sys.exit("bench.page: nothing came in to publish")
+    publish(sys.argv[1], piped)

@@ -1,0 +1,27 @@
+"""What a peer hands to the timer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..data import Array
+
+
+@dataclass(frozen=True)
+class Call:
+    """A prepared computation, on its own copies of the operands."""
+
+    run: Callable[[], object]  # what is timed
+    read: Callable[[Any], Array]  # from what `run` returns, to the result in the problem's order
+    borrowed: object = None  # memory that must live as long as the call
+
+    def answer(self) -> Array:
+        return self.read(self.run())
+
+    def then(self, rearrange: Callable[[Array], Array]) -> Call:
+        return replace(self, read=lambda returned: rearrange(self.read(returned)))
+
+
+Recipe = Callable[[], Call]

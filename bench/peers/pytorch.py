@@ -1,0 +1,163 @@
+"""PyTorch in eager mode, in place where it can be."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import halftile as ht
+
+from .. import problems as p
+from ..data import Array, convert, to_numpy, to_torch, torch_type
+from . import channels_last, ungrouped
+from .call import Call, Recipe
+
+VERSION = torch.__version__.split("+")[0]
+HELD_TO_AVX2 = True
+Run = Callable[[], Tensor]
+
+torch.set_num_threads(ht.get_num_threads())
+torch.set_grad_enabled(False)
+
+
+def _round_stochastically(x: Tensor, out: Tensor) -> Tensor:
+    """The usual recipe: add random low bits to the f32, and mask them off."""
+    dropped = int(torch.finfo(out.dtype).eps * 2**23)
+    bits = torch.randint(0, dropped, x.shape, dtype=torch.int32)
+    bits.add_(x.float().view(torch.int32)).bitwise_and_(-dropped)
+    return out.copy_(bits.view(torch.float32))
+
+
+def _cast(problem: p.Cast, x: Tensor) -> Run:
+    out = torch.empty_like(x, dtype=torch_type(problem.target))
+    return partial(_round_stochastically, x, out) if problem.stochastic else partial(out.copy_, x)
+
+
+def _scaled_add(problem: p.ScaledAdd, x: Tensor, y: Tensor) -> Run:
+    a, b = problem.a, problem.b
+    if problem.stochastic:
+        return lambda: _round_stochastically(x.to(torch.float32, copy=True).add_(y, alpha=b), x)
+    return partial(x.add_, y, alpha=b) if a == 1 else lambda: x.mul_(a).add_(y, alpha=b)
+
+
+def _reduce(problem: p.Reduce, first: Tensor, second: Tensor, *others: Tensor) -> Run:
+    total = torch.empty_like(first)
+
+    def run() -> Tensor:
+        torch.add(first, second, out=total)
+        for other in others:
+            total.add_(other)
+        return p.activate(total, problem.activation)
+
+    return run
+
+
+def _softmax_block(problem: p.SoftmaxBlock, scores: Tensor) -> Run:
+    weights = torch.empty_like(scores)
+
+    def run() -> Tensor:
+        top = scores.amax(-1, keepdim=True).mul_(-problem.scale)
+        torch.add(top, scores, alpha=problem.scale, out=weights).exp_().sum(-1)
+        return weights
+
+    return run
+
+
+def _merge_block(*operands: Tensor) -> Run:
+    values, row_max, row_sum, acc, acc_max, acc_sum = (x.view(len(x), -1) for x in operands)
+
+    def run() -> Tensor:
+        top = torch.maximum(acc_max, row_max)
+        old, new = (acc_max - top).exp_(), (row_max - top).exp_()
+        acc_max.copy_(top)
+        acc_sum.mul_(old).addcmul_(row_sum, new)
+        return acc.mul_(old).addcmul_(values, new)
+
+    return run
+
+
+def _attention(problem: p.Attention, q: Tensor, k: Tensor, v: Tensor) -> Run:
+    lengths = torch.from_numpy(problem.lengths)[:, None, None, None]
+    bias = torch.where(torch.arange(problem.keys) < lengths, 0, -torch.inf).to(q.dtype)
+    mask = bias if problem.padded else None
+    return partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=problem.causal)
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    supported: dict[torch.dtype, Callable[[], bool]] = {
+        torch.float32: torch.backends.mkldnn.is_available,
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
+    }
+    return bool(supported[dtype]())
+
+
+def _packed_linear(x: Tensor, w: Tensor) -> Run:
+    """As torch.compile calls oneDNN once it has frozen the weights."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(w, len(x))
+    return partial(torch.ops.mkldnn._linear_pointwise.default, x, packed, None, "none", [], "")
+
+
+def _conv(problem: p.Conv, x: Tensor, w: Tensor) -> Run:
+    x, w = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
+    if not _has_onednn(x.dtype):
+        return partial(F.conv2d, x, w, None, problem.stride, problem.padding, 1, problem.groups)
+    geometry = problem.padding, [problem.stride] * 2, [1, 1], problem.groups
+    packed = torch.ops.mkldnn._reorder_convolution_weight(w, *geometry, x.shape)
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    return partial(convolve, x, packed, None, *geometry, "none", [], "")
+
+
+def _plain(problem: p.Problem, *operands: Tensor) -> Run:
+    match problem:
+        case p.Cast():
+            return _cast(problem, *operands)
+        case p.ScaledAdd():
+            return _scaled_add(problem, *operands)
+        case p.Reduce():
+            return _reduce(problem, *operands)
+        case p.SoftmaxBlock():
+            return _softmax_block(problem, *operands)
+        case p.MergeBlock():
+            return _merge_block(*operands)
+        case p.Attention():
+            return _attention(problem, *operands)
+        case p.Conv():
+            return _conv(problem, *operands)
+    return partial(problem.formula, *operands)
+
+
+def _quantize(problem: p.Quantize, x: Tensor) -> Call:
+    rows, columns = (size if size > 0 else whole for size, whole in zip(problem.block, x.shape))
+    blocks = x.view(problem.rows // rows, rows, problem.columns // columns, columns)
+    work = torch.empty_like(blocks)
+    codes = torch.empty_like(blocks, dtype=torch_type(problem.target))
+    largest = torch.finfo(codes.dtype).max * (1 - torch.finfo(x.dtype).eps)
+
+    def run() -> Tensor:
+        scales = torch.abs(blocks, out=work).amax((1, 3), keepdim=True).div_(largest)
+        codes.copy_(torch.div(blocks, scales, out=work))
+        return scales
+
+    return Call(run, lambda scales: (scales.float() * codes.float()).numpy())
+
+
+def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[Recipe]:
+    if isinstance(problem, p.Attention):
+        operands = ungrouped(problem, operands)
+
+    def tensors() -> list[Tensor]:
+        return [to_torch(convert(operand, dtype)) for operand in operands]
+
+    def call(run: Run) -> Call:
+        plain = Call(run, to_numpy)
+        return plain.then(channels_last) if isinstance(problem, p.Conv) else plain
+
+    if isinstance(problem, p.Quantize):
+        yield lambda: _quantize(problem, *tensors())
+        return
+    if isinstance(problem, p.Linear) and _has_onednn(torch_type(dtype)):
+        yield lambda: call(_packed_linear(*tensors()))
+    yield lambda: call(_plain(problem, *tensors()))

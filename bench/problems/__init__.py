@@ -1,0 +1,39 @@
+"""What is computed, apart from who computes it and in which types."""
+
+from .attention import Attention, HostileAttention, RealAttention
+from .base import Problem
+from .products import Conv, Linear, Matmul
+from .streaming import (
+    Cast,
+    LayerNorm,
+    MergeAttention,
+    MergeBlock,
+    Quantize,
+    Reduce,
+    RmsNorm,
+    ScaledAdd,
+    SoftmaxBlock,
+    Streaming,
+    activate,
+)
+
+__all__ = [
+    "Attention",
+    "Cast",
+    "Conv",
+    "HostileAttention",
+    "LayerNorm",
+    "Linear",
+    "Matmul",
+    "MergeAttention",
+    "MergeBlock",
+    "Problem",
+    "Quantize",
+    "RealAttention",
+    "Reduce",
+    "RmsNorm",
+    "ScaledAdd",
+    "SoftmaxBlock",
+    "Streaming",
+    "activate",
+]

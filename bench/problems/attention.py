@@ -1,0 +1,123 @@
+"""Attention, on three kinds of data."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Array, convert, dimensions, spread
+from .base import Problem
+
+
+@dataclass(frozen=True)
+class Attention(Problem):
+    heads: int
+    queries: int
+    size: int
+    causal: bool = False
+    keys: int = 0  # as many as the queries
+    key_heads: int = 0  # as many as the heads
+    batch: int = 1
+    padded: bool = False  # the batch's key lengths run from a quarter up to all
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", self.keys or self.queries)
+        object.__setattr__(self, "key_heads", self.key_heads or self.heads)
+
+    def __str__(self) -> str:
+        words = [
+            dimensions(*[self.batch] * (self.batch > 1), self.heads, self.queries, self.size),
+            self.keys != self.queries and f"{self.keys} keys",
+            self.key_heads != self.heads and f"{self.key_heads} key heads",
+            self.causal and "causal",
+            self.padded and "padded",
+        ]
+        return ", ".join(word for word in words if word)
+
+    @property
+    def axes(self) -> str:
+        return "bHld,bhsd,bhsd->bHld"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        sizes = self.batch, self.heads, self.key_heads, self.queries, self.keys, self.size
+        return dict(zip("bHhlsd", sizes))
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(self.size)
+
+    @property
+    def lengths(self) -> Array:
+        return np.linspace(
+            self.keys // 4 if self.padded else self.keys, self.keys, self.batch, dtype=int
+        )
+
+    @property
+    def picks(self) -> dict[str, Array]:
+        key_heads = spread(self.key_heads, 2)
+        heads = (key_heads[:, None] * self.group + np.arange(self.group)).ravel()
+        return {"H": heads, "h": key_heads, "l": spread(self.queries, 32)}
+
+    @property
+    def multiply_adds(self) -> float:
+        visible = (self.keys + 1) / (2 * self.keys) if self.causal else 1
+        return 2 * self.heads * self.queries * int(self.lengths.sum()) * self.size * visible
+
+    def formula(self, *operands: Tensor) -> Tensor:
+        q, k, v = operands
+        key = np.arange(self.keys)
+        hidden = key >= self.lengths[:, None, None, None]
+        if self.causal:
+            hidden = hidden | (key > self.picks["l"][:, None])
+        scores = q @ k.repeat_interleave(self.group, 1).mT * self.scale
+        weights = scores.masked_fill(torch.from_numpy(hidden), -math.inf).softmax(-1)
+        return weights @ v.repeat_interleave(self.group, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostileAttention(Attention):
+    """Queries and keys of deviation 24, whose scores are too large for int16.
+
+    It has a type because rounding such data to another changes the answer.
+    """
+
+    dtype: str
+
+    def operands(self) -> list[Array]:
+        q, k, v = super().operands()
+        return [convert(convert(x, self.dtype), "f32") for x in (q * 24, k * 24, v)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RealAttention(Attention):
+    """A model's layers of one shape, as a batch."""
+
+    model: str
+    layers: range
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.model} {super().__str__()}"
+
+    def operands(self) -> list[Array]:
+        from ..activations import layers  # imports transformers, which takes seconds
+
+        captured = layers(self.model)
+        chosen = [captured[index] for index in self.layers]
+        q = torch.stack(
+            [layer.q[:, : self.queries] * (layer.scale / self.scale) for layer in chosen]
+        )
+        k = torch.stack([layer.k for layer in chosen])
+        v = torch.stack([layer.v for layer in chosen])
+        return [convert(convert(x.numpy(), self.dtype), "f32") for x in (q, k, v)]
+
+    @property
+    def picks(self) -> dict[str, Array]:
+        return {"l": spread(self.queries, 16)}

@@ -1,0 +1,141 @@
+"""Turns measured rows into tables and verdicts."""
+
+import math
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+import halftile as ht
+
+from . import limits, page, peers
+from .case import Group, Ourselves
+from .cases import FAMILIES
+from .environment import held_to_avx2
+from .measure import Bench, Rival, Row
+from .page import duration
+
+Summary = dict[str, list[list[str]]]  # each family's lines
+
+ROW_HEADER = ["Case", "C", "Python", "Against", "Its time", "Ratio", "PyTorch", "Of limit"]
+ROW_HEADER += ["Error (floors)", "On int16"]
+SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit", "Target", "Met"]
+
+
+def _rival_name(rival: Rival) -> str:
+    unheld = (
+        rival.name in peers.TITLES and held_to_avx2() and not peers.load(rival.name).HELD_TO_AVX2
+    )
+    return f"{peers.title(rival.name)} {rival.dtype}".strip() + "†" * unheld
+
+
+def _cells(row: Row) -> list[str]:
+    own, rival = row.own, row.rival
+    floors = f" ({own.error / own.floor:.1f})" if own.floor else ""
+    return [
+        str(row.case),
+        duration(own.c_seconds),
+        duration(own.python_seconds),
+        _rival_name(rival) if rival else "",
+        duration(rival.seconds) if rival else "",
+        f"{row.ratio:.2f}" if rival else "",
+        duration(row.pytorch.seconds) if row.pytorch else "",
+        f"{row.share:.0%} {own.limit[0]}" if own.limit else "",
+        (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if own.right else " WRONG"),
+        "" if own.fast_share is None else f"{own.fast_share:.0%}",
+    ]
+
+
+def _target(group: Group) -> str:
+    parts = [
+        group.ratio and f"{group.ratio:.2f}".removesuffix("0"),
+        group.share and f"{group.share:.0%} of limit",
+        group.seconds and f"{duration(group.seconds)} from C",
+    ]
+    return " or ".join(part for part in parts if part)
+
+
+def _least_ratio(group: Group) -> float:
+    """What no single row may fall below."""
+    if isinstance(group.against, Ourselves):
+        return group.ratio or 0
+    if group.ratio is None:
+        return 0
+    return 0.95 if group.ratio == 1 else 1
+
+
+def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
+    ratios = [row.ratio for row in rows if row.ratio]
+    shares = [row.share for row in rows if row.share]
+    ratio, share = (geometric_mean(values) if values else 0 for values in (ratios, shares))
+    reached = (
+        ratio >= (group.ratio or math.inf)
+        or share >= (group.share or math.inf)
+        or max(row.own.c_seconds for row in rows) <= (group.seconds or 0)
+    )
+    met = reached and min(ratios, default=math.inf) >= _least_ratio(group)
+    judged = ratios or group.share or group.seconds
+    return [
+        f"[{name}](#{name})",
+        group.title,
+        f"{ratio:.2f}" if ratios else "",
+        f"{min(ratios):.2f}" if ratios else "",
+        f"{share:.0%}" if shares else "",
+        _target(group),
+        ("yes" if met and all(row.own.right for row in rows) else "**no**")
+        if _target(group) and judged
+        else "",
+    ]
+
+
+def _conditions(bench: Bench) -> str:
+    rates = limits.multiply_adds_per_second()
+    peaks = ", ".join(f"{kind} {2e-9 * rate:.0f}" for kind, rate in rates.items())
+    used = {name: peers.load(name) for name in bench.peer_names}
+    versions = ", ".join(f"{peers.title(name)} {peer.VERSION}" for name, peer in used.items())
+    unheld = [peers.title(name) for name, peer in used.items() if not peer.HELD_TO_AVX2]
+    sentences = [
+        f"{page.cpu_name()}; {ht.get_num_threads()} threads, {ht.isa()}.",
+        f"Limits: {peaks} GFLOP/s; read {1e-9 * limits.bytes_read_per_second():.0f} GB/s.",
+        versions and f"Peers: {versions}.",
+        held_to_avx2() and unheld and f"† {' and '.join(unheld)} could not be held to AVX2.",
+        bench.uncounted and f"Wrong, so not counted: {'; '.join(sorted(bench.uncounted))}.",
+    ]
+    return "\n".join(sentence for sentence in sentences if isinstance(sentence, str) and sentence)
+
+
+def family(name: str, groups: Sequence[Group], tables: Sequence[list[Row]], bench: Bench) -> None:
+    parts = [f"### {name}", _conditions(bench)]
+    for group, rows in zip(groups, tables):
+        parts += [f"**{group.title}**", page.table(ROW_HEADER, list(map(_cells, rows)))]
+    if held_to_avx2():  # the page keeps only the summary of such a run
+        print(*parts, sep="\n\n", end="\n\n", flush=True)
+    else:
+        page.publish(name, "\n\n".join(parts))
+
+
+def _recorded_lines(block: str) -> list[list[str]]:
+    rows = [line for line in page.read(block).splitlines() if line.startswith("|")]
+    cells = [[cell.strip() for cell in row.strip("|").split("|")] for row in rows]
+    named = [dict(zip(cells[0], row)) for row in cells[2:]]
+    return [[row.get(column, "") for column in SUMMARY_HEADER] for row in named]
+
+
+def summary(measured: Summary) -> None:
+    print(page.table(SUMMARY_HEADER, [line for lines in measured.values() for line in lines]))
+    if not page.recording():
+        return
+    block = "summary-avx2" if held_to_avx2() else "summary"
+    recorded = _recorded_lines(block)
+    lines = [
+        line
+        for name in FAMILIES
+        for line in measured.get(name)
+        or [old for old in recorded if old[0] == f"[{name}](#{name})"]
+    ]
+    page.write(block, page.table(SUMMARY_HEADER, lines))
+    if not held_to_avx2():
+        from .chart import draw  # matplotlib takes a second to load
+
+        charted = {
+            group.title for groups in FAMILIES.values() for group in groups() if group.charted
+        }
+        draw({work: float(ratio) for _, work, ratio, *_ in lines if work in charted})
