@@ -1,16 +1,53 @@
-# Tests and checks of the C library.
+# The C library's tests. tests/README.md describes them.
+#
+#   make test-c        the suite, on every instruction set that this CPU runs
+#   make test-package  the installed package, as C and C++ programs use it
+#   make test-asan     the suite under AddressSanitizer and UBSan, built by clang
+#   make test-tsan     the tests of threads under ThreadSanitizer, built by clang
 
-C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cpp')
+C_TEST_PACKAGES = libcmocka-dev libjansson-dev
 
-.PHONY: lint-format format-c
+# Between them these hold every line of the kernels. The other targets differ from them in a few
+# primitives, and compiling is most of what a check costs.
+KEY_TARGETS = portable;avx2;avx512_bf16;neon
 
-lint: lint-format
-format: format-c
+# $(call run_c_tests,folder,ctest options). It ends by saying how each target ran.
+define run_c_tests
+ctest --test-dir $(1)/tests --parallel $(JOBS) --output-on-failure --no-tests=error $(2)
+@grep '^Target' $(1)/tests/Testing/Temporary/LastTest.log | sort -u
+endef
 
-lint-format:
-	@tools/need git clang-format
-	@clang-format --dry-run --Werror $(C_FILES)
+# $(call configure_sanitized,folder,sanitizers,targets)
+configure_sanitized = $(call configure,$(1),-DCMAKE_C_COMPILER=clang -DHALFTILE_TESTS=ON \
+    -DCMAKE_C_FLAGS='-gline-tables-only $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' \
+    -DHALFTILE_TARGETS='$(3)')
 
-format-c:
-	@tools/need git clang-format
-	@clang-format -i $(C_FILES)
+.PHONY: test-c test-package test-asan test-tsan sanitizers
+
+test: test-c test-package
+
+test-c: toolchain
+	@tools/need $(C_TEST_PACKAGES)
+	$(call configure,$(BUILD),-DHALFTILE_TESTS=ON)
+	cmake --build $(BUILD)
+	$(call run_c_tests,$(BUILD))
+
+test-package: all
+	@tools/need g++ pkgconf
+	tests/package/check $(BUILD)
+
+sanitizers: toolchain
+	@tools/need $(C_TEST_PACKAGES) clang libclang-rt-dev llvm
+
+test-asan: export HALFTILE_TEST_EFFORT ?= 50
+test-asan: sanitizers
+	$(call configure_sanitized,$(BUILD)-asan,address undefined,$(KEY_TARGETS))
+	cmake --build $(BUILD)-asan
+	$(call run_c_tests,$(BUILD)-asan)
+
+# Threads are run by code that all targets share, so one target is enough.
+test-tsan: export HALFTILE_TEST_EFFORT ?= 50
+test-tsan: sanitizers
+	$(call configure_sanitized,$(BUILD)-tsan,thread,avx2;neon)
+	cmake --build $(BUILD)-tsan --target test_threads test_allocator
+	$(call run_c_tests,$(BUILD)-tsan,--tests-regex 'threads|allocator')

@@ -1,9 +1,10 @@
-# Each c/test_*.c is one program and one CTest test. They see only the public headers.
+# Each c/test_*.c is one program and one CTest test. All but test_cpu_quota see only the
+# public headers.
 
 file(GLOB support_sources CONFIGURE_DEPENDS c/support/*.c)
 add_library(halftile_test_support STATIC ${support_sources})
 target_include_directories(halftile_test_support PUBLIC c)
-target_compile_definitions(halftile_test_support PUBLIC _GNU_SOURCE)
+target_compile_definitions(halftile_test_support PUBLIC _GNU_SOURCE=)
 target_link_libraries(halftile_test_support PUBLIC halftile::halftile cmocka m pthread)
 # The float64 references are most of the suite's time, and are not what sanitizers are here for.
 target_compile_options(halftile_test_support PRIVATE -O3 -fno-sanitize=all)
@@ -23,3 +24,7 @@ target_sources(test_ipu_vectors PRIVATE ../examples/common/safetensors.c)
 target_include_directories(test_ipu_vectors PRIVATE ../examples/common)
 target_compile_definitions(test_ipu_vectors PRIVATE VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
 target_link_libraries(test_ipu_vectors PRIVATE jansson)
+
+# A real quota needs privileges, so its reader is compiled in and pointed at made-up files.
+target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c)
+target_include_directories(test_cpu_quota PRIVATE ../src)

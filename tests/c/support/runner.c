@@ -3,6 +3,7 @@
 #include "support.h"
 
 #include <malloc.h>
+#include <sys/wait.h>
 
 ht_context *target, *baseline;
 int case_index;
@@ -54,6 +55,24 @@ ht_context *context_with_threads(int threads)
     ht_context_options options = ht_context_defaults();
     options.threads = threads;
     return new_context(options);
+}
+
+void in_child(void (*checks)(void *), void *argument)
+{
+    fflush(NULL);
+    pid_t child = fork();
+    assert_true(child >= 0);
+    if (child == 0) {
+        /* Otherwise a failed check would carry on with the parent's remaining tests. */
+        setenv("CMOCKA_TEST_ABORT", "1", 1);
+        alarm(60);
+        checks(argument);
+        _exit(0);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    if (status != 0)
+        fail_case("the child ended with wait status %#x", (unsigned)status);
 }
 
 bool is_emulated(void)

@@ -36,6 +36,9 @@ _Noreturn void skip_test(const char *reason);
 ht_context *new_context(ht_context_options options);
 ht_context *context_with_threads(int threads);
 
+/* Runs checks in a forked process, which must end within a minute. */
+void in_child(void (*checks)(void *), void *argument);
+
 bool is_emulated(void);
 
 #endif

@@ -1,0 +1,32 @@
+# Formatting and static analysis of C and shell.
+
+PROJECT_FILES = git ls-files --cached --others --exclude-standard
+C_FILES = $(shell $(PROJECT_FILES) '*.c' '*.h')
+
+.PHONY: lint-format lint-shell lint-tidy format-c
+
+lint: lint-format lint-shell lint-tidy
+format: format-c
+
+lint-format:
+	@tools/need git clang-format
+	@clang-format --dry-run --Werror $(C_FILES)
+
+format-c:
+	@tools/need git clang-format
+	@clang-format -i $(C_FILES)
+
+lint-shell:
+	@tools/need git shellcheck
+	git grep --untracked -lE '^#!.*\b(ba)?sh$$' | xargs shellcheck
+
+# Every part is configured, so that all the C has a compile command. The extension needs the headers
+# of Python and NumPy, from the environment that python.mk makes.
+.SECONDEXPANSION:
+lint-tidy: toolchain $$(VENV_READY)
+	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libexif-dev libopenmpi-dev
+	$(call configure,$(BUILD)-tidy,-DCMAKE_C_COMPILER=clang -DHALFTILE_TARGETS='$(KEY_TARGETS)' \
+	    $(foreach part,TESTS EXAMPLES BENCH MPI PYTHON,-DHALFTILE_$(part)=ON) \
+	    -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)
+	@run-clang-tidy -quiet -j $(JOBS) -p $(BUILD)-tidy >$(BUILD)-tidy/report 2>&1 || \
+	    { grep -Ev '^clang-tidy|generated\.$$' $(BUILD)-tidy/report; exit 1; }

@@ -1,0 +1,297 @@
+#include "samples.h"
+
+#include "support.h"
+
+static int64_t size(const sample *s, int64_t small, int64_t large)
+{
+    return s->large ? large : small;
+}
+
+/* [rows, columns], from one long row to many short ones. */
+static extents matrix_shape(const sample *s)
+{
+    int64_t rows = random_size(2000);
+    return SHAPE(size(s, 3, rows), size(s, 20, random_between(40000, 90000) / rows));
+}
+
+static ht_dtype value_type(const sample *s)
+{
+    return s->large ? random_type() : HT_F32;
+}
+
+static ht_tensor *add_result(sample *s, const char *name, ht_dtype type, extents shape)
+{
+    array old = normal_array(shape, 1);
+    argument *added = &s->arguments[s->count++];
+    added->name = name;
+    added->tensor = s->large ? strided_input(name, type, old) : dense_input(type, old);
+    s->results++;
+    return &added->tensor;
+}
+
+static argument *add_typed_input(sample *s, const char *name, ht_dtype type, extents shape)
+{
+    /* Subnormal values show whether the caller's flush-to-zero leaks in. */
+    array values = normal_array(shape, s->large && one_in(12) ? 1e-39 : 1);
+    argument *added = &s->arguments[s->count++];
+    added->name = name;
+    added->tensor = s->large ? strided_input(name, type, values) : dense_input(type, values);
+    return added;
+}
+
+static argument *add_input(sample *s, const char *name, extents shape)
+{
+    argument *added = add_typed_input(s, name, value_type(s), shape);
+    if (s->large && one_in(5)) {
+        add_random_scales(&added->tensor);
+        note_tensor(name, &added->tensor);
+    }
+    return added;
+}
+
+static void make_quantize(sample *s)
+{
+    s->options.quantize = ht_quantize_defaults();
+    extents shape = matrix_shape(s);
+    int64_t rows = size(s, 1, PICK(1, 128, shape.n[0])),
+            columns = size(s, 20, PICK(32, shape.n[1]));
+    ht_tensor *out = add_result(s, "out", s->large ? random_fp8_type() : HT_F16, shape);
+    s->scales =
+        dense_result(HT_F32, SHAPE((shape.n[0] - 1) / rows + 1, (shape.n[1] - 1) / columns + 1));
+    *out = ht_block_scaled(*out, s->scales, rows, columns);
+    add_input(s, "x", shape);
+}
+
+static void make_elementwise(sample *s)
+{
+    extents shape = matrix_shape(s);
+    add_result(s, s->operation == SCALED_ADD ? "x" : "out", value_type(s), shape);
+    add_input(s,
+              s->operation == SCALED_ADD ? "y"
+              : s->operation == REDUCE   ? "partial"
+                                         : "x",
+              shape);
+    if (s->operation == LAYER_NORM || s->operation == RMS_NORM)
+        add_input(s, "weight", SHAPE(shape.n[1]))->optional = true;
+    if (s->operation == LAYER_NORM || s->operation == REDUCE)
+        add_input(s, "bias", SHAPE(shape.n[1]))->optional = true;
+
+    switch (s->operation) {
+    case CAST: s->options.cast = ht_cast_defaults(); break;
+    case SCALED_ADD: s->options.scaled_add = ht_scaled_add_defaults(); break;
+    case LAYER_NORM: s->options.norm = ht_layer_norm_defaults(); break;
+    case RMS_NORM: s->options.norm = ht_rms_norm_defaults(); break;
+    default:
+        s->options.reduce = ht_reduce_defaults();
+        s->options.reduce.activation = s->large ? random_activation() : HT_NO_ACTIVATION;
+    }
+}
+
+static void make_softmax_block(sample *s)
+{
+    s->options.softmax_block = ht_softmax_block_defaults();
+    extents shape = matrix_shape(s);
+    add_result(s, "weights", value_type(s), shape);
+    add_result(s, "row_max", HT_F32, SHAPE(shape.n[0]));
+    add_result(s, "row_sum", HT_F32, SHAPE(shape.n[0]));
+    add_input(s, "scores", shape);
+}
+
+static void make_merge_block(sample *s)
+{
+    s->options.merge_block = ht_merge_block_defaults();
+    extents shape = matrix_shape(s);
+    add_result(s, "acc", HT_F32, shape);
+    add_result(s, "acc_max", HT_F32, SHAPE(shape.n[0]));
+    add_result(s, "acc_sum", HT_F32, SHAPE(shape.n[0]));
+    add_input(s, "values", shape);
+    add_typed_input(s, "row_max", HT_F32, SHAPE(shape.n[0]));
+    add_typed_input(s, "row_sum", HT_F32, SHAPE(shape.n[0]));
+}
+
+static void make_merge_attention(sample *s)
+{
+    s->options.merge_attention = ht_merge_attention_defaults();
+    extents shape = matrix_shape(s);
+    add_result(s, "out", value_type(s), shape);
+    add_result(s, "lse", HT_F32, SHAPE(shape.n[0]));
+    s->arguments[1].optional = true;
+    add_input(s, "outs", shape);
+    add_typed_input(s, "lses", HT_F32, SHAPE(shape.n[0]));
+}
+
+static ht_math math_of(const sample *s)
+{
+    return s->large ? random_math() : HT_MATH_DEFAULT;
+}
+
+static void make_attention(sample *s)
+{
+    int64_t queries = size(s, 3, PICK(1, 2, random_size(40), random_between(64, 250)));
+    int64_t key_heads = size(s, 2, random_size(3)), heads = key_heads * size(s, 2, PICK(1, 1, 4));
+    int64_t keys = size(s, 7, 3000 / key_heads / (1 + queries * heads / 30) + random_size(100));
+    int64_t depth = size(s, 8, PICK(32, 64, 40));
+    add_result(s, "out", value_type(s), SHAPE(heads, queries, depth));
+    add_result(s, "lse", HT_F32, SHAPE(heads, queries));
+    s->arguments[1].optional = true;
+    add_input(s, "q", SHAPE(heads, queries, depth));
+    add_input(s, "k", SHAPE(key_heads, keys, depth));
+    add_input(s, "v", SHAPE(key_heads, keys, depth));
+
+    ht_attention_options *options = &s->options.attention;
+    *options = ht_attention_defaults();
+    options->math = math_of(s);
+    options->causal = s->large && one_in(3);
+    options->q_offset = HT_OFFSET_END;
+    /* Larger scores send some blocks to f32 and leave others on the fast route. */
+    options->scale = (float)(s->large ? PICK_REAL(NAN, NAN, 1, 4) : NAN);
+    note("causal %d, scale %g; ", options->causal, options->scale);
+}
+
+static void make_product(sample *s)
+{
+    int64_t rows = size(s, 3, PICK(1, 3, random_size(64), random_between(64, 200)));
+    int64_t columns = size(s, 5, random_size(400));
+    int64_t depth = size(s, 20, 70000 / (rows + columns));
+    add_result(s, "out", value_type(s), SHAPE(rows, columns));
+    if (s->operation == MATMUL) {
+        add_input(s, "a", SHAPE(rows, depth));
+        add_input(s, "b", SHAPE(depth, columns));
+        s->options.matmul = ht_matmul_defaults();
+        s->options.matmul.math = math_of(s);
+        return;
+    }
+    add_input(s, "x", SHAPE(rows, depth));
+    add_input(s, "w", SHAPE(columns, depth));
+    add_input(s, "bias", SHAPE(columns))->optional = true;
+    s->options.linear = ht_linear_defaults();
+    s->options.linear.math = math_of(s);
+}
+
+static void make_conv2d(sample *s)
+{
+    int64_t batch = size(s, 2, random_size(2)), side = size(s, 4, random_between(10, 24));
+    int64_t channels = size(s, 3, PICK(16, 32, 50)), kernel = size(s, 2, PICK(1, 3, 3));
+    int64_t groups = size(s, 1, PICK(1, 1, 2, channels)), filters = size(s, 5, channels);
+    add_result(s, "out", value_type(s), SHAPE(batch, side, side, filters));
+    add_input(s, "x", SHAPE(batch, side + kernel - 1, side + kernel - 1, channels));
+    add_input(s, "w", SHAPE(filters, kernel, kernel, channels / groups));
+    add_input(s, "bias", SHAPE(filters))->optional = true;
+    s->options.conv2d = ht_conv2d_defaults();
+    s->options.conv2d.math = math_of(s);
+    s->options.conv2d.geometry.groups = groups;
+}
+
+static sample *new_sample(operation op, bool large)
+{
+    static const struct {
+        const char *name;
+        void (*make)(sample *);
+    } makers[] = {
+        [CAST] = {"ht_cast", make_elementwise},
+        [QUANTIZE] = {"ht_quantize", make_quantize},
+        [SCALED_ADD] = {"ht_scaled_add", make_elementwise},
+        [REDUCE] = {"ht_reduce", make_elementwise},
+        [LAYER_NORM] = {"ht_layer_norm", make_elementwise},
+        [RMS_NORM] = {"ht_rms_norm", make_elementwise},
+        [SOFTMAX_BLOCK] = {"ht_softmax_block", make_softmax_block},
+        [MERGE_BLOCK] = {"ht_merge_block", make_merge_block},
+        [MERGE_ATTENTION] = {"ht_merge_attention", make_merge_attention},
+        [ATTENTION] = {"ht_attention", make_attention},
+        [LINEAR] = {"ht_linear", make_product},
+        [MATMUL] = {"ht_matmul", make_product},
+        [CONV2D] = {"ht_conv2d", make_conv2d},
+    };
+    sample *s = case_memory(sizeof *s);
+    *s = (sample){.operation = op, .name = makers[op].name, .large = large};
+    note("%s; ", s->name);
+    makers[op].make(s);
+    s->stream.seed = random_bits();
+    if (large && op != MERGE_BLOCK && one_in(3)) {
+        s->options.common.rounding.stochastic = &s->stream;
+        note("stochastic; ");
+    }
+    return s;
+}
+
+sample *small_sample(operation op)
+{
+    return new_sample(op, false);
+}
+
+sample *large_sample(operation op)
+{
+    return new_sample(op, true);
+}
+
+ht_status pack_sample(ht_context *context, sample *s)
+{
+    if (s->operation != LINEAR && s->operation != CONV2D)
+        return HT_OK;
+    ht_pack_options options = ht_pack_defaults();
+    if (s->operation == CONV2D)
+        options.geometry = s->options.conv2d.geometry;
+    return ht_pack(context, &s->packed, &s->arguments[2].tensor, &options);
+}
+
+ht_status call_sample(ht_context *c, sample *s)
+{
+    const ht_tensor *t[MOST_ARGUMENTS];
+    for (int i = 0; i < MOST_ARGUMENTS; i++)
+        t[i] = s->arguments[i].missing ? NULL : &s->arguments[i].tensor;
+    const void *options = &s->options;
+    s->stream.offset = 0;
+    switch (s->operation) {
+    case CAST: return ht_cast(c, t[0], t[1], options);
+    case QUANTIZE: return ht_quantize(c, t[0], t[1], options);
+    case SCALED_ADD: return ht_scaled_add(c, t[0], t[1], 0.9f, -0.3f, options);
+    case REDUCE: return ht_reduce(c, t[0], t[1], 1, t[2], options);
+    case LAYER_NORM: return ht_layer_norm(c, t[0], t[1], t[2], t[3], options);
+    case RMS_NORM: return ht_rms_norm(c, t[0], t[1], t[2], options);
+    case SOFTMAX_BLOCK: return ht_softmax_block(c, t[0], t[1], t[2], t[3], 0.3f, options);
+    case MERGE_BLOCK:
+        return ht_merge_block(c, t[0], t[1], t[2], t[3], t[4], t[5], false, false, options);
+    case MERGE_ATTENTION: return ht_merge_attention(c, t[0], t[1], t[2], t[3], 1, options);
+    case ATTENTION:
+        s->options.attention.lse = t[1];
+        return ht_attention(c, t[0], t[2], t[3], t[4], options);
+    case MATMUL: return ht_matmul(c, t[0], t[1], t[2], options);
+    case LINEAR:
+        return s->packed ? ht_linear_packed(c, t[0], t[1], s->packed, t[3], options)
+                         : ht_linear(c, t[0], t[1], t[2], t[3], options);
+    default:
+        return s->packed ? ht_conv2d_packed(c, t[0], t[1], s->packed, t[3], options)
+                         : ht_conv2d(c, t[0], t[1], t[2], t[3], options);
+    }
+}
+
+/* NULL past the last. */
+static const ht_tensor *result_of(const sample *s, int index)
+{
+    if (s->operation == QUANTIZE && index == 1)
+        return &s->scales;
+    return index < s->results ? &s->arguments[index].tensor : NULL;
+}
+
+outcome expected_outcome(sample *s)
+{
+    ht_context *alone = context_with_threads(1);
+    remember_memory();
+    MUST(call_sample(alone, s));
+    ht_context_destroy(alone);
+
+    outcome expected = {.offset = s->stream.offset};
+    for (int i = 0; result_of(s, i); i++)
+        expected.bytes[i] = bytes_of(result_of(s, i));
+    if (s->operation != MERGE_BLOCK && s->options.common.rounding.stochastic)
+        assert_int_equal(expected.offset, count_of(shape_of(result_of(s, 0))));
+    restore_memory();
+    return expected;
+}
+
+void assert_outcome(const sample *s, outcome expected)
+{
+    for (int i = 0; result_of(s, i); i++)
+        assert_has_bytes(result_of(s, i), expected.bytes[i]);
+    assert_int_equal(s->stream.offset, expected.offset);
+}

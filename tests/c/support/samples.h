@@ -1,0 +1,84 @@
+/* A sound call of each operation, for tests of what all operations promise. */
+#ifndef TESTS_SAMPLES_H
+#define TESTS_SAMPLES_H
+
+#include <halftile/halftile.h>
+
+typedef enum operation {
+    CAST,
+    QUANTIZE,
+    SCALED_ADD,
+    REDUCE,
+    LAYER_NORM,
+    RMS_NORM,
+    SOFTMAX_BLOCK,
+    MERGE_BLOCK,
+    MERGE_ATTENTION,
+    ATTENTION,
+    LINEAR,
+    MATMUL,
+    CONV2D,
+    OPERATIONS
+} operation;
+
+enum {
+    MOST_ARGUMENTS = 6
+};
+
+typedef struct argument {
+    const char *name; /* as messages must spell it */
+    bool optional;
+    bool missing; /* passed as NULL */
+    ht_tensor tensor;
+} argument;
+
+typedef struct sample {
+    operation operation;
+    const char *name;
+    bool large;
+    int results, count; /* the results are the first of the arguments */
+    argument arguments[MOST_ARGUMENTS];
+    ht_tensor scales;  /* those that ht_quantize writes */
+    ht_packed *packed; /* used in place of w, if set */
+    union {
+        struct {
+            size_t size;
+            ht_rounding rounding; /* not in ht_merge_block's */
+        } common;
+        ht_cast_options cast;
+        ht_quantize_options quantize;
+        ht_scaled_add_options scaled_add;
+        ht_reduce_options reduce;
+        ht_norm_options norm;
+        ht_softmax_block_options softmax_block;
+        ht_merge_block_options merge_block;
+        ht_merge_attention_options merge_attention;
+        ht_attention_options attention;
+        ht_linear_options linear;
+        ht_matmul_options matmul;
+        ht_conv2d_options conv2d;
+    } options;
+    ht_stream stream; /* stands at offset 0 before each call */
+} sample;
+
+/* Dense f32 tensors whose axes all exceed 1, with default options. */
+sample *small_sample(operation op);
+/* Work enough for several threads, with random shapes, types, strides and options. */
+sample *large_sample(operation op);
+
+/* Sets `packed`, which the caller destroys, if the operation has a weight. */
+ht_status pack_sample(ht_context *context, sample *s);
+/* Uses neither cmocka nor case memory, so any thread may call it. */
+ht_status call_sample(ht_context *context, sample *s);
+
+typedef struct outcome {
+    const char *bytes[MOST_ARGUMENTS];
+    uint64_t offset;
+} outcome;
+
+/* What the call gives on one thread. Afterwards, restore_memory() returns to the state before it.
+ */
+outcome expected_outcome(sample *s);
+void assert_outcome(const sample *s, outcome expected);
+
+#endif
