@@ -20,9 +20,10 @@ HT_API ht_softmax_block_options ht_softmax_block_defaults(void);
  *     row_max = max(scale * scores)    weights = exp(scale * scores - row_max)    row_sum = their
  * sum
  *
- * A score of -inf hides its key, whatever the scale. Hidden and ignored keys get weight 0, and a
- * row with no visible key has row_max -inf and row_sum 0. `row_max` and `row_sum` are f32 [rows],
- * and the sum is of the weights before rounding. `weights` may be exactly `scores`. */
+ * `scale` is finite, and a score of -inf hides its key whatever it is. Hidden and ignored keys get
+ * weight 0, and a row with no visible key has row_max -inf and row_sum 0. `row_max` and `row_sum`
+ * are f32 [rows], and the sum is of the weights before rounding. `weights` may be exactly `scores`.
+ */
 HT_API ht_status ht_softmax_block(ht_context *context, const ht_tensor *weights,
                                   const ht_tensor *row_max, const ht_tensor *row_sum,
                                   const ht_tensor *scores, float scale,
@@ -40,8 +41,8 @@ HT_API ht_merge_block_options ht_merge_block_defaults(void);
  *     top = max(acc_max, row_max)    p = exp(acc_max - top)    q = exp(row_max - top)
  *     acc = p * acc + q * values     acc_sum = p * acc_sum + q * row_sum     acc_max = top
  *
- * With `first` the running state is not read. With `last`, acc is then divided by acc_sum; a row
- * that has seen no key is zero. */
+ * A row whose row_max is -inf adds nothing. With `first` the running state is not read. With
+ * `last`, acc is then divided by acc_sum; a row that has seen no key is zero. */
 HT_API ht_status ht_merge_block(ht_context *context, const ht_tensor *acc, const ht_tensor *acc_max,
                                 const ht_tensor *acc_sum, const ht_tensor *values,
                                 const ht_tensor *row_max, const ht_tensor *row_sum, bool first,

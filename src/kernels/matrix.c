@@ -1,11 +1,10 @@
 #include "kernels/matrix.h"
 
 #include "kernels/vector/decode.h"
-#include "kernels/vector/encode.h"
 
 /* Elements that are gathered or scattered, or whose scales are spread out, at a time. */
 enum {
-    STRIP = 256
+    STRIP = 512
 };
 
 /* Below this many rows, gathering beats transposing a mostly empty square. */
@@ -37,47 +36,10 @@ static bool worth_transposing(const ht_matrix *matrix)
            matrix->rows >= FEWEST_ROWS_TO_TRANSPOSE;
 }
 
-/* Adds the two types that are read but are not values. */
-INLINE void decode_any_span(f32v *values, const char *row, int64_t column, const decoder *type,
-                            span extent)
-{
-    if (type->dtype < HT_E8M0) {
-        decode_span(values, row, column, type, extent);
-        return;
-    }
-    UNROLLED_FOR (i, extent.vectors) {
-        i32v code = (i32v)widen_u8(load_bytes(row + column + i * LANES, (size_t)extent.lanes));
-        if (type->dtype == HT_BOOL)
-            values[i] = blend(less_int(splat_int(0), code), splat(0), splat(-INFINITY));
-        else
-            values[i] = blend(less_int(code, splat_int(0xFF)),
-                              (f32v)max_int(code << 23, splat_int(1 << 22)), splat(NAN));
-    }
-}
-
-typedef struct {
-    float *to;
-    const char *from;
-    decoder type;
-} row_reader;
-
-INLINE void read_span(void *state, int64_t column, span extent)
-{
-    row_reader *reader = state;
-    f32v values[SPAN_VECTORS];
-    decode_any_span(values, reader->from, column, &reader->type, extent);
-    store_floats(reader->to + column, values, extent);
-}
-
 static void read_dense(float *to, int64_t pitch, const ht_matrix *from)
 {
-    row_reader reader = {.type = make_decoder(from->dtype)};
-    int64_t rows = from->rows, columns = from->columns;
-    for (int64_t row = 0; row < rows; row++) {
-        reader.to = to + row * pitch;
-        reader.from = from->data + row * from->row_stride;
-        for_each_span(read_span, &reader, columns);
-    }
+    ht_rows rows = ht_rows_of(from);
+    HT_HERE(ht_cast_kernels).decode(to, pitch, &rows, from->rows, from->columns);
 }
 
 /* Writes the transpose of `rows` x `columns` floats, each at most LANES, from a whole square. */
@@ -144,139 +106,161 @@ static void read_gathered(float *to, int64_t pitch, const ht_matrix *from)
         }
 }
 
+/* It may write up to a vector past the end. */
+INLINE void fill_loosely(float *to, int64_t count, float value)
+{
+    for (int64_t i = 0; i < count; i += LANES)
+        store(to + i, splat(value));
+}
+
+/* Each row is one value. */
+static void read_repeated(float *to, int64_t pitch, const ht_matrix *from)
+{
+    float values[STRIP];
+    int64_t whole = from->columns / LANES * LANES;
+    for (int64_t first = 0; first < from->rows; first += STRIP) {
+        ht_matrix column = ht_submatrix(from, first, ht_min(from->rows - first, STRIP), 0, 1);
+        column = ht_transposed(&column);
+        (ht_has_dense_rows(&column) ? read_dense : read_gathered)(values, 0, &column);
+        for (int64_t i = 0; i < column.columns; i++) {
+            float *row = to + (first + i) * pitch;
+            fill_loosely(row, whole, values[i]);
+            if (whole < from->columns)
+                store_first(row + whole, splat(values[i]), from->columns - whole);
+        }
+    }
+}
+
 static void read_unscaled(float *to, int64_t pitch, const ht_matrix *from)
 {
     if (ht_has_dense_rows(from))
         read_dense(to, pitch, from);
+    else if (from->column_stride == 0)
+        read_repeated(to, pitch, from);
     else if (worth_transposing(from))
         read_transposed(to, pitch, from);
     else
         read_gathered(to, pitch, from);
 }
 
-/* `factors` has a step of 1, or of 0 for one factor. */
-INLINE void multiply_run(float *values, int64_t count, const float *factors, int step)
+/* Whether a shift finds each vector's scale. Other scales are spread out, one to an element. */
+static bool is_regular(ht_scale_axis axis)
 {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        store(values + i, load(values + i) * (step ? load(factors + i) : splat(*factors)));
-    if (i < count) {
-        f32v factor = step ? load_first(factors + i, count - i) : splat(*factors);
-        store_first(values + i, load_first(values + i, count - i) * factor, count - i);
+    bool power_of_two = (axis.block & (axis.block - 1)) == 0;
+    return axis.stride == 0 || axis.block == 1 ||
+           (power_of_two && axis.block >= LANES && axis.origin % LANES == 0);
+}
+
+static void spread_row(float *to, const float *scales, ht_scale_axis axis, int64_t columns)
+{
+    for (int64_t i = 0, begin = 0, end; begin < columns; i++, begin = end) {
+        end = ht_elements_before(axis, i + 1, columns);
+        fill_loosely(to + begin, end - begin, scales[i]);
     }
 }
 
-/* How many scales the first `count` elements of an axis use. */
-static int64_t scales_used(ht_scale_axis axis, int64_t count)
-{
-    return axis.stride == 0 ? 1 : ht_ceil_div(axis.origin + count, axis.block);
-}
-
-/* How many of the first `count` elements come before the scale at `index`. */
-static int64_t elements_before(ht_scale_axis axis, int64_t index, int64_t count)
-{
-    return index > 0 && axis.stride == 0 ? count
-                                         : ht_clamp(index * axis.block - axis.origin, 0, count);
-}
-
-static void scale_row(float *values, int64_t count, const float *scales, ht_scale_axis axis)
-{
-    if (axis.stride != 0 && axis.block == 1) {
-        multiply_run(values, count, scales, 1);
-        return;
-    }
-    for (int64_t i = 0, begin = 0, end; begin < count; i++, begin = end) {
-        end = elements_before(axis, i + 1, count);
-        multiply_run(values + begin, end - begin, scales + i, 0);
-    }
-}
-
-/* For a part with at most STRIP scales. */
-static void scale_part(float *to, int64_t pitch, const ht_matrix *part)
+/* For a part with at most STRIP scales, once they are spread out. */
+static void rescale_part(const ht_destination *to, const ht_rows *from, const ht_matrix *part,
+                         ht_scaling scaling)
 {
     ht_scale_axis down = part->scales.rows, across = part->scales.columns;
-    ht_matrix grid = {.data = part->scales.data,
-                      .dtype = part->scales.dtype,
-                      .rows = scales_used(down, part->rows),
-                      .columns = scales_used(across, part->columns),
-                      .row_stride = down.stride,
-                      .column_stride = across.stride};
-    float scales[STRIP];
-    if (grid.columns == 1) {
-        ht_matrix column = ht_transposed(&grid);
-        read_unscaled(scales, 0, &column);
+    ht_matrix scales = ht_scales_of(part);
+    int64_t rows = scales.rows, columns = scales.columns;
+    float values[STRIP], spread[STRIP + LANES];
+    scales = ht_in_one_row(&scales);
+    read_unscaled(values, scales.columns, &scales);
+
+    ht_scale_grid grid = {.values = values,
+                          .pitch = down.stride ? columns : 0,
+                          .row_block = down.block,
+                          .row_origin = down.origin,
+                          .scaling = scaling};
+    if (columns == 1) {
+        grid.column_shift = 62;
+    } else if (is_regular(across)) {
+        grid.column_shift = __builtin_ctzll((uint64_t)across.block);
+        grid.column_origin = across.origin;
     } else {
-        read_unscaled(scales, grid.columns, &grid);
+        for (int64_t row = 0; row < rows; row++)
+            spread_row(spread + row * part->columns, values + row * columns, across, part->columns);
+        grid.values = spread;
+        grid.pitch = down.stride ? part->columns : 0;
     }
-    for (int64_t i = 0, row = 0; i < grid.rows; i++)
-        for (int64_t end = elements_before(down, i + 1, part->rows); row < end; row++)
-            scale_row(to + row * pitch, part->columns, scales + i * grid.columns, across);
+    HT_HERE(ht_cast_kernels).rescale(to, from, &grid);
 }
 
-static void apply_scales(float *to, int64_t pitch, const ht_matrix *from)
+static void rescale(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
+                    ht_scaling scaling)
 {
-    int64_t width = elements_before(from->scales.columns, STRIP - 1, from->columns);
-    int64_t scale_rows = STRIP / (scales_used(from->scales.columns, width) + 1);
-    int64_t height = from->scales.rows.stride == 0 ? from->rows : scale_rows;
-    for (int64_t row = 0; row < from->rows; row += height)
-        for (int64_t column = 0; column < from->columns; column += width) {
-            ht_matrix part = ht_submatrix(from, row, ht_min(from->rows - row, height), column,
-                                          ht_min(from->columns - column, width));
-            scale_part(to + row * pitch + column, pitch, &part);
+    for (int64_t column = 0, width; column < to->columns; column += width) {
+        ht_matrix band = ht_submatrix(scaled, 0, to->rows, column, to->columns - column);
+        ht_scale_axis across = band.scales.columns;
+        bool regular = is_regular(across);
+        width =
+            regular ? ht_elements_before(across, STRIP, band.columns) : ht_min(band.columns, STRIP);
+        int64_t scale_rows = STRIP / (regular ? ht_scales_used(across, width) : width);
+        for (int64_t row = 0; row < to->rows;) {
+            ht_matrix part = ht_submatrix(&band, row, to->rows - row, 0, width);
+            part.rows = ht_elements_before(part.scales.rows, scale_rows, part.rows);
+            ht_destination here = {ht_rows_at(&to->at, row, column), part.rows, width,
+                                   ht_encoding_at(to->encoding, row, column)};
+            ht_rows source = ht_rows_at(from, row, column);
+            rescale_part(&here, &source, &part, scaling);
+            row += part.rows;
         }
+    }
 }
 
 static void read_matrix(float *to, int64_t pitch, const ht_matrix *from)
 {
     if (from->rows == 0 || from->columns == 0)
         return;
-    read_unscaled(to, pitch, from);
-    if (from->scales.data)
-        apply_scales(to, pitch, from);
-}
-
-typedef struct {
-    char *to;
-    const float *from;
-    uint64_t position;
-    encoder type;
-} row_writer;
-
-INLINE void write_span(void *state, int64_t column, span extent)
-{
-    row_writer *writer = state;
-    f32v values[SPAN_VECTORS];
-    load_floats(values, writer->from + column, extent);
-    encode_span(writer->to, column, values, writer->position, &writer->type, extent);
+    bool in_one_pass = from->scales.data && ht_has_dense_rows(from);
+    if (!in_one_pass)
+        read_unscaled(to, pitch, from);
+    if (!from->scales.data)
+        return;
+    ht_destination floats = {
+        .at = ht_f32_rows(to, pitch), .rows = from->rows, .columns = from->columns};
+    ht_rows source = in_one_pass ? ht_rows_of(from) : floats.at;
+    rescale(&floats, &source, from, HT_MULTIPLY);
 }
 
 static void write_dense(const ht_matrix *to, const float *from, int64_t pitch,
                         const ht_encoding *encoding)
 {
-    row_writer writer = {.type = make_encoder(to->dtype, encoding)};
-    int64_t rows = to->rows, columns = to->columns;
-    for (int64_t row = 0; row < rows; row++) {
-        writer.to = to->data + row * to->row_stride;
-        writer.from = from + row * pitch;
-        writer.position = ht_encoding_at(*encoding, row, 0).position;
-        for_each_span(write_span, &writer, columns);
-    }
+    ht_destination destination = {ht_rows_of(to), to->rows, to->columns, *encoding};
+    ht_rows source = ht_f32_rows(from, pitch);
+    HT_HERE(ht_cast_kernels).cast(&destination, &source);
 }
 
+/* Noise runs along rows, so values are rounded before they are flipped. */
 static void write_transposed(const ht_matrix *to, const float *from, int64_t pitch,
                              const ht_encoding *encoding)
 {
-    float flipped[LANES * SPAN_ELEMENTS];
-    for (int64_t column = 0; column < to->columns; column += LANES)
-        for (int64_t row = 0; row < to->rows; row += SPAN_ELEMENTS) {
-            ht_matrix part = ht_submatrix(to, row, ht_min(to->rows - row, SPAN_ELEMENTS), column,
-                                          ht_min(to->columns - column, LANES));
+    enum {
+        HEIGHT = SPAN_ELEMENTS,
+        WIDTH = LANES
+    };
+    float codes[HEIGHT * WIDTH], flipped[WIDTH * HEIGHT];
+    const ht_encoding exact = {.saturate = HT_SATURATE_OFF};
+    for (int64_t column = 0; column < to->columns; column += WIDTH)
+        for (int64_t row = 0; row < to->rows; row += HEIGHT) {
+            ht_matrix part = ht_submatrix(to, row, ht_min(to->rows - row, HEIGHT), column,
+                                          ht_min(to->columns - column, WIDTH));
             ht_matrix source =
                 ht_f32_matrix(from + row * pitch + column, part.rows, part.columns, pitch);
+            if (encoding->stochastic) {
+                ht_encoding here = ht_encoding_at(*encoding, row, column);
+                source = ht_f32_matrix(codes, part.rows, part.columns, WIDTH);
+                source.dtype = to->dtype;
+                source.column_stride = ht_element_bytes(to->dtype);
+                write_dense(&source, from + row * pitch + column, pitch, &here);
+            }
             source = ht_transposed(&source);
             part = ht_transposed(&part);
-            read_transposed(flipped, SPAN_ELEMENTS, &source);
-            write_dense(&part, flipped, SPAN_ELEMENTS, encoding);
+            read_transposed(flipped, HEIGHT, &source);
+            write_dense(&part, flipped, HEIGHT, encoding->stochastic ? &exact : encoding);
         }
 }
 
@@ -301,10 +285,11 @@ static void write_matrix(const ht_matrix *to, const float *from, int64_t pitch,
 {
     if (ht_has_dense_rows(to))
         write_dense(to, from, pitch, encoding);
-    else if (worth_transposing(to) && !encoding->stochastic) /* noise runs along rows */
+    else if (worth_transposing(to))
         write_transposed(to, from, pitch, encoding);
     else
         write_scattered(to, from, pitch, encoding);
 }
 
-const ht_matrix_kernels HT_HERE(ht_matrix_kernels) = {.read = read_matrix, .write = write_matrix};
+const ht_matrix_kernels HT_HERE(ht_matrix_kernels) = {
+    .read = read_matrix, .write = write_matrix, .rescale = rescale};

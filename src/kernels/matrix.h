@@ -2,9 +2,7 @@
 #ifndef HT_KERNELS_MATRIX_H
 #define HT_KERNELS_MATRIX_H
 
-#include "common.h"
-#include "kernels/format.h"
-#include "kernels/table.h"
+#include "kernels/cast.h"
 
 typedef struct ht_scale_axis {
     int64_t stride; /* in bytes; 0 where one scale serves the whole axis */
@@ -30,6 +28,9 @@ typedef struct ht_matrix_kernels {
     /* Ignores any scales of `to`. */
     void (*write)(const ht_matrix *to, const float *from, int64_t pitch,
                   const ht_encoding *encoding);
+    /* Casts `from` through the scales of `scaled`, whose elements are not looked at. */
+    void (*rescale)(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
+                    ht_scaling scaling);
 } ht_matrix_kernels;
 HT_DECLARE_KERNELS(ht_matrix_kernels);
 
@@ -41,6 +42,35 @@ static inline int64_t ht_advance_scales(ht_scale_axis *axis, int64_t count)
     int64_t at = axis->origin + count;
     axis->origin = at % axis->block;
     return at / axis->block * axis->stride;
+}
+
+/* How many scales the first `count` elements of an axis use. */
+static inline int64_t ht_scales_used(ht_scale_axis axis, int64_t count)
+{
+    if (axis.stride == 0 || axis.block == 1)
+        return axis.stride == 0 ? 1 : count;
+    return ht_ceil_div(axis.origin + count, axis.block);
+}
+
+/* How many of the first `count` elements come before the scale at `index`. */
+static inline int64_t ht_elements_before(ht_scale_axis axis, int64_t index, int64_t count)
+{
+    if (axis.stride == 0)
+        return index > 0 ? count : 0;
+    int64_t start;
+    bool overflows = __builtin_mul_overflow(index, axis.block, &start);
+    return overflows ? count : ht_clamp(start - axis.origin, 0, count);
+}
+
+/* The scales that a scaled matrix uses, as a matrix. */
+static inline ht_matrix ht_scales_of(const ht_matrix *matrix)
+{
+    return (ht_matrix){.data = matrix->scales.data,
+                       .dtype = matrix->scales.dtype,
+                       .rows = ht_scales_used(matrix->scales.rows, matrix->rows),
+                       .columns = ht_scales_used(matrix->scales.columns, matrix->columns),
+                       .row_stride = matrix->scales.rows.stride,
+                       .column_stride = matrix->scales.columns.stride};
 }
 
 static inline ht_matrix ht_submatrix(const ht_matrix *matrix, int64_t row, int64_t rows,
@@ -73,6 +103,17 @@ static inline ht_matrix ht_transposed(const ht_matrix *matrix)
     return flipped;
 }
 
+/* The same unscaled elements in the same order, as a single row if their strides allow. */
+static inline ht_matrix ht_in_one_row(const ht_matrix *matrix)
+{
+    ht_matrix joined = matrix->columns == 1 ? ht_transposed(matrix) : *matrix;
+    if (joined.row_stride == joined.columns * joined.column_stride) {
+        joined.columns *= joined.rows;
+        joined.rows = 1;
+    }
+    return joined;
+}
+
 static inline ht_matrix ht_f32_matrix(const float *data, int64_t rows, int64_t columns,
                                       int64_t pitch)
 {
@@ -88,6 +129,12 @@ static inline ht_matrix ht_f32_matrix(const float *data, int64_t rows, int64_t c
 static inline bool ht_has_dense_rows(const ht_matrix *matrix)
 {
     return matrix->column_stride == ht_element_bytes(matrix->dtype) || matrix->columns == 1;
+}
+
+/* For a matrix with dense rows; any scales are left behind. */
+static inline ht_rows ht_rows_of(const ht_matrix *matrix)
+{
+    return (ht_rows){matrix->data, matrix->row_stride, matrix->dtype};
 }
 
 #endif

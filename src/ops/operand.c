@@ -3,7 +3,7 @@
 #include "core/check.h"
 #include "core/view.h"
 
-static ht_scale_axis scale_axis(const ht_scales *scales, int axis)
+ht_scale_axis ht_scale_axis_of(const ht_scales *scales, int axis)
 {
     if (axis == HT_NO_AXIS)
         return (ht_scale_axis){.block = 1};
@@ -17,9 +17,9 @@ static void place_scales(ht_matrix *matrix, const ht_tensor *tensor, const int64
 {
     matrix->scales.data = tensor->scales.data;
     matrix->scales.dtype = tensor->scales.dtype;
-    matrix->scales.rows = matrix->scales.columns = scale_axis(&tensor->scales, HT_NO_AXIS);
+    matrix->scales.rows = matrix->scales.columns = ht_scale_axis_of(&tensor->scales, HT_NO_AXIS);
     for (int axis = 0; axis < tensor->rank; axis++) {
-        ht_scale_axis along = scale_axis(&tensor->scales, axis);
+        ht_scale_axis along = ht_scale_axis_of(&tensor->scales, axis);
         if (index)
             matrix->scales.data += ht_advance_scales(&along, index[axis]);
         if (axis == row_axis)
@@ -54,6 +54,29 @@ void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
         index[axis] = flat < shape[axis] ? flat : flat % shape[axis];
         flat = flat < shape[axis] ? 0 : flat / shape[axis];
     }
+}
+
+ht_item_name ht_name_item(const char *list, size_t index)
+{
+    ht_item_name name = {""};
+    char *end = name.text;
+    while (*list)
+        *end++ = *list++;
+    *end++ = '[';
+    for (size_t rest = index; rest >= 10; rest /= 10)
+        end++;
+    end[1] = ']';
+    do
+        *end-- = (char)('0' + index % 10);
+    while (index /= 10);
+    return name;
+}
+
+ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor)
+{
+    if (tensor->rank > 0)
+        return HT_OK;
+    return HT_FAIL(HT_BAD_VALUE, operation, "%s has rank 0, but must have columns", name);
 }
 
 ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding)

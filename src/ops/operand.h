@@ -9,6 +9,8 @@ enum {
     HT_NO_AXIS = -1
 };
 
+ht_scale_axis ht_scale_axis_of(const ht_scales *scales, int axis);
+
 /* The matrix along two axes of a tensor that starts at `index`, which has an entry for every axis;
  * NULL is all zeros. Its rows and columns run to the ends of their axes. */
 ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_axis,
@@ -17,6 +19,13 @@ ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_ax
 /* The row-major index of element `flat` in a shape. */
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);
 
+/* "partials[3]", for a list with a short name. It is cheap enough to make before a check fails. */
+typedef struct ht_item_name {
+    char text[40];
+} ht_item_name;
+ht_item_name ht_name_item(const char *list, size_t index);
+
+ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor);
 ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding);
 
 /* Advances the stream past `out`, so call it only once nothing can fail. The encoding is for out's

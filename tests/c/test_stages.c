@@ -162,6 +162,7 @@ static void check_merge_step(const block *acc, const block *next, bool first, bo
         sum.at[row] = p.value * sum.at[row] + q.value * next_sum.at[row];
         double divisor = last && top > -INFINITY ? sum.at[row] : 1;
         for (int64_t i = row * width; i < (row + 1) * width; i++) {
+            values.at[i] = next_max.at[row] == -INFINITY ? 0 : values.at[i];
             slack.at[i] = (p.slack * fabs(out.at[i]) + q.slack * fabs(values.at[i])) / divisor;
             out.at[i] = (p.value * out.at[i] + q.value * values.at[i]) / divisor;
             slack.at[i] += last ? fabs(out.at[i]) * sum_slack.at[row] / divisor : 0;

@@ -5,8 +5,7 @@
 #include "kernels/format.h"
 #include "kernels/vector/noise.h"
 
-/* The fraction of a step that stochastic rounding resolves. bf16 drops only 16 bits, and uses 16.
- */
+/* The fraction of a step that stochastic rounding resolves, where it drops that many bits. */
 enum {
     NOISE_BITS = 20
 };
@@ -17,74 +16,100 @@ typedef struct {
     bool clamps_infinity, clamps_finite;
     noise_source noise;
     f32v largest;
-    /* For FP8, and for f16 rounded stochastically. */
-    int exponent_shift;
-    i32v smallest_normal, step_exponent, signed_above;
+    /* For FP8, and for f16 rounded stochastically. Sizes are the bits of magnitudes. */
+    int dropped_bits;
+    i32v smallest_normal, safe_size;
+    u32v step_exponent, sign_carry;
+    f32v rounder;
 } encoder;
+
+/* The size that a code would stand for, if it were a normal number. */
+INLINE int32_t size_of_code(int code, const ht_format *format)
+{
+    return (code << (23 - format->mantissa_bits)) + ((127 - format->bias) << 23);
+}
 
 INLINE encoder make_encoder(ht_dtype dtype, const ht_encoding *encoding)
 {
     const ht_format *format = &ht_formats[dtype];
-    int fraction_bits = format->mantissa_bits + (encoding->stochastic ? NOISE_BITS : 0);
+    int kept = format->mantissa_bits, dropped = 23 - kept;
+    int under_half_step = encoding->stochastic ? 0 : ((1 << dropped) - 1) / 2;
+    uint32_t first_code = (uint32_t)(128 - format->bias + dropped) << kept;
     bool saturates = encoding->saturate == HT_SATURATE_ON;
     return (encoder){
         .dtype = dtype,
         .stochastic = encoding->stochastic,
         .clamps_infinity = saturates,
         .clamps_finite = saturates || (encoding->saturate == HT_SATURATE_AUTO && ht_is_fp8(dtype)),
-        .noise = make_noise_source(encoding->seed),
+        .noise = encoding->stochastic ? make_noise_source(encoding->seed, encoding->position)
+                                      : (noise_source){0},
         .largest = splat(format->largest),
-        .exponent_shift = 23 - format->mantissa_bits,
+        .dropped_bits = dropped,
         .smallest_normal = splat_int((128 - format->bias) << 23),
-        .step_exponent = (i32v)splat_bits((uint32_t)(254 + fraction_bits) << 23),
-        .signed_above = splat_int(format->has_negative_zero ? -1 : 0),
+        .safe_size = (i32v)splat(format->largest) + under_half_step,
+        .step_exponent = splat_bits((uint32_t)(254 + kept + NOISE_BITS) << 23),
+        .sign_carry = splat_bits(format->has_negative_zero ? 0x80808080 : 0x7F7F7F7F),
+        .rounder = (f32v)splat_bits((uint32_t)(127 + dropped) << 23 | (-first_code & 0xFF)),
     };
 }
 
-/* The code of a magnitude, counted in steps of its binade; the subnormals share the lowest one's.
- */
-INLINE i32v round_to_code(f32v size, const u32v *noise, const encoder *type)
-{
-    i32v binade = max_int((i32v)size & INFINITY_BITS, type->smallest_normal);
-    u32v steps = (u32v)round_to_int(size * (f32v)((u32v)type->step_exponent - (u32v)binade));
-    if (noise)
-        steps = (steps + (*noise >> (32 - NOISE_BITS))) >> NOISE_BITS;
-    return (i32v)(steps + (u32v)((binade - type->smallest_normal) >> type->exponent_shift));
-}
-
-INLINE i32v limit_code(i32v code, f32v size, const encoder *type)
+/* Gives overflow, infinity and NaN the sizes of the codes that they are to have. */
+INLINE i32v limit_size(i32v size, const encoder *type)
 {
     const ht_format *format = &ht_formats[type->dtype];
-    code = min_int(code, splat_int(format->largest_code + !type->clamps_finite));
-    code =
-        blend_int(is_finite(size), code, splat_int(format->largest_code + !type->clamps_infinity));
-    return blend_int(is_nan(size), splat_int(format->nan_code), code);
+    i32v finite = splat_int(size_of_code(format->largest_code + !type->clamps_finite, format));
+    i32v special = blend_int(is_nan((f32v)size), splat_int(size_of_code(format->nan_code, format)),
+                             splat_int(size_of_code(format->largest_code + 1, format)));
+    return blend_int(is_finite((f32v)size), min_int(size, finite), special);
 }
 
-/* `noise` is NULL to round to nearest. `width` is the type's, in bits. */
-INLINE void encode_small(u32v *codes, const f32v *values, const u32v *noise, int width,
-                         const encoder *type, span extent)
+/* Counts a size in steps of its binade; the subnormals share the lowest one's. */
+INLINE u32v round_to_code(i32v size, const u32v *noise, const encoder *type)
 {
-    i32v top = {0}, code[SPAN_VECTORS];
-    UNROLLED_FOR (i, extent.vectors) {
-        top = max_int(top, (i32v)absolute(values[i]));
-        code[i] = round_to_code(absolute(values[i]), noise ? &noise[i] : NULL, type);
+    i32v binade = max_int(size & INFINITY_BITS, type->smallest_normal);
+    if (!noise) {
+        /* The sum has the steps in its last bits, with an offset that undoes its exponent's. */
+        u32v sum = (u32v)fmadd((f32v)binade, type->rounder, (f32v)size);
+        return (sum + (sum >> type->dropped_bits)) & 0xFF;
     }
-    if (__builtin_expect(any(less_int((i32v)type->largest, top)), false)) {
+    u32v steps = (u32v)round_to_int((f32v)size * (f32v)(type->step_exponent - (u32v)binade));
+    steps = (steps + (*noise >> (32 - NOISE_BITS))) >> NOISE_BITS;
+    return steps + ((u32v)(binade - type->smallest_normal) >> type->dropped_bits);
+}
+
+/* Codes without their signs. `noise` is NULL to round to nearest, which is only for FP8. */
+INLINE void encode_sizes(u32v *codes, const f32v *values, const u32v *noise, const encoder *type,
+                         span extent)
+{
+    i32v sizes[SPAN_VECTORS], top = (i32v)absolute(values[0]);
+    UNROLLED_FOR (i, extent.vectors) {
+        sizes[i] = (i32v)absolute(values[i]);
+        top = i > 0 ? max_int(top, sizes[i]) : top;
+    }
+    if (__builtin_expect(any(less_int(type->safe_size, top)), false)) {
         UNROLLED_FOR (i, extent.vectors)
-            code[i] = limit_code(code[i], absolute(values[i]), type);
+            sizes[i] = limit_size(sizes[i], type);
     }
-    UNROLLED_FOR (i, extent.vectors) {
-        i32v sign = (i32v)((u32v)values[i] >> (32 - width) & 1U << (width - 1));
-        codes[i] = (u32v)blend_int(less_int(type->signed_above, code[i]), code[i] | sign, code[i]);
-    }
+    UNROLLED_FOR (i, extent.vectors)
+        codes[i] = round_to_code(sizes[i], noise ? &noise[i] : NULL, type);
 }
 
-INLINE u32v encode_bf16(f32v value, const u32v *noise)
+INLINE u32v pack_bytes(const u32v *v, span extent)
 {
-    u32v bits = (u32v)value;
-    u32v rounded = bits + (noise ? *noise >> 16 : 0x7FFF + (bits >> 16 & 1));
-    return (u32v)blend(is_nan(value), (f32v)(bits | 0x400000), (f32v)rounded) >> 16;
+    return extent.vectors == 1 ? narrow_to_u8((u32v[]){v[0], v[0], v[0], v[0]}) : narrow_to_u8(v);
+}
+
+INLINE void encode_fp8_span(char *to, const f32v *values, const u32v *noise, const encoder *type,
+                            span extent)
+{
+    u32v codes[SPAN_VECTORS], top_bytes[SPAN_VECTORS];
+    encode_sizes(codes, values, noise, type, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        top_bytes[i] = (u32v)values[i] >> 24;
+    u32v bytes = pack_bytes(codes, extent);
+    /* The carry sets the top bit of each code that may have a sign. */
+    bytes |= pack_bytes(top_bytes, extent) & (bytes + type->sign_carry) & 0x80808080;
+    store_bytes(to, bytes, (size_t)(extent.vectors * extent.lanes));
 }
 
 INLINE void store_16_bit_codes(char *to, const u32v *codes, span extent)
@@ -95,34 +120,68 @@ INLINE void store_16_bit_codes(char *to, const u32v *codes, span extent)
         store(to + i * VECTOR_BYTES, (f32v)narrow_to_u16(codes + 2 * i));
 }
 
-INLINE void store_8_bit_codes(char *to, const u32v *codes, span extent)
+/* It may also say so of infinities and huge values. */
+INLINE bool may_have_nan(const f32v *values, span extent)
 {
-    if (extent.vectors == 1)
-        store_bytes(to, narrow_to_u8((u32v[]){codes[0], codes[0], codes[0], codes[0]}),
-                    (size_t)extent.lanes);
-    else
-        store(to, (f32v)narrow_to_u8(codes));
+    f32v sum = values[0];
+    UNROLLED_FOR (i, extent.vectors - 1)
+        sum += values[i + 1];
+    return any(is_nan(sum));
+}
+
+INLINE void encode_bf16_span(char *to, const f32v *values, const u32v *noise, span extent)
+{
+    u32v codes[SPAN_VECTORS];
+    UNROLLED_FOR (i, extent.vectors) {
+        u32v bits = (u32v)values[i];
+        codes[i] = (bits + (noise ? noise[i] >> 16 : 0x7FFF + (bits >> 16 & 1))) >> 16;
+    }
+    if (__builtin_expect(may_have_nan(values, extent), false)) {
+        UNROLLED_FOR (i, extent.vectors)
+            codes[i] = (u32v)blend(is_nan(values[i]), (f32v)((u32v)values[i] >> 16 | 0x40),
+                                   (f32v)codes[i]);
+    }
+    store_16_bit_codes(to, codes, extent);
+}
+
+/* Whether any value lies among f16's subnormals. Doubling drops the sign, and the offset moves zero
+ * from the lowest integer to the highest. */
+INLINE bool has_f16_subnormal(const f32v *values, span extent)
+{
+    const uint32_t offset = 0x7FFFFFFF, smallest_normal = 113U << 23;
+    i32v lowest = (i32v)((u32v)values[0] * 2 + offset);
+    UNROLLED_FOR (i, extent.vectors - 1)
+        lowest = min_int(lowest, (i32v)((u32v)values[i + 1] * 2 + offset));
+    return any(less_int(lowest, (i32v)splat_bits(smallest_normal * 2 + offset)));
+}
+
+INLINE void encode_f16_span(char *to, const f32v *values, const u32v *noise, const encoder *type,
+                            span extent)
+{
+    if (noise && __builtin_expect(has_f16_subnormal(values, extent) || may_have_nan(values, extent),
+                                  false)) {
+        u32v codes[SPAN_VECTORS];
+        encode_sizes(codes, values, noise, type, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            codes[i] |= (u32v)values[i] >> 16 & 0x8000;
+        store_16_bit_codes(to, codes, extent);
+        return;
+    }
+    UNROLLED_FOR (i, extent.vectors) {
+        u32v bits = noise ? ((u32v)values[i] + (noise[i] >> 19)) & ~0x1FFFU : (u32v)values[i];
+        store_bytes(to + i * LANES * 2, narrow_to_f16((f32v)bits), (size_t)extent.lanes * 2);
+    }
 }
 
 INLINE void encode_narrow_span(char *row, int64_t column, const f32v *values, const u32v *noise,
                                const encoder *type, span extent)
 {
-    u32v codes[SPAN_VECTORS];
-    if (type->dtype == HT_F16 && !noise) {
-        UNROLLED_FOR (i, extent.vectors)
-            store_bytes(row + (column + i * LANES) * 2, narrow_to_f16(values[i]),
-                        (size_t)extent.lanes * 2);
-    } else if (type->dtype == HT_BF16) {
-        UNROLLED_FOR (i, extent.vectors)
-            codes[i] = encode_bf16(values[i], noise ? &noise[i] : NULL);
-        store_16_bit_codes(row + column * 2, codes, extent);
-    } else if (type->dtype == HT_F16) {
-        encode_small(codes, values, noise, 16, type, extent);
-        store_16_bit_codes(row + column * 2, codes, extent);
-    } else {
-        encode_small(codes, values, noise, 8, type, extent);
-        store_8_bit_codes(row + column, codes, extent);
-    }
+    if (type->dtype == HT_F16)
+        encode_f16_span(row + column * 2, values, noise, type, extent);
+    else if (type->dtype == HT_BF16)
+        encode_bf16_span(row + column * 2, values, noise, extent);
+    else
+        encode_fp8_span(row + column, values, noise, type, extent);
 }
 
 /* To a dense row from `column` on. `position` is that of the row's start in the random stream. */

@@ -1,7 +1,8 @@
 /* The random bits of stochastic rounding. Users replay seeds, so these bits can never change.
  *
- * The seed and the high half of an element's position make two keys. The low half goes through a
- * Weyl sequence and two rounds of multiply and xorshift under those keys. */
+ * Positions fall into epochs of 2^16, and each epoch takes two keys from a SplitMix64 sequence of
+ * the seed. Within it, a Weyl sequence is multiplied by a xorshift of itself. That one product
+ * mixes well only over short distances, which is why epochs are short. */
 #ifndef HT_KERNELS_VECTOR_NOISE_H
 #define HT_KERNELS_VECTOR_NOISE_H
 
@@ -9,9 +10,13 @@
 
 #define WEYL_STEP 0x9E3779B1U
 
+enum {
+    EPOCH = 1 << 16
+};
+
 typedef struct {
     uint64_t seed;
-    uint64_t epoch; /* the high half of the positions that `keys` serve */
+    uint64_t start; /* of the epoch that `keys` serve */
     uint64_t keys;
 } noise_source;
 
@@ -23,51 +28,42 @@ INLINE uint64_t scramble(uint64_t x)
     return x ^ x >> 31;
 }
 
-INLINE uint64_t noise_keys(uint64_t seed, uint64_t epoch)
+INLINE noise_source make_noise_source(uint64_t seed, uint64_t position)
 {
     const uint64_t golden = 0x9E3779B97F4A7C15U;
-    return scramble(scramble(seed + golden) + (epoch + 1) * golden);
+    uint64_t epoch = position / EPOCH;
+    return (noise_source){seed, epoch * EPOCH,
+                          scramble(scramble(seed + golden) + (epoch + 1) * golden)};
 }
 
-INLINE noise_source make_noise_source(uint64_t seed)
+/* For the positions of one vector of a span. Only the high bits are fit to use. */
+INLINE u32v hash_positions(uint64_t span_start, int vector, uint64_t keys)
 {
-    return (noise_source){.seed = seed, .epoch = UINT64_MAX};
+    u32v x = (u32v)(lane_numbers() + vector * LANES) * WEYL_STEP +
+             ((uint32_t)span_start * WEYL_STEP + (uint32_t)keys);
+    return (x ^ x >> 11 ^ (uint32_t)(keys >> 32)) * x;
 }
 
-/* For LANES positions from `first`. The high bits are the best, and the ones to use. */
-INLINE u32v hash_positions(uint32_t first, uint64_t keys)
+static __attribute__((noinline, cold, unused)) u32v hash_across_epochs(uint64_t seed,
+                                                                       uint64_t position)
 {
-    u32v x = (u32v)lane_numbers() * WEYL_STEP + (first * WEYL_STEP + (uint32_t)keys);
-    x = (x ^ x >> 16 ^ (uint32_t)(keys >> 32)) * 0x21F0AAADU;
-    return (x ^ x >> 15) * 0x735A2D97U;
-}
-
-/* For a vector that may straddle two epochs. */
-static __attribute__((noinline, unused)) u32v hash_with_new_keys(noise_source *source,
-                                                                 uint64_t position)
-{
-    source->epoch = position >> 32;
-    source->keys = noise_keys(source->seed, source->epoch);
-    u32v bits = hash_positions((uint32_t)position, source->keys);
-    uint64_t last_epoch = (position + LANES - 1) >> 32;
-    if (last_epoch == source->epoch)
-        return bits;
-    u32v later = hash_positions((uint32_t)position, noise_keys(source->seed, last_epoch));
-    return (u32v)blend(first_lanes(-(uint32_t)position), (f32v)bits, (f32v)later);
+    u32v first = hash_positions(position, 0, make_noise_source(seed, position).keys);
+    u32v next = hash_positions(position, 0, make_noise_source(seed, position + LANES).keys);
+    return (u32v)blend(first_lanes((int64_t)(EPOCH - position % EPOCH)), (f32v)first, (f32v)next);
 }
 
 INLINE void draw_noise(u32v *bits, noise_source *source, uint64_t position, span extent)
 {
-    bool keyed = position >> 32 == source->epoch && (uint32_t)position <= -(uint32_t)SPAN_ELEMENTS;
-    if (__builtin_expect(keyed, true)) {
-        UNROLLED_FOR (i, extent.vectors)
-            bits[i] = hash_positions((uint32_t)position + (uint32_t)i * LANES, source->keys);
-        return;
+    if (__builtin_expect(position - source->start > EPOCH - SPAN_ELEMENTS, false)) {
+        *source = make_noise_source(source->seed, position);
+        if (position - source->start > EPOCH - SPAN_ELEMENTS) {
+            UNROLLED_FOR (i, extent.vectors)
+                bits[i] = hash_across_epochs(source->seed, position + (uint64_t)i * LANES);
+            return;
+        }
     }
-    noise_source copy = *source; /* lets the caller's stay in registers */
     UNROLLED_FOR (i, extent.vectors)
-        bits[i] = hash_with_new_keys(&copy, position + (uint64_t)i * LANES);
-    *source = copy;
+        bits[i] = hash_positions(position, i, source->keys);
 }
 
 #endif

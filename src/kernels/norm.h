@@ -1,0 +1,28 @@
+/* Layer norm and RMS norm: measure each row, in one or more chunks, and then normalize it. */
+#ifndef HT_KERNELS_NORM_H
+#define HT_KERNELS_NORM_H
+
+#include "kernels/rows.h"
+#include "kernels/table.h"
+
+typedef struct ht_norm {
+    bool centred; /* false for RMS norm, whose mean is 0 */
+    float eps;
+} ht_norm;
+
+/* The squares of any f32 fit a double. */
+typedef struct ht_moments {
+    double mean, variance;
+} ht_moments;
+
+typedef struct ht_norm_kernels {
+    /* `moments` covers the `seen` columns before these, if any, and comes to cover these too. */
+    void (*measure)(ht_moments *moments, int64_t seen, const ht_rows *x, int64_t rows,
+                    int64_t columns, const ht_norm *norm);
+    /* `weight` and `bias` are one row each, or have NULL data. */
+    void (*normalize)(const ht_destination *to, const ht_rows *x, const ht_rows *weight,
+                      const ht_rows *bias, const ht_moments *moments, const ht_norm *norm);
+} ht_norm_kernels;
+HT_DECLARE_KERNELS(ht_norm_kernels);
+
+#endif

@@ -1,0 +1,37 @@
+/* What streaming kernels read and write: rows of any type, whose elements lie side by side. */
+#ifndef HT_KERNELS_ROWS_H
+#define HT_KERNELS_ROWS_H
+
+#include "common.h"
+#include "kernels/format.h"
+
+typedef struct ht_rows {
+    char *data;
+    int64_t pitch; /* in bytes; 0 repeats one row */
+    ht_dtype dtype;
+} ht_rows;
+
+/* A kernel's result, whose shape is also that of its inputs. It may be exactly one of them. */
+typedef struct ht_destination {
+    ht_rows at;
+    int64_t rows, columns;
+    ht_encoding encoding;
+} ht_destination;
+
+static inline ht_rows ht_f32_rows(const float *data, int64_t pitch)
+{
+    return (ht_rows){(char *)data, pitch * (int64_t)sizeof *data, HT_F32};
+}
+
+static inline char *ht_row(const ht_rows *rows, int64_t row)
+{
+    return rows->data + row * rows->pitch;
+}
+
+static inline ht_rows ht_rows_at(const ht_rows *rows, int64_t row, int64_t column)
+{
+    return (ht_rows){ht_row(rows, row) + column * ht_element_bytes(rows->dtype), rows->pitch,
+                     rows->dtype};
+}
+
+#endif

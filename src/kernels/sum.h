@@ -1,0 +1,28 @@
+/* The weighted sum behind scaled add, reduce and the merges. */
+#ifndef HT_KERNELS_SUM_H
+#define HT_KERNELS_SUM_H
+
+#include "kernels/rows.h"
+#include "kernels/table.h"
+
+enum {
+    HT_MOST_TERMS = 8
+};
+
+/* A row with this weight, sign and all, is not read. */
+#define HT_ABSENT (-0.0F)
+
+typedef struct ht_term {
+    ht_rows values;
+    float weight;
+    const float *row_weights; /* in place of `weight`, unless NULL; only these can be HT_ABSENT */
+} ht_term;
+
+typedef struct ht_sum_kernels {
+    /* Adds the terms in order. `for_f32` is the activation's. */
+    void (*sum)(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
+                bool for_f32);
+} ht_sum_kernels;
+HT_DECLARE_KERNELS(ht_sum_kernels);
+
+#endif

@@ -1,0 +1,55 @@
+#include "core/check.h"
+#include "core/overlap.h"
+#include "ops/tile.h"
+
+#include <halftile/elementwise.h>
+
+ht_cast_options ht_cast_defaults(void)
+{
+    return (ht_cast_options){.size = sizeof(ht_cast_options)};
+}
+
+static void cast_tile(const void *job, ht_tile *tile)
+{
+    const ht_tensor *x = job;
+    const ht_walk *walk = tile->walk;
+    ht_destination to = ht_open_tile(tile, walk->result, &walk->encoding);
+    if (x->scales.data && ht_runs_along_tiles(walk, x) && tile->fold == 1) {
+        ht_matrix scaled = ht_tile_matrix(tile, x);
+        ht_rows codes = ht_rows_of(&scaled);
+        HT_KERNELS(ht_matrix_kernels, walk->call)->rescale(&to, &codes, &scaled, HT_MULTIPLY);
+    } else {
+        ht_rows from = ht_read_tile(tile, x);
+        HT_KERNELS(ht_cast_kernels, walk->call)->cast(&to, &from);
+    }
+    ht_finish_tile(tile, walk->result, &walk->encoding, &to);
+}
+
+static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                      const ht_cast_options *given)
+{
+    const char *operation = call->operation;
+    ht_cast_options options = ht_cast_defaults();
+    HT_TRY(ht_read_options(operation, &options, given));
+    HT_TRY(ht_check_rounding(operation, &options.rounding));
+    HT_TRY(ht_check_tensor(operation, "x", x, HT_VALUE_TYPES));
+    HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
+    HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
+    HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
+
+    ht_walk walk;
+    ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &options.rounding);
+    ht_add_operand(&walk, x);
+    ht_join_axes(&walk);
+    HT_TRY(ht_reserve_walk(&walk, 2, 0.08));
+    ht_run_walk(&walk, cast_tile, x);
+    return HT_OK;
+}
+
+ht_status ht_cast(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                  const ht_cast_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, cast(&call, out, x, options));
+}

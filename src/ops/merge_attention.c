@@ -1,0 +1,124 @@
+#include "core/check.h"
+#include "core/overlap.h"
+#include "kernels/softmax.h"
+#include "ops/sum.h"
+
+#include <halftile/stages.h>
+
+#include <math.h>
+
+ht_merge_attention_options ht_merge_attention_defaults(void)
+{
+    return (ht_merge_attention_options){.size = sizeof(ht_merge_attention_options)};
+}
+
+typedef struct {
+    const ht_tensor *out, *lse, *outs, *lses;
+    size_t count;
+} merge_job;
+
+static ht_status check_part(const char *operation, const merge_job *job, size_t i)
+{
+    ht_item_name out = ht_name_item("outs", i), lse = ht_name_item("lses", i);
+    const ht_tensor *first = job->outs;
+    HT_TRY(ht_check_tensor(operation, out.text, &job->outs[i], HT_VALUE_TYPES));
+    HT_TRY(ht_check_has_rows(operation, out.text, &job->outs[i]));
+    HT_TRY(ht_check_shape(operation, out.text, &job->outs[i], first->rank, first->shape));
+    HT_TRY(ht_check_tensor(operation, lse.text, &job->lses[i], HT_ONLY(HT_F32)));
+    HT_TRY(ht_check_shape(operation, lse.text, &job->lses[i], first->rank - 1, first->shape));
+    HT_TRY(ht_check_same_or_apart(operation, "out", job->out, out.text, &job->outs[i]));
+    HT_TRY(ht_check_apart(operation, "out", job->out, lse.text, &job->lses[i]));
+    HT_TRY(ht_check_same_or_apart(operation, "lse", job->lse, lse.text, &job->lses[i]));
+    return ht_check_apart(operation, "lse", job->lse, out.text, &job->outs[i]);
+}
+
+static ht_status check(const char *operation, const merge_job *job)
+{
+    if (job->count == 0)
+        return HT_FAIL(HT_BAD_VALUE, operation, "count is 0, but outs must hold at least one part");
+    if (!job->outs || !job->lses)
+        return HT_FAIL(HT_BAD_VALUE, operation, "%s is NULL", job->outs ? "lses" : "outs");
+    HT_TRY(ht_check_result(operation, "out", job->out, HT_VALUE_TYPES));
+    if (job->lse)
+        HT_TRY(ht_check_result(operation, "lse", job->lse, HT_ONLY(HT_F32)));
+    for (size_t i = 0; i < job->count; i++)
+        HT_TRY(check_part(operation, job, i));
+    const ht_tensor *first = job->outs;
+    HT_TRY(ht_check_shape(operation, "out", job->out, first->rank, first->shape));
+    if (job->lse)
+        HT_TRY(ht_check_shape(operation, "lse", job->lse, first->rank - 1, first->shape));
+    return ht_check_apart(operation, "out", job->out, "lse", job->lse);
+}
+
+static void merge_tile(const void *argument, ht_tile *tile)
+{
+    const merge_job *job = argument;
+    const ht_softmax_kernels *kernels = HT_KERNELS(ht_softmax_kernels, tile->walk->call);
+    int64_t rows = tile->rows;
+    float lses[HT_TILE_ROWS], tops[HT_TILE_ROWS], totals[HT_TILE_ROWS];
+    float weights[HT_MOST_TERMS][HT_TILE_ROWS];
+    for (int64_t row = 0; row < rows; row++) {
+        tops[row] = -INFINITY;
+        totals[row] = 0;
+    }
+    for (size_t i = 0; i < job->count; i++) {
+        ht_read_row_values(tile, lses, &job->lses[i]);
+        kernels->raise(tops, lses, rows);
+    }
+    for (size_t i = 0; i < job->count; i++) {
+        ht_read_row_values(tile, lses, &job->lses[i]);
+        kernels->weigh(weights[0], totals, lses, NULL, tops, rows);
+    }
+
+    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+        ht_sum sum;
+        ht_start_sum(&sum, tile, job->count);
+        for (size_t i = 0; i < job->count; i++) {
+            ht_term *term = ht_add_term(&sum, &job->outs[i]);
+            float *weight = weights[term - sum.terms];
+            ht_read_row_values(tile, lses, &job->lses[i]);
+            kernels->weigh(weight, NULL, lses, NULL, tops, rows);
+            kernels->divide(weight, totals, rows);
+            term->row_weights = weight;
+        }
+        ht_finish_sum(&sum, HT_NO_ACTIVATION);
+    }
+
+    if (!job->lse)
+        return;
+    for (int64_t row = 0; row < rows; row++)
+        lses[row] = totals[row] == 0 ? -INFINITY : tops[row] + logf(totals[row]);
+    ht_write_row_values(tile, job->lse, lses);
+}
+
+static ht_status merge_attention(ht_call *call, const merge_job *job,
+                                 const ht_merge_attention_options *given)
+{
+    ht_merge_attention_options options = ht_merge_attention_defaults();
+    HT_TRY(ht_read_options(call->operation, &options, given));
+    HT_TRY(ht_check_rounding(call->operation, &options.rounding));
+    HT_TRY(check(call->operation, job));
+
+    ht_walk walk;
+    ht_start_walk(&walk, call, job->out, HT_BY_ROW, &options.rounding);
+    if (job->lse)
+        ht_add_operand(&walk, job->lse);
+    for (size_t i = 0; i < job->count; i++) {
+        ht_add_operand(&walk, &job->outs[i]);
+        ht_add_operand(&walk, &job->lses[i]);
+    }
+    ht_join_axes(&walk);
+    HT_TRY(ht_reserve_sum(&walk, job->count, 0.05));
+    ht_run_walk(&walk, merge_tile, job);
+    return HT_OK;
+}
+
+ht_status ht_merge_attention(ht_context *context, const ht_tensor *out, const ht_tensor *lse,
+                             const ht_tensor *outs, const ht_tensor *lses, size_t count,
+                             const ht_merge_attention_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    merge_job job = {out, lse, outs, lses, count};
+    return ht_end(&call, merge_attention(&call, &job, options));
+}

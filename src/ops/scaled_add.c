@@ -1,0 +1,57 @@
+#include "core/check.h"
+#include "core/overlap.h"
+#include "ops/sum.h"
+
+#include <halftile/elementwise.h>
+
+ht_scaled_add_options ht_scaled_add_defaults(void)
+{
+    return (ht_scaled_add_options){.size = sizeof(ht_scaled_add_options)};
+}
+
+typedef struct {
+    ht_tensor y; /* stretched to x's shape */
+    float a, b;
+} scaled_add_job;
+
+static void add_tile(const void *argument, ht_tile *tile)
+{
+    const scaled_add_job *job = argument;
+    ht_sum sum;
+    ht_start_sum(&sum, tile, 2);
+    if (job->a != 0)
+        ht_add_term(&sum, tile->walk->result)->weight = job->a;
+    ht_add_term(&sum, &job->y)->weight = job->b;
+    ht_finish_sum(&sum, HT_NO_ACTIVATION);
+}
+
+static ht_status scaled_add(ht_call *call, const ht_tensor *x, const ht_tensor *y, float a, float b,
+                            const ht_scaled_add_options *given)
+{
+    const char *operation = call->operation;
+    ht_scaled_add_options options = ht_scaled_add_defaults();
+    scaled_add_job job;
+    job.a = a;
+    job.b = b;
+    HT_TRY(ht_read_options(operation, &options, given));
+    HT_TRY(ht_check_rounding(operation, &options.rounding));
+    HT_TRY(ht_check_result(operation, "x", x, HT_VALUE_TYPES));
+    HT_TRY(ht_check_broadcast(operation, "y", &job.y, y, HT_VALUE_TYPES, x->rank, x->shape));
+    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", &job.y));
+
+    ht_walk walk;
+    ht_start_walk(&walk, call, x, HT_BY_ELEMENT, &options.rounding);
+    ht_add_operand(&walk, &job.y);
+    ht_join_axes(&walk);
+    HT_TRY(ht_reserve_sum(&walk, 2, 0));
+    ht_run_walk(&walk, add_tile, &job);
+    return HT_OK;
+}
+
+ht_status ht_scaled_add(ht_context *context, const ht_tensor *x, const ht_tensor *y, float a,
+                        float b, const ht_scaled_add_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, scaled_add(&call, x, y, a, b, options));
+}

@@ -1,0 +1,44 @@
+#include "ops/sum.h"
+
+ht_status ht_reserve_sum(ht_walk *walk, size_t terms, double nanoseconds)
+{
+    walk->buffered |= terms > HT_MOST_TERMS;
+    int buffers = terms > HT_MOST_TERMS ? HT_MOST_TERMS + 2 : (int)terms + 1;
+    return ht_reserve_walk(walk, buffers, nanoseconds + 0.04 * (double)terms);
+}
+
+void ht_start_sum(ht_sum *sum, ht_tile *tile, size_t terms)
+{
+    sum->tile = tile;
+    sum->count = 0;
+    if (terms > HT_MOST_TERMS)
+        sum->subtotal = ht_open_buffer(tile);
+}
+
+static void add_up(const ht_sum *sum, const ht_destination *to, ht_activation activation)
+{
+    const ht_walk *walk = sum->tile->walk;
+    HT_KERNELS(ht_sum_kernels, walk->call)
+        ->sum(to, sum->terms, sum->count, activation, walk->result->dtype == HT_F32);
+}
+
+ht_term *ht_next_term(ht_sum *sum)
+{
+    if (sum->count == HT_MOST_TERMS) {
+        add_up(sum, &sum->subtotal, HT_NO_ACTIVATION);
+        sum->terms[0] = (ht_term){.values = sum->subtotal.at, .weight = 1};
+        sum->count = 1;
+        sum->tile->next_buffer = (float *)sum->subtotal.at.data + sum->tile->walk->buffer_floats;
+    }
+    ht_term *term = &sum->terms[sum->count++];
+    *term = (ht_term){.weight = 1};
+    return term;
+}
+
+void ht_finish_sum(ht_sum *sum, ht_activation activation)
+{
+    const ht_walk *walk = sum->tile->walk;
+    ht_destination to = ht_open_tile(sum->tile, walk->result, &walk->encoding);
+    add_up(sum, &to, activation);
+    ht_finish_tile(sum->tile, walk->result, &walk->encoding, &to);
+}

@@ -1,0 +1,36 @@
+/* A walk's operands, one tile at a time. */
+#ifndef HT_OPS_TILE_H
+#define HT_OPS_TILE_H
+
+#include "ops/walk.h"
+
+ht_matrix ht_tile_matrix(const ht_tile *tile, const ht_tensor *tensor);
+
+/* Rows of f32 for the tile, which last until `next_buffer` is put back. */
+ht_rows ht_take_buffer(ht_tile *tile);
+
+ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor);
+
+/* Where a kernel is to write the tile of `tensor`; ht_finish_tile then sees that it gets there.
+ * `encoding` is for the tensor's first element: the walk's own, or one like it. */
+ht_destination ht_open_tile(ht_tile *tile, const ht_tensor *tensor, const ht_encoding *encoding);
+void ht_finish_tile(const ht_tile *tile, const ht_tensor *tensor, const ht_encoding *encoding,
+                    const ht_destination *written);
+/* A destination of plain f32. */
+ht_destination ht_open_buffer(ht_tile *tile);
+
+/* The rest is for HT_BY_ROW. */
+
+static inline int64_t ht_first_column(const ht_tile *tile)
+{
+    return tile->index[ht_column_axis(tile->walk)->source];
+}
+
+/* Moves to the chunk that starts at `column` and frees the buffers. False outside the rows. */
+bool ht_seek_chunk(ht_tile *tile, int64_t column);
+
+/* One value a row, of a tensor that lacks the last axis. */
+void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *tensor);
+void ht_write_row_values(const ht_tile *tile, const ht_tensor *tensor, const float *values);
+
+#endif

@@ -1,0 +1,258 @@
+#include "ops/walk.h"
+
+#include "core/view.h"
+
+enum {
+    STAGED_ELEMENTS = 4096, /* a few buffers of this size stay in the first cache */
+    DIRECT_ELEMENTS = 1 << 17,
+    TASKS_PER_WORKER = 4,
+    COLUMN_STEP = 64, /* whole spans on every instruction set */
+    TRANSPOSED_COLUMNS = 64,
+    FEWEST_TRANSPOSED_ROWS = 16,
+    FOLDED_COLUMNS = 512,
+};
+
+/* Largest stride first. */
+static void sort_axes(ht_walk_axis *axes, int count, const int64_t *strides)
+{
+    for (int i = 1; i < count; i++)
+        for (int at = i;
+             at > 0 && ht_abs(strides[axes[at - 1].source]) < ht_abs(strides[axes[at].source]);
+             at--) {
+            ht_walk_axis moved = axes[at];
+            axes[at] = axes[at - 1];
+            axes[at - 1] = moved;
+        }
+}
+
+void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_walk_kind kind,
+                   const ht_rounding *rounding)
+{
+    walk->call = call;
+    walk->result = result;
+    walk->rounding = rounding;
+    walk->kind = kind;
+    walk->buffered = false;
+    walk->most_elements = kind == HT_BY_ROW ? STAGED_ELEMENTS : 0;
+    walk->unit_rows = walk->unit_columns = 1;
+    walk->shared_bytes = walk->worker_bytes = 0;
+    walk->most_workers = call->threads;
+
+    int rank = 0;
+    for (int axis = 0; axis < result->rank; axis++)
+        if (result->shape[axis] != 1 || (kind == HT_BY_ROW && axis == result->rank - 1))
+            walk->axes[rank++] = (ht_walk_axis){.source = axis, .length = result->shape[axis]};
+    if (rank == 0)
+        walk->axes[rank++] = (ht_walk_axis){.source = HT_NO_AXIS, .length = 1};
+    walk->rank = rank;
+    for (int64_t step = 1; rank-- > 0; step *= walk->axes[rank].length)
+        walk->axes[rank].position_step = step;
+
+    /* Noise runs along the last axis, so stochastic rounding keeps the order. */
+    if (!rounding || !rounding->stochastic || result->dtype == HT_F32)
+        sort_axes(walk->axes, walk->rank - (kind == HT_BY_ROW), result->strides);
+    ht_add_operand(walk, result);
+}
+
+static bool scales_run_on(const ht_scales *scales, int outer, int inner, int64_t inner_length)
+{
+    if (!scales->data || scales->strides[inner] == 0)
+        return !scales->data || scales->strides[outer] == 0;
+    int64_t block = scales->block[inner];
+    return scales->block[outer] == 1 && scales->origin[inner] == 0 && inner_length % block == 0 &&
+           scales->strides[outer] == inner_length / block * scales->strides[inner];
+}
+
+void ht_add_operand(ht_walk *walk, const ht_tensor *operand)
+{
+    bool has_columns = operand->rank == walk->result->rank;
+    bool dense = !has_columns || ht_runs_along_tiles(walk, operand);
+    bool staged = has_columns && (!dense || operand->scales.data);
+    walk->buffered |= staged;
+    for (int i = 0; i + 1 < walk->rank; i++) {
+        ht_walk_axis *outer = &walk->axes[i], *inner = outer + 1;
+        int64_t stride = operand->strides[outer->source];
+        bool runs_on = !(walk->kind == HT_BY_ROW && i + 2 == walk->rank) &&
+                       stride == inner->length * operand->strides[inner->source] &&
+                       scales_run_on(&operand->scales, outer->source, inner->source, inner->length);
+        outer->apart |= !runs_on;
+        outer->pitched |= !runs_on && !staged && stride != 0;
+        outer->transposed |=
+            !dense && stride == 1 && operand->strides[ht_column_axis(walk)->source] != 0;
+    }
+}
+
+/* The rows of a tile are those that a transposed operand is dense along, else a long axis. */
+static void choose_row_axis(ht_walk *walk)
+{
+    int last = walk->rank - 2, best = last;
+    for (int i = last - 1; i >= 0; i--) {
+        const ht_walk_axis *axis = &walk->axes[i], *chosen = &walk->axes[best];
+        bool too_few = chosen->length * ht_column_axis(walk)->length < FOLDED_COLUMNS;
+        if (axis->transposed != chosen->transposed ? axis->transposed
+                                                   : too_few && axis->length > 4 * chosen->length)
+            best = i;
+    }
+    ht_walk_axis rows = walk->axes[best];
+    for (int i = best; i < last; i++)
+        walk->axes[i] = walk->axes[i + 1];
+    rows.pitched |= best != last;
+    walk->axes[last] = rows;
+}
+
+void ht_join_axes(ht_walk *walk)
+{
+    int kept = 0;
+    for (int i = 0; i < walk->rank; i++) {
+        if (i + 1 < walk->rank && !walk->axes[i].apart)
+            walk->axes[i + 1].length *= walk->axes[i].length;
+        else
+            walk->axes[kept++] = walk->axes[i];
+    }
+    if (kept == 1) {
+        walk->axes[kept++] = walk->axes[0];
+        walk->axes[0] = (ht_walk_axis){.source = HT_NO_AXIS, .length = 1};
+    }
+    walk->rank = kept;
+    if (kept > 2)
+        choose_row_axis(walk);
+}
+
+/* How many short rows to hand to kernels as one, so that it is made of whole spans. */
+static int64_t choose_fold(const ht_walk *walk)
+{
+    int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
+    if (walk->kind != HT_BY_ELEMENT || ht_row_axis(walk)->pitched || rows < 4 ||
+        columns > FOLDED_COLUMNS / 2)
+        return 1;
+    int64_t fold = COLUMN_STEP / ht_min(columns & -columns, COLUMN_STEP);
+    if (fold * columns > STAGED_ELEMENTS / 4)
+        fold = 1;
+    return ht_min(fold * ht_max(FOLDED_COLUMNS / (fold * columns), 1), rows);
+}
+
+static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers)
+{
+    if (walk->most_elements || walk->buffered)
+        return walk->most_elements ? walk->most_elements : STAGED_ELEMENTS;
+    if (workers == 1)
+        return elements;
+    return ht_clamp(elements / (workers * TASKS_PER_WORKER), COLUMN_STEP, DIRECT_ELEMENTS);
+}
+
+static void cut_tiles(ht_walk *walk, int64_t area)
+{
+    int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
+    bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
+    int64_t width = ht_round_up(ht_max(area / walk->unit_rows, 1), COLUMN_STEP);
+    if (transposed && walk->fold == 1)
+        width =
+            ht_max(TRANSPOSED_COLUMNS, width / ht_round_up(rows, 16) / COLUMN_STEP * COLUMN_STEP);
+    width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
+    width = ht_clamp(columns, 1, walk->fold > 1 ? columns : width);
+
+    int64_t height = ht_max(area / width, 1);
+    if (transposed)
+        height = ht_round_up(height, FEWEST_TRANSPOSED_ROWS);
+    height = ht_round_up(height, walk->unit_rows * walk->fold);
+    walk->tile_rows = ht_min(by_row ? ht_min(height, HT_TILE_ROWS) : height, rows);
+    walk->tile_columns = width;
+    walk->row_tiles = ht_ceil_div(rows, walk->tile_rows);
+    walk->column_tiles = by_row ? 1 : ht_ceil_div(columns, width);
+}
+
+static void size_buffers(ht_walk *walk)
+{
+    const int64_t line = HT_CACHE_LINE / sizeof(float);
+    int64_t pitch = walk->tile_columns;
+    if (walk->fold == 1 && pitch > line) /* an odd count of lines spreads rows over the cache */
+        pitch = (ht_ceil_div(pitch, line) | 1) * line;
+    walk->buffer_pitch = pitch;
+    walk->buffer_floats = walk->buffered ? ht_round_up(pitch * walk->tile_rows, line) : 0;
+}
+
+/* Returns how many workers are worth having. */
+static int plan_tasks(ht_walk *walk, double nanoseconds)
+{
+    int64_t matrices = 1, rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
+    for (int i = 0; i < walk->rank - 2; i++)
+        matrices *= walk->axes[i].length;
+    int64_t elements = matrices * rows * ht_max(columns, walk->kind == HT_BY_ROW);
+    walk->fold = elements ? choose_fold(walk) : 1;
+    walk->buffered |= walk->fold > 1;
+    walk->tile_rows = rows;
+    walk->tile_columns = columns;
+    walk->row_tiles = walk->column_tiles = elements > 0;
+
+    int workers = ht_workers_for(walk->call, walk->most_workers, (double)elements * nanoseconds);
+    int64_t area = choose_area(walk, elements, workers);
+    if (elements > 0 && (rows * columns > area || (walk->kind == HT_BY_ROW && rows > HT_TILE_ROWS)))
+        cut_tiles(walk, area);
+    walk->tasks = matrices * walk->row_tiles * walk->column_tiles;
+    return (int)ht_clamp(walk->tasks, 1, workers);
+}
+
+ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds)
+{
+    int workers = plan_tasks(walk, walk->buffered ? 2 * nanoseconds : nanoseconds);
+    walk->buffered &= walk->tasks > 0;
+    size_buffers(walk);
+    walk->worker_bytes = (size_t)ht_round_up((int64_t)walk->worker_bytes, HT_CACHE_LINE);
+    size_t buffer_bytes = (size_t)(buffers * walk->buffer_floats) * sizeof(float);
+    HT_TRY(ht_reserve(walk->call, workers, walk->shared_bytes, walk->worker_bytes + buffer_bytes));
+    walk->encoding =
+        walk->rounding ? ht_start_encoding(walk->rounding, walk->result) : (ht_encoding){0};
+    walk->encoding.row_pitch = (uint64_t)ht_row_axis(walk)->position_step;
+    return HT_OK;
+}
+
+typedef struct {
+    const ht_walk *walk;
+    ht_tile_task *task;
+    const void *job;
+} walk_job;
+
+/* Takes the lowest digit off `number`. */
+static int64_t next_digit(int64_t *number, int64_t base)
+{
+    int64_t digit = *number < base ? *number : *number % base;
+    *number = *number < base ? 0 : *number / base;
+    return digit;
+}
+
+static void place(ht_tile *tile, const ht_walk_axis *axis, int64_t index)
+{
+    if (axis->source != HT_NO_AXIS)
+        tile->index[axis->source] = index;
+}
+
+static void run_tile(const void *argument, int64_t task, void *scratch)
+{
+    const walk_job *job = argument;
+    const ht_walk *walk = job->walk;
+    const ht_walk_axis *down = ht_row_axis(walk), *across = ht_column_axis(walk);
+    int64_t column = next_digit(&task, walk->column_tiles) * walk->tile_columns;
+    int64_t row = next_digit(&task, walk->row_tiles) * walk->tile_rows;
+    ht_tile tile = {.walk = walk,
+                    .columns = ht_min(across->length - column, walk->tile_columns),
+                    .scratch = scratch};
+    if (walk->buffered)
+        tile.first_buffer = (float *)((char *)scratch + walk->worker_bytes);
+    for (int i = walk->rank - 3; i >= 0; i--)
+        place(&tile, &walk->axes[i], next_digit(&task, walk->axes[i].length));
+    place(&tile, across, column);
+
+    /* Rows left over from folding go second, folded into one. */
+    for (int64_t end = ht_min(row + walk->tile_rows, down->length); row < end; row += tile.rows) {
+        tile.fold = ht_min(walk->fold, end - row);
+        tile.rows = tile.fold == 1 ? end - row : (end - row) / tile.fold * tile.fold;
+        tile.next_buffer = tile.first_buffer;
+        place(&tile, down, row);
+        job->task(job->job, &tile);
+    }
+}
+
+void ht_run_walk(const ht_walk *walk, ht_tile_task *task, const void *job)
+{
+    ht_parallel(walk->call, walk->tasks, run_tile, &(walk_job){walk, task, job});
+}

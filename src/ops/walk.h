@@ -1,0 +1,98 @@
+/* Cuts tensors of one shape into tiles, and hands kernels each tile as dense rows.
+ *
+ *     ht_walk walk;
+ *     ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &rounding);
+ *     ht_add_operand(&walk, x);                    every other tensor that tiles will ask for
+ *     ht_join_axes(&walk);
+ *     HT_TRY(ht_reserve_walk(&walk, ...));
+ *     ht_run_walk(&walk, task, &job);
+ *
+ * An operand with dense rows and no scales is used where it lies. Any other is staged: it goes
+ * through a buffer of f32 in the worker's scratch. */
+#ifndef HT_OPS_WALK_H
+#define HT_OPS_WALK_H
+
+#include "core/call.h"
+#include "ops/operand.h"
+
+typedef enum ht_walk_kind {
+    HT_BY_ELEMENT, /* axes are joined and reordered freely, and short rows are folded together */
+    HT_BY_BLOCK,   /* the same without folding, so that a tile's rows are those of its scales */
+    HT_BY_ROW,     /* a task has whole rows of the last axis, and steps through them in chunks */
+} ht_walk_kind;
+
+/* The most rows, and the most columns in a chunk, with HT_BY_ROW. */
+enum {
+    HT_TILE_ROWS = 128,
+    HT_CHUNK = 4096
+};
+
+typedef struct ht_walk_axis {
+    int source; /* the innermost of the tensors' axes that it joins, or HT_NO_AXIS */
+    int64_t length;
+    int64_t position_step; /* in the random stream */
+    bool apart;            /* some operand does not run on from it into the next axis */
+    bool pitched;          /* and that one is neither staged nor repeated along it */
+    bool transposed;       /* a staged operand is dense along it */
+} ht_walk_axis;
+
+typedef struct ht_walk {
+    ht_call *call;
+    const ht_tensor *result;
+    const ht_rounding *rounding;
+    ht_walk_kind kind;
+    int rank; /* at least 2 once joined: the last two axes are the tiles' */
+    ht_walk_axis axes[HT_MAX_RANK];
+    bool buffered; /* whether tiles need buffers; an operation may set it for its own */
+
+    /* An operation may change these before it reserves. */
+    int64_t most_elements;           /* in a tile, unless one unit is more */
+    int64_t unit_rows, unit_columns; /* tiles are cut at multiples of these */
+    size_t shared_bytes, worker_bytes;
+    int most_workers;
+
+    int64_t tile_rows, tile_columns, fold, row_tiles, column_tiles, tasks;
+    int64_t buffer_pitch, buffer_floats;
+    ht_encoding encoding;
+} ht_walk;
+
+typedef struct ht_tile {
+    const ht_walk *walk;
+    int64_t index[HT_MAX_RANK]; /* of its first element, along the tensors' axes */
+    int64_t rows, columns;
+    int64_t fold;  /* kernels see this many rows as one */
+    void *scratch; /* the walk's `worker_bytes` */
+    float *first_buffer, *next_buffer;
+} ht_tile;
+
+/* `rounding` may be NULL. */
+void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_walk_kind kind,
+                   const ht_rounding *rounding);
+/* It has the result's shape; or, with HT_BY_ROW, that shape without its last axis. */
+void ht_add_operand(ht_walk *walk, const ht_tensor *operand);
+void ht_join_axes(ht_walk *walk);
+/* The last step that can fail, so it advances the random stream. `buffers` is the most that a tile
+ * holds at once if all its operands are staged, and `nanoseconds` is the cost of an element. */
+ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds);
+
+typedef void ht_tile_task(const void *job, ht_tile *tile);
+void ht_run_walk(const ht_walk *walk, ht_tile_task *task, const void *job);
+
+static inline const ht_walk_axis *ht_row_axis(const ht_walk *walk)
+{
+    return &walk->axes[walk->rank - 2];
+}
+
+static inline const ht_walk_axis *ht_column_axis(const ht_walk *walk)
+{
+    return &walk->axes[walk->rank - 1];
+}
+
+/* Whether a tile's part of `tensor` has its rows' elements side by side. */
+static inline bool ht_runs_along_tiles(const ht_walk *walk, const ht_tensor *tensor)
+{
+    const ht_walk_axis *across = ht_column_axis(walk);
+    return across->length <= 1 || tensor->strides[across->source] == 1;
+}
+
+#endif
