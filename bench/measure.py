@@ -190,7 +190,7 @@ class Bench:
                 if isinstance(group.against, Ourselves):
                     twin = group.against.twin(case)
                     wanted.setdefault(twin.problem, {}).setdefault(twin, set())
-                elif "pytorch" in self.peer_names:
+                elif "pytorch" in group.against.names and "pytorch" in self.peer_names:
                     entries.add(("pytorch", case.dtype))
 
         owns: dict[Case, Own] = {}
@@ -208,7 +208,7 @@ class Bench:
             if isinstance(against, Ourselves):
                 twin = owns[against.twin(case)]
                 return Row(case, owns[case], Rival(against.name, "", twin.python_seconds), None)
-            pytorch = fastest(case, {("pytorch", case.dtype)})
+            pytorch = fastest(case, {("pytorch", case.dtype)}) if against.names else None
             return Row(case, owns[case], fastest(case, self._entries(case, against)), pytorch)
 
         return [[row(case, group.against) for case in group.cases] for group in groups]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from .. import problems as p
-from ..case import PYTORCH, Group, Ourselves, case
+from ..case import PYTORCH, Group, Ourselves, Peers, case
 from ..data import Form
 from .linear import BLOCKS, packed
 from .streaming import CACHED, cast
@@ -21,7 +21,7 @@ def small() -> list[Group]:
     ]
     on_tensors = [replace(row, kind="torch") for row in cases]
     return [
-        Group("A call on 16 elements, from C", cases, seconds=200e-9, against=PYTORCH),
+        Group("A call on 16 elements, from C", cases, seconds=200e-9, against=Peers(names=())),
         Group(
             "A call on 16 elements, from Python, against PyTorch",
             cases + on_tensors,

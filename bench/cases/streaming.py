@@ -51,7 +51,7 @@ def casts() -> list[Group]:
             charted=True,
         ),
         Group("Cast, FP8 with a pitch or scales, against a plain cast", laid_out, ratio=3.0),
-        Group("Cast between wider types", wide_pairs, ratio=1.0),
+        Group("Cast between wider types", wide_pairs, ratio=2.0, share=0.8),
         Group("Quantize", quantized, ratio=3.0),
         Group(
             "Stochastic rounding, against PyTorch's recipe", stochastic, ratio=20.0, against=PYTORCH
@@ -103,7 +103,7 @@ def arithmetic() -> list[Group]:
         Group("Scaled add, mixed, pitched and broadcast", other_adds, ratio=2.0),
         Group("Reduce + bias + GELU", reductions, ratio=2.0, charted=True),
         Group("Reduce, other types and activations", other_reductions, ratio=2.0),
-        Group("Norms", norms, ratio=1.0, charted=True),
+        Group("Norms", norms, ratio=2.0, share=0.8, charted=True),
         Group("Attention's stages", blocks, ratio=2.0),
         Group(
             "Arithmetic, transposed, against dense",
