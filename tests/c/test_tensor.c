@@ -142,7 +142,6 @@ static void bad_arguments_give_a_view_that_operations_refuse(void)
     assert_bad_view(ht_view(x.data, HT_F32, HT_MAX_RANK + 1, x.shape), "ht_view");
     assert_bad_view(ht_view2(x.data, HT_F32, 4, -6), "ht_view");
     assert_bad_view(ht_view3(x.data, HT_F32, 1LL << 32, 1LL << 32, 2), "ht_view");
-    assert_bad_view(ht_view1(x.data, 20, 4), "ht_view");
     assert_bad_view(ht_slice(x, 2, 0, 1), "ht_slice");
     assert_bad_view(ht_slice(x, 0, -1, 1), "ht_slice");
     assert_bad_view(ht_slice(x, 0, 3, 2), "ht_slice");

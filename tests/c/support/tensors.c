@@ -94,7 +94,7 @@ static ht_tensor row_major(ht_dtype type, extents shape)
 
 static void scramble_strides(ht_tensor *tensor, bool may_repeat)
 {
-    int order[HT_MAX_RANK];
+    int order[HT_MAX_RANK] = {0};
     for (int axis = 0; axis < tensor->rank; axis++)
         order[axis] = axis;
     /* Often the last axis stays dense, since kernels have routes of their own for that. */
