@@ -109,6 +109,16 @@ static void squares_beyond_f16(void)
     check_plain(HT_F16, normal_array(SHAPE(5, 777), 2e4));
 }
 
+static void squares_beyond_f32(void)
+{
+    ht_norm_options options = default_options();
+    options.eps = 0;
+    array values = normal_array(SHAPE(3, random_size(300) + 8), exp2(random_uniform(-120, 120)));
+    ht_tensor x = dense_input(PICK(HT_F32, HT_BF16), values);
+    ht_tensor out = dense_result(HT_F32, values.shape);
+    check_norm(&out, &x, NULL, NULL, &options);
+}
+
 static void rows_of_zeros(void)
 {
     check_plain(HT_F16, zeros(SHAPE(2, 40)));
@@ -137,10 +147,15 @@ static void refuses_a_bad_eps_or_weight(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(random_tensors, 500),   RANDOM(large_tensors, 6),
-        EACH(the_default_eps, 2),      EACH(a_large_mean, 2),
-        EACH(squares_beyond_f16, 2),   EACH(rows_of_zeros, 2),
-        EACH(nan_stays_in_its_row, 2), EACH(refuses_a_bad_eps_or_weight, 2),
+        RANDOM(random_tensors, 500),
+        RANDOM(large_tensors, 6),
+        RANDOM(squares_beyond_f32, 60),
+        EACH(the_default_eps, 2),
+        EACH(a_large_mean, 2),
+        EACH(squares_beyond_f16, 2),
+        EACH(rows_of_zeros, 2),
+        EACH(nan_stays_in_its_row, 2),
+        EACH(refuses_a_bad_eps_or_weight, 2),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

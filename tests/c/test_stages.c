@@ -321,6 +321,9 @@ static void refuses_state_that_is_not_f32_and_bad_counts(void)
     ht_softmax_block_options options = ht_softmax_block_defaults();
     options.keys = -1;
     REFUSE(ht_softmax_block(target, &out, state, state + 1, &x, 1, &options), HT_BAD_VALUE, "keys");
+    options.keys = 17;
+    REFUSE(ht_softmax_block(target, &out, state, state + 1, &x, 1, &options), HT_BAD_VALUE, "17");
+    REFUSE(ht_softmax_block(target, &out, state, state + 1, &x, NAN, NULL), HT_BAD_VALUE, "scale");
     REFUSE(ht_softmax_block(target, &out, state, state, &x, 1, NULL), HT_BAD_VALUE, "row_max",
            "row_sum");
 }

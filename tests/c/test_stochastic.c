@@ -175,6 +175,37 @@ static void noise_is_never_reused(void)
     assert_unrelated(first, coin_flips(&(ht_stream){.seed = seed, .offset = 1ULL << 32}), 0);
 }
 
+/* A loop over a tensor gives each element the bits that lie one tensor's size apart. */
+static void an_element_gets_fresh_bits_at_every_step(void)
+{
+    int64_t size = PICK(768, 1 << random_between(7, 20), 3 << random_between(6, 18));
+    note("size %" PRId64, size);
+    uint64_t seed = random_bits(), offset = random_bits();
+    array now = coin_flips(&(ht_stream){seed, offset});
+    array next = coin_flips(&(ht_stream){seed, offset + (uint64_t)size});
+    int64_t same = 0;
+    for (int64_t i = 0; i < DRAWS; i++)
+        same += now.at[i] == next.at[i];
+    assert_share(same, DRAWS, 0.5);
+}
+
+/* Users replay seeds. These digests were recorded from version 0.1.0, and must never change. */
+static void the_bits_are_those_of_every_release(void)
+{
+    const uint64_t digests[] = {0xEE2E4049F6A3A718, 0xC80CFFC28F9D0215, 0x5936F6F062C31DB5,
+                                0x97B374ED0578AB7D, 0x006534D7B2CB2029, 0x7A89CF0FCCCEAEF9};
+    array values = zeros(SHAPE(4099));
+    for (int64_t i = 0; i < values.count; i++)
+        values.at[i] = ldexp((double)(i * 7919 % 1000003 - 500001), (int)(i % 24) - 36);
+    ht_tensor x = dense_input(HT_F32, values);
+    ht_stream stream = {.seed = 20240229, .offset = (1ULL << 32) - 2000};
+    ht_tensor out = draw_on(target, narrow_type(), &x, (ht_rounding){.stochastic = &stream});
+    uint64_t digest = 0;
+    for (int64_t i = 0; i < values.count * type_bytes(out.dtype); i++)
+        digest = (digest ^ ((const uint8_t *)out.data)[i]) * 0x100000001B3;
+    assert_int_equal(digest, digests[case_index]);
+}
+
 int main(int argc, char **argv)
 {
     const test tests[] = {
@@ -184,6 +215,8 @@ int main(int argc, char **argv)
         EACH(results_are_neighbours_and_the_same_on_every_target, 3 * (VALUE_TYPES - 1)),
         RANDOM(splitting_a_call_changes_nothing, 60),
         RANDOM(noise_is_never_reused, 2),
+        RANDOM(an_element_gets_fresh_bits_at_every_step, 40),
+        EACH(the_bits_are_those_of_every_release, VALUE_TYPES - 1),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }
