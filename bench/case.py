@@ -103,4 +103,5 @@ class Group:
     share: float | None = None  # of the machine's limit
     seconds: float | None = None  # from C
     against: Peers | Ourselves = ALL_PEERS
+    every_row: bool = False  # must meet it, and not only their mean
     charted: bool = False

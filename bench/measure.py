@@ -1,21 +1,25 @@
-"""Measures cases: halftile, the peers, the machine's limit, and everyone's error."""
+"""Measures cases: halftile, the peers, and everyone's error."""
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 import halftile as ht
 
-from . import limits, ours, peers
+from . import bounds, limits, ours, peers
 from . import problems as p
 from .case import Case, Group, Ourselves, Peers
-from .data import FP8, Array, numpy_type
-from .peers.call import Call, Recipe
-from .timer import best_time, c_clock
+from .data import Array, numpy_type
+from .timer import Timing, c_clock
+
+Entry = tuple[str, str]  # a peer and a type
+
+ROUNDS = 3  # apart in time, so that one disturbance cannot spoil a figure
+CONTENDING = 2  # a peer this many times behind the best gets only the first round
 
 # A right answer's RMS error is within so many floors, plus a part of the answer's RMS.
 FLOORS = 1.6  # stochastic rounding is at 1.41, and truncation at 2
@@ -71,144 +75,121 @@ def _copies(problem: p.Problem, nbytes: int) -> int:
     return math.ceil(limits.uncached_bytes() / nbytes) if problem.cold else 1
 
 
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    usual = ht.get_num_threads()
-    ht.set_num_threads(count or usual)
-    yield
-    ht.set_num_threads(usual)
+class OwnTrial:
+    """halftile on one case."""
+
+    def __init__(self, case: Case, values: list[Array]) -> None:
+        self.case = case
+        self.first = ours.prepare(case, values)
+        self.answer = self.first.sample_answer()  # before repeats pile up in place
+        copies = _copies(case.problem, sum(operand.nbytes for operand in self.first.operands))
+        runs = [self.first.run] + [ours.prepare(case, values).run for _ in range(copies - 1)]
+        self.from_c, self.from_python = Timing(runs, c_clock), Timing(runs)
+
+    def round(self, seconds: float) -> None:
+        usual = ht.get_num_threads()
+        ht.set_num_threads(self.case.threads or usual)
+        self.from_c.round(seconds)
+        self.from_python.round(seconds)
+        ht.set_num_threads(usual)
+
+    def outcome(self) -> Own:
+        case, first = self.case, self.first
+        exact = case.problem.exact(first.samples)
+        error, floor = _error(self.answer, exact), _floor(exact, case.out)
+        return Own(
+            c_seconds=self.from_c.seconds,
+            python_seconds=self.from_python.seconds,
+            error=error,
+            floor=floor,
+            right=error <= OWN_FLOORS * floor + OWN_SLACK[case.math],
+            fast_share=first.fast_share() if isinstance(case.problem, p.Attention) else None,
+            limit=bounds.least_time(case, first),
+        )
 
 
-def _arithmetic(case: Case) -> str:
-    """The fastest that the case is allowed, of those that the CPU has."""
-    strict = case.math == "strict" or (case.math == "default" and case.out == "f32")
-    if strict or isinstance(case.problem, p.HostileAttention):
-        allowed = ["f32"]
-    elif case.math == "fast" or isinstance(case.problem, p.Attention):
-        allowed = ["f32", "int16"]
-    else:
-        exact_in_bf16 = all(form.dtype in ("bf16", *FP8) for form in case.forms)
-        allowed = ["f32", "bf16"] if exact_in_bf16 else ["f32"]
-    rates = limits.multiply_adds_per_second()
-    return max(allowed, key=lambda arithmetic: rates.get(arithmetic, 0))
+def _is_right(problem: p.Problem, dtype: str, answer: Array, exact: Array) -> bool:
+    target = problem.target if isinstance(problem, p.Cast | p.Quantize) else dtype
+    slack = 0 if isinstance(problem, p.Cast) else PEER_SLACK[dtype]
+    error = _error(problem.sample(answer, problem.result_axes), exact)
+    return error <= FLOORS * _floor(exact, target) + slack
 
 
-def _plain_loop(prepared: ours.Prepared) -> tuple[str, float] | None:
-    *tensors, out = (
-        x.data if isinstance(x, ht.Scaled) else x for x in (*prepared.operands, prepared.out)
-    )
-    sources = [x for x in tensors if x.size == out.size]
-    if out.size < 2**16:  # the call's own cost is what matters
-        return None
-
-    def dense(x: Array) -> Array:
-        return x.ravel("K")
-
-    return "loop", limits.plain_loop_seconds(list(map(dense, sources)), dense(out))
-
-
-def _limit(case: Case, prepared: ours.Prepared) -> tuple[str, float] | None:
-    problem = case.problem
-    if isinstance(problem, p.Streaming):
-        return _plain_loop(prepared)
-    arithmetic = _arithmetic(case)
-    bounds = [(arithmetic, problem.multiply_adds / limits.multiply_adds_per_second()[arithmetic])]
-    if problem.cold:
-        nbytes = sum(operand.nbytes for operand in prepared.operands)
-        bounds.append(("read", nbytes / limits.bytes_read_per_second()))
-    return max(bounds, key=lambda bound: bound[1])
+def _contenders(timings: list[tuple[Entry, Timing]], entries: set[Entry]) -> list[Timing]:
+    allowed = [timing for entry, timing in timings if entry in entries]
+    best = min((timing.seconds for timing in allowed), default=0)
+    return [timing for timing in allowed if timing.seconds <= CONTENDING * best]
 
 
 class Bench:
     def __init__(self, peer_names: Iterable[str], seconds: float) -> None:
         self.peer_names = tuple(peer_names)
-        self.seconds = seconds  # for each timing
-        self.uncounted: set[str] = set()  # peers' wrong answers
+        self.seconds = seconds  # for each round of a timing
+        self.uncounted: set[str] = set()  # peers' wrong answers in the last run
+        self.owns: dict[Case, Own] = {}
+        self.rivals: dict[p.Problem, list[Rival]] = {}
 
-    def _own(self, case: Case, values: list[Array]) -> Own:
-        problem = case.problem
-        first = ours.prepare(case, values)
-        exact = problem.exact(first.samples)
-        error = _error(first.sample_answer(), exact)
-        floor = _floor(exact, case.out)
-        right = error <= OWN_FLOORS * floor + OWN_SLACK[case.math]
-
-        copies = _copies(problem, sum(operand.nbytes for operand in first.operands))
-        runs = [first.run] + [ours.prepare(case, values).run for _ in range(copies - 1)]
-        with _threads(case.threads):
-            c_seconds = best_time(runs, self.seconds, c_clock)
-            python_seconds = best_time(runs, self.seconds)
-        fast_share = first.fast_share() if isinstance(problem, p.Attention) else None
-        return Own(c_seconds, python_seconds, error, floor, right, _limit(case, first), fast_share)
-
-    def _checked(self, problem: p.Problem, recipe: Recipe, dtype: str, exact: Array) -> Call | None:
-        call = recipe()
-        error = _error(problem.sample(call.answer(), problem.result_axes), exact)
-        target = problem.target if isinstance(problem, p.Cast | p.Quantize) else dtype
-        slack = 0 if isinstance(problem, p.Cast) else PEER_SLACK[dtype]
-        return call if error <= FLOORS * _floor(exact, target) + slack else None
-
-    def _rivals(
-        self, problem: p.Problem, values: list[Array], entries: set[tuple[str, str]]
-    ) -> list[Rival]:
-        """Times these peers at these types."""
+    def _peer_timings(
+        self, problem: p.Problem, values: list[Array], entries: set[Entry]
+    ) -> Iterator[tuple[Entry, Timing]]:
+        """One for each way in which these peers get the right answer."""
         exact = problem.exact(list(map(problem.sample, values, problem.operand_axes)))
-        rivals: list[Rival] = []
         for name, dtype in sorted(entries):
-            nbytes = sum(x.size for x in values) * numpy_type(dtype).itemsize
+            copies = _copies(problem, sum(x.size for x in values) * numpy_type(dtype).itemsize)
             for recipe in peers.load(name).recipes(problem, values, dtype):
-                call = self._checked(problem, recipe, dtype, exact)
-                if call is None:
+                call = recipe()
+                if not _is_right(problem, dtype, call.answer(), exact):
                     self.uncounted.add(f"{peers.title(name)} {dtype} on {problem}")
                     continue
-                calls = [call] + [recipe() for _ in range(_copies(problem, nbytes) - 1)]
-                runs = [call.run for call in calls]
-                for run in runs[1:]:
-                    run()  # weights may be prepared on first use
-                # A rival may be the best of its type, or of its library, for some group.
-                kin = [rival.seconds for rival in rivals if rival.dtype == dtype]
-                seconds = best_time(runs, self.seconds, to_beat=min(kin, default=math.inf))
-                rivals.append(Rival(name, dtype, seconds))
-        return rivals
+                others = [recipe() for _ in range(copies - 1)]
+                for other in others:
+                    other.run()  # weights may be prepared on first use
+                yield (name, dtype), Timing([copy.run for copy in (call, *others)])
 
-    def _entries(self, case: Case, against: Peers | Ourselves) -> set[tuple[str, str]]:
-        """The peers and types that a row is measured against."""
-        if isinstance(against, Ourselves):
-            return set()
+    def _measure(self, problem: p.Problem, cases: set[Case], fields: list[set[Entry]]) -> None:
+        """Each field is a set of peers of which some row wants the fastest."""
+        values = problem.operands()
+        trials = [OwnTrial(case, values) for case in sorted(cases, key=repr)]
+        timings = list(self._peer_timings(problem, values, set().union(*fields)))
+        for _ in range(ROUNDS):
+            for trial in trials:
+                trial.round(self.seconds)
+            for timing in {t for field in fields for t in _contenders(timings, field)}:
+                timing.round(self.seconds)
+        self.owns |= {trial.case: trial.outcome() for trial in trials}
+        self.rivals[problem] = [Rival(*entry, timing.seconds) for entry, timing in timings]
+
+    def _fields(self, case: Case, against: Peers) -> tuple[set[Entry], set[Entry]]:
+        """The peers that a row is measured against, and PyTorch at the same type."""
         names = set(against.names) & set(self.peer_names)
         types = [case.problem.source] if isinstance(case.problem, p.Cast) else against.types
-        return set(itertools.product(names, types))
+        pytorch = itertools.product(names & {"pytorch"}, [case.dtype])
+        return set(itertools.product(names, types)), set(pytorch)
+
+    def _fastest(self, case: Case, field: set[Entry]) -> Rival | None:
+        allowed = (r for r in self.rivals[case.problem] if (r.name, r.dtype) in field)
+        return min(allowed, key=lambda rival: rival.seconds, default=None)
+
+    def _row(self, case: Case, against: Peers | Ourselves) -> Row:
+        if isinstance(against, Ourselves):
+            twin = self.owns[against.twin(case)]
+            return Row(case, self.owns[case], Rival(against.name, "", twin.python_seconds), None)
+        best, pytorch = (self._fastest(case, field) for field in self._fields(case, against))
+        return Row(case, self.owns[case], best, pytorch)
 
     def run(self, groups: Sequence[Group]) -> list[list[Row]]:
         """Goes problem by problem, so that the times in a ratio are taken close together."""
-        self.uncounted.clear()
-        wanted: dict[p.Problem, dict[Case, set[tuple[str, str]]]] = {}
+        cases: dict[p.Problem, set[Case]] = defaultdict(set)
+        fields: dict[p.Problem, list[set[Entry]]] = defaultdict(list)
         for group in groups:
             for case in group.cases:
-                entries = wanted.setdefault(case.problem, {}).setdefault(case, set())
-                entries |= self._entries(case, group.against)
+                cases[case.problem].add(case)
                 if isinstance(group.against, Ourselves):
                     twin = group.against.twin(case)
-                    wanted.setdefault(twin.problem, {}).setdefault(twin, set())
-                elif "pytorch" in group.against.names and "pytorch" in self.peer_names:
-                    entries.add(("pytorch", case.dtype))
-
-        owns: dict[Case, Own] = {}
-        rivals: dict[p.Problem, list[Rival]] = {}
-        for problem, cases in wanted.items():
-            values = problem.operands()
-            owns |= {case: self._own(case, values) for case in cases}
-            rivals[problem] = self._rivals(problem, values, set().union(*cases.values()))
-
-        def fastest(case: Case, entries: set[tuple[str, str]]) -> Rival | None:
-            allowed = (r for r in rivals[case.problem] if (r.name, r.dtype) in entries)
-            return min(allowed, key=lambda rival: rival.seconds, default=None)
-
-        def row(case: Case, against: Peers | Ourselves) -> Row:
-            if isinstance(against, Ourselves):
-                twin = owns[against.twin(case)]
-                return Row(case, owns[case], Rival(against.name, "", twin.python_seconds), None)
-            pytorch = fastest(case, {("pytorch", case.dtype)}) if against.names else None
-            return Row(case, owns[case], fastest(case, self._entries(case, against)), pytorch)
-
-        return [[row(case, group.against) for case in group.cases] for group in groups]
+                    cases[twin.problem].add(twin)
+                else:
+                    fields[case.problem] += self._fields(case, group.against)
+        self.uncounted.clear()
+        for problem, its_cases in cases.items():
+            self._measure(problem, its_cases, fields[problem])
+        return [[self._row(case, group.against) for case in group.cases] for group in groups]

@@ -1,7 +1,7 @@
 """Turns measured rows into tables and verdicts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 import halftile as ht
@@ -17,7 +17,7 @@ Summary = dict[str, list[list[str]]]  # each family's lines
 
 ROW_HEADER = ["Case", "C", "Python", "Against", "Its time", "Ratio", "PyTorch", "Of limit"]
 ROW_HEADER += ["Error (floors)", "On int16"]
-SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit", "Target", "Met"]
+SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
 
 
 def _rival_name(rival: Rival) -> str:
@@ -53,36 +53,31 @@ def _target(group: Group) -> str:
     return " or ".join(part for part in parts if part)
 
 
-def _least_ratio(group: Group) -> float:
-    """What no single row may fall below."""
-    if isinstance(group.against, Ourselves):
-        return group.ratio or 0
-    if group.ratio is None:
-        return 0
-    return 0.95 if group.ratio == 1 else 1
+def _is_met(group: Group, rows: Sequence[Row], ratios: list[float], shares: list[float]) -> bool:
+    own = isinstance(group.against, Ourselves)
+    typical: Callable[[list[float]], float] = min if own or group.every_row else geometric_mean
+    reached = (
+        (ratios and typical(ratios) >= (group.ratio or math.inf))
+        or (shares and typical(shares) >= (group.share or math.inf))
+        or max(row.own.c_seconds for row in rows) <= (group.seconds or 0)
+    )
+    least = 1 if (group.ratio or 0) > 1 else 0.95
+    level = own or group.every_row or all(ratio >= least for ratio in ratios)
+    return reached and level and all(row.own.right for row in rows)
 
 
 def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
     ratios = [row.ratio for row in rows if row.ratio]
     shares = [row.share for row in rows if row.share]
-    ratio, share = (geometric_mean(values) if values else 0 for values in (ratios, shares))
-    reached = (
-        ratio >= (group.ratio or math.inf)
-        or share >= (group.share or math.inf)
-        or max(row.own.c_seconds for row in rows) <= (group.seconds or 0)
-    )
-    met = reached and min(ratios, default=math.inf) >= _least_ratio(group)
-    judged = ratios or group.share or group.seconds
+    judged = (group.ratio and ratios) or group.share or group.seconds
     return [
         f"[{name}](#{name})",
         group.title,
-        f"{ratio:.2f}" if ratios else "",
+        f"{geometric_mean(ratios):.2f}" if ratios else "",
         f"{min(ratios):.2f}" if ratios else "",
-        f"{share:.0%}" if shares else "",
+        f"{geometric_mean(shares):.0%} ({min(shares):.0%})" if shares else "",
         _target(group),
-        ("yes" if met and all(row.own.right for row in rows) else "**no**")
-        if _target(group) and judged
-        else "",
+        ("yes" if _is_met(group, rows, ratios, shares) else "**no**") if judged else "",
     ]
 
 

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from halftile import _native
@@ -13,8 +14,6 @@ Run = Callable[[], object]
 Clock = Callable[[Run, int], float]  # the seconds that so many runs take
 
 BATCH_SECONDS = 0.001  # long enough that reading the clock costs nothing
-MIN_BATCHES = 3
-HOPELESS = 1.5  # a peer this far behind another gets no further batches
 IDLE_WAIT_SECONDS = 1
 
 native = ctypes.CDLL(_native.__file__)
@@ -55,25 +54,31 @@ def wait_for_idle_threads() -> None:
         time.sleep(0.001)
 
 
-def best_time(
-    runs: Sequence[Run], seconds: float, clock: Clock = python_clock, to_beat: float = math.inf
-) -> float:
+def _batch(runs: Sequence[Run], clock: Clock, repeats: int) -> float:
+    return sum(clock(run, repeats) for run in runs) / (repeats * len(runs))
+
+
+def best_time(runs: Sequence[Run], seconds: float, clock: Clock = python_clock) -> float:
     """The time of one run, in the best of the batches that fit in `seconds`.
 
     Several runs are copies on different memory, and take turns so that none stays in a cache.
     """
-
-    def batch(repeats: int) -> float:
-        return sum(clock(run, repeats) for run in runs) / (repeats * len(runs))
-
     wait_for_idle_threads()
-    start = time.perf_counter()
-    best, batches = batch(1), 1
-    while True:
-        elapsed = time.perf_counter() - start
-        if elapsed > seconds and batches >= MIN_BATCHES:
-            return best
-        if elapsed > seconds / 4 and best > HOPELESS * to_beat:
-            return best
+    deadline = time.perf_counter() + seconds
+    best = _batch(runs, clock, 1)
+    while time.perf_counter() < deadline:
         repeats = 1 if len(runs) > 1 else math.ceil(BATCH_SECONDS / best)
-        best, batches = min(best, batch(repeats)), batches + 1
+        best = min(best, _batch(runs, clock, repeats))
+    return best
+
+
+@dataclass(eq=False)
+class Timing:
+    """The best time so far of something that is timed in several rounds."""
+
+    runs: Sequence[Run]
+    clock: Clock = python_clock
+    seconds: float = math.inf
+
+    def round(self, seconds: float) -> None:
+        self.seconds = min(self.seconds, best_time(self.runs, seconds, self.clock))

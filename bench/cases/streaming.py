@@ -130,7 +130,7 @@ def large() -> list[Group]:
         *stages(LARGE, Form("f16")),
     ]
     return [
-        Group("Streaming, 2^25 elements", cases, share=0.8),
+        Group("Streaming, 2^25 elements", cases, share=0.8, every_row=True),
         Group(
             "Cast, 2^25 elements, transposed, against dense",
             [cases[0].laid_out("transposed")],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..data import Array
@@ -15,13 +16,18 @@ class Call:
 
     run: Callable[[], object]  # what is timed
     read: Callable[[Any], Array]  # from what `run` returns, to the result in the problem's order
-    borrowed: object = None  # memory that must live as long as the call
 
     def answer(self) -> Array:
         return self.read(self.run())
 
     def then(self, rearrange: Callable[[Array], Array]) -> Call:
         return replace(self, read=lambda returned: rearrange(self.read(returned)))
+
+
+def borrowing(run: partial[Any], *memory: object) -> partial[Any]:
+    """`run`, which now keeps alive the memory that a peer knows only by its address."""
+    vars(run)["memory"] = memory
+    return run
 
 
 Recipe = Callable[[], Call]

@@ -14,7 +14,7 @@ import halftile as ht
 from .. import problems as p
 from ..data import Array, convert, numpy_type, zeros
 from . import channels_first, channels_last, ungrouped
-from .call import Call, Recipe
+from .call import Call, Recipe, borrowing
 
 VERSION = ort.__version__
 HELD_TO_AVX2 = False
@@ -56,7 +56,7 @@ def _call(
     for name, array in named.items():
         binding.bind_input(name, "cpu", 0, _element_type(array), array.shape, array.ctypes.data)
     binding.bind_output("y", "cpu", 0, _element_type(out), out.shape, out.ctypes.data)
-    return Call(partial(session.run_with_iobinding, binding), lambda _: out, borrowed=inputs)
+    return Call(borrowing(partial(session.run_with_iobinding, binding), inputs, out), lambda _: out)
 
 
 def _reductions(problem: p.Reduce) -> Iterator[list[onnx.NodeProto]]:

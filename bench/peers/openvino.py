@@ -12,7 +12,7 @@ import halftile as ht
 from .. import problems as p
 from ..data import Array, convert, zeros
 from . import channels_first, ungrouped
-from .call import Call, Recipe
+from .call import Call, Recipe, borrowing
 
 # Importing the model converter, which openvino does if it can, sends telemetry.
 sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
@@ -55,7 +55,7 @@ def _bound(request: Any, inputs: list[Array], out: Array) -> Call:
     request.set_output_tensor(_shared(out))
     # The wrapper's own infer would convert the inputs and copy the outputs.
     run = partial(ov._pyopenvino.InferRequest.infer, request, {}, True, False)
-    return Call(run, lambda _: out, borrowed=inputs)
+    return Call(borrowing(run, inputs, out), lambda _: out)
 
 
 def _call(graph: Graph, inputs: list[Array], out: Array, precision: str) -> Call:

@@ -66,7 +66,9 @@ def _softmax_block(problem: p.SoftmaxBlock, scores: Tensor) -> Run:
 
 
 def _merge_block(*operands: Tensor) -> Run:
-    values, row_max, row_sum, acc, acc_max, acc_sum = (x.view(len(x), -1) for x in operands)
+    """Only the values may be narrow: the state is f32."""
+    values, *state = operands
+    row_max, row_sum, acc, acc_max, acc_sum = (x.float().view(len(x), -1) for x in state)
 
     def run() -> Tensor:
         top = torch.maximum(acc_max, row_max)

@@ -1,0 +1,45 @@
+"""The least time that the machine's limits allow a case."""
+
+import halftile as ht
+
+from . import limits, ours
+from . import problems as p
+from .case import Case
+from .data import FP8
+
+
+def _arithmetic(case: Case) -> str:
+    """The fastest that the case is allowed, of those that the CPU has."""
+    strict = case.math == "strict" or (case.math == "default" and case.out == "f32")
+    if strict or isinstance(case.problem, p.HostileAttention):
+        allowed = ["f32"]
+    elif case.math == "fast" or isinstance(case.problem, p.Attention):
+        allowed = ["f32", "int16"]
+    else:
+        exact_in_bf16 = all(form.dtype in ("bf16", *FP8) for form in case.forms)
+        allowed = ["f32", "bf16"] if exact_in_bf16 else ["f32"]
+    rates = limits.multiply_adds_per_second()
+    return max(allowed, key=lambda arithmetic: rates.get(arithmetic, 0))
+
+
+def _plain_loop(prepared: ours.Prepared) -> tuple[str, float] | None:
+    *tensors, out = (
+        x.data if isinstance(x, ht.Scaled) else x for x in (*prepared.operands, prepared.out)
+    )
+    sources = [x for x in tensors if x.size == out.size]
+    if out.size < 2**16:  # the call's own cost is what matters
+        return None
+    return "loop", limits.plain_loop_seconds([x.ravel("K") for x in sources], out.ravel("K"))
+
+
+def least_time(case: Case, prepared: ours.Prepared) -> tuple[str, float] | None:
+    """The limit's name, and the time."""
+    problem = case.problem
+    if isinstance(problem, p.Streaming):
+        return _plain_loop(prepared)
+    arithmetic = _arithmetic(case)
+    bounds = [(arithmetic, problem.multiply_adds / limits.multiply_adds_per_second()[arithmetic])]
+    if problem.cold:
+        nbytes = sum(operand.nbytes for operand in prepared.operands)
+        bounds.append(("read", nbytes / limits.bytes_read_per_second()))
+    return max(bounds, key=lambda bound: bound[1])
