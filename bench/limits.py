@@ -14,7 +14,6 @@ import halftile as ht
 from .data import Array, zeros
 from .timer import native, wait_for_idle_threads
 
-TRIALS = 4
 STEP_ELEMENTS = 256  # of the plain loop
 # The loop in native/limits.c for each instruction set and arithmetic.
 PEAKS = {
@@ -30,12 +29,12 @@ class Stream(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("width", ctypes.c_int64))
 
 
-def _on_all_threads(work: Callable[[int], object]) -> float:
+def _on_all_threads(work: Callable[[int], object], trials: int) -> float:
     """The least time in which every thread does its part, each on a CPU of its own."""
     cpus = sorted(os.sched_getaffinity(0))
     count = ht.get_num_threads()
     barrier = threading.Barrier(count)
-    spans: list[list[tuple[float, float]]] = [[] for _ in range(TRIALS)]
+    spans: list[list[tuple[float, float]]] = [[] for _ in range(trials)]
 
     def worker(part: int) -> None:
         if count == len(cpus):  # with CPUs to spare, the scheduler knows best which share a core
@@ -57,8 +56,8 @@ def _on_all_threads(work: Callable[[int], object]) -> float:
 
 def _peak(name: str) -> float:
     loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)((name, native))
-    steps = 8_000_000
-    return int(loop(1)) * steps * ht.get_num_threads() / _on_all_threads(lambda _: loop(steps))
+    steps = 4_000_000
+    return int(loop(1)) * steps * ht.get_num_threads() / _on_all_threads(lambda _: loop(steps), 8)
 
 
 @cache
@@ -72,7 +71,7 @@ def plain_loop_seconds(sources: Sequence[Array], result: Array | None) -> float:
     streams = (Stream * len(sources))(*(Stream(x.ctypes.data, x.itemsize) for x in sources))
     written = Stream() if result is None else Stream(result.ctypes.data, result.itemsize)
     steps, parts = sources[0].size // STEP_ELEMENTS, ht.get_num_threads()
-    repeats = math.ceil(2**26 / sources[0].size / len(sources))
+    repeats = math.ceil(2**27 / sum(x.nbytes for x in sources))
 
     def work(part: int) -> None:
         bounds = steps * part // parts, steps * (part + 1) // parts, repeats
@@ -80,7 +79,7 @@ def plain_loop_seconds(sources: Sequence[Array], result: Array | None) -> float:
             streams, len(sources), ctypes.byref(written), *map(ctypes.c_int64, bounds)
         )
 
-    return _on_all_threads(work) / repeats
+    return _on_all_threads(work, 2) / repeats
 
 
 @cache
@@ -92,8 +91,12 @@ def uncached_bytes() -> int:
 
 
 @cache
+def _uncached_memory() -> Array:
+    return zeros((uncached_bytes() // 4,), "f32")
+
+
 def bytes_read_per_second() -> float:
-    """The best of one, two and four streams a thread."""
-    memory = zeros((uncached_bytes() // 4,), "f32")
-    seconds = (plain_loop_seconds(list(memory.reshape(n, -1)), None) for n in (1, 2, 4))
+    """The better of one and four streams a thread. In a virtual machine it changes over time."""
+    memory = _uncached_memory()
+    seconds = (plain_loop_seconds(list(memory.reshape(n, -1)), None) for n in (1, 4))
     return memory.nbytes / min(seconds)

@@ -85,6 +85,7 @@ class OwnTrial:
         copies = _copies(case.problem, sum(operand.nbytes for operand in self.first.operands))
         runs = [self.first.run] + [ours.prepare(case, values).run for _ in range(copies - 1)]
         self.from_c, self.from_python = Timing(runs, c_clock), Timing(runs)
+        self.limits: list[tuple[str, float]] = []
 
     def round(self, seconds: float) -> None:
         usual = ht.get_num_threads()
@@ -92,6 +93,8 @@ class OwnTrial:
         self.from_c.round(seconds)
         self.from_python.round(seconds)
         ht.set_num_threads(usual)
+        if limit := bounds.least_time(self.case, self.first):
+            self.limits.append(limit)
 
     def outcome(self) -> Own:
         case, first = self.case, self.first
@@ -104,7 +107,7 @@ class OwnTrial:
             floor=floor,
             right=error <= OWN_FLOORS * floor + OWN_SLACK[case.math],
             fast_share=first.fast_share() if isinstance(case.problem, p.Attention) else None,
-            limit=bounds.least_time(case, first),
+            limit=min(self.limits, key=lambda limit: limit[1], default=None),
         )
 
 
