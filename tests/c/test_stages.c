@@ -78,12 +78,11 @@ static void check_softmax(extents rows, int64_t columns, ht_layout layout)
     note("keys %" PRId64 ", scale %g", keys, scale);
 
     ht_dtype type = random_type();
-    array values = random_scores(joined(rows, SHAPE(columns)), keys, has_infinity(type));
-    bool in_place = one_in(4);
-    /* A zero stride would spread the junk of ignored columns. */
-    ht_tensor scores = (in_place || keys < columns || options.keys == keys
-                            ? strided_input
-                            : random_input)("scores", type, in_layout(values, layout, NAN));
+    bool hides = has_infinity(type) && one_in(2), in_place = one_in(4);
+    array values = in_layout(random_scores(joined(rows, SHAPE(columns)), keys, hides), layout, NAN);
+    /* Zero strides and negative scales would spread the junk, and turn -inf into +inf. */
+    bool plain = in_place || hides || options.keys == keys;
+    ht_tensor scores = (plain ? strided_input : random_input)("scores", type, values);
     ht_tensor weights =
         in_place ? scores : random_result("weights", random_type(), shape_of(&scores));
     ht_tensor max = random_result("row_max", HT_F32, rows);

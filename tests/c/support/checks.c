@@ -68,8 +68,11 @@ static array round_stochastically(ht_dtype type, array bounds, int side, ht_roun
 static array rounded_bound(ht_dtype type, array exact, array slack, int side, ht_rounding rounding)
 {
     array bounds = zeros(exact.shape);
-    for (int64_t i = 0; i < exact.count; i++)
+    for (int64_t i = 0; i < exact.count; i++) {
+        if (isfinite(exact.at[i]) && !isfinite(slack.at[i]))
+            fail_case("the reference gives element %" PRId64 " unlimited slack", i);
         bounds.at[i] = exact.at[i] + (isfinite(exact.at[i]) ? side * slack.at[i] : 0);
+    }
     if (rounding.stochastic)
         return round_stochastically(type, bounds, side, rounding);
     for (int64_t i = 0; i < exact.count; i++)
@@ -160,6 +163,7 @@ void activate_reference(ht_activation activation, ht_dtype type, array exact, ar
 {
     const double steepest_slope = 1.13;
     for (int64_t i = 0; activation != HT_NO_ACTIVATION && i < exact.count; i++) {
+        slack.at[i] = isfinite(exact.at[i]) ? slack.at[i] : 0;
         exact.at[i] = activate(activation, exact.at[i]);
         if (activation != HT_RELU)
             slack.at[i] = steepest_slope * slack.at[i] + activation_error(type, exact.at[i]);
