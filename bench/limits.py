@@ -14,7 +14,8 @@ import halftile as ht
 from .data import Array, zeros
 from .timer import native, wait_for_idle_threads
 
-STEP_ELEMENTS = 256  # of the plain loop
+CACHE_LINE = 64
+BURSTS = 64, 256  # the elements taken from each buffer in turn; neither is always the faster
 # The loop in native/limits.c for each instruction set and arithmetic.
 PEAKS = {
     "avx2": {"f32": "avx2", "int16": "avx2"},
@@ -57,7 +58,12 @@ def _on_all_threads(work: Callable[[int], object], trials: int) -> float:
 def _peak(name: str) -> float:
     loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)((name, native))
     steps = 4_000_000
-    return int(loop(1)) * steps * ht.get_num_threads() / _on_all_threads(lambda _: loop(steps), 8)
+    return (
+        int(loop(1))
+        * steps
+        * ht.get_num_threads()
+        / _on_all_threads(lambda _: loop(steps), trials=8)
+    )
 
 
 @cache
@@ -66,20 +72,25 @@ def multiply_adds_per_second() -> dict[str, float]:
     return {arithmetic: _peak(f"bench_{arithmetic}_{isa}") for arithmetic, isa in loops.items()}
 
 
-def plain_loop_seconds(sources: Sequence[Array], result: Array | None) -> float:
-    """The time to read these dense arrays, which have equally many elements, and write that one."""
-    streams = (Stream * len(sources))(*(Stream(x.ctypes.data, x.itemsize) for x in sources))
-    written = Stream() if result is None else Stream(result.ctypes.data, result.itemsize)
-    steps, parts = sources[0].size // STEP_ELEMENTS, ht.get_num_threads()
-    repeats = math.ceil(2**27 / sum(x.nbytes for x in sources))
+def _loop_seconds(sources: Sequence[Array], result: Array | None, burst: int) -> float:
+    def stream(array: Array) -> Stream:
+        return Stream(array.ctypes.data, array.itemsize * burst // CACHE_LINE)
+
+    read = (Stream * len(sources))(*map(stream, sources))
+    written = ctypes.byref(Stream() if result is None else stream(result))
+    steps, parts = sources[0].size // burst, ht.get_num_threads()
+    repeats = math.ceil(2**27 / sum(source.nbytes for source in sources))
 
     def work(part: int) -> None:
-        bounds = steps * part // parts, steps * (part + 1) // parts, repeats
-        native.bench_plain_loop(
-            streams, len(sources), ctypes.byref(written), *map(ctypes.c_int64, bounds)
-        )
+        counts = steps * part // parts, steps * (part + 1) // parts, repeats
+        native.bench_plain_loop(read, len(sources), written, *map(ctypes.c_int64, counts))
 
-    return _on_all_threads(work, 2) / repeats
+    return _on_all_threads(work, trials=2) / repeats
+
+
+def plain_loop_seconds(sources: Sequence[Array], result: Array) -> float:
+    """The time to read these dense arrays, which have equally many elements, and write that one."""
+    return min(_loop_seconds(sources, result, burst) for burst in BURSTS)
 
 
 @cache
@@ -98,5 +109,5 @@ def _uncached_memory() -> Array:
 def bytes_read_per_second() -> float:
     """The better of one and four streams a thread. In a virtual machine it changes over time."""
     memory = _uncached_memory()
-    seconds = (plain_loop_seconds(list(memory.reshape(n, -1)), None) for n in (1, 4))
+    seconds = (_loop_seconds(list(memory.reshape(n, -1)), None, max(BURSTS)) for n in (1, 4))
     return memory.nbytes / min(seconds)

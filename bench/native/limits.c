@@ -68,7 +68,7 @@ PEAK(f32_portable, , f32x4, 1, sum + x * x)
 
 typedef uint64_t line __attribute__((vector_size(64), aligned(1), may_alias));
 
-/* A buffer, of which each step of the plain loop takes `width` groups of four cache lines. */
+/* A buffer, of which each step of the plain loop takes `width` cache lines. */
 typedef struct stream {
     line *data;
     int64_t width;
@@ -81,13 +81,13 @@ WIDEST static uint64_t walk(const stream *sources, int count, const stream *resu
     line mix = {0};
     for (int64_t step = begin; step < end; step++) {
         for (const stream *source = sources; source < sources + count; source++) {
-            const line *in = source->data + 4 * step * source->width;
-            for (int64_t i = 0; i < source->width; i++, in += 4)
-                mix ^= (in[0] ^ in[1]) ^ (in[2] ^ in[3]);
+            const line *in = source->data + step * source->width;
+            for (int64_t i = 0; i < source->width; i++)
+                mix ^= in[i];
         }
-        line *out = result->data + 4 * step * result->width;
-        for (int64_t i = result->width; i > 0; i--, out += 4)
-            out[0] = out[1] = out[2] = out[3] = mix;
+        line *out = result->data + step * result->width;
+        for (int64_t i = 0, width = result->width; i < width; i++)
+            out[i] = mix;
     }
     uint64_t lanes[8], total = 0;
     memcpy(lanes, &mix, sizeof lanes);
