@@ -189,7 +189,8 @@ class Scaled(Generic[T]):
 
 def _index(tensor: T, keys: Sequence[Key]) -> T:
     index: Any = (*keys, ...)  # the ellipsis keeps a single element a view
-    return tensor[index]
+    view: T = tensor[index]
+    return view
 
 
 def assemble(data: T, scale: T, block: Sizes, origin: Sizes, cut: bool) -> Scaled[T]:

@@ -30,7 +30,8 @@ class Selection(NamedTuple):
 def _key(item: Item) -> Key:
     if item is None or isinstance(item, slice):
         return item
-    if isinstance(item, bool) or not isinstance(item, SupportsIndex) or getattr(item, "ndim", 0):
+    is_array = getattr(item, "ndim", 0) > 0
+    if is_array or isinstance(item, bool | EllipsisType) or not hasattr(item, "__index__"):
         raise TypeError(f"Scaled takes integers, slices, None and ... as indices, not {item!r}")
     return operator.index(item)
 

@@ -167,6 +167,7 @@ ht_dtype numpy_dtype(PyObject *object);
 
 /* torch.c */
 
+bool torch_is_plain(PyObject *object); /* quick, but misses subclasses and the first tensor */
 bool torch_is_tensor(PyObject *object);
 bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
                 ht_tensor *tensor);

@@ -14,12 +14,12 @@ bool read_flag(py_call *call, PyObject *object, const char *name, bool *flag)
 
 bool read_integer(py_call *call, PyObject *object, const char *name, int64_t *integer)
 {
-    if (PyBool_Check(object) || !PyIndex_Check(object))
-        return refuse_type(call, object, name, "an integer");
     int overflow = 0;
     *integer = PyLong_AsLongLongAndOverflow(object, &overflow);
-    if (*integer == -1 && PyErr_Occurred())
-        return false;
+    if (PyBool_Check(object) || (*integer == -1 && PyErr_Occurred())) {
+        PyErr_Clear();
+        return refuse_type(call, object, name, "an integer");
+    }
     if (overflow || *integer <= INT64_MIN + 1)
         return refuse(call, PyExc_ValueError, "%s is %R, which is out of range", name, object);
     return true;
@@ -27,7 +27,7 @@ bool read_integer(py_call *call, PyObject *object, const char *name, int64_t *in
 
 static bool read_real(py_call *call, PyObject *object, const char *name, float *number)
 {
-    double real = PyFloat_AsDouble(object);
+    double real = PyLong_CheckExact(object) ? PyLong_AsDouble(object) : PyFloat_AsDouble(object);
     bool overflow = false;
     if (real == -1 && PyErr_Occurred()) {
         overflow = PyErr_ExceptionMatches(PyExc_OverflowError);
@@ -60,7 +60,8 @@ static bool read_only_element(py_call *call, PyObject *object, const char *name,
 
 bool read_number(py_call *call, PyObject *object, const char *name, float *number)
 {
-    if (!PyFloat_CheckExact(object) && (is_scaled(object) || is_tensor(object)))
+    bool is_plain = PyFloat_CheckExact(object) || PyLong_CheckExact(object);
+    if (!is_plain && (is_scaled(object) || is_tensor(object)))
         return read_only_element(call, object, name, number);
     return read_real(call, object, name, number);
 }

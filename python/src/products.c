@@ -12,7 +12,7 @@ static const char capsule_name[] = "halftile.Packed";
 static bool read_weights(py_call *call, PyObject *object, weights *w)
 {
     w->packed = NULL;
-    if (!PyObject_TypeCheck(object, package.packed))
+    if (!Py_IS_TYPE(object, package.packed))
         return read_tensor(call, object, "w", &w->tensor);
     PyObject *capsule = PyObject_GetAttr(object, package.handle);
     const weights *kept = capsule ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;

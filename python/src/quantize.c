@@ -1,6 +1,8 @@
 /* Quantization: into a new Scaled or a given one, with scales chosen or given. */
 #include "binding.h"
 
+#include <float.h>
+
 enum {
     X,
     DTYPE,
@@ -30,6 +32,14 @@ static ht_tensor scales_to_choose(const ht_tensor *x, PyObject *block)
     return scale;
 }
 
+/* For dense scales that cover no element, which the library does not write. */
+static void fill_with_least_scale(const ht_tensor *scale)
+{
+    int64_t count = scale->rank ? scale->shape[0] * scale->strides[0] : 1;
+    for (int64_t i = 0; !is_empty(scale) && i < count; i++)
+        ((float *)scale->data)[i] = FLT_MIN;
+}
+
 /* Gives the new data and scale. */
 static PyObject *quantize_anew(py_call *call, PyObject *const *args, const ht_tensor *x,
                                const ht_quantize_options *options)
@@ -46,6 +56,8 @@ static PyObject *quantize_anew(py_call *call, PyObject *const *args, const ht_te
     if (!scales || (options->given_scales && !view_plain(call, scales, "scale", READ, &scale)) ||
         !attach_scales(call, &out, &scale, args[BLOCK], Py_None))
         return NULL;
+    if (!options->given_scales && is_empty(x))
+        fill_with_least_scale(&scale);
     PyObject *data = make_tensor(call, &out);
     PyObject *result = data ? hold(call, PyTuple_Pack(2, data, scales)) : NULL;
     if (!result || !begin(call))

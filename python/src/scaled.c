@@ -3,7 +3,7 @@
 
 bool is_scaled(PyObject *object)
 {
-    return PyObject_TypeCheck(object, package.scaled);
+    return Py_IS_TYPE(object, package.scaled);
 }
 
 /* The item for `axis` of a tuple that covers the last axes, or else `missing`. */
@@ -88,6 +88,10 @@ bool view_scaled(py_call *call, PyObject *object, const char *name, tensor_use d
     if (!cut || !view_plain(call, data, name, data_use, tensor) ||
         !view_plain(call, scales, "scale", scale_use, scale))
         return false;
+    /* The library would take an expanded tensor for a scale that is meant to be shared. */
+    for (int axis = 0; scale_use == WRITE && !is_empty(scale) && axis < scale->rank; axis++)
+        if (scale->shape[axis] > 1 && scale->strides[axis] == 0)
+            return refuse(call, PyExc_ValueError, "%s's scales overlap each other", name);
     tensor->scales.cut = cut == Py_True;
     return substitute_scales(call, object, tensor, scale);
 }

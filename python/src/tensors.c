@@ -1,9 +1,18 @@
 /* Tensor arguments and results, of either kind. */
 #include "binding.h"
 
+static tensor_kind kind_of(PyObject *object)
+{
+    if (torch_is_plain(object))
+        return TORCH_KIND;
+    if (numpy_is_array(object))
+        return NUMPY_KIND;
+    return torch_is_tensor(object) ? TORCH_KIND : NO_KIND;
+}
+
 bool is_tensor(PyObject *object)
 {
-    return numpy_is_array(object) || torch_is_tensor(object);
+    return kind_of(object) != NO_KIND;
 }
 
 bool is_value_type(ht_dtype dtype)
@@ -35,18 +44,35 @@ static void give_an_address(ht_tensor *tensor)
         tensor->data = &nothing;
 }
 
+/* Clearing a whole ht_tensor takes as long as the rest of making a view. */
+static void clear(ht_tensor *tensor)
+{
+    tensor->data = tensor->scales.data = NULL;
+    tensor->dtype = tensor->scales.dtype = HT_NO_TYPE;
+    tensor->scales.cut = 0;
+    memset(tensor->shape, 0, sizeof tensor->shape);
+}
+
 bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
 {
-    *tensor = (ht_tensor){0};
-    bool on_torch = torch_is_tensor(object);
-    if (!on_torch && !numpy_is_array(object))
+    clear(tensor);
+    tensor_kind kind = kind_of(object);
+    if (!kind)
         return refuse_type(call, object, name, "a NumPy array or a torch tensor");
-    if (!(on_torch ? torch_view : numpy_view)(call, object, name, use, tensor))
+    if (!(kind == TORCH_KIND ? torch_view : numpy_view)(call, object, name, use, tensor))
         return false;
     if (!call->kind)
-        call->kind = on_torch ? TORCH_KIND : NUMPY_KIND;
+        call->kind = kind;
     give_an_address(tensor);
     return true;
+}
+
+static bool refuse_values(py_call *call, PyObject *object, const char *name)
+{
+    PyObject *dtype = hold(call, PyObject_GetAttrString(object, "dtype"));
+    return dtype && refuse(call, PyExc_TypeError,
+                           "%s has type %S, but values must be float32, float16, bfloat16 or FP8",
+                           name, dtype);
 }
 
 bool view_plain(py_call *call, PyObject *object, const char *name, tensor_use use,
@@ -55,14 +81,8 @@ bool view_plain(py_call *call, PyObject *object, const char *name, tensor_use us
     if (is_scaled(object))
         return refuse(call, PyExc_TypeError, "%s cannot be a Scaled%s", name,
                       use == WRITE ? ", which only quantize writes" : "");
-    if (!view_any(call, object, name, use, tensor))
-        return false;
-    if (tensor->dtype)
-        return true;
-    PyObject *dtype = hold(call, PyObject_GetAttrString(object, "dtype"));
-    return dtype && refuse(call, PyExc_TypeError,
-                           "%s has type %S, but values must be float32, float16, bfloat16 or FP8",
-                           name, dtype);
+    return view_any(call, object, name, use, tensor) &&
+           (tensor->dtype || refuse_values(call, object, name));
 }
 
 bool read_tensor(py_call *call, PyObject *object, const char *name, ht_tensor *tensor)
@@ -148,6 +168,10 @@ PyObject *make_result(py_call *call, PyObject *const *args, ht_tensor *out, ht_r
     ht_dtype asked = out->dtype;
     if (!view_plain(call, args[OUT], "out", WRITE, out))
         return NULL;
+    if (!is_value_type(out->dtype)) {
+        refuse_values(call, args[OUT], "out");
+        return NULL;
+    }
     return args[OUT_DTYPE] == Py_None || check_out_type(call, out, asked) ? args[OUT] : NULL;
 }
 
@@ -176,7 +200,10 @@ ht_dtype result_type(const ht_tensor *input)
 
 ht_tensor f32_like(const ht_tensor *like, int rank)
 {
-    ht_tensor result = {.dtype = HT_F32, .rank = rank < 0 ? 0 : rank};
+    ht_tensor result;
+    clear(&result);
+    result.dtype = HT_F32;
+    result.rank = rank < 0 ? 0 : rank;
     memcpy(result.shape, like->shape, sizeof result.shape);
     return result;
 }

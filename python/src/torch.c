@@ -113,12 +113,15 @@ static bool load(py_call *call)
                   "torch %S lacks the C interface that halftile uses, which came in 2.10", version);
 }
 
+bool torch_is_plain(PyObject *object)
+{
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == torch.tensor || type == torch.parameter;
+}
+
 bool torch_is_tensor(PyObject *object)
 {
-    if ((PyObject *)Py_TYPE(object) == torch.tensor)
-        return true;
-    return !numpy_is_array(object) && is_imported() &&
-           PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor);
+    return is_imported() && PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor);
 }
 
 ht_dtype torch_dtype(PyObject *object)
@@ -135,7 +138,7 @@ static bool join_call(py_call *call)
 {
     if (!torch.exchange && !load(call))
         return false;
-    PyObject *level = PyDict_GetItem(PyModule_GetDict(torch.forward_ad), torch.dual_level);
+    PyObject *level = PyDict_GetItemWithError(PyModule_GetDict(torch.forward_ad), torch.dual_level);
     call->tracks_tangents = level && PyLong_AsLong(level) >= 0;
     call->tracks_gradients = torch.grad_enabled();
     call->uses_torch = true;
@@ -175,9 +178,9 @@ static bool check_no_derivative(py_call *call, PyObject *object, const char *nam
  * other than its memory. */
 static bool check_class(py_call *call, PyObject *object, const char *name)
 {
-    PyObject *type = (PyObject *)Py_TYPE(object);
-    if (type == torch.tensor || type == torch.parameter)
+    if (torch_is_plain(object))
         return true;
+    PyObject *type = (PyObject *)Py_TYPE(object);
     PyObject *dispatch = hold(call, PyObject_GetAttrString(type, "__torch_dispatch__"));
     return dispatch && (dispatch == torch.plain_dispatch ||
                         refuse_type(call, object, name, "a tensor that holds its own values"));
