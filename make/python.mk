@@ -1,0 +1,52 @@
+# The Python package's tests and checks.
+#
+# They run in .venv, which is made once from pyproject.toml's `dev` group. VENV=<folder> names an
+# environment to use as it is, and PYTEST_FLAGS passes options to pytest.
+
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_FLAGS ?=
+
+PYTHON_BUILD := $(abspath $(BUILD))/wheel
+VENV_READY := $(if $(filter .venv,$(VENV)),.venv/ready)
+PACKAGE_FILES := CMakeLists.txt pyproject.toml \
+    $(shell find cmake include python src -type f ! -name '*.pyc' ! -name '*.so')
+
+# Runs Python with halftile importable, for a goal that depends on python-install.
+RUN_PYTHON = PYTHONPATH=$(PYTHON_BUILD)/site $(abspath $(VENV))/bin/python
+
+.PHONY: python-install test-python lint-python format-python
+
+test: test-python
+lint: lint-python
+format: format-python
+
+.venv/ready: pyproject.toml
+	@tools/need python3-dev python3-venv
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv/bin/python -m pip install --quiet --no-compile --group dev
+	@touch $@
+
+# One compilation serves everything: the wheel is built from the sdist, and the tests import what
+# the wheel installs.
+$(PYTHON_BUILD)/ready: $(PACKAGE_FILES) $(VENV_READY) | toolchain
+	rm -rf $(PYTHON_BUILD)
+	$(VENV)/bin/python -m build --quiet --outdir $(PYTHON_BUILD)
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(PYTHON_BUILD)/site \
+	    $(PYTHON_BUILD)/*.whl
+	@touch $@
+
+python-install: $(PYTHON_BUILD)/ready
+
+test-python: python-install
+	$(RUN_PYTHON) -m pytest --quiet $(PYTEST_FLAGS)
+
+lint-python: $(VENV_READY)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+format-python: $(VENV_READY)
+	$(VENV)/bin/ruff check --quiet --select I --fix
+	$(VENV)/bin/ruff format

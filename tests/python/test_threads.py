@@ -1,0 +1,162 @@
+"""Thread counts, many Python threads, and forked workers."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import halftile as ht
+from calls import NAMES, contents, make_call
+from processes import run_code
+
+LARGE = 1500  # enough rows for every operation to use its threads
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_thread_count_changes_no_bit(name):
+    def result(threads):
+        ht.set_num_threads(threads)
+        return contents(make_call(name, LARGE)())
+
+    assert result(1) == result(2) == result(3) == result(7)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 200])
+def test_the_thread_count_changes_no_sum(rows):
+    x = np.tile(np.float32([2**24, *[1] * 4094, -(2**24)]), (rows, 1))
+    ones = np.ones((200 // rows, 4096), np.float32)
+
+    def result(threads):
+        ht.set_num_threads(threads)
+        attended = ht.attention(ones[:1, :64], np.zeros((4096, 64), np.float32), x.T[:, :64])
+        return contents([ht.linear(x, ones), ht.matmul(x, ones.T), ht.layer_norm(x), attended])
+
+    assert result(1) == result(2) == result(3) == result(7)
+
+
+def test_many_python_threads():
+    def work(job):
+        name, convert = job
+        ht.set_num_threads(1 + len(name) % 3)
+        with pytest.raises(ValueError, match=f"{len(name)}"):
+            ht.linear(np.ones(len(name), np.float32), np.ones((1, 0), np.float32))
+        result = make_call(name, LARGE // 3, convert)()
+        return repr(result) if name == "quantize" else np.asarray(ht.cast(first(result), "float32"))
+
+    def first(result):
+        return result[0] if isinstance(result, tuple) else result
+
+    jobs = [(name, convert) for name in NAMES for convert in (np.asarray, torch.from_numpy)]
+    expected = list(map(work, jobs))
+    with ThreadPoolExecutor(8) as pool:
+        for got, alone in zip(pool.map(work, jobs * 4), expected * 4):
+            np.testing.assert_array_equal(got, alone)
+
+
+def test_threads_share_a_stream_and_packed_weights(rng):
+    x, w = rng.standard_normal((2, 64, 64), np.float32)
+    packed = ht.pack(w)
+
+    def draws(run):
+        stream = ht.Stream(1)
+
+        def draw(_):
+            return ht.linear(x, packed, out_dtype="bfloat16", stochastic=stream).tobytes()
+
+        return sorted(run(draw, range(400))), stream.offset
+
+    with ThreadPoolExecutor(8) as pool:
+        assert draws(pool.map) == draws(map)
+
+
+def test_the_gil_is_released():
+    """With switching turned off, the other thread can run only while a call has let go."""
+    x, go, ran = np.ones((256, 256), np.float32), threading.Event(), []
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        go.set()
+        for _ in range(10000):
+            if ran:
+                break
+            ht.linear(x, x)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_workers_forked_in_the_middle_of_calls():
+    run_code(f"""
+        import multiprocessing, threading
+        from calls import NAMES, contents, make_call
+        import halftile as ht
+
+        def work(name):
+            return contents(make_call(name, {LARGE})())
+
+        def keep_busy(call=make_call("linear", {LARGE})):
+            while not done.is_set():
+                call()
+
+        ht.set_num_threads(3)
+        expected, done = list(map(work, NAMES)), threading.Event()
+        threading.Thread(target=keep_busy, daemon=True).start()
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            results = pool.map_async(work, NAMES, chunksize=1).get(120)
+        done.set()
+        assert results == expected
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_torch_tensors_use_torchs_threads_until_a_fork():
+    run_code(
+        """
+        import multiprocessing, os, torch
+        import halftile as ht
+
+        def work():
+            before = len(os.listdir("/proc/self/task"))
+            result = ht.linear(x, x).numpy().tobytes()
+            return result, len(os.listdir("/proc/self/task")) - before
+
+        def in_a_child():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply_async(work).get(120)
+
+        torch.set_num_threads(3)
+        x = torch.randn(512, 512).mul(2)  # starts torch's threads
+        ht.set_num_threads(8)
+        expected, started = work()
+        assert started == 0
+        assert in_a_child() == (expected, 2)
+        ht.set_num_threads(2)
+        assert in_a_child() == (expected, 1)
+        torch.set_num_threads(1)
+        assert in_a_child() == (expected, 0)
+        """
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity mask")
+def test_the_default_follows_the_affinity_mask():
+    code = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import halftile
+        print(halftile.get_num_threads())
+    """
+    assert run_code(code) == "1"
+    assert run_code(code, HALFTILE_NUM_THREADS="5") == "5"
+
+
+@pytest.mark.parametrize("count", [0, -1, 1025, 2**32 + 1, 1.5, None])
+def test_bad_thread_counts(count):
+    with pytest.raises(ValueError if isinstance(count, int) else TypeError, match="thread count"):
+        ht.set_num_threads(count)
