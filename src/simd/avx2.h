@@ -58,6 +58,25 @@ INLINE f32v add_neighbours(f32v a, f32v b)
     return (f32v)_mm256_permute4x64_epi64((__m256i)mixed, 0xD8);
 }
 
+INLINE f32v widen_bf16(u32v x)
+{
+    i32v order = (i32v){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (f32v)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(first_half(x)), (__m256i)order);
+}
+
+INLINE u32v narrow_high_halves(const u32v v[2])
+{
+    __m256i mixed = _mm256_packus_epi32((__m256i)(v[0] >> 16), (__m256i)(v[1] >> 16));
+    return (u32v)_mm256_permute4x64_epi64(mixed, 0xD8);
+}
+
+INLINE u32v narrow_signs(const f32v v[4])
+{
+    __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
+                                       _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+    return (u32v)_mm256_permutevar8x32_epi32(mixed, (__m256i)(i32v){0, 4, 1, 5, 2, 6, 3, 7});
+}
+
 INLINE u32v narrow_to_u16(const u32v v[2])
 {
     return (u32v)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)v[0], (__m256i)v[1]), 0xD8);
@@ -103,6 +122,9 @@ INLINE u32v load_bytes(const void *from, size_t count)
         return (u32v)_mm256_castsi128_si256(_mm_loadu_si128(from));
     if (__builtin_constant_p(count) && count == 8)
         return (u32v)_mm256_castsi128_si256(_mm_loadl_epi64(from));
+    if (count == 16 || count == 8)
+        return (u32v)_mm256_zextsi128_si256(count == 8 ? _mm_loadl_epi64(from)
+                                                       : _mm_loadu_si128(from));
     __m128i rest = load_under_16_bytes((const uint8_t *)from + (count & 16), count & 15);
     return (u32v)(count & 16 ? _mm256_set_m128i(rest, _mm_loadu_si128(from))
                              : _mm256_set_m128i(_mm_set_epi64x(0, 0), rest));

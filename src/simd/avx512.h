@@ -50,6 +50,27 @@ INLINE f32v add_neighbours(f32v a, f32v b)
            _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
 }
 
+INLINE f32v widen_bf16(u32v x)
+{
+    i32v order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (f32v)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)(order << 16), (__m512i)x);
+}
+
+INLINE u32v narrow_high_halves(const u32v v[2])
+{
+    i32v order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (u32v)_mm512_permutex2var_epi16((__m512i)v[0], (__m512i)(order * 0x40004 + 0x30001),
+                                           (__m512i)v[1]);
+}
+
+INLINE u32v narrow_signs(const f32v v[4])
+{
+    __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)v[0], (__m512i)v[1]),
+                                       _mm512_packs_epi32((__m512i)v[2], (__m512i)v[3]));
+    i32v order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return (u32v)_mm512_permutexvar_epi32((__m512i)order, mixed);
+}
+
 INLINE u32v narrow_to_u16(const u32v v[2])
 {
     __m512i mixed = _mm512_packus_epi32((__m512i)v[0], (__m512i)v[1]);
@@ -130,6 +151,17 @@ INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
 INLINE f32v dot_bf16(f32v sum, u32v a, u32v b)
 {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+#define HAS_BF16_NARROWING
+INLINE u32v narrow_to_bf16(f32v a, f32v b)
+{
+    return (u32v)_mm512_cvtne2ps_pbh(b, a);
+}
+
+INLINE bool any_subnormal(f32v a, f32v b)
+{
+    return !_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, 0x20), _mm512_fpclass_ps_mask(b, 0x20));
 }
 #endif
 

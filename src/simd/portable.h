@@ -119,6 +119,22 @@ INLINE u32v narrow_to_u8(const u32v v[4])
                                          6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 }
 
+INLINE f32v widen_bf16(u32v x)
+{
+    return (f32v)__builtin_shufflevector((i16v){0}, (i16v)x, 0, 8, 1, 9, 2, 10, 3, 11);
+}
+
+INLINE u32v narrow_high_halves(const u32v v[2])
+{
+    return (u32v)__builtin_shufflevector((i16v)v[0], (i16v)v[1], 1, 3, 5, 7, 9, 11, 13, 15);
+}
+
+INLINE u32v narrow_signs(const f32v v[4])
+{
+    return narrow_to_u8(
+        (u32v[]){(u32v)v[0] >> 24, (u32v)v[1] >> 24, (u32v)v[2] >> 24, (u32v)v[3] >> 24});
+}
+
 /* These two give the bits that F16C gives, NaN included. */
 INLINE f32v widen_f16(u32v x)
 {

@@ -19,6 +19,9 @@
  * a constant half or quarter vector, when it is undefined store_bytes(p, bytes, n) widen_u8,
  * widen_u16, widen_f16     the first LANES elements, to 32 bits widen_i8_to_i16            the
  * first LANES bytes, sign-extended narrow_to_u8(v[4]), narrow_to_u16(v[2])    of values that fit
+ *   widen_bf16(x)              the first LANES elements, to f32
+ *   narrow_high_halves(v[2])   the top 16 bits of each lane
+ *   narrow_signs(v[4])         a byte for each lane, whose top bit is the lane's
  *   narrow_to_f16(x)           to nearest, into the first half of a vector
  *
  *   dot_i16(sum, a, b)         sum + a.low * b.low + a.high * b.high in each lane, wrapping
@@ -26,6 +29,7 @@
  * And where it has them, with the name before the colon defined:
  *
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
+ *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
  *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
  */
