@@ -1,0 +1,80 @@
+/* The product of a block of rows and a panel of weights, on the register tile, and what becomes of
+ * its sums. A panel is `panel_width` rows of w [N, K]. Both operands are first turned into words:
+ *
+ *     x    words[row * pitch + step]
+ *     w    words[step * panel_width + row]
+ *
+ * where a step is one f32 along K, or a pair of bf16 or int16. */
+#ifndef HT_KERNELS_PRODUCT_H
+#define HT_KERNELS_PRODUCT_H
+
+#include "kernels/matrix.h"
+
+typedef enum ht_words {
+    HT_F32_WORDS,
+    HT_I16_PAIRS,
+    HT_BF16_PAIRS
+} ht_words;
+
+enum {
+    HT_STRIP_ROWS = 6,   /* of x, in one tile */
+    HT_BLOCK_ROWS = 288, /* the most in a block */
+    HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
+    HT_FINEST_PAIR_SEGMENT = 32,
+    HT_PANEL_SCRATCH_BYTES = 288 * 1024
+};
+
+/* Rows are padded with zeros to whole words, and to whole strips. */
+typedef struct ht_row_block {
+    ht_words kind;
+    int64_t rows, pitch;
+    uint32_t *words;
+    /* NULL, or [HT_BLOCK_ROWS]: for int16, one such set for each HT_I16_BLOCK elements. */
+    float *scales;
+} ht_row_block;
+
+typedef struct ht_panel {
+    /* For pairs, `data` holds words as above, and the strides say only where each step starts. */
+    ht_matrix w;
+    ht_words kind;    /* HT_F32_WORDS stands for a plain matrix of any type */
+    const char *next; /* the data of the panel that will probably follow, to be fetched early */
+} ht_panel;
+
+typedef struct ht_epilogue {
+    ht_matrix out, add; /* add.data is NULL for none */
+    const float *bias;  /* likewise */
+    ht_activation activation;
+    ht_encoding encoding;
+} ht_epilogue;
+
+typedef struct ht_words_kernels {
+    /* The codes of a matrix, each of which a bf16 holds exactly, to rows `pitch` elements apart. */
+    void (*read_bf16)(void *to, int64_t pitch, const ht_matrix *from);
+    /* The scale of each row of a matrix whose scales do not change along a row. */
+    void (*read_row_scales)(float *to, const ht_matrix *from);
+    /* Sets int16 rows from `first` on. A part that is not finite, or whose squares leave the range
+     * of f32, gets a NaN scale; the result says whether there was none. */
+    bool (*quantize_rows)(const ht_row_block *to, int64_t first, const ht_matrix *f32_rows);
+    /* Turns f32 words of a panel into pairs; `to` may be `from`. For int16 there are at most
+     * HT_I16_BLOCK steps, and scales are made as above. */
+    bool (*pair_panel)(void *to, float *scales, const float *from, int64_t steps, ht_words kind);
+    /* The words of at most HT_I16_BLOCK columns of a panel, in place where they lie so. Pairs leave
+     * their scales, [segment][panel_width], in `*scales`, or else set it to NULL. */
+    const uint32_t *(*read_panel)(void *scratch, const float **scales, const ht_panel *from,
+                                  ht_words kind);
+} ht_words_kernels;
+HT_DECLARE_KERNELS(ht_words_kernels);
+
+typedef struct ht_product_kernels {
+    int64_t panel_width;
+    bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
+    /* Sets sums[whole strips of x][panel_width], or adds to them. False if some of w got a NaN
+     * scale as int16. */
+    bool (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
+                     void *scratch);
+    /* out = activation(sums + bias + add). It may overwrite the sums. */
+    void (*finish)(const ht_epilogue *epilogue, float *sums, int64_t pitch);
+} ht_product_kernels;
+HT_DECLARE_KERNELS(ht_product_kernels);
+
+#endif

@@ -1,0 +1,164 @@
+/* Decodes an operand of a product whose type is a constant, in fewer operations than decode.h needs
+ * for a type that is not. */
+#ifndef HT_KERNELS_VECTOR_WEIGHTS_H
+#define HT_KERNELS_VECTOR_WEIGHTS_H
+
+#include "kernels/vector/decode.h"
+
+/* Products have wider rows of sums than attention, as layers come in multiples of a power of two.
+ */
+enum {
+    STRIP_VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 4 : 2
+};
+
+/* For a part of a span: what lies in the piece of `size` that follows `before` elements. */
+INLINE size_t piece_of(int64_t count, int64_t before, int64_t size)
+{
+    return (size_t)ht_clamp(count - before, 0, size);
+}
+
+#ifdef HAS_BYTE_LOOKUP
+
+/* The two bytes of each magnitude as a bf16. */
+typedef struct {
+    uint8_t low[128], high[128];
+} fp8_table;
+
+INLINE void fill_fp8_table(fp8_table *table, ht_dtype dtype)
+{
+    for (int code = 0; ht_is_fp8(dtype) && code < 128; code += SPAN_ELEMENTS) {
+        u32v low[SPAN_VECTORS], high[SPAN_VECTORS];
+        UNROLLED_FOR (i, SPAN_VECTORS) {
+            u32v codes = (u32v)lane_numbers() + (uint32_t)(code + i * LANES);
+            u32v bits = (u32v)decode_fp8(codes, &ht_formats[dtype]);
+            low[i] = bits >> 16 & 0xFF;
+            high[i] = bits >> 24;
+        }
+        store(table->low + code, (f32v)narrow_to_u8(low));
+        store(table->high + code, (f32v)narrow_to_u8(high));
+    }
+}
+
+/* Word i of the result holds the bf16 of the codes at `first[i]` and `second[i]`, in that order. */
+typedef struct {
+    u8v halves[128 / VECTOR_BYTES];
+} bf16_bytes;
+
+INLINE bf16_bytes look_up_fp8(u8v codes, const fp8_table *table, bool has_negative_zero)
+{
+    u8v low = look_up_bytes(table->low, codes);
+    u8v high = (u8v)((u32v)look_up_bytes(table->high, codes) | ((u32v)codes & 0x80808080));
+    u8v nan = has_negative_zero ? (u8v){0} : (u8v)(codes == 0x80);
+    return (bf16_bytes){{low | nan, high | nan}};
+}
+
+INLINE u32v pair_bf16(const bf16_bytes *bytes, i32v first, i32v second)
+{
+    i32v places = (first + (second << 16)) * 0x101 + (VECTOR_BYTES << 8) * 0x10001;
+    return (u32v)look_up_bytes((const uint8_t *)bytes, (u8v)places);
+}
+
+INLINE float fp8_shortfall(ht_dtype dtype)
+{
+    (void)dtype;
+    return 1;
+}
+
+INLINE void decode_fp8_weights(f32v *values, int vectors, const char *from, int64_t count,
+                               ht_dtype dtype, const fp8_table *table)
+{
+    u8v codes = (u8v)load_bytes(from, (size_t)count);
+    bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
+    UNROLLED_FOR (i, vectors / 2) {
+        i32v first = lane_numbers() + 2 * i * LANES;
+        u32v pairs = pair_bf16(&bytes, first, first + LANES);
+        values[2 * i] = (f32v)(pairs << 16);
+        values[2 * i + 1] = (f32v)(pairs & 0xFFFF0000);
+    }
+}
+
+#else
+
+typedef char fp8_table;
+
+INLINE void fill_fp8_table(fp8_table *table, ht_dtype dtype)
+{
+    (void)dtype;
+    *table = 0;
+}
+
+/* The power of two by which decode_weights' values are too small. */
+INLINE float fp8_shortfall(ht_dtype dtype)
+{
+    bool narrow_exponent = ht_formats[dtype].mantissa_bits == 3;
+    return narrow_exponent ? power_of_two(15 - ht_formats[dtype].bias) : 1;
+}
+
+typedef uint16_t u16v __attribute__((vector_size(VECTOR_BYTES)));
+
+/* From sign-extended codes. */
+INLINE u16v fp8_to_f16(u16v codes, ht_dtype dtype)
+{
+    u16v bits = codes << (10 - ht_formats[dtype].mantissa_bits);
+    if (dtype == HT_E5M2)
+        return bits;
+    /* Bit 14 is a copy of the sign, which only NaN's magnitude can carry into. */
+    if (dtype == HT_E4M3FN)
+        return bits ^ ((bits + 0x80) & 0x4000);
+    u16v nan = (u16v)(codes == 0xFF80);
+    if (dtype == HT_E4M3FNUZ)
+        return (bits & 0xBFFF) | nan;
+    /* Halved, which moves the top binade out of f16's infinities. */
+    u16v half = (bits & 0x7FFF) >> 1, normal = (u16v)((i16v)half > 0x400);
+    return (bits - ((normal & 0x400) | (~normal & half))) | nan;
+}
+
+INLINE void decode_fp8_weights(f32v *values, int vectors, const char *from, int64_t count,
+                               ht_dtype dtype, const fp8_table *table)
+{
+    (void)table;
+    UNROLLED_FOR (i, vectors / 2) {
+        u32v codes = load_bytes(from + 2 * i * LANES, piece_of(count, 2 * i * LANES, 2 * LANES));
+        u32v halves = (u32v)fp8_to_f16((u16v)widen_half_i8(codes), dtype);
+        values[2 * i] = widen_f16(halves);
+        values[2 * i + 1] = widen_f16(second_half(halves));
+    }
+}
+
+#endif
+
+/* An even number of vectors, up to a span, from `count` dense elements; the rest is zero. */
+INLINE void decode_weights(f32v *values, int vectors, const char *from, int64_t count,
+                           ht_dtype dtype, const fp8_table *table)
+{
+    if (ht_is_fp8(dtype)) {
+        decode_fp8_weights(values, vectors, from, count, dtype, table);
+        return;
+    }
+    decoder type = make_decoder(dtype);
+    UNROLLED_FOR (i, vectors)
+        decode_span(&values[i], from, i * LANES, &type,
+                    VECTOR_SPAN((int64_t)piece_of(count, i * LANES, LANES)));
+}
+
+/* Calls an INLINE `body` with a constant type. */
+INLINE void with_constant_type(void (*body)(const void *state, ht_dtype dtype), const void *state,
+                               ht_dtype dtype)
+{
+    switch (dtype) {
+    case HT_F32: body(state, HT_F32); break;
+    case HT_F16: body(state, HT_F16); break;
+    case HT_BF16: body(state, HT_BF16); break;
+#ifdef HAS_BYTE_LOOKUP /* the table tells the rest */
+    case HT_E4M3FN:
+    case HT_E5M2: body(state, HT_E4M3FN); break;
+#else
+    case HT_E4M3FN: body(state, HT_E4M3FN); break;
+    case HT_E5M2: body(state, HT_E5M2); break;
+    case HT_E5M2FNUZ: body(state, HT_E5M2FNUZ); break;
+#endif
+    default: body(state, HT_E4M3FNUZ);
+    }
+}
+
+#endif

@@ -1,0 +1,228 @@
+/* ht_linear and ht_matmul. */
+#include "core/check.h"
+#include "core/overlap.h"
+#include "core/view.h"
+#include "ops/packed.h"
+#include "ops/product.h"
+
+#include <string.h>
+
+ht_linear_options ht_linear_defaults(void)
+{
+    return (ht_linear_options){.size = sizeof(ht_linear_options)};
+}
+
+ht_matmul_options ht_matmul_defaults(void)
+{
+    return (ht_matmul_options){.size = sizeof(ht_matmul_options)};
+}
+
+/* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
+static ht_status multiply(ht_call *call, ht_result *result, ht_tensor *x, const ht_weights *w,
+                          ht_math math)
+{
+    int64_t count = ht_element_count(&result->out);
+    if (count == 0)
+        return HT_OK;
+    const int64_t *shape = w->tensor.shape;
+    int rank = w->tensor.rank;
+    ht_product product = {.batches = 1,
+                          .columns = shape[rank - 2],
+                          .depth = shape[rank - 1],
+                          .x = x,
+                          .w = w,
+                          .result = result,
+                          .math = math};
+    for (int axis = 0; axis < rank - 2; axis++)
+        product.batches *= shape[axis];
+    product.rows = count / (product.batches * product.columns);
+    ht_merge_rows(x);
+    ht_plan_product(call, &product);
+    HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));
+    ht_start_result(result);
+    ht_run_product(call, &product);
+    return HT_OK;
+}
+
+static ht_status check_operand(const char *operation, const char *name, const ht_tensor *tensor)
+{
+    HT_TRY(ht_check_tensor(operation, name, tensor, HT_VALUE_TYPES));
+    if (tensor->rank == 0)
+        return HT_FAIL(HT_BAD_VALUE, operation, "%s has no axes, but needs at least one", name);
+    return HT_OK;
+}
+
+/* `given` is w where it is not packed. */
+static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                        const ht_tensor *given, const ht_weights *w, const ht_tensor *bias,
+                        const ht_linear_options *options)
+{
+    const char *operation = call->operation;
+    HT_TRY(check_operand(operation, "x", x));
+    int last = x->rank - 1;
+    if (x->shape[last] != w->tensor.shape[1])
+        return HT_FAIL(HT_BAD_VALUE, operation, "x has %" PRId64 " columns but w has %" PRId64,
+                       x->shape[last], w->tensor.shape[1]);
+    int64_t shape[HT_MAX_RANK];
+    memcpy(shape, x->shape, sizeof shape);
+    shape[last] = w->tensor.shape[0];
+    HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
+    HT_TRY(ht_check_shape(operation, "out", out, x->rank, shape));
+    HT_TRY(ht_check_apart(operation, "out", out, "x", x));
+    HT_TRY(ht_check_apart(operation, "out", out, "w", given));
+
+    ht_result result;
+    HT_TRY(ht_check_product_result(call, &result, out,
+                                   &(ht_result_options){bias, options->add, options->activation,
+                                                        options->rounding, options->math}));
+    ht_tensor rows = *x;
+    return multiply(call, &result, &rows, w, options->math);
+}
+
+static ht_status linear_as_given(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                                 const ht_tensor *w, const ht_tensor *bias,
+                                 const ht_linear_options *given)
+{
+    ht_linear_options options = ht_linear_defaults();
+    HT_TRY(ht_read_options(call->operation, &options, given));
+    HT_TRY(ht_check_tensor(call->operation, "w", w, HT_VALUE_TYPES));
+    if (w->rank != 2)
+        return HT_FAIL(HT_BAD_VALUE, call->operation, "w has shape %s but must be [N, K]",
+                       ht_shape_text(w->rank, w->shape).text);
+    return linear(call, out, x, w, &(ht_weights){.tensor = *w}, bias, &options);
+}
+
+ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                    const ht_tensor *w, const ht_tensor *bias, const ht_linear_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, linear_as_given(&call, out, x, w, bias, options));
+}
+
+static ht_status linear_packed(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                               const ht_packed *w, const ht_tensor *bias,
+                               const ht_linear_options *given)
+{
+    ht_linear_options options = ht_linear_defaults();
+    HT_TRY(ht_read_options(call->operation, &options, given));
+    HT_TRY(ht_check_packed(call, w, 2, options.math));
+    return linear(call, out, x, NULL, &w->weights, bias, &options);
+}
+
+ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                           const ht_packed *w, const ht_tensor *bias,
+                           const ht_linear_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, linear_packed(&call, out, x, w, bias, options));
+}
+
+/* The shape of a [..., M, K] times b [..., K, N], whose rank is the larger of theirs. */
+static bool product_shape(int64_t *shape, int rank, const ht_tensor *a, const ht_tensor *b)
+{
+    for (int back = 3; back <= rank; back++) {
+        int64_t of_a = back <= a->rank ? a->shape[a->rank - back] : 1;
+        int64_t of_b = back <= b->rank ? b->shape[b->rank - back] : 1;
+        if (of_a != of_b && of_a != 1 && of_b != 1)
+            return false;
+        shape[rank - back] = of_a == 1 ? of_b : of_a;
+    }
+    shape[rank - 2] = a->shape[a->rank - 2];
+    shape[rank - 1] = b->shape[b->rank - 1];
+    return true;
+}
+
+/* The operands and the result of a matmul, with the axes that vectors lack. */
+typedef struct {
+    ht_tensor a, b, out;
+} matrices;
+
+static ht_status check_matrices(const char *operation, matrices *m, const ht_tensor *out,
+                                const ht_tensor *a, const ht_tensor *b)
+{
+    HT_TRY(check_operand(operation, "a", a));
+    HT_TRY(check_operand(operation, "b", b));
+    HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
+    *m = (matrices){*a, *b, *out};
+    if (a->rank == 1)
+        ht_insert_axis(&m->a, 0);
+    if (b->rank == 1)
+        ht_insert_axis(&m->b, 1);
+    int64_t columns = m->a.shape[m->a.rank - 1], rows = m->b.shape[m->b.rank - 2];
+    if (columns != rows)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "a has %" PRId64 " columns but b has %" PRId64 " rows", columns, rows);
+
+    int rank = (int)ht_max(m->a.rank, m->b.rank);
+    int64_t shape[HT_MAX_RANK];
+    if (!product_shape(shape, rank, &m->a, &m->b))
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "a has shape %s and b has %s, whose leading axes do not broadcast",
+                       ht_shape_text(a->rank, a->shape).text,
+                       ht_shape_text(b->rank, b->shape).text);
+    if (a->rank == 1)
+        shape[rank - 2] = shape[rank - 1];
+    HT_TRY(ht_check_shape(operation, "out", out, rank - (a->rank == 1) - (b->rank == 1), shape));
+    if (b->rank == 1)
+        ht_insert_axis(&m->out, m->out.rank);
+    if (a->rank == 1)
+        ht_insert_axis(&m->out, m->out.rank - 1);
+    HT_TRY(ht_check_apart(operation, "out", out, "a", a));
+    return ht_check_apart(operation, "out", out, "b", b);
+}
+
+/* Gives an operand the result's leading axes. */
+static ht_tensor stretched(const ht_tensor *operand, const ht_tensor *out)
+{
+    int64_t shape[HT_MAX_RANK];
+    memcpy(shape, out->shape, sizeof shape);
+    memcpy(shape + out->rank - 2, operand->shape + operand->rank - 2, 2 * sizeof *shape);
+    ht_tensor whole = {0};
+    ht_broadcast(&whole, operand, out->rank, shape);
+    return whole;
+}
+
+/* Batches that share their weights are more rows for them. */
+static void drop_shared_batches(ht_tensor *w)
+{
+    for (int axis = w->rank - 3; axis >= 0; axis--) {
+        if (w->shape[axis] > 1 &&
+            (w->strides[axis] != 0 || (w->scales.data && w->scales.strides[axis] != 0)))
+            return;
+        w->shape[axis] = 1;
+    }
+}
+
+static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a, const ht_tensor *b,
+                        const ht_matmul_options *given)
+{
+    ht_matmul_options options = ht_matmul_defaults();
+    HT_TRY(ht_read_options(call->operation, &options, given));
+    matrices m;
+    HT_TRY(check_matrices(call->operation, &m, out, a, b));
+    m.b = ht_transpose(m.b, -2, -1);
+
+    /* A matrix times a vector is one row times weights. */
+    bool swapped = m.out.shape[m.out.rank - 1] == 1 && options.math != HT_MATH_STRICT;
+    if (swapped)
+        m.out = ht_transpose(m.out, -2, -1);
+    ht_tensor x = stretched(swapped ? &m.b : &m.a, &m.out);
+    ht_weights w = {.tensor = stretched(swapped ? &m.a : &m.b, &m.out)};
+    drop_shared_batches(&w.tensor);
+
+    ht_result result;
+    HT_TRY(ht_check_product_result(
+        call, &result, &m.out,
+        &(ht_result_options){.rounding = options.rounding, .math = options.math}));
+    return multiply(call, &result, &x, &w, options.math);
+}
+
+ht_status ht_matmul(ht_context *context, const ht_tensor *out, const ht_tensor *a,
+                    const ht_tensor *b, const ht_matmul_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, matmul(&call, out, a, b, options));
+}

@@ -1,0 +1,340 @@
+#include "ops/product.h"
+
+#include "kernels/few_rows.h"
+#include "ops/operand.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    MOST_FEW_ROWS = 4,
+    FEWEST_I16_ROWS = 16,
+    FEWEST_I16_COLUMNS = 32,
+    SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
+    BLOCK_BYTES = 4 << 20,    /* it is read in order, so it need not fit a near cache */
+    TASKS_PER_WORKER = 4,
+    FEW_ROWS_TASK_BYTES = 256 << 10,
+    WIDEST_FEW_ROWS_TASK = 2048,
+    QUANTIZED_ROWS = 4 * HT_STRIP_ROWS, /* at a time */
+    PADDING = 32                        /* words, which also keep rows off one cache set */
+};
+
+static bool x_suits_bf16(const ht_product *product)
+{
+    const ht_tensor *x = product->layer ? product->layer->x : product->x;
+    for (int axis = product->layer ? 1 : x->rank - 1; x->scales.data && axis < x->rank; axis++)
+        if (x->scales.strides[axis] != 0)
+            return false;
+    return ht_is_exact_in_bf16(x->dtype);
+}
+
+ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w)
+{
+    const ht_product_kernels *kernels = ht_product_kernels_by_target[target];
+    if (product->math == HT_MATH_STRICT)
+        return HT_F32_WORDS;
+    if (kernels->has_bf16_pairs && x_suits_bf16(product) && ht_is_exact_in_bf16(w->dtype) &&
+        ht_scales_suit_pairs(w))
+        return HT_BF16_PAIRS;
+    bool worthwhile = product->rows >= FEWEST_I16_ROWS && product->columns >= FEWEST_I16_COLUMNS &&
+                      product->depth >= FEWEST_I16_COLUMNS;
+    return product->math == HT_MATH_FAST && kernels->has_i16_pairs && worthwhile ? HT_I16_PAIRS
+                                                                                 : HT_F32_WORDS;
+}
+
+/* Which rows a worker's block holds, so that its next task need not read them again. */
+typedef struct {
+    int64_t batch, first, start;
+    ht_words kind;
+} block_name;
+
+typedef struct {
+    block_name held;
+    bool fits; /* int16 holds all of it */
+    ht_row_block block;
+    float *x_scales, *unquantized, *sums, *plain_sums, *bias;
+    void *kernel_scratch, *lines;
+} worker;
+
+static int64_t pitch_for(int64_t depth, ht_words kind)
+{
+    return ht_round_up(kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2), PADDING) + PADDING / 2;
+}
+
+static size_t lay_out_worker(const ht_product *product, char *base)
+{
+    ht_arena arena = {.base = base};
+    worker *place = ht_take(&arena, 1, sizeof *place), made = {.held.first = -1};
+    bool i16 = product->kind == HT_I16_PAIRS;
+    int64_t rows = product->block_rows, depth = ht_min(product->depth, product->slab);
+    size_t row_bytes = (size_t)pitch_for(depth, i16 ? HT_F32_WORDS : product->kind) * 4;
+    made.block.words = ht_take(&arena, rows, row_bytes);
+    made.unquantized = ht_take(&arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
+    made.x_scales = ht_take(&arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
+    made.sums = ht_take(&arena, rows * product->width, sizeof(float));
+    made.plain_sums =
+        ht_take(&arena, i16 || product->few_rows ? rows * product->width : 0, sizeof(float));
+    made.bias = ht_take(&arena, product->width, sizeof(float));
+    made.kernel_scratch =
+        ht_take(&arena, 1, product->few_rows ? HT_FEW_ROWS_SCRATCH_BYTES : HT_PANEL_SCRATCH_BYTES);
+    made.lines = ht_take(&arena, 1, product->layer ? ht_line_cache_bytes(product->layer) : 0);
+    if (place) {
+        *place = made;
+        if (product->layer)
+            ht_clear_line_cache(product->layer, made.lines);
+    }
+    return arena.used;
+}
+
+static void plan_few_rows(ht_product *product, int workers)
+{
+    const ht_tensor *w = &product->w->tensor;
+    int64_t panels = ht_ceil_div(product->columns, product->width);
+    int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
+    /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
+    bool across = !product->w->panels && w->strides[w->rank - 2] == 1;
+    int64_t widest = across ? WIDEST_FEW_ROWS_TASK
+                            : ht_min(FEW_ROWS_TASK_BYTES / row_bytes, WIDEST_FEW_ROWS_TASK);
+    int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
+    tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
+    product->width *= ht_ceil_div(panels, tasks);
+    product->block_rows = product->rows;
+}
+
+static void plan_blocks(ht_product *product, int workers)
+{
+    int64_t row_bytes = 4 * pitch_for(ht_min(product->depth, product->slab), product->kind);
+    int64_t most =
+        ht_clamp(BLOCK_BYTES / row_bytes / HT_STRIP_ROWS, 4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
+    int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
+    int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
+    if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
+        blocks = ht_round_up(blocks, workers);
+    product->block_rows = ht_ceil_div(strips, blocks) * HT_STRIP_ROWS;
+}
+
+void ht_plan_product(const ht_call *call, ht_product *product)
+{
+    const ht_weights *w = product->w;
+    product->target = call->target;
+    product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
+    product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
+    product->few_rows = product->rows <= MOST_FEW_ROWS && product->math != HT_MATH_STRICT &&
+                        w->kind == HT_F32_WORDS;
+    if (product->few_rows)
+        product->kind = HT_F32_WORDS;
+    else if (w->kind == HT_I16_PAIRS)
+        product->kind = HT_I16_PAIRS;
+    else
+        product->kind = ht_choose_words(product, call->target, &w->tensor);
+
+    /* Reading a weight costs about as much as four rows, and a result as 32 steps. */
+    double work = (double)product->batches * (double)(product->rows + 4) *
+                  (double)product->columns * (double)(product->depth + 32);
+    int workers = ht_workers_for(call, INT64_MAX, work / 120);
+    (product->few_rows ? plan_few_rows : plan_blocks)(product, workers);
+    product->blocks = ht_ceil_div(product->rows, product->block_rows);
+    product->panels = ht_ceil_div(product->columns, product->width);
+    product->workers = (int)ht_min(workers, product->batches * product->blocks * product->panels);
+    product->worker_bytes = lay_out_worker(product, NULL);
+}
+
+/* One task. */
+typedef struct {
+    const ht_product *product;
+    worker *own;
+    int64_t batch, first, end, column, columns;
+} part;
+
+/* The next rows that are to be computed: moves `row` to them, and returns how many. */
+static int64_t next_run(const part *task, int64_t *row)
+{
+    const ht_layer *layer = task->product->layer;
+    return layer && layer->wanted ? ht_next_wanted(layer, row, task->end) : task->end - *row;
+}
+
+/* `pitch` is in elements. `scales` is where the rows' scales go, if they are left out. */
+static void read_rows(const part *task, char *to, int64_t pitch, float *scales, int64_t row,
+                      int64_t rows, block_name name)
+{
+    const ht_product *product = task->product;
+    ht_row_reader reader = {product->target, name.kind == HT_BF16_PAIRS, pitch, scales};
+    if (product->layer) {
+        ht_read_patches(product->layer, reader, to, task->batch, row, rows, task->own->lines);
+        return;
+    }
+    for (int64_t done = 0; done < rows;) {
+        ht_matrix run =
+            ht_run_of_rows(product->x, task->batch * product->rows + row + done, rows - done);
+        run = ht_submatrix(&run, 0, run.rows, name.start,
+                           ht_min(product->depth - name.start, product->slab));
+        ht_read_elements(&reader, to + done * pitch * ht_reader_bytes(&reader), &run);
+        if (scales)
+            HT_KERNELS(ht_words_kernels, product)->read_row_scales(scales + done, &run);
+        done += run.rows;
+    }
+}
+
+static void append_rows(const part *task, int64_t row, int64_t rows, int64_t depth)
+{
+    worker *own = task->own;
+    ht_row_block *block = &own->block;
+    if (block->kind != HT_I16_PAIRS) {
+        uint32_t *to = block->words + block->rows * block->pitch;
+        bool pairs = block->kind == HT_BF16_PAIRS;
+        for (int64_t i = 0; pairs && depth % 2 != 0 && i < rows; i++)
+            to[i * block->pitch + depth / 2] = 0;
+        read_rows(task, (char *)to, block->pitch << pairs,
+                  block->scales ? block->scales + block->rows : NULL, row, rows, own->held);
+        block->rows += rows;
+        return;
+    }
+    int64_t pitch = pitch_for(depth, HT_F32_WORDS);
+    for (int64_t end = row + rows; row < end; row += rows, block->rows += rows) {
+        rows = ht_min(end - row, QUANTIZED_ROWS);
+        read_rows(task, (char *)own->unquantized, pitch, NULL, row, rows, own->held);
+        ht_matrix values = ht_f32_matrix(own->unquantized, rows, depth, pitch);
+        own->fits &=
+            HT_KERNELS(ht_words_kernels, task->product)->quantize_rows(block, block->rows, &values);
+    }
+}
+
+static void pad_block(const ht_row_block *block, int64_t depth)
+{
+    size_t rows = (size_t)(ht_round_up(block->rows, HT_STRIP_ROWS) - block->rows);
+    memset(block->words + block->rows * block->pitch, 0, rows * (size_t)block->pitch * 4);
+    int64_t sets = block->kind == HT_I16_PAIRS ? ht_ceil_div(depth, HT_I16_BLOCK) : 1;
+    for (int64_t set = 0; block->scales && set < sets; set++)
+        memset(block->scales + set * HT_BLOCK_ROWS + block->rows, 0, rows * sizeof(float));
+}
+
+static void hold_block(const part *task, int64_t start, ht_words kind)
+{
+    const ht_product *product = task->product;
+    worker *own = task->own;
+    const block_name *held = &own->held;
+    if (held->first == task->first && held->batch == task->batch && held->start == start &&
+        held->kind == kind)
+        return;
+    own->held = (block_name){task->batch, task->first, start, kind};
+    own->fits = true;
+
+    int64_t depth = ht_min(product->depth - start, product->slab);
+    bool has_scales = (product->layer ? product->layer->x : product->x)->scales.data;
+    bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
+    own->block = (ht_row_block){kind, 0, pitch_for(depth, kind), own->block.words,
+                                keeps_scales ? own->x_scales : NULL};
+    for (int64_t row = task->first, rows; (rows = next_run(task, &row)) > 0; row += rows)
+        append_rows(task, row, rows, depth);
+    if (!product->few_rows)
+        pad_block(&own->block, depth);
+}
+
+/* Some rows of w, which are within one panel if it has them, for the slab from `start` on. */
+static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int64_t start)
+{
+    const ht_product *product = task->product;
+    const ht_weights *w = product->w;
+    int rank = w->tensor.rank;
+    int64_t index[HT_MAX_RANK];
+    ht_unravel(index, task->batch, rank - 2, w->tensor.shape);
+    index[rank - 2] = (product->layer ? task->batch * product->columns : 0) + column;
+    index[rank - 1] = start;
+    ht_panel panel = {ht_matrix_at(&w->tensor, index, rank - 2, rank - 1), w->kind, NULL};
+    panel.w.rows = columns;
+    panel.w.columns = ht_min(product->depth - start, product->slab);
+    int64_t to_next = columns * panel.w.row_stride;
+    if (w->panels) {
+        int64_t number = task->batch * ht_ceil_div(product->columns, w->width) + column / w->width;
+        panel.w.row_stride = ht_element_bytes(panel.w.dtype);
+        panel.w.column_stride = panel.w.row_stride * w->width;
+        panel.w.data = w->panels + number * w->panel_bytes + start * panel.w.column_stride;
+        to_next = w->panel_bytes;
+    }
+    if (column + columns < product->columns)
+        panel.next = panel.w.data + to_next;
+    return panel;
+}
+
+/* Returns whether int16, if that is the kind, held both operands. */
+static bool multiply_block(const part *task, float *sums, ht_words kind)
+{
+    const ht_product *product = task->product;
+    worker *own = task->own;
+    bool fits = true;
+    for (int64_t start = 0; start < product->depth; start += product->slab) {
+        hold_block(task, start, kind);
+        if (own->block.rows == 0)
+            break;
+        ht_panel panel = panel_at(task, task->column, task->columns, start);
+        fits &= HT_KERNELS(ht_product_kernels, product)
+                    ->multiply(sums, start > 0, &own->block, &panel, own->kernel_scratch);
+        fits &= own->fits;
+    }
+    return fits;
+}
+
+/* What int16 cannot hold has made its sums NaN. Only those are replaced, so that the others do not
+ * depend on their neighbours. */
+static void redo_in_f32(const part *task)
+{
+    worker *own = task->own;
+    multiply_block(task, own->plain_sums, HT_F32_WORDS);
+    for (int64_t row = 0; row < own->block.rows; row++)
+        for (int64_t at = row * task->product->width, i = 0; i < task->columns; i++, at++)
+            own->sums[at] = isnan(own->sums[at]) ? own->plain_sums[at] : own->sums[at];
+}
+
+static void multiply_few_rows(const part *task)
+{
+    const ht_product *product = task->product;
+    worker *own = task->own;
+    int64_t step = product->w->panels ? product->w->width : task->columns;
+    for (int64_t start = 0; start < product->depth; start += product->slab) {
+        hold_block(task, start, HT_F32_WORDS);
+        float *sums = start == 0 ? own->sums : own->plain_sums;
+        for (int64_t done = 0; done < task->columns; done += step) {
+            ht_panel panel =
+                panel_at(task, task->column + done, ht_min(task->columns - done, step), start);
+            HT_KERNELS(ht_few_rows_kernels, product)
+                ->multiply(sums + done, product->width, (const float *)own->block.words,
+                           own->block.pitch, own->block.rows, &panel.w, own->kernel_scratch);
+        }
+        for (int64_t row = 0; start > 0 && row < own->block.rows; row++)
+            for (int64_t at = row * product->width, i = 0; i < task->columns; i++, at++)
+                own->sums[at] += sums[at];
+    }
+}
+
+static void run_task(const void *job, int64_t number, void *scratch)
+{
+    const ht_product *product = job;
+    int64_t index[3];
+    ht_unravel(index, number, 3, (int64_t[]){product->batches, product->blocks, product->panels});
+    part task = {product, scratch, index[0], .first = index[1] * product->block_rows,
+                 .column = index[2] * product->width};
+    task.end = ht_min(task.first + product->block_rows, product->rows);
+    task.columns = ht_min(product->columns - task.column, product->width);
+    worker *own = task.own;
+
+    if (product->depth == 0)
+        memset(own->sums, 0, (size_t)(product->block_rows * product->width) * sizeof(float));
+    else if (product->few_rows)
+        multiply_few_rows(&task);
+    else if (!multiply_block(&task, own->sums, product->kind))
+        redo_in_f32(&task);
+
+    int64_t column = task.column + (product->layer ? task.batch * product->columns : 0);
+    int64_t offset = product->layer ? 0 : task.batch * product->rows;
+    ht_sums sums = {own->sums, product->width, column, task.columns,
+                    ht_read_bias(product->result, own->bias, column, task.columns)};
+    for (int64_t row = task.first, rows; (rows = next_run(&task, &row)) > 0; row += rows)
+        ht_finish_rows(product->result, &sums, offset + row, rows);
+}
+
+void ht_run_product(const ht_call *call, const ht_product *product)
+{
+    for (int i = 0; i < call->workers; i++)
+        lay_out_worker(product, ht_worker_scratch(call, i));
+    ht_parallel(call, product->batches * product->blocks * product->panels, run_task, product);
+}

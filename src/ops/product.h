@@ -1,0 +1,39 @@
+/* What linear, matmul and conv2d all come down to: for each batch,
+ *
+ *     result[rows][columns] = x[rows][depth] times the transpose of w[columns][depth]
+ *
+ * A task multiplies a block of rows by a panel of w, and writes that part of the result. No sum
+ * depends on where the blocks begin or end. */
+#ifndef HT_OPS_PRODUCT_H
+#define HT_OPS_PRODUCT_H
+
+#include "ops/patches.h"
+#include "ops/rows.h"
+#include "ops/weights.h"
+
+typedef struct ht_product {
+    int64_t batches, rows, columns, depth;
+    /* One of these. The batches of x follow each other as rows, here and in the result; those of a
+     * layer are its groups, which follow each other as rows of w and columns of the result. */
+    const ht_tensor *x;
+    const ht_layer *layer;
+    const ht_weights *w;
+    ht_result *result;
+    ht_math math;
+
+    /* The plan. */
+    int target, workers;
+    bool few_rows;
+    ht_words kind;
+    int64_t block_rows, blocks, width, panels, slab;
+    size_t worker_bytes;
+} ht_product;
+
+/* The words in which operands of these types and scales are best multiplied. */
+ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w);
+
+/* For a result that is not empty. Reserve the plan's workers and their bytes, and then run it. */
+void ht_plan_product(const ht_call *call, ht_product *product);
+void ht_run_product(const ht_call *call, const ht_product *product);
+
+#endif

@@ -1,0 +1,54 @@
+/* Weights as the products read them: where they lie, or copied into panels. */
+#ifndef HT_OPS_WEIGHTS_H
+#define HT_OPS_WEIGHTS_H
+
+#include "core/call.h"
+#include "kernels/product.h"
+
+#include <stdatomic.h>
+
+typedef struct ht_weights {
+    /* [..., N, K], with one matrix for each batch. For panels: the shape, type and scales. */
+    ht_tensor tensor;
+    char *panels; /* NULL where the tensor holds the data; each group starts a new panel */
+    ht_words kind;
+    int64_t width, panel_bytes;
+} ht_weights;
+
+static inline bool ht_is_exact_in_bf16(ht_dtype dtype)
+{
+    return dtype == HT_BF16 || ht_is_fp8(dtype);
+}
+
+/* Whether no scale of a matrix ends within a pair, or too soon to be worth applying to a sum. */
+bool ht_scales_suit_pairs(const ht_tensor *w);
+
+/* The values of some filters of w [O, KH, KW, C], as to[tap][channel][width] with zeros in the
+ * unused lanes. */
+typedef struct ht_filter_part {
+    int64_t filter, filters, channel, channels;
+} ht_filter_part;
+void ht_read_filters(int target, float *to, const ht_tensor *w, ht_filter_part part);
+
+/* The copying of w [O, KH, KW, C] into panels. A linear layer's weights have one tap. */
+typedef struct ht_packing {
+    int target;
+    ht_tensor source;
+    ht_weights weights;
+    int64_t groups, tasks, channels_at_once;
+    size_t bytes, worker_bytes;
+    atomic_bool *misfit; /* set if int16 cannot hold the values */
+} ht_packing;
+
+/* `dtype` is that of the codes, for HT_F32_WORDS. Scales stay with the weights, pointing to w's,
+ * unless they go into the values: for int16, and on request. */
+void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups,
+                     ht_words kind, ht_dtype dtype, bool applies_scales);
+/* Into `bytes` of memory. False if int16 cannot hold the values. */
+bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory);
+
+/* w [O, KH, KW, C] as [O, K], if its strides and scales allow. Without `with_data`, only the scales
+ * need to. */
+bool ht_filters_as_matrix(ht_tensor *matrix, const ht_tensor *w, bool with_data);
+
+#endif
