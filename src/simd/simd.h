@@ -11,14 +11,19 @@
  *   round_to_int(x)            to nearest, ties to even, for |x| < 2^31
  *   round_down(x)              for |x| < 2^22, or NaN
  *   sum_lanes, max_lanes, transpose(vectors[LANES])
+ *   add_neighbours(a, b)       a0 + a1, a2 + a3, ..., b0 + b1, ...
  *
  *   lanemask                   from less(a, b), equal(a, b), is_nan(x), less_int(a, b)
  *   blend(mask, yes, no), any(mask), any_byte_equal(a, b)
  *
  *   load_bytes(p, n)           touches only n bytes, up to a vector. The rest is zero, unless n is
- * a constant half or quarter vector, when it is undefined store_bytes(p, bytes, n) widen_u8,
- * widen_u16, widen_f16     the first LANES elements, to 32 bits widen_i8_to_i16            the
- * first LANES bytes, sign-extended narrow_to_u8(v[4]), narrow_to_u16(v[2])    of values that fit
+ *                              a constant half or quarter vector, when it is undefined
+ *   store_bytes(p, bytes, n)
+ *   widen_u8, widen_u16        the first LANES elements, to 32 bits; widen_f16 likewise
+ *   widen_i8_to_i16            the first LANES bytes, sign-extended
+ *   widen_half_i8              the first 2 * LANES bytes, likewise
+ *   second_half(x)             moved to the first; the rest is undefined
+ *   narrow_to_u8(v[4])         of values that fit; narrow_to_u16(v[2]) likewise
  *   widen_bf16(x)              the first LANES elements, to f32
  *   narrow_high_halves(v[2])   the top 16 bits of each lane
  *   narrow_signs(v[4])         a byte for each lane, whose top bit is the lane's
