@@ -22,6 +22,7 @@
 #include <halftile/context.h>
 #include <halftile/elementwise.h>
 #include <halftile/norms.h>
+#include <halftile/optimizer.h>
 #include <halftile/products.h>
 #include <halftile/stages.h>
 #include <halftile/tensor.h>

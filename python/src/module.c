@@ -43,6 +43,8 @@ static const operation operations[] = {
     {"matmul", bind_matmul, 3 + RESULT_ARGS},
     {"conv2d", bind_conv2d, 10 + RESULT_ARGS},
     {"pack", bind_pack, 6},
+    {"adamw", bind_adamw, 13},
+    {"sgd", bind_sgd, 11},
 };
 
 static PyObject *run(PyObject *capsule, PyObject *const *args, Py_ssize_t count)

@@ -1,0 +1,129 @@
+#include "kernels/optimizer.h"
+
+#include "kernels/vector/decode.h"
+#include "kernels/vector/writer.h"
+
+typedef struct {
+    decoder type;
+    const char *row;
+} source;
+
+typedef struct {
+    int count;
+    ht_step_factors factors;
+    source gradient, before[HT_MOST_UPDATED];
+    writer after[HT_MOST_UPDATED];
+} stepper;
+
+INLINE void read_span(f32v *values, const source *from, int64_t column, span extent)
+{
+    decode_span(values, from->row, column, &from->type, extent);
+}
+
+/* Moves a tensor toward `values`, which become its new values, unrounded. */
+INLINE void update(stepper *step, int tensor, ht_average weights, f32v *values, int64_t column,
+                   span extent)
+{
+    f32v old[SPAN_VECTORS];
+    read_span(old, &step->before[tensor], column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        values[i] = old[i] = fmadd(splat(weights.keep), old[i], weights.take * values[i]);
+    write_span(&step->after[tensor], column, old, extent);
+}
+
+INLINE void keep_largest(stepper *step, f32v *squares, int64_t column, span extent)
+{
+    f32v top[SPAN_VECTORS];
+    read_span(top, &step->before[HT_MAX_MEAN_SQUARE], column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        squares[i] = top[i] = blend(is_nan(top[i]), top[i], max(top[i], squares[i]));
+    write_span(&step->after[HT_MAX_MEAN_SQUARE], column, top, extent);
+}
+
+INLINE void adamw_span(void *state, int64_t column, span extent)
+{
+    stepper *step = state;
+    const ht_adamw_factors *factors = &step->factors.adamw;
+    f32v direction[SPAN_VECTORS], squares[SPAN_VECTORS];
+    read_span(direction, &step->gradient, column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        squares[i] = direction[i] * direction[i];
+    update(step, HT_MEAN_SQUARE, factors->mean_square, squares, column, extent);
+    if (step->count > HT_MAX_MEAN_SQUARE)
+        keep_largest(step, squares, column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        squares[i] = square_root(squares[i]) + factors->eps;
+    update(step, HT_MEAN, factors->mean, direction, column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        direction[i] /= squares[i];
+    update(step, HT_PARAMETER, factors->parameter, direction, column, extent);
+}
+
+INLINE void add_momentum(stepper *step, f32v *direction, int64_t column, span extent)
+{
+    const ht_sgd_factors *factors = &step->factors.sgd;
+    f32v velocity[SPAN_VECTORS], old[SPAN_VECTORS];
+    UNROLLED_FOR (i, extent.vectors)
+        velocity[i] = direction[i];
+    if (!factors->first) {
+        read_span(old, &step->before[HT_VELOCITY], column, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            velocity[i] =
+                fmadd(splat(factors->velocity.keep), old[i], factors->velocity.take * velocity[i]);
+    }
+    UNROLLED_FOR (i, extent.vectors)
+        direction[i] = factors->nesterov
+                           ? fmadd(splat(factors->velocity.keep), velocity[i], direction[i])
+                           : velocity[i];
+    write_span(&step->after[HT_VELOCITY], column, velocity, extent);
+}
+
+INLINE void sgd_span(void *state, int64_t column, span extent)
+{
+    stepper *step = state;
+    const ht_sgd_factors *factors = &step->factors.sgd;
+    f32v direction[SPAN_VECTORS], parameter[SPAN_VECTORS];
+    read_span(direction, &step->gradient, column, extent);
+    read_span(parameter, &step->before[HT_PARAMETER], column, extent);
+    UNROLLED_FOR (i, extent.vectors) {
+        direction[i] *= factors->sign;
+        if (factors->weight_decay != 0)
+            direction[i] = fmadd(splat(factors->weight_decay), parameter[i], direction[i]);
+    }
+    if (step->count > HT_VELOCITY)
+        add_momentum(step, direction, column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        parameter[i] = fmadd(splat(-factors->learning_rate), direction[i], parameter[i]);
+    write_span(&step->after[HT_PARAMETER], column, parameter, extent);
+}
+
+INLINE void step_rows(void (*body)(void *state, int64_t column, span extent),
+                      const ht_step_rows *rows, const ht_step_factors *factors)
+{
+    stepper step = {.count = rows->count, .factors = *factors};
+    step.gradient.type = make_decoder(rows->gradient.dtype);
+    for (int i = 0; i < rows->count; i++) {
+        step.before[i].type = make_decoder(rows->before[i].dtype);
+        step.after[i] = make_writer(&rows->after[i]);
+    }
+    for (int64_t row = 0; row < rows->after->rows; row++) {
+        step.gradient.row = ht_row(&rows->gradient, row);
+        for (int i = 0; i < rows->count; i++) {
+            step.before[i].row = ht_row(&rows->before[i], row);
+            seek_row(&step.after[i], &rows->after[i], row);
+        }
+        for_each_span(body, &step, rows->after->columns);
+    }
+}
+
+static void adamw(const ht_step_rows *rows, const ht_step_factors *factors)
+{
+    step_rows(adamw_span, rows, factors);
+}
+
+static void sgd(const ht_step_rows *rows, const ht_step_factors *factors)
+{
+    step_rows(sgd_span, rows, factors);
+}
+
+const ht_optimizer_kernels HT_HERE(ht_optimizer_kernels) = {.adamw = adamw, .sgd = sgd};
