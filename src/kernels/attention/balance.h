@@ -1,0 +1,129 @@
+/* Integers resolve a row only down to a share of its norm. So the int16 route subtracts the keys'
+ * mean, and evens out the channels, between q and k and within v. The figures come from a sample:
+ * they decide how often the guard is content, never whether a result is right. */
+#ifndef HT_KERNELS_ATTENTION_BALANCE_H
+#define HT_KERNELS_ATTENTION_BALANCE_H
+
+#include "kernels/attention/tiles.h"
+#include "kernels/vector/noise.h"
+
+enum {
+    SAMPLE_ROWS = 24
+};
+
+/* A mask this low stands for padding, whose keys may be junk. */
+#define PADDING_BIAS (-1000.0F)
+
+/* From 0 to 1 in steps of 1/256, for LANES indices from `first`. Each `use` has its own. */
+INLINE f32v dither(int64_t first, uint64_t use)
+{
+    return to_float((i32v)(hash_positions((uint64_t)first, 0, scramble(use)) >> 24)) * 0x1p-8F;
+}
+
+/* Rows spread evenly over a range, away from its start, where sinks are. */
+static inline void read_sample(float *to, int64_t pitch, const ht_matrix *matrix, key_range range,
+                               int64_t rows)
+{
+    int64_t spacing = (range.end - range.begin) / rows;
+    ht_matrix sample = ht_matrix_rows(matrix, range.begin + spacing / 2, rows);
+    for (int64_t row = 0; row < sample.rows; row++)
+        store(to + row * pitch + (sample.columns - 1) / LANES * LANES, splat(0));
+    if (!sample.scales.data) {
+        sample.row_stride *= spacing;
+        MATRIX.read(to, pitch, &sample);
+        return;
+    }
+    for (int64_t row = 0; row < sample.rows; row++) {
+        ht_matrix one = ht_matrix_rows(&sample, row * spacing, 1);
+        MATRIX.read(to + row * pitch, pitch, &one);
+    }
+}
+
+/* The keys in view, less the padding at either end of the last query's mask. */
+static inline key_range keys_to_sample(const tile_state *state)
+{
+    const ht_attention_task *task = state->task;
+    int64_t last = task->settings->queries - 1;
+    key_range keys = keys_in_view(task, 0, last), seen = {keys.end, keys.begin};
+    if (!task->mask.first.data)
+        return keys;
+    for (int64_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
+        float bias[BLOCK_KEYS];
+        int64_t count = ht_min(keys.end - key, BLOCK_KEYS), begin = 0, end = count;
+        read_run(bias, 0, &task->mask, (query_run){0, 1, last, 1}, key, count);
+        while (begin < end && bias[begin] < PADDING_BIAS)
+            begin++;
+        while (begin < end && bias[end - 1] < PADDING_BIAS)
+            end--;
+        if (begin < end)
+            seen = (key_range){ht_min(seen.begin, key + begin), key + end};
+    }
+    return seen.begin < seen.end ? seen : keys;
+}
+
+/* The mean of each column of a sample, or of its distance from `centre`. 0 where it is not tame. */
+static inline void average(float *means, const float *sample, int64_t pitch, int64_t rows,
+                           int64_t columns, const float *centre)
+{
+    for (int64_t column = 0; column < columns; column += LANES) {
+        f32v sum = splat(0);
+        for (int64_t row = 0; row < rows; row++) {
+            f32v x = load(sample + row * pitch + column);
+            sum += centre ? absolute(x - load(centre + column)) : x;
+        }
+        sum *= 1 / (float)rows;
+        store(means + column, blend(less(absolute(sum), splat(0x1p60F)), sum, splat(0)));
+    }
+}
+
+/* Sizes of 0, which say nothing of the rows outside the sample, become the mean size. */
+static inline void fill_in_sizes(float *sizes, int64_t columns)
+{
+    f32v sum = splat(0);
+    for (int64_t column = 0; column < columns; column += LANES)
+        sum += load(sizes + column);
+    float mean = sum_lanes(sum) / (float)columns;
+    for (int64_t column = 0; column < columns; column += LANES) {
+        f32v size = load(sizes + column);
+        size = blend(equal(size, splat(0)), splat(mean > 0 ? mean : 1), size);
+        store(sizes + column, max(size, splat(0x1p-60F)));
+    }
+}
+
+/* Each column's mean distance from its `mean`, which is found too, or from 0 if that is NULL. */
+static inline void measure(float *sizes, float *mean, const tile_state *state,
+                           const ht_matrix *matrix, key_range range)
+{
+    static const float zeros[HT_MAX_HEAD_SIZE];
+    float *sample = state->rows;
+    int64_t rows = ht_min(range.end - range.begin, SAMPLE_ROWS), columns = matrix->columns;
+    read_sample(sample, state->row_pitch, matrix, range, rows);
+    if (mean)
+        average(mean, sample, state->row_pitch, rows, columns, NULL);
+    average(sizes, sample, state->row_pitch, rows, columns, mean ? mean : zeros);
+    fill_in_sizes(sizes, columns);
+}
+
+/* It depends on the head alone, and not on which of its queries the task has. */
+static inline void balance_head(const tile_state *state, key_range keys)
+{
+    const ht_attention_task *task = state->task;
+    const head_balance *balance = &state->balance;
+    measure(balance->query_gain, NULL, state, &task->q.first, (key_range){0, task->q.first.rows});
+    measure(balance->key_gain, balance->key_mean, state, &task->k, keys);
+    measure(balance->value_gain, NULL, state, &task->v, keys);
+    for (int64_t d = 0; d < state->depth; d += LANES) {
+        /* Uneven gains keep the equal elements of a row from all rounding the same way. */
+        f32v ratio = load(balance->key_gain + d) / load(balance->query_gain + d);
+        f32v gain = square_root(ratio) * (1 + dither(d, 1) * 0.125F);
+        store(balance->query_gain + d, gain);
+        store(balance->key_gain + d, 1 / gain);
+    }
+    for (int64_t channel = 0; channel < state->pitch; channel += LANES) {
+        bool real = channel < task->v.columns;
+        store(balance->value_gain + channel,
+              real ? 1 / load(balance->value_gain + channel) : splat(1));
+    }
+}
+
+#endif

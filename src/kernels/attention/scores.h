@@ -1,0 +1,106 @@
+/* What happens to scores after their product: the soft cap, the mask and the window. */
+#ifndef HT_KERNELS_ATTENTION_SCORES_H
+#define HT_KERNELS_ATTENTION_SCORES_H
+
+#include "kernels/attention/queries.h"
+
+typedef struct {
+    int64_t begin, end;
+} key_range;
+
+static inline key_range intersect(key_range a, key_range b)
+{
+    return (key_range){ht_max(a.begin, b.begin), ht_min(a.end, b.end)};
+}
+
+/* The keys whose position lets any query from `first` to `last` see them. With the two exchanged,
+ * it gives those that all of them see. */
+static inline key_range keys_in_view(const ht_attention_task *task, int64_t first, int64_t last)
+{
+    return intersect((key_range){task->first_seen + first, task->last_seen + last + 1},
+                     (key_range){task->key_begin, task->key_end});
+}
+
+static inline key_range keys_seen_by_any(const ht_attention_task *task, query_run run)
+{
+    return keys_in_view(task, run.query, run.query + run.queries - 1);
+}
+
+static inline key_range keys_seen_by_all(const ht_attention_task *task, query_run run)
+{
+    return keys_in_view(task, run.query + run.queries - 1, run.query);
+}
+
+/* softcap * tanh(score / softcap), to f32's relative accuracy however large the cap. */
+INLINE f32v cap_score(f32v score, float softcap)
+{
+    static const float odd_terms[] = {-0.00571751874F, 0.0206518956F, -0.0537443012F, 0.133315086F,
+                                      -0.333332837F};
+    f32v x = score * (1 / softcap), square = x * x, series = splat(odd_terms[0]);
+    UNROLLED_FOR (i, 4)
+        series = fmadd(series, square, splat(odd_terms[i + 1]));
+    f32v decay = exp2v(absolute(x) * (-2 * LOG2_E), EXP_FULL);
+    f32v far = (f32v)((u32v)((1 - decay) / (1 + decay) * softcap) | ((u32v)x & SIGN_BIT));
+    return blend(less(absolute(x), splat(0.625F)), fmadd(series * square, score, score), far);
+}
+
+/* Hiding replaces the score, which may be NaN. */
+INLINE f32v add_bias(f32v score, f32v bias)
+{
+    return blend(equal(bias, splat(-INFINITY)), bias, score + bias);
+}
+
+/* Whether each element of a dense row has the bytes of `element`. */
+static inline bool row_repeats(const char *row, int64_t row_bytes, const char *element,
+                               int64_t bytes)
+{
+    uint32_t word = (uint32_t)load_bytes(element, (size_t)bytes)[0];
+    u32v pattern = splat_bits(word * (bytes == 1 ? 0x01010101U : bytes == 2 ? 0x10001U : 1));
+    if (row_bytes < VECTOR_BYTES)
+        return memcmp(row, &pattern, (size_t)row_bytes) == 0;
+    u32v different = (u32v)load(row + row_bytes - VECTOR_BYTES) ^ pattern;
+    for (int64_t at = 0; at + VECTOR_BYTES < row_bytes; at += VECTOR_BYTES)
+        different |= (u32v)load(row + at) ^ pattern;
+    return !any(less_int(splat_int(0), (i32v)((different | different >> 1) & ~SIGN_BIT)));
+}
+
+typedef enum {
+    MASK_CHANGES_NOTHING,
+    MASK_HIDES_ALL,
+    MASK_MIXED
+} mask_effect;
+
+/* Looks only at the mask's bytes, which is far cheaper than applying it. */
+static inline mask_effect survey_mask(const ht_heads *mask, query_run run, key_range keys)
+{
+    if (!mask->first.data)
+        return MASK_CHANGES_NOTHING;
+    if (mask->first.scales.data)
+        return MASK_MIXED;
+    ht_matrix corner = ht_head_rows(mask, run.head, run.query, 1);
+    corner = ht_submatrix(&corner, 0, 1, keys.begin, 1);
+    int64_t bytes = ht_element_bytes(corner.dtype);
+    int64_t lines = corner.row_stride ? run.queries : 1, line_stride = corner.row_stride;
+    int64_t length = corner.column_stride ? keys.end - keys.begin : 1;
+    if (length > 1 && corner.column_stride != bytes) {
+        if (lines > 1 && corner.row_stride != bytes)
+            return MASK_MIXED;
+        line_stride = corner.column_stride;
+        int64_t rows = lines;
+        lines = length;
+        length = rows;
+    }
+    for (int64_t head = 0; head < (mask->stride ? run.heads : 1); head++)
+        for (int64_t line = 0; line < lines; line++)
+            if (!row_repeats(corner.data + head * mask->stride + line * line_stride, length * bytes,
+                             corner.data, bytes))
+                return MASK_MIXED;
+
+    float bias;
+    MATRIX.read(&bias, 1, &corner);
+    if (bias == 0)
+        return MASK_CHANGES_NOTHING;
+    return bias == -INFINITY ? MASK_HIDES_ALL : MASK_MIXED;
+}
+
+#endif

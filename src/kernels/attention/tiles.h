@@ -1,0 +1,128 @@
+/* The working state of the tiled routes. Queries lie in the vector lanes, so the softmax has no
+ * horizontal step, and keys and values are the tile's broadcast operand:
+ *
+ *     scores[key][query]  = sum over d    of keys[d][key]       * queries[d][query]
+ *     sums[c][query]     += sum over key  of values[key][c]     * weights[key][query]
+ *
+ * A task prepares each block of keys once, and takes it through all of its tiles of queries. */
+#ifndef HT_KERNELS_ATTENTION_TILES_H
+#define HT_KERNELS_ATTENTION_TILES_H
+
+#include "kernels/attention/scores.h"
+#include "kernels/vector/tile.h"
+
+enum {
+    BLOCK_KEYS = 96,
+    BLOCK_STRIPS = BLOCK_KEYS / TILE_ROWS
+};
+_Static_assert(BLOCK_KEYS % TILE_ROWS == 0 && BLOCK_KEYS % LANES == 0 && TILE_ROWS % 2 == 0,
+               "a block is whole strips of whole pairs of keys, and whole vectors");
+_Static_assert(HT_QUERY_ALIGNMENT % TILE_COLUMNS == 0 && TILE_COLUMNS <= 64, "see attention.h");
+
+/* One number for each query of a tile. */
+typedef f32v per_query[TILE_VECTORS];
+
+typedef struct {
+    per_query top, total;        /* the running softmax */
+    i32v position[TILE_VECTORS]; /* of each lane's query, from the run's first */
+    query_run run;
+    int vectors;
+    bool finished;
+    per_query *queries; /* [D] */
+    per_query *sums;    /* [channels] */
+
+    /* The int16 route's. */
+    bool on_int16, rejected;
+    per_query *query_pairs; /* [D / 2] */
+    per_query step, offset; /* a score is its integer * the key's step * step + offset */
+    float widest_step;
+    per_query noise; /* the variance that rounding has added to each of a query's sums */
+    float *live;     /* [pitch]: not 0 for a channel in which any value so far was not */
+    ht_attention_report work;
+} query_tile;
+
+typedef struct {
+    int64_t begin, count;
+    bool loaded, packed, all_live;
+    float *keys;   /* [D][BLOCK_KEYS] */
+    float *values; /* [BLOCK_KEYS][pitch] */
+    bool has_taint, tainted[BLOCK_KEYS];
+
+    /* The int16 route's. */
+    float *key_pairs;   /* [D / 2][BLOCK_KEYS] */
+    float *value_pairs; /* [BLOCK_KEYS / 2][pitch] */
+    float key_steps[BLOCK_KEYS], widest_step[BLOCK_STRIPS];
+    float log2_value_steps[BLOCK_KEYS], value_factors[BLOCK_KEYS], weight_dither[BLOCK_KEYS];
+    float value_gain; /* by which all values were multiplied, after their rows' factors */
+    float small_root; /* the square root of the most small values in a channel */
+    float *live;      /* [pitch] */
+} key_block;
+
+/* For each channel, what the int16 route has learnt of a head from a sample. */
+typedef struct {
+    float *key_mean, *key_gain, *query_gain; /* [D] */
+    float *value_gain;                       /* [pitch] */
+} head_balance;
+
+typedef struct {
+    const ht_attention_task *task;
+    int64_t depth, pairs;    /* D, and half of it rounded up */
+    int64_t channels, pitch; /* Dv in whole strips, and that in whole vectors */
+    per_query *scores;       /* [BLOCK_KEYS] */
+    float *rows;             /* [TILE_COLUMNS][row_pitch]: a tile's queries, mask or results */
+    int64_t row_pitch;
+    query_tile *tiles;
+    int64_t tile_count;
+    key_block block;
+    head_balance balance;
+} tile_state;
+
+/* The keys of a block that a tile works on, counted from the block's first, in whole strips. */
+typedef struct {
+    int64_t begin, end;
+} strip_range;
+
+INLINE lanemask lanes_in_use(const query_tile *queries, int vector)
+{
+    return first_lanes(row_count(queries->run) - (int64_t)vector * LANES);
+}
+
+/* A block is zero up to here. */
+static inline int64_t padded_keys(int64_t count)
+{
+    return ht_round_up(ht_round_up(count, TILE_ROWS), LANES);
+}
+
+/* `vectors` is a constant once inlined, here and in all the functions that take it. */
+INLINE void multiply_strip(tile *sums, dot_kind kind, int vectors, const float *words,
+                           int64_t pitch, const per_query *columns, int64_t steps)
+{
+    tile_shape shape = {kind, TILE_ROWS, vectors};
+    clear_tile(sums, shape);
+    multiply_tile(sums, shape, (tile_operand){words, pitch, 1},
+                  (tile_operand){columns, TILE_COLUMNS, 0}, steps);
+}
+
+/* sums = sums * shrink + weights times values, times `step` for int16. */
+INLINE void add_values(const tile_state *state, query_tile *queries, strip_range keys,
+                       const f32v *shrink, const f32v *step, dot_kind kind, int vectors)
+{
+    int64_t keys_per_word = kind == DOT_I16 ? 2 : 1, first = keys.begin / keys_per_word;
+    const float *values = kind == DOT_I16 ? state->block.value_pairs : state->block.values;
+    const per_query *weights = (const per_query *)state->scores + first;
+    int64_t pitch = state->pitch, channels = state->channels;
+    per_query *sums = queries->sums;
+    for (int64_t channel = 0; channel < channels; channel += TILE_ROWS, sums += TILE_ROWS) {
+        tile product;
+        multiply_strip(&product, kind, vectors, values + first * pitch + channel, pitch, weights,
+                       (keys.end - keys.begin) / keys_per_word);
+        UNROLLED_FOR (i, vectors)
+            UNROLLED_FOR (row, TILE_ROWS) {
+                f32v sum = tile_sum(&product, kind, row, i);
+                sums[row][i] =
+                    fmadd(sums[row][i], shrink[i], kind == DOT_I16 ? sum * step[i] : sum);
+            }
+    }
+}
+
+#endif

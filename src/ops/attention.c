@@ -1,0 +1,279 @@
+/* ht_attention: chooses a route, and cuts the work into tasks by entry, heads, queries and keys.
+ * How queries are cut changes no bit, so it may follow the thread count; nothing else does. */
+#include "kernels/attention.h"
+#include "core/call.h"
+#include "core/view.h"
+#include "ops/attention_arguments.h"
+#include "ops/operand.h"
+
+#include <math.h>
+#include <stdatomic.h>
+
+enum {
+    /* Below these, packing for int16 costs more than it saves. */
+    INT16_FEWEST_QUERIES = 80,
+    INT16_FEWEST_KEYS = 48,
+    INT16_LEAST_DEPTH = 32, /* D + Dv */
+    /* A task's queries and sums should stay in the second-level cache. */
+    TASK_BYTES = 640 * 1024,
+    /* With so few queries, on a key head or in all, only splitting the keys gives enough tasks. */
+    SPLIT_GROUP_QUERIES = 64,
+    SPLIT_ENTRY_QUERIES = 768,
+};
+
+typedef struct {
+    _Atomic uint64_t int16_products, f32_products;
+} tally;
+
+typedef struct {
+    const ht_attention_arguments *arguments;
+    const ht_attention_route *route;
+    const ht_attention_row_kernels *row_kernels;
+    ht_attention_settings settings;
+    int64_t entries, group; /* in the batch; query heads on each key head */
+    int64_t head_cuts, query_cuts, query_units;
+    int64_t first_key, part_keys, parts;
+    int64_t rows;               /* all queries of all heads and entries */
+    ht_attention_part partials; /* [parts][rows] */
+    ht_encoding encoding;
+    tally *work;
+} attention_job;
+
+/* The u of the accuracy promise, or 0 where the int16 route is not allowed or would not pay. */
+static float int16_unit(const ht_attention_arguments *arguments)
+{
+    ht_math math = arguments->options.math;
+    ht_dtype dtype = arguments->out.dtype;
+    if (math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && dtype == HT_F32) ||
+        arguments->queries < INT16_FEWEST_QUERIES || arguments->keys < INT16_FEWEST_KEYS ||
+        arguments->depth + arguments->value_depth < INT16_LEAST_DEPTH || arguments->depth == 0 ||
+        arguments->value_depth == 0)
+        return 0;
+    return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
+}
+
+static void choose_route(attention_job *job, const ht_call *call)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    const ht_attention_tile_kernels *tiles = HT_KERNELS(ht_attention_tile_kernels, call);
+    float scale = arguments->options.scale;
+    job->row_kernels = HT_KERNELS(ht_attention_row_kernels, call);
+    job->route = job->group * arguments->queries <= HT_FEW_QUERIES ? &job->row_kernels->route
+                                                                   : &tiles->route;
+    job->settings = (ht_attention_settings){
+        .queries = arguments->queries,
+        .depth = arguments->depth,
+        .value_depth = arguments->value_depth,
+        .scale = isnan(scale) ? (float)(1 / sqrt((double)ht_max(arguments->depth, 1))) : scale,
+        .softcap = arguments->options.softcap,
+        .unit = tiles->has_int16 ? int16_unit(arguments) : 0};
+    /* The guard is content more often with more queries, and threads with fewer. */
+    bool plenty = job->settings.unit > 0 && job->rows >= 16 * HT_QUERY_ALIGNMENT;
+    job->settings.guarded_queries = plenty ? 2 * HT_QUERY_ALIGNMENT : HT_QUERY_ALIGNMENT;
+}
+
+/* Parts lie at fixed key positions, so that other entries of the batch change no bit. Returns about
+ * how many scores there are. */
+static double split_keys(attention_job *job)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    int64_t queries = arguments->queries, begin = arguments->keys, end = 0;
+    double scores = 0;
+    for (int64_t entry = 0; entry < job->entries; entry++) {
+        int64_t index[HT_MAX_RANK];
+        ht_unravel(index, entry, arguments->batch_rank, arguments->out.shape);
+        ht_attention_view view = ht_attention_view_of(arguments, index);
+        int64_t first = ht_max(view.first_seen, 0),
+                last = ht_min(view.last_seen + queries, view.keys);
+        begin = ht_min(begin, first);
+        end = ht_max(end, last);
+        scores += (double)ht_max(last - first, 1) * (double)(arguments->heads * queries);
+    }
+
+    job->part_keys = ht_max(arguments->keys, 1);
+    if (job->group * queries <= SPLIT_GROUP_QUERIES && job->settings.unit == 0)
+        job->part_keys = HT_KEY_ALIGNMENT;
+    else if (arguments->heads * queries <= SPLIT_ENTRY_QUERIES)
+        job->part_keys = 2 * HT_KEY_ALIGNMENT;
+    job->first_key = begin < end ? begin / job->part_keys * job->part_keys : 0;
+    job->parts = begin < end ? ht_ceil_div(end - job->first_key, job->part_keys) : 1;
+    return scores;
+}
+
+/* Each task prepares its keys anew, so tasks are as large as the cache and the workers allow. */
+static void split_queries(attention_job *job, int workers)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    ht_attention_settings *settings = &job->settings;
+    int64_t queries = settings->queries, unit = settings->guarded_queries;
+    int64_t row_bytes =
+        (settings->unit > 0 ? 2 : 4) * settings->depth + 4 * settings->value_depth + 64;
+    int64_t most_rows = ht_max(TASK_BYTES / row_bytes, unit);
+
+    int64_t whole = job->entries * arguments->key_heads * job->parts;
+    bool even = whole % workers == 0 && !arguments->options.kv_lengths;
+    int64_t cuts = even ? 1 : ht_ceil_div(4 * (int64_t)workers, whole);
+    most_rows = ht_clamp(job->group * queries / cuts, unit / 2, most_rows);
+
+    settings->task_heads = settings->unit > 0 ? 1 : ht_clamp(most_rows / queries, 1, job->group);
+    job->head_cuts = ht_ceil_div(job->group, settings->task_heads);
+    job->query_units = ht_max(queries / unit, 1);
+    job->query_cuts = ht_min(ht_ceil_div(queries, most_rows), job->query_units);
+    settings->task_queries =
+        ht_min(ht_ceil_div(job->query_units, job->query_cuts) * unit + queries % unit, queries);
+}
+
+static size_t lay_out_partials(attention_job *job, void *scratch)
+{
+    ht_arena arena = {.base = scratch};
+    if (job->parts > 1) {
+        size_t row_bytes = (size_t)job->rows * sizeof(float);
+        job->partials.tops = ht_take(&arena, job->parts, row_bytes);
+        job->partials.totals = ht_take(&arena, job->parts, row_bytes);
+        job->partials.sums =
+            ht_take(&arena, job->parts * ht_max(job->settings.value_depth, 1), row_bytes);
+    }
+    return arena.used;
+}
+
+static ht_heads heads_at(const ht_tensor *tensor, const int64_t *index)
+{
+    int axis = tensor->rank - 3;
+    return (ht_heads){.first = ht_matrix_at(tensor, index, axis + 1, axis + 2),
+                      .stride = tensor->strides[axis] * ht_element_bytes(tensor->dtype),
+                      .scales = ht_matrix_at(tensor, index, axis, HT_NO_AXIS).scales.rows};
+}
+
+static void place_operands(ht_attention_task *task, const attention_job *job, int64_t entry,
+                           int64_t head, int64_t part)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    int axis = arguments->batch_rank;
+    int64_t index[HT_MAX_RANK] = {0};
+    ht_unravel(index, entry, axis, arguments->out.shape);
+    index[axis] = head;
+    task->q = heads_at(&arguments->q, index);
+    task->out = heads_at(&arguments->out, index);
+    if (arguments->mask.data)
+        task->mask = heads_at(&arguments->mask, index);
+    if (arguments->sinks.data && part == 0)
+        task->sinks = heads_at(&arguments->sinks, index);
+    if (arguments->lse.data)
+        task->lse = heads_at(&arguments->lse, index);
+
+    ht_attention_view view = ht_attention_view_of(arguments, index);
+    index[axis] = head / job->group;
+    task->k = ht_matrix_at(&arguments->k, index, axis + 1, axis + 2);
+    task->v = ht_matrix_at(&arguments->v, index, axis + 1, axis + 2);
+    task->k.rows = task->v.rows = view.keys;
+    task->first_seen = view.first_seen;
+    task->last_seen = view.last_seen;
+    task->key_begin = job->first_key + part * job->part_keys;
+    task->key_end = ht_min(task->key_begin + job->part_keys, view.keys);
+}
+
+/* Later queries come first, since under causality they take longest. */
+static ht_attention_task make_task(const attention_job *job, int64_t cut, int64_t part)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    const ht_attention_settings *settings = &job->settings;
+    enum {
+        ENTRY,
+        KEY_HEAD,
+        HEADS,
+        QUERIES,
+        AXES
+    };
+    int64_t at[AXES];
+    ht_unravel(at, cut, AXES,
+               (int64_t[]){job->entries, arguments->key_heads, job->head_cuts, job->query_cuts});
+    int64_t in_group = at[HEADS] * settings->task_heads,
+            head = at[KEY_HEAD] * job->group + in_group;
+    int64_t piece = job->query_cuts - 1 - at[QUERIES], unit = settings->guarded_queries;
+    int64_t share = job->query_units / job->query_cuts, extra = job->query_units % job->query_cuts;
+    int64_t row = (at[ENTRY] * arguments->heads + head) * settings->queries;
+
+    ht_attention_task task = {.settings = settings,
+                              .heads = ht_min(job->group - in_group, settings->task_heads),
+                              .query = (piece * share + ht_min(piece, extra)) * unit,
+                              .encoding = ht_encoding_at(job->encoding, row, 0)};
+    task.queries =
+        at[QUERIES] == 0 ? settings->queries - task.query : (share + (piece < extra)) * unit;
+    place_operands(&task, job, at[ENTRY], head, part);
+    if (job->parts > 1) {
+        row += part * job->rows;
+        task.part = (ht_attention_part){.sums = job->partials.sums + row * settings->value_depth,
+                                        .tops = job->partials.tops + row,
+                                        .totals = job->partials.totals + row};
+    }
+    return task;
+}
+
+static void attend(const void *argument, int64_t number, void *scratch)
+{
+    const attention_job *job = argument;
+    ht_attention_task task = make_task(job, number / job->parts, number % job->parts);
+    ht_attention_report work = job->route->attend(&task, scratch);
+    if (job->arguments->options.report) {
+        job->work->int16_products += work.int16_products;
+        job->work->f32_products += work.f32_products;
+    }
+}
+
+static void join(const void *argument, int64_t cut, void *scratch)
+{
+    (void)scratch;
+    const attention_job *job = argument;
+    ht_attention_task task = make_task(job, cut, 0);
+    job->row_kernels->join(&task, job->parts, job->rows);
+}
+
+static ht_status plan_and_run(ht_call *call, attention_job *job)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    job->group = arguments->heads / arguments->key_heads;
+    job->entries = job->rows / (arguments->heads * arguments->queries);
+    choose_route(job, call);
+    double scores = split_keys(job), depth = (double)(arguments->depth + arguments->value_depth);
+    double reads = scores / (double)(job->group * arguments->queries);
+    double nanoseconds = (scores * 0.01 + reads * 0.1) * (depth + 16) + (double)job->rows * 30;
+    int workers = ht_workers_for(call, INT64_MAX, nanoseconds);
+    split_queries(job, workers);
+
+    int64_t cuts = job->entries * arguments->key_heads * job->head_cuts * job->query_cuts, tasks;
+    if (__builtin_mul_overflow(cuts, job->parts, &tasks))
+        return HT_FAIL(HT_BAD_VALUE, call->operation, "the number of scores overflows");
+    HT_TRY(ht_reserve(call, (int)ht_min(workers, tasks), lay_out_partials(job, NULL),
+                      job->route->scratch_bytes(&job->settings)));
+    lay_out_partials(job, call->shared_scratch);
+    job->encoding = ht_start_encoding(&arguments->options.rounding, &arguments->out);
+    ht_parallel(call, tasks, attend, job);
+    if (job->parts > 1)
+        ht_parallel(call, cuts, join, job);
+    return HT_OK;
+}
+
+static ht_status attention(ht_call *call, const ht_tensor *out, const ht_tensor *q,
+                           const ht_tensor *k, const ht_tensor *v,
+                           const ht_attention_options *options)
+{
+    ht_attention_arguments arguments;
+    HT_TRY(ht_check_attention(call->operation, &arguments, out, q, k, v, options));
+    tally work = {0};
+    attention_job job = {.arguments = &arguments, .rows = 1, .work = &work};
+    for (int axis = 0; axis < out->rank - 1; axis++)
+        job.rows *= out->shape[axis];
+    if (job.rows > 0 && (arguments.value_depth > 0 || arguments.lse.data))
+        HT_TRY(plan_and_run(call, &job));
+    if (arguments.options.report)
+        *arguments.options.report = (ht_attention_report){work.int16_products, work.f32_products};
+    return HT_OK;
+}
+
+ht_status ht_attention(ht_context *context, const ht_tensor *out, const ht_tensor *q,
+                       const ht_tensor *k, const ht_tensor *v, const ht_attention_options *options)
+{
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, attention(&call, out, q, k, v, options));
+}
