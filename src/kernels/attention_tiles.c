@@ -177,7 +177,8 @@ static void divide_sums(const tile_state *state, query_tile *queries)
         for (int64_t channel = 0; channel < state->channels; channel++)
             queries->sums[channel][i] =
                 blend(real, queries->sums[channel][i] * reciprocal, splat(0));
-        queries->noise[i] = blend(real, max(splat(0), queries->noise[i]) * reciprocal * reciprocal, splat(0));
+        queries->noise[i] =
+            blend(real, max(splat(0), queries->noise[i]) * reciprocal * reciprocal, splat(0));
     }
 }
 
