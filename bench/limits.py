@@ -57,7 +57,7 @@ def _on_all_threads(work: Callable[[int], object], trials: int) -> float:
 
 def _peak(name: str) -> float:
     loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)((name, native))
-    steps = 4_000_000
+    steps = 2_000_000
     return (
         int(loop(1))
         * steps

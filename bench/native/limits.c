@@ -9,9 +9,9 @@
     HT_API int64_t bench_##name(int64_t steps);                                                    \
     features int64_t bench_##name(int64_t steps)                                                   \
     {                                                                                              \
-        vector sums[CHAINS] = {0}, x = {0};                                                        \
+        vector sums[CHAINS(vector)] = {0}, x = {0};                                                \
         for (int64_t i = 0; i < steps; i++) {                                                      \
-            _Pragma("GCC unroll 16") for (int chain = 0; chain < CHAINS; chain++)                  \
+            _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS(vector); chain++)          \
             {                                                                                      \
                 vector sum = sums[chain];                                                          \
                 HIDE(x);                                                                           \
@@ -20,12 +20,11 @@
                 sums[chain] = sum;                                                                 \
             }                                                                                      \
         }                                                                                          \
-        return steps * CHAINS * (int64_t)(sizeof(vector) / 4) * (per_lane);                        \
+        return steps * CHAINS(vector) * (int64_t)(sizeof(vector) / 4) * (per_lane);                \
     }
 
-enum {
-    CHAINS = 12 /* enough for two pipes with a latency of six */
-};
+/* Three quarters of the registers, which hides the latency. */
+#define CHAINS(vector) (sizeof(vector) == 64 ? 24 : 12)
 
 typedef float f32x4 __attribute__((vector_size(16)));
 
