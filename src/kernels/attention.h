@@ -14,7 +14,7 @@ enum {
 
 /* Up to this many queries on a key head take the path for few queries. */
 enum {
-    HT_FEW_QUERIES = 8
+    HT_FEW_QUERIES = 12
 };
 
 /* One matrix for each head. */

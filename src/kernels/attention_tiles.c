@@ -140,6 +140,7 @@ static void visit_block(tile_state *state, query_tile *queries)
     mask_effect mask = survey_mask(&state->task->mask, queries->run, seen);
     if (mask == MASK_HIDES_ALL)
         return;
+    block->fetches_next = !block->loaded;
     if (!block->loaded) {
         load_block(state);
         block->packed = FAST_I16_DOT && queries->on_int16 && pack_block(state);

@@ -84,6 +84,7 @@ INLINE void score_block(const tile_state *state, query_tile *queries, strip_rang
         top[i] = queries->top[i];
     uint64_t strip_work = (uint64_t)(state->depth * TILE_ROWS * row_count(queries->run));
     for (int64_t key = keys.begin; key < keys.end; key += TILE_ROWS) {
+        prefetch_next_block(state, &task->k, key, key + TILE_ROWS);
         if (FAST_I16_DOT && queries->on_int16 && strip_suits_int16(state, queries, key)) {
             score_strip_int16(state, queries, key, top, vectors);
             queries->work.int16_products += strip_work;

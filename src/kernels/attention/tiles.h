@@ -44,8 +44,9 @@ typedef struct {
 typedef struct {
     int64_t begin, count;
     bool loaded, packed, all_live;
-    float *keys;   /* [D][BLOCK_KEYS] */
-    float *values; /* [BLOCK_KEYS][pitch] */
+    bool fetches_next; /* true for its first tile, under whose products the next block arrives */
+    float *keys;       /* [D][BLOCK_KEYS] */
+    float *values;     /* [BLOCK_KEYS][pitch] */
     bool has_taint, tainted[BLOCK_KEYS];
 
     /* The int16 route's. */
@@ -93,6 +94,19 @@ static inline int64_t padded_keys(int64_t count)
     return ht_round_up(ht_round_up(count, TILE_ROWS), LANES);
 }
 
+INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix, int64_t begin,
+                                int64_t end)
+{
+    if (!state->block.fetches_next)
+        return;
+    int64_t first = state->block.begin + BLOCK_KEYS;
+    end = ht_min(first + ht_min(end, BLOCK_KEYS), state->task->key_end);
+    int64_t bytes = ht_has_dense_rows(matrix) ? matrix->columns * matrix->column_stride : 0;
+    for (int64_t key = first + begin; key < end; key++)
+        for (int64_t at = 0; at < bytes; at += HT_CACHE_LINE)
+            __builtin_prefetch(matrix->data + key * matrix->row_stride + at, 0, 2);
+}
+
 /* `vectors` is a constant once inlined, here and in all the functions that take it. */
 INLINE void multiply_strip(tile *sums, dot_kind kind, int vectors, const float *words,
                            int64_t pitch, const per_query *columns, int64_t steps)
@@ -112,7 +126,11 @@ INLINE void add_values(const tile_state *state, query_tile *queries, strip_range
     const per_query *weights = (const per_query *)state->scores + first;
     int64_t pitch = state->pitch, channels = state->channels;
     per_query *sums = queries->sums;
+    int64_t fetched = 0,
+            share = state->block.fetches_next ? BLOCK_KEYS * TILE_ROWS / (channels + 1) + 1 : 0;
     for (int64_t channel = 0; channel < channels; channel += TILE_ROWS, sums += TILE_ROWS) {
+        prefetch_next_block(state, &state->task->v, fetched, fetched + share);
+        fetched += share;
         tile product;
         multiply_strip(&product, kind, vectors, values + first * pitch + channel, pitch, weights,
                        (keys.end - keys.begin) / keys_per_word);
