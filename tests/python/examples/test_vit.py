@@ -1,0 +1,216 @@
+"""examples/vit against transformers in f32: the real model, and a tiny one for odd files."""
+
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import skimage
+import torch
+from PIL import ExifTags, Image
+from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessorPil
+from transformers.image_utils import load_image
+
+DATA = Path(skimage.__file__).parent / "data"
+NAMES = ["chelsea.png", "coffee.png", "astronaut.png", "motorcycle_left.png", "rocket.jpg"]
+PHOTOS = [DATA / name for name in NAMES]
+CAT = PHOTOS[0]
+
+
+def reference(folder, photos):
+    model = ViTForImageClassification.from_pretrained(folder)
+    images = [load_image(str(photo)) for photo in photos]
+    inputs = ViTImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    with torch.no_grad():
+        return model(**inputs).logits.numpy()
+
+
+def logits(vit, *arguments):
+    result = vit("--logits", *arguments)
+    assert result.returncode == 0, result.stderr
+    return np.loadtxt(result.stdout.splitlines(), ndmin=2)
+
+
+def assert_refused(result, *words):
+    assert result.returncode == 1
+    assert result.stdout == ""
+    [line] = result.stderr.splitlines()
+    assert all(str(word) in line for word in words), line
+
+
+@pytest.fixture(scope="module")
+def expected(vit_base):
+    return reference(vit_base, PHOTOS)
+
+
+@pytest.mark.parametrize(
+    ("weights", "math", "tolerance"),
+    [
+        ("f16", "default", 0.05),
+        ("f16", "fast", 0.05),
+        ("bf16", "default", 0.25),
+        ("fp8", "fast", 1),
+    ],
+)
+def test_five_photographs_match_transformers(vit, vit_base, expected, weights, math, tolerance):
+    got = logits(vit, "--weights", weights, "--math", math, vit_base, *PHOTOS)
+    assert got.argmax(1).tolist() == expected.argmax(1).tolist()
+    assert np.abs(got - expected).max() <= tolerance
+
+
+def test_make_vit_prints_the_top_five_and_a_time(make, vit_base, expected, tmp_path):
+    photo = shutil.copy(CAT, tmp_path / "Chelsea's $5 photo.png")
+    result = make("vit", f"IMAGE={photo}")
+    assert result.returncode == 0, result.stderr
+    *top, time = result.stdout.splitlines()[-6:]
+    labels = json.loads((vit_base / "config.json").read_text())["id2label"]
+    chances, classes = torch.tensor(expected[0]).softmax(0).topk(5)
+    assert [line.split("%  ")[1] for line in top] == [labels[str(i)] for i in classes.tolist()]
+    assert [float(line.split("%")[0]) for line in top] == pytest.approx(100 * chances, abs=0.5)
+    assert "ms warm" in time
+
+
+@pytest.mark.parametrize("served", [None, b"{"])
+def test_a_broken_download_is_not_kept(make, tmp_path, served):
+    if served:
+        (tmp_path / "config.json").write_bytes(served)
+    downloads = tmp_path / "downloads"
+    result = make("vit-files", f"DOWNLOADS={downloads}", f"VIT_URL={tmp_path.as_uri()}")
+    assert result.returncode != 0
+    assert "config.json" in result.stderr.splitlines()[0]
+    assert [path for path in downloads.rglob("*") if path.is_file()] == []
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "image_size": 48, "patch_size": 8}
+    config = ViTConfig(
+        num_hidden_layers=2, num_attention_heads=3, num_labels=7, initializer_range=0.2, **sizes
+    )
+    ViTForImageClassification(config).save_pretrained(folder)
+    ViTImageProcessorPil(
+        size=48, image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.2, 0.25]
+    ).save_pretrained(folder)
+    return folder
+
+
+def test_pictures_are_prepared_as_pillow_does(vit, tiny, tmp_path):
+    """Each picture gives the very logits of a copy that Pillow has turned and resized."""
+    cat = Image.open(CAT)
+    translucent = cat.convert("RGBA")
+    translucent.putalpha(cat.convert("L"))
+    pictures = [cat, translucent, translucent.convert("LA"), cat.convert("L"), cat.convert("P")]
+    pictures += [cat.resize(size) for size in [(1, 1), (20, 31), (48, 500), (1500, 9)]]
+    given, prepared = [], []
+    for index, picture in enumerate(pictures):
+        given.append(tmp_path / f"given{index}.png")
+        prepared.append(tmp_path / f"prepared{index}.png")
+        picture.save(given[-1])
+        load_image(str(given[-1])).resize((48, 48), Image.BILINEAR).save(prepared[-1])
+    np.testing.assert_array_equal(logits(vit, tiny, *given), logits(vit, tiny, *prepared))
+
+
+def test_sixteen_bit_grey_is_scaled_not_clipped(vit, tiny, tmp_path):
+    grey = Image.open(CAT).convert("L")
+    grey.save(tmp_path / "8.png")
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "16.png")
+    np.testing.assert_array_equal(*logits(vit, tiny, tmp_path / "8.png", tmp_path / "16.png"))
+
+
+def test_jpegs_are_turned_upright(vit, tiny, tmp_path):
+    photos = [tmp_path / f"{orientation}.jpg" for orientation in range(1, 9)]
+    for photo in photos:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = int(photo.stem)
+        Image.open(CAT).save(photo, exif=exif, progressive=photo.stem == "6")
+    wanted = reference(tiny, photos)
+    distances = np.abs(logits(vit, tiny, *photos)[:, None] - wanted[None]).max(2)
+    np.testing.assert_array_equal(distances < 0.05, np.eye(8))
+
+
+@pytest.mark.parametrize("source", [CAT, DATA / "rocket.jpg"])
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.99])
+def test_a_cut_picture_is_refused(vit, tiny, tmp_path, source, kept):
+    whole = source.read_bytes()
+    photo = tmp_path / source.name
+    photo.write_bytes(whole[: int(len(whole) * kept)])
+    assert_refused(vit(tiny, photo), photo, "not a whole")
+
+
+def test_wrong_arguments_are_refused(vit, tiny, tmp_path):
+    assert_refused(vit(tiny, tmp_path / "none.jpg"), "none.jpg", "No such file")
+    assert_refused(vit(tiny, tiny / "config.json"), "config.json", "not a whole JPEG")
+    assert_refused(vit(tiny, tmp_path), tmp_path, "not a whole JPEG")
+    assert_refused(vit(tmp_path, CAT), "config.json", "No such file")
+    assert_refused(vit("--weights", "int4", tiny, CAT), "f16, bf16 or fp8", "int4")
+    assert_refused(vit("--colour", tiny, CAT), "usage")
+    assert_refused(vit(tiny), "usage")
+
+
+def with_bias(**fields):
+    """Changes the header's entry for the classifier's bias; None removes a field."""
+
+    def change(whole):
+        (length,) = struct.unpack_from("<Q", whole)
+        header = json.loads(whole[8 : 8 + length])
+        entry = header["classifier.bias"] | fields
+        header["classifier.bias"] = {key: entry[key] for key in entry if entry[key] is not None}
+        text = json.dumps(header).encode()
+        return struct.pack("<Q", len(text)) + text + whole[8 + length :]
+
+    return change
+
+
+def with_keys(**keys):
+    return lambda whole: json.dumps(json.loads(whole) | keys).encode()
+
+
+WEIGHTS, CONFIG, PREPROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
+DAMAGE = [
+    (WEIGHTS, None, "No such file"),
+    (WEIGHTS, lambda whole: b"", "cut short"),
+    (WEIGHTS, lambda whole: whole[:100], "ends inside its header"),
+    (WEIGHTS, lambda whole: whole[:-1], "cut short"),
+    (WEIGHTS, lambda whole: whole + b"\0", "1 bytes after its last tensor"),
+    (WEIGHTS, lambda whole: b"version https://git-lfs.github.com", "not a safetensors file"),
+    (WEIGHTS, lambda whole: whole[:9] + b"}" + whole[10:], "damaged header"),
+    (WEIGHTS, lambda whole: whole.replace(b"classifier.bias", b"classifier.bia_"), "no tensor"),
+    (WEIGHTS, lambda whole: whole[:-96] + b"\xff" * 96, "not finite"),
+    (WEIGHTS, with_bias(dtype=None), "lacks a dtype"),
+    (WEIGHTS, with_bias(dtype="F\n33"), "unknown type F?33"),
+    (WEIGHTS, with_bias(dtype="U32"), "is U32"),
+    (WEIGHTS, with_bias(dtype="I32"), "is int32"),
+    (WEIGHTS, with_bias(shape=[8]), "32 bytes by its shape"),
+    (WEIGHTS, with_bias(shape=[-7]), "bad shape"),
+    (WEIGHTS, with_bias(shape=[2**62, 2**62]), "bad shape"),
+    (WEIGHTS, with_bias(shape=[7] + [1] * 8), "bad shape"),
+    (WEIGHTS, with_bias(shape=[7, 1]), "lacks the shape"),
+    (WEIGHTS, with_bias(data_offsets=[-4, 24]), "lies at -4"),
+    (WEIGHTS, with_bias(data_offsets=[2**62, 2**62 + 28]), "past the end"),
+    (WEIGHTS, with_bias(data_offsets=[4, 32]), "follows a gap"),
+    (WEIGHTS, with_bias(shape=[8], data_offsets=[0, 32]), "overlaps another"),
+    (CONFIG, lambda whole: whole[:50], CONFIG),
+    (CONFIG, lambda whole: b"[]", "does not describe a ViT"),
+    (CONFIG, with_keys(model_type="bert"), "describes a bert"),
+    (CONFIG, with_keys(patch_size=0), "patch_size must be"),
+    (CONFIG, with_keys(num_attention_heads=5), "5 heads do not divide"),
+    (CONFIG, with_keys(hidden_size=48), "lacks the shape"),
+    (CONFIG, with_keys(num_hidden_layers=3), "no tensor named vit.encoder.layer.2"),
+    (CONFIG, with_keys(id2label={}), "no label 0"),
+    (PREPROCESSOR, None, "No such file"),
+    (PREPROCESSOR, with_keys(resample=3), "other than bilinear"),
+]
+
+
+@pytest.mark.parametrize(("name", "damage", "words"), DAMAGE, ids=[case[2] for case in DAMAGE])
+def test_a_damaged_model_is_refused(vit, tiny, tmp_path, name, damage, words):
+    file = shutil.copytree(tiny, tmp_path / "model") / name
+    if damage:
+        file.write_bytes(damage(file.read_bytes()))
+    else:
+        file.unlink()
+    assert_refused(vit(file.parent, CAT), words)
