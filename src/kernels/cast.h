@@ -6,8 +6,9 @@
 #include "kernels/table.h"
 
 typedef struct ht_scaling {
-    bool divides; /* instead of multiplying */
-    float limit;  /* unless 0, the largest magnitude of a finite value's quotient */
+    bool divides;     /* instead of multiplying */
+    float limit;      /* unless 0, the largest magnitude of a finite value's quotient */
+    int64_t prefetch; /* unless 0, the bytes from each element to one that will be read soon */
 } ht_scaling;
 #define HT_MULTIPLY ((ht_scaling){0})
 

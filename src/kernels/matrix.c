@@ -1,15 +1,18 @@
 #include "kernels/matrix.h"
 
-#include "kernels/vector/decode.h"
+#include "kernels/flip.h"
+#include "simd/simd.h"
+
+#include <stdalign.h>
 
 /* Elements that are gathered or scattered, or whose scales are spread out, at a time. */
 enum {
     STRIP = 512
 };
 
-/* Below this many rows, gathering beats transposing a mostly empty square. */
+/* The side of the blocks of codes that are transposed at a time. */
 enum {
-    FEWEST_ROWS_TO_TRANSPOSE = LANES / 4 + 1
+    SIDE = 64
 };
 
 INLINE void copy_sized(char *to, int64_t to_stride, const char *from, int64_t from_stride,
@@ -30,64 +33,30 @@ static void copy_strided(char *to, int64_t to_stride, const char *from, int64_t 
         copy_sized(to, to_stride, from, from_stride, count, 1);
 }
 
-static bool worth_transposing(const ht_matrix *matrix)
-{
-    return matrix->row_stride == ht_element_bytes(matrix->dtype) &&
-           matrix->rows >= FEWEST_ROWS_TO_TRANSPOSE;
-}
-
 static void read_dense(float *to, int64_t pitch, const ht_matrix *from)
 {
     ht_rows rows = ht_rows_of(from);
     HT_HERE(ht_cast_kernels).decode(to, pitch, &rows, from->rows, from->columns);
 }
 
-/* Writes the transpose of `rows` x `columns` floats, each at most LANES, from a whole square. */
-INLINE void store_transposed(float *to, int64_t pitch, f32v square[LANES], int64_t rows,
-                             int64_t columns)
-{
-    transpose(square);
-    UNROLLED_FOR (i, LANES)
-        if (i < columns)
-            store_first(to + i * pitch, square[i], rows);
-}
-
-INLINE void read_whole_square(float *to, int64_t pitch, const char *from, int64_t stride,
-                              ht_dtype dtype)
-{
-    decoder type = make_decoder(dtype);
-    f32v square[LANES];
-    UNROLLED_FOR (i, LANES)
-        decode_span(&square[i], from + i * stride, 0, &type, VECTOR_SPAN(LANES));
-    store_transposed(to, pitch, square, LANES, LANES);
-}
-
-/* `from` has dense rows, and is at most a square; its transpose is written. */
-static void read_square(float *to, int64_t pitch, const ht_matrix *from)
-{
-    bool whole = from->rows == LANES && from->columns == LANES;
-    if (whole && from->dtype == HT_F32) {
-        read_whole_square(to, pitch, from->data, from->row_stride, HT_F32);
-    } else if (whole && from->dtype == HT_F16) {
-        read_whole_square(to, pitch, from->data, from->row_stride, HT_F16);
-    } else if (whole && from->dtype == HT_BF16) {
-        read_whole_square(to, pitch, from->data, from->row_stride, HT_BF16);
-    } else {
-        f32v square[LANES] = {0};
-        read_dense((float *)square, LANES, from);
-        store_transposed(to, pitch, square, from->rows, from->columns);
-    }
-}
-
 static void read_transposed(float *to, int64_t pitch, const ht_matrix *from)
 {
-    ht_matrix square = {.dtype = from->dtype, .row_stride = from->column_stride};
-    for (int64_t column = 0; column < from->columns; column += LANES)
-        for (int64_t row = 0; row < from->rows; row += LANES) {
-            square.data = from->data + row * from->row_stride + column * from->column_stride;
-            square.rows = ht_min(from->columns - column, LANES);
-            square.columns = ht_min(from->rows - row, LANES);
-            read_square(to + row * pitch + column, pitch, &square);
+    ht_rows columns = {from->data, from->column_stride, from->dtype};
+    if (from->dtype == HT_F32) {
+        ht_rows floats = ht_f32_rows(to, pitch);
+        HT_HERE(ht_flip_kernels).flip(&floats, &columns, from->columns, from->rows);
+        return;
+    }
+    alignas(HT_CACHE_LINE) uint16_t codes[SIDE * SIDE];
+    ht_rows block = {(char *)codes, SIDE * sizeof *codes, from->dtype};
+    for (int64_t column = 0; column < from->columns; column += SIDE)
+        for (int64_t row = 0; row < from->rows; row += SIDE) {
+            int64_t height = ht_min(from->rows - row, SIDE);
+            int64_t width = ht_min(from->columns - column, SIDE);
+            ht_rows part = ht_rows_at(&columns, column, row);
+            HT_HERE(ht_flip_kernels).flip(&block, &part, width, height);
+            HT_HERE(ht_cast_kernels)
+                .decode(to + row * pitch + column, pitch, &block, height, width);
         }
 }
 
@@ -137,7 +106,7 @@ static void read_unscaled(float *to, int64_t pitch, const ht_matrix *from)
         read_dense(to, pitch, from);
     else if (from->column_stride == 0)
         read_repeated(to, pitch, from);
-    else if (worth_transposing(from))
+    else if (ht_has_dense_columns(from))
         read_transposed(to, pitch, from);
     else
         read_gathered(to, pitch, from);
@@ -234,33 +203,21 @@ static void write_dense(const ht_matrix *to, const float *from, int64_t pitch,
     HT_HERE(ht_cast_kernels).cast(&destination, &source);
 }
 
-/* Noise runs along rows, so values are rounded before they are flipped. */
 static void write_transposed(const ht_matrix *to, const float *from, int64_t pitch,
                              const ht_encoding *encoding)
 {
-    enum {
-        HEIGHT = SPAN_ELEMENTS,
-        WIDTH = LANES
-    };
-    float codes[HEIGHT * WIDTH], flipped[WIDTH * HEIGHT];
-    const ht_encoding exact = {.saturate = HT_SATURATE_OFF};
-    for (int64_t column = 0; column < to->columns; column += WIDTH)
-        for (int64_t row = 0; row < to->rows; row += HEIGHT) {
-            ht_matrix part = ht_submatrix(to, row, ht_min(to->rows - row, HEIGHT), column,
-                                          ht_min(to->columns - column, WIDTH));
-            ht_matrix source =
-                ht_f32_matrix(from + row * pitch + column, part.rows, part.columns, pitch);
-            if (encoding->stochastic) {
-                ht_encoding here = ht_encoding_at(*encoding, row, column);
-                source = ht_f32_matrix(codes, part.rows, part.columns, WIDTH);
-                source.dtype = to->dtype;
-                source.column_stride = ht_element_bytes(to->dtype);
-                write_dense(&source, from + row * pitch + column, pitch, &here);
-            }
-            source = ht_transposed(&source);
-            part = ht_transposed(&part);
-            read_transposed(flipped, HEIGHT, &source);
-            write_dense(&part, flipped, HEIGHT, encoding->stochastic ? &exact : encoding);
+    alignas(HT_CACHE_LINE) float codes[SIDE * SIDE];
+    ht_rows columns = {to->data, to->column_stride, to->dtype}, floats = ht_f32_rows(from, pitch);
+    ht_rows block = {(char *)codes, SIDE * ht_element_bytes(to->dtype), to->dtype};
+    for (int64_t column = 0; column < to->columns; column += SIDE)
+        for (int64_t row = 0; row < to->rows; row += SIDE) {
+            ht_destination rounded = {block, ht_min(to->rows - row, SIDE),
+                                      ht_min(to->columns - column, SIDE),
+                                      ht_encoding_at(*encoding, row, column)};
+            ht_rows source = ht_rows_at(&floats, row, column);
+            ht_rows part = ht_rows_at(&columns, column, row);
+            HT_HERE(ht_cast_kernels).cast(&rounded, &source);
+            HT_HERE(ht_flip_kernels).flip(&part, &block, rounded.rows, rounded.columns);
         }
 }
 
@@ -285,7 +242,7 @@ static void write_matrix(const ht_matrix *to, const float *from, int64_t pitch,
 {
     if (ht_has_dense_rows(to))
         write_dense(to, from, pitch, encoding);
-    else if (worth_transposing(to))
+    else if (ht_has_dense_columns(to))
         write_transposed(to, from, pitch, encoding);
     else
         write_scattered(to, from, pitch, encoding);

@@ -131,6 +131,12 @@ static inline bool ht_has_dense_rows(const ht_matrix *matrix)
     return matrix->column_stride == ht_element_bytes(matrix->dtype) || matrix->columns == 1;
 }
 
+/* Whether its columns' elements do, in columns long enough for transposing to beat gathering. */
+static inline bool ht_has_dense_columns(const ht_matrix *matrix)
+{
+    return matrix->row_stride == ht_element_bytes(matrix->dtype) && matrix->rows > 4;
+}
+
 /* For a matrix with dense rows; any scales are left behind. */
 static inline ht_rows ht_rows_of(const ht_matrix *matrix)
 {

@@ -21,6 +21,8 @@ typedef struct {
     const char *row;
     float *maxima; /* where each column has its own */
     i32v top;      /* where they share one */
+    i32v *tops;    /* where a span has several blocks, of 2^shift columns */
+    int shift;
 } finder;
 
 INLINE void find_in_columns(void *state, int64_t column, span extent)
@@ -41,6 +43,17 @@ INLINE void find_in_run(void *state, int64_t column, span extent)
     UNROLLED_FOR (i, extent.vectors - 1)
         top = max_int(top, rank_of(values[i + 1]));
     search->top = max_int(search->top, top);
+}
+
+INLINE void find_in_short_blocks(void *state, int64_t column, span extent)
+{
+    finder *search = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, search->row, column, &search->type, extent);
+    UNROLLED_FOR (i, extent.vectors) {
+        i32v *top = &search->tops[(column + i * LANES) >> search->shift];
+        *top = max_int(*top, rank_of(values[i]));
+    }
 }
 
 /* The lanes of neighbouring blocks are folded together, for a fraction of the shuffles. */
@@ -72,6 +85,15 @@ INLINE void scan_blocks(i32v *tops, finder *search, const char *row, const ht_ma
 {
     ht_scale_axis across = scaled->scales.columns;
     int64_t begin = ht_elements_before(across, first, scaled->columns);
+    if (across.stride != 0 && across.origin == 0 &&
+        (across.block == LANES || across.block == 2 * LANES)) {
+        search->row = row + begin * search->type.bytes;
+        search->tops = tops;
+        search->shift = __builtin_ctzll((uint64_t)across.block);
+        for_each_span(find_in_short_blocks, search,
+                      ht_min(count * across.block, scaled->columns - begin));
+        return;
+    }
     int64_t end = ht_elements_before(across, first + 1, scaled->columns);
     for (int64_t i = 0; i < count; i++) {
         search->row = row + begin * search->type.bytes;

@@ -4,6 +4,16 @@
 #include "kernels/vector/decode.h"
 #include "kernels/vector/writer.h"
 
+INLINE float weight_of(const ht_term *term, int64_t row)
+{
+    return term->row_weights ? term->row_weights[row] : term->weight;
+}
+
+INLINE bool is_absent(const ht_term *term, int64_t row)
+{
+    return term->row_weights && ((const uint32_t *)term->row_weights)[row] == SIGN_BIT;
+}
+
 typedef struct {
     const char *values;
     const decoder *type;
@@ -32,35 +42,88 @@ INLINE void sum_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, sums, extent);
 }
 
-/* Returns how many terms the row has. */
-INLINE int gather_terms(row_term *present, const ht_term *terms, const decoder *types, int count,
-                        int64_t row)
-{
-    int kept = 0;
-    for (int i = 0; i < count; i++) {
-        float weight = terms[i].row_weights ? terms[i].row_weights[row] : terms[i].weight;
-        present[kept] = (row_term){ht_row(&terms[i].values, row), &types[i], weight};
-        kept += !(terms[i].row_weights && weight == 0 && signbit(weight));
-    }
-    return kept;
-}
-
-static void sum(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
-                bool for_f32)
+static void sum_any(const ht_destination *to, const ht_term *terms, int count,
+                    ht_activation activation, bool for_f32)
 {
     decoder types[HT_MOST_TERMS];
     for (int i = 0; i < count; i++)
         types[i] = make_decoder(terms[i].values.dtype);
     row_term present[HT_MOST_TERMS];
-    adder state = {
-        .first = present, .activation = activation, .for_f32 = for_f32, .out = make_writer(to)};
+    adder state = {.first = present,
+                   .activation = activation,
+                   .for_f32 = for_f32,
+                   .out = make_writer(to, to->at.dtype)};
     for (int64_t row = 0; row < to->rows; row++) {
-        state.end = present + gather_terms(present, terms, types, count, row);
+        row_term *end = present;
+        for (int i = 0; i < count; i++)
+            if (!is_absent(&terms[i], row))
+                *end++ =
+                    (row_term){ht_row(&terms[i].values, row), &types[i], weight_of(&terms[i], row)};
+        state.end = end;
         seek_row(&state.out, to, row);
-        if (state.end > present)
+        if (end > present)
             for_each_span(sum_span, &state, to->columns);
         else
             memset(state.out.row, 0, (size_t)(to->columns * ht_element_bytes(to->at.dtype)));
+    }
+}
+
+/* Two terms are so little work that the loop over them, and each branch on a type, would show. */
+typedef struct {
+    decoder x_type, y_type;
+    const char *x, *y;
+    f32v a, b;
+    writer out;
+} pair_adder;
+
+INLINE void pair_span(void *state, int64_t column, span extent)
+{
+    pair_adder *row = state;
+    f32v x[SPAN_VECTORS], y[SPAN_VECTORS];
+    decode_span(x, row->x, column, &row->x_type, extent);
+    decode_span(y, row->y, column, &row->y_type, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        x[i] = fmadd(y[i], row->b, x[i] * row->a);
+    write_span(&row->out, column, x, extent);
+}
+
+/* `shared` is the type of both terms and of the result, or HT_NO_TYPE. */
+INLINE void sum_pair(const ht_destination *to, const ht_term *terms, ht_dtype shared)
+{
+    pair_adder state = {.x_type = make_decoder(shared ? shared : terms[0].values.dtype),
+                        .y_type = make_decoder(shared ? shared : terms[1].values.dtype),
+                        .out = make_writer(to, shared ? shared : to->at.dtype)};
+    for (int64_t row = 0; row < to->rows; row++) {
+        state.x = ht_row(&terms[0].values, row);
+        state.y = ht_row(&terms[1].values, row);
+        state.a = splat(weight_of(&terms[0], row));
+        state.b = splat(weight_of(&terms[1], row));
+        seek_row(&state.out, to, row);
+        for_each_span(pair_span, &state, to->columns);
+    }
+}
+
+static bool is_whole_pair(const ht_term *terms, int count, int64_t rows)
+{
+    bool whole = count == 2;
+    for (int64_t row = 0; whole && row < rows; row++)
+        whole = !is_absent(&terms[0], row) && !is_absent(&terms[1], row);
+    return whole;
+}
+
+static void sum(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
+                bool for_f32)
+{
+    if (activation != HT_NO_ACTIVATION || !is_whole_pair(terms, count, to->rows)) {
+        sum_any(to, terms, count, activation, for_f32);
+        return;
+    }
+    bool same = terms[0].values.dtype == to->at.dtype && terms[1].values.dtype == to->at.dtype;
+    switch (same ? to->at.dtype : HT_NO_TYPE) {
+    case HT_F32: sum_pair(to, terms, HT_F32); break;
+    case HT_F16: sum_pair(to, terms, HT_F16); break;
+    case HT_BF16: sum_pair(to, terms, HT_BF16); break;
+    default: sum_pair(to, terms, HT_NO_TYPE); break;
     }
 }
 

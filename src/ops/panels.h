@@ -12,6 +12,7 @@ const ht_tensor *ht_unfold_panels(ht_tensor *rows, const ht_tensor *panels);
 /* These are for a walk by rows over [rows, columns]; the first stands for ht_add_operand. */
 void ht_expect_panels(ht_walk *walk);
 ht_rows ht_read_panels(ht_tile *tile, const ht_tensor *panels);
-void ht_write_panels(const ht_tile *tile, const ht_tensor *panels, const ht_rows *buffer);
+ht_destination ht_open_panels(ht_tile *tile, const ht_tensor *panels);
+void ht_finish_panels(const ht_tile *tile, const ht_tensor *panels, const ht_rows *buffer);
 
 #endif

@@ -12,7 +12,7 @@
 
 enum {
     LARGEST_TILE = 1 << 16,
-    SMALLEST_TILE = 1 << 13,
+    SMALLEST_TILE = 1 << 14,
     NARROWEST_TILE = 256,
     ELEMENTS_PER_MAXIMUM = 16 /* at least, over all workers: it bounds their scratch */
 };
@@ -87,7 +87,8 @@ static void plan_choice(quantize_job *job, ht_walk *walk)
         walk->buffered = true;
         walk->unit_rows = block_along(walk, ht_row_axis(walk));
         walk->unit_columns = block_along(walk, ht_column_axis(walk));
-        walk->most_elements = walk->unit_rows > 1 ? LARGEST_TILE : SMALLEST_TILE;
+        if (walk->unit_rows > 1)
+            walk->most_elements = LARGEST_TILE;
         return;
     }
     job->count = 1;
@@ -98,7 +99,6 @@ static void plan_choice(quantize_job *job, ht_walk *walk)
     int64_t affordable = ht_element_count(walk->result) / ELEMENTS_PER_MAXIMUM / job->count;
     walk->most_workers = (int)ht_clamp(affordable, 1, walk->most_workers);
     walk->worker_bytes = (size_t)job->count * sizeof(float);
-    walk->most_elements = ht_row_axis(walk)->transposed ? 0 : 2 * SMALLEST_TILE;
 }
 
 static void survey_tile(const void *argument, ht_tile *tile)
@@ -171,7 +171,12 @@ static void quantize_tile(const void *argument, ht_tile *tile)
     if (job->chooses_in_tile)
         choose_in_tile(job, tile, &x, &scaled);
     ht_destination to = ht_open_tile(tile, walk->result, &walk->encoding);
-    HT_KERNELS(ht_matrix_kernels, walk->call)->rescale(&to, &x, &scaled, job->scaling);
+    ht_scaling scaling = job->scaling;
+    if (job->chooses_in_tile) /* dividing needs no memory, and the next tile's search needs little
+                                 else */
+        scaling.prefetch = walk->column_tiles > 1 ? tile->columns * ht_element_bytes(x.dtype)
+                                                  : tile->rows * x.pitch;
+    HT_KERNELS(ht_matrix_kernels, walk->call)->rescale(&to, &x, &scaled, scaling);
     ht_finish_tile(tile, walk->result, &walk->encoding, &to);
 }
 
@@ -195,6 +200,7 @@ static ht_status quantize(ht_call *call, const ht_tensor *out, const ht_tensor *
     ht_start_walk(&walk, call, out, HT_BY_BLOCK, &options.rounding);
     ht_add_operand(&walk, x);
     ht_join_axes(&walk);
+    walk.most_elements = SMALLEST_TILE;
     if (!options.given_scales)
         plan_choice(&job, &walk);
     HT_TRY(ht_reserve_walk(&walk, 3, 0.1));

@@ -61,8 +61,8 @@ static void write_weights(const softmax_job *job, ht_tile *tile, const ht_rows *
                           const float *tops, double *sums)
 {
     const ht_walk *walk = tile->walk;
-    ht_destination to =
-        job->panels ? ht_open_buffer(tile) : ht_open_tile(tile, job->weights, &walk->encoding);
+    ht_destination to = job->panels ? ht_open_panels(tile, job->weights)
+                                    : ht_open_tile(tile, job->weights, &walk->encoding);
     to.columns = keys_in_chunk(job, tile);
     HT_KERNELS(ht_softmax_kernels, walk->call)->exponentiate(&to, sums, scores, tops, job->scale);
 
@@ -70,7 +70,7 @@ static void write_weights(const softmax_job *job, ht_tile *tile, const ht_rows *
     for (int64_t row = 0; ignored && row < to.rows; row++)
         memset(ht_rows_at(&to.at, row, to.columns).data, 0, ignored);
     if (job->panels)
-        ht_write_panels(tile, job->weights, &to.at);
+        ht_finish_panels(tile, job->weights, &to.at);
     else
         ht_finish_tile(tile, job->weights, &walk->encoding, &to);
 }

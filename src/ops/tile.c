@@ -1,5 +1,7 @@
 #include "ops/tile.h"
 
+#include "kernels/flip.h"
+
 static const ht_matrix_kernels *matrix_kernels(const ht_tile *tile)
 {
     return HT_KERNELS(ht_matrix_kernels, tile->walk->call);
@@ -31,6 +33,17 @@ ht_rows ht_take_buffer(ht_tile *tile)
     return ht_f32_rows(buffer, tile->walk->buffer_pitch * tile->fold);
 }
 
+/* The codes keep their type, which the kernel decodes for next to nothing. */
+static ht_rows flip_into(char *buffer, const ht_tile *tile, const ht_matrix *matrix)
+{
+    ht_rows rows = {buffer, ht_buffer_pitch(tile->walk, matrix->dtype), matrix->dtype};
+    ht_rows columns = {matrix->data, matrix->column_stride, matrix->dtype};
+    HT_KERNELS(ht_flip_kernels, tile->walk->call)
+        ->flip(&rows, &columns, matrix->columns, matrix->rows);
+    rows.pitch *= tile->fold;
+    return rows;
+}
+
 ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor)
 {
     if (!tensor->scales.data && ht_runs_along_tiles(tile->walk, tensor)) {
@@ -40,6 +53,8 @@ ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor)
     }
     ht_matrix matrix = ht_tile_matrix(tile, tensor);
     ht_rows rows = ht_take_buffer(tile);
+    if (!matrix.scales.data && ht_has_dense_columns(&matrix) && matrix.column_stride != 0)
+        return flip_into(rows.data, tile, &matrix);
     if (matrix.row_stride == 0 && (!matrix.scales.data || matrix.scales.rows.stride == 0)) {
         matrix.rows = tile->fold;
         rows.pitch = 0;

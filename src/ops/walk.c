@@ -7,8 +7,8 @@ enum {
     DIRECT_ELEMENTS = 1 << 17,
     TASKS_PER_WORKER = 4,
     COLUMN_STEP = 64, /* whole spans on every instruction set */
-    TRANSPOSED_COLUMNS = 64,
-    FEWEST_TRANSPOSED_ROWS = 16,
+    TRANSPOSED_SIDE = 128,
+    FEWEST_TRANSPOSED_ROWS = 32,
     FOLDED_COLUMNS = 512,
 };
 
@@ -133,6 +133,8 @@ static int64_t choose_fold(const ht_walk *walk)
 
 static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers)
 {
+    if (ht_row_axis(walk)->transposed)
+        return ht_max(walk->most_elements, TRANSPOSED_SIDE * TRANSPOSED_SIDE);
     if (walk->most_elements || walk->buffered)
         return walk->most_elements ? walk->most_elements : STAGED_ELEMENTS;
     if (workers == 1)
@@ -145,9 +147,9 @@ static void cut_tiles(ht_walk *walk, int64_t area)
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
     bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
     int64_t width = ht_round_up(ht_max(area / walk->unit_rows, 1), COLUMN_STEP);
-    if (transposed && walk->fold == 1)
+    if (transposed)
         width =
-            ht_max(TRANSPOSED_COLUMNS, width / ht_round_up(rows, 16) / COLUMN_STEP * COLUMN_STEP);
+            ht_round_up(area / ht_max(ht_min(rows, TRANSPOSED_SIDE), walk->unit_rows), COLUMN_STEP);
     width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
     width = ht_clamp(columns, 1, walk->fold > 1 ? columns : width);
 
@@ -161,14 +163,13 @@ static void cut_tiles(ht_walk *walk, int64_t area)
     walk->column_tiles = by_row ? 1 : ht_ceil_div(columns, width);
 }
 
+/* Folding alone only stages operands that repeat one row. */
 static void size_buffers(ht_walk *walk)
 {
-    const int64_t line = HT_CACHE_LINE / sizeof(float);
-    int64_t pitch = walk->tile_columns;
-    if (walk->fold == 1 && pitch > line) /* an odd count of lines spreads rows over the cache */
-        pitch = (ht_ceil_div(pitch, line) | 1) * line;
-    walk->buffer_pitch = pitch;
-    walk->buffer_floats = walk->buffered ? ht_round_up(pitch * walk->tile_rows, line) : 0;
+    int64_t rows = walk->buffered ? walk->tile_rows : walk->fold > 1 ? walk->fold : 0;
+    walk->buffer_pitch = ht_buffer_pitch(walk, HT_F32) / (int64_t)sizeof(float);
+    walk->buffer_floats =
+        walk->tasks ? ht_round_up(walk->buffer_pitch * rows, HT_CACHE_LINE / sizeof(float)) : 0;
 }
 
 /* Returns how many workers are worth having. */
@@ -179,7 +180,6 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
         matrices *= walk->axes[i].length;
     int64_t elements = matrices * rows * ht_max(columns, walk->kind == HT_BY_ROW);
     walk->fold = elements ? choose_fold(walk) : 1;
-    walk->buffered |= walk->fold > 1;
     walk->tile_rows = rows;
     walk->tile_columns = columns;
     walk->row_tiles = walk->column_tiles = elements > 0;
@@ -195,7 +195,6 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
 ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds)
 {
     int workers = plan_tasks(walk, walk->buffered ? 2 * nanoseconds : nanoseconds);
-    walk->buffered &= walk->tasks > 0;
     size_buffers(walk);
     walk->worker_bytes = (size_t)ht_round_up((int64_t)walk->worker_bytes, HT_CACHE_LINE);
     size_t buffer_bytes = (size_t)(buffers * walk->buffer_floats) * sizeof(float);
@@ -236,7 +235,7 @@ static void run_tile(const void *argument, int64_t task, void *scratch)
     ht_tile tile = {.walk = walk,
                     .columns = ht_min(across->length - column, walk->tile_columns),
                     .scratch = scratch};
-    if (walk->buffered)
+    if (walk->buffer_floats > 0)
         tile.first_buffer = (float *)((char *)scratch + walk->worker_bytes);
     for (int i = walk->rank - 3; i >= 0; i--)
         place(&tile, &walk->axes[i], next_digit(&task, walk->axes[i].length));

@@ -88,6 +88,15 @@ static inline const ht_walk_axis *ht_column_axis(const ht_walk *walk)
     return &walk->axes[walk->rank - 1];
 }
 
+/* In bytes, for a buffer that holds codes. An odd count of lines spreads rows over the cache. */
+static inline int64_t ht_buffer_pitch(const ht_walk *walk, ht_dtype dtype)
+{
+    int64_t bytes = walk->tile_columns * ht_element_bytes(dtype);
+    if (walk->fold > 1 || (walk->kind != HT_BY_ROW && bytes <= HT_CACHE_LINE))
+        return bytes;
+    return (ht_ceil_div(bytes, HT_CACHE_LINE) | 1) * HT_CACHE_LINE;
+}
+
 /* Whether a tile's part of `tensor` has its rows' elements side by side. */
 static inline bool ht_runs_along_tiles(const ht_walk *walk, const ht_tensor *tensor)
 {

@@ -19,7 +19,7 @@ typedef struct {
     ht_dtype dtype;
     int64_t bytes; /* per element */
     /* For FP8. Moved into the top of an f16, a code is its value over `f16_factor`... */
-    int f16_shift;
+    u16v f16_step;
     u32v f16_mask;
     f32v f16_factor;
     /* ...unless it is the sign bit alone and that is NaN, or has all of `special_bits` set. */
@@ -34,7 +34,7 @@ INLINE decoder make_decoder(ht_dtype dtype)
     const ht_format *format = &ht_formats[dtype];
     bool wide_exponent = format->mantissa_bits == 2;
     uint32_t special = wide_exponent ? 0x7C7C7C7C : 0x7F7F7F7F;
-    made.f16_shift = 10 - format->mantissa_bits;
+    made.f16_step = (u16v)splat_bits(0x10001U << (10 - format->mantissa_bits));
     made.f16_mask = splat_bits(wide_exponent ? 0xFFFFFFFF : 0xBFFFBFFF);
     made.f16_factor = splat(power_of_two(15 - format->bias));
     made.special_bits = splat_bits(special);
@@ -67,16 +67,34 @@ INLINE bool has_special_code(u32v codes, const decoder *type)
 INLINE void decode_fp8_span(f32v *values, const char *from, const decoder *type, span extent)
 {
     size_t lanes = (size_t)extent.lanes;
-    if (extent.vectors == 1 || __builtin_expect(has_special_code((u32v)load(from), type), false)) {
+    u32v codes = load_bytes(from, (size_t)extent.vectors * lanes);
+    if (extent.vectors == 1) {
+        values[0] = decode_fp8(widen_u8(codes), &ht_formats[type->dtype]);
+        return;
+    }
+    if (__builtin_expect(has_special_code(codes, type), false)) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] =
                 decode_fp8(widen_u8(load_bytes(from + i * LANES, lanes)), &ht_formats[type->dtype]);
         return;
     }
-    UNROLLED_FOR (i, extent.vectors) {
-        i16v wide = widen_i8_to_i16(load_bytes(from + i * LANES, lanes));
-        values[i] = widen_f16((u32v)(wide << type->f16_shift) & type->f16_mask) * type->f16_factor;
+    UNROLLED_FOR (i, extent.vectors / 2) {
+        u16v wide = (u16v)widen_half_i8(i == 0 ? codes : second_half(codes));
+        u32v halves = (u32v)(wide * type->f16_step) & type->f16_mask;
+        values[2 * i] = widen_f16(halves) * type->f16_factor;
+        values[2 * i + 1] = widen_f16(second_half(halves)) * type->f16_factor;
     }
+}
+
+/* Asks for the bytes that lie `distance` on from a span, which need not exist. */
+INLINE void prefetch_span(const char *row, int64_t column, int64_t distance, const decoder *type,
+                          span extent)
+{
+    uintptr_t start = (uintptr_t)(row + column * type->bytes) + (uintptr_t)distance;
+    UNROLLED_FOR (line, extent.vectors * VECTOR_BYTES / HT_CACHE_LINE)
+        if (line * HT_CACHE_LINE < SPAN_ELEMENTS * type->bytes)
+            // NOLINTNEXTLINE(performance-no-int-to-ptr)
+            __builtin_prefetch((const void *)(start + (uintptr_t)line * HT_CACHE_LINE), 0, 2);
 }
 
 /* The elements of a dense row from `column` on. */
@@ -86,10 +104,10 @@ INLINE void decode_span(f32v *values, const char *row, int64_t column, const dec
     size_t half = (size_t)extent.lanes * 2;
     if (type->dtype == HT_F16) {
         UNROLLED_FOR (i, extent.vectors)
-            values[i] = widen_f16(load_bytes(row + (column + i * LANES) * 2, half));
+            values[i] = widen_f16(load_bytes(row + column * 2 + i * LANES * 2, half));
     } else if (type->dtype == HT_BF16) {
         UNROLLED_FOR (i, extent.vectors)
-            values[i] = (f32v)(widen_u16(load_bytes(row + (column + i * LANES) * 2, half)) << 16);
+            values[i] = widen_bf16(load_bytes(row + column * 2 + i * LANES * 2, half));
     } else if (type->dtype == HT_F32) {
         load_floats(values, row + column * 4, extent);
     } else {

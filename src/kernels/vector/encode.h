@@ -94,30 +94,33 @@ INLINE void encode_sizes(u32v *codes, const f32v *values, const u32v *noise, con
         codes[i] = round_to_code(sizes[i], noise ? &noise[i] : NULL, type);
 }
 
-INLINE u32v pack_bytes(const u32v *v, span extent)
-{
-    return extent.vectors == 1 ? narrow_to_u8((u32v[]){v[0], v[0], v[0], v[0]}) : narrow_to_u8(v);
-}
+/* A span of one vector is repeated, to fill the narrowing steps. */
+#define WHOLE_SPAN(type, v, extent)                                                                \
+    ((extent).vectors == 1 ? (type[]){(v)[0], (v)[0], (v)[0], (v)[0]} : (v))
 
 INLINE void encode_fp8_span(char *to, const f32v *values, const u32v *noise, const encoder *type,
                             span extent)
 {
-    u32v codes[SPAN_VECTORS], top_bytes[SPAN_VECTORS];
+    u32v codes[SPAN_VECTORS];
     encode_sizes(codes, values, noise, type, extent);
-    UNROLLED_FOR (i, extent.vectors)
-        top_bytes[i] = (u32v)values[i] >> 24;
-    u32v bytes = pack_bytes(codes, extent);
+    u32v bytes = narrow_to_u8(WHOLE_SPAN(u32v, codes, extent));
     /* The carry sets the top bit of each code that may have a sign. */
-    bytes |= pack_bytes(top_bytes, extent) & (bytes + type->sign_carry) & 0x80808080;
+    bytes |=
+        narrow_signs(WHOLE_SPAN(f32v, values, extent)) & (bytes + type->sign_carry) & 0x80808080;
     store_bytes(to, bytes, (size_t)(extent.vectors * extent.lanes));
 }
 
-INLINE void store_16_bit_codes(char *to, const u32v *codes, span extent)
+/* Stores the codes of vectors `2 * pair` and `2 * pair + 1`. */
+INLINE void store_pair(char *to, int pair, u32v codes, span extent)
 {
-    if (extent.vectors == 1)
-        store_bytes(to, narrow_to_u16((u32v[]){codes[0], codes[0]}), (size_t)extent.lanes * 2);
-    UNROLLED_FOR (i, extent.vectors / 2)
-        store(to + i * VECTOR_BYTES, (f32v)narrow_to_u16(codes + 2 * i));
+    store_bytes(to + pair * VECTOR_BYTES, codes,
+                extent.vectors == 1 ? (size_t)extent.lanes * 2 : VECTOR_BYTES);
+}
+
+INLINE void store_high_halves(char *to, const u32v *words, span extent)
+{
+    UNROLLED_FOR (i, (extent.vectors + 1) / 2)
+        store_pair(to, i, narrow_high_halves(WHOLE_SPAN(u32v, words, extent) + 2 * i), extent);
 }
 
 /* It may also say so of infinities and huge values. */
@@ -131,17 +134,26 @@ INLINE bool may_have_nan(const f32v *values, span extent)
 
 INLINE void encode_bf16_span(char *to, const f32v *values, const u32v *noise, span extent)
 {
-    u32v codes[SPAN_VECTORS];
+#ifdef HAS_BF16_NARROWING
+    const f32v *v = WHOLE_SPAN(f32v, values, extent);
+    if (!noise &&
+        __builtin_expect(!any_subnormal(v[0], v[1]) && !any_subnormal(v[2], v[3]), true)) {
+        UNROLLED_FOR (i, (extent.vectors + 1) / 2)
+            store_pair(to, i, narrow_to_bf16(v[2 * i], v[2 * i + 1]), extent);
+        return;
+    }
+#endif
+    u32v words[SPAN_VECTORS];
     UNROLLED_FOR (i, extent.vectors) {
         u32v bits = (u32v)values[i];
-        codes[i] = (bits + (noise ? noise[i] >> 16 : 0x7FFF + (bits >> 16 & 1))) >> 16;
+        words[i] = bits + (noise ? noise[i] >> 16 : 0x7FFF + (bits >> 16 & 1));
     }
     if (__builtin_expect(may_have_nan(values, extent), false)) {
         UNROLLED_FOR (i, extent.vectors)
-            codes[i] = (u32v)blend(is_nan(values[i]), (f32v)((u32v)values[i] >> 16 | 0x40),
-                                   (f32v)codes[i]);
+            words[i] =
+                (u32v)blend(is_nan(values[i]), (f32v)((u32v)values[i] | 0x400000), (f32v)words[i]);
     }
-    store_16_bit_codes(to, codes, extent);
+    store_high_halves(to, words, extent);
 }
 
 /* Whether any value lies among f16's subnormals. Doubling drops the sign, and the offset moves zero
@@ -163,8 +175,8 @@ INLINE void encode_f16_span(char *to, const f32v *values, const u32v *noise, con
         u32v codes[SPAN_VECTORS];
         encode_sizes(codes, values, noise, type, extent);
         UNROLLED_FOR (i, extent.vectors)
-            codes[i] |= (u32v)values[i] >> 16 & 0x8000;
-        store_16_bit_codes(to, codes, extent);
+            codes[i] = codes[i] << 16 | ((u32v)values[i] & SIGN_BIT);
+        store_high_halves(to, codes, extent);
         return;
     }
     UNROLLED_FOR (i, extent.vectors) {

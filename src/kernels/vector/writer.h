@@ -11,9 +11,10 @@ typedef struct {
     uint64_t position;
 } writer;
 
-INLINE writer make_writer(const ht_destination *to)
+/* `dtype` is that of `to`, apart so that it can be a constant. */
+INLINE writer make_writer(const ht_destination *to, ht_dtype dtype)
 {
-    return (writer){.type = make_encoder(to->at.dtype, &to->encoding)};
+    return (writer){.type = make_encoder(dtype, &to->encoding)};
 }
 
 INLINE void seek_row(writer *out, const ht_destination *to, int64_t row)
