@@ -20,7 +20,7 @@ INLINE void cast_span(void *state, int64_t column, span extent)
 
 static void cast_any(const ht_destination *to, const ht_rows *from)
 {
-    caster state = {.type = make_decoder(from->dtype), .out = make_writer(to, to->at.dtype)};
+    caster state = {.type = make_decoder(from->dtype), .out = make_writer(to)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.from = ht_row(from, row);
         seek_row(&state.out, to, row);
@@ -127,8 +127,7 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
 
 static void rescale(const ht_destination *to, const ht_rows *from, const ht_scale_grid *scales)
 {
-    caster state = {
-        .type = make_decoder(from->dtype), .out = make_writer(to, to->at.dtype), .scales = *scales};
+    caster state = {.type = make_decoder(from->dtype), .out = make_writer(to), .scales = *scales};
     for (int64_t row = 0; row < to->rows; row++) {
         state.from = ht_row(from, row);
         seek_row(&state.out, to, row);

@@ -125,7 +125,7 @@ static void normalize(const ht_destination *to, const ht_rows *x, const ht_rows 
                         .bias_type = make_decoder(bias->dtype),
                         .weight = weight->data,
                         .bias = bias->data,
-                        .out = make_writer(to, to->at.dtype)};
+                        .out = make_writer(to)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.row = ht_row(x, row);
         aim(&state, moments[row], norm->eps);

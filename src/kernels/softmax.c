@@ -92,7 +92,7 @@ static void exponentiate(const ht_destination *to, double *sums, const ht_rows *
 {
     exponentiator state = {.scores = {.type = make_decoder(scores->dtype), .sign = scale.sign},
                            .factor = min(splat(scale.size * (2 * LOG2_E)), splat(FLT_MAX)),
-                           .out = make_writer(to, to->at.dtype)};
+                           .out = make_writer(to)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.scores.row = ht_row(scores, row);
         state.half_top = softmax_shift(splat(tops[row])) * 0.5F;

@@ -49,10 +49,8 @@ static void sum_any(const ht_destination *to, const ht_term *terms, int count,
     for (int i = 0; i < count; i++)
         types[i] = make_decoder(terms[i].values.dtype);
     row_term present[HT_MOST_TERMS];
-    adder state = {.first = present,
-                   .activation = activation,
-                   .for_f32 = for_f32,
-                   .out = make_writer(to, to->at.dtype)};
+    adder state = {
+        .first = present, .activation = activation, .for_f32 = for_f32, .out = make_writer(to)};
     for (int64_t row = 0; row < to->rows; row++) {
         row_term *end = present;
         for (int i = 0; i < count; i++)
@@ -92,7 +90,7 @@ INLINE void sum_pair(const ht_destination *to, const ht_term *terms, ht_dtype sh
 {
     pair_adder state = {.x_type = make_decoder(shared ? shared : terms[0].values.dtype),
                         .y_type = make_decoder(shared ? shared : terms[1].values.dtype),
-                        .out = make_writer(to, shared ? shared : to->at.dtype)};
+                        .out = make_typed_writer(to, shared ? shared : to->at.dtype)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.x = ht_row(&terms[0].values, row);
         state.y = ht_row(&terms[1].values, row);

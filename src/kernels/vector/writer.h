@@ -12,9 +12,14 @@ typedef struct {
 } writer;
 
 /* `dtype` is that of `to`, apart so that it can be a constant. */
-INLINE writer make_writer(const ht_destination *to, ht_dtype dtype)
+INLINE writer make_typed_writer(const ht_destination *to, ht_dtype dtype)
 {
     return (writer){.type = make_encoder(dtype, &to->encoding)};
+}
+
+INLINE writer make_writer(const ht_destination *to)
+{
+    return make_typed_writer(to, to->at.dtype);
 }
 
 INLINE void seek_row(writer *out, const ht_destination *to, int64_t row)
