@@ -1,34 +1,19 @@
-"""Captures the queries, keys and values of real models on real inputs.
+"""The queries, keys and values of real models, captured on first use.
 
-    python -m bench.activations [model ...]
+    python -m bench.activations vit bert gpt2 whisper smollm2
 
 Each model gives build/bench-activations/<model>.safetensors. It holds f32 "<layer>.q", ".k" and
 ".v" as [heads, length, D], and the metadata "<layer>.scale" and "<layer>.causal".
 """
 
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
 
-import scipy.io.wavfile
-import scipy.signal
-import skimage.data
 import torch
-import transformers
 from safetensors import safe_open
-from safetensors.torch import save_file
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-CACHE = Path("build/bench-activations")
-TOKENS = 512
-PROSE = " ".join(topics["execmodel"].replace("*", "").replace("=", "").split())
-
-Inputs = dict[str, torch.Tensor]
+CACHE = Path(__file__).parent.parent / "build" / "bench-activations"
 
 
 @dataclass(frozen=True)
@@ -40,73 +25,12 @@ class Layer:
     causal: bool
 
 
-def photograph(checkpoint: str) -> Inputs:
-    # The checkpoint's own preprocessing: 224 pixels square, from -1 to 1.
-    side = transformers.AutoConfig.from_pretrained(checkpoint).image_size
-    pixels = torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1)[None] / 127.5 - 1
-    return {
-        "pixel_values": torch.nn.functional.interpolate(
-            pixels, (side, side), mode="bilinear", antialias=True
-        )
-    }
-
-
-def text(checkpoint: str) -> Inputs:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
-    tokens = tokenizer(PROSE, truncation=True, max_length=TOKENS, return_tensors="pt")
-    return {"input_ids": tokens.input_ids}
-
-
-def speech(checkpoint: str) -> Inputs:
-    """About 25 seconds of synthetic speech, with its transcript for the decoder."""
-    words = " ".join(PROSE.split()[:70])
-    with tempfile.NamedTemporaryFile() as wave:
-        subprocess.run(["espeak-ng", "-w", wave.name, words], check=True)
-        rate, samples = scipy.io.wavfile.read(wave.name)
-    sound = scipy.signal.resample_poly(samples / 32768, 16000, rate)
-    processor = transformers.WhisperProcessor.from_pretrained(checkpoint)
-    inputs = processor(audio=sound, text=words, sampling_rate=16000, return_tensors="pt")
-    return {"input_features": inputs.input_features, "decoder_input_ids": inputs.labels}
-
-
-MODELS: dict[str, tuple[str, Callable[[str], Inputs]]] = {
-    "vit": ("google/vit-base-patch16-224", photograph),
-    "bert": ("google-bert/bert-base-uncased", text),
-    "gpt2": ("openai-community/gpt2", text),
-    "whisper": ("openai/whisper-tiny", speech),
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", text),
-}
-
-
-def capture(name: str, path: Path) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-    metadata: dict[str, str] = {}
-
-    def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
-        layer = len(tensors) // 3
-        for letter, tensor in zip("qkv", (q, k, v), strict=True):
-            tensors[f"{layer}.{letter}"] = tensor[0].clone(memory_format=torch.contiguous_format)
-        metadata[f"{layer}.scale"] = str(options.get("scaling") or q.shape[-1] ** -0.5)
-        metadata[f"{layer}.causal"] = str(int(module.is_causal))
-        return sdpa_attention_forward(module, q, k, v, mask, **options)
-
-    checkpoint, inputs = MODELS[name]
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    transformers.AttentionInterface.register("capture", attend)
-    model = transformers.AutoModel.from_pretrained(
-        checkpoint, dtype=torch.float32, attn_implementation="capture"
-    )
-    with torch.inference_mode():
-        model(**inputs(checkpoint))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, path, metadata)
-
-
 def layers(name: str) -> list[Layer]:
-    """Every attention call of a model, in order, captured on first use."""
+    """Every attention call of a model, in order."""
     path = CACHE / f"{name}.safetensors"
     if not path.exists():
+        from .capture import capture  # transformers takes seconds to load
+
         capture(name, path)
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
@@ -123,5 +47,5 @@ def layers(name: str) -> list[Layer]:
 
 
 if __name__ == "__main__":
-    for model_name in sys.argv[1:] or MODELS:
+    for model_name in sys.argv[1:]:
         print(f"{model_name}: {len(layers(model_name))} layers")

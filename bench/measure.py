@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,13 @@ FLOORS = 1.6  # stochastic rounding is at 1.41, and truncation at 2
 PEER_SLACK = {"f32": 1e-3, "f16": 4e-3, "bf16": 2e-2}  # it rounds its operands too
 OWN_FLOORS = 4
 OWN_SLACK = {"default": 1e-5, "strict": 1e-5, "fast": 1e-3}
+
+
+class Fields(NamedTuple):
+    """Whom a row shows the fastest of."""
+
+    best: set[Entry]
+    pytorch: set[Entry]  # at the same type
 
 
 @dataclass(frozen=True)
@@ -149,25 +157,25 @@ class Bench:
                     other.run()  # weights may be prepared on first use
                 yield (name, dtype), Timing([copy.run for copy in (call, *others)])
 
-    def _measure(self, problem: p.Problem, cases: set[Case], fields: list[set[Entry]]) -> None:
-        """Each field is a set of peers of which some row wants the fastest."""
+    def _measure(self, problem: p.Problem, cases: set[Case], fields: list[Fields]) -> None:
         values = problem.operands()
         trials = [OwnTrial(case, values) for case in sorted(cases, key=repr)]
-        timings = list(self._peer_timings(problem, values, set().union(*fields)))
+        entries = {entry for field in fields for entry in field.best | field.pytorch}
+        timings = list(self._peer_timings(problem, values, entries))
+        remaining = {timing for _, timing in timings}
         for _ in range(ROUNDS):
-            for trial in trials:
-                trial.round(self.seconds)
-            for timing in {t for field in fields for t in _contenders(timings, field)}:
-                timing.round(self.seconds)
+            turns: list[OwnTrial | Timing] = [*trials, *remaining]
+            for turn in turns:
+                turn.round(self.seconds)
+            remaining = {t for field in fields for t in _contenders(timings, field.best)}
         self.owns |= {trial.case: trial.outcome() for trial in trials}
         self.rivals[problem] = [Rival(*entry, timing.seconds) for entry, timing in timings]
 
-    def _fields(self, case: Case, against: Peers) -> tuple[set[Entry], set[Entry]]:
-        """The peers that a row is measured against, and PyTorch at the same type."""
+    def _fields(self, case: Case, against: Peers) -> Fields:
         names = set(against.names) & set(self.peer_names)
         types = [case.problem.source] if isinstance(case.problem, p.Cast) else against.types
         pytorch = itertools.product(names & {"pytorch"}, [case.dtype])
-        return set(itertools.product(names, types)), set(pytorch)
+        return Fields(set(itertools.product(names, types)), set(pytorch))
 
     def _fastest(self, case: Case, field: set[Entry]) -> Rival | None:
         allowed = (r for r in self.rivals[case.problem] if (r.name, r.dtype) in field)
@@ -183,7 +191,7 @@ class Bench:
     def run(self, groups: Sequence[Group]) -> list[list[Row]]:
         """Goes problem by problem, so that the times in a ratio are taken close together."""
         cases: dict[p.Problem, set[Case]] = defaultdict(set)
-        fields: dict[p.Problem, list[set[Entry]]] = defaultdict(list)
+        fields: dict[p.Problem, list[Fields]] = defaultdict(list)
         for group in groups:
             for case in group.cases:
                 cases[case.problem].add(case)
@@ -191,7 +199,7 @@ class Bench:
                     twin = group.against.twin(case)
                     cases[twin.problem].add(twin)
                 else:
-                    fields[case.problem] += self._fields(case, group.against)
+                    fields[case.problem].append(self._fields(case, group.against))
         self.uncounted.clear()
         for problem, its_cases in cases.items():
             self._measure(problem, its_cases, fields[problem])

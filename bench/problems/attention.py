@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import activations
 from ..data import Array, convert, dimensions, spread
 from .base import Problem
 
@@ -107,9 +108,7 @@ class RealAttention(Attention):
         return f"{self.model} {super().__str__()}"
 
     def operands(self) -> list[Array]:
-        from ..activations import layers  # imports transformers, which takes seconds
-
-        captured = layers(self.model)
+        captured = activations.layers(self.model)
         chosen = [captured[index] for index in self.layers]
         q = torch.stack(
             [layer.q[:, : self.queries] * (layer.scale / self.scale) for layer in chosen]
