@@ -91,6 +91,9 @@ class HostileAttention(Attention):
 
     dtype: str
 
+    def __str__(self) -> str:
+        return f"{super().__str__()}, hostile {self.dtype} data"
+
     def operands(self) -> list[Array]:
         q, k, v = super().operands()
         return [convert(convert(x, self.dtype), "f32") for x in (q * 24, k * 24, v)]
