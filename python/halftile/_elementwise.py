@@ -27,8 +27,8 @@ def cast(
         False  both become infinity, or NaN where the type has none
         None   overflow clamps for FP8 only; infinity is never hidden
 
-    >>> ht.cast(np.float32([1.07, 500]), "float8_e4m3fn")
-    array([1.125, 448], dtype=float8_e4m3fn)
+    >>> ht.cast(np.float32([1.07, 500]), "float8_e4m3fn").tolist()
+    [1.125, 448.0]
     """
     return _native.cast(x, dtype, out, out_dtype, stochastic, saturate)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import NoReturn, final
 
 from . import _native
 from ._scaled import Scaled
 from ._types import Activation, DType, Input, Math, Padding, Pair, Stochastic, T
 
 
+@final
 class Packed:
     """Weights from `pack`: an immutable copy that threads may share. It lives in memory only.
 

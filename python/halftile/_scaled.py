@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Any, Generic, final
 
 import numpy as np
 
@@ -40,6 +40,7 @@ def _reinterpret(tensor: T, name: str) -> T:
     return tensor.view(getattr(sys.modules["torch"], name))
 
 
+@final
 class Scaled(Generic[T]):
     """A tensor whose values are `data * scale`. Operations read it, and `quantize` writes it.
 

@@ -10,7 +10,7 @@ static PyObject *bind_set_classes(py_call *Py_UNUSED(call), PyObject *const *arg
     package.stream = (PyTypeObject *)Py_NewRef(args[1]);
     package.packed = (PyTypeObject *)Py_NewRef(args[2]);
     package.report = (PyTypeObject *)Py_NewRef(args[3]);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 typedef struct operation {

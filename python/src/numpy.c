@@ -146,8 +146,11 @@ PyObject *numpy_integers(py_call *call, PyObject *object, const char *name)
     if (is_tensor(object))
         object = hold(call, PyObject_CallMethod(object, "tolist", NULL));
     PyArrayObject *array = object ? (PyArrayObject *)hold(call, PyArray_FROM_O(object)) : NULL;
-    if (!array)
+    if (!array) {
+        PyErr_Clear();
+        refuse(call, PyExc_ValueError, "%s must be an integer, or a regular array of them", name);
         return NULL;
+    }
     if (!PyArray_ISSIGNED(array) && PyArray_SIZE(array) > 0) {
         refuse(call, PyExc_TypeError, "%s must hold integers that fit int64, not %S values", name,
                (PyObject *)PyArray_DESCR(array));

@@ -151,11 +151,10 @@ static bool read_stream(py_call *call, PyObject *object, ht_stream **stream)
     if (!PyObject_TypeCheck(object, package.stream))
         return refuse_type(call, object, "stochastic", "a Stream, True, False or None");
 
-    /* The Stream keeps its state for life, and the library advances it where it lies. */
-    PyObject *state = PyObject_GetAttr(object, package.state);
+    /* The library advances the state where it lies. */
+    PyObject *state = hold(call, PyObject_GetAttr(object, package.state));
     Py_buffer buffer;
     bool viewed = state && PyObject_GetBuffer(state, &buffer, PyBUF_WRITABLE) == 0;
-    Py_XDECREF(state);
     if (viewed) {
         *stream = buffer.buf;
         PyBuffer_Release(&buffer);

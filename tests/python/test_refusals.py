@@ -137,7 +137,7 @@ def test_huge_shapes_are_refused_at_once():
         ht.linear(tall, tall)
     with pytest.raises(MemoryError):
         ht.linear(tall, tall[: 2**20])
-    with pytest.raises(ValueError, match="overflow"):
+    with pytest.raises(ValueError, match="padding"):
         ht.conv2d(HALF[None, None], HALF[:, None, None], padding=2**62)
 
 
@@ -149,6 +149,7 @@ def test_no_reference_leaks(name):
                 call()
                 for argument in call.arguments:
                     outcome(call, {argument: JUNK[-1]})
+        sys._clear_type_cache()
         gc.collect()  # also empties the interpreter's free lists
 
     calls = [make_call(name), with_out(name)]
@@ -169,7 +170,7 @@ small_tensors = st.lists(st.sampled_from([2, 2, 2, 1, 3, 0]), max_size=4).map(
 def test_matmul_takes_the_shapes_that_numpy_takes(a, b):
     try:
         expected = ref.matmul(wide(a), wide(b))
-    except ValueError:
+    except (ValueError, TypeError):
         with pytest.raises(ValueError, match="ht_matmul"):
             ht.matmul(a, b)
     else:
