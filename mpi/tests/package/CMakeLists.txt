@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.20)
+project(consumer LANGUAGES C)
+find_package(halftile_mpi REQUIRED)
+add_executable(by_cmake ../../example.c)
+target_link_libraries(by_cmake PRIVATE halftile::mpi)
