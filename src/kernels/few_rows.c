@@ -1,5 +1,6 @@
 #include "kernels/few_rows.h"
 
+#include "kernels/vector/lanes.h"
 #include "kernels/vector/segments.h"
 #include "kernels/vector/weights.h"
 
@@ -109,13 +110,7 @@ INLINE void dot_streams(const part *p, int64_t first, int rows, ht_dtype dtype)
 /* Lane i gains the sum of the lanes of dots[i]. */
 static void add_dots(float *totals, const f32v dots[LANES], int64_t count)
 {
-    f32v sums[LANES / 2];
-    UNROLLED_FOR (i, LANES / 2)
-        sums[i] = add_neighbours(dots[2 * i], dots[2 * i + 1]);
-    UNROLLED_FOR (round, __builtin_ctz(LANES / 2))
-        UNROLLED_FOR (i, LANES / 4 >> round)
-            sums[i] = add_neighbours(sums[2 * i], sums[2 * i + 1]);
-    store(totals, load(totals) + blend(first_lanes(count), sums[0], splat(0)));
+    store(totals, load(totals) + blend(first_lanes(count), sum_each(dots), splat(0)));
 }
 
 INLINE void dot_rows(const part *p, int rows, ht_dtype dtype)

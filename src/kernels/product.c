@@ -28,7 +28,8 @@ static fetcher start_fetching(const ht_panel *panel, const char *data, int64_t c
     bool along_rows = ht_abs(w->column_stride) < ht_abs(w->row_stride);
     int64_t runs = along_rows ? w->rows : columns;
     int64_t stride = along_rows ? w->row_stride : w->column_stride;
-    int64_t bytes = along_rows ? columns * w->column_stride : w->rows * w->row_stride;
+    int64_t lanes = panel->is_packed ? PANEL : w->rows;
+    int64_t bytes = along_rows ? columns * w->column_stride : lanes * w->row_stride;
     if (!data || bytes <= 0 || bytes > 4 * HT_I16_BLOCK)
         return (fetcher){0};
     if (bytes == stride) {
@@ -156,7 +157,8 @@ static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const 
     bool fits = true;
     for (int64_t at = 0; at < w->columns; at += depth) {
         int64_t count = ht_min(w->columns - at, depth), rest = w->columns - at - count;
-        ht_panel part = {ht_submatrix(w, 0, w->rows, at, count), panel->kind, NULL};
+        ht_panel part = {ht_submatrix(w, 0, w->rows, at, count), panel->kind, panel->is_packed,
+                         NULL};
         block b = {.sums = sums,
                    .accumulate = accumulate || at > 0,
                    .x = x->words + (at >> shift),

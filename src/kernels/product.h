@@ -37,6 +37,7 @@ typedef struct ht_panel {
     /* For pairs, `data` holds words as above, and the strides say only where each step starts. */
     ht_matrix w;
     ht_words kind;    /* HT_F32_WORDS stands for a plain matrix of any type */
+    bool is_packed;   /* each step has a whole panel's lanes, and follows the last */
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
 } ht_panel;
 

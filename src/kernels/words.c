@@ -295,15 +295,13 @@ static const uint32_t *read_panel(void *scratch, const float **scales, const ht_
     const ht_matrix *w = &from->w;
     bool keeps_scales = w->scales.data && kind != HT_F32_WORDS &&
                         (kind == HT_BF16_PAIRS || from->kind == HT_I16_PAIRS);
-    if (w->rows < PANEL)
+    if (keeps_scales && w->rows < PANEL)
         memset(space->scales, 0, sizeof space->scales);
     if (keeps_scales)
         read_segment_scales(space->scales, PANEL, w);
     *scales = keeps_scales || kind == HT_I16_PAIRS ? space->scales : NULL;
 
-    bool plain_words = w->dtype == HT_F32 && !w->scales.data && w->rows == PANEL &&
-                       w->row_stride == 4 && w->column_stride == 4 * PANEL &&
-                       (uintptr_t)w->data % 4 == 0;
+    bool plain_words = from->is_packed && w->dtype == HT_F32 && !w->scales.data;
     if (from->kind == kind && (kind != HT_F32_WORDS || plain_words))
         return (const uint32_t *)w->data;
 

@@ -1,9 +1,11 @@
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/view.h"
+#include "ops/depthwise.h"
 #include "ops/geometry.h"
 #include "ops/packed.h"
 #include "ops/product.h"
+#include "ops/winograd.h"
 
 ht_conv2d_options ht_conv2d_defaults(void)
 {
@@ -66,20 +68,77 @@ static void plan_direct(const ht_call *call, convolution *conv)
     ht_plan_product(call, &conv->product);
 }
 
-static size_t larger(size_t a, size_t b)
+static ht_status run_depthwise(ht_call *call, convolution *conv)
 {
-    return a > b ? a : b;
+    ht_packing *packing = &conv->packing;
+    if (!conv->packed)
+        ht_plan_packing(packing, call->target, conv->w, 1, HT_F32_WORDS, HT_F32, true);
+    ht_depthwise plan = {.layer = &conv->layer,
+                         .w = conv->packed ? &conv->packed->weights : &packing->weights,
+                         .result = &conv->result};
+    ht_plan_depthwise(call, &plan);
+    HT_TRY(ht_reserve(call, plan.workers, packing->bytes,
+                      ht_larger(plan.worker_bytes, packing->worker_bytes)));
+    ht_start_result(&conv->result);
+    if (!conv->packed)
+        ht_run_packing(call, packing, call->shared_scratch);
+    ht_run_depthwise(call, &plan);
+    return HT_OK;
 }
 
-static ht_status run(ht_call *call, convolution *conv)
+static bool takes_winograd(const convolution *conv, const int64_t *w_shape)
 {
-    plan_direct(call, conv);
-    HT_TRY(ht_reserve(call, conv->product.workers, conv->packing.bytes,
-                      larger(conv->product.worker_bytes, conv->packing.worker_bytes)));
-    ht_start_result(&conv->result);
+    bool allowed = conv->math == HT_MATH_FAST ||
+                   (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
+    return allowed && ht_winograd_suits(w_shape, conv->layer.groups) &&
+           (!conv->packed || conv->packed->winograd) &&
+           ht_winograd_pays(&conv->layer, conv->product.kind != HT_F32_WORDS, conv->packed);
+}
+
+static void run_direct(const ht_call *call, convolution *conv)
+{
     if (conv->packs)
         ht_run_packing(call, &conv->packing, call->shared_scratch);
     ht_run_product(call, &conv->product);
+}
+
+static ht_status run_winograd(ht_call *call, convolution *conv, size_t direct_worker_bytes)
+{
+    ht_winograd plan = {.layer = &conv->layer, .result = &conv->result};
+    ht_plan_winograd(call, &plan);
+    /* The filters are done with before the direct route packs its own. */
+    ht_arena shared = {0};
+    size_t filter_bytes = conv->w ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
+    ht_take(&shared, 1, ht_larger(filter_bytes, conv->packing.bytes));
+    size_t before_tiles = shared.used;
+    ht_take(&shared, plan.tiles, sizeof(bool));
+    HT_TRY(ht_reserve(call, plan.workers, shared.used,
+                      ht_larger(ht_larger(plan.worker_bytes, direct_worker_bytes),
+                                ht_winograd_filter_worker_bytes(call->target))));
+    ht_start_result(&conv->result);
+
+    plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
+    plan.unsafe = (bool *)call->shared_scratch + before_tiles;
+    if (conv->packed || ht_transform_filters(call, call->shared_scratch, conv->w)) {
+        if (!ht_run_winograd(call, &plan))
+            return HT_OK;
+        conv->layer.wanted = plan.unsafe;
+    }
+    run_direct(call, conv);
+    return HT_OK;
+}
+
+static ht_status run(ht_call *call, convolution *conv, const int64_t *w_shape)
+{
+    if (ht_depthwise_suits(call->target, w_shape, conv->layer.groups))
+        return run_depthwise(call, conv);
+    plan_direct(call, conv);
+    size_t worker_bytes = ht_larger(conv->product.worker_bytes, conv->packing.worker_bytes);
+    if (takes_winograd(conv, w_shape))
+        return run_winograd(call, conv, worker_bytes);
+    HT_TRY(ht_reserve(call, conv->product.workers, conv->packing.bytes, worker_bytes));
+    ht_start_result(&conv->result);
+    run_direct(call, conv);
     return HT_OK;
 }
 
@@ -121,7 +180,7 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_product_result(call, &conv.result, out,
                                    &(ht_result_options){bias, options.add, options.activation,
                                                         options.rounding, options.math}));
-    return ht_element_count(out) == 0 ? HT_OK : run(call, &conv);
+    return ht_element_count(out) == 0 ? HT_OK : run(call, &conv, w_shape);
 }
 
 ht_status ht_conv2d(ht_context *context, const ht_tensor *out, const ht_tensor *x,

@@ -3,8 +3,9 @@
 #include "core/check.h"
 #include "core/target.h"
 #include "core/view.h"
+#include "ops/depthwise.h"
 #include "ops/geometry.h"
-#include "ops/rows.h"
+#include "ops/winograd.h"
 
 #include <string.h>
 
@@ -41,6 +42,10 @@ static void plan_panels(ht_packing *packing, const ht_packed *packed, const ht_t
                         bool tries_i16)
 {
     const ht_product_kernels *kernels = HT_KERNELS(ht_product_kernels, packed);
+    if (ht_depthwise_suits(packed->target, w->shape, packed->options.geometry.groups)) {
+        ht_plan_packing(packing, packed->target, w, 1, HT_F32_WORDS, HT_F32, true);
+        return;
+    }
     bool is_linear = packed->rank == 2;
     ht_math math = packed->options.math;
     ht_tensor matrix;
@@ -73,10 +78,21 @@ static void copy_scales(ht_tensor *w, char *to)
 typedef struct {
     ht_packed *packed;
     char *panels, *scales;
+    float *winograd;
     size_t bytes;
 } allocation;
 
-static allocation lay_out(const ht_packing *packing, char *base)
+static bool may_take_winograd(const ht_packed *packed)
+{
+    const ht_conv_geometry *geometry = &packed->options.geometry;
+    for (int axis = 0; axis < 2; axis++)
+        if (geometry->stride[axis] > 1 || geometry->dilation[axis] > 1)
+            return false;
+    return packed->options.math != HT_MATH_STRICT &&
+           ht_winograd_suits(packed->shape, geometry->groups);
+}
+
+static allocation lay_out(const ht_packed *header, const ht_packing *packing, char *base)
 {
     const ht_tensor *w = &packing->weights.tensor;
     ht_arena arena = {.base = base};
@@ -87,21 +103,25 @@ static allocation lay_out(const ht_packing *packing, char *base)
         parts.scales =
             ht_take(&arena, ht_element_count(&grid), (size_t)ht_element_bytes(grid.dtype));
     }
+    if (may_take_winograd(header))
+        parts.winograd =
+            ht_take(&arena, 1, ht_winograd_filter_bytes(header->target, header->shape));
     parts.bytes = arena.used;
     return parts;
 }
 
 /* Leaves `*made` NULL if int16 was tried and cannot hold the values. */
-static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, ht_packing *packing)
+static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, const ht_tensor *w,
+                      ht_packing *packing)
 {
     const ht_allocator *allocator = &header->allocator;
-    size_t bytes = lay_out(packing, NULL).bytes;
+    size_t bytes = lay_out(header, packing, NULL).bytes;
     char *memory =
         bytes <= SIZE_MAX / 4 ? allocator->allocate(allocator->user, bytes, HT_CACHE_LINE) : NULL;
     if (!memory)
         return HT_FAIL(HT_NO_RESOURCES, call->operation, "no memory for %zu bytes of weights",
                        bytes);
-    allocation parts = lay_out(packing, memory);
+    allocation parts = lay_out(header, packing, memory);
     if (!ht_run_packing(call, packing, parts.panels)) {
         allocator->release(allocator->user, memory);
         return HT_OK;
@@ -110,6 +130,8 @@ static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, 
     **made = *header;
     (*made)->bytes = bytes;
     (*made)->weights = packing->weights;
+    if (parts.winograd && ht_transform_filters(call, parts.winograd, w))
+        (*made)->winograd = parts.winograd;
     if (parts.scales)
         copy_scales(&(*made)->weights.tensor, parts.scales);
     return HT_OK;
@@ -150,13 +172,14 @@ static ht_status pack(ht_call *call, ht_packed **packed, const ht_tensor *w,
 
     ht_packing packing;
     plan_panels(&packing, &header, &filters, true);
-    HT_TRY(ht_reserve(call, ht_workers_for(call, packing.tasks, (double)ht_element_count(w) / 4), 0,
-                      packing.worker_bytes));
+    HT_TRY(
+        ht_reserve(call, ht_workers_for(call, packing.tasks, (double)ht_element_count(w) / 4), 0,
+                   ht_larger(packing.worker_bytes, ht_winograd_filter_worker_bytes(call->target))));
     ht_packed *made = NULL;
-    HT_TRY(fill(call, &made, &header, &packing));
+    HT_TRY(fill(call, &made, &header, &filters, &packing));
     if (!made) {
         plan_panels(&packing, &header, &filters, false);
-        HT_TRY(fill(call, &made, &header, &packing));
+        HT_TRY(fill(call, &made, &header, &filters, &packing));
     }
     *packed = made;
     return HT_OK;

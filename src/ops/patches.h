@@ -3,11 +3,7 @@
 #define HT_OPS_PATCHES_H
 
 #include "kernels/product.h"
-
-/* The side of a square of results that Winograd's transform makes together. */
-enum {
-    HT_TILE_SIDE = 4
-};
+#include "kernels/winograd.h"
 
 typedef struct ht_conv_axis {
     int64_t size, outputs, taps, stride, dilation, before;

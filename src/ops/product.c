@@ -240,7 +240,8 @@ static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int6
     ht_unravel(index, task->batch, rank - 2, w->tensor.shape);
     index[rank - 2] = (product->layer ? task->batch * product->columns : 0) + column;
     index[rank - 1] = start;
-    ht_panel panel = {ht_matrix_at(&w->tensor, index, rank - 2, rank - 1), w->kind, NULL};
+    ht_panel panel = {ht_matrix_at(&w->tensor, index, rank - 2, rank - 1), w->kind,
+                      w->panels != NULL, NULL};
     panel.w.rows = columns;
     panel.w.columns = ht_min(product->depth - start, product->slab);
     int64_t to_next = columns * panel.w.row_stride;

@@ -15,6 +15,11 @@ typedef struct ht_weights {
     int64_t width, panel_bytes;
 } ht_weights;
 
+static inline size_t ht_larger(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
 static inline bool ht_is_exact_in_bf16(ht_dtype dtype)
 {
     return dtype == HT_BF16 || ht_is_fp8(dtype);

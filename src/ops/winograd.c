@@ -1,0 +1,263 @@
+#include "ops/winograd.h"
+
+#include "ops/operand.h"
+#include "ops/weights.h"
+
+#include <string.h>
+
+enum {
+    FEWEST_CHANNELS = 16,
+    CHANNELS_PER_TASK = 32,
+    NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
+    SMALL_BLOCK = 2 * HT_STRIP_ROWS,
+    LARGE_BLOCK = 6 * HT_STRIP_ROWS,
+    WINDOW_FLOATS = 16384,
+    LINE_FLOATS = HT_CACHE_LINE / 4 /* between points, to keep them off one cache set */
+};
+
+bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups)
+{
+    return groups == 1 && w_shape[1] == 3 && w_shape[2] == 3 && w_shape[0] >= FEWEST_CHANNELS &&
+           w_shape[3] >= FEWEST_CHANNELS;
+}
+
+static int64_t tiles_along(const ht_conv_axis *axis)
+{
+    return ht_ceil_div(axis->outputs, HT_TILE_SIDE);
+}
+
+/* Costs are in f32 multiply-adds for each pair of a channel and a filter. */
+bool ht_winograd_pays(const ht_layer *layer, bool against_pairs, bool has_filters)
+{
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    if (down->stride != 1 || across->stride != 1 || down->dilation != 1 || across->dilation != 1)
+        return false;
+    double tiles = (double)(layer->images * tiles_along(down) * tiles_along(across));
+    double pixels = (double)(layer->images * down->outputs * across->outputs);
+    double transforms = 400 / (double)layer->filters + 200 / (double)layer->channels;
+    double reading_filters = has_filters ? 150 : 600;
+    return tiles * (HT_TILE_POINTS + transforms) + reading_filters <
+           pixels * (against_pairs ? 4.5 : 9);
+}
+
+static int64_t panel_width(int target)
+{
+    return ht_product_kernels_by_target[target]->panel_width;
+}
+
+/* Filters are [panel][point][channel][panel_width]. */
+static int64_t filter_pitch(int target, int64_t channels)
+{
+    return channels * panel_width(target) + LINE_FLOATS;
+}
+
+size_t ht_winograd_filter_bytes(int target, const int64_t w_shape[4])
+{
+    ht_arena arena = {0};
+    ht_take(&arena, ht_ceil_div(w_shape[0], panel_width(target)) * filter_pitch(target, w_shape[3]),
+            HT_TILE_POINTS * sizeof(float));
+    return arena.used;
+}
+
+size_t ht_winograd_filter_worker_bytes(int target)
+{
+    return (size_t)panel_width(target) * 9 * CHANNELS_PER_TASK * sizeof(float);
+}
+
+typedef struct {
+    int target;
+    float *filters;
+    const ht_tensor *w;
+    int64_t parts; /* of the channels */
+    atomic_bool *unsuited;
+} filter_job;
+
+static void transform_part(const void *argument, int64_t task, void *scratch)
+{
+    const filter_job *job = argument;
+    int64_t width = panel_width(job->target), channels = job->w->shape[3];
+    int64_t panel = task / job->parts, pitch = filter_pitch(job->target, channels);
+    ht_filter_part part = {.filter = panel * width,
+                           .channel = task % job->parts * CHANNELS_PER_TASK};
+    part.filters = ht_min(job->w->shape[0] - part.filter, width);
+    part.channels = ht_min(channels - part.channel, CHANNELS_PER_TASK);
+    ht_read_filters(job->target, scratch, job->w, part);
+    if (!HT_KERNELS(ht_winograd_kernels, job)
+             ->transform_filters(job->filters + panel * HT_TILE_POINTS * pitch +
+                                     part.channel * width,
+                                 pitch, scratch, part.channels))
+        *job->unsuited = true;
+}
+
+bool ht_transform_filters(const ht_call *call, float *filters, const ht_tensor *w)
+{
+    atomic_bool unsuited = false;
+    filter_job job = {call->target, filters, w, ht_ceil_div(w->shape[3], CHANNELS_PER_TASK),
+                      &unsuited};
+    ht_parallel(call, ht_ceil_div(w->shape[0], panel_width(call->target)) * job.parts,
+                transform_part, &job);
+    return !unsuited;
+}
+
+typedef struct {
+    int64_t held; /* the block whose points these are */
+    int64_t window_tiles, pixel_pitch, line_pitch, point_pitch, product_pitch;
+    float *window, *points, *products, *results, *bias;
+    bool unsafe[LARGE_BLOCK];
+    void *kernel_scratch;
+} worker;
+
+static size_t lay_out_worker(const ht_winograd *plan, char *base)
+{
+    ht_arena arena = {.base = base};
+    worker *place = ht_take(&arena, 1, sizeof *place), made = {.held = -1};
+    made.pixel_pitch = ht_round_up(plan->layer->channels, LINE_FLOATS);
+    made.window_tiles = ht_clamp(WINDOW_FLOATS / (HT_TILE_REACH * HT_TILE_SIDE * made.pixel_pitch),
+                                 4, HT_MOST_TILES);
+    made.line_pitch = (made.window_tiles * HT_TILE_SIDE + 2) * made.pixel_pitch + LINE_FLOATS;
+    made.point_pitch = plan->block_tiles * made.pixel_pitch + LINE_FLOATS;
+    made.product_pitch = plan->block_tiles * plan->width + LINE_FLOATS;
+    made.window = ht_take(&arena, HT_TILE_REACH * made.line_pitch, sizeof(float));
+    made.points = ht_take(&arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
+    made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
+    made.results =
+        ht_take(&arena, made.window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->width, 4);
+    made.bias = ht_take(&arena, plan->width, sizeof(float));
+    made.kernel_scratch = ht_take(&arena, 1, HT_PANEL_SCRATCH_BYTES);
+    if (place)
+        *place = made;
+    if (place && made.pixel_pitch != plan->layer->channels)
+        memset(made.window, 0, (size_t)made.line_pitch * HT_TILE_REACH * sizeof(float));
+    return arena.used;
+}
+
+void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
+{
+    const ht_layer *layer = plan->layer;
+    plan->target = call->target;
+    plan->width = panel_width(call->target);
+    plan->panels = ht_ceil_div(layer->filters, plan->width);
+    plan->tiles_down = tiles_along(&layer->down);
+    plan->tiles_across = tiles_along(&layer->across);
+    plan->tiles = layer->images * plan->tiles_down * plan->tiles_across;
+
+    double pairs = (double)layer->channels * (double)layer->filters;
+    int64_t most = pairs * HT_TILE_POINTS * 4 <= NEAR_FILTER_BYTES ? SMALL_BLOCK : LARGE_BLOCK;
+    int64_t blocks = ht_ceil_div(plan->tiles, most);
+    plan->block_tiles = ht_round_up(ht_ceil_div(plan->tiles, blocks), HT_STRIP_ROWS);
+    plan->workers = ht_workers_for(call, blocks * plan->panels, (double)plan->tiles * pairs / 3);
+    plan->worker_bytes = lay_out_worker(plan, NULL);
+}
+
+/* Tiles side by side in one image. */
+typedef struct {
+    int64_t image, row, column; /* of the first result */
+    ht_tile_window window;
+} tile_run;
+
+static tile_run run_at(const ht_winograd *plan, const worker *own, int64_t tile, int64_t end)
+{
+    const ht_layer *layer = plan->layer;
+    int64_t at[3];
+    ht_unravel(at, tile, 3, (int64_t[]){layer->images, plan->tiles_down, plan->tiles_across});
+    int64_t tiles = ht_min(ht_min(end - tile, plan->tiles_across - at[2]), own->window_tiles);
+    int64_t row = at[1] * HT_TILE_SIDE, column = at[2] * HT_TILE_SIDE;
+    return (tile_run){at[0],
+                      row,
+                      column,
+                      {own->window, own->line_pitch, own->pixel_pitch, tiles,
+                       .rows = ht_min(layer->down.outputs - row, HT_TILE_SIDE),
+                       .columns = ht_min(layer->across.outputs - column, tiles * HT_TILE_SIDE)}};
+}
+
+static void transform_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end)
+{
+    const ht_layer *layer = plan->layer;
+    const ht_winograd_kernels *kernels = HT_KERNELS(ht_winograd_kernels, plan);
+    ht_row_reader reader = {.target = plan->target, .pitch = own->pixel_pitch};
+    for (int64_t tile = first; tile < end;) {
+        tile_run run = run_at(plan, own, tile, end);
+        for (int64_t i = 0; i < HT_TILE_REACH; i++) {
+            ht_matrix line = ht_input_line(layer, run.image, run.row + i - layer->down.before, 0,
+                                           layer->channels);
+            ht_read_pixels(&reader, own->window + i * own->line_pitch, &line,
+                           run.column - layer->across.before, 1,
+                           run.window.tiles * HT_TILE_SIDE + 2);
+        }
+        kernels->guard_tiles(own->unsafe + (tile - first), &run.window);
+        kernels->transform_tiles(own->points + (tile - first) * own->pixel_pitch, own->point_pitch,
+                                 own->pixel_pitch, &run.window);
+        tile += run.window.tiles;
+    }
+    size_t padding = (size_t)(ht_round_up(end - first, HT_STRIP_ROWS) - (end - first));
+    for (int64_t point = 0; padding > 0 && point < HT_TILE_POINTS; point++)
+        memset(own->points + point * own->point_pitch + (end - first) * own->pixel_pitch, 0,
+               padding * (size_t)own->pixel_pitch * sizeof(float));
+}
+
+static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles, int64_t panel,
+                            int64_t filters)
+{
+    int64_t channels = plan->layer->channels, pitch = filter_pitch(plan->target, channels);
+    for (int64_t point = 0; point < HT_TILE_POINTS; point++) {
+        const float *words = plan->filters + (panel * HT_TILE_POINTS + point) * pitch;
+        ht_matrix steps = ht_f32_matrix(words, channels, filters, plan->width);
+        ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true, (const char *)(words + pitch)};
+        ht_row_block x = {HT_F32_WORDS, tiles, own->pixel_pitch,
+                          (uint32_t *)own->points + point * own->point_pitch, NULL};
+        HT_KERNELS(ht_product_kernels, plan)
+            ->multiply(own->products + point * own->product_pitch, false, &x, &w,
+                       own->kernel_scratch);
+    }
+}
+
+static void finish_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end,
+                         ht_sums sums)
+{
+    const ht_layer *layer = plan->layer;
+    int64_t line_pitch = own->window_tiles * HT_TILE_SIDE * plan->width;
+    for (int64_t tile = first; tile < end;) {
+        int64_t safe_end = tile;
+        while (safe_end < end && !own->unsafe[safe_end - first])
+            safe_end++;
+        tile_run run = run_at(plan, own, tile, safe_end);
+        HT_KERNELS(ht_winograd_kernels, plan)
+            ->restore_tiles(own->results, line_pitch, own->products + (tile - first) * plan->width,
+                            own->product_pitch, run.window.tiles);
+        for (int64_t i = 0; i < run.window.rows; i++) {
+            int64_t line = run.image * layer->down.outputs + run.row + i;
+            sums.values = own->results + i * line_pitch;
+            ht_finish_rows(plan->result, &sums, line * layer->across.outputs + run.column,
+                           run.window.columns);
+        }
+        tile += ht_max(run.window.tiles, 1);
+    }
+}
+
+static void run_task(const void *job, int64_t task, void *scratch)
+{
+    const ht_winograd *plan = job;
+    worker *own = scratch;
+    int64_t block = task / plan->panels, panel = task % plan->panels, column = panel * plan->width;
+    int64_t first = block * plan->block_tiles, end = ht_min(first + plan->block_tiles, plan->tiles);
+    int64_t filters = ht_min(plan->layer->filters - column, plan->width);
+    if (own->held != block)
+        transform_block(plan, own, first, end);
+    own->held = block;
+    if (panel == 0)
+        memcpy(plan->unsafe + first, own->unsafe, (size_t)(end - first) * sizeof(bool));
+    if (!memchr(own->unsafe, false, (size_t)(end - first)))
+        return;
+    multiply_points(plan, own, end - first, panel, filters);
+    finish_block(plan, own, first, end,
+                 (ht_sums){NULL, plan->width, column, filters,
+                           ht_read_bias(plan->result, own->bias, column, filters)});
+}
+
+bool ht_run_winograd(const ht_call *call, const ht_winograd *plan)
+{
+    for (int i = 0; i < call->workers; i++)
+        lay_out_worker(plan, ht_worker_scratch(call, i));
+    ht_parallel(call, ht_ceil_div(plan->tiles, plan->block_tiles) * plan->panels, run_task, plan);
+    return memchr(plan->unsafe, true, (size_t)plan->tiles) != NULL;
+}

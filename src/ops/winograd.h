@@ -1,0 +1,37 @@
+/* 3 x 3 convolution with a quarter of the multiplications. It leaves the tiles that its guard finds
+ * unsafe to the direct route. */
+#ifndef HT_OPS_WINOGRAD_H
+#define HT_OPS_WINOGRAD_H
+
+#include "ops/patches.h"
+#include "ops/rows.h"
+
+/* Whether filters of this shape, at a stride and dilation of 1, can ever gain. */
+bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups);
+/* Whether a layer does, against a direct route of f32 words or of pairs. */
+bool ht_winograd_pays(const ht_layer *layer, bool against_pairs, bool has_filters);
+
+size_t ht_winograd_filter_bytes(int target, const int64_t w_shape[4]);
+size_t ht_winograd_filter_worker_bytes(int target);
+/* False if the filters' values rule the route out. */
+bool ht_transform_filters(const ht_call *call, float *filters, const ht_tensor *w);
+
+typedef struct ht_winograd {
+    const ht_layer *layer;
+    const ht_result *result;
+
+    /* The plan. */
+    int target, workers;
+    int64_t tiles_down, tiles_across, tiles, block_tiles, width, panels;
+    size_t worker_bytes;
+
+    /* To be set before it runs. */
+    const float *filters;
+    bool *unsafe; /* one for each tile */
+} ht_winograd;
+
+void ht_plan_winograd(const ht_call *call, ht_winograd *plan);
+/* Returns whether any tile is left. */
+bool ht_run_winograd(const ht_call *call, const ht_winograd *plan);
+
+#endif
