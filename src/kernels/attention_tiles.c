@@ -146,7 +146,7 @@ static void visit_block(tile_state *state, query_tile *queries)
         block->packed = FAST_I16_DOT && queries->on_int16 && pack_block(state);
         block->loaded = true;
     }
-    queries->rejected = queries->on_int16 && (!block->packed || scores_are_huge(state, queries));
+    queries->rejected = queries->on_int16 && !block->packed;
     strip_range keys = {(seen.begin - block->begin) / TILE_ROWS * TILE_ROWS,
                         ht_round_up(seen.end - block->begin, TILE_ROWS)};
     if (!queries->rejected)
@@ -245,9 +245,8 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     lay_out(&state, task->settings, scratch);
     key_range sample =
         FAST_I16_DOT && task->settings->unit > 0 ? keys_to_sample(&state) : (key_range){0};
-    bool on_int16 = sample.begin < sample.end;
-    if (on_int16)
-        balance_head(&state, sample);
+    bool on_int16 =
+        sample.begin < sample.end && head_suits_int16(&state, balance_head(&state, sample));
 
     ht_attention_report report = {0};
     cut_tiles(&state, on_int16);

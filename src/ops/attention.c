@@ -11,8 +11,8 @@
 
 enum {
     /* Below these, packing for int16 costs more than it saves. */
-    INT16_FEWEST_QUERIES = 80,
-    INT16_FEWEST_KEYS = 48,
+    INT16_FEWEST_ROWS = 48, /* of queries, and of keys */
+    INT16_FEWEST_SCORES = 80 * 80,
     INT16_LEAST_DEPTH = 32, /* D + Dv */
     /* A task's queries and sums should stay in the second-level cache. */
     TASK_BYTES = 640 * 1024,
@@ -44,10 +44,12 @@ static float int16_unit(const ht_attention_arguments *arguments)
 {
     ht_math math = arguments->options.math;
     ht_dtype dtype = arguments->out.dtype;
-    if (math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && dtype == HT_F32) ||
-        arguments->queries < INT16_FEWEST_QUERIES || arguments->keys < INT16_FEWEST_KEYS ||
-        arguments->depth + arguments->value_depth < INT16_LEAST_DEPTH || arguments->depth == 0 ||
-        arguments->value_depth == 0)
+    int64_t queries = arguments->queries, keys = arguments->keys;
+    bool pays = ht_min(queries, keys) >= INT16_FEWEST_ROWS &&
+                queries >= ht_ceil_div(INT16_FEWEST_SCORES, keys) &&
+                ht_min(arguments->depth, arguments->value_depth) > 0 &&
+                arguments->depth + arguments->value_depth >= INT16_LEAST_DEPTH;
+    if (!pays || math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && dtype == HT_F32))
         return 0;
     return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
 }
@@ -111,8 +113,10 @@ static void split_queries(attention_job *job, int workers)
     int64_t most_rows = ht_max(TASK_BYTES / row_bytes, unit);
 
     int64_t whole = job->entries * arguments->key_heads * job->parts;
-    bool even = whole % workers == 0 && !arguments->options.kv_lengths;
-    int64_t cuts = even ? 1 : ht_ceil_div(4 * (int64_t)workers, whole);
+    const ht_attention_options *options = &arguments->options;
+    bool alike = !options->kv_lengths && (whole >= workers || !options->causal);
+    int64_t cuts =
+        alike && whole % workers == 0 ? 1 : ht_ceil_div((alike ? 2 : 4) * (int64_t)workers, whole);
     most_rows = ht_clamp(job->group * queries / cuts, unit / 2, most_rows);
 
     settings->task_heads = settings->unit > 0 ? 1 : ht_clamp(most_rows / queries, 1, job->group);

@@ -104,15 +104,19 @@ static inline void measure(float *sizes, float *mean, const tile_state *state,
     fill_in_sizes(sizes, columns);
 }
 
-/* It depends on the head alone, and not on which of its queries the task has. */
-static inline void balance_head(const tile_state *state, key_range keys)
+/* It depends on the head alone, and not on which of its queries the task has. Returns about the
+ * product of a query's and a key's norms, once balanced. */
+static inline float balance_head(const tile_state *state, key_range keys)
 {
     const ht_attention_task *task = state->task;
     const head_balance *balance = &state->balance;
     measure(balance->query_gain, NULL, state, &task->q.first, (key_range){0, task->q.first.rows});
     measure(balance->key_gain, balance->key_mean, state, &task->k, keys);
     measure(balance->value_gain, NULL, state, &task->v, keys);
+    f32v norms = splat(0);
     for (int64_t d = 0; d < state->depth; d += LANES) {
+        f32v sizes = load(balance->key_gain + d) * load(balance->query_gain + d);
+        norms += blend(first_lanes(state->depth - d), sizes, splat(0));
         /* Uneven gains keep the equal elements of a row from all rounding the same way. */
         f32v ratio = load(balance->key_gain + d) / load(balance->query_gain + d);
         f32v gain = square_root(ratio) * (1 + dither(d, 1) * 0.125F);
@@ -124,6 +128,7 @@ static inline void balance_head(const tile_state *state, key_range keys)
         store(balance->value_gain + channel,
               real ? 1 / load(balance->value_gain + channel) : splat(1));
     }
+    return sum_lanes(norms) * 1.57F; /* mean squares over squared means, for Gaussian data */
 }
 
 #endif

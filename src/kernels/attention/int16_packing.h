@@ -57,10 +57,12 @@ static inline void pack_queries(const tile_state *state, query_tile *queries)
     float scale = state->task->settings->scale;
     f32v widest = splat(0);
     for (int i = 0; i < queries->vectors; i++) {
-        f32v offset = splat(0);
-        for (int64_t d = 0; d < state->depth; d++)
-            offset = fmadd(queries->queries[d][i], splat(balance->key_mean[d]), offset);
-        queries->offset[i] = offset * scale;
+        f32v offset[2] = {0};
+        for (int64_t d = 0; d < state->depth; d += 2)
+            UNROLLED_FOR (j, 2)
+                offset[j] =
+                    fmadd(queries->queries[d + j][i], splat(balance->key_mean[d + j]), offset[j]);
+        queries->offset[i] = (offset[0] + offset[1]) * scale;
         queries->step[i] = scale * pack_rows((float *)&queries->query_pairs[0][i],
                                              (const float *)&queries->queries[0][i], TILE_COLUMNS,
                                              state->depth, NULL, balance->query_gain);

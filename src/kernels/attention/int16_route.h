@@ -13,25 +13,18 @@
  * taken. */
 #define SCORE_ERROR_PER_STEP (SCORE_NORM * 0.40825F)
 
-INLINE bool score_error_within(const tile_state *state, const query_tile *queries, int64_t key,
-                               float limit)
-{
-    float steps = queries->widest_step * state->block.widest_step[key / TILE_ROWS];
-    return steps <= state->task->settings->unit * (limit / SCORE_ERROR_PER_STEP);
-}
-
 INLINE bool strip_suits_int16(const tile_state *state, const query_tile *queries, int64_t key)
 {
-    return score_error_within(state, queries, key, SCORE_ERROR_LIMIT);
+    float steps = queries->widest_step * state->block.widest_step[key / TILE_ROWS];
+    return steps <= state->task->settings->unit * (SCORE_ERROR_LIMIT / SCORE_ERROR_PER_STEP);
 }
 
-/* Before a tile's first block. The final check seldom passes such a tile, so it leaves at once. */
-static inline bool scores_are_huge(const tile_state *state, const query_tile *queries)
+/* Where even the usual score is far too large, the final check seldom passes either. */
+static inline bool head_suits_int16(const tile_state *state, float usual_norms)
 {
-    bool huge = queries->work.int16_products == 0;
-    for (int64_t key = 0; huge && key < state->block.count; key += TILE_ROWS)
-        huge = !score_error_within(state, queries, key, 4 * SCORE_ERROR_LIMIT);
-    return huge;
+    const ht_attention_settings *settings = state->task->settings;
+    float steps = usual_norms * fabsf(settings->scale) / (SCORE_NORM * SCORE_NORM);
+    return steps * SCORE_ERROR_PER_STEP <= settings->unit * (3 * SCORE_ERROR_LIMIT);
 }
 
 INLINE void score_strip_int16(const tile_state *state, const query_tile *queries, int64_t key,
