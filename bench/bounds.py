@@ -1,11 +1,15 @@
 """The least time that the machine's limits allow a case."""
 
+import math
+
 import halftile as ht
 
 from . import limits, ours
 from . import problems as p
 from .case import Case
 from .data import FP8
+
+SMALL = 2**14  # elements, below which the call's own cost is the limit
 
 
 def _arithmetic(case: Case) -> str:
@@ -22,19 +26,19 @@ def _arithmetic(case: Case) -> str:
     return max(allowed, key=lambda arithmetic: rates.get(arithmetic, 0))
 
 
-def _plain_loop(prepared: ours.Prepared) -> tuple[str, float] | None:
+def _plain_loop(prepared: ours.Prepared) -> tuple[str, float]:
     *tensors, out = (
         x.data if isinstance(x, ht.Scaled) else x for x in (*prepared.operands, prepared.out)
     )
     sources = [x for x in tensors if x.size == out.size]
-    if out.size < 2**16:  # the call's own cost is what matters
-        return None
     return "loop", limits.plain_loop_seconds([x.ravel("K") for x in sources], out.ravel("K"))
 
 
 def least_time(case: Case, prepared: ours.Prepared) -> tuple[str, float] | None:
     """The limit's name, and the time."""
     problem = case.problem
+    if max(math.prod(problem.shape(axes)) for axes in problem.operand_axes) < SMALL:
+        return None
     if isinstance(problem, p.Streaming):
         return _plain_loop(prepared)
     arithmetic = _arithmetic(case)

@@ -8,7 +8,7 @@ import halftile as ht
 from . import page
 
 AHEAD, BEHIND, INK = "#2a78b5", "#c9752b", "#333333"
-LONGEST_BAR = 5
+LONGEST_BAR = 8
 
 
 def draw(ratios: dict[str, float]) -> None:

@@ -15,6 +15,7 @@ from .data import Array, zeros
 from .timer import native, wait_for_idle_threads
 
 CACHE_LINE = 64
+LOOP_BYTES = 2**27  # read in a trial, at least, so that starting the threads does not count
 BURSTS = 64, 256  # the elements taken from each buffer in turn; neither is always the faster
 # The loop in native/limits.c for each instruction set and arithmetic.
 PEAKS = {
@@ -79,7 +80,7 @@ def _loop_seconds(sources: Sequence[Array], result: Array | None, burst: int) ->
     read = (Stream * len(sources))(*map(stream, sources))
     written = ctypes.byref(Stream() if result is None else stream(result))
     steps, parts = sources[0].size // burst, ht.get_num_threads()
-    repeats = math.ceil(2**27 / sum(source.nbytes for source in sources))
+    repeats = math.ceil(LOOP_BYTES / sum(source.nbytes for source in sources))
 
     def work(part: int) -> None:
         counts = steps * part // parts, steps * (part + 1) // parts, repeats

@@ -114,7 +114,7 @@ def _recorded_lines(block: str) -> list[list[str]]:
     return [[row.get(column, "") for column in SUMMARY_HEADER] for row in named]
 
 
-def summary(measured: Summary) -> None:
+def summary(measured: Summary, bench: Bench) -> None:
     print(page.table(SUMMARY_HEADER, [line for lines in measured.values() for line in lines]))
     if not page.recording():
         return
@@ -126,8 +126,12 @@ def summary(measured: Summary) -> None:
         for line in measured.get(name)
         or [old for old in recorded if old[0] == f"[{name}](#{name})"]
     ]
-    page.write(block, page.table(SUMMARY_HEADER, lines))
-    if not held_to_avx2():
+    table = page.table(SUMMARY_HEADER, lines)
+    if held_to_avx2():
+        command = "`HALFTILE_ISA=avx2 make bench`"
+        page.write(block, f"## Held to AVX2\n\n{command}\n\n{_conditions(bench)}\n\n{table}")
+    else:
+        page.write(block, table)
         from .chart import draw  # matplotlib takes a second to load
 
         charted = {

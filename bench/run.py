@@ -66,5 +66,5 @@ def run(
         report.family(name, groups, tables, bench)
         summary[name] = [report.verdict(name, *pair) for pair in zip(groups, tables)]
         wrong += [str(row.case) for table in tables for row in table if not row.own.right]
-    report.summary(summary)
+    report.summary(summary, bench)
     return f"bench: halftile's answer is wrong for {'; '.join(wrong)}" if wrong else None
