@@ -1,6 +1,7 @@
 # Compiles src/kernels once per instruction set. Only these objects get -m flags.
 
 set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty builds all")
+option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their instructions" OFF)
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.c)
 set(built_targets "")
 
@@ -15,15 +16,26 @@ function(halftile_add_target name header)
   list(TRANSFORM target_FEATURES PREPEND HT_WITH_ OUTPUT_VARIABLE definitions)
   target_compile_definitions(halftile_${name} PRIVATE HT_TARGET=${name}
                              HT_SIMD_HEADER="simd/${header}" ${definitions})
+  if(HALFTILE_MODELLED AND header MATCHES "^avx")
+    target_include_directories(halftile_${name} PRIVATE tests/model)
+    set(target_FLAGS -O1 -Wno-psabi) # compiling takes longer than running
+    set(target_FEATURES "")
+  endif()
   target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} -fno-strict-aliasing)
   list(TRANSFORM target_FEATURES PREPEND " | HT_CPU_")
   string(JOIN "" needs 0 ${target_FEATURES})
   set(built_targets "${built_targets} X(${name}, ${needs}, argument)" PARENT_SCOPE)
+  set_property(GLOBAL APPEND PROPERTY halftile_targets ${name})
 endfunction()
+
+if(HALFTILE_MODELLED)
+  add_compile_definitions(HT_MODELLED)
+endif()
 
 halftile_add_target(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
+  # gcc would rebuild vector constants from integer registers inside loops, instead of loading them.
+  set(avx2 -mavx2 -mfma -mf16c -mbmi2 $<$<C_COMPILER_ID:GNU>:-mtune-ctrl=^inter_unit_moves_to_vec>)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   halftile_add_target(avx2 avx2.h FEATURES AVX2 FLAGS ${avx2})
   halftile_add_target(avx_vnni avx2.h FEATURES AVX2 AVX_VNNI FLAGS ${avx2} -mavxvnni)
@@ -32,6 +44,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
                       FLAGS ${avx512} -mavx512vnni)
   halftile_add_target(avx512_bf16 avx512.h FEATURES AVX2 AVX512 AVX512_VNNI AVX512_BF16 AVX512_VBMI
                       FLAGS ${avx512} -mavx512vnni -mavx512bf16 -mavx512vbmi)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # gcc's early scheduler would hoist a tile's loads, and spill its sums.
+  set(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  halftile_add_target(neon neon.h FLAGS ${neon})
+  halftile_add_target(neon_bf16 neon.h FEATURES NEON_BF16 FLAGS ${neon} -march=armv8.2-a+bf16)
 endif()
 
 if(NOT built_targets)

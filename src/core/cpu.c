@@ -29,7 +29,7 @@ static unsigned saved_state(void)
     return low;
 }
 
-unsigned ht_cpu_features(void)
+static unsigned usable_features(void)
 {
     enum {
         YMM_STATE = 0x06,
@@ -52,11 +52,51 @@ unsigned ht_cpu_features(void)
            (newer.a & AVX512_BF16 ? HT_CPU_AVX512_BF16 : 0);
 }
 
+/* Intel's vdpbf16ps does half the multiplications a cycle that its FMA does. AMD's does twice. */
+ht_cpu ht_detect_cpu(void)
+{
+    bool intel = cpuid(0, 0).b == signature_INTEL_ebx;
+    return (ht_cpu){usable_features(), intel ? HT_CPU_AVX512_BF16 : 0};
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static unsigned long maker(void)
+{
+    unsigned long id = 0;
+    if (getauxval(AT_HWCAP) & HWCAP_CPUID) /* the kernel answers this read */
+        __asm__ volatile("mrs %0, midr_el1" : "=r"(id));
+    return id >> 24 & 0xFF;
+}
+
+/* Apple's bfdot does fewer multiplications a cycle than its fmla does. Arm's does twice as many. */
+ht_cpu ht_detect_cpu(void)
+{
+    enum {
+        BF16 = 1 << 14, /* HWCAP2_BF16, which older C libraries do not name */
+        APPLE = 0x61
+    };
+    return (ht_cpu){getauxval(AT_HWCAP2) & BF16 ? HT_CPU_NEON_BF16 : 0,
+                    maker() == APPLE ? HT_CPU_NEON_BF16 : 0};
+}
+
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+
+ht_cpu ht_detect_cpu(void)
+{
+    int bf16 = 0;
+    size_t size = sizeof bf16;
+    sysctlbyname("hw.optional.arm.FEAT_BF16", &bf16, &size, NULL, 0);
+    return (ht_cpu){bf16 ? HT_CPU_NEON_BF16 : 0, HT_CPU_NEON_BF16};
+}
+
 #else
 
-unsigned ht_cpu_features(void)
+ht_cpu ht_detect_cpu(void)
 {
-    return 0;
+    return (ht_cpu){0};
 }
 
 #endif

@@ -9,8 +9,14 @@ typedef enum ht_feature {
     HT_CPU_AVX512_VNNI = 1 << 3,
     HT_CPU_AVX512_BF16 = 1 << 4,
     HT_CPU_AVX512_VBMI = 1 << 5,
+    HT_CPU_NEON_BF16 = 1 << 6,
 } ht_feature;
 
-unsigned ht_cpu_features(void);
+typedef struct ht_cpu {
+    unsigned features;
+    unsigned slow; /* features that this maker's CPUs are faster without */
+} ht_cpu;
+
+ht_cpu ht_detect_cpu(void);
 
 #endif

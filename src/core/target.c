@@ -23,28 +23,36 @@ const char *ht_target_name(int target)
     return targets[target].name;
 }
 
-static bool runs(int target, unsigned features)
+/* Lists the targets that the CPU runs, with the best last, and returns how many there are. */
+static int rank_targets(int ranked[TARGET_COUNT])
 {
-    return (targets[target].needs & ~features) == 0;
+    ht_cpu cpu = ht_detect_cpu();
+    int count = 0;
+    for (int target = 0; target < TARGET_COUNT; target++) {
+        if (targets[target].needs & ~cpu.features)
+            continue;
+        ranked[count++] = target;
+        if (targets[target].needs & cpu.slow && count > 1 && ranked[count - 2] > 0) {
+            ranked[count - 1] = ranked[count - 2];
+            ranked[count - 2] = target;
+        }
+    }
+    return count;
 }
 
 const char *ht_isa_name(int index)
 {
-    unsigned features = ht_cpu_features();
-    for (int target = 0; target < TARGET_COUNT; target++)
-        if (runs(target, features) && index >= 0 && index-- == 0)
-            return targets[target].name;
-    return NULL;
+    int ranked[TARGET_COUNT];
+    return index >= 0 && index < rank_targets(ranked) ? targets[ranked[index]].name : NULL;
 }
 
 ht_status ht_choose_target(const char *operation, const char *source, const char *name, int *target)
 {
-    unsigned features = ht_cpu_features();
+    int ranked[TARGET_COUNT];
     char choices[TARGET_COUNT * 32] = "";
     size_t used = 0;
-    for (*target = TARGET_COUNT - 1; *target >= 0; --*target) {
-        if (!runs(*target, features))
-            continue;
+    for (int rank = rank_targets(ranked) - 1; rank >= 0; rank--) {
+        *target = ranked[rank];
         if (!name || strcmp(name, targets[*target].name) == 0)
             return HT_OK;
         used += (size_t)snprintf(choices + used, sizeof choices - used, "%s%s", used ? ", " : "",

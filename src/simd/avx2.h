@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define LANES 8
+#include "simd/pieces.h"
 #include "simd/types.h"
 
 #define TILE_ROWS 6
@@ -89,31 +90,7 @@ INLINE u32v narrow_to_u8(const u32v v[4])
     return (u32v)_mm256_permutevar8x32_epi32(mixed, (__m256i)(i32v){0, 4, 1, 5, 2, 6, 3, 7});
 }
 
-/* Masked moves are slow on AMD, and fault under qemu, so a part goes in pieces of 16, 8, 4, 2 and 1
- * bytes. Gathering them in registers avoids the stall of a wide load after narrow stores. */
-INLINE uint64_t load_under_8_bytes(const uint8_t *from, size_t count)
-{
-    if (count >= 4) {
-        uint32_t low, high;
-        memcpy(&low, from, 4);
-        memcpy(&high, from + count - 4, 4);
-        return low | (uint64_t)high << (8 * (count - 4));
-    }
-    if (count == 0)
-        return 0;
-    return from[0] | (uint64_t)from[count / 2] << (8 * (count / 2)) |
-           (uint64_t)from[count - 1] << (8 * (count - 1));
-}
-
-static __attribute__((noinline, unused)) __m128i load_under_16_bytes(const uint8_t *from,
-                                                                     size_t count)
-{
-    uint64_t rest = load_under_8_bytes(from + (count & 8), count & 7), low = rest;
-    if (count & 8)
-        memcpy(&low, from, 8);
-    return _mm_set_epi64x(count & 8 ? (int64_t)rest : 0, (int64_t)low);
-}
-
+/* Masked moves are slow on AMD, and fault under qemu. */
 INLINE u32v load_bytes(const void *from, size_t count)
 {
     if (count == 32)
@@ -125,27 +102,19 @@ INLINE u32v load_bytes(const void *from, size_t count)
     if (count == 16 || count == 8)
         return (u32v)_mm256_zextsi128_si256(count == 8 ? _mm_loadl_epi64(from)
                                                        : _mm_loadu_si128(from));
-    __m128i rest = load_under_16_bytes((const uint8_t *)from + (count & 16), count & 15);
+    __m128i rest = (__m128i)load_under_16_bytes((const uint8_t *)from + (count & 16), count & 15);
     return (u32v)(count & 16 ? _mm256_set_m128i(rest, _mm_loadu_si128(from))
-                             : _mm256_set_m128i(_mm_set_epi64x(0, 0), rest));
+                             : _mm256_zextsi128_si256(rest));
 }
 
 INLINE void store_bytes(void *to, u32v bytes, size_t count)
 {
-    if (count == 32) {
+    if (count == 32)
         _mm256_storeu_si256(to, (__m256i)bytes);
-    } else if (count == 16) {
+    else if (count == 16)
         _mm_storeu_si128(to, first_half(bytes));
-    } else {
-        u32v copy = bytes; /* keeps `bytes` itself in a register on the paths above */
-        size_t done = 0;
-        UNROLLED_FOR (i, 5) {
-            size_t piece = 16U >> i;
-            if (count & piece)
-                memcpy((char *)to + done, (const char *)&copy + done, piece);
-            done += count & piece;
-        }
-    }
+    else
+        store_in_pieces(to, bytes, count);
 }
 
 INLINE void transpose(f32v v[LANES])
