@@ -28,3 +28,5 @@ target_link_libraries(test_ipu_vectors PRIVATE jansson)
 # A real quota needs privileges, so its reader is compiled in and pointed at made-up files.
 target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c)
 target_include_directories(test_cpu_quota PRIVATE ../src)
+
+add_subdirectory(simd)

@@ -1,0 +1,15 @@
+#ifndef TESTS_SIMD_PRIMITIVES_H
+#define TESTS_SIMD_PRIMITIVES_H
+
+#include "support/support.h"
+
+#include "kernels/table.h"
+
+typedef struct {
+    const test *tests;
+    int count;
+} primitive_tests;
+
+HT_DECLARE_KERNELS(primitive_tests);
+
+#endif
