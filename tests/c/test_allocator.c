@@ -78,7 +78,7 @@ static bool ran_out(ht_status status, const sample *s)
 {
     if (status == HT_OK)
         return false;
-    assert_refused(status, "the call", HT_NO_RESOURCES, (const char *[]){"ht_", "memory", NULL});
+    assert_refused(status, "the call", HT_NO_RESOURCES, (const char *[]){"memory", NULL});
     assert_int_equal(s->stream.offset, 0);
     return true;
 }

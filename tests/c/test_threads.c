@@ -97,7 +97,7 @@ static void the_callers_executor_changes_no_bit(void)
 
 static void one_head_uses_every_thread(void)
 {
-    int64_t queries = case_index ? 256 : 1, keys = case_index ? 256 : 8192;
+    int64_t queries = (const int64_t[]){1, 32, 512}[case_index], keys = queries > 32 ? 512 : 8192;
     sample *s = small_sample(ATTENTION);
     s->arguments[0].tensor = dense_result(HT_F16, SHAPE(queries, 64));
     s->arguments[1].tensor = dense_result(HT_F32, SHAPE(queries));
@@ -302,7 +302,7 @@ int main(int argc, char **argv)
         RANDOM(the_thread_count_changes_no_bit, 5 * OPERATIONS),
         EACH(a_sum_that_depends_on_its_order, 2),
         RANDOM(the_callers_executor_changes_no_bit, 3 * OPERATIONS),
-        EACH(one_head_uses_every_thread, 2),
+        EACH(one_head_uses_every_thread, 3),
         RANDOM(threads_share_a_packed_weight, 4),
         RANDOM(the_callers_float_mode_changes_no_bit, 3 * OPERATIONS),
         ONCE(flush_to_zero_spares_subnormals),
