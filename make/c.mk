@@ -17,9 +17,12 @@ ctest --test-dir $(1)/tests --parallel $(JOBS) --output-on-failure --no-tests=er
 @grep '^Target' $(1)/tests/Testing/Temporary/LastTest.log | sort -u
 endef
 
+# Sanitizers take minutes over a kernel that is inlined and unrolled in full, so neither is forced.
+SANITIZED_FLAGS = -gline-tables-only -fno-sanitize-recover=all -Dalways_inline=unused -Wno-pass-failed
+
 # $(call configure_sanitized,folder,sanitizers,targets)
 configure_sanitized = $(call configure,$(1),-DCMAKE_C_COMPILER=clang -DHALFTILE_TESTS=ON \
-    -DCMAKE_C_FLAGS='-gline-tables-only $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' \
+    -DCMAKE_C_FLAGS='$(addprefix -fsanitize=,$(2)) $(SANITIZED_FLAGS)' \
     -DHALFTILE_TARGETS='$(3)')
 
 .PHONY: test-c test-package test-asan test-tsan sanitizers

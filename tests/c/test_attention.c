@@ -78,21 +78,28 @@ static void small_problems(void)
 
 static void many_queries(void)
 {
-    int64_t queries = random_between(30, 300);
-    int64_t keys = one_in(3) ? queries : random_size(700);
-    check_attention(random_call(random_sizes(60000 / (queries * keys) + 1, queries, keys)));
+    int64_t queries = random_between(60, 300);
+    int64_t keys = one_in(3) ? queries : random_size(700) + PICK(0, 50);
+    check_attention(random_call(random_sizes(100000 / (queries * keys) + 1, queries, keys)));
 }
 
 static void many_queries_on_many_keys(void)
 {
     check_attention(
-        random_call(random_sizes(2, random_between(17, 90), random_between(1000, 3000))));
+        random_call(random_sizes(2, random_between(60, 130), random_between(1000, 3000))));
 }
 
 static void few_queries_on_a_long_cache(void)
 {
     sizes s = random_sizes(2, PICK(1, 1, 1, 2, random_size(9)), random_size(3500) + 100);
     s.group = s.matrices ? 1 : PICK(1, 2, 3, 4, 7, 8, 16);
+    check_attention(random_call(s));
+}
+
+static void more_queries_than_one_task_takes(void)
+{
+    sizes s = random_sizes(1, random_between(1000, 2300), random_between(50, 250));
+    s.depth = s.width = random_between(16, 40);
     check_attention(random_call(s));
 }
 
@@ -103,7 +110,7 @@ static void every_small_query_count(void)
 
 static void wide_heads(void)
 {
-    sizes s = random_sizes(2, random_size(50), random_size(150));
+    sizes s = random_sizes(2, random_size(130), random_size(150));
     s.depth = PICK(HT_MAX_HEAD_SIZE, 576, 256, random_size(HT_MAX_HEAD_SIZE));
     s.width = PICK(HT_MAX_HEAD_SIZE, 512, 256, random_size(HT_MAX_HEAD_SIZE));
     check_attention(random_call(s));
@@ -141,7 +148,8 @@ static void parts_merge_into_the_whole(void)
 /* The cache claims more keys than it has, and ends at a guard page, as do its scales. */
 static void keys_past_the_length_are_never_read(void)
 {
-    int64_t queries = random_size(80), length = random_size(400), depth = random_size(130);
+    int64_t queries = PICK(1, random_size(80), 130), length = random_size(400),
+            depth = random_size(130);
     attention_call *call = dense_attention_call(
         PICK(HT_F32, HT_F16, HT_BF16), normal_array(SHAPE(1, 2, queries, depth), 1),
         zeros(SHAPE(1, 1, 0, depth)), zeros(SHAPE(1, 1, 0, depth)));
@@ -225,9 +233,10 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(small_problems, 300),
-        RANDOM(many_queries, 50),
+        RANDOM(many_queries, 100),
         RANDOM(many_queries_on_many_keys, 6),
         RANDOM(few_queries_on_a_long_cache, 24),
+        RANDOM(more_queries_than_one_task_takes, 4),
         RANDOM(every_small_query_count, 34),
         RANDOM(wide_heads, 12),
         RANDOM(parts_merge_into_the_whole, 10),

@@ -30,7 +30,8 @@ static void gaussian_data_is_within_twice_the_floor(void)
 {
     ht_dtype type = case_index % 2 ? HT_BF16 : HT_F16;
     double deviation = 1 << case_index % 3;
-    int64_t queries = PICK(4, 64, 197, 300), keys = PICK(queries, 197, 150000 / (queries + 45));
+    int64_t queries = PICK(4, 64, 128, 197, 300),
+            keys = PICK(queries, 197, 150000 / (queries + 45));
     data d = gaussian_data(type, queries, keys, deviation);
     attention_call *call = dense_attention_call(type, d.q, d.k, d.v);
     call->options.causal = one_in(3);
@@ -52,7 +53,7 @@ static void gaussian_data_is_within_twice_the_floor(void)
  * element. On this data plain f32 is near 5e-7, and 16-bit weights are above 1e-5. */
 static void f32_results_are_of_f32_grade(void)
 {
-    data d = gaussian_data(HT_F32, PICK(1, 5, 70), PICK(200, 2000), 1);
+    data d = gaussian_data(HT_F32, PICK(1, 5, 130), PICK(200, 2000), 1);
     attention_call *call = dense_attention_call(PICK(HT_F32, HT_F16, HT_BF16), d.q, d.k, d.v);
     call->out = dense_result(HT_F32, shape_of(&call->out));
     array exact = check_attention(call).out;
@@ -239,8 +240,8 @@ static const struct {
 
 static data ordinary_data(void)
 {
-    int64_t keys = one_in(10) ? random_between(1000, 2500) : random_between(64, 400);
-    int64_t queries = one_in(10) ? random_size(8) : random_between(32, keys > 400 ? 40 : 100);
+    int64_t keys = one_in(15) ? random_between(1000, 2500) : random_between(64, 400);
+    int64_t queries = random_between(96, keys > 400 ? 100 : 220);
     return gaussian_data(PICK(HT_F16, HT_F16, HT_BF16), queries, keys, 1);
 }
 
@@ -253,6 +254,22 @@ static attention_call *call_on(const data *d)
         note("fast math; ");
     }
     return call;
+}
+
+static double int16_share(data d)
+{
+    attention_call *call = dense_attention_call(d.type, d.q, d.k, d.v);
+    ht_attention_report report;
+    call->options.report = &report;
+    run_attention(call);
+    return (double)report.int16_products / (double)(report.int16_products + report.f32_products);
+}
+
+/* The tests below would prove nothing if their shapes were too small for the fast route. */
+static void ordinary_data_takes_the_fast_route_where_there_is_one(void)
+{
+    if (int16_share(gaussian_data(HT_BF16, 512, 512, 1)) > 0)
+        assert_true(int16_share(ordinary_data()) > 0.9);
 }
 
 static void apply_hostility(const data *d, int64_t kind)
@@ -332,6 +349,7 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(gaussian_data_is_within_twice_the_floor, 24),
         RANDOM(f32_results_are_of_f32_grade, 8),
+        RANDOM(ordinary_data_takes_the_fast_route_where_there_is_one, 6),
         RANDOM(hostile_data, 12 * COUNT_OF(hostilities)),
         RANDOM(mixed_hostile_data_with_options, 80),
         RANDOM(junk_in_hidden_slots, 48),

@@ -1,6 +1,6 @@
 /* Faults that other attention kernels have shipped, and calls that must be refused. Each small
- * problem has D = 1 and scale 1, and runs in three types and four sizes: its queries are repeated
- * and its channels padded with zeros, so as to reach every route. */
+ * problem has D = 1 and scale 1, and runs in three types and four sizes: its rows are repeated and
+ * its channels padded with zeros, so as to reach every route. */
 #include "support/attention.h"
 #include "support/support.h"
 
@@ -20,7 +20,7 @@ static int64_t variant_depth(void)
 
 static int64_t variant_copies(void)
 {
-    return case_index / 6 ? 70 : 1;
+    return case_index / 6 ? 130 : 1;
 }
 
 /* [heads, column.count, depth], zero but for the first channel. */
@@ -40,33 +40,55 @@ static array repeated(array column)
     return widened(column, variant_copies());
 }
 
+/* Repeating every key of a short list changes no result. */
+static array per_key(array column)
+{
+    return broadcast(reshaped(column, SHAPE(column.count, 1)),
+                     SHAPE(column.count, column.count > 4 ? 1 : variant_copies()));
+}
+
+static ht_tensor key_mask(ht_dtype type, array column)
+{
+    array mask = per_key(column);
+    return dense_input(type, reshaped(mask, SHAPE(mask.count)));
+}
+
 static attention_call *small_call(array q, array k, array v)
 {
+    if (q.count == 1) {
+        k = per_key(k);
+        v = per_key(v);
+    }
     attention_call *call =
         dense_attention_call(variant_type(), repeated(q), widened(k, 1), widened(v, 1));
     call->options.scale = 1;
     return call;
 }
 
+/* A little more than f32 arithmetic needs, or than one rounding to f16. */
+static double tolerance(void)
+{
+    return variant_type() == HT_F32 ? 1e-6 : 0x1p-11;
+}
+
 static void expect(const attention_call *call, array out)
 {
     run_attention(call);
-    assert_close(&call->out, repeated(out), call->out.dtype == HT_F32 ? 1e-6 : 0x1p-11);
+    assert_close(&call->out, repeated(out), tolerance());
 }
 
 static void expect_lse(const attention_call *call, double lse)
 {
-    assert_close(&call->lse, filled(shape_of(&call->lse), lse),
-                 call->out.dtype == HT_F32 ? 1e-6 : 0x1p-11);
+    assert_close(&call->lse, filled(shape_of(&call->lse), lse), tolerance());
 }
 
 static void a_row_that_sees_no_key(void)
 {
     attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(2, 6));
-    use_mask(call, dense_input(HT_BOOL, VECTOR(0, 0)));
+    use_mask(call, key_mask(HT_BOOL, VECTOR(0, 0)));
     expect(call, VECTOR(0));
     expect_lse(call, -INFINITY);
-    use_mask(call, dense_input(HT_F16, VECTOR(-INFINITY, -INFINITY)));
+    use_mask(call, key_mask(HT_F16, VECTOR(-INFINITY, -INFINITY)));
     expect(call, VECTOR(0));
     expect_lse(call, -INFINITY);
     use_sinks(call, dense_input(HT_F32, VECTOR(-3)));
@@ -77,10 +99,10 @@ static void a_row_that_sees_no_key(void)
 static void the_lowest_float_is_only_a_bias(void)
 {
     attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(2, 6));
-    use_mask(call, dense_input(HT_F32, VECTOR(-FLT_MAX, -FLT_MAX)));
+    use_mask(call, key_mask(HT_F32, VECTOR(-FLT_MAX, -FLT_MAX)));
     expect(call, VECTOR(4));
     expect_lse(call, -FLT_MAX);
-    use_mask(call, dense_input(HT_F32, VECTOR(-FLT_MAX, 0)));
+    use_mask(call, key_mask(HT_F32, VECTOR(-FLT_MAX, 0)));
     expect(call, VECTOR(6));
 }
 
@@ -115,10 +137,10 @@ static void where_the_causal_diagonal_lies(void)
 static void junk_in_a_hidden_slot(void)
 {
     attention_call *call = small_call(VECTOR(1), VECTOR(0, 0, NAN), VECTOR(2, 6, NAN));
-    use_mask(call, dense_input(HT_BOOL, VECTOR(1, 1, 0)));
+    use_mask(call, key_mask(HT_BOOL, VECTOR(1, 1, 0)));
     expect(call, VECTOR(4));
     call->options.mask = NULL;
-    use_kv_lengths(call, dense_input(HT_I32, filled((extents){0}, 2)));
+    use_kv_lengths(call, dense_input(HT_I32, filled((extents){0}, 2.0 * (double)variant_copies())));
     expect(call, VECTOR(4));
 
     call = small_call(VECTOR(1, 1), VECTOR(0, 0, NAN), VECTOR(2, 6, NAN));
@@ -135,7 +157,7 @@ static void a_real_nan_is_not_swallowed(void)
     expect_lse(call, NAN);
 
     call = small_call(VECTOR(1), VECTOR(1, 2), VECTOR(2, 6));
-    use_mask(call, dense_input(HT_F32, VECTOR(0, NAN)));
+    use_mask(call, key_mask(HT_F32, VECTOR(0, NAN)));
     run_attention(call);
     assert_values(&call->out, filled(shape_of(&call->out), NAN));
 }
@@ -145,7 +167,6 @@ static void scores_and_sums_beyond_f16(void)
     expect(small_call(VECTOR(300), VECTOR(300, 298), VECTOR(1, 5)), VECTOR(1));
     double large = round_to(variant_type(), 40000, HT_SATURATE_AUTO);
     expect(small_call(VECTOR(1), filled(SHAPE(4), 1), filled(SHAPE(4), large)), VECTOR(large));
-    expect(small_call(VECTOR(1), filled(SHAPE(256), 1), filled(SHAPE(256), large)), VECTOR(large));
 }
 
 /* A route that errs upwards by one part in 2^12 would make this infinite. */

@@ -67,7 +67,8 @@ static int64_t score_visible_keys(key *visible, const inputs *in, int64_t row)
     int64_t head = row / in->queries % in->heads, entry = row / in->queries / in->heads;
     int64_t first = (entry * in->key_heads + head / (in->heads / in->key_heads)) * in->keys;
     double position = (double)(row % in->queries) + in->offsets[entry];
-    double roundoffs = 4 + sqrt((double)in->depth);
+    /* Equal terms round the same way, so the error can grow with the depth and not its root. */
+    double roundoffs = 4 + (double)in->depth / 4;
     int64_t count = 0;
     for (int64_t j = 0; j < (int64_t)in->lengths[entry]; j++) {
         double bias = in->mask ? in->mask[row * in->keys + j] : 0, ahead = (double)j - position;
