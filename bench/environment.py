@@ -3,6 +3,8 @@
 import os
 import sys
 
+import halftile as ht
+
 ALWAYS = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -20,7 +22,8 @@ AVX2 = {
 
 
 def held_to_avx2() -> bool:
-    return os.environ.get("HALFTILE_ISA") == "avx2"
+    """On a CPU that has more."""
+    return ht.isa() == "avx2" != ht.available_isas()[-1]
 
 
 def establish(threads: int) -> None:

@@ -21,9 +21,7 @@ SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "
 
 
 def _rival_name(rival: Rival) -> str:
-    unheld = (
-        rival.name in peers.TITLES and held_to_avx2() and not peers.load(rival.name).HELD_TO_AVX2
-    )
+    unheld = held_to_avx2() and rival.name in peers.UNHOLDABLE
     return f"{peers.title(rival.name)} {rival.dtype}".strip() + "†" * unheld
 
 
@@ -86,12 +84,12 @@ def _conditions(bench: Bench) -> str:
     peaks = ", ".join(f"{kind} {2e-9 * rate:.0f}" for kind, rate in rates.items())
     used = {name: peers.load(name) for name in bench.peer_names}
     versions = ", ".join(f"{peers.title(name)} {peer.VERSION}" for name, peer in used.items())
-    unheld = [peers.title(name) for name, peer in used.items() if not peer.HELD_TO_AVX2]
+    unheld = " and ".join(map(peers.title, peers.UNHOLDABLE))
     sentences = [
         f"{page.cpu_name()}; {ht.get_num_threads()} threads, {ht.isa()}.",
         f"Limits: {peaks} GFLOP/s; read {1e-9 * limits.bytes_read_per_second():.0f} GB/s.",
         versions and f"Peers: {versions}.",
-        held_to_avx2() and unheld and f"† {' and '.join(unheld)} could not be held to AVX2.",
+        held_to_avx2() and f"{unheld} cannot be held to AVX2, so they run only on request (†).",
         bench.uncounted and f"Wrong, so not counted: {'; '.join(sorted(bench.uncounted))}.",
     ]
     return "\n".join(sentence for sentence in sentences if isinstance(sentence, str) and sentence)

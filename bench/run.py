@@ -7,8 +7,9 @@ from dataclasses import replace
 from . import page, report
 from .case import Group
 from .cases import FAMILIES, drawn
+from .environment import held_to_avx2
 from .measure import Bench
-from .peers import TITLES
+from .peers import TITLES, UNHOLDABLE
 
 
 def _choose(what: str, given: list[str] | None, known: list[str]) -> list[str]:
@@ -22,6 +23,12 @@ def _choose(what: str, given: list[str] | None, known: list[str]) -> list[str]:
             sys.exit(f"bench: there is no {what} {word!r}; choose from {', '.join(known)}")
         chosen += found
     return list(dict.fromkeys(chosen))
+
+
+def _peers(given: list[str] | None) -> list[str]:
+    if given is None and held_to_avx2():
+        return [name for name in TITLES if name not in UNHOLDABLE]
+    return [] if given == ["none"] else _choose("peer", given, list(TITLES))
 
 
 def _matching(groups: list[Group], pattern: re.Pattern[str]) -> list[Group]:
@@ -45,7 +52,7 @@ def run(
     """Gives what went wrong, if anything. A missed target is not an error; a wrong answer is."""
     if page.recording() and (rows or peers or seed is not None):
         return "bench: RECORD=1 takes whole families with every peer; drop ROWS, PEERS and SEED"
-    bench = Bench([] if peers == ["none"] else _choose("peer", peers, list(TITLES)), seconds)
+    bench = Bench(_peers(peers), seconds)
     if seed is None:
         families = {name: FAMILIES[name]() for name in _choose("family", only, list(FAMILIES))}
     else:

@@ -18,11 +18,11 @@ TITLES = {
     "numkong": "NumKong",
     "ncnn": "ncnn",
 }
+UNHOLDABLE = ("onnxruntime", "ncnn")  # they have no switch for the instruction set
 
 
 class Peer(Protocol):
     VERSION: str
-    HELD_TO_AVX2: bool  # when asked
 
     def recipes(self, problem: Problem, operands: list[Array], dtype: str) -> Iterator[Recipe]:
         """Each promising way that it has to solve the problem in this type; there may be none."""

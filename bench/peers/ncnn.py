@@ -16,7 +16,6 @@ from . import channels_first, channels_last, ungrouped
 from .call import Call, Recipe
 
 VERSION = ncnn.__version__
-HELD_TO_AVX2 = False
 AS_F32, AS_STORED = 0, 1  # for extract
 RAW_F32 = bytes(4)  # the tag before a layer's weights
 

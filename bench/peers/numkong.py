@@ -16,7 +16,6 @@ from ..environment import held_to_avx2
 from .call import Call, Recipe
 
 VERSION = nk.__version__
-HELD_TO_AVX2 = True
 Part = tuple[Callable[[], object], Array]  # a thread's work, and the result that it writes
 
 pool = ThreadPoolExecutor(ht.get_num_threads())

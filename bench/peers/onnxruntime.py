@@ -17,7 +17,6 @@ from . import channels_first, channels_last, ungrouped
 from .call import Call, Recipe, borrowing
 
 VERSION = ort.__version__
-HELD_TO_AVX2 = False
 OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 
 ort.disable_telemetry_events()

@@ -21,7 +21,6 @@ import openvino as ov  # noqa: E402
 import openvino.opset14 as op  # noqa: E402
 
 VERSION = ov.__version__.split("-")[0]
-HELD_TO_AVX2 = True
 TYPES = {
     "int32": ov.Type.i32,
     "float32": ov.Type.f32,

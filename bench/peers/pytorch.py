@@ -15,7 +15,6 @@ from . import channels_last, ungrouped
 from .call import Call, Recipe
 
 VERSION = torch.__version__.split("+")[0]
-HELD_TO_AVX2 = True
 Run = Callable[[], Tensor]
 
 torch.set_num_threads(ht.get_num_threads())
