@@ -8,6 +8,8 @@ enum {
     HT_CACHE_LINE = 64
 };
 
+#define HT_LAST_VALUE_TYPE HT_E5M2FNUZ
+
 static inline int64_t ht_min(int64_t a, int64_t b)
 {
     return a < b ? a : b;
@@ -51,7 +53,7 @@ static inline int64_t ht_element_bytes(ht_dtype dtype)
 
 static inline bool ht_is_fp8(ht_dtype dtype)
 {
-    return dtype >= HT_E4M3FN && dtype <= HT_E5M2FNUZ;
+    return dtype >= HT_E4M3FN && dtype <= HT_LAST_VALUE_TYPE;
 }
 
 /* Lays arrays out in scratch memory, each on a cache line. With no `base` it only measures, so one

@@ -2,13 +2,14 @@
 #ifndef HT_CORE_CHECK_H
 #define HT_CORE_CHECK_H
 
+#include "common.h"
 #include "core/error.h"
 
 #include <halftile/tensor.h>
 
 /* Sets of types. */
 #define HT_ONLY(dtype) (UINT64_C(1) << (dtype))
-#define HT_VALUE_TYPES (HT_ONLY(HT_E5M2FNUZ + 1) - HT_ONLY(HT_F32))
+#define HT_VALUE_TYPES (HT_ONLY(HT_LAST_VALUE_TYPE + 1) - HT_ONLY(HT_F32))
 #define HT_SCALE_TYPES (HT_ONLY(HT_F32) | HT_ONLY(HT_F16) | HT_ONLY(HT_BF16) | HT_ONLY(HT_E8M0))
 #define HT_INTEGER_TYPES (HT_ONLY(HT_I32) | HT_ONLY(HT_I64))
 #define HT_ANY_TYPE (HT_VALUE_TYPES | HT_SCALE_TYPES | HT_INTEGER_TYPES | HT_ONLY(HT_BOOL))
@@ -38,5 +39,10 @@ ht_status ht_check_broadcast(const char *operation, const char *name, ht_tensor 
 ht_status ht_read_options(const char *operation, void *options, const void *given);
 /* An enumeration's value, from 0 to `last`. */
 ht_status ht_check_choice(const char *operation, const char *name, int value, int last);
+
+static inline ht_status ht_check_activation(const char *operation, ht_activation activation)
+{
+    return ht_check_choice(operation, "activation", (int)activation, HT_RELU);
+}
 
 #endif

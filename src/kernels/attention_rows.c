@@ -108,7 +108,7 @@ static void fold_row(row_state *state, int64_t row, const float *bias, int64_t c
     top = splat(max_lanes(top));
     f32v shift = softmax_shift(top), shrink = softmax_shrink(old_top, top);
     for (int64_t key = 0; key < count; key += LANES) {
-        f32v weight = expv(load(scores + key) - shift, EXP_FULL);
+        f32v weight = softmax_weight(load(scores + key), shift);
         store(scores + key, weight);
         total += weight;
     }

@@ -39,17 +39,22 @@ typedef struct {
     tally *work;
 } attention_job;
 
+static bool is_strict(const ht_attention_arguments *arguments)
+{
+    ht_math math = arguments->options.math;
+    return math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && arguments->out.dtype == HT_F32);
+}
+
 /* The u of the accuracy promise, or 0 where the int16 route is not allowed or would not pay. */
 static float int16_unit(const ht_attention_arguments *arguments)
 {
-    ht_math math = arguments->options.math;
     ht_dtype dtype = arguments->out.dtype;
     int64_t queries = arguments->queries, keys = arguments->keys;
     bool pays = ht_min(queries, keys) >= INT16_FEWEST_ROWS &&
                 queries >= ht_ceil_div(INT16_FEWEST_SCORES, keys) &&
                 ht_min(arguments->depth, arguments->value_depth) > 0 &&
                 arguments->depth + arguments->value_depth >= INT16_LEAST_DEPTH;
-    if (!pays || math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && dtype == HT_F32))
+    if (!pays || is_strict(arguments))
         return 0;
     return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
 }
@@ -251,6 +256,8 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
                       job->route->scratch_bytes(&job->settings)));
     lay_out_partials(job, call->shared_scratch);
     job->encoding = ht_start_encoding(&arguments->options.rounding, &arguments->out);
+    if (!is_strict(arguments))
+        ht_flush_subnormals(call);
     ht_parallel(call, tasks, attend, job);
     if (job->parts > 1)
         ht_parallel(call, cuts, join, job);

@@ -117,7 +117,7 @@ INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range 
     }
     for (int64_t key = keys.begin; key < keys.end; key++)
         UNROLLED_FOR (i, vectors) {
-            scores[key][i] = expv(scores[key][i] - shift[i], EXP_FULL);
+            scores[key][i] = softmax_weight(scores[key][i], shift[i]);
             total[i] += scores[key][i];
         }
     UNROLLED_FOR (i, vectors)

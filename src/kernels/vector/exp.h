@@ -41,6 +41,17 @@ INLINE f32v softmax_shift(f32v top)
     return blend(equal(top, splat(-INFINITY)), splat(0), top);
 }
 
+/* exp(score - shift), and 0 in place of a subnormal, which some CPUs are slow to make and to use.
+ */
+INLINE f32v softmax_weight(f32v score, f32v shift)
+{
+    f32v power = (score - shift) * LOG2_E;
+#ifdef HAS_EXPONENT_SCALING
+    power = blend(less(power, splat(-126)), splat(-INFINITY), power);
+#endif
+    return exp2v(power, EXP_FULL);
+}
+
 /* The factor that moves sums taken under the maximum `old_top` to the maximum `top`. */
 INLINE f32v softmax_shrink(f32v old_top, f32v top)
 {
