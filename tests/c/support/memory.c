@@ -36,7 +36,8 @@ char *guarded_memory(size_t bytes, bool flush_with_end)
 {
     size_t whole = (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
     char *map = mmap(NULL, whole + 2 * GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (map == MAP_FAILED || mprotect(map + GUARD_BYTES, whole, PROT_READ | PROT_WRITE) != 0)
+    if (map == MAP_FAILED || /* qemu refuses an empty range */
+        (whole > 0 && mprotect(map + GUARD_BYTES, whole, PROT_READ | PROT_WRITE) != 0))
         fail_case("could not map %zu bytes", bytes);
     region *fresh = case_memory(sizeof *fresh);
     *fresh = (region){.next = regions, .pages = map + GUARD_BYTES, .bytes = whole};
