@@ -11,6 +11,7 @@ import halftile as ht
 
 from .. import problems as p
 from ..data import Array, convert, zeros
+from ..environment import held_to_avx2
 from . import channels_first, ungrouped
 from .call import Call, Recipe, borrowing
 
@@ -143,7 +144,7 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
     match problem:
         case p.Cast(stochastic=False) if "fnuz" not in problem.source + problem.target:
             yield recipe(lambda x: x, operands, problem.target)
-        case p.Linear() if native:
+        case p.Linear() if native and not held_to_avx2():  # its f32 product ignores the switch
             yield recipe(lambda x: _linear(convert(rest[0], dtype), x), first)
         case p.Attention(cold=True):
             if dtype != "f32":
