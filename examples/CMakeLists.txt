@@ -1,5 +1,5 @@
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(example_libraries REQUIRED IMPORTED_TARGET jansson stb libexif)
+pkg_check_modules(example_libraries REQUIRED IMPORTED_TARGET jansson stb libjpeg libexif)
 
 add_library(example_support STATIC common/support.c common/safetensors.c)
 target_include_directories(example_support PUBLIC common)

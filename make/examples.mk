@@ -24,7 +24,7 @@ test: test-examples
 test-examples: run
 
 examples: toolchain
-	@tools/need pkgconf libjansson-dev libstb-dev libexif-dev
+	@tools/need pkgconf libjansson-dev libstb-dev libjpeg-dev libexif-dev
 	@$(call configure,$(BUILD),-DHALFTILE_EXAMPLES=ON) >/dev/null
 	@cmake --build $(BUILD) --target block vit
 

@@ -24,7 +24,7 @@ lint-shell:
 # of Python and NumPy, from the environment that python.mk makes.
 .SECONDEXPANSION:
 lint-tidy: toolchain $$(VENV_READY)
-	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libexif-dev libopenmpi-dev
+	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libjpeg-dev libexif-dev libopenmpi-dev
 	$(call configure,$(BUILD)-tidy,-DCMAKE_C_COMPILER=clang -DHALFTILE_TARGETS='$(KEY_TARGETS)' \
 	    $(foreach part,TESTS EXAMPLES BENCH MPI PYTHON,-DHALFTILE_$(part)=ON) \
 	    -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)

@@ -9,6 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <jerror.h>
+#include <jpeglib.h> /* after stdio.h, which it needs */
+
+#define JPEG_FIRST_BYTE 0xFF
+#define PNG_FIRST_BYTE 0x89
 #define WEIGHT_BITS 22
 
 /* A strided view of RGB pixels, so that turning and mirroring copy nothing. */
@@ -92,18 +97,64 @@ static void resize_rows(picture to, picture from)
     free(weights);
 }
 
+static void refuse_jpeg(j_common_ptr decoder)
+{
+    char cause[JMSG_LENGTH_MAX];
+    decoder->err->format_message(decoder, cause);
+    fail("%s: is not a whole RGB or grey JPEG (%s)", (const char *)decoder->client_data, cause);
+}
+
+/* libjpeg only warns of a cut or damaged file. These two warnings are of cameras' harmless quirks.
+ */
+static void refuse_warnings(j_common_ptr decoder, int level)
+{
+    int code = decoder->err->msg_code;
+    if (level < 0 && code != JWRN_NOT_SEQUENTIAL && code != JWRN_EXTRANEOUS_DATA)
+        refuse_jpeg(decoder);
+}
+
+/* By libjpeg, as in Pillow. stb_image rounds otherwise, which can move a logit by 0.3. */
+static picture decode_jpeg(FILE *file, const char *path)
+{
+    struct jpeg_error_mgr errors;
+    struct jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&errors),
+                                          .client_data = (void *)path};
+    errors.error_exit = refuse_jpeg;
+    errors.emit_message = refuse_warnings;
+    jpeg_create_decompress(&jpeg);
+    jpeg_stdio_src(&jpeg, file);
+    jpeg_read_header(&jpeg, TRUE);
+    jpeg.out_color_space = JCS_RGB;
+    jpeg_start_decompress(&jpeg);
+    int64_t height = jpeg.output_height, width = jpeg.output_width;
+    picture p = dense(allocate(height * width, 3), height, width);
+    while (jpeg.output_scanline < height)
+        jpeg_read_scanlines(&jpeg, &(uint8_t *){p.pixels + jpeg.output_scanline * p.down}, 1);
+    jpeg_destroy_decompress(&jpeg);
+    return p;
+}
+
+static picture decode_png(FILE *file, const char *path)
+{
+    int width = 0, height = 0, channels = 0;
+    uint8_t *pixels = stbi_load_from_file(file, &width, &height, &channels, 3);
+    if (!pixels || width < 1 || height < 1)
+        fail("%s: is not a whole PNG (%s)", path, pixels ? "no pixels" : stbi_failure_reason());
+    return dense(pixels, height, width);
+}
+
+/* stb_image does not notice when files of its other formats are cut short. */
 static picture decode(const char *path)
 {
     FILE *file = fopen(path, "rb");
     if (!file)
         fail("%s: %s", path, strerror(errno));
-    int width = 0, height = 0, channels = 0;
-    uint8_t *pixels = stbi_load_from_file(file, &width, &height, &channels, 3);
+    int first = ungetc(getc(file), file);
+    if (first != JPEG_FIRST_BYTE && first != PNG_FIRST_BYTE)
+        fail("%s: is not a JPEG or PNG picture", path);
+    picture p = first == JPEG_FIRST_BYTE ? decode_jpeg(file, path) : decode_png(file, path);
     fclose(file);
-    if (!pixels || width < 1 || height < 1)
-        fail("%s: is not a whole JPEG, PNG, BMP or GIF picture (%s)", path,
-             pixels ? "no pixels" : stbi_failure_reason());
-    return dense(pixels, height, width);
+    return p;
 }
 
 uint8_t *load_photo(const char *path, int64_t side)
@@ -114,7 +165,7 @@ uint8_t *load_photo(const char *path, int64_t side)
     picture square = dense(allocate(side * side, 3), side, side);
     resize_rows(narrow, whole);
     resize_rows(transposed(square), transposed(narrow));
-    stbi_image_free(stored.pixels);
+    free(stored.pixels);
     free(narrow.pixels);
     return square.pixels;
 }

@@ -50,8 +50,8 @@ def expected(vit_base):
     [
         ("f16", "default", 0.05),
         ("f16", "fast", 0.05),
-        ("bf16", "default", 0.25),
-        ("fp8", "fast", 1),
+        ("bf16", "default", 0.1),
+        ("fp8", "fast", 0.4),
     ],
 )
 def test_five_photographs_match_transformers(vit, vit_base, expected, weights, math, tolerance):
@@ -98,20 +98,28 @@ def tiny(tmp_path_factory):
     return folder
 
 
-def test_pictures_are_prepared_as_pillow_does(vit, tiny, tmp_path):
-    """Each picture gives the very logits of a copy that Pillow has turned and resized."""
+def assert_prepared_as_by_pillow(vit, tiny, photos):
+    """Each photo gives the very logits of a copy that Pillow has decoded, turned and resized."""
+    prepared = [photo.with_name(f"{photo.stem}-prepared.png") for photo in photos]
+    for photo, copy in zip(photos, prepared):
+        load_image(str(photo)).resize((48, 48), Image.BILINEAR).save(copy)
+    np.testing.assert_array_equal(logits(vit, tiny, *photos), logits(vit, tiny, *prepared))
+
+
+def test_another_architecture_matches_transformers(vit, tiny):
+    np.testing.assert_allclose(logits(vit, tiny, *PHOTOS), reference(tiny, PHOTOS), atol=0.01)
+
+
+def test_pngs_of_any_mode_and_size(vit, tiny, tmp_path):
     cat = Image.open(CAT)
     translucent = cat.convert("RGBA")
     translucent.putalpha(cat.convert("L"))
     pictures = [cat, translucent, translucent.convert("LA"), cat.convert("L"), cat.convert("P")]
     pictures += [cat.resize(size) for size in [(1, 1), (20, 31), (48, 500), (1500, 9)]]
-    given, prepared = [], []
-    for index, picture in enumerate(pictures):
-        given.append(tmp_path / f"given{index}.png")
-        prepared.append(tmp_path / f"prepared{index}.png")
-        picture.save(given[-1])
-        load_image(str(given[-1])).resize((48, 48), Image.BILINEAR).save(prepared[-1])
-    np.testing.assert_array_equal(logits(vit, tiny, *given), logits(vit, tiny, *prepared))
+    photos = [tmp_path / f"{index}.png" for index in range(len(pictures))]
+    for picture, photo in zip(pictures, photos):
+        picture.save(photo)
+    assert_prepared_as_by_pillow(vit, tiny, photos)
 
 
 def test_sixteen_bit_grey_is_scaled_not_clipped(vit, tiny, tmp_path):
@@ -121,15 +129,21 @@ def test_sixteen_bit_grey_is_scaled_not_clipped(vit, tiny, tmp_path):
     np.testing.assert_array_equal(*logits(vit, tiny, tmp_path / "8.png", tmp_path / "16.png"))
 
 
-def test_jpegs_are_turned_upright(vit, tiny, tmp_path):
+def test_jpegs_of_any_orientation(vit, tiny, tmp_path):
     photos = [tmp_path / f"{orientation}.jpg" for orientation in range(1, 9)]
-    for photo in photos:
+    for orientation, photo in enumerate(photos, 1):
         exif = Image.Exif()
-        exif[ExifTags.Base.Orientation] = int(photo.stem)
-        Image.open(CAT).save(photo, exif=exif, progressive=photo.stem == "6")
-    wanted = reference(tiny, photos)
-    distances = np.abs(logits(vit, tiny, *photos)[:, None] - wanted[None]).max(2)
-    np.testing.assert_array_equal(distances < 0.05, np.eye(8))
+        exif[ExifTags.Base.Orientation] = orientation
+        picture = Image.open(CAT).convert("L" if orientation == 2 else "RGB")
+        picture.save(
+            photo, exif=exif, progressive=orientation == 8, subsampling=2 - orientation % 3
+        )
+    assert_prepared_as_by_pillow(vit, tiny, photos)
+
+
+def test_a_cmyk_jpeg_is_refused(vit, tiny, tmp_path):
+    Image.open(CAT).convert("CMYK").save(tmp_path / "print.jpg")
+    assert_refused(vit(tiny, tmp_path / "print.jpg"), "print.jpg", "RGB or grey")
 
 
 @pytest.mark.parametrize("source", [CAT, DATA / "rocket.jpg"])
@@ -138,13 +152,13 @@ def test_a_cut_picture_is_refused(vit, tiny, tmp_path, source, kept):
     whole = source.read_bytes()
     photo = tmp_path / source.name
     photo.write_bytes(whole[: int(len(whole) * kept)])
-    assert_refused(vit(tiny, photo), photo, "not a whole")
+    assert_refused(vit(tiny, photo), photo, "is not a")
 
 
 def test_wrong_arguments_are_refused(vit, tiny, tmp_path):
     assert_refused(vit(tiny, tmp_path / "none.jpg"), "none.jpg", "No such file")
-    assert_refused(vit(tiny, tiny / "config.json"), "config.json", "not a whole JPEG")
-    assert_refused(vit(tiny, tmp_path), tmp_path, "not a whole JPEG")
+    assert_refused(vit(tiny, tiny / "config.json"), "config.json", "not a JPEG or PNG")
+    assert_refused(vit(tiny, tmp_path), tmp_path, "not a JPEG or PNG")
     assert_refused(vit(tmp_path, CAT), "config.json", "No such file")
     assert_refused(vit("--weights", "int4", tiny, CAT), "f16, bf16 or fp8", "int4")
     assert_refused(vit("--colour", tiny, CAT), "usage")
