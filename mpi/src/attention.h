@@ -29,7 +29,7 @@ typedef struct problem {
     int64_t least_offset, greatest_offset;
 
     partial total;
-    float *part; /* room for one slice of the heads */
+    float *part; /* room for one tile of one slice of the heads */
     ht_attention_report report;
     MPI_Request transfers[2]; /* to keep moving while a block is folded */
 } problem;

@@ -4,6 +4,9 @@
 /* MPI moves a message only while it is being called, so the ring does a block in a few slices of
  * heads and calls it in between. Heads share no work, which makes such a cut free. */
 #define MAX_HEAD_SLICES 8
+/* Long shards of queries go in tiles, so that a part stays small beside the total. Each tile packs
+ * the block's keys anew, which is cheap only if tiles are long. */
+#define TILE_ROWS 2048
 /* A window this wide reaches every key from every legal offset. */
 #define WIDEST_WINDOW (INT64_C(1) << 62)
 
@@ -57,7 +60,8 @@ void ht_mpi_start_total(problem *p, bool with_sinks)
     if (p->group->failure.status != HT_OK || row_count(p) == 0)
         return;
     int64_t widest = even_part(length_of(p->k, HEAD_AXIS), head_slices(p), 0).count;
-    int64_t rows = row_count(p) / length_of(p->k, HEAD_AXIS) * widest;
+    int64_t rows =
+        p->batch * widest * heads_per_key_head(p) * smaller(length_of(p->q, TOKEN_AXIS), TILE_ROWS);
     size_t row_bytes = (size_t)(length_of(p->out, CHANNEL_AXIS) + 1) * sizeof(float);
     p->part = ht_mpi_reserve(p->group, FOR_PART, rows, row_bytes);
 
@@ -133,9 +137,9 @@ void ht_mpi_fold(problem *p, const ht_tensor *k, const ht_tensor *v, int64_t pos
     int64_t row = 0;
     for (int half = 0; half < 2; half++) {
         ht_mpi_span queries = p->queries.shard.spans[half], seeing = in_sight(p, queries, keys);
-        if (seeing.count > 0) {
-            tile t = {{row + seeing.first - queries.first, seeing.count}, keys, k, v};
-            fold_tile(p, &t, seeing.first);
+        for (int64_t done = 0; done < seeing.count; done += TILE_ROWS) {
+            int64_t first = seeing.first + done, count = smaller(seeing.count - done, TILE_ROWS);
+            fold_tile(p, &(tile){{row + first - queries.first, count}, keys, k, v}, first);
         }
         row += queries.count;
     }

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#define CASES 300
+#define CASES 1500
 #define F32_ERROR 2e-5
 
 typedef struct whole_problem {
@@ -196,21 +196,21 @@ static void check_random_problem(bool ring)
 static void check_hidden_nan(ht_mpi_order order)
 {
     enum {
-        TOKENS = 11
-    };
-    float zeros[TOKENS] = {0}, values[TOKENS], means[TOKENS];
+        TOKENS = 4501
+    }; /* several blocks of keys, and tiles of queries */
+    static float zeros[TOKENS], values[TOKENS], means[TOKENS];
     for (int i = 0; i < TOKENS; i++) {
         values[i] = i == TOKENS - 1 ? NAN : (float)i;
         means[i] = values[i] / 2;
     }
-    ht_mpi_group *group = new_group(order, 2);
+    ht_mpi_group *group = new_group(order, 1000);
     ht_mpi_shard shard = ht_mpi_even_shard(group, TOKENS);
     ht_tensor qk = take(ht_view2(zeros, HT_F32, TOKENS, 1), 0, shard);
     ht_tensor v = take(ht_view2(values, HT_F32, TOKENS, 1), 0, shard);
     ht_attention_options options = ht_attention_defaults();
     options.causal = true;
     MPI_OK(ht_mpi_ring_attention(group, &v, &qk, &qk, &v, &options)); /* over its own input */
-    expect_near(v, take(ht_view2(means, HT_F32, TOKENS, 1), 0, shard), 0, F32_ERROR);
+    expect_near(v, take(ht_view2(means, HT_F32, TOKENS, 1), 0, shard), F32_ERROR, 0);
     ht_mpi_destroy(group);
 }
 

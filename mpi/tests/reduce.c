@@ -1,7 +1,7 @@
 /* ht_mpi_reduce gives the bits of ht_reduce over the gathered partials. */
 #include "harness.h"
 
-#define CASES 200
+#define CASES 1000
 #define MAX_RANKS 16
 
 static ht_tensor draw_result(ht_layout layout, int64_t *width)
