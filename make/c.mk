@@ -18,7 +18,8 @@ ctest --test-dir $(1)/tests --parallel $(JOBS) --output-on-failure --no-tests=er
 endef
 
 # Sanitizers take minutes over a kernel that is inlined and unrolled in full, so neither is forced.
-SANITIZED_FLAGS = -gline-tables-only -fno-sanitize-recover=all -Dalways_inline=unused -Wno-pass-failed
+SANITIZED_FLAGS = -gline-tables-only -fno-sanitize-recover=all \
+    -Dalways_inline=unused "-D_Pragma(x)=" -Wno-builtin-macro-redefined
 
 # $(call configure_sanitized,folder,sanitizers,targets)
 configure_sanitized = $(call configure,$(1),-DCMAKE_C_COMPILER=clang -DHALFTILE_TESTS=ON \
