@@ -18,7 +18,8 @@ function(halftile_add_target name header)
                              HT_SIMD_HEADER="simd/${header}" ${definitions})
   if(HALFTILE_MODELLED AND header MATCHES "^avx")
     target_include_directories(halftile_${name} PRIVATE tests/model)
-    set(target_FLAGS -O1 -Wno-psabi) # compiling takes longer than running
+    # Compiling would take far longer than running, if wide vectors were inlined and optimised.
+    set(target_FLAGS -O1 -fno-inline -Dalways_inline=unused -w)
     set(target_FEATURES "")
   endif()
   target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} -fno-strict-aliasing)

@@ -1,0 +1,60 @@
+# The C tests on the instruction sets that this CPU lacks. docs/targets.md describes them.
+#
+#   make test-arm      as a Cortex-A72 and as the newest Arm, under qemu
+#   make test-old-x86  the library as built here, as a Nehalem and as a Haswell, under qemu
+#   make test-model    avx512_bf16, and any other x86 target that this CPU lacks, on the model
+
+MACHINE := $(shell uname -m)
+X86_TARGETS = avx2 avx_vnni avx512 avx512_vnni avx512_bf16
+
+# Less the system features that qemu would warn about.
+HASWELL = Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid
+
+emulate = tests/simd/emulate
+native_targets = $(shell env -u HALFTILE_ISA $(BUILD)/tests/simd/test_vocabulary moves 2>&1 | \
+    awk '/^Target/ { print $$2 }')
+modelled_targets = $(sort avx512_bf16 $(filter-out $(native_targets),$(X86_TARGETS)))
+
+.PHONY: test-arm test-old-x86 test-model built-tests arm-tests
+
+test-arm test-old-x86: export HALFTILE_TEST_EFFORT ?= 3
+test-model: export HALFTILE_TEST_EFFORT ?= 10
+
+built-tests: toolchain
+	@tools/need $(C_TEST_PACKAGES)
+	$(call configure,$(BUILD),-DHALFTILE_TESTS=ON)
+	cmake --build $(BUILD)
+
+ifeq ($(MACHINE),x86_64)
+test: test-model test-old-x86 test-arm
+ARM_BUILD = $(BUILD)-arm
+arm-tests: toolchain
+	@tools/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross $(addsuffix :arm64,$(C_TEST_PACKAGES))
+	$(call configure,$(ARM_BUILD),-DHALFTILE_TESTS=ON --toolchain cmake/aarch64-linux-gnu.cmake)
+	cmake --build $(ARM_BUILD)
+else ifeq ($(MACHINE),aarch64)
+test: test-arm
+ARM_BUILD = $(BUILD)
+arm-tests: built-tests
+endif
+
+# On Arm the portable target has none of SSE2's instructions, as on any other processor.
+test-arm: arm-tests
+	@tools/need qemu-user
+	$(emulate) $(ARM_BUILD) aarch64 cortex-a72 'portable neon'
+	$(emulate) $(ARM_BUILD) aarch64 cortex-a72 'portable neon' portable
+	$(emulate) $(ARM_BUILD) aarch64 max 'portable neon neon_bf16'
+
+# Without XSAVE the operating system cannot save AVX's registers, so they must not be used.
+test-old-x86: built-tests
+	@tools/need qemu-user
+	$(emulate) $(BUILD) x86_64 Nehalem 'portable'
+	$(emulate) $(BUILD) x86_64 $(HASWELL) 'portable avx2'
+	test "$$(qemu-x86_64 -cpu $(HASWELL),-xsave $(BUILD)/tests/simd/test_vocabulary moves | \
+	    grep -c '^Target')" = 1
+
+test-model: built-tests
+	$(call configure,$(BUILD)-model,-DHALFTILE_TESTS=ON -DHALFTILE_MODELLED=ON \
+	    -DHALFTILE_TARGETS='$(subst $() ,;,$(modelled_targets))')
+	cmake --build $(BUILD)-model
+	$(call run_c_tests,$(BUILD)-model)
