@@ -37,11 +37,25 @@ INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
     return (i32v)((u32v)sum + (u32v)vpaddq_s32(low, vmull_high_s16((i16v)a, (i16v)b)));
 }
 
+/* From intrinsics, gcc broadcasts a word that is used twice, which costs as much as a multiply. */
+#define HAS_WORD_OPERANDS
+INLINE f32v fmadd_word(uint32_t a, f32v b, f32v c)
+{
+    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(b), "w"(((f32v)splat_bits(a))[0]));
+    return c;
+}
+
 #ifdef HT_WITH_NEON_BF16
 /* Whatever the thread's mode, bfdot rounds both of its sums to odd, which is unbiased. */
 #define HAS_BF16_DOT
 INLINE f32v dot_bf16(f32v sum, u32v a, u32v b)
 {
     return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+}
+
+INLINE f32v dot_bf16_word(f32v sum, uint32_t a, u32v b)
+{
+    __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(b), "w"(((f32v)splat_bits(a))[0]));
+    return sum;
 }
 #endif

@@ -36,6 +36,7 @@
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
+ *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
  *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
  */
 #ifndef HT_SIMD_SIMD_H
@@ -96,6 +97,21 @@ INLINE lanemask first_lanes(int64_t count)
 {
     return less_int(lane_numbers(), splat_int((int32_t)(count < LANES ? count : LANES)));
 }
+
+#ifndef HAS_WORD_OPERANDS
+/* These take `a` as the bits of one lane, which serve for all. */
+INLINE f32v fmadd_word(uint32_t a, f32v b, f32v c)
+{
+    return fmadd((f32v)splat_bits(a), b, c);
+}
+
+#ifdef HAS_BF16_DOT
+INLINE f32v dot_bf16_word(f32v sum, uint32_t a, u32v b)
+{
+    return dot_bf16(sum, splat_bits(a), b);
+}
+#endif
+#endif
 
 #ifndef HAS_EXPONENT_SCALING
 /* x - floor(x), for x below 128; any value from 0 to 1 where x is below -127. */

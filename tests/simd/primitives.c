@@ -59,6 +59,7 @@ static void arithmetic(void)
     i32v nearest = round_to_int(a.f);
     HOLDS(LANES,
           same(sum[i], fmaf(a.f[i], b.f[i], c.f[i])) || same(sum[i], a.f[i] * b.f[i] + c.f[i]));
+    HOLDS(LANES, same(fmadd_word(a.u[0], b.f, c.f)[i], fmadd(splat(a.f[0]), b.f, c.f)[i]));
     HOLDS(LANES, same(root[i], sqrtf(a.f[i])));
     HOLDS(LANES, !(fabsf(a.f[i]) < 0x1p31F) || nearest[i] == llrintf(a.f[i]));
     HOLDS(LANES, fabsf(a.f[i]) >= 0x1p22F || same(whole[i] + 0.0F, floorf(a.f[i]) + 0.0F));
@@ -259,6 +260,8 @@ static void bf16_dots(void)
     vector b = {.u = narrow_high_halves((u32v[]){draw().u, draw().u})};
     f32v got = dot_bf16(sum.f, a.u, b.u);
     HOLDS(LANES, is_bf16_dot(got[i], sum.f[i], a.u[i], b.u[i]));
+    got = dot_bf16_word(sum.f, a.u[0], b.u);
+    HOLDS(LANES, is_bf16_dot(got[i], sum.f[i], a.u[0], b.u[i]));
 
     /* Sums that an f32 holds are exact: here, 3 * 5 - 2 * 0.5 more. */
     sum = draw_whole();

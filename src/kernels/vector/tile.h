@@ -52,15 +52,15 @@ INLINE void clear_tile(tile *sums, tile_shape shape)
         }
 }
 
-INLINE void add_dot(tile *sums, dot_kind kind, int row, int i, u32v a, u32v b)
+INLINE void add_dot(tile *sums, dot_kind kind, int row, int i, uint32_t a, u32v b)
 {
     if (kind == DOT_F32)
-        sums->floats[row][i] = fmadd((f32v)a, (f32v)b, sums->floats[row][i]);
+        sums->floats[row][i] = fmadd_word(a, (f32v)b, sums->floats[row][i]);
     if (kind == DOT_I16)
-        sums->ints[row][i] = dot_i16(sums->ints[row][i], a, b);
+        sums->ints[row][i] = dot_i16(sums->ints[row][i], splat_bits(a), b);
 #ifdef HAS_BF16_DOT
     if (kind == DOT_BF16)
-        sums->floats[row][i] = dot_bf16(sums->floats[row][i], a, b);
+        sums->floats[row][i] = dot_bf16_word(sums->floats[row][i], a, b);
 #endif
 }
 
@@ -73,7 +73,7 @@ INLINE void multiply_tile(tile *sums, tile_shape shape, tile_operand a, tile_ope
         UNROLLED_FOR (i, shape.vectors)
             columns[i] = (u32v)load(b_words + i * LANES);
         UNROLLED_FOR (row, shape.rows) {
-            u32v word = splat_bits(a_words[row * a.row]);
+            uint32_t word = a_words[row * a.row];
             UNROLLED_FOR (i, shape.vectors)
                 add_dot(sums, shape.kind, row, i, word, columns[i]);
         }
