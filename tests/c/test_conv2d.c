@@ -113,6 +113,20 @@ static ht_conv2d_options options_for(const layer *l)
     return options;
 }
 
+static void check_conv(const layer *l, const ht_tensor *x, const ht_tensor *w, ht_dtype out_type)
+{
+    ht_conv2d_options options = options_for(l);
+    options.math = random_math();
+    epilogue *e = random_epilogue(out_type, place(l).out);
+    options.activation = e->activation;
+    options.rounding = e->rounding;
+    options.add = e->add;
+    product p =
+        reference_conv(l, values_of(x), values_of(w), promised_error(l, options.math, out_type));
+    run_conv(&e->out, x, w, e->bias, &options);
+    assert_product(e, p);
+}
+
 static void check_layer(layer l)
 {
     int64_t shape[4];
@@ -122,16 +136,7 @@ static void check_layer(layer l)
     ht_dtype usual = random_type();
     ht_tensor x = random_input("x", usual, normal_array(l.x, 1));
     ht_tensor w = random_input("w", PICK(usual, random_type()), normal_array(l.w, 0.25));
-    ht_conv2d_options options = options_for(&l);
-    options.math = random_math();
-    epilogue *e = random_epilogue(PICK(usual, HT_F16, random_type()), place(&l).out);
-    options.activation = e->activation;
-    options.rounding = e->rounding;
-    options.add = e->add;
-    product p = reference_conv(&l, values_of(&x), values_of(&w),
-                               promised_error(&l, options.math, e->out.dtype));
-    run_conv(&e->out, &x, &w, e->bias, &options);
-    assert_product(e, p);
+    check_conv(&l, &x, &w, PICK(usual, HT_F16, random_type()));
 }
 
 static layer plain_layer(extents x, int64_t filters, int64_t kernel, int64_t stride,
@@ -188,6 +193,7 @@ static void common_layers(void)
         plain_layer(SHAPE(batch, 2 * size, 2 * size, 3), filters, 7, 2, 3),
         plain_layer(SHAPE(batch, 64, 80, 3), filters, 16, 16, 0),
         plain_layer(SHAPE(1, 7, 7, random_between(200, 300)), filters, 3, 1, 1),
+        plain_layer(SHAPE(batch, 9, random_between(100, 300), 17), 20, 3, 1, 1),
         depthwise,
     };
     check_layer(layers[case_index % COUNT_OF(layers)]);
@@ -207,18 +213,22 @@ static layer winograd_layer(void)
     return plain_layer(x, PICK(32, 48, 64), 3, 1, PICK(0, 1, 1));
 }
 
+/* With default options, where no bias hides an error, and then with random ones. */
 static void check_values(const layer *l, array x_values, array w_values, bool exact)
 {
-    ht_dtype type = PICK(HT_F16, HT_F16, HT_BF16, HT_E5M2);
-    ht_tensor x = dense_input(type, x_values), w = dense_input(type, w_values);
-    ht_tensor out = dense_result(type == HT_BF16 ? HT_BF16 : HT_F16, place(l).out);
-    note_tensor("x", &x);
-    note_tensor("w", &w);
+    double size = norm(x_values.at, x_values.count);
+    bool needs_range = isfinite(size) && size > 1e20;
+    ht_dtype type = needs_range ? HT_F32 : PICK(HT_F16, HT_F16, HT_BF16, HT_E5M2);
+    ht_tensor x = strided_input("x", type, x_values), w = strided_input("w", type, w_values);
+    ht_tensor out = dense_result(needs_range || type == HT_BF16 ? HT_BF16 : HT_F16, place(l).out);
     product p = reference_conv(l, values_of(&x), values_of(&w),
                                promised_error(l, HT_MATH_DEFAULT, out.dtype));
     ht_conv2d_options options = options_for(l);
     run_conv(&out, &x, &w, NULL, &options);
     assert_rounded(&out, p.exact, scaled_by(p.slack, !exact), NEAREST);
+
+    set_values(&w, w_values);
+    check_conv(l, &x, &w, out.dtype);
 }
 
 static void scale_rectangle(array x, int64_t most, double factor)
@@ -236,9 +246,9 @@ static void quiet_patches_beside_loud_ones(void)
 {
     layer l = winograd_layer();
     array x = normal_array(l.x, 1);
-    const double factors[] = {0, 1e-3, 0.1, 3000, 30};
+    const double factors[] = {0, 1e-3, 0.1, 3000, 30, 1e37};
     double factor = factors[case_index % COUNT_OF(factors)];
-    for (int i = 0; i < 8; i++)
+    for (int i = 0; i < (factor > 1e4 ? 1 : 8); i++)
         scale_rectangle(x, factor > 1 ? 1 : 9, factor);
     check_values(&l, x, normal_array(l.w, 0.01), false);
 }
@@ -345,9 +355,9 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(random_geometry, 250),
         RANDOM(depthwise_layers, 80),
-        RANDOM(common_layers, 42),
+        RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
-        RANDOM(quiet_patches_beside_loud_ones, 15),
+        RANDOM(quiet_patches_beside_loud_ones, 18),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),
         RANDOM(non_finite_values_reach_only_their_own_outputs, 8),

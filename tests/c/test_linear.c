@@ -71,6 +71,11 @@ static void large_problems(void)
     check_shape(SHAPE(sizes[0]), sizes[1], sizes[2]);
 }
 
+static void deep_sums(void)
+{
+    check_shape(SHAPE(PICK(1, 4, 17)), random_between(32, 40), random_between(4000, 9000));
+}
+
 static void empty_shapes(void)
 {
     check_shape(SHAPE(case_index % 3 == 0 ? 0 : random_size(40)),
@@ -191,6 +196,23 @@ static void rows_of_very_different_sizes(void)
     check_linear(&x, &w, HT_F32);
 }
 
+static void strict_math_gives_a_row_the_bits_that_it_has_alone(void)
+{
+    int64_t rows = random_size(80), columns = random_size(80), depth = random_size(600);
+    ht_tensor x = random_input("x", random_type(), normal_array(SHAPE(rows, depth), 1));
+    ht_tensor w = random_input("w", random_type(), normal_array(SHAPE(columns, depth), 1));
+    ht_tensor all = dense_result(HT_F32, SHAPE(rows, columns));
+    ht_tensor alone = dense_result(HT_F32, SHAPE(columns));
+    ht_linear_options options = ht_linear_defaults();
+    options.math = HT_MATH_STRICT;
+    MUST(ht_linear(target, &all, &x, &w, NULL, &options));
+
+    int64_t row = random_between(0, rows - 1);
+    ht_tensor x_row = ht_select(x, 0, row), out_row = ht_select(all, 0, row);
+    MUST(ht_linear(target, &alone, &x_row, &w, NULL, &options));
+    assert_same_bits(&alone, &out_row);
+}
+
 static void weights_at_an_odd_address(void)
 {
     ht_tensor w = ht_view2(guarded_memory(5, false) + 1, HT_BF16, 1, 2);
@@ -281,6 +303,7 @@ int main(int argc, char **argv)
         RANDOM(every_row_count_up_to_70, 140),
         RANDOM(few_rows_on_large_weights, 16),
         RANDOM(large_problems, 9),
+        RANDOM(deep_sums, 8),
         EACH(empty_shapes, 18),
         RANDOM(scales_as_checkpoints_have_them, 24),
         RANDOM(sums_of_small_integers_are_exact, 24),
@@ -288,7 +311,8 @@ int main(int argc, char **argv)
         RANDOM(times_the_identity_values_come_back, 10 * VALUE_TYPES),
         RANDOM(every_fp8_code_as_a_weight, 32),
         RANDOM(non_finite_values_stay_in_their_row_and_column, 60),
-        RANDOM(rows_of_very_different_sizes, 16),
+        RANDOM(rows_of_very_different_sizes, 30),
+        RANDOM(strict_math_gives_a_row_the_bits_that_it_has_alone, 30),
         EACH(weights_at_an_odd_address, 4),
         EACH(packed_weights_keep_their_width_and_outlive_their_context, VALUE_TYPES),
         ONCE(refuses_what_does_not_fit),

@@ -33,6 +33,9 @@ static argument *add_typed_input(sample *s, const char *name, ht_dtype type, ext
 {
     /* Subnormal values show whether the caller's flush-to-zero leaks in. */
     array values = normal_array(shape, s->large && one_in(12) ? 1e-39 : 1);
+    /* An outlier sends part of the work off a guarded route. */
+    if (s->large && one_in(4))
+        values.at[random_between(0, values.count - 1)] = 3e4;
     argument *added = &s->arguments[s->count++];
     added->name = name;
     added->tensor = s->large ? strided_input(name, type, values) : dense_input(type, values);
