@@ -1,0 +1,21 @@
+"""halftile under PyTorch and transformers.
+
+>>> import torch, halftile.torch as htt
+>>> model = htt.accelerate(torch.nn.Sequential(torch.nn.Linear(4, 2)).half())
+>>> htt.report(model).replaced
+{'0': 'linear'}
+"""
+
+from . import optim
+from ._accelerate import Report, accelerate, report
+from ._attention import scaled_dot_product_attention
+from ._load import from_pretrained
+
+__all__ = [
+    "Report",
+    "accelerate",
+    "from_pretrained",
+    "optim",
+    "report",
+    "scaled_dot_product_attention",
+]

@@ -1,0 +1,148 @@
+"""Attention, with PyTorch's signature and meaning."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import _attention
+from .._types import Math
+from ._routes import MAX_RANK, has_kernel, is_plain, is_watched, needs_gradient
+
+# Bound now, so that ours may be put in its place.
+TORCH_ATTENTION = functional.scaled_dot_product_attention
+MAX_HEAD_SIZE = 1024
+LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def _result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    """Heads and tokens lie as the query's do, which makes merging the heads a view."""
+    shape = q.shape
+    if len(shape) == 4 and q.stride(1) < q.stride(2):
+        return q.new_empty((shape[0], shape[2], shape[1], v.shape[3])).transpose(1, 2)
+    return q.new_empty((*shape[:-1], v.shape[-1]))
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    math: str,
+) -> Tensor:
+    return _attention.attention(
+        q,
+        k,
+        v,
+        mask=mask,
+        causal=causal,
+        q_offset=0,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        math=cast(Math, math),
+        out=_result(q, k, v),
+    )
+
+
+_operator = torch.library.custom_op(
+    "halftile::attention", _attend, mutates_args=(), device_types="cpu"
+)
+_operator.register_fake(_result)
+
+
+def attend(*arguments: object) -> Tensor:
+    """For a call that `can_attend` allows; the arguments are `_attend`'s."""
+    return cast(Tensor, (_operator if is_watched() else _attend)(*arguments))  # type: ignore[arg-type]
+
+
+def _shapes_fit(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:
+    rank = len(q)
+    if not (2 + grouped <= rank <= MAX_RANK and len(k) == rank) or 0 in (*q, *k, *v):
+        return False
+    return (
+        q[:-3] == k[:-3]
+        and k[:-1] == v[:-1]
+        and q[-1] == k[-1] <= MAX_HEAD_SIZE >= v[-1]
+        and (rank == 2 or (q[-3] % k[-3] == 0 if grouped else q[-3] == k[-3]))
+    )
+
+
+def _mask_fits(mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    scores = (*q.shape[:-1], k.shape[-2])
+    return (
+        is_plain(mask)
+        and mask.dtype in (torch.bool, torch.float32, q.dtype)
+        and 2 <= mask.ndim <= len(scores)
+        and all(size == 1 or size == full for size, full in zip(mask.shape[::-1], scores[::-1]))
+    )
+
+
+def can_attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, grouped: bool
+) -> bool:
+    """Whether halftile has a kernel for the call. PyTorch computes or refuses the others."""
+    return (
+        has_kernel(q, k, v)
+        and not needs_gradient(q, k, v, mask)
+        and _shapes_fit(q.shape, k.shape, v.shape, grouped)
+        and (mask is None or _mask_fits(mask, q, k))
+        and (scale is None or (isinstance(scale, float | int) and abs(scale) <= LARGEST_FLOAT32))
+    )
+
+
+def attention_with_math(
+    math: Math,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if (
+        dropout_p == 0
+        and (attn_mask is None or not is_causal)
+        and can_attend(query, key, value, attn_mask, scale, enable_gqa)
+    ):
+        return attend(query, key, value, attn_mask, is_causal, scale, None, None, math)
+    return TORCH_ATTENTION(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, on halftile.
+
+    PyTorch gets the calls that halftile has no kernel for: those with dropout or gradients, under
+    autocast, on other devices, in float64, or on nested tensors and subclasses.
+
+    >>> import torch, halftile.torch as htt
+    >>> q, v = torch.zeros(2, 1), torch.tensor([[2.0], [6.0]])
+    >>> htt.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
+    [[2.0], [4.0]]
+    """
+    tensors = query, key, value, attn_mask
+    return attention_with_math(
+        "default", *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )

@@ -1,0 +1,343 @@
+"""A tensor that is stored in FP8, and that PyTorch sees as its values.
+
+A model may do anything with a layer's `weight`: ask for its type, slice it, multiply by it. So a
+quantized weight has the model's type, and an operator that is not listed here gets its values.
+The listed ones keep the codes. They are the products, and what transformers does to a checkpoint's
+tensors on their way to and from a model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .. import _products
+from .._types import Math
+from ._linear import dense_linear, fits, linear_operator
+from ._routes import FLOAT_TYPES, has_kernel, is_plain, is_watched, needs_gradient
+from ._storage import Blocks, Joined, Sizes, Storage, count_blocks, join, map_tensors
+
+aten = torch.ops.aten
+
+
+class Fp8Tensor(Tensor):
+    """Read-only, except that `copy_` replaces the whole of it."""
+
+    stored: Storage
+    is_slice: bool  # so it may share scales with other elements, and cannot be replaced
+
+    # The storage again, as torch.compile can read it. Further pieces are codes1, scale1 and so on.
+    codes0: Tensor
+    scale0: Tensor
+    block: Sizes | None  # None for several pieces
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, stored: Storage, dtype: torch.dtype, is_slice: bool = False) -> Fp8Tensor:
+        leaves = stored.leaves()
+        self = Tensor._make_wrapper_subclass(
+            cls, stored.shape, dtype=dtype, device=leaves[0].codes.device
+        )
+        self.stored, self.is_slice = stored, is_slice
+        self.block = stored.block if isinstance(stored, Blocks) else None
+        for index, leaf in enumerate(leaves):
+            vars(self).update({f"codes{index}": leaf.codes, f"scale{index}": leaf.scale})
+        return self
+
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
+        names = [name for name in vars(self) if name.startswith(("codes", "scale"))]
+        return names, (_outline(self.stored), self.dtype, self.is_slice)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, *_: object) -> Fp8Tensor:
+        outline, dtype, is_slice = context
+        return Fp8Tensor(_fill(outline, iter(tensors.values())), dtype, is_slice)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        stored = map_tensors(self.stored, Tensor.detach)  # without its caches
+        if isinstance(self, Parameter):
+            return frozen_parameter, (stored, self.dtype)
+        return Fp8Tensor, (stored, self.dtype, self.is_slice)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        copy = Fp8Tensor(map_tensors(self.stored, Tensor.clone), self.dtype, self.is_slice)
+        return Parameter(copy, requires_grad=False) if isinstance(self, Parameter) else copy
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Fp8Tensor({self.codes0.dtype}, shape={self.stored.shape}, dtype={self.dtype})"
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.detach().copy_(values)
+
+    @cached_property
+    def matrices(self) -> list[Storage]:
+        """Those of a stack of experts."""
+        return [self.stored.narrow(0, i, i + 1).squeeze(0) for i in range(len(self))]
+
+    def element_size(self) -> int:
+        return self.codes0.element_size()
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(leaf.codes.nbytes + leaf.scale.nbytes for leaf in self.stored.leaves())
+
+    def dequantize(self) -> Tensor:
+        return self.stored.values().to(self.dtype).contiguous()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        keep_codes = KEEPS_CODES.get(operator, operator.decompose)
+        # A view is an inference tensor only if its base is.
+        escapes = operator.is_view and torch.is_inference_mode_enabled() != args[0].is_inference()
+        with torch.inference_mode(args[0].is_inference()) if escapes else nullcontext():
+            result = keep_codes(*args, **kwargs)
+            return _on_values(operator, args, kwargs) if result is NotImplemented else result
+
+
+def frozen_parameter(stored: Storage, dtype: torch.dtype) -> Parameter:
+    return Parameter(Fp8Tensor(stored, dtype), requires_grad=False)
+
+
+def _outline(stored: Storage) -> tuple[Any, ...]:
+    if isinstance(stored, Blocks):
+        return None, stored.block
+    return stored.axis, tuple(map(_outline, stored.parts))
+
+
+def _fill(outline: tuple[Any, ...], tensors: Iterator[Tensor]) -> Storage:
+    axis, inside = outline
+    if axis is None:
+        return Blocks(next(tensors), next(tensors), inside)
+    return Joined([_fill(part, tensors) for part in inside], axis)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, math: Math, transposed: bool = False
+) -> Tensor:
+    """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
+    if not isinstance(weight, Fp8Tensor):
+        return dense_linear(x, weight.t() if transposed else weight, bias, math)
+    if torch.is_autocast_enabled("cpu") and x.is_cpu and x.dtype in FLOAT_TYPES:
+        dtype = torch.get_autocast_dtype("cpu")
+        with torch.autocast("cpu", enabled=False):
+            bias = None if bias is None else bias.to(dtype)
+            return _quantized_linear(x.to(dtype), weight, dtype, bias, math, transposed)
+    return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
+
+
+def _quantized_linear(
+    x: Tensor,
+    weight: Fp8Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    math: Math,
+    transposed: bool,
+) -> Tensor:
+    shape = weight.shape[::-1] if transposed else weight.shape
+    if not (has_kernel(x, bias) and x.dtype is dtype and weight.is_cpu and fits(x, shape, bias)):
+        values = weight.dequantize().to(dtype)
+        return functional.linear(x, values.t() if transposed else values, bias)
+    if weight.block is not None and is_watched():  # torch.compile cannot see into `stored`
+        return _through_dispatcher(
+            x, weight.codes0, weight.scale0, weight.block, bias, math, transposed
+        )
+    return stored_linear(x, weight.stored, bias, math, transposed)
+
+
+def _through_dispatcher(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    block: Sizes,
+    bias: Tensor | None,
+    math: Math,
+    transposed: bool,
+) -> Tensor:
+    if transposed:
+        codes, scale, block = codes.t(), scale.t(), block[::-1]
+    return cast(Tensor, linear_operator(x, codes, bias, math, scale, block))
+
+
+def stored_linear(
+    x: Tensor, w: Storage, bias: Tensor | None, math: Math, transposed: bool
+) -> Tensor:
+    """For operands that halftile has a kernel for."""
+    if isinstance(w, Joined):
+        if w.axis != transposed:
+            return stored_linear(x, w.merge(), bias, math, transposed)
+        biases = [None] * len(w.parts) if bias is None else bias.tensor_split(w.starts[1:-1])
+        results = [stored_linear(x, *pair, math, transposed) for pair in zip(w.parts, biases)]
+        return torch.cat(results, -1)
+    if is_watched() or needs_gradient(x, bias):
+        return _through_dispatcher(x, w.codes, w.scale, w.block, bias, math, transposed)
+    return _products.linear(x, w.scaled_transposed if transposed else w.scaled, bias, math=math)
+
+
+def _refuse_write(operator: object) -> NoReturn:
+    raise RuntimeError(
+        f"halftile.torch: {operator} would write to a weight that is frozen in FP8; "
+        "replace the whole of it, with copy_ or load_state_dict"
+    )
+
+
+def _read_only(values: Tensor) -> Fp8Tensor:
+    """Stands for a view, since writing to a copy would be lost without a word."""
+    block = tuple(max(size, 1) for size in values.shape)
+    one = torch.ones(count_blocks(values.shape, block), device=values.device)
+    return Fp8Tensor(Blocks(values, one, block), values.dtype, is_slice=True)
+
+
+def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    for index, formal in enumerate(operator._schema.arguments):
+        actual = args[index] if index < len(args) else kwargs.get(formal.name)
+        is_written = formal.alias_info is not None and formal.alias_info.is_write
+        if is_written and any(isinstance(leaf, Fp8Tensor) for leaf in tree_leaves(actual)):
+            _refuse_write(operator)
+    args, kwargs = tree_map_only(Fp8Tensor, Fp8Tensor.dequantize, (args, kwargs))
+    result = operator(*args, **kwargs)
+    return tree_map_only(Tensor, _read_only, result) if operator.is_view else result
+
+
+def _view(base: Fp8Tensor, stored: Storage) -> Fp8Tensor:
+    return Fp8Tensor(stored, base.dtype, base.is_slice)
+
+
+def _axis(dim: int, rank: int) -> int:
+    if not -rank <= dim < rank:
+        raise IndexError(f"halftile.torch: a tensor of rank {rank} has no dimension {dim}")
+    return dim % rank
+
+
+def _convert(
+    tensor: Fp8Tensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: Any,
+) -> Any:
+    dtype = dtype or tensor.dtype
+    if dtype not in (*FLOAT_TYPES, torch.float64) or tensor.is_slice:
+        return NotImplemented
+    return Fp8Tensor(map_tensors(tensor.stored, lambda t: t.to(device, copy=True)), dtype)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(target, Fp8Tensor) or target.is_slice:
+        return NotImplemented
+    if isinstance(source, Fp8Tensor) and _format(source.stored) == _format(target.stored):
+        for old, new in zip(target.stored.leaves(), source.stored.leaves()):
+            old.codes.copy_(new.codes)
+            old.scale.copy_(new.scale)
+    else:
+        values = (
+            source.stored.values() if isinstance(source, Fp8Tensor) else torch.as_tensor(source)
+        )
+        target.stored.assign(values.detach().to("cpu", torch.float32).expand(target.shape))
+    return target
+
+
+def _format(stored: Storage) -> object:
+    leaves = stored.leaves()
+    return _outline(stored), [(leaf.shape, leaf.codes.dtype, leaf.scale.dtype) for leaf in leaves]
+
+
+def _slice(
+    tensor: Fp8Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Any:
+    axis = _axis(dim, tensor.ndim)
+    start, end, step = slice(start, end, step).indices(tensor.shape[axis])
+    if step != 1 or start >= end:
+        return NotImplemented
+    is_slice = tensor.is_slice or end - start < tensor.shape[axis]
+    return Fp8Tensor(tensor.stored.narrow(axis, start, end), tensor.dtype, is_slice)
+
+
+def _select(tensor: Fp8Tensor, dim: int, index: int) -> Any:
+    size = tensor.shape[dim]
+    if not -size <= index < size:
+        return NotImplemented
+    return _squeeze(_slice(tensor, dim, index % size, index % size + 1), dim)
+
+
+def _split(tensor: Fp8Tensor, sizes: int | list[int], dim: int = 0) -> Any:
+    size = tensor.shape[dim]
+    if isinstance(sizes, int):
+        sizes = [min(sizes, size - start) for start in range(0, size, max(sizes, 1))]
+    if min(sizes, default=0) <= 0 or sum(sizes) != size:
+        return NotImplemented
+    return [_slice(tensor, dim, *ends) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def _squeeze(tensor: Fp8Tensor, dim: int) -> Fp8Tensor:
+    stored = tensor.stored
+    return _view(tensor, stored.squeeze(dim % tensor.ndim) if tensor.shape[dim] == 1 else stored)
+
+
+def _unsqueeze(tensor: Fp8Tensor, dim: int) -> Fp8Tensor:
+    return _view(tensor, tensor.stored.unsqueeze(_axis(dim, tensor.ndim + 1)))
+
+
+def _transpose(tensor: Fp8Tensor, a: int = 0, b: int = -1) -> Fp8Tensor:
+    return _view(tensor, tensor.stored.transpose(_axis(a, tensor.ndim), _axis(b, tensor.ndim)))
+
+
+def _cat(tensors: list[Any], dim: int = 0) -> Any:
+    axis = _axis(dim, tensors[0].ndim)
+    others = {(t.dtype, t.device, t.shape[:axis], t.shape[axis + 1 :], t.ndim) for t in tensors}
+    if len(others) > 1 or not all(isinstance(t, Fp8Tensor) and t.numel() for t in tensors):
+        return NotImplemented
+    return Fp8Tensor(join([t.stored for t in tensors], axis), tensors[0].dtype, is_slice=True)
+
+
+def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
+    return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: object) -> Any:
+    is_layer = isinstance(weight, Fp8Tensor) and is_plain(x) and x.ndim == weight.ndim == 2
+    if factors or not is_layer:
+        return NotImplemented
+    return linear(x, weight, bias, "default", transposed=True)
+
+
+# A function here may give NotImplemented, for a case that it leaves to the values.
+KEEPS_CODES: dict[object, Callable[..., Any]] = {
+    aten.alias.default: lambda tensor: _view(tensor, tensor.stored),
+    aten.detach.default: lambda tensor: _view(tensor, tensor.stored),
+    aten.clone.default: _convert,
+    aten._to_copy.default: _convert,
+    aten.copy_.default: _copy,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
+    aten.squeeze.dim: _squeeze,
+    aten.unsqueeze.default: _unsqueeze,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.cat.default: _cat,
+    aten.stack.default: _stack,
+    aten.addmm.default: _addmm,
+    aten.mm.default: lambda x, weight: _addmm(None, x, weight),
+}

@@ -1,0 +1,206 @@
+"""Opens FP8 checkpoints without expanding them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._accelerate import accelerate
+from ._frozen import Fp8Tensor
+from ._schemes import FP8_TYPES, read_scheme, take_weights
+from ._state import freeze
+from ._storage import Blocks
+
+HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], model_class: Any = None, **kwargs: Any
+) -> Any:
+    """Opens a checkpoint as `model_class.from_pretrained` does, and accelerates the model.
+
+    FP8 weights stay FP8, mapped from their files. `model_class` is by default
+    `AutoModelForCausalLM`. `weights`, `skip` and `math` go to `accelerate`, and the other arguments
+    to transformers. A checkpoint that is damaged, incomplete or of an unknown scheme is a
+    `ValueError`.
+    """
+    import transformers
+
+    model_class = model_class or transformers.AutoModelForCausalLM
+    options = {key: kwargs.pop(key) for key in ("weights", "skip", "math") if key in kwargs}
+    files = _Files(os.fspath(name_or_folder), {k: kwargs[k] for k in HUB_OPTIONS if k in kwargs})
+    wants_info = kwargs.pop("output_loading_info", False)
+    quantization = files.quantization_config()
+    scheme = None if quantization is None else read_scheme(quantization)
+    tensors = files.tensors(kwargs.get("variant"))
+    weights = take_weights(tensors, scheme)
+    if scheme is None:
+        model, info = model_class.from_pretrained(files.name, output_loading_info=True, **kwargs)
+    elif not weights:
+        raise ValueError(
+            f"from_pretrained: {files.name} names a scheme, but has no FP8 safetensors"
+        )
+    else:
+        model, info = _build(files, model_class, tensors, weights, kwargs)
+    accelerate(model, **options)
+    return (model, info) if wants_info else model
+
+
+class _Files:
+    """Those of a folder, or of a repository on the hub."""
+
+    def __init__(self, name: str, hub_options: dict[str, Any]) -> None:
+        self.name, self.hub_options = name, hub_options
+
+    def find(self, file: str) -> str | None:
+        from transformers.utils.hub import cached_file
+
+        return cached_file(
+            self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub_options
+        )
+
+    def read_json(self, file: str) -> Any:
+        path = self.find(file)
+        try:
+            return None if path is None else json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"from_pretrained: {path} is damaged or cut short: {error}") from None
+
+    def quantization_config(self) -> Any:
+        config = self.read_json("config.json") or {}
+        places = config, config.get("text_config") or {}
+        found = (
+            place.get(key)
+            for place in places
+            for key in ("quantization_config", "compression_config")
+        )
+        return next(filter(None, found), None) or self.read_json("hf_quant_config.json")
+
+    def tensors(self, variant: str | None) -> dict[str, Tensor]:
+        """Mapped, and so not yet read."""
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        tag = f".{variant}" if variant else ""
+        shards = [f"model{tag}.safetensors"]
+        if self.find(shards[0]) is None:
+            index = self.read_json(f"model.safetensors.index{tag}.json")
+            shards = sorted(set(index["weight_map"].values())) if index else []
+        tensors: dict[str, Tensor] = {}
+        for shard in shards:
+            path = self.find(shard)
+            if path is None:
+                raise ValueError(
+                    f"from_pretrained: {self.name} lacks {shard}, which its index names"
+                )
+            try:
+                tensors |= load_file(path)
+            except SafetensorError as error:
+                raise ValueError(
+                    f"from_pretrained: {path} is damaged or cut short: {error}"
+                ) from None
+        return tensors
+
+
+def _configure(files: _Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The model's own class, and a config that keeps transformers' quantizers away.
+
+    Arguments that change the config are taken out of `kwargs`.
+    """
+    from copy import deepcopy
+
+    from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+    config = deepcopy(kwargs.pop("config", None))
+    trust = {"trust_remote_code": kwargs.pop("trust_remote_code", None)}
+    if not isinstance(config, PreTrainedConfig):
+        config_class = getattr(model_class, "config_class", None) or AutoConfig
+        config, unused = config_class.from_pretrained(
+            config or files.name, return_unused_kwargs=True, **trust, **kwargs
+        )
+        for key in (
+            kwargs.keys() - unused.keys() - {"attn_implementation", "experts_implementation"}
+        ):
+            del kwargs[key]
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        vars(part).pop("compression_config", None)
+    if issubclass(model_class, PreTrainedModel):
+        return model_class, config
+    with torch.device("meta"):
+        outline = model_class.from_config(deepcopy(config), **trust)
+    return type(outline), config if type(config) is type(
+        outline.config
+    ) else config.get_text_config()
+
+
+def _build(
+    files: _Files,
+    model_class: Any,
+    tensors: dict[str, Tensor],
+    weights: dict[str, Blocks],
+    kwargs: dict[str, Any],
+) -> tuple[Any, dict[str, Any]]:
+    """transformers renames, stacks and ties the tensors, as it would those of a 16-bit model."""
+    from transformers import GenerationConfig
+
+    asked = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+    model_class, config = _configure(files, model_class, kwargs)
+    stored_types = (t.dtype for t in tensors.values() if t.is_floating_point())
+    dtype = (
+        (config.dtype or next(stored_types, torch.bfloat16)) if asked in (None, "auto") else asked
+    )
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    if (generation := files.read_json("generation_config.json")) is not None:
+        kwargs.setdefault("generation_config", GenerationConfig.from_dict(generation))
+    state = tensors | {key: Fp8Tensor(stored, dtype) for key, stored in weights.items()}
+    model, info = model_class.from_pretrained(
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **kwargs
+    )
+    if missing := sorted(info["missing_keys"]):
+        raise ValueError(
+            f"from_pretrained: {files.name} lacks {len(missing)} of the model's tensors, "
+            f"such as {missing[0]}"
+        )
+    model.name_or_path = model.config.name_or_path = files.name
+    _settle(model)
+    return model, info
+
+
+def _settle(model: Any) -> None:
+    """Freezes the weights that products read, and expands the few others once and for all."""
+    from transformers.pytorch_utils import Conv1D
+
+    owners: dict[Fp8Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in model.modules():
+        for name, weight in (*module._parameters.items(), *module._buffers.items()):
+            if isinstance(weight, Fp8Tensor):
+                owners[weight].append((module, name))
+    for weight, places in owners.items():
+        module, name = places[0]
+        is_product = isinstance(module, nn.Linear | Conv1D) or weight.ndim == 3
+        is_fp8 = all(leaf.codes.dtype in FP8_TYPES for leaf in weight.stored.leaves())
+        if is_product and is_fp8 and len(places) == 1 and name in module._parameters:
+            # Slices of one tensor must not share scales, since each may be replaced by itself.
+            freeze(
+                module, name, weight.stored.map(lambda w: Blocks(w.codes, w.scale.clone(), w.block))
+            )
+        else:
+            values = weight.dequantize()
+            values = nn.Parameter(values) if name in module._parameters else values
+            for module, name in places:
+                setattr(module, name, values)

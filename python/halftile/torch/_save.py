@@ -1,0 +1,97 @@
+"""Writes a quantized model as transformers' own kind of FP8 checkpoint."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from ._frozen import Fp8Tensor
+from ._state import SCALE_SUFFIX, gather_weights
+from ._storage import Blocks
+
+LARGEST_BLOCK = 128
+
+
+def teach_saving(model: nn.Module) -> None:
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and any(
+            isinstance(p, Fp8Tensor) for p in part.parameters()
+        ):
+            vars(part)["save_pretrained"] = partial(save_pretrained, part)
+
+
+def _common_side(weights: Sequence[Blocks], axis: int) -> int:
+    """A checkpoint has one block size, and transformers misreads a partial block after a whole."""
+
+    def fits(side: int, size: int, own: int) -> bool:
+        return size <= min(side, own) or (size % side == 0 and (size <= own or own % side == 0))
+
+    axes = {(weight.shape[axis], weight.block[axis]) for weight in weights}
+    return next(s for s in range(LARGEST_BLOCK, 0, -1) if all(fits(s, *pair) for pair in axes))
+
+
+def _split_weights(state: dict[str, Any]) -> dict[str, Any]:
+    """Replaces the quantized weights by codes and scales, and gives the config that says so."""
+    weights = {}
+    for key, tensor in state.items():
+        if isinstance(tensor, Fp8Tensor) and key.endswith(".weight"):
+            weights[key] = tensor.stored.merge()
+        elif isinstance(tensor, Fp8Tensor):  # transformers would drop a stack of experts' scales
+            state[key] = tensor.dequantize()
+    for key, weight in weights.items():
+        if weight.codes.dtype != torch.float8_e4m3fn:
+            raise ValueError(
+                f"save_pretrained: {key} is {weight.codes.dtype}, but FP8 checkpoints hold "
+                "float8_e4m3fn; save the state_dict"
+            )
+    block = [_common_side(list(weights.values()), axis) for axis in (-2, -1)]
+    for key, weight in weights.items():
+        scale = weight.refine((1,) * (weight.codes.ndim - 2) + tuple(block)).scale
+        state[key] = weight.codes.contiguous()
+        state[key + SCALE_SUFFIX] = scale.float().clone(memory_format=torch.contiguous_format)
+    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+
+
+def _as_in_files(model: PreTrainedModel, given: dict[str, Any] | None) -> dict[str, Any]:
+    state = dict(model.state_dict() if given is None else given)
+    state = remove_tied_weights_from_state_dict(state, model)
+    for name, module in model.named_modules():
+        gather_weights(module, state, f"{name}." if name else "")
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    return revert_weight_conversion(model, state)
+
+
+def _unquantized_modules(model: PreTrainedModel, state: dict[str, Any]) -> set[str]:
+    """Those whose matrices are not FP8 in the files, or are tied and so not in them at all."""
+    matrices = (key for key, t in state.items() if t.ndim >= 2 and t.element_size() > 1)
+    keys = (*matrices, *model.all_tied_weights_keys)
+    return {key.rpartition(".")[0] for key in keys if re.search(r"\.(weight|\w+_proj)$", key)}
+
+
+def save_pretrained(
+    model: PreTrainedModel,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    state = _as_in_files(model, state_dict)
+    config = _split_weights(state)
+    config["modules_to_not_convert"] = sorted(_unquantized_modules(model, state))
+    kwargs["save_original_format"] = False  # it is that already
+    model.config.quantization_config = config
+    try:
+        type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **kwargs)
+    finally:
+        del model.config.quantization_config

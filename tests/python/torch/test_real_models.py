@@ -1,0 +1,103 @@
+"""Accuracy on published models. `-m exhaustive` runs the rest, and `-s` shows the figures."""
+
+from pydoc_data.topics import topics
+
+import pytest
+import skimage.data
+import torch
+import transformers
+from torch.nn.functional import interpolate
+
+import halftile.torch as htt
+
+GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = " ".join(topics[name] for name in ("execmodel", "objects", "exceptions")).split()
+WORDS = [word.strip('*"') for word in WORDS if any(map(str.isalpha, word))]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def sentences(name, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = [" ".join(WORDS[5:35]), " ".join(WORDS[100:118])]
+    return tokenizer(texts, padding=True, return_tensors="pt")
+
+
+def classify(model):
+    photos = skimage.data.astronaut(), skimage.data.chelsea()
+    pixels = [torch.from_numpy(photo).permute(2, 0, 1)[None] / 127.5 - 1 for photo in photos]
+    batch = torch.cat([interpolate(p, (224, 224), mode="bilinear", antialias=True) for p in pixels])
+    return model(batch.to(model.dtype)).logits
+
+
+def encode(model):
+    batch = sentences(model.name_or_path, "right")
+    return model(**batch).last_hidden_state[batch.attention_mask.bool()]
+
+
+def continue_text(model):
+    """A padded batch, and then six tokens one at a time from the cache."""
+    batch = sentences(model.name_or_path, "left")
+    ids, mask = batch.input_ids, batch.attention_mask
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    cache, logits, start = transformers.DynamicCache(config=model.config), [], 0
+    for end in range(ids.shape[1] - 6, ids.shape[1] + 1):
+        step = dict(attention_mask=mask[:, :end], position_ids=positions[:, start:end])
+        logits.append(model(ids[:, start:end], past_key_values=cache, **step).logits)
+        start = end
+    return torch.cat(logits, 1)[mask.bool()]
+
+
+def transcribe(model):
+    seconds = torch.arange(80_000) / 16_000
+    hum = sum(
+        torch.sin(800 * n * (seconds + 0.02 * torch.sin(9 * seconds))) / n for n in range(1, 20)
+    )
+    processor = transformers.WhisperProcessor.from_pretrained(model.name_or_path)
+    given = processor(
+        audio=hum.numpy(), text=" ".join(WORDS[:20]), sampling_rate=16_000, return_tensors="pt"
+    )
+    return model(given.input_features.to(model.dtype), decoder_input_ids=given.labels).logits
+
+
+MODELS = [
+    ("microsoft/resnet-50", "AutoModelForImageClassification", classify),
+    (SMOLLM2, "AutoModelForCausalLM", continue_text),
+    slow("google/vit-base-patch16-224", "AutoModelForImageClassification", classify),
+    slow("google-bert/bert-base-uncased", "AutoModel", encode),
+    slow(GPT2, "AutoModelForCausalLM", continue_text),
+    slow("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", transcribe),
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "run"), MODELS)
+@torch.inference_mode()
+def test_16_bit_outputs_are_as_near_float32_as_pytorchs(name, kind, run):
+    load = getattr(transformers, kind).from_pretrained
+    exact = run(load(name, dtype=torch.float32))
+    for dtype in torch.bfloat16, torch.float16:
+        model = load(name, dtype=dtype)
+        stock = (run(model) - exact).norm() / exact.norm()
+        ours = (run(htt.accelerate(model)) - exact).norm() / exact.norm()
+        print(f"{name} {dtype}: {ours:.2e} against PyTorch's {stock:.2e}")
+        assert not htt.report(model).left
+        assert ours <= 1.5 * stock
+
+
+@pytest.mark.parametrize("name", [slow(GPT2), slow(SMOLLM2)])
+@torch.inference_mode()
+def test_fp8_perplexity_is_within_2_percent(name):
+    ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(WORDS)).input_ids
+    windows = torch.tensor(ids).unfold(0, 512, 512)[:, None]
+
+    def perplexity(model):
+        return torch.stack([model(window, labels=window).loss for window in windows]).mean().exp()
+
+    model = htt.from_pretrained(name, dtype=torch.float16)
+    wide = perplexity(model)
+    narrow = perplexity(htt.accelerate(model, weights="float8_e4m3fn"))
+    print(f"{name}: {narrow:.3f} against {wide:.3f}, on {windows.numel()} tokens")
+    assert narrow < 1.02 * wide

@@ -1,0 +1,138 @@
+"""accelerate on small random models of transformers, against the same models without it."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import halftile.torch as htt
+
+DECODERS = ["llama", "mistral", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "falcon", "gpt2"]
+CLOSE = dict(rtol=1e-4, atol=1e-4)
+
+
+def pair(model, **options):
+    return htt.accelerate(copy.deepcopy(model), **options), model
+
+
+def generated(model, prompts, **options):
+    options |= dict(min_new_tokens=4, max_new_tokens=4, do_sample=False)
+    out = model.generate(**prompts, output_logits=True, return_dict_in_generate=True, **options)
+    return out.sequences, out.logits
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generation_with_and_without_padding(tiny, prompts, kind, calls):
+    models = pair(tiny(kind))
+    for batch in prompts, {key: rows[:1] for key, rows in prompts.items()}:
+        assert_close(*(generated(model, batch) for model in models), **CLOSE)
+    assert calls["attention"] == 2 * 4 * 2
+
+
+@pytest.mark.parametrize("options", [dict(cache_implementation="static"), dict(num_beams=2)])
+def test_other_ways_to_generate(tiny, prompts, options):
+    models = pair(tiny("llama"))
+    for batch in prompts, {key: rows[:1] for key, rows in prompts.items()}:
+        assert_close(*(generated(model, batch, **options) for model in models), **CLOSE)
+
+
+@torch.no_grad()
+def test_several_tokens_after_a_cache(tiny, prompts):
+    (ours, stock), ids = pair(tiny("llama")), prompts["input_ids"][:1]
+    cache = transformers.DynamicCache(config=ours.config)
+    pieces = [ours(part, past_key_values=cache).logits for part in ids.split([5, 3, 1], 1)]
+    assert_close(torch.cat(pieces, 1), stock(ids).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "mixtral", "gpt2"])
+def test_training_with_dropout(tiny, prompts, kind):
+    def gradients(model):
+        torch.manual_seed(1)
+        ids = prompts["input_ids"]
+        model.train()(**prompts, labels=ids.masked_fill(ids == 0, -100)).loss.backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    assert_close(*map(gradients, pair(tiny(kind, attention_dropout=0.25))), **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe", "deepseek_v3", "gpt2"])
+def test_quantized_models_compute_with_their_weights_values(tiny, prompts, kind):
+    ours, stock = pair(tiny(kind), weights="float8_e4m3fn")
+    before = copy.deepcopy(stock.state_dict())
+    with torch.no_grad():
+        for rounded, weight in zip(ours.parameters(), stock.parameters()):
+            weight.copy_(rounded)
+    changed = [key for key, value in stock.state_dict().items() if not value.equal(before[key])]
+    assert sum("mlp" in key for key in changed) >= 4
+    assert_close(generated(ours, prompts), generated(stock, prompts), **CLOSE)
+    embedded = torch.randn(2, 5, 64, requires_grad=True)
+    losses = (model(inputs_embeds=embedded).logits.sin().sum() for model in (ours, stock))
+    assert_close(*(torch.autograd.grad(loss, embedded) for loss in losses), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_position_bias_and_cross_attention(prompts, implementation, calls):
+    sizes = dict(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4)
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(
+        config, attn_implementation=implementation
+    )
+    models = pair(model.eval())
+    assert_close(*(generated(model, prompts) for model in models), **CLOSE)
+    with torch.no_grad():
+        ids = prompts["input_ids"]
+        assert_close(*(model(ids, decoder_input_ids=ids).logits for model in models), **CLOSE)
+    assert calls["attention"] == 1 + 4 * 2 + 3
+
+
+@torch.no_grad()
+def test_eager_attention_still_gives_its_weights(tiny, prompts):
+    model = tiny("llama")
+    model.set_attn_implementation("eager")
+    got, expected = (m(**prompts, output_attentions=True).attentions for m in pair(model))
+    assert len(got) == 2
+    assert_close(got, expected, **CLOSE)
+
+
+@torch.no_grad()
+def test_a_skipped_layer_and_a_model_with_the_same_config_stay_on_pytorch(tiny, prompts, calls):
+    model = tiny("gemma2")
+    twin = type(model)(model.config).eval()
+    twin.load_state_dict(model.state_dict())
+    expected = model(**prompts).logits
+    assert_close(htt.accelerate(model, skip="layers.0")(**prompts).logits[0], expected[0], **CLOSE)
+    assert torch.equal(twin(**prompts).logits, expected)
+    assert calls == {"attention": 1, "linear": 7 + 1}
+
+
+@pytest.mark.parametrize("queries", [1, 6])
+@torch.no_grad()
+def test_a_window_is_honoured_without_a_mask(tiny, queries):
+    module = htt.accelerate(tiny("llama")).model.layers[0].self_attn
+    attend = transformers.AttentionInterface()[module.config._attn_implementation]
+    q, v = torch.zeros(1, 1, queries, 1), torch.arange(6.0).view(1, 1, 6, 1)
+    out, _ = attend(module, q, v, v, None, sliding_window=2)
+    assert out.flatten().tolist() == [0, 0.5, 1.5, 2.5, 3.5, 4.5][-queries:]
+
+
+@torch.no_grad()
+def test_an_option_that_only_the_model_knows_is_not_dropped(tiny, prompts, monkeypatch, calls):
+    def eager(module, query, key, value, attention_mask, gain=None, **kwargs):
+        return query.transpose(1, 2) * gain, None
+
+    model = tiny("gemma2")
+    monkeypatch.setattr(f"{type(model).__module__}.eager_attention_forward", eager)
+    assert_close(*(m(**prompts, gain=2.0).logits for m in pair(model)), **CLOSE)
+    assert not calls["attention"]
+
+
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+@torch.no_grad()
+def test_a_model_compiles_to_one_graph(tiny, prompts, weights, calls):
+    torch.compiler.reset()
+    model = htt.accelerate(tiny("gpt2", n_layer=1), weights=weights)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(*(m(**prompts, use_cache=False).logits for m in (compiled, model)))
+    assert calls == {"attention": 2, "linear": 10}
