@@ -8,6 +8,8 @@ typedef struct {
     char *to;
     const char *from;
     int64_t to_pitch, from_pitch, rows, columns;
+    int64_t
+        ahead; /* 0, or the bytes to a block to prefetch: the CPU cannot, over such short runs */
 } block;
 
 INLINE void load_square(f32v square[LANES], block part, int64_t first_row, int64_t bytes)
@@ -17,6 +19,9 @@ INLINE void load_square(f32v square[LANES], block part, int64_t first_row, int64
         square[i] = first_row + i < part.rows ? (f32v)load_bytes(from + i * part.from_pitch,
                                                                  (size_t)(part.columns * bytes))
                                               : splat(0);
+    UNROLLED_FOR (i, LANES)
+        if (part.ahead)
+            __builtin_prefetch(from + i * part.from_pitch + part.ahead);
     transpose(square);
 }
 
@@ -67,8 +72,10 @@ INLINE void flip_sized(const ht_rows *to, const ht_rows *from, int64_t rows, int
                           to_pitch,
                           from_pitch,
                           side,
-                          side};
+                          side,
+                          0};
             if (row + side <= rows && column + side <= columns) {
+                part.ahead = row + 2 * side <= rows ? side * from_pitch : 0;
                 flip_block(part, bytes);
             } else {
                 part.rows = ht_min(rows - row, side);

@@ -16,9 +16,8 @@ typedef struct ht_moments {
 } ht_moments;
 
 typedef struct ht_norm_kernels {
-    /* `moments` covers the `seen` columns before these, if any, and comes to cover these too. */
-    void (*measure)(ht_moments *moments, int64_t seen, const ht_rows *x, int64_t rows,
-                    int64_t columns, const ht_norm *norm);
+    void (*measure)(ht_moments *moments, const ht_rows *x, int64_t rows, int64_t columns,
+                    const ht_norm *norm);
     /* `weight` and `bias` are one row each, or have NULL data. */
     void (*normalize)(const ht_destination *to, const ht_rows *x, const ht_rows *weight,
                       const ht_rows *bias, const ht_moments *moments, const ht_norm *norm);

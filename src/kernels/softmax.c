@@ -49,10 +49,11 @@ INLINE void find_in_span(void *state, int64_t column, span extent)
     row->size = max_int(row->size, size);
 }
 
-static void find_tops(float *tops, const ht_rows *scores, int64_t rows, int64_t columns,
-                      ht_score_scale scale)
+INLINE void find_in_rows(ht_dtype dtype, float *tops, const ht_rows *scores, int64_t rows,
+                         int64_t columns, ht_score_scale scale)
 {
-    top_finder state = {.scores = {.type = make_decoder(scores->dtype), .sign = scale.sign}};
+    top_finder state = {
+        .scores = {.type = make_decoder(known_or(dtype, scores->dtype)), .sign = scale.sign}};
     for (int64_t row = 0; row < rows; row++) {
         state.scores.row = ht_row(scores, row);
         state.top = splat(tops[row]);
@@ -60,6 +61,12 @@ static void find_tops(float *tops, const ht_rows *scores, int64_t rows, int64_t 
         for_each_span(find_in_span, &state, columns);
         tops[row] = any(is_nan((f32v)state.size)) ? NAN : max_lanes(state.top);
     }
+}
+
+static void find_tops(float *tops, const ht_rows *scores, int64_t rows, int64_t columns,
+                      ht_score_scale scale)
+{
+    WITH_CONSTANT_TYPE(scores->dtype, find_in_rows, tops, scores, rows, columns, scale)
 }
 
 /* Scores are halved, so that no difference of two overflows. */
@@ -87,12 +94,13 @@ INLINE void exponentiate_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, values, extent);
 }
 
-static void exponentiate(const ht_destination *to, double *sums, const ht_rows *scores,
-                         const float *tops, ht_score_scale scale)
+INLINE void exponentiate_rows(ht_dtype plain, const ht_destination *to, double *sums,
+                              const ht_rows *scores, const float *tops, ht_score_scale scale)
 {
-    exponentiator state = {.scores = {.type = make_decoder(scores->dtype), .sign = scale.sign},
-                           .factor = min(splat(scale.size * (2 * LOG2_E)), splat(FLT_MAX)),
-                           .out = make_writer(to)};
+    exponentiator state = {
+        .scores = {.type = make_decoder(known_or(plain, scores->dtype)), .sign = scale.sign},
+        .factor = min(splat(scale.size * (2 * LOG2_E)), splat(FLT_MAX)),
+        .out = make_plain_writer(to, plain)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.scores.row = ht_row(scores, row);
         state.half_top = softmax_shift(splat(tops[row])) * 0.5F;
@@ -102,6 +110,12 @@ static void exponentiate(const ht_destination *to, double *sums, const ht_rows *
         for_each_span(exponentiate_span, &state, to->columns);
         sums[row] += sum_lanes(state.sum);
     }
+}
+
+static void exponentiate(const ht_destination *to, double *sums, const ht_rows *scores,
+                         const float *tops, ht_score_scale scale)
+{
+    WITH_CONSTANT_TYPE(plain_type(to, scores), exponentiate_rows, to, sums, scores, tops, scale)
 }
 
 static void raise_tops(float *tops, const float *maxima, int64_t count)

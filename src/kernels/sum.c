@@ -86,11 +86,11 @@ INLINE void pair_span(void *state, int64_t column, span extent)
 }
 
 /* `shared` is the type of both terms and of the result, or HT_NO_TYPE. */
-INLINE void sum_pair(const ht_destination *to, const ht_term *terms, ht_dtype shared)
+INLINE void sum_pair(ht_dtype shared, const ht_destination *to, const ht_term *terms)
 {
-    pair_adder state = {.x_type = make_decoder(shared ? shared : terms[0].values.dtype),
-                        .y_type = make_decoder(shared ? shared : terms[1].values.dtype),
-                        .out = make_typed_writer(to, shared ? shared : to->at.dtype)};
+    pair_adder state = {.x_type = make_decoder(known_or(shared, terms[0].values.dtype)),
+                        .y_type = make_decoder(known_or(shared, terms[1].values.dtype)),
+                        .out = make_typed_writer(to, known_or(shared, to->at.dtype))};
     for (int64_t row = 0; row < to->rows; row++) {
         state.x = ht_row(&terms[0].values, row);
         state.y = ht_row(&terms[1].values, row);
@@ -117,12 +117,7 @@ static void sum(const ht_destination *to, const ht_term *terms, int count, ht_ac
         return;
     }
     bool same = terms[0].values.dtype == to->at.dtype && terms[1].values.dtype == to->at.dtype;
-    switch (same ? to->at.dtype : HT_NO_TYPE) {
-    case HT_F32: sum_pair(to, terms, HT_F32); break;
-    case HT_F16: sum_pair(to, terms, HT_F16); break;
-    case HT_BF16: sum_pair(to, terms, HT_BF16); break;
-    default: sum_pair(to, terms, HT_NO_TYPE); break;
-    }
+    WITH_CONSTANT_TYPE(same ? to->at.dtype : HT_NO_TYPE, sum_pair, to, terms)
 }
 
 const ht_sum_kernels HT_HERE(ht_sum_kernels) = {.sum = sum};

@@ -43,7 +43,7 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     ht_join_axes(&walk);
     if (x->scales.data && ht_runs_along_tiles(&walk, x) && ht_runs_along_tiles(&walk, out))
         walk.most_elements = 1 << 15; /* it is staged only if its rows are short */
-    HT_TRY(ht_reserve_walk(&walk, 2, 0.08));
+    HT_TRY(ht_reserve_walk(&walk, 2, 0.03));
     ht_run_walk(&walk, cast_tile, x);
     return HT_OK;
 }

@@ -17,19 +17,19 @@ typedef struct {
     size_t count;
 } merge_job;
 
-static ht_status check_part(const char *operation, const merge_job *job, size_t i)
+static ht_status check_part(const char *operation, const merge_job *job, size_t i,
+                            const char *out_name, const char *lse_name)
 {
-    ht_item_name out = ht_name_item("outs", i), lse = ht_name_item("lses", i);
     const ht_tensor *first = job->outs;
-    HT_TRY(ht_check_tensor(operation, out.text, &job->outs[i], HT_VALUE_TYPES));
-    HT_TRY(ht_check_has_rows(operation, out.text, &job->outs[i]));
-    HT_TRY(ht_check_shape(operation, out.text, &job->outs[i], first->rank, first->shape));
-    HT_TRY(ht_check_tensor(operation, lse.text, &job->lses[i], HT_ONLY(HT_F32)));
-    HT_TRY(ht_check_shape(operation, lse.text, &job->lses[i], first->rank - 1, first->shape));
-    HT_TRY(ht_check_same_or_apart(operation, "out", job->out, out.text, &job->outs[i]));
-    HT_TRY(ht_check_apart(operation, "out", job->out, lse.text, &job->lses[i]));
-    HT_TRY(ht_check_same_or_apart(operation, "lse", job->lse, lse.text, &job->lses[i]));
-    return ht_check_apart(operation, "lse", job->lse, out.text, &job->outs[i]);
+    HT_TRY(ht_check_tensor(operation, out_name, &job->outs[i], HT_VALUE_TYPES));
+    HT_TRY(ht_check_has_rows(operation, out_name, &job->outs[i]));
+    HT_TRY(ht_check_shape(operation, out_name, &job->outs[i], first->rank, first->shape));
+    HT_TRY(ht_check_tensor(operation, lse_name, &job->lses[i], HT_ONLY(HT_F32)));
+    HT_TRY(ht_check_shape(operation, lse_name, &job->lses[i], first->rank - 1, first->shape));
+    HT_TRY(ht_check_same_or_apart(operation, "out", job->out, out_name, &job->outs[i]));
+    HT_TRY(ht_check_apart(operation, "out", job->out, lse_name, &job->lses[i]));
+    HT_TRY(ht_check_same_or_apart(operation, "lse", job->lse, lse_name, &job->lses[i]));
+    return ht_check_apart(operation, "lse", job->lse, out_name, &job->outs[i]);
 }
 
 static ht_status check(const char *operation, const merge_job *job)
@@ -42,7 +42,9 @@ static ht_status check(const char *operation, const merge_job *job)
     if (job->lse)
         HT_TRY(ht_check_result(operation, "lse", job->lse, HT_ONLY(HT_F32)));
     for (size_t i = 0; i < job->count; i++)
-        HT_TRY(check_part(operation, job, i));
+        if (check_part(operation, job, i, "", "") != HT_OK)
+            return check_part(operation, job, i, ht_name_item("outs", i).text,
+                              ht_name_item("lses", i).text);
     const ht_tensor *first = job->outs;
     HT_TRY(ht_check_shape(operation, "out", job->out, first->rank, first->shape));
     if (job->lse)

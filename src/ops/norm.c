@@ -55,16 +55,28 @@ static const ht_tensor *add_vector(ht_walk *walk, ht_tensor *stretched, const ht
     return stretched;
 }
 
+/* Chan's rule, where `later` covers `share` of the elements. */
+static ht_moments join(ht_moments earlier, ht_moments later, double share)
+{
+    double step = later.mean - earlier.mean;
+    return (ht_moments){earlier.mean + step * share,
+                        later.variance * share +
+                            (earlier.variance + step * step * share) * (1 - share)};
+}
+
 static void normalize_tile(const void *argument, ht_tile *tile)
 {
     const norm_job *job = argument;
     const ht_walk *walk = tile->walk;
     const ht_norm_kernels *kernels = HT_KERNELS(ht_norm_kernels, walk->call);
-    ht_moments moments[HT_TILE_ROWS];
+    ht_moments moments[HT_TILE_ROWS], later[HT_TILE_ROWS];
     ht_rows x = {0}, weight = {0}, bias = {0};
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
         x = ht_read_tile(tile, job->x);
-        kernels->measure(moments, column, &x, tile->rows, tile->columns, &job->norm);
+        kernels->measure(column ? later : moments, &x, tile->rows, tile->columns, &job->norm);
+        for (int64_t row = 0; column > 0 && row < tile->rows; row++)
+            moments[row] = join(moments[row], later[row],
+                                (double)tile->columns / (double)(column + tile->columns));
     }
     /* Backwards, from the chunk that has just been read. */
     for (int64_t column = ht_first_column(tile);; x = ht_read_tile(tile, job->x)) {
@@ -97,7 +109,7 @@ static ht_status normalize(ht_call *call, const ht_tensor *out, norm_job job,
     job.bias = add_vector(&walk, &bias, job.bias);
     job.norm.eps = options.eps;
     ht_join_axes(&walk);
-    HT_TRY(ht_reserve_walk(&walk, 4, 0.15));
+    HT_TRY(ht_reserve_walk(&walk, 4, 0.1));
     ht_run_walk(&walk, normalize_tile, &job);
     return HT_OK;
 }

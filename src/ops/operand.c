@@ -3,49 +3,50 @@
 #include "core/check.h"
 #include "core/view.h"
 
-ht_scale_axis ht_scale_axis_of(const ht_scales *scales, int axis)
-{
-    if (axis == HT_NO_AXIS)
-        return (ht_scale_axis){.block = 1};
-    return (ht_scale_axis){.stride = scales->strides[axis] * ht_element_bytes(scales->dtype),
-                           .block = scales->block[axis],
-                           .origin = scales->origin[axis]};
-}
+#include <stdio.h>
 
-static void place_scales(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *index,
-                         int row_axis, int column_axis)
+static char *scales_at(const ht_tensor *tensor, const int64_t *index)
 {
-    matrix->scales.data = tensor->scales.data;
-    matrix->scales.dtype = tensor->scales.dtype;
-    matrix->scales.rows = matrix->scales.columns = ht_scale_axis_of(&tensor->scales, HT_NO_AXIS);
-    for (int axis = 0; axis < tensor->rank; axis++) {
+    char *scales = tensor->scales.data;
+    for (int axis = 0; index && axis < tensor->rank; axis++) {
         ht_scale_axis along = ht_scale_axis_of(&tensor->scales, axis);
-        if (index)
-            matrix->scales.data += ht_advance_scales(&along, index[axis]);
-        if (axis == row_axis)
-            matrix->scales.rows = along;
-        if (axis == column_axis)
-            matrix->scales.columns = along;
+        scales += ht_advance_scales(&along, index[axis]);
     }
+    return scales;
 }
 
+static inline ht_scale_axis scale_axis_at(const ht_tensor *tensor, const int64_t *index, int axis)
+{
+    ht_scale_axis along =
+        ht_scale_axis_of(&tensor->scales, tensor->scales.data ? axis : HT_NO_AXIS);
+    if (index && axis != HT_NO_AXIS)
+        ht_advance_scales(&along, index[axis]);
+    return along;
+}
+
+static int64_t length_from(const ht_tensor *tensor, const int64_t *index, int axis)
+{
+    return axis == HT_NO_AXIS ? 1 : tensor->shape[axis] - (index ? index[axis] : 0);
+}
+
+/* Every field is named once, so the matrix is built where it is returned and never cleared. */
 ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_axis, int column_axis)
 {
     int64_t bytes = ht_element_bytes(tensor->dtype);
-    ht_matrix matrix = {.data = tensor->data, .dtype = tensor->dtype, .rows = 1, .columns = 1};
-    for (int axis = 0; index && matrix.data && axis < tensor->rank; axis++)
-        matrix.data += index[axis] * tensor->strides[axis] * bytes;
-    if (row_axis != HT_NO_AXIS) {
-        matrix.rows = tensor->shape[row_axis] - (index ? index[row_axis] : 0);
-        matrix.row_stride = tensor->strides[row_axis] * bytes;
-    }
-    if (column_axis != HT_NO_AXIS) {
-        matrix.columns = tensor->shape[column_axis] - (index ? index[column_axis] : 0);
-        matrix.column_stride = tensor->strides[column_axis] * bytes;
-    }
-    if (tensor->scales.data)
-        place_scales(&matrix, tensor, index, row_axis, column_axis);
-    return matrix;
+    char *data = tensor->data;
+    for (int axis = 0; index && data && axis < tensor->rank; axis++)
+        data += index[axis] * tensor->strides[axis] * bytes;
+    return (ht_matrix){.data = data,
+                       .dtype = tensor->dtype,
+                       .rows = length_from(tensor, index, row_axis),
+                       .columns = length_from(tensor, index, column_axis),
+                       .row_stride = row_axis == HT_NO_AXIS ? 0 : tensor->strides[row_axis] * bytes,
+                       .column_stride =
+                           column_axis == HT_NO_AXIS ? 0 : tensor->strides[column_axis] * bytes,
+                       .scales = {.data = tensor->scales.data ? scales_at(tensor, index) : NULL,
+                                  .dtype = tensor->scales.dtype,
+                                  .rows = scale_axis_at(tensor, index, row_axis),
+                                  .columns = scale_axis_at(tensor, index, column_axis)}};
 }
 
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
@@ -58,17 +59,8 @@ void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
 
 ht_item_name ht_name_item(const char *list, size_t index)
 {
-    ht_item_name name = {""};
-    char *end = name.text;
-    while (*list)
-        *end++ = *list++;
-    *end++ = '[';
-    for (size_t rest = index; rest >= 10; rest /= 10)
-        end++;
-    end[1] = ']';
-    do
-        *end-- = (char)('0' + index % 10);
-    while (index /= 10);
+    ht_item_name name;
+    snprintf(name.text, sizeof name.text, "%s[%zu]", list, index);
     return name;
 }
 

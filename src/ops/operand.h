@@ -9,7 +9,14 @@ enum {
     HT_NO_AXIS = -1
 };
 
-ht_scale_axis ht_scale_axis_of(const ht_scales *scales, int axis);
+static inline ht_scale_axis ht_scale_axis_of(const ht_scales *scales, int axis)
+{
+    if (axis == HT_NO_AXIS)
+        return (ht_scale_axis){.block = 1};
+    return (ht_scale_axis){.stride = scales->strides[axis] * ht_element_bytes(scales->dtype),
+                           .block = scales->block[axis],
+                           .origin = scales->origin[axis]};
+}
 
 /* The matrix along two axes of a tensor that starts at `index`, which has an entry for every axis;
  * NULL is all zeros. Its rows and columns run to the ends of their axes. */
@@ -19,7 +26,7 @@ ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_ax
 /* The row-major index of element `flat` in a shape. */
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);
 
-/* "partials[3]", for a list with a short name. It is cheap enough to make before a check fails. */
+/* "partials[3]", which is slow to make: check an item without it, and again with it on failure. */
 typedef struct ht_item_name {
     char text[40];
 } ht_item_name;

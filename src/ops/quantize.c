@@ -31,13 +31,17 @@ typedef struct {
     int64_t shape[HT_MAX_RANK], count;
 } quantize_job;
 
-static ht_status check_choosable(const char *operation, const ht_tensor *out, const ht_tensor *x)
+static ht_status check_scales(const char *operation, const ht_tensor *out, const ht_tensor *x,
+                              bool given)
 {
+    ht_tensor scales = ht_scales_view(out);
+    HT_TRY(ht_check_apart(operation, "out", out, "its scales", &scales));
+    if (given)
+        return HT_OK;
     if (out->scales.cut)
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "out shares a scale with elements outside it, so its scales cannot be "
                        "chosen: slice at whole blocks, or use the given scales");
-    ht_tensor scales = ht_scales_view(out);
     HT_TRY(ht_check_no_self_overlap(operation, "out's scale", &scales));
     return ht_check_apart(operation, "out's scale", &scales, "x", x);
 }
@@ -55,8 +59,7 @@ static ht_status check(const char *operation, const ht_tensor *out, const ht_ten
         return HT_FAIL(HT_BAD_VALUE, operation, "out has no scales: attach them with ht_scaled");
     HT_TRY(ht_check_no_self_overlap(operation, "out", out));
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
-    HT_TRY(ht_check_same_or_apart(operation, "out", out, "out", out));
-    return options->given_scales ? HT_OK : check_choosable(operation, out, x);
+    return check_scales(operation, out, x, options->given_scales);
 }
 
 static ht_scale_axis scales_along(const ht_walk *walk, const ht_walk_axis *axis)

@@ -29,22 +29,27 @@ static ht_status check_options(const char *operation, ht_reduce_options *options
     return ht_check_choice(operation, "layout", (int)options->layout, HT_PANELS);
 }
 
+static ht_status check_partial(const char *operation, const char *name, const ht_tensor *partial,
+                               const ht_tensor *out)
+{
+    HT_TRY(ht_check_tensor(operation, name, partial, HT_VALUE_TYPES));
+    HT_TRY(ht_check_shape(operation, name, partial, out->rank, out->shape));
+    return ht_check_same_or_apart(operation, "out", out, name, partial);
+}
+
 static ht_status check_partials(const char *operation, const ht_tensor *out,
                                 const ht_tensor *partials, size_t count)
 {
     if (!partials || count == 0)
         return HT_FAIL(HT_BAD_VALUE, operation, "partials %s, but must hold at least one tensor",
                        count ? "is NULL" : "has a count of 0");
-    for (size_t i = 0; i < count; i++) {
-        ht_item_name name = ht_name_item("partials", i);
-        HT_TRY(ht_check_tensor(operation, name.text, &partials[i], HT_VALUE_TYPES));
-        HT_TRY(ht_check_shape(operation, name.text, &partials[i], partials->rank, partials->shape));
-    }
+    HT_TRY(ht_check_tensor(operation, "partials[0]", partials, HT_VALUE_TYPES));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, partials->rank, partials->shape));
-    for (size_t i = 0; i < count; i++)
-        HT_TRY(ht_check_same_or_apart(operation, "out", out, ht_name_item("partials", i).text,
-                                      &partials[i]));
+    HT_TRY(ht_check_same_or_apart(operation, "out", out, "partials[0]", partials));
+    for (size_t i = 1; i < count; i++)
+        if (check_partial(operation, "", &partials[i], out) != HT_OK)
+            return check_partial(operation, ht_name_item("partials", i).text, &partials[i], out);
     return HT_OK;
 }
 

@@ -4,7 +4,7 @@ ht_status ht_reserve_sum(ht_walk *walk, size_t terms, double nanoseconds)
 {
     walk->buffered |= terms > HT_MOST_TERMS;
     int buffers = terms > HT_MOST_TERMS ? HT_MOST_TERMS + 2 : (int)terms + 1;
-    return ht_reserve_walk(walk, buffers, nanoseconds + 0.04 * (double)terms);
+    return ht_reserve_walk(walk, buffers, nanoseconds + 0.02 * (double)terms);
 }
 
 void ht_start_sum(ht_sum *sum, ht_tile *tile, size_t terms)

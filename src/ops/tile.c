@@ -2,6 +2,8 @@
 
 #include "kernels/flip.h"
 
+#include <string.h>
+
 static const ht_matrix_kernels *matrix_kernels(const ht_tile *tile)
 {
     return HT_KERNELS(ht_matrix_kernels, tile->walk->call);
@@ -16,7 +18,7 @@ ht_matrix ht_tile_matrix(const ht_tile *tile, const ht_tensor *tensor)
     return matrix;
 }
 
-static ht_rows rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
+static inline ht_rows rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
 {
     int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
     for (int axis = 0; axis < tensor->rank; axis++)
@@ -114,22 +116,32 @@ bool ht_seek_chunk(ht_tile *tile, int64_t column)
     return true;
 }
 
-static ht_matrix row_values(const ht_tile *tile, const ht_tensor *tensor)
+static void copy_floats(char *to, int64_t to_pitch, const char *from, int64_t from_pitch,
+                        int64_t count)
 {
-    ht_matrix matrix =
-        ht_matrix_at(tensor, tile->index, HT_NO_AXIS, ht_row_axis(tile->walk)->source);
-    matrix.columns = tile->rows;
-    return matrix;
+    if (count > 4 && to_pitch == from_pitch) {
+        memcpy(to, from, (size_t)count * sizeof(float));
+        return;
+    }
+    for (int64_t i = 0; i < count; i++)
+        memcpy(to + i * to_pitch, from + i * from_pitch, sizeof(float));
 }
 
 void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *tensor)
 {
-    ht_matrix matrix = row_values(tile, tensor);
-    matrix_kernels(tile)->read(values, 0, &matrix);
+    if (tensor->scales.data) {
+        ht_matrix row =
+            ht_matrix_at(tensor, tile->index, HT_NO_AXIS, ht_row_axis(tile->walk)->source);
+        row.columns = tile->rows;
+        matrix_kernels(tile)->read(values, 0, &row);
+        return;
+    }
+    ht_rows rows = rows_in_place(tile, tensor);
+    copy_floats((char *)values, sizeof *values, rows.data, rows.pitch, tile->rows);
 }
 
 void ht_write_row_values(const ht_tile *tile, const ht_tensor *tensor, const float *values)
 {
-    ht_matrix matrix = row_values(tile, tensor);
-    matrix_kernels(tile)->write(&matrix, values, 0, &(ht_encoding){0});
+    ht_rows rows = rows_in_place(tile, tensor);
+    copy_floats(rows.data, rows.pitch, (const char *)values, sizeof *values, tile->rows);
 }

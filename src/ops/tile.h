@@ -29,7 +29,7 @@ static inline int64_t ht_first_column(const ht_tile *tile)
 /* Moves to the chunk that starts at `column` and frees the buffers. False outside the rows. */
 bool ht_seek_chunk(ht_tile *tile, int64_t column);
 
-/* One value a row, of a tensor that lacks the last axis. */
+/* One value a row, of an f32 tensor that lacks the last axis. */
 void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *tensor);
 void ht_write_row_values(const ht_tile *tile, const ht_tensor *tensor, const float *values);
 

@@ -4,10 +4,10 @@
 
 enum {
     STAGED_ELEMENTS = 4096, /* a few buffers of this size stay in the first cache */
-    DIRECT_ELEMENTS = 1 << 17,
-    TASKS_PER_WORKER = 4,
-    COLUMN_STEP = 64, /* whole spans on every instruction set */
-    TRANSPOSED_SIDE = 128,
+    MOST_ELEMENTS = 1 << 17,
+    TASKS_PER_WORKER = 2,
+    COLUMN_STEP = 64,      /* whole spans on every instruction set */
+    TRANSPOSED_ROWS = 256, /* long runs on both sides matter more than the first cache */
     FEWEST_TRANSPOSED_ROWS = 32,
     FOLDED_COLUMNS = 512,
 };
@@ -134,12 +134,13 @@ static int64_t choose_fold(const ht_walk *walk)
 static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers)
 {
     if (ht_row_axis(walk)->transposed)
-        return ht_max(walk->most_elements, TRANSPOSED_SIDE * TRANSPOSED_SIDE);
+        return ht_clamp(elements / (ht_max(workers, 2) * TASKS_PER_WORKER), 4 * STAGED_ELEMENTS,
+                        MOST_ELEMENTS);
     if (walk->most_elements || walk->buffered)
         return walk->most_elements ? walk->most_elements : STAGED_ELEMENTS;
     if (workers == 1)
         return elements;
-    return ht_clamp(elements / (workers * TASKS_PER_WORKER), COLUMN_STEP, DIRECT_ELEMENTS);
+    return ht_clamp(elements / (workers * TASKS_PER_WORKER), COLUMN_STEP, MOST_ELEMENTS);
 }
 
 static void cut_tiles(ht_walk *walk, int64_t area)
@@ -149,7 +150,7 @@ static void cut_tiles(ht_walk *walk, int64_t area)
     int64_t width = ht_round_up(ht_max(area / walk->unit_rows, 1), COLUMN_STEP);
     if (transposed)
         width =
-            ht_round_up(area / ht_max(ht_min(rows, TRANSPOSED_SIDE), walk->unit_rows), COLUMN_STEP);
+            ht_round_up(area / ht_max(ht_min(rows, TRANSPOSED_ROWS), walk->unit_rows), COLUMN_STEP);
     width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
     width = ht_clamp(columns, 1, walk->fold > 1 ? columns : width);
 
@@ -194,7 +195,9 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
 
 ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds)
 {
-    int workers = plan_tasks(walk, walk->buffered ? 2 * nanoseconds : nanoseconds);
+    bool stochastic = walk->rounding && walk->rounding->stochastic;
+    nanoseconds += 0.04 * (walk->buffered + stochastic + ht_is_fp8(walk->result->dtype));
+    int workers = plan_tasks(walk, nanoseconds);
     size_buffers(walk);
     walk->worker_bytes = (size_t)ht_round_up((int64_t)walk->worker_bytes, HT_CACHE_LINE);
     size_t buffer_bytes = (size_t)(buffers * walk->buffer_floats) * sizeof(float);
@@ -229,6 +232,10 @@ static void run_tile(const void *argument, int64_t task, void *scratch)
 {
     const walk_job *job = argument;
     const ht_walk *walk = job->walk;
+    /* Another thread has just written these, so each line takes long, but all can come at once. */
+    __builtin_prefetch(job->job);
+    for (size_t at = 0; at < sizeof *walk; at += HT_CACHE_LINE)
+        __builtin_prefetch((const char *)walk + at);
     const ht_walk_axis *down = ht_row_axis(walk), *across = ht_column_axis(walk);
     int64_t column = next_digit(&task, walk->column_tiles) * walk->tile_columns;
     int64_t row = next_digit(&task, walk->row_tiles) * walk->tile_rows;

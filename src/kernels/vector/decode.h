@@ -15,31 +15,29 @@ INLINE float power_of_two(int exponent)
     return value;
 }
 
+/* Moved into the top of an f16 by `step` and `mask`, an FP8 code is its value over `factor`, unless
+ * it has all of `special_bits` set or equals `special_code`. Each word has its pattern repeated. */
+typedef struct {
+    uint32_t step, mask;
+    float factor;
+    uint32_t special_bits, special_code;
+} fp8_as_f16;
+
 typedef struct {
     ht_dtype dtype;
     int64_t bytes; /* per element */
-    /* For FP8. Moved into the top of an f16, a code is its value over `f16_factor`... */
-    u16v f16_step;
-    u32v f16_mask;
-    f32v f16_factor;
-    /* ...unless it is the sign bit alone and that is NaN, or has all of `special_bits` set. */
-    u32v nan_or_special, special_bits;
+    const fp8_as_f16 *fp8;
 } decoder;
 
 INLINE decoder make_decoder(ht_dtype dtype)
 {
-    decoder made = {.dtype = dtype, .bytes = ht_element_bytes(dtype)};
-    if (!ht_is_fp8(dtype))
-        return made;
-    const ht_format *format = &ht_formats[dtype];
-    bool wide_exponent = format->mantissa_bits == 2;
-    uint32_t special = wide_exponent ? 0x7C7C7C7C : 0x7F7F7F7F;
-    made.f16_step = (u16v)splat_bits(0x10001U << (10 - format->mantissa_bits));
-    made.f16_mask = splat_bits(wide_exponent ? 0xFFFFFFFF : 0xBFFFBFFF);
-    made.f16_factor = splat(power_of_two(15 - format->bias));
-    made.special_bits = splat_bits(special);
-    made.nan_or_special = splat_bits(format->has_negative_zero ? special : 0x80808080);
-    return made;
+    static const fp8_as_f16 layouts[] = {
+        [HT_E4M3FN] = {0x00800080, 0xBFFFBFFF, 256, 0x7F7F7F7F, 0x7F7F7F7F},
+        [HT_E5M2] = {0x01000100, 0xFFFFFFFF, 1, 0x7C7C7C7C, 0x7C7C7C7C},
+        [HT_E4M3FNUZ] = {0x00800080, 0xBFFFBFFF, 128, 0x7F7F7F7F, 0x80808080},
+        [HT_E5M2FNUZ] = {0x01000100, 0xFFFFFFFF, 0.5F, 0x7C7C7C7C, 0x80808080},
+    };
+    return (decoder){dtype, ht_element_bytes(dtype), &layouts[ht_is_fp8(dtype) ? dtype : 0]};
 }
 
 /* Codes are one to a lane. It makes no f32 subnormal on the way, which some CPUs are slow over. */
@@ -60,8 +58,9 @@ INLINE f32v decode_fp8(u32v code, const ht_format *format)
 
 INLINE bool has_special_code(u32v codes, const decoder *type)
 {
-    return any_byte_equal(codes & type->special_bits, type->special_bits) ||
-           any_byte_equal(codes, type->nan_or_special);
+    u32v bits = splat_bits(type->fp8->special_bits);
+    return any_byte_equal(codes & bits, bits) ||
+           any_byte_equal(codes, splat_bits(type->fp8->special_code));
 }
 
 INLINE void decode_fp8_span(f32v *values, const char *from, const decoder *type, span extent)
@@ -80,9 +79,9 @@ INLINE void decode_fp8_span(f32v *values, const char *from, const decoder *type,
     }
     UNROLLED_FOR (i, extent.vectors / 2) {
         u16v wide = (u16v)widen_half_i8(i == 0 ? codes : second_half(codes));
-        u32v halves = (u32v)(wide * type->f16_step) & type->f16_mask;
-        values[2 * i] = widen_f16(halves) * type->f16_factor;
-        values[2 * i + 1] = widen_f16(second_half(halves)) * type->f16_factor;
+        u32v halves = (u32v)(wide * (u16v)splat_bits(type->fp8->step)) & type->fp8->mask;
+        values[2 * i] = widen_f16(halves) * type->fp8->factor;
+        values[2 * i + 1] = widen_f16(second_half(halves)) * type->fp8->factor;
     }
 }
 

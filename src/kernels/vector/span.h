@@ -32,6 +32,22 @@ INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent)
         body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
 }
 
+/* Calls an INLINE `function` whose first argument is a constant: `dtype` if that is f32, f16 or
+ * bf16, and HT_NO_TYPE otherwise. It is for loops so light that the branches on a type would show.
+ */
+#define WITH_CONSTANT_TYPE(dtype, function, ...)                                                   \
+    switch (dtype) {                                                                               \
+    case HT_F32: function(HT_F32, __VA_ARGS__); break;                                             \
+    case HT_F16: function(HT_F16, __VA_ARGS__); break;                                             \
+    case HT_BF16: function(HT_BF16, __VA_ARGS__); break;                                           \
+    default: function(HT_NO_TYPE, __VA_ARGS__); break;                                             \
+    }
+
+INLINE ht_dtype known_or(ht_dtype constant, ht_dtype dtype)
+{
+    return constant == HT_NO_TYPE ? dtype : constant;
+}
+
 INLINE void load_floats(f32v *values, const void *from, span extent)
 {
     UNROLLED_FOR (i, extent.vectors)

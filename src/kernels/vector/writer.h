@@ -22,6 +22,20 @@ INLINE writer make_writer(const ht_destination *to)
     return make_typed_writer(to, to->at.dtype);
 }
 
+/* The type of `to` if it is also that of `from` and is rounded in the default way. */
+INLINE ht_dtype plain_type(const ht_destination *to, const ht_rows *from)
+{
+    bool plain = !to->encoding.stochastic && to->encoding.saturate != HT_SATURATE_ON;
+    return plain && to->at.dtype == from->dtype ? from->dtype : HT_NO_TYPE;
+}
+
+/* For a constant from plain_type. */
+INLINE writer make_plain_writer(const ht_destination *to, ht_dtype plain)
+{
+    return plain == HT_NO_TYPE ? make_writer(to)
+                               : (writer){.type = make_encoder(plain, &(ht_encoding){0})};
+}
+
 INLINE void seek_row(writer *out, const ht_destination *to, int64_t row)
 {
     out->row = ht_row(&to->at, row);
