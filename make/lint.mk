@@ -20,13 +20,18 @@ lint-shell:
 	@tools/need git shellcheck
 	git grep --untracked -lE '^#!.*\b(ba)?sh$$' | xargs shellcheck
 
-# Every part is configured, so that all the C has a compile command. The extension needs the headers
-# of Python and NumPy, from the environment that python.mk makes.
+# $(call tidy,folder,CMake options,pattern of files)
+define tidy
+$(call configure,$(BUILD)-tidy/$(1),-DCMAKE_C_COMPILER=clang $(2)) >/dev/null
+@run-clang-tidy -quiet -j $(JOBS) -p $(BUILD)-tidy/$(1) '$(3)' >$(BUILD)-tidy/report 2>&1 || \
+    { grep -Ev '^clang-tidy|generated\.$$' $(BUILD)-tidy/report; exit 1; }
+endef
+
+# The extension needs the headers of Python and NumPy, from the environment that python.mk makes.
 .SECONDEXPANSION:
 lint-tidy: toolchain $$(VENV_READY)
-	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libjpeg-dev libexif-dev libopenmpi-dev
-	$(call configure,$(BUILD)-tidy,-DCMAKE_C_COMPILER=clang -DHALFTILE_TARGETS='$(KEY_TARGETS)' \
-	    $(foreach part,TESTS EXAMPLES BENCH MPI PYTHON,-DHALFTILE_$(part)=ON) \
-	    -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)
-	@run-clang-tidy -quiet -j $(JOBS) -p $(BUILD)-tidy >$(BUILD)-tidy/report 2>&1 || \
-	    { grep -Ev '^clang-tidy|generated\.$$' $(BUILD)-tidy/report; exit 1; }
+	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libexif-dev libopenmpi-dev
+	$(call tidy,c,-DHALFTILE_TARGETS='$(KEY_TARGETS)' \
+	    $(foreach part,TESTS EXAMPLES BENCH MPI,-DHALFTILE_$(part)=ON),.)
+	$(call tidy,python,-DHALFTILE_PYTHON=ON \
+	    -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python,/python/src/)
