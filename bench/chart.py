@@ -31,7 +31,7 @@ def draw(ratios: dict[str, float]) -> None:
         )
     axes.axvline(1, color=INK, linewidth=1)
     axes.set(xlim=(0, edge), ylim=(len(ratios) - 0.4, -0.6))
-    axes.set_xlabel(f"{page.cpu_name()}; {ht.get_num_threads()} threads", color=INK, size=9)
+    axes.set_xlabel(f"{page.cpu_name()}; threads: {ht.get_num_threads()}", color=INK, size=9)
     axes.tick_params(length=0, colors=INK)
     axes.spines[:].set_visible(False)
     figure.suptitle("Speed over the fastest peer, at the peer's best type", color=INK)

@@ -201,6 +201,7 @@ class Bench:
                 else:
                     fields[case.problem].append(self._fields(case, group.against))
         self.uncounted.clear()
+        limits.multiply_adds_per_second.cache_clear()  # the clock drifts over minutes
         for problem, its_cases in cases.items():
             self._measure(problem, its_cases, fields[problem])
         return [[self._row(case, group.against) for case in group.cases] for group in groups]

@@ -86,7 +86,7 @@ def _conditions(bench: Bench) -> str:
     versions = ", ".join(f"{peers.title(name)} {peer.VERSION}" for name, peer in used.items())
     unheld = " and ".join(map(peers.title, peers.UNHOLDABLE))
     sentences = [
-        f"{page.cpu_name()}; {ht.get_num_threads()} threads, {ht.isa()}.",
+        f"{page.cpu_name()}; {ht.isa()}; threads: {ht.get_num_threads()}.",
         f"Limits: {peaks} GFLOP/s; read {1e-9 * limits.bytes_read_per_second():.0f} GB/s.",
         versions and f"Peers: {versions}.",
         held_to_avx2() and f"{unheld} cannot be held to AVX2, so they run only on request (†).",
