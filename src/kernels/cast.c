@@ -125,9 +125,14 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, values, extent);
 }
 
-static void rescale(const ht_destination *to, const ht_rows *from, const ht_scale_grid *scales)
+/* `plain` is the type of a product that is rounded in the default way, or HT_NO_TYPE. */
+INLINE void rescale_rows(ht_dtype plain, const ht_destination *to, const ht_rows *from,
+                         const ht_scale_grid *scales)
 {
-    caster state = {.type = make_decoder(from->dtype), .out = make_writer(to), .scales = *scales};
+    caster state = {
+        .type = make_decoder(from->dtype), .out = make_plain_writer(to, plain), .scales = *scales};
+    if (plain != HT_NO_TYPE)
+        state.scales.scaling = HT_MULTIPLY;
     for (int64_t row = 0; row < to->rows; row++) {
         state.from = ht_row(from, row);
         seek_row(&state.out, to, row);
@@ -137,6 +142,12 @@ static void rescale(const ht_destination *to, const ht_rows *from, const ht_scal
             state.scales.values += scales->pitch;
         }
     }
+}
+
+static void rescale(const ht_destination *to, const ht_rows *from, const ht_scale_grid *scales)
+{
+    WITH_CONSTANT_TYPE(scales->scaling.divides ? HT_NO_TYPE : plain_type(to, &to->at), rescale_rows,
+                       to, from, scales)
 }
 
 typedef struct {

@@ -22,24 +22,41 @@ typedef struct {
 
 typedef struct {
     const row_term *first, *end;
+    ht_dtype shared; /* the type of every term, or HT_NO_TYPE */
     ht_activation activation;
     bool for_f32;
     writer out;
 } adder;
 
-INLINE void sum_span(void *state, int64_t column, span extent)
+INLINE void add_terms(ht_dtype shared, f32v *sums, const adder *row, int64_t column, span extent)
 {
-    adder *row = state;
-    f32v sums[SPAN_VECTORS], values[SPAN_VECTORS];
-    UNROLLED_FOR (i, extent.vectors)
-        sums[i] = splat(-0.0F); /* which changes nothing that is added to it */
     for (const row_term *term = row->first; term < row->end; term++) {
-        decode_span(values, term->values, column, term->type, extent);
+        f32v values[SPAN_VECTORS];
+        decoder type = shared == HT_NO_TYPE ? *term->type : make_decoder(shared);
+        decode_span(values, term->values, column, &type, extent);
         UNROLLED_FOR (i, extent.vectors)
             sums[i] = fmadd(values[i], splat(term->weight), sums[i]);
     }
+}
+
+INLINE void sum_span(void *state, int64_t column, span extent)
+{
+    adder *row = state;
+    f32v sums[SPAN_VECTORS];
+    UNROLLED_FOR (i, extent.vectors)
+        sums[i] = splat(-0.0F); /* which changes nothing that is added to it */
+    WITH_CONSTANT_TYPE(extent.vectors > 1 ? row->shared : HT_NO_TYPE, add_terms, sums, row, column,
+                       extent)
     activate_span(sums, row->activation, row->for_f32, extent);
     write_span(&row->out, column, sums, extent);
+}
+
+static ht_dtype shared_type(const ht_term *terms, int count)
+{
+    for (int i = 1; i < count; i++)
+        if (terms[i].values.dtype != terms[0].values.dtype)
+            return HT_NO_TYPE;
+    return terms[0].values.dtype;
 }
 
 static void sum_any(const ht_destination *to, const ht_term *terms, int count,
@@ -49,8 +66,11 @@ static void sum_any(const ht_destination *to, const ht_term *terms, int count,
     for (int i = 0; i < count; i++)
         types[i] = make_decoder(terms[i].values.dtype);
     row_term present[HT_MOST_TERMS];
-    adder state = {
-        .first = present, .activation = activation, .for_f32 = for_f32, .out = make_writer(to)};
+    adder state = {.first = present,
+                   .shared = shared_type(terms, count),
+                   .activation = activation,
+                   .for_f32 = for_f32,
+                   .out = make_writer(to)};
     for (int64_t row = 0; row < to->rows; row++) {
         row_term *end = present;
         for (int i = 0; i < count; i++)
@@ -116,7 +136,7 @@ static void sum(const ht_destination *to, const ht_term *terms, int count, ht_ac
         sum_any(to, terms, count, activation, for_f32);
         return;
     }
-    bool same = terms[0].values.dtype == to->at.dtype && terms[1].values.dtype == to->at.dtype;
+    bool same = shared_type(terms, 2) == to->at.dtype;
     WITH_CONSTANT_TYPE(same ? to->at.dtype : HT_NO_TYPE, sum_pair, to, terms)
 }
 

@@ -109,6 +109,7 @@ static ht_status normalize(ht_call *call, const ht_tensor *out, norm_job job,
     job.bias = add_vector(&walk, &bias, job.bias);
     job.norm.eps = options.eps;
     ht_join_axes(&walk);
+    walk.most_elements = HT_REREAD_BYTES / (walk.buffered ? 4 : ht_element_bytes(job.x->dtype));
     HT_TRY(ht_reserve_walk(&walk, 4, 0.1));
     ht_run_walk(&walk, normalize_tile, &job);
     return HT_OK;

@@ -25,7 +25,7 @@ static ht_status check_options(const char *operation, ht_reduce_options *options
 {
     HT_TRY(ht_read_options(operation, options, given));
     HT_TRY(ht_check_rounding(operation, &options->rounding));
-    HT_TRY(ht_check_choice(operation, "activation", (int)options->activation, HT_RELU));
+    HT_TRY(ht_check_activation(operation, options->activation));
     return ht_check_choice(operation, "layout", (int)options->layout, HT_PANELS);
 }
 

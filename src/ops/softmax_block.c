@@ -139,6 +139,8 @@ static ht_status softmax_block(ht_call *call, softmax_job job, float scale,
     ht_add_operand(&walk, job.row_max);
     ht_add_operand(&walk, job.row_sum);
     ht_join_axes(&walk);
+    walk.most_elements =
+        HT_REREAD_BYTES / (walk.buffered ? 4 : ht_element_bytes(job.scores->dtype));
     HT_TRY(ht_reserve_walk(&walk, 2, 0.15));
     ht_run_walk(&walk, softmax_tile, &job);
     return HT_OK;

@@ -33,7 +33,7 @@ void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_wal
     walk->rounding = rounding;
     walk->kind = kind;
     walk->buffered = false;
-    walk->most_elements = kind == HT_BY_ROW ? STAGED_ELEMENTS : 0;
+    walk->most_elements = 0;
     walk->unit_rows = walk->unit_columns = 1;
     walk->shared_bytes = walk->worker_bytes = 0;
     walk->most_workers = call->threads;
@@ -143,14 +143,14 @@ static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers)
     return ht_clamp(elements / (workers * TASKS_PER_WORKER), COLUMN_STEP, MOST_ELEMENTS);
 }
 
-static void cut_tiles(ht_walk *walk, int64_t area)
+static void cut_tiles(ht_walk *walk, int64_t area, int workers)
 {
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
     bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
-    int64_t width = ht_round_up(ht_max(area / walk->unit_rows, 1), COLUMN_STEP);
-    if (transposed)
-        width =
-            ht_round_up(area / ht_max(ht_min(rows, TRANSPOSED_ROWS), walk->unit_rows), COLUMN_STEP);
+    /* Workers that write to the same rows would fight over the cache lines between their tiles. */
+    int64_t wanted_rows = transposed ? ht_clamp(rows / workers, 1, TRANSPOSED_ROWS) : 1;
+    int64_t width =
+        ht_round_up(ht_max(area / ht_max(wanted_rows, walk->unit_rows), 1), COLUMN_STEP);
     width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
     width = ht_clamp(columns, 1, walk->fold > 1 ? columns : width);
 
@@ -187,8 +187,9 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
 
     int workers = ht_workers_for(walk->call, walk->most_workers, (double)elements * nanoseconds);
     int64_t area = choose_area(walk, elements, workers);
-    if (elements > 0 && (rows * columns > area || (walk->kind == HT_BY_ROW && rows > HT_TILE_ROWS)))
-        cut_tiles(walk, area);
+    if (elements > 0 && (rows * columns > area ||
+                         (walk->kind == HT_BY_ROW && (rows > HT_TILE_ROWS || columns > HT_CHUNK))))
+        cut_tiles(walk, area, workers);
     walk->tasks = matrices * walk->row_tiles * walk->column_tiles;
     return (int)ht_clamp(walk->tasks, 1, workers);
 }

@@ -27,6 +27,11 @@ enum {
     HT_CHUNK = 4096
 };
 
+/* A tile that is read twice stays in the first cache if it has at most this many bytes. */
+enum {
+    HT_REREAD_BYTES = 1 << 14
+};
+
 typedef struct ht_walk_axis {
     int source; /* the innermost of the tensors' axes that it joins, or HT_NO_AXIS */
     int64_t length;
@@ -46,7 +51,7 @@ typedef struct ht_walk {
     bool buffered; /* whether tiles need buffers; an operation may set it for its own */
 
     /* An operation may change these before it reserves. */
-    int64_t most_elements;           /* in a tile, unless one unit is more */
+    int64_t most_elements;           /* in a tile, unless one unit is more; 0 leaves it open */
     int64_t unit_rows, unit_columns; /* tiles are cut at multiples of these */
     size_t shared_bytes, worker_bytes;
     int most_workers;
