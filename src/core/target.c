@@ -31,11 +31,13 @@ static int rank_targets(int ranked[TARGET_COUNT])
     for (int target = 0; target < TARGET_COUNT; target++) {
         if (targets[target].needs & ~cpu.features)
             continue;
-        ranked[count++] = target;
-        if (targets[target].needs & cpu.slow && count > 1 && ranked[count - 2] > 0) {
-            ranked[count - 1] = ranked[count - 2];
-            ranked[count - 2] = target;
+        int rank = count++;
+        /* A slow target moves down one place, but never below the plainest. */
+        if (TARGET_COUNT > 2 && rank > 1 && targets[target].needs & cpu.slow) {
+            ranked[rank] = ranked[rank - 1];
+            rank--;
         }
+        ranked[rank] = target;
     }
     return count;
 }

@@ -239,7 +239,7 @@ static void set_float_mode(uint64_t mode)
     __builtin_ia32_ldmxcsr((unsigned)mode);
 }
 #else
-#define FLUSH_TO_ZERO 0x1080000u
+#define FLUSH_TO_ZERO 0x1000000u
 
 static uint64_t float_mode(void)
 {
