@@ -27,11 +27,17 @@ $(call configure,$(BUILD)-tidy/$(1),-DCMAKE_C_COMPILER=clang $(2)) >/dev/null
     { grep -Ev '^clang-tidy|generated\.$$' $(BUILD)-tidy/report; exit 1; }
 endef
 
+# Kernels are analysed for one target, and the other targets through the test of their primitives.
 # The extension needs the headers of Python and NumPy, from the environment that python.mk makes.
 .SECONDEXPANSION:
 lint-tidy: toolchain $$(VENV_READY)
 	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libexif-dev libopenmpi-dev
-	$(call tidy,c,-DHALFTILE_TARGETS='$(KEY_TARGETS)' \
+	$(call tidy,c,-DHALFTILE_TARGETS='avx512_bf16;neon' \
 	    $(foreach part,TESTS EXAMPLES BENCH MPI,-DHALFTILE_$(part)=ON),.)
-	$(call tidy,python,-DHALFTILE_PYTHON=ON \
-	    -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python,/python/src/)
+	$(call tidy,python,-DHALFTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python,/python/src/)
+	$(call tidy,simd,-DHALFTILE_TESTS=ON,/primitives.c)
+ifeq ($(shell uname -m),x86_64)
+	@tools/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	$(call tidy,arm,-DHALFTILE_TESTS=ON --toolchain cmake/aarch64-linux-gnu.cmake,/primitives.c)
+	$(call tidy,model,-DHALFTILE_TESTS=ON -DHALFTILE_MODELLED=ON -DHALFTILE_TARGETS=avx512_bf16,/primitives.c)
+endif
