@@ -12,8 +12,9 @@ VENV_READY := $(if $(filter .venv,$(VENV)),.venv/ready)
 PACKAGE_FILES := CMakeLists.txt pyproject.toml \
     $(shell find cmake include python src -type f ! -name '*.pyc' ! -name '*.so')
 
-# Runs Python with halftile importable, for a goal that depends on python-install.
-RUN_PYTHON = PYTHONPATH=$(PYTHON_BUILD)/site $(abspath $(VENV))/bin/python
+# Runs Python with halftile importable, for a goal that depends on python-install. Bytecode is
+# cached on first import, which costs far less than compiling all of torch as it is installed.
+RUN_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(PYTHON_BUILD)/site $(abspath $(VENV))/bin/python
 
 .PHONY: python-install test-python lint-python format-python
 
