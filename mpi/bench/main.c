@@ -176,7 +176,7 @@ static double best_seconds(void (*call)(job *), job *j, bool together, int *call
 
 typedef struct figures {
     double whole_seconds, sharded_seconds;
-    double whole_megabytes, sharded_megabytes, sent_megabytes;
+    double whole_megabytes, shard_megabytes, scratch_megabytes, sent_megabytes;
 } figures;
 
 /* Alternates the two, so that a machine's slow spell does not fall on one alone. */
@@ -197,7 +197,7 @@ static void race(figures *f, job *whole, job *sharded)
             fmin(f->sharded_seconds, best_seconds(attend, sharded, true, &sharded_calls));
     }
     f->whole_seconds = over_ranks(MPI_MIN, f->whole_seconds);
-    f->sharded_megabytes = over_ranks(MPI_MAX, f->sharded_megabytes + heap_megabytes() - start);
+    f->scratch_megabytes = over_ranks(MPI_MAX, heap_megabytes() - start);
     f->sent_megabytes = (double)ht_mpi_get_usage(sharded->group).sent_bytes / sharded_calls / 1e6;
 }
 
@@ -205,9 +205,9 @@ static void print_row(const char *name, figures f)
 {
     if (own_rank != 0)
         return;
-    printf("| %-28s | %10.3f | %10.3f | %8.2f | %9.1f | %9.1f | %8.3f |\n", name,
+    printf("| %-28s | %10.3f | %10.3f | %8.2f | %9.1f | %9.1f | %11.1f | %8.3f |\n", name,
            f.whole_seconds * 1e3, f.sharded_seconds * 1e3, f.whole_seconds / f.sharded_seconds,
-           f.whole_megabytes, f.sharded_megabytes, f.sent_megabytes);
+           f.whole_megabytes, f.shard_megabytes, f.scratch_megabytes, f.sent_megabytes);
     fflush(stdout);
 }
 
@@ -237,7 +237,7 @@ static figures time_attention(const shape *s)
     job whole = make_job(s, false);
     figures f = {.whole_megabytes = heap_megabytes() - empty};
     job sharded = make_job(s, true);
-    f.sharded_megabytes = heap_megabytes() - empty - f.whole_megabytes;
+    f.shard_megabytes = heap_megabytes() - empty - f.whole_megabytes;
     race(&f, &whole, &sharded);
     check_shard(&sharded, &whole);
     print_row(s->name, f);
@@ -288,10 +288,11 @@ int main(int count, char **arguments)
     if (own_rank == 0)
         printf(
             "### MPI\n\nf16 attention on %d keys: `ht_attention` alone, and %d ranks over shared "
-            "memory, each with one thread\n(%s; %s). Memory is the heap that tensors and "
-            "scratch take.\nSent is by one rank in one call.\n\n"
+            "memory, each with one thread\n(%s; %s). Memory is measured on the heap: tensors and "
+            "scratch together when alone,\nand apart for a rank. Sent is by one rank in one "
+            "call.\n\n"
             "| Case                         | Alone, ms  | Ranks, ms  | Speed-up | Alone, MB "
-            "| Rank, MB  | Sent, MB |\n|---|--:|--:|--:|--:|--:|--:|\n",
+            "| Shard, MB | Scratch, MB | Sent, MB |\n|---|--:|--:|--:|--:|--:|--:|--:|\n",
             KEYS, rank_count, count > 1 ? arguments[1] : "this machine", ht_isa(NULL));
     figures found[SHAPES];
     for (int i = 0; i < SHAPES; i++)

@@ -6,7 +6,7 @@
 
 ht_mpi_options ht_mpi_defaults(void)
 {
-    return (ht_mpi_options){.size = sizeof(ht_mpi_options), .block_keys = 2048};
+    return (ht_mpi_options){.size = sizeof(ht_mpi_options), .block_keys = 4096};
 }
 
 static const char *why_unusable(MPI_Comm communicator)

@@ -196,7 +196,7 @@ static void check_random_problem(bool ring)
 static void check_hidden_nan(ht_mpi_order order)
 {
     enum {
-        TOKENS = 4501
+        TOKENS = 8301
     }; /* several blocks of keys, and tiles of queries */
     static float zeros[TOKENS], values[TOKENS], means[TOKENS];
     for (int i = 0; i < TOKENS; i++) {

@@ -28,7 +28,7 @@ typedef enum ht_mpi_order {
 typedef struct ht_mpi_options {
     size_t size;
     ht_mpi_order order; /* of keys and of sharded queries; default HT_MPI_CONTIGUOUS */
-    int64_t block_keys; /* about the most keys in a block of the ring; default 2048 */
+    int64_t block_keys; /* about the most keys in a block of the ring; default 4096 */
 } ht_mpi_options;
 HT_API ht_mpi_options ht_mpi_defaults(void);
 
