@@ -10,7 +10,7 @@ bench: $(call if_chosen,mpi,bench-mpi)
 mpi: toolchain
 	@tools/need libopenmpi-dev openmpi-bin pkgconf
 	@$(call configure,$(BUILD),-DHALFTILE_MPI=ON) >/dev/null
-	@cmake --build $(BUILD) --target mpi/all
+	@cmake --build $(BUILD) --target halftile_static mpi/all
 
 test-mpi: mpi
 	ctest --test-dir $(BUILD)/mpi --output-on-failure --no-tests=error

@@ -25,16 +25,16 @@ static void print_machines(measurements here, int machines)
 
 void print_estimate(measurements here)
 {
-    printf(
-        "\n**An estimate, not a measurement**: one layer of 32 on 8 heads x 128 over %.0f tokens, "
-        "on P machines\nlike this one. It scales the measured rates (%.0f GFLOP/s in the causal "
-        "ring; %.1f GB/s of cache for one\nquery) and the measured bytes, and assumes links of "
-        "%d Gb/s and %.0f µs. The ring sends while it computes,\nso it takes the longer of the "
-        "two. One query reads, and then joins in %d collectives of log2 P hops.\n\n"
-        "| Machines | Ring: computing, s | Sending, s | Speed-up | One query: reading, ms "
-        "| Joining, ms | Speed-up |\n|--:|--:|--:|--:|--:|--:|--:|\n",
-        TOKENS, 2 * here.causal_products / 1e9, 4 * here.cache_values / 1e9, LINK_GIGABITS,
-        HOP_SECONDS * 1e6, COLLECTIVES);
+    printf("\n**An estimate, not a measurement**: one layer of 32 on 8 heads x 128 over %.0f\n"
+           "tokens, on P machines like this one. It scales the measured bytes, and the measured\n"
+           "rates: %.0f GFLOP/s in the causal ring, and %.1f GB/s of keys and values for one\n"
+           "query, which the processor's caches may flatter. It assumes links of %d Gb/s and\n"
+           "%.0f µs. The ring sends while it computes, so it takes the longer of the two. One\n"
+           "query reads, and then joins in %d collectives of log2 P hops.\n\n"
+           "| Machines | Ring: computing, s | Sending, s | Speed-up | One query: reading, ms "
+           "| Joining, ms | Speed-up |\n|--:|--:|--:|--:|--:|--:|--:|\n",
+           TOKENS, 2 * here.causal_products / 1e9, 4 * here.cache_values / 1e9, LINK_GIGABITS,
+           HOP_SECONDS * 1e6, COLLECTIVES);
     print_machines(here, 1);
     print_machines(here, 8);
     print_machines(here, 64);
