@@ -79,6 +79,25 @@ static void widen_by_table(const ht_destination *to, const ht_rows *from)
 }
 #endif
 
+INLINE void widen_span(void *state, int64_t column, span extent)
+{
+    caster *row = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, row->from, column, &row->type, extent);
+    store_high_halves(row->out.row + column * 2, (const u32v *)values, extent);
+}
+
+/* FP8 to bf16 has nothing to round. */
+static void widen_to_bf16(const ht_destination *to, const ht_rows *from)
+{
+    caster state = {.type = make_decoder(from->dtype)};
+    for (int64_t row = 0; row < to->rows; row++) {
+        state.from = ht_row(from, row);
+        seek_row(&state.out, to, row);
+        for_each_span(widen_span, &state, to->columns);
+    }
+}
+
 static void cast(const ht_destination *to, const ht_rows *from)
 {
 #ifdef HAS_BYTE_LOOKUP
@@ -89,7 +108,11 @@ static void cast(const ht_destination *to, const ht_rows *from)
         return;
     }
 #endif
-    cast_any(to, from);
+    if (ht_is_fp8(from->dtype) && to->at.dtype == HT_BF16 &&
+        to->encoding.saturate != HT_SATURATE_ON)
+        widen_to_bf16(to, from);
+    else
+        cast_any(to, from);
 }
 
 INLINE void load_scales(f32v *scales, const ht_scale_grid *grid, int64_t column, span extent)

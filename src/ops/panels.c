@@ -1,7 +1,5 @@
 #include "ops/panels.h"
 
-#include <string.h>
-
 ht_status ht_check_panels(const char *operation, const char *name, const ht_tensor *tensor)
 {
     if (tensor->rank == 3 && tensor->shape[2] == HT_PANEL_WIDTH)
@@ -37,23 +35,6 @@ static bool is_plain(const ht_tensor *panels)
     return panels->strides[2] == 1 && !panels->scales.data;
 }
 
-static inline void copy_sized(char *to, int64_t to_pitch, const char *from, int64_t from_pitch,
-                              int64_t rows, size_t bytes)
-{
-    for (int64_t row = 0; row < rows; row++)
-        memcpy(to + row * to_pitch, from + row * from_pitch, bytes);
-}
-
-static void copy_panel(ht_rows to, ht_rows from, int64_t rows)
-{
-    if (from.dtype == HT_F32)
-        copy_sized(to.data, to.pitch, from.data, from.pitch, rows, HT_PANEL_WIDTH * 4);
-    else if (ht_is_fp8(from.dtype))
-        copy_sized(to.data, to.pitch, from.data, from.pitch, rows, HT_PANEL_WIDTH);
-    else
-        copy_sized(to.data, to.pitch, from.data, from.pitch, rows, HT_PANEL_WIDTH * 2);
-}
-
 /* Moves codes as they are between plain panels and rows. */
 static void copy_panels(const ht_tile *tile, const ht_tensor *panels, const ht_rows *rows,
                         bool to_panels)
@@ -63,14 +44,9 @@ static void copy_panels(const ht_tile *tile, const ht_tensor *panels, const ht_r
     for (int64_t i = 0; i * HT_PANEL_WIDTH < tile->columns; i++) {
         ht_rows panel = {first.data + i * step, first.row_stride, first.dtype};
         ht_rows part = ht_rows_at(rows, 0, i * HT_PANEL_WIDTH);
-        copy_panel(to_panels ? panel : part, to_panels ? part : panel, tile->rows);
+        ht_copy_rows(to_panels ? &panel : &part, to_panels ? &part : &panel, tile->rows,
+                     HT_PANEL_WIDTH);
     }
-}
-
-static void retype(ht_rows *buffer, const ht_walk *walk, ht_dtype dtype)
-{
-    buffer->dtype = dtype;
-    buffer->pitch = ht_buffer_pitch(walk, dtype);
 }
 
 ht_rows ht_read_panels(ht_tile *tile, const ht_tensor *panels)
@@ -78,7 +54,7 @@ ht_rows ht_read_panels(ht_tile *tile, const ht_tensor *panels)
     const ht_walk *walk = tile->walk;
     ht_rows buffer = ht_take_buffer(tile);
     if (is_plain(panels) && tile->columns > 0) {
-        retype(&buffer, walk, panels->dtype);
+        buffer = ht_buffer_of(walk, buffer.data, panels->dtype);
         copy_panels(tile, panels, &buffer, false);
         return buffer;
     }
@@ -101,7 +77,7 @@ ht_destination ht_open_panels(ht_tile *tile, const ht_tensor *panels)
 {
     ht_destination to = ht_open_buffer(tile);
     if (kernel_rounds(tile->walk, panels)) {
-        retype(&to.at, tile->walk, panels->dtype);
+        to.at = ht_buffer_of(tile->walk, to.at.data, panels->dtype);
         to.encoding = tile->walk->encoding;
     }
     return to;

@@ -24,45 +24,96 @@ static inline ht_rows rows_in_place(const ht_tile *tile, const ht_tensor *tensor
     for (int axis = 0; axis < tensor->rank; axis++)
         offset += tile->index[axis] * tensor->strides[axis];
     int down = ht_row_axis(tile->walk)->source;
-    int64_t pitch = down == HT_NO_AXIS ? 0 : tensor->strides[down] * tile->fold;
+    int64_t pitch = down == HT_NO_AXIS ? 0 : tensor->strides[down];
     return (ht_rows){(char *)tensor->data + offset * bytes, pitch * bytes, tensor->dtype};
+}
+
+/* Whether a kernel can take the rows where they lie. */
+static bool can_fold(const ht_tile *tile, const ht_rows *rows)
+{
+    return tile->fold == 1 || rows->pitch == tile->columns * ht_element_bytes(rows->dtype);
+}
+
+static ht_rows fold(const ht_tile *tile, ht_rows rows)
+{
+    return (ht_rows){rows.data, rows.pitch * tile->fold, rows.dtype};
+}
+
+static char *take_bytes(ht_tile *tile)
+{
+    float *buffer = tile->next_buffer;
+    tile->next_buffer += tile->walk->buffer_floats;
+    return (char *)buffer;
 }
 
 ht_rows ht_take_buffer(ht_tile *tile)
 {
-    float *buffer = tile->next_buffer;
-    tile->next_buffer += tile->walk->buffer_floats;
-    return ht_f32_rows(buffer, tile->walk->buffer_pitch * tile->fold);
+    return fold(tile, ht_f32_rows((float *)take_bytes(tile), tile->walk->buffer_pitch));
 }
 
-/* The codes keep their type, which the kernel decodes for next to nothing. */
-static ht_rows flip_into(char *buffer, const ht_tile *tile, const ht_matrix *matrix)
+/* The last piece of a row may overlap the one before. */
+static inline void copy_in_pieces(ht_rows to, ht_rows from, int64_t rows, int64_t bytes,
+                                  int64_t piece)
 {
-    ht_rows rows = {buffer, ht_buffer_pitch(tile->walk, matrix->dtype), matrix->dtype};
-    ht_rows columns = {matrix->data, matrix->column_stride, matrix->dtype};
-    HT_KERNELS(ht_flip_kernels, tile->walk->call)
-        ->flip(&rows, &columns, matrix->columns, matrix->rows);
-    rows.pitch *= tile->fold;
-    return rows;
+    for (int64_t row = 0; row < rows; row++) {
+        char *target = ht_row(&to, row);
+        const char *source = ht_row(&from, row);
+        memcpy(target, source, (size_t)piece);
+        for (int64_t done = piece; piece == 16 && done + piece < bytes; done += piece)
+            memcpy(target + done, source + done, (size_t)piece);
+        memcpy(target + bytes - piece, source + bytes - piece, (size_t)piece);
+    }
+}
+
+void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
+{
+    int64_t bytes = columns * ht_element_bytes(from->dtype);
+    if (bytes == 32)
+        copy_in_pieces(*to, *from, rows, 32, 16);
+    else if (bytes >= 16)
+        copy_in_pieces(*to, *from, rows, bytes, 16);
+    else if (bytes >= 8)
+        copy_in_pieces(*to, *from, rows, bytes, 8);
+    else if (bytes >= 4)
+        copy_in_pieces(*to, *from, rows, bytes, 4);
+    else if (bytes >= 2)
+        copy_in_pieces(*to, *from, rows, bytes, 2);
+    else
+        copy_in_pieces(*to, *from, rows, 1, 1);
+}
+
+/* Codes that only need to be moved keep their type, which kernels decode for next to nothing. */
+static ht_rows stage(ht_tile *tile, const ht_tensor *tensor)
+{
+    const ht_walk *walk = tile->walk;
+    ht_matrix matrix = ht_tile_matrix(tile, tensor);
+    bool scaled = matrix.scales.data;
+    bool repeats = matrix.row_stride == 0 && (!scaled || matrix.scales.rows.stride == 0);
+    matrix.rows = repeats ? tile->fold : matrix.rows;
+    ht_rows buffer = ht_buffer_of(walk, take_bytes(tile), matrix.dtype);
+    if (!scaled && ht_runs_along_tiles(walk, tensor)) {
+        ht_rows rows = ht_rows_of(&matrix);
+        ht_copy_rows(&buffer, &rows, matrix.rows, matrix.columns);
+    } else if (!scaled && ht_has_dense_columns(&matrix) && matrix.column_stride != 0) {
+        ht_rows columns = {matrix.data, matrix.column_stride, matrix.dtype};
+        HT_KERNELS(ht_flip_kernels, walk->call)
+            ->flip(&buffer, &columns, matrix.columns, matrix.rows);
+    } else {
+        buffer = ht_buffer_of(walk, buffer.data, HT_F32);
+        matrix_kernels(tile)->read((float *)buffer.data, walk->buffer_pitch, &matrix);
+    }
+    buffer.pitch = repeats ? 0 : buffer.pitch;
+    return fold(tile, buffer);
 }
 
 ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor)
 {
     if (!tensor->scales.data && ht_runs_along_tiles(tile->walk, tensor)) {
         ht_rows rows = rows_in_place(tile, tensor);
-        if (rows.pitch != 0 || tile->fold == 1)
-            return rows;
+        if (can_fold(tile, &rows))
+            return fold(tile, rows);
     }
-    ht_matrix matrix = ht_tile_matrix(tile, tensor);
-    ht_rows rows = ht_take_buffer(tile);
-    if (!matrix.scales.data && ht_has_dense_columns(&matrix) && matrix.column_stride != 0)
-        return flip_into(rows.data, tile, &matrix);
-    if (matrix.row_stride == 0 && (!matrix.scales.data || matrix.scales.rows.stride == 0)) {
-        matrix.rows = tile->fold;
-        rows.pitch = 0;
-    }
-    matrix_kernels(tile)->read((float *)rows.data, tile->walk->buffer_pitch, &matrix);
-    return rows;
+    return stage(tile, tensor);
 }
 
 static ht_encoding tile_encoding(const ht_tile *tile, ht_encoding encoding)
@@ -75,7 +126,7 @@ static ht_encoding tile_encoding(const ht_tile *tile, ht_encoding encoding)
     return encoding;
 }
 
-static ht_destination folded(const ht_tile *tile, ht_rows at, ht_encoding encoding)
+static ht_destination destination(const ht_tile *tile, ht_rows at, ht_encoding encoding)
 {
     encoding.row_pitch *= (uint64_t)tile->fold;
     return (ht_destination){at, tile->fold == 1 ? tile->rows : tile->rows / tile->fold,
@@ -84,21 +135,30 @@ static ht_destination folded(const ht_tile *tile, ht_rows at, ht_encoding encodi
 
 ht_destination ht_open_buffer(ht_tile *tile)
 {
-    return folded(tile, ht_take_buffer(tile), (ht_encoding){0});
+    return destination(tile, ht_take_buffer(tile), (ht_encoding){0});
 }
 
 ht_destination ht_open_tile(ht_tile *tile, const ht_tensor *tensor, const ht_encoding *encoding)
 {
     if (!ht_runs_along_tiles(tile->walk, tensor))
         return ht_open_buffer(tile);
-    return folded(tile, rows_in_place(tile, tensor), tile_encoding(tile, *encoding));
+    ht_rows rows = rows_in_place(tile, tensor);
+    if (!can_fold(tile, &rows))
+        rows = ht_buffer_of(tile->walk, take_bytes(tile), tensor->dtype);
+    return destination(tile, fold(tile, rows), tile_encoding(tile, *encoding));
 }
 
 void ht_finish_tile(const ht_tile *tile, const ht_tensor *tensor, const ht_encoding *encoding,
                     const ht_destination *written)
 {
-    if (ht_runs_along_tiles(tile->walk, tensor))
+    if (ht_runs_along_tiles(tile->walk, tensor)) {
+        ht_rows rows = rows_in_place(tile, tensor);
+        if (can_fold(tile, &rows))
+            return;
+        ht_rows codes = ht_buffer_of(tile->walk, written->at.data, tensor->dtype);
+        ht_copy_rows(&rows, &codes, tile->rows, tile->columns);
         return;
+    }
     ht_matrix matrix = ht_tile_matrix(tile, tensor);
     ht_encoding here = tile_encoding(tile, *encoding);
     matrix_kernels(tile)->write(&matrix, (float *)written->at.data, tile->walk->buffer_pitch,

@@ -9,6 +9,15 @@ ht_matrix ht_tile_matrix(const ht_tile *tile, const ht_tensor *tensor);
 /* Rows of f32 for the tile, which last until `next_buffer` is put back. */
 ht_rows ht_take_buffer(ht_tile *tile);
 
+/* A buffer as rows of codes, before any folding. */
+static inline ht_rows ht_buffer_of(const ht_walk *walk, char *buffer, ht_dtype dtype)
+{
+    return (ht_rows){buffer, ht_buffer_pitch(walk, dtype), dtype};
+}
+
+/* For short rows of one type. */
+void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns);
+
 ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor);
 
 /* Where a kernel is to write the tile of `tensor`; ht_finish_tile then sees that it gets there.

@@ -10,7 +10,13 @@ enum {
     TRANSPOSED_ROWS = 256, /* long runs on both sides matter more than the first cache */
     FEWEST_TRANSPOSED_ROWS = 32,
     FOLDED_COLUMNS = 512,
+    FEWEST_FOLDED_ROWS = 8,
 };
+
+static bool is_stochastic(const ht_walk *walk)
+{
+    return walk->rounding && walk->rounding->stochastic;
+}
 
 /* Largest stride first. */
 static void sort_axes(ht_walk_axis *axes, int count, const int64_t *strides)
@@ -49,7 +55,7 @@ void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_wal
         walk->axes[rank].position_step = step;
 
     /* Noise runs along the last axis, so stochastic rounding keeps the order. */
-    if (!rounding || !rounding->stochastic || result->dtype == HT_F32)
+    if (!is_stochastic(walk))
         sort_axes(walk->axes, walk->rank - (kind == HT_BY_ROW), result->strides);
     ht_add_operand(walk, result);
 }
@@ -96,7 +102,7 @@ static void choose_row_axis(ht_walk *walk)
     ht_walk_axis rows = walk->axes[best];
     for (int i = best; i < last; i++)
         walk->axes[i] = walk->axes[i + 1];
-    rows.pitched |= best != last;
+    rows.pitched |= best != last; /* it was judged against another axis */
     walk->axes[last] = rows;
 }
 
@@ -122,8 +128,10 @@ void ht_join_axes(ht_walk *walk)
 static int64_t choose_fold(const ht_walk *walk)
 {
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
-    if (walk->kind != HT_BY_ELEMENT || ht_row_axis(walk)->pitched || rows < 4 ||
-        columns > FOLDED_COLUMNS / 2)
+    /* Rows with a pitch must be copied together, which pays only for the shortest. */
+    int64_t longest = ht_row_axis(walk)->pitched ? COLUMN_STEP - 1 : FOLDED_COLUMNS / 2;
+    if (walk->kind != HT_BY_ELEMENT || rows < FEWEST_FOLDED_ROWS || columns > longest ||
+        (is_stochastic(walk) && ht_row_axis(walk)->position_step != columns))
         return 1;
     int64_t fold = COLUMN_STEP / ht_min(columns & -columns, COLUMN_STEP);
     if (fold * columns > STAGED_ELEMENTS / 4)
@@ -164,7 +172,7 @@ static void cut_tiles(ht_walk *walk, int64_t area, int workers)
     walk->column_tiles = by_row ? 1 : ht_ceil_div(columns, width);
 }
 
-/* Folding alone only stages operands that repeat one row. */
+/* Without a pitch, folding only stages operands that repeat one row. */
 static void size_buffers(ht_walk *walk)
 {
     int64_t rows = walk->buffered ? walk->tile_rows : walk->fold > 1 ? walk->fold : 0;
@@ -181,6 +189,7 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
         matrices *= walk->axes[i].length;
     int64_t elements = matrices * rows * ht_max(columns, walk->kind == HT_BY_ROW);
     walk->fold = elements ? choose_fold(walk) : 1;
+    walk->buffered |= walk->fold > 1 && ht_row_axis(walk)->pitched;
     walk->tile_rows = rows;
     walk->tile_columns = columns;
     walk->row_tiles = walk->column_tiles = elements > 0;
@@ -196,8 +205,7 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
 
 ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds)
 {
-    bool stochastic = walk->rounding && walk->rounding->stochastic;
-    nanoseconds += 0.04 * (walk->buffered + stochastic + ht_is_fp8(walk->result->dtype));
+    nanoseconds += 0.04 * (walk->buffered + is_stochastic(walk) + ht_is_fp8(walk->result->dtype));
     int workers = plan_tasks(walk, nanoseconds);
     size_buffers(walk);
     walk->worker_bytes = (size_t)ht_round_up((int64_t)walk->worker_bytes, HT_CACHE_LINE);

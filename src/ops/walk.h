@@ -8,7 +8,7 @@
  *     ht_run_walk(&walk, task, &job);
  *
  * An operand with dense rows and no scales is used where it lies. Any other is staged: it goes
- * through a buffer of f32 in the worker's scratch. */
+ * through a buffer in the worker's scratch. So do short rows that are folded but lie apart. */
 #ifndef HT_OPS_WALK_H
 #define HT_OPS_WALK_H
 
