@@ -1,3 +1,4 @@
+include(CMakePackageConfigHelpers)
 find_package(MPI 3 REQUIRED COMPONENTS C)
 
 add_library(halftile_mpi SHARED src/agreement.c src/fold.c src/group.c src/problem.c src/reduce.c
