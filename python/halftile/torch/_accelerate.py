@@ -72,11 +72,11 @@ def accelerate(
     for module, name in chosen:
         freeze(module, name, _quantize(getattr(module, name).detach(), dtype))
     if _uses_transformers():
-        from . import _save, _transformers
+        from . import _attention_interface, _save
 
         for module in layers:
-            if isinstance(module, _transformers.Attention):
-                _transformers.switch_attention(module)
+            if isinstance(module, _attention_interface.Attention):
+                _attention_interface.switch_attention(module)
         _save.teach_saving(model)
     return model
 

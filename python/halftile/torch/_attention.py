@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .. import _attention
 from .._types import Math
-from ._routes import MAX_RANK, has_kernel, is_plain, is_watched, needs_gradient
+from ._routes import MAX_RANK, has_kernel, is_plain, needs_gradient, register
 
 # Bound now, so that ours may be put in its place.
 TORCH_ATTENTION = functional.scaled_dot_product_attention
@@ -52,15 +52,8 @@ def _attend(
     )
 
 
-_operator = torch.library.custom_op(
-    "halftile::attention", _attend, mutates_args=(), device_types="cpu"
-)
-_operator.register_fake(_result)
-
-
-def attend(*arguments: object) -> Tensor:
-    """For a call that `can_attend` allows; the arguments are `_attend`'s."""
-    return cast(Tensor, (_operator if is_watched() else _attend)(*arguments))  # type: ignore[arg-type]
+# For a call that `can_attend` allows.
+attend = register("attention", _attend, _result)
 
 
 def _shapes_fit(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:

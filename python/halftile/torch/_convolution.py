@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _products
 from .._types import Math
-from ._routes import is_watched
+from ._routes import register
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -76,12 +76,5 @@ def _convolve(
     return out
 
 
-_operator = torch.library.custom_op(
-    "halftile::convolution", _convolve, mutates_args=(), device_types="cpu"
-)
-_operator.register_fake(_result)
-
-
-def convolve(*arguments: object) -> Tensor:
-    """A batch of 1-D or 2-D convolutions, without gradients; the arguments are `_convolve`'s."""
-    return cast(Tensor, (_operator if is_watched() else _convolve)(*arguments))  # type: ignore[arg-type]
+# A batch of 1-D or 2-D convolutions.
+convolve = register("convolution", _convolve, _result)

@@ -12,17 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter, functional
+from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import _products
-from .._types import Math
-from ._linear import dense_linear, fits, linear_operator
-from ._routes import FLOAT_TYPES, has_kernel, is_plain, is_watched, needs_gradient
+from ._routes import FLOAT_TYPES, is_plain
 from ._storage import Blocks, Joined, Sizes, Storage, count_blocks, join, map_tensors
 
 aten = torch.ops.aten
@@ -131,68 +128,6 @@ def _fill(outline: tuple[Any, ...], tensors: Iterator[Tensor]) -> Storage:
     if axis is None:
         return Blocks(next(tensors), next(tensors), inside)
     return Joined([_fill(part, tensors) for part in inside], axis)
-
-
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, math: Math, transposed: bool = False
-) -> Tensor:
-    """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
-    if not isinstance(weight, Fp8Tensor):
-        return dense_linear(x, weight.t() if transposed else weight, bias, math)
-    if torch.is_autocast_enabled("cpu") and x.is_cpu and x.dtype in FLOAT_TYPES:
-        dtype = torch.get_autocast_dtype("cpu")
-        with torch.autocast("cpu", enabled=False):
-            bias = None if bias is None else bias.to(dtype)
-            return _quantized_linear(x.to(dtype), weight, dtype, bias, math, transposed)
-    return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
-
-
-def _quantized_linear(
-    x: Tensor,
-    weight: Fp8Tensor,
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    math: Math,
-    transposed: bool,
-) -> Tensor:
-    shape = weight.shape[::-1] if transposed else weight.shape
-    if not (has_kernel(x, bias) and x.dtype is dtype and weight.is_cpu and fits(x, shape, bias)):
-        values = weight.dequantize().to(dtype)
-        return functional.linear(x, values.t() if transposed else values, bias)
-    if weight.block is not None and is_watched():  # torch.compile cannot see into `stored`
-        return _through_dispatcher(
-            x, weight.codes0, weight.scale0, weight.block, bias, math, transposed
-        )
-    return stored_linear(x, weight.stored, bias, math, transposed)
-
-
-def _through_dispatcher(
-    x: Tensor,
-    codes: Tensor,
-    scale: Tensor,
-    block: Sizes,
-    bias: Tensor | None,
-    math: Math,
-    transposed: bool,
-) -> Tensor:
-    if transposed:
-        codes, scale, block = codes.t(), scale.t(), block[::-1]
-    return cast(Tensor, linear_operator(x, codes, bias, math, scale, block))
-
-
-def stored_linear(
-    x: Tensor, w: Storage, bias: Tensor | None, math: Math, transposed: bool
-) -> Tensor:
-    """For operands that halftile has a kernel for."""
-    if isinstance(w, Joined):
-        if w.axis != transposed:
-            return stored_linear(x, w.merge(), bias, math, transposed)
-        biases = [None] * len(w.parts) if bias is None else bias.tensor_split(w.starts[1:-1])
-        results = [stored_linear(x, *pair, math, transposed) for pair in zip(w.parts, biases)]
-        return torch.cat(results, -1)
-    if is_watched() or needs_gradient(x, bias):
-        return _through_dispatcher(x, w.codes, w.scale, w.block, bias, math, transposed)
-    return _products.linear(x, w.scaled_transposed if transposed else w.scaled, bias, math=math)
 
 
 def _refuse_write(operator: object) -> NoReturn:
@@ -318,6 +253,8 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: object) ->
     is_layer = isinstance(weight, Fp8Tensor) and is_plain(x) and x.ndim == weight.ndim == 2
     if factors or not is_layer:
         return NotImplemented
+    from ._linear import linear  # which imports this module
+
     return linear(x, weight, bias, "default", transposed=True)
 
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .._types import Math
 from ._attention import TORCH_ATTENTION, attention_with_math
 from ._convolution import convolve, result_size
-from ._frozen import linear
+from ._linear import linear
 from ._routes import has_kernel, needs_gradient
 
 

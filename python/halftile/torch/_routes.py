@@ -5,21 +5,26 @@ Every layer asks these questions on every call, so they are written for speed.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import ParamSpec
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
+P = ParamSpec("P")
+
 MAX_RANK = 8
+PLAIN_CLASSES = (Tensor, Parameter)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is no more than values in the CPU's memory."""
-    kind = type(tensor)
     return (
-        (kind is Tensor or kind is Parameter)
+        type(tensor) in PLAIN_CLASSES
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -52,3 +57,27 @@ def is_watched() -> bool:
     return (
         is_compiling() or profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
     )
+
+
+def is_bare(x: Tensor) -> bool:
+    """Whether a call on `x` may go straight to the library, which makes the remaining checks."""
+    return (
+        not (is_watched() or torch.is_autocast_enabled("cpu") or torch._C._is_tracing())
+        and type(x) in PLAIN_CLASSES
+        and x.dtype in FLOAT_TYPES
+    )
+
+
+def register(
+    name: str, run: Callable[P, Tensor], result: Callable[..., Tensor]
+) -> Callable[P, Tensor]:
+    """Makes `run` an operator without gradients, and gives a call that takes the cheaper way."""
+    operator = torch.library.custom_op(
+        f"halftile::{name}", run, mutates_args=(), device_types="cpu"
+    )
+    operator.register_fake(result)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        return (operator if is_watched() else run)(*args, **kwargs)
+
+    return call

@@ -43,9 +43,11 @@ def _split_weights(state: dict[str, Any]) -> dict[str, Any]:
     """Replaces the quantized weights by codes and scales, and gives the config that says so."""
     weights = {}
     for key, tensor in state.items():
-        if isinstance(tensor, Fp8Tensor) and key.endswith(".weight"):
-            weights[key] = tensor.stored.merge()
-        elif isinstance(tensor, Fp8Tensor):  # transformers would drop a stack of experts' scales
+        if not isinstance(tensor, Fp8Tensor):
+            continue
+        if key.endswith(".weight") and tensor.ndim == 2 and isinstance(tensor.stored, Blocks):
+            weights[key] = tensor.stored
+        else:  # transformers would lose the scales of a stack, or of a matrix that it must split
             state[key] = tensor.dequantize()
     for key, weight in weights.items():
         if weight.codes.dtype != torch.float8_e4m3fn:
@@ -55,7 +57,7 @@ def _split_weights(state: dict[str, Any]) -> dict[str, Any]:
             )
     block = [_common_side(list(weights.values()), axis) for axis in (-2, -1)]
     for key, weight in weights.items():
-        scale = weight.refine((1,) * (weight.codes.ndim - 2) + tuple(block)).scale
+        scale = weight.refine(tuple(block)).scale
         state[key] = weight.codes.contiguous()
         state[key + SCALE_SUFFIX] = scale.float().clone(memory_format=torch.contiguous_format)
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}

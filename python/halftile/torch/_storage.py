@@ -71,9 +71,6 @@ class Blocks:
                 )
         return Blocks(self.codes, scale, block)
 
-    def merge(self) -> Blocks:
-        return self
-
     def narrow(self, axis: int, start: int, stop: int) -> Blocks:
         side = self.block[axis]
         if start % side and start // side != (stop - 1) // side:
@@ -128,15 +125,6 @@ class Joined:
     def assign(self, values: Tensor) -> None:
         for part, share in zip(self.parts, values.tensor_split(self.starts[1:-1], self.axis)):
             part.assign(share)
-
-    def merge(self) -> Blocks:
-        """A copy in one piece."""
-        parts = [part.merge() for part in self.parts]
-        block = tuple(map(gcd, *(part.block for part in parts)))
-        block = _spliced(block, self.axis, 1, gcd(block[self.axis], *self.starts[:-1]))
-        codes = torch.cat([part.codes for part in parts], self.axis)
-        scale = torch.cat([part.refine(block).scale.float() for part in parts], self.axis)
-        return Blocks(codes, scale, block)
 
     def narrow(self, axis: int, start: int, stop: int) -> Storage:
         if axis != self.axis:

@@ -1,222 +1,37 @@
-"""transformers' attention and experts."""
+"""Recognises the modules of transformers' models."""
 
 from __future__ import annotations
 
 import inspect
-import re
-import sys
-from functools import cache, partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask, sdpa_mask
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from ._attention import attend, can_attend
-from ._frozen import Fp8Tensor, linear, stored_linear
+from ._attention_interface import Attention, obstacle
+from ._experts import Experts
 from ._layers import Layer, TransposedLinear
-from ._routes import has_kernel, needs_gradient
+from ._pointwise import Gelu, GeluTanh, RmsNorm
 
-# Ours, for each stock implementation. It takes the same masks, and hands back what it cannot do.
-NAMES = {"sdpa": "halftile", "eager": "halftile_eager"}
-HONOURED = {"sliding_window", "position_bias", "s_aux", "softcap", "is_causal"}
-
-
-class Attention(Layer):
-    halftile_kind = "attention"
-    halftile_unknown_options: tuple[str, ...]  # those that only the model's eager function knows
+GELUS: dict[type, type[Layer]] = {
+    GELUActivation: Gelu,
+    GELUTanh: GeluTanh,
+    NewGELUActivation: GeluTanh,
+}
 
 
-def _eager_function(module: nn.Module) -> Any:
-    return sys.modules[type(module).forward.__module__].eager_attention_forward
+def _is_llama_norm(kind: Any) -> bool:
+    """Most decoders have a copy of it. Those that differ, as Gemma's does, have the same names."""
+    if not kind.__name__.endswith("RMSNorm") or not inspect.isfunction(kind.forward):
+        return False
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-
-def _with_window(mask: Tensor | None, window: int, q: Tensor, k: Tensor, causal: bool) -> Any:
-    """transformers puts the window in any mask that it makes."""
-    queries, keys = q.shape[2], k.shape[2]
-    if mask is not None or keys <= window:
-        return mask
-    first = 0 if causal else keys - queries
-    positions = torch.arange(first, first + queries, device=q.device)
-    distance = positions[:, None] - torch.arange(keys, device=q.device)
-    return (distance < window) & (distance >= 0 if causal else distance > -window)
-
-
-def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
-    if mask is None:
-        return bias
-    return torch.where(mask, bias, -torch.inf) if mask.dtype is torch.bool else bias + mask
-
-
-def _attend(
-    module: Attention,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    options: dict[str, Any],
-) -> Tensor | None:
-    """None where halftile has no kernel."""
-    window, bias = options.get("sliding_window"), options.get("position_bias")
-    sinks, softcap = options.get("s_aux"), options.get("softcap")
-    if not can_attend(q, k, v, mask, scale, grouped=True):
-        return None
-    if window is not None:
-        mask = _with_window(mask, window, q, k, causal)
-    if bias is not None:
-        if not can_attend(q, k, v, bias, scale, grouped=True):
-            return None
-        mask = _with_bias(mask, bias)
-    if sinks is not None and (sinks.shape != q.shape[1:2] or needs_gradient(sinks)):
-        return None
-    return attend(q, k, v, mask, causal, scale, softcap, sinks, module.halftile_math)
-
-
-def _forward(
-    is_eager: bool,
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **options: Any,
-) -> Any:
-    if (
-        isinstance(module, Attention)
-        and not dropout
-        and not (is_eager and _wants_eager(module, options))
-    ):
-        causal = options.get("is_causal")
-        causal = getattr(module, "is_causal", True) if causal is None else causal
-        causal = bool(causal and not is_eager and attention_mask is None and query.shape[2] > 1)
-        out = _attend(module, query, key, value, attention_mask, scaling, causal, options)
-        if out is not None:
-            return out.transpose(1, 2).contiguous(), None
-    stock = _eager_function(module) if is_eager else sdpa_attention_forward
-    if scaling is not None:
-        options["scaling"] = scaling
-    return stock(module, query, key, value, attention_mask, dropout=dropout, **options)
-
-
-def _wants_eager(module: Any, options: dict[str, Any]) -> bool:
-    return (
-        options.get("output_attentions")
-        or getattr(module.config, "output_attentions", False)
-        or any(options.get(name) is not None for name in module.halftile_unknown_options)
+    own, llama = kind.forward.__code__, LlamaRMSNorm.forward.__code__
+    return all(
+        getattr(own, part) == getattr(llama, part) for part in ("co_code", "co_names", "co_consts")
     )
-
-
-for _stock, _mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):
-    AttentionInterface.register(NAMES[_stock], partial(_forward, _stock == "eager"))
-    AttentionMaskInterface.register(NAMES[_stock], _mask)
-
-
-@cache
-def _source(module_name: str) -> str:
-    try:
-        return inspect.getsource(sys.modules[module_name])
-    except (OSError, TypeError):
-        return ""
-
-
-def _obstacle(module: Any, names: frozenset[str]) -> str | None:
-    """Why a module that takes its attention from the interface must keep the function it has."""
-    current = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    stock = {ours: theirs for theirs, ours in NAMES.items()}.get(str(current), current)
-    if stock not in NAMES:
-        return f"its attention implementation is {current!r}"
-    home = type(module).forward.__module__
-    if re.search(rf'_attn_implementation (==|!=|in|not in) .*"{stock}"', _source(home)):
-        return f"the model has code of its own for {stock!r} attention"
-    if stock == "eager" and not ("eager_attention_forward" in names and _allows_backends(home)):
-        return "the model supports only its own eager attention"
-    return None
-
-
-def _allows_backends(module_name: str) -> bool:
-    return any(
-        model._supports_sdpa or model._supports_attention_backend
-        for model in vars(sys.modules[module_name]).values()
-        if isinstance(model, type) and issubclass(model, PreTrainedModel)
-    )
-
-
-def switch_attention(module: Any) -> None:
-    config = module.config
-    if config._attn_implementation in NAMES:  # the public setter would reach other configs too
-        config._attn_implementation_internal = NAMES[config._attn_implementation]
-    module.halftile_unknown_options = ()
-    if config._attn_implementation == NAMES["eager"]:
-        code = inspect.unwrap(_eager_function(module)).__code__
-        read = (*code.co_varnames[5 : code.co_argcount + code.co_kwonlyargcount], *code.co_consts)
-        module.halftile_unknown_options = tuple(
-            name
-            for name in read
-            if isinstance(name, str) and name.isidentifier() and name not in HONOURED
-        )
-
-
-class Experts(Layer):
-    """A mixture of experts, whose weights are stacks of matrices."""
-
-    halftile_kind = "experts"
-    halftile_weights = ("gate_up_proj", "up_proj", "down_proj")
-
-    def forward(
-        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-    ) -> Any:
-        weight = self.down_proj
-        if isinstance(weight, Fp8Tensor) or (
-            has_kernel(hidden_states, weight)
-            and not (needs_gradient(weight) or torch.compiler.is_compiling())
-        ):
-            return _mix_experts(self, hidden_states, top_k_index, top_k_weights)
-        return super().forward(hidden_states, top_k_index, top_k_weights)
-
-
-@torch.compiler.disable
-def _mix_experts(layer: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    experts, order = chosen.flatten().sort(stable=True)
-    used, counts = (t.tolist() for t in experts.unique_consecutive(return_counts=True))
-    if not used:
-        return torch.zeros_like(x)
-
-    def project(name: str, rows: Tensor) -> Tensor:
-        weight, bias = (
-            getattr(layer, name),
-            getattr(layer, f"{name}_bias") if layer.has_bias else None,
-        )
-        return torch.cat(
-            [
-                _expert_linear(layer, part, weight, None if bias is None else bias[expert], expert)
-                for expert, part in zip(used, rows.split(counts))
-            ]
-        )
-
-    rows = x[order // chosen.shape[-1]]
-    if layer.has_gate:
-        inner = layer._apply_gate(project("gate_up_proj", rows))
-    else:
-        inner = layer.act_fn(project("up_proj", rows))
-    outs = project("down_proj", inner)[order.argsort()].unflatten(0, chosen.shape)
-    return (outs.float() * shares[..., None]).sum(1).to(x.dtype)
-
-
-def _expert_linear(
-    layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, expert: int
-) -> Tensor:
-    if isinstance(weight, Fp8Tensor) and weight.is_cpu and has_kernel(x, bias):
-        return stored_linear(
-            x, weight.matrices[expert], bias, layer.halftile_math, layer.is_transposed
-        )
-    return linear(x, weight[expert], bias, layer.halftile_math, layer.is_transposed)
 
 
 def find_layer(module: Any, names: frozenset[str]) -> type[Layer] | str | None:
@@ -228,7 +43,7 @@ def find_layer(module: Any, names: frozenset[str]) -> type[Layer] | str | None:
             else "it has a forward of its own"
         )
     if "ALL_ATTENTION_FUNCTIONS" in names and not isinstance(module, PreTrainedModel):
-        return _obstacle(module, names) or Attention
+        return obstacle(module, names) or Attention
     if {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys():
         options = "has_post_expert_norm", "_is_expert_parallel"
         if any(getattr(module, option, False) for option in options):
@@ -236,7 +51,9 @@ def find_layer(module: Any, names: frozenset[str]) -> type[Layer] | str | None:
         if len(inspect.signature(module.forward).parameters) != 3:
             return "its experts take arguments of their own"
         return Experts
-    return None
+    if type(module) in GELUS:
+        return GELUS[type(module)]
+    return RmsNorm if _is_llama_norm(type(module)) else None
 
 
 def output_heads(model: nn.Module) -> set[nn.Module]:

@@ -27,6 +27,7 @@ TINY = {
     "mistral": DECODER | dict(sliding_window=4),
     "gemma2": DECODER | dict(sliding_window=4, attn_logit_softcapping=0.5, query_pre_attn_scalar=4),
     "gpt_oss": DECODER | EXPERTS | dict(sliding_window=4),
+    "granitemoe": DECODER | EXPERTS,
     "mixtral": DECODER | EXPERTS,
     "qwen3_moe": DECODER | dict(num_experts_per_tok=2, num_experts=12, moe_intermediate_size=48),
     "deepseek_v3": DECODER
@@ -47,13 +48,14 @@ def seeded():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the library's calls, by their names."""
+    """Counts the library's successful calls, by their names."""
     counts = Counter()
 
     def counted(name, function):
         def call(*args):
+            result = function(*args)
             counts[name] += 1
-            return function(*args)
+            return result
 
         return call
 

@@ -200,12 +200,12 @@ def test_checkpoints_of_transformers_quantizer(tiny, prompts, tmp_path, scale_fo
     assert_still_fp8(ours, tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "gpt_oss", "granitemoe"])
 def test_transformers_opens_what_we_quantized(tiny, prompts, tmp_path, kind):
     ours = htt.accelerate(tiny(kind), weights=FP8, skip="0.mlp")
     ours.generation_config.max_length = 77
     ours.save_pretrained(tmp_path, max_shard_size="100KB")
-    if kind != "gpt_oss":  # whose experts are stacked in the files too
+    if kind not in ("gpt_oss", "granitemoe"):  # whose experts are stacked in the files too
         assert_still_fp8(ours, tmp_path)
     for open_model in AutoModelForCausalLM.from_pretrained, htt.from_pretrained:
         model = open_model(tmp_path)

@@ -136,3 +136,26 @@ def test_a_model_compiles_to_one_graph(tiny, prompts, weights, calls):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_close(*(m(**prompts, use_cache=False).logits for m in (compiled, model)))
     assert calls == {"attention": 2, "linear": 10}
+
+
+def test_only_norms_with_llamas_formula_are_replaced(tiny):
+    for kind, expected in ("mistral", "norm"), ("gemma2", None):
+        assert htt.report(htt.accelerate(tiny(kind))).replaced.get("model.norm") == expected
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "norm"])
+def test_norms_and_activations(name):
+    from transformers.activations import ACT2FN
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    module = LlamaRMSNorm(8, eps=0.5) if name == "norm" else ACT2FN[name]
+    for weight in module.parameters():
+        weight.data.normal_()
+    ours, stock = pair(module)
+    x = 2 * torch.randn(8, 8)
+    assert htt.report(ours).replaced
+    with torch.no_grad():
+        for given in x, x.T, x[:0], x.double():
+            assert_close(ours(given), stock(given), check_stride=True)
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (ours, stock)))
