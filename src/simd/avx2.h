@@ -31,9 +31,7 @@ INLINE bool any_byte_equal(u32v a, u32v b) { return _mm256_movemask_epi8((__m256
 
 INLINE __m128i first_half(u32v x) { return _mm256_castsi256_si128((__m256i)x); }
 INLINE u32v widen_u8(u32v x) { return (u32v)_mm256_cvtepu8_epi32(first_half(x)); }
-INLINE u32v widen_u16(u32v x) { return (u32v)_mm256_cvtepu16_epi32(first_half(x)); }
 INLINE f32v widen_f16(u32v x) { return _mm256_cvtph_ps(first_half(x)); }
-INLINE i16v widen_i8_to_i16(u32v x) { return (i16v)_mm256_castsi128_si256(_mm_cvtepi8_epi16(first_half(x))); }
 INLINE i16v widen_half_i8(u32v x) { return (i16v)_mm256_cvtepi8_epi16(first_half(x)); }
 INLINE u32v second_half(u32v x) { return (u32v)_mm256_castsi128_si256(_mm256_extracti128_si256((__m256i)x, 1)); }
 INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm256_castsi128_si256(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

@@ -35,9 +35,7 @@ INLINE bool any_byte_equal(u32v a, u32v b) { return _mm512_cmpeq_epi8_mask((__m5
 INLINE __m128i first_quarter(u32v x) { return _mm512_castsi512_si128((__m512i)x); }
 INLINE __m256i first_half(u32v x) { return _mm512_castsi512_si256((__m512i)x); }
 INLINE u32v widen_u8(u32v x) { return (u32v)_mm512_cvtepu8_epi32(first_quarter(x)); }
-INLINE u32v widen_u16(u32v x) { return (u32v)_mm512_cvtepu16_epi32(first_half(x)); }
 INLINE f32v widen_f16(u32v x) { return _mm512_cvtph_ps(first_half(x)); }
-INLINE i16v widen_i8_to_i16(u32v x) { return (i16v)_mm512_castsi256_si512(_mm256_cvtepi8_epi16(first_quarter(x))); }
 INLINE i16v widen_half_i8(u32v x) { return (i16v)_mm512_cvtepi8_epi16(first_half(x)); }
 INLINE u32v second_half(u32v x) { return (u32v)_mm512_castsi256_si512(_mm512_extracti64x4_epi64((__m512i)x, 1)); }
 INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm512_castsi256_si512(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

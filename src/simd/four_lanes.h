@@ -19,8 +19,7 @@ INLINE lanemask less_int(i32v a, i32v b) { return a < b; }
 
 INLINE i16v zip_bytes(u8v a, u8v b) { return (i16v)SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23); }
 INLINE u32v zip_halves(i16v a, i16v b) { return (u32v)SHUFFLE(a, b, 0, 8, 1, 9, 2, 10, 3, 11); }
-INLINE u32v widen_u16(u32v x) { return zip_halves((i16v)x, (i16v){0}); }
-INLINE u32v widen_u8(u32v x) { return widen_u16((u32v)zip_bytes((u8v)x, (u8v){0})); }
+INLINE u32v widen_u8(u32v x) { return zip_halves(zip_bytes((u8v)x, (u8v){0}), (i16v){0}); }
 INLINE f32v widen_bf16(u32v x) { return (f32v)zip_halves((i16v){0}, (i16v)x); }
 INLINE u32v second_half(u32v x) { return SHUFFLE(x, x, 2, 3, 2, 3); }
 INLINE f32v add_neighbours(f32v a, f32v b) { return SHUFFLE(a, b, 0, 2, 4, 6) + SHUFFLE(a, b, 1, 3, 5, 7); }

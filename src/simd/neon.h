@@ -25,11 +25,22 @@ INLINE bool any(lanemask mask) { return ((two_words)vpmaxq_u32((u32v)mask, (u32v
 INLINE bool any_byte_equal(u32v a, u32v b) { return any((lanemask)((u8v)a == (u8v)b)); }
 
 INLINE i16v widen_half_i8(u32v x) { return vmovl_s8(vget_low_s8((int8x16_t)x)); }
-INLINE i16v widen_i8_to_i16(u32v x) { return widen_half_i8(x); }
 INLINE f32v widen_f16(u32v x) { return vcvt_f32_f16(vget_low_f16((float16x8_t)x)); }
 INLINE u32v narrow_to_f16(f32v x) { return vcombine_u32((uint32x2_t)vcvt_f16_f32(x), vdup_n_u32(0)); }
 INLINE u32v narrow_to_u16(const u32v v[2]) { return even_halves(v[0], v[1]); }
 // clang-format on
+
+#define HAS_F16_PAIRS
+INLINE void widen_f16_pair(f32v v[2], u32v codes)
+{
+    v[0] = widen_f16(codes);
+    v[1] = vcvt_high_f32_f16((float16x8_t)codes);
+}
+
+INLINE u32v narrow_f16_pair(const f32v v[2])
+{
+    return (u32v)vcvt_high_f16_f32(vcvt_f16_f32(v[0]), v[1]);
+}
 
 INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
 {

@@ -11,6 +11,9 @@ INLINE f32v max(f32v a, f32v b) { return blend(a > b, a, b); }
 INLINE f32v square_root(f32v x) { return (f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
 INLINE bool any(lanemask mask) { return (((two_words)mask)[0] | ((two_words)mask)[1]) != 0; }
 INLINE bool any_byte_equal(u32v a, u32v b) { return any((lanemask)((u8v)a == (u8v)b)); }
+
+INLINE u32v clamp_to_i16(i32v x) { return (u32v)min_int(max_int(x, splat_int(INT16_MIN)), splat_int(INT16_MAX)); }
+INLINE u32v pack(i32v a, i32v b) { return even_halves(clamp_to_i16(a), clamp_to_i16(b)); }
 // clang-format on
 
 INLINE i32v round_to_int(f32v x)

@@ -19,15 +19,15 @@
  *   load_bytes(p, n)           touches only n bytes, up to a vector. The rest is zero, unless n is
  *                              a constant half or quarter vector, when it is undefined
  *   store_bytes(p, bytes, n)
- *   widen_u8, widen_u16        the first LANES elements, to 32 bits; widen_f16 likewise
- *   widen_i8_to_i16            the first LANES bytes, sign-extended
- *   widen_half_i8              the first 2 * LANES bytes, likewise
+ *   widen_u8(x), widen_f16(x)  the first LANES elements, to 32 bits
+ *   widen_half_i8(x)           the first 2 * LANES bytes, sign-extended
  *   second_half(x)             moved to the first; the rest is undefined
  *   narrow_to_u8(v[4])         of values that fit; narrow_to_u16(v[2]) likewise
  *   widen_bf16(x)              the first LANES elements, to f32
  *   narrow_high_halves(v[2])   the top 16 bits of each lane
  *   narrow_signs(v[4])         a byte for each lane, whose top bit is the lane's
- *   narrow_to_f16(x)           to nearest, into the first half of a vector
+ *   narrow_to_f16(x)           to nearest, into the first half of a vector. Both f16 conversions
+ *                              keep f16's subnormals, even in the flushing mode
  *
  *   dot_i16(sum, a, b)         sum + a.low * b.low + a.high * b.high in each lane, wrapping
  *
@@ -36,6 +36,7 @@
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
+ *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
  *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
  *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
  */
@@ -97,6 +98,37 @@ INLINE lanemask first_lanes(int64_t count)
 {
     return less_int(lane_numbers(), splat_int((int32_t)(count < LANES ? count : LANES)));
 }
+
+#ifdef HAS_F16_PAIRS
+INLINE void load_f16_pair(f32v v[2], const char *from)
+{
+    widen_f16_pair(v, (u32v)load(from));
+}
+
+INLINE void store_f16_pair(char *to, const f32v v[2])
+{
+    store(to, (f32v)narrow_f16_pair(v));
+}
+#else
+INLINE void widen_f16_pair(f32v v[2], u32v codes)
+{
+    v[0] = widen_f16(codes);
+    v[1] = widen_f16(second_half(codes));
+}
+
+/* Memory splits and joins the halves for free. */
+INLINE void load_f16_pair(f32v v[2], const char *from)
+{
+    UNROLLED_FOR (i, 2)
+        v[i] = widen_f16(load_bytes(from + i * VECTOR_BYTES / 2, VECTOR_BYTES / 2));
+}
+
+INLINE void store_f16_pair(char *to, const f32v v[2])
+{
+    UNROLLED_FOR (i, 2)
+        store_bytes(to + i * VECTOR_BYTES / 2, narrow_to_f16(v[i]), VECTOR_BYTES / 2);
+}
+#endif
 
 #ifndef HAS_WORD_OPERANDS
 /* These take `a` as the bits of one lane, which serve for all. */

@@ -280,6 +280,7 @@ static void apply_hostility(const data *d, int64_t kind)
 
 static void hostile_data(void)
 {
+    skip_where_qemu_flushes_f16();
     data d = ordinary_data();
     apply_hostility(&d, case_index % COUNT_OF(hostilities));
     attention_call *call = call_on(&d);

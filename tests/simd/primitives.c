@@ -2,6 +2,8 @@
  * the model and on every processor. */
 #include "primitives.h"
 
+#include "core/float_mode.h"
+
 #define round_down round_lanes_down /* formats.h has one too */
 #include "simd/simd.h"
 
@@ -171,9 +173,7 @@ static void widening(void)
 {
     vector a = draw();
     HOLDS(LANES, widen_u8(a.u)[i] == a.u8[i]);
-    HOLDS(LANES, widen_u16(a.u)[i] == a.u16[i]);
     HOLDS(LANES, ((u32v)widen_bf16(a.u))[i] == (uint32_t)a.u16[i] << 16);
-    HOLDS(LANES, widen_i8_to_i16(a.u)[i] == (int8_t)a.u8[i]);
     HOLDS(2 * LANES, widen_half_i8(a.u)[i] == (int8_t)a.u8[i]);
 }
 
@@ -200,27 +200,56 @@ static uint32_t rounded_code(ht_dtype type, vector x, int lane)
                            : (bits >> 16 & 0x8000) | 0x7E00 | (bits >> 13 & 0x3FF);
 }
 
+static bool is_widened_f16(f32v wide, int lane, uint32_t code)
+{
+    if ((code & 0x7FFF) <= 0x7C00)
+        return same(wide[lane], (float)decode(HT_F16, code));
+    return ((u32v)wide)[lane] == ((code & 0x8000) << 16 | 0x7FC00000 | (code & 0x3FF) << 13);
+}
+
+/* Each code is tried among ordinary ones, as those may take a shorter way. */
 static void every_f16_widens(void)
 {
-    for (int first = 0; first < 1 << 16; first += LANES) {
-        vector codes = draw();
-        for (int i = 0; i < LANES; i++)
-            codes.u16[i] = (uint16_t)(first + i);
-        vector wide = {widen_f16(codes.u)};
-        HOLDS(LANES, same(wide.f[i], (float)decode(HT_F16, codes.u16[i])));
-        HOLDS(LANES,
-              !isnan(wide.f[i]) || wide.u[i] == ((codes.u16[i] & 0x8000U) << 16 | 0x7FC00000 |
-                                                 (codes.u16[i] & 0x3FFU) << 13));
+    for (int code = 0; code < 1 << 16; code++) {
+        vector codes = {.u = splat_bits(0x3C00C123)};
+        int place = code % 61 % (2 * LANES);
+        codes.u16[place] = (uint16_t)code;
+        f32v pair[2], loaded[2];
+        widen_f16_pair(pair, codes.u);
+        load_f16_pair(loaded, (const char *)&codes);
+        f32v one = widen_f16(place < LANES ? codes.u : second_half(codes.u));
+        if (!is_widened_f16(one, place % LANES, (uint32_t)code) ||
+            memcmp(&one, &pair[place / LANES], sizeof one) != 0 ||
+            memcmp(pair, loaded, sizeof pair) != 0)
+            fail_case("code %#x, at element %d", (unsigned)code, place);
     }
+}
+
+static __attribute__((noinline)) void double_as_f16(vector *codes)
+{
+    f32v pair[2];
+    load_f16_pair(pair, (const char *)codes);
+    store_f16_pair((char *)codes, (f32v[]){pair[0] * 2, pair[1] * 2});
+}
+
+static void f16_subnormals_are_never_flushed(void)
+{
+    skip_where_qemu_flushes_f16();
+    vector codes = {.u = splat_bits(0x81FF0001)};
+    ht_float_mode mode = ht_swap_float_mode(HT_FLUSHING_MODE);
+    double_as_f16(&codes);
+    ht_set_float_mode(mode);
+    HOLDS(LANES, codes.u[i] == 0x83FE0002);
 }
 
 static void rounding_to_16_bits(void)
 {
-    vector a = draw();
+    vector a = draw(), b = draw();
     u16v codes = (u16v)narrow_to_f16(a.f);
     HOLDS(LANES, codes[i] == rounded_code(HT_F16, a, i));
+    store_f16_pair((char *)&codes, (f32v[]){a.f, b.f});
+    HOLDS(2 * LANES, codes[i] == rounded_code(HT_F16, i < LANES ? a : b, i % LANES));
 #ifdef HAS_BF16_NARROWING
-    vector b = draw();
     bool subnormal = false;
     for (int i = 0; i < LANES; i++)
         subnormal |= fpclassify(a.f[i]) == FP_SUBNORMAL || fpclassify(b.f[i]) == FP_SUBNORMAL;
@@ -293,6 +322,7 @@ static const test tests[] = {
     EACH(widening, 50),
     EACH(narrowing, 50),
     ONCE(every_f16_widens),
+    ONCE(f16_subnormals_are_never_flushed),
     EACH(rounding_to_16_bits, 5000),
     EACH(int16_dots, 100),
 #ifdef HAS_BF16_DOT

@@ -80,8 +80,9 @@ INLINE void decode_fp8_span(f32v *values, const char *from, const decoder *type,
     UNROLLED_FOR (i, extent.vectors / 2) {
         u16v wide = (u16v)widen_half_i8(i == 0 ? codes : second_half(codes));
         u32v halves = (u32v)(wide * (u16v)splat_bits(type->fp8->step)) & type->fp8->mask;
-        values[2 * i] = widen_f16(halves) * type->fp8->factor;
-        values[2 * i + 1] = widen_f16(second_half(halves)) * type->fp8->factor;
+        widen_f16_pair(&values[2 * i], halves);
+        values[2 * i] *= type->fp8->factor;
+        values[2 * i + 1] *= type->fp8->factor;
     }
 }
 
@@ -102,8 +103,10 @@ INLINE void decode_span(f32v *values, const char *row, int64_t column, const dec
 {
     size_t half = (size_t)extent.lanes * 2;
     if (type->dtype == HT_F16) {
-        UNROLLED_FOR (i, extent.vectors)
-            values[i] = widen_f16(load_bytes(row + column * 2 + i * LANES * 2, half));
+        if (extent.vectors == 1)
+            values[0] = widen_f16(load_bytes(row + column * 2, half));
+        UNROLLED_FOR (i, extent.vectors / 2)
+            load_f16_pair(&values[2 * i], row + column * 2 + i * VECTOR_BYTES);
     } else if (type->dtype == HT_BF16) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] = widen_bf16(load_bytes(row + column * 2 + i * LANES * 2, half));

@@ -179,10 +179,13 @@ INLINE void encode_f16_span(char *to, const f32v *values, const u32v *noise, con
         store_high_halves(to, codes, extent);
         return;
     }
-    UNROLLED_FOR (i, extent.vectors) {
-        u32v bits = noise ? ((u32v)values[i] + (noise[i] >> 19)) & ~0x1FFFU : (u32v)values[i];
-        store_bytes(to + i * LANES * 2, narrow_to_f16((f32v)bits), (size_t)extent.lanes * 2);
-    }
+    f32v moved[SPAN_VECTORS];
+    UNROLLED_FOR (i, extent.vectors)
+        moved[i] = noise ? (f32v)(((u32v)values[i] + (noise[i] >> 19)) & ~0x1FFFU) : values[i];
+    if (extent.vectors == 1)
+        store_bytes(to, narrow_to_f16(moved[0]), (size_t)extent.lanes * 2);
+    UNROLLED_FOR (i, extent.vectors / 2)
+        store_f16_pair(to + i * VECTOR_BYTES, &moved[2 * i]);
 }
 
 INLINE void encode_narrow_span(char *row, int64_t column, const f32v *values, const u32v *noise,

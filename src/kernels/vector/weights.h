@@ -120,8 +120,7 @@ INLINE void decode_fp8_weights(f32v *values, int vectors, const char *from, int6
     UNROLLED_FOR (i, vectors / 2) {
         u32v codes = load_bytes(from + 2 * i * LANES, piece_of(count, 2 * i * LANES, 2 * LANES));
         u32v halves = (u32v)fp8_to_f16((u16v)widen_half_i8(codes), dtype);
-        values[2 * i] = widen_f16(halves);
-        values[2 * i + 1] = widen_f16(second_half(halves));
+        widen_f16_pair(&values[2 * i], halves);
     }
 }
 
@@ -133,6 +132,11 @@ INLINE void decode_weights(f32v *values, int vectors, const char *from, int64_t 
 {
     if (ht_is_fp8(dtype)) {
         decode_fp8_weights(values, vectors, from, count, dtype, table);
+        return;
+    }
+    if (dtype == HT_F16 && __builtin_constant_p(count) && count == vectors * LANES) {
+        UNROLLED_FOR (i, vectors / 2)
+            load_f16_pair(&values[2 * i], from + i * VECTOR_BYTES);
         return;
     }
     decoder type = make_decoder(dtype);

@@ -84,6 +84,12 @@ bool is_emulated(void)
 #endif
 }
 
+void skip_where_qemu_flushes_f16(void)
+{
+    if (is_emulated() && strcmp(ht_isa(target), "avx2") == 0)
+        skip_test("qemu flushes f16's subnormals, and processors do not");
+}
+
 static const char *manner_of(const char *isa)
 {
 #ifdef HT_MODELLED

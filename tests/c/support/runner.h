@@ -40,5 +40,7 @@ ht_context *context_with_threads(int threads);
 void in_child(void (*checks)(void *), void *argument);
 
 bool is_emulated(void);
+/* qemu 7's F16C obeys the flush-to-zero modes, which processors ignore there. */
+void skip_where_qemu_flushes_f16(void);
 
 #endif
