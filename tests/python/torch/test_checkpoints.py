@@ -202,7 +202,7 @@ def test_checkpoints_of_transformers_quantizer(tiny, prompts, tmp_path, scale_fo
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "gpt_oss", "granitemoe"])
 def test_transformers_opens_what_we_quantized(tiny, prompts, tmp_path, kind):
-    ours = htt.accelerate(tiny(kind), weights=FP8, skip="0.mlp")
+    ours = htt.accelerate(tiny(kind), weights=FP8, skip="0.*attn")
     ours.generation_config.max_length = 77
     ours.save_pretrained(tmp_path, max_shard_size="100KB")
     if kind not in ("gpt_oss", "granitemoe"):  # whose experts are stacked in the files too
