@@ -7,7 +7,7 @@
 
 /* For any shape. It must start on a cache line. */
 enum {
-    HT_FEW_ROWS_SCRATCH_BYTES = 128 * 1024
+    HT_FEW_ROWS_SCRATCH_BYTES = 176 * 1024
 };
 
 typedef struct ht_few_rows_kernels {
@@ -16,6 +16,9 @@ typedef struct ht_few_rows_kernels {
      * in other rows, nor on a finite element of w that meets a zero. */
     void (*multiply)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch, int64_t rows,
                      const ht_matrix *w, void *scratch);
+    /* The same for an x whose values a bf16 holds exactly. It may flush subnormals. */
+    void (*multiply_bf16)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch,
+                          int64_t rows, const ht_matrix *w, void *scratch);
 } ht_few_rows_kernels;
 HT_DECLARE_KERNELS(ht_few_rows_kernels);
 

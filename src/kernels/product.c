@@ -1,7 +1,5 @@
 #include "kernels/product.h"
 
-#include "kernels/vector/activation.h"
-#include "kernels/vector/encode.h"
 #include "kernels/vector/segments.h"
 #include "kernels/vector/tile.h"
 #include "kernels/vector/weights.h"
@@ -9,7 +7,8 @@
 enum {
     PANEL = SPAN_ELEMENTS,
     STRIP_COLUMNS = STRIP_VECTORS * LANES,
-    BLOCK_STEPS = HT_I16_BLOCK / 2, /* of a panel, turned into words at a time */
+    DEPTH = 256,        /* of a panel, that is turned into words at a time */
+    READY_DEPTH = 2048, /* where it is pairs already */
     STEPS_PER_FETCH = 8
 };
 
@@ -62,14 +61,22 @@ typedef struct {
     const uint32_t *x, *w;
     int64_t rows, columns, x_pitch, steps;
     const float *x_scales, *w_scales;
-    ht_scale_axis segments; /* in steps */
+    int64_t first_end, segment_steps;
     fetcher ahead;
+    const ht_epilogue *epilogue; /* NULL until these are the last steps */
+    ht_row_finisher *finish;
 } block;
+
+/* Sums that are made and finished at once reuse the same few cache lines. */
+INLINE float *sums_of(const block *b, int64_t row)
+{
+    return b->sums + (b->epilogue && !b->accumulate ? 0 : row * PANEL);
+}
 
 INLINE void store_tile(const block *b, int64_t row, int64_t column, int64_t segment,
                        const tile *sums, tile_shape shape)
 {
-    float *to = b->sums + row * PANEL + column;
+    float *to = sums_of(b, row) + column;
     f32v values[HT_STRIP_ROWS][STRIP_VECTORS];
     UNROLLED_FOR (r, shape.rows)
         UNROLLED_FOR (i, shape.vectors)
@@ -97,25 +104,27 @@ INLINE void store_tile(const block *b, int64_t row, int64_t column, int64_t segm
 INLINE void multiply_strip(block *b, int64_t row, int64_t column, tile_shape shape)
 {
     tile_operand x = {b->x + row * b->x_pitch, 1, b->x_pitch}, w = {b->w + column, PANEL, 0};
-    for (int64_t segment = 0, step = 0; step < b->steps; segment++) {
+    for (int64_t segment = 0, step = 0, end = b->first_end; step < b->steps; segment++) {
         tile sums;
         clear_tile(&sums, shape);
-        int64_t end = block_end(b->segments, segment, b->steps);
-        while (step < end) {
+        do {
             int64_t steps = b->ahead.pace ? ht_min(end - step, STEPS_PER_FETCH) : end - step;
             fetch_some(&b->ahead);
             multiply_tile(&sums, shape, x, w, steps);
             x.words = (const uint32_t *)x.words + steps;
             w.words = (const uint32_t *)w.words + steps * PANEL;
             step += steps;
-        }
+        } while (step < end);
         store_tile(b, row, column, segment, &sums, shape);
+        if (shape.kind != DOT_BF16)
+            break;
+        end = ht_min(end + b->segment_steps, b->steps);
     }
 }
 
 INLINE void multiply_block(block *b, dot_kind kind)
 {
-    for (int64_t row = 0; row < b->rows; row += HT_STRIP_ROWS)
+    for (int64_t row = 0; row < b->rows; row += HT_STRIP_ROWS) {
         for (int64_t column = 0; column < b->columns; column += STRIP_COLUMNS) {
             int64_t rows = b->rows - row, columns = b->columns - column;
             if (columns <= LANES)
@@ -129,13 +138,11 @@ INLINE void multiply_block(block *b, dot_kind kind)
             else
                 multiply_strip(b, row, column, (tile_shape){kind, 2, STRIP_VECTORS});
         }
+        if (b->epilogue)
+            b->finish(b->epilogue, sums_of(b, row), PANEL, row,
+                      ht_min(b->rows - row, HT_STRIP_ROWS));
+    }
 }
-
-#ifdef HAS_BF16_DOT
-#define HAS_BF16_PAIRS true
-#else
-#define HAS_BF16_PAIRS false
-#endif
 
 static __attribute__((noinline)) void multiply_words(block *b, ht_words kind)
 {
@@ -147,130 +154,62 @@ static __attribute__((noinline)) void multiply_words(block *b, ht_words kind)
         multiply_block(b, DOT_F32);
 }
 
+static void find_segments(block *b, const ht_matrix *w, ht_words kind)
+{
+    b->first_end = b->segment_steps = b->steps;
+    if (kind == HT_BF16_PAIRS && segments_of(w).stride != 0) {
+        b->segment_steps = w->scales.columns.block / 2;
+        b->first_end = ht_min(b->segment_steps - w->scales.columns.origin / 2, b->steps);
+    }
+}
+
+static int64_t block_depth(const ht_row_block *x, const ht_panel *panel)
+{
+    if (x->kind == HT_I16_PAIRS)
+        return HT_I16_BLOCK;
+    bool is_ready =
+        x->kind == HT_BF16_PAIRS && panel->kind == x->kind && segments_of(&panel->w).stride == 0;
+    return is_ready ? READY_DEPTH : DEPTH;
+}
+
 static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *panel,
-                     void *scratch)
+                     const ht_epilogue *epilogue, void *scratch)
 {
     const ht_matrix *w = &panel->w;
     int shift = x->kind != HT_F32_WORDS;
-    int64_t depth = (int64_t)BLOCK_STEPS << shift;
+    int64_t depth = block_depth(x, panel);
     int64_t tiles = ht_ceil_div(x->rows, HT_STRIP_ROWS) * ht_ceil_div(w->rows, STRIP_COLUMNS);
     bool fits = true;
+    block b;
+    b.sums = sums;
+    b.rows = x->rows;
+    b.columns = w->rows;
+    b.x_pitch = x->pitch;
+    b.finish = epilogue ? HT_HERE(ht_epilogue_kernels).finisher(epilogue) : NULL;
     for (int64_t at = 0; at < w->columns; at += depth) {
         int64_t count = ht_min(w->columns - at, depth), rest = w->columns - at - count;
-        ht_panel part = {ht_submatrix(w, 0, w->rows, at, count), panel->kind, panel->is_packed,
-                         NULL};
-        block b = {.sums = sums,
-                   .accumulate = accumulate || at > 0,
-                   .x = x->words + (at >> shift),
-                   .rows = x->rows,
-                   .columns = w->rows,
-                   .x_pitch = x->pitch,
-                   .steps = (count + shift) >> shift,
-                   .x_scales = x->scales};
-        if (x->kind == HT_I16_PAIRS)
-            b.x_scales += at / depth * HT_BLOCK_ROWS;
-        if (x->kind == HT_BF16_PAIRS) {
-            b.segments = segments_of(&part.w);
-            b.segments.block /= 2;
-            b.segments.origin /= 2;
-        }
-        b.ahead = start_fetching(panel, rest ? part.w.data + count * w->column_stride : panel->next,
+        ht_panel part = *panel;
+        part.w = ht_submatrix(w, 0, w->rows, at, count);
+        b.accumulate = accumulate || at > 0;
+        b.x = x->words + (at >> shift);
+        b.steps = (count + shift) >> shift;
+        b.x_scales =
+            x->kind == HT_I16_PAIRS ? x->scales + at / HT_I16_BLOCK * HT_BLOCK_ROWS : x->scales;
+        find_segments(&b, &part.w, x->kind);
+        const char *next = rest ? part.w.data + count * w->column_stride : panel->next;
+        b.ahead = start_fetching(panel, panel->is_near ? NULL : next,
                                  ht_min(rest ? rest : w->columns, depth),
                                  tiles * ht_ceil_div(b.steps, STEPS_PER_FETCH));
         b.w = HT_HERE(ht_words_kernels).read_panel(scratch, &b.w_scales, &part, x->kind);
         for (int64_t i = 0; x->kind == HT_I16_PAIRS && i < PANEL; i += LANES)
             fits &= !any(is_nan(load(b.w_scales + i)));
+        b.epilogue = rest == 0 && fits ? epilogue : NULL;
         multiply_words(&b, x->kind);
     }
     return fits;
 }
 
-typedef struct {
-    const float *sums, *bias;
-    const char *add;
-    char *to;
-    uint64_t position;
-    ht_activation activation;
-    bool for_f32;
-    decoder add_type;
-    encoder type;
-} finisher;
-
-INLINE void finish_span(void *state, int64_t column, span extent)
-{
-    finisher *row = state;
-    f32v values[SPAN_VECTORS], more[SPAN_VECTORS];
-    load_floats(values, row->sums + column, extent);
-    if (row->bias) {
-        load_floats(more, row->bias + column, extent);
-        UNROLLED_FOR (i, extent.vectors)
-            values[i] += more[i];
-    }
-    if (row->add) {
-        decode_span(more, row->add, column, &row->add_type, extent);
-        UNROLLED_FOR (i, extent.vectors)
-            values[i] += more[i];
-    }
-    activate_span(values, row->activation, row->for_f32, extent);
-    encode_span(row->to, column, values, row->position, &row->type, extent);
-}
-
-static void finish_dense(const ht_epilogue *e, const float *sums, int64_t pitch, bool for_f32)
-{
-    finisher row = {.bias = e->bias,
-                    .activation = e->activation,
-                    .for_f32 = for_f32,
-                    .add_type = make_decoder(e->add.data ? e->add.dtype : HT_F32),
-                    .type = make_encoder(e->out.dtype, &e->encoding)};
-    for (int64_t i = 0; i < e->out.rows; i++) {
-        row.sums = sums + i * pitch;
-        row.add = e->add.data ? e->add.data + i * e->add.row_stride : NULL;
-        row.to = e->out.data + i * e->out.row_stride;
-        row.position = ht_encoding_at(e->encoding, i, 0).position;
-        for_each_span(finish_span, &row, e->out.columns);
-    }
-}
-
-/* For at most a square of PANEL, through the matrix reader and writer. */
-static void finish_staged(ht_epilogue e, float *sums, int64_t pitch)
-{
-    const ht_matrix_kernels *matrix = &HT_HERE(ht_matrix_kernels);
-    float addends[PANEL * PANEL];
-    if (e.add.data) {
-        matrix->read(addends, PANEL, &e.add);
-        e.add = ht_f32_matrix(addends, e.out.rows, e.out.columns, PANEL);
-    }
-    ht_epilogue in_place = e;
-    in_place.out = ht_f32_matrix(sums, e.out.rows, e.out.columns, pitch);
-    in_place.encoding = (ht_encoding){0};
-    if (e.add.data || e.bias || e.activation != HT_NO_ACTIVATION)
-        finish_dense(&in_place, sums, pitch, e.out.dtype == HT_F32);
-    matrix->write(&e.out, sums, pitch, &e.encoding);
-}
-
-static void finish(const ht_epilogue *e, float *sums, int64_t pitch)
-{
-    if (ht_has_dense_rows(&e->out) &&
-        (!e->add.data || (ht_has_dense_rows(&e->add) && !e->add.scales.data))) {
-        finish_dense(e, sums, pitch, e->out.dtype == HT_F32);
-        return;
-    }
-    for (int64_t row = 0; row < e->out.rows; row += PANEL)
-        for (int64_t column = 0; column < e->out.columns; column += PANEL) {
-            int64_t rows = ht_min(e->out.rows - row, PANEL);
-            int64_t columns = ht_min(e->out.columns - column, PANEL);
-            ht_epilogue part = *e;
-            part.out = ht_submatrix(&e->out, row, rows, column, columns);
-            if (e->add.data)
-                part.add = ht_submatrix(&e->add, row, rows, column, columns);
-            part.bias = e->bias ? e->bias + column : NULL;
-            part.encoding = ht_encoding_at(e->encoding, row, column);
-            finish_staged(part, sums + row * pitch + column, pitch);
-        }
-}
-
 const ht_product_kernels HT_HERE(ht_product_kernels) = {.panel_width = PANEL,
                                                         .has_bf16_pairs = HAS_BF16_PAIRS,
                                                         .has_i16_pairs = FAST_I16_DOT,
-                                                        .multiply = multiply,
-                                                        .finish = finish};
+                                                        .multiply = multiply};

@@ -1,5 +1,5 @@
-/* The product of a block of rows and a panel of weights, on the register tile, and what becomes of
- * its sums. A panel is `panel_width` rows of w [N, K]. Both operands are first turned into words:
+/* The product of a block of rows and a panel of weights, on the register tile.
+ * A panel is `panel_width` rows of w [N, K]. Both operands are first turned into words:
  *
  *     x    words[row * pitch + step]
  *     w    words[step * panel_width + row]
@@ -8,7 +8,7 @@
 #ifndef HT_KERNELS_PRODUCT_H
 #define HT_KERNELS_PRODUCT_H
 
-#include "kernels/matrix.h"
+#include "kernels/epilogue.h"
 
 typedef enum ht_words {
     HT_F32_WORDS,
@@ -38,19 +38,17 @@ typedef struct ht_panel {
     ht_matrix w;
     ht_words kind;    /* HT_F32_WORDS stands for a plain matrix of any type */
     bool is_packed;   /* each step has a whole panel's lanes, and follows the last */
+    bool is_near;     /* small enough to be in a near cache already */
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
 } ht_panel;
-
-typedef struct ht_epilogue {
-    ht_matrix out, add; /* add.data is NULL for none */
-    const float *bias;  /* likewise */
-    ht_activation activation;
-    ht_encoding encoding;
-} ht_epilogue;
 
 typedef struct ht_words_kernels {
     /* The codes of a matrix, each of which a bf16 holds exactly, to rows `pitch` elements apart. */
     void (*read_bf16)(void *to, int64_t pitch, const ht_matrix *from);
+    /* For each of `count` rows, `pitch` bytes apart: one run of `bytes` from each of the sources,
+     * which move on by `step` bytes a row. It may read and write up to a vector too much. */
+    void (*gather_runs)(char *to, int64_t pitch, int64_t count, const char *const *sources,
+                        int64_t runs, int64_t bytes, int64_t step);
     /* The scale of each row of a matrix whose scales do not change along a row. */
     void (*read_row_scales)(float *to, const ht_matrix *from);
     /* Sets int16 rows from `first` on. A part that is not finite, or whose squares leave the range
@@ -59,8 +57,8 @@ typedef struct ht_words_kernels {
     /* Turns f32 words of a panel into pairs; `to` may be `from`. For int16 there are at most
      * HT_I16_BLOCK steps, and scales are made as above. */
     bool (*pair_panel)(void *to, float *scales, const float *from, int64_t steps, ht_words kind);
-    /* The words of at most HT_I16_BLOCK columns of a panel, in place where they lie so. Pairs leave
-     * their scales, [segment][panel_width], in `*scales`, or else set it to NULL. */
+    /* The words of a panel: in place if it is packed so, and else of at most HT_I16_BLOCK columns.
+     * Pairs leave their scales, [segment][panel_width], in `*scales`, or else set it to NULL. */
     const uint32_t *(*read_panel)(void *scratch, const float **scales, const ht_panel *from,
                                   ht_words kind);
 } ht_words_kernels;
@@ -69,12 +67,10 @@ HT_DECLARE_KERNELS(ht_words_kernels);
 typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
-    /* Sets sums[whole strips of x][panel_width], or adds to them. False if some of w got a NaN
-     * scale as int16. */
+    /* Sets sums[whole strips of x][panel_width], or adds to them. Given a dense epilogue, it
+     * finishes them too. False, with nothing finished, if some of w got a NaN scale as int16. */
     bool (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
-                     void *scratch);
-    /* out = activation(sums + bias + add). It may overwrite the sums. */
-    void (*finish)(const ht_epilogue *epilogue, float *sums, int64_t pitch);
+                     const ht_epilogue *epilogue, void *scratch);
 } ht_product_kernels;
 HT_DECLARE_KERNELS(ht_product_kernels);
 

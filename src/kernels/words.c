@@ -1,4 +1,5 @@
 /* Turns the operands of a product into the words that the register tile takes. */
+#include "kernels/flip.h"
 #include "kernels/product.h"
 #include "kernels/vector/segments.h"
 #include "kernels/vector/weights.h"
@@ -28,41 +29,12 @@ typedef struct {
     const ht_matrix *from;
 } row_copy;
 
-INLINE void span_to_bf16(u32v pairs[2], const char *from, int64_t count, ht_dtype dtype,
-                         const fp8_table *table)
-{
-    if (dtype == HT_BF16) {
-        UNROLLED_FOR (i, 2)
-            pairs[i] =
-                load_bytes(from + i * VECTOR_BYTES, 2 * piece_of(count, 2 * i * LANES, 2 * LANES));
-        return;
-    }
-#ifdef HAS_BYTE_LOOKUP
-    if (ht_is_fp8(dtype)) {
-        u8v codes = (u8v)load_bytes(from, (size_t)count);
-        bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
-        UNROLLED_FOR (i, 2) {
-            i32v first = 2 * (lane_numbers() + i * LANES);
-            pairs[i] = pair_bf16(&bytes, first, first + 1);
-        }
-        return;
-    }
-#endif
-    f32v values[SPAN_VECTORS];
-    u32v codes[SPAN_VECTORS];
-    decode_weights(values, SPAN_VECTORS, from, count, dtype, table);
-    UNROLLED_FOR (i, SPAN_VECTORS)
-        codes[i] = (u32v)(values[i] * fp8_shortfall(dtype)) >> 16;
-    UNROLLED_FOR (i, 2)
-        pairs[i] = narrow_to_u16(codes + 2 * i);
-}
-
 INLINE void copy_span(char *to, const char *from, int64_t count, bool to_bf16, ht_dtype dtype,
                       const fp8_table *table)
 {
     if (to_bf16) {
         u32v pairs[2];
-        span_to_bf16(pairs, from, count, dtype, table);
+        decode_to_bf16(pairs, from, count, dtype, table);
         UNROLLED_FOR (i, 2)
             store_bytes(to + i * VECTOR_BYTES, pairs[i],
                         2 * piece_of(count, 2 * i * LANES, 2 * LANES));
@@ -82,6 +54,10 @@ INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype)
         fill_fp8_table(&table, copy->from->dtype);
     ht_matrix from = *copy->from;
     int64_t bytes = ht_element_bytes(dtype), to_bytes = to_bf16 ? 2 : 4, pitch = copy->pitch;
+    if (from.row_stride == from.columns * bytes && pitch == from.columns * to_bytes) {
+        from.columns *= from.rows;
+        from.rows = 1;
+    }
     char *to = copy->to;
     for (int64_t row = 0; row < from.rows; row++, to += pitch, from.data += from.row_stride) {
         int64_t at = 0;
@@ -116,6 +92,12 @@ static void read_bf16(void *to, int64_t pitch, const ht_matrix *from)
         copy_rows((row_copy){to, 2 * pitch, true, from});
         return;
     }
+    if (from->dtype == HT_BF16 && ht_has_dense_columns(from)) {
+        ht_rows columns = {from->data, from->column_stride, HT_BF16};
+        HT_HERE(ht_flip_kernels)
+            .flip(&(ht_rows){to, 2 * pitch, HT_BF16}, &columns, from->columns, from->rows);
+        return;
+    }
     float values[PANEL * PANEL];
     ht_matrix codes = without_scales(from);
     for (int64_t column = 0; column < from->columns; column += PANEL)
@@ -126,6 +108,22 @@ static void read_bf16(void *to, int64_t pitch, const ht_matrix *from)
             part = ht_f32_matrix(values, part.rows, part.columns, PANEL);
             copy_rows((row_copy){(char *)to + 2 * (row * pitch + column), 2 * pitch, true, &part});
         }
+}
+
+static void gather_runs(char *to, int64_t pitch, int64_t count, const char *const *sources,
+                        int64_t runs, int64_t bytes, int64_t step)
+{
+    for (int64_t run = 0; run < runs; run++, to += bytes) {
+        const char *from = sources[run];
+        if (bytes <= VECTOR_BYTES / 2) {
+            for (int64_t row = 0; row < count; row++)
+                memcpy(to + row * pitch, from + row * step, VECTOR_BYTES / 2);
+            continue;
+        }
+        for (int64_t row = 0; row < count; row++)
+            for (int64_t at = 0; at < bytes; at += VECTOR_BYTES)
+                store(to + row * pitch + at, load(from + row * step + at));
+    }
 }
 
 static void read_row_scales(float *to, const ht_matrix *from)
@@ -263,6 +261,40 @@ static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_bf
     }
 }
 
+typedef struct {
+    float *to;
+    const ht_matrix *w;
+} panel_copy;
+
+INLINE void interleave_steps(float *to, const ht_matrix *w, int64_t count, ht_dtype dtype,
+                             const fp8_table *table)
+{
+    static const char zeros[2 * PANEL] = {0};
+    const char *from = w->data;
+    for (int64_t left = w->columns, stride = w->column_stride; left > 0; left -= 2, to += PANEL) {
+        f32v pairs[SPAN_VECTORS];
+        interleave_to_bf16((u32v *)pairs, SPAN_VECTORS, from, left > 1 ? from + stride : zeros,
+                           count, dtype, table);
+        store_floats(to, pairs, FULL_SPAN);
+        from += left > 2 ? 2 * stride : 0;
+    }
+}
+
+/* For dense columns, to bf16 pairs. */
+INLINE void interleave_panel(const void *state, ht_dtype dtype)
+{
+    const panel_copy *copy = state;
+    if (dtype != HT_BF16 && !ht_is_fp8(dtype))
+        return;
+    fp8_table table;
+    if (ht_is_fp8(dtype))
+        fill_fp8_table(&table, copy->w->dtype);
+    if (copy->w->rows == PANEL)
+        interleave_steps(copy->to, copy->w, PANEL, dtype, &table);
+    else
+        interleave_steps(copy->to, copy->w, copy->w->rows, dtype, &table);
+}
+
 /* A panel's codes as f32 words, without its scales. */
 static void decode_panel(panel_scratch *space, const ht_panel *from)
 {
@@ -305,6 +337,10 @@ static const uint32_t *read_panel(void *scratch, const float **scales, const ht_
     if (from->kind == kind && (kind != HT_F32_WORDS || plain_words))
         return (const uint32_t *)w->data;
 
+    if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && w->row_stride == ht_element_bytes(w->dtype)) {
+        with_constant_type(interleave_panel, &(panel_copy){space->words, w}, w->dtype);
+        return (const uint32_t *)space->words;
+    }
     if (w->rows < PANEL)
         memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
     if (kind == HT_BF16_PAIRS && w->column_stride == ht_element_bytes(w->dtype)) {
@@ -320,6 +356,7 @@ static const uint32_t *read_panel(void *scratch, const float **scales, const ht_
 }
 
 const ht_words_kernels HT_HERE(ht_words_kernels) = {.read_bf16 = read_bf16,
+                                                    .gather_runs = gather_runs,
                                                     .read_row_scales = read_row_scales,
                                                     .quantize_rows = quantize_rows,
                                                     .pair_panel = pair_panel,

@@ -17,8 +17,9 @@ typedef struct ht_depthwise {
     /* The plan. A task has `size[i]` of each of: images, rows, columns and filters. */
     int target, workers;
     int64_t size[4], tasks[4];
-    bool by_tap;                      /* each tap has its own copy of the pixels that it meets */
-    int64_t line_pixels, pitch, rows; /* staged; floats in a plane of a pixel; finished together */
+    bool stages;   /* its pixels, as f32, instead of reading them where they lie */
+    int64_t rows;  /* of results, that are finished together */
+    int64_t pitch; /* the floats in a result, and in a plane of a staged pixel */
     size_t worker_bytes;
 } ht_depthwise;
 

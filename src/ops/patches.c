@@ -5,7 +5,8 @@
 #include <string.h>
 
 enum {
-    MOST_CACHED_FLOATS = 1 << 19
+    MOST_CACHED_FLOATS = 1 << 19,
+    FEWEST_DIRECT_CHANNELS = 64
 };
 
 int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
@@ -48,14 +49,6 @@ ht_matrix ht_input_line(const ht_layer *layer, int64_t image, int64_t row, int64
     return line;
 }
 
-/* How many of `count` places, `step` apart from `first` on, come before `limit`. */
-static int64_t places_before(int64_t limit, int64_t first, int64_t step, int64_t count)
-{
-    if (limit <= first)
-        return 0;
-    return ht_min(step == 1 ? limit - first : ht_ceil_div(limit - first, step), count);
-}
-
 static void clear_pixels(const ht_row_reader *reader, char *to, int64_t pixels, int64_t channels)
 {
     int64_t bytes = ht_reader_bytes(reader);
@@ -67,8 +60,8 @@ void ht_read_pixels(const ht_row_reader *reader, void *to, const ht_matrix *line
                     int64_t step, int64_t count)
 {
     int64_t pitch = reader->pitch * ht_reader_bytes(reader);
-    int64_t begin = places_before(0, first, step, count);
-    int64_t end = places_before(line->rows, first, step, count);
+    int64_t begin = ht_places_before(0, first, step, count);
+    int64_t end = ht_places_before(line->rows, first, step, count);
     clear_pixels(reader, to, begin, line->columns);
     clear_pixels(reader, (char *)to + end * pitch, count - end, line->columns);
 
@@ -83,23 +76,38 @@ void ht_read_pixels(const ht_row_reader *reader, void *to, const ht_matrix *line
     }
 }
 
+/* Each slot holds a line with its padding, as the reader's elements. */
 typedef struct {
-    int64_t slots, *names;
-    float *lines;
+    int64_t slots, pixels, slot_bytes, *names;
+    const char **sources;
+    char *lines;
     size_t bytes;
 } line_cache;
 
-static line_cache lay_out_cache(const ht_layer *layer, void *base)
+static bool gains_from_cache(const ht_layer *layer)
 {
     const ht_tensor *x = layer->x;
-    line_cache cache = {
-        .slots = ht_min((layer->down.taps - 1) * layer->down.dilation + 1, layer->down.size)};
-    int64_t floats = layer->across.size * layer->channels;
-    if (x->strides[3] == 1 || layer->channels == 1 || cache.slots * floats > MOST_CACHED_FLOATS)
-        cache.slots = 0;
+    bool is_reread =
+        layer->across.taps > layer->across.stride || layer->down.taps > layer->down.stride;
+    return x->strides[3] != 1 ||
+           (layer->channels < FEWEST_DIRECT_CHANNELS && layer->across.taps > 1) ||
+           (is_reread && (ht_is_fp8(x->dtype) || x->scales.data));
+}
+
+static line_cache lay_out_cache(const ht_layer *layer, void *base)
+{
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    line_cache cache = {.pixels = ht_pixels_under(across, across->outputs)};
+    double floats = (double)down->taps * (double)cache.pixels * (double)layer->channels;
+    if (floats > MOST_CACHED_FLOATS || !gains_from_cache(layer))
+        return cache;
     ht_arena arena = {.base = base};
-    cache.names = ht_take(&arena, cache.slots, sizeof *cache.names);
-    cache.lines = ht_take(&arena, cache.slots * floats, sizeof *cache.lines);
+    cache.slots = down->taps;
+    cache.slot_bytes =
+        ht_round_up(4 * cache.pixels * layer->channels, HT_CACHE_LINE) + HT_CACHE_LINE;
+    cache.names = ht_take(&arena, 2 * cache.slots, sizeof *cache.names);
+    cache.sources = ht_take(&arena, down->taps * across->taps, sizeof *cache.sources);
+    cache.lines = ht_take(&arena, cache.slots, (size_t)cache.slot_bytes);
     cache.bytes = arena.used;
     return cache;
 }
@@ -112,66 +120,64 @@ size_t ht_line_cache_bytes(const ht_layer *layer)
 void ht_clear_line_cache(const ht_layer *layer, void *cache)
 {
     line_cache lines = lay_out_cache(layer, cache);
-    for (int64_t slot = 0; slot < lines.slots; slot++)
-        lines.names[slot] = -1;
+    for (int64_t i = 0; i < 2 * lines.slots; i++)
+        lines.names[i] = -1;
 }
 
-static ht_matrix cached_line(const ht_layer *layer, const ht_row_reader *reader,
-                             const line_cache *cache, int64_t image, int64_t row, int64_t group)
+/* Some results of one line of one image. */
+typedef struct {
+    int64_t image, row, column, count, group;
+} result_run;
+
+static ht_matrix line_under(const ht_layer *layer, const ht_row_reader *reader, result_run run,
+                            int64_t tap)
 {
-    ht_matrix line = ht_input_line(layer, image, row, group * layer->channels, layer->channels);
+    int64_t row = run.row * layer->down.stride + tap * layer->down.dilation - layer->down.before;
+    ht_matrix line =
+        ht_input_line(layer, run.image, row, run.group * layer->channels, layer->channels);
     if (reader->as_bf16)
         line.scales.data = NULL;
-    if (cache->slots == 0 || line.rows == 0)
-        return line;
-    int64_t name = (image * layer->down.size + row) * layer->groups + group;
-    int64_t slot = row % cache->slots;
-    float *values = cache->lines + slot * line.rows * line.columns;
-    if (cache->names[slot] != name)
-        HT_KERNELS(ht_matrix_kernels, reader)->read(values, line.columns, &line);
-    cache->names[slot] = name;
-    return ht_f32_matrix(values, line.rows, line.columns, line.columns);
+    return line;
 }
 
-static void read_each_tap(const ht_conv_axis *across, const ht_row_reader *reader, char *to,
-                          const ht_matrix *line, int64_t first, int64_t count)
+static void read_each_tap(const ht_layer *layer, const ht_row_reader *reader, char *to,
+                          result_run run)
 {
-    for (int64_t tap = 0; count > 0 && tap < across->taps; tap++)
-        ht_read_pixels(reader, to + tap * line->columns * ht_reader_bytes(reader), line,
-                       first + tap * across->dilation, across->stride, count);
-}
-
-static bool taps_lie_together(const ht_conv_axis *across, const ht_matrix *line)
-{
-    bool one_scale =
-        !line->scales.data || (line->scales.rows.stride == 0 && line->scales.columns.stride == 0);
-    return line->rows > 0 && across->dilation == 1 && one_scale && ht_has_dense_rows(line) &&
-           line->row_stride == line->columns * ht_element_bytes(line->dtype);
-}
-
-/* Where the taps of a line are one run of memory, so is each patch's part of it. */
-static void read_runs(const ht_conv_axis *across, const ht_row_reader *reader, char *to,
-                      const ht_matrix *line, int64_t first, int64_t count)
-{
-    int64_t bytes = ht_reader_bytes(reader), channels = line->columns, taps = across->taps;
-    int64_t whole = places_before(line->rows - taps + 1, first, across->stride, count);
-    for (int64_t pixel = 0; pixel < count;) {
-        int64_t start = first + pixel * across->stride;
-        int64_t begin = ht_clamp(-start, 0, taps), end = ht_clamp(line->rows - start, begin, taps);
-        char *patch = to + pixel * reader->pitch * bytes;
-        ht_matrix runs = *line;
-        runs.rows = end - begin == taps ? whole - pixel : 1;
-        if (end - begin < taps)
-            clear_pixels(reader, patch, 1, taps * channels);
-        if (end > begin) {
-            runs.data += (start + begin) * line->row_stride;
-            runs.columns = (end - begin) * channels;
-            runs.row_stride *= runs.rows > 1 ? across->stride : 1;
-            runs.column_stride = ht_element_bytes(line->dtype);
-            ht_read_elements(reader, patch + begin * channels * bytes, &runs);
-        }
-        pixel += runs.rows;
+    const ht_conv_axis *across = &layer->across;
+    for (int64_t i = 0; i < layer->down.taps; i++) {
+        ht_matrix line = line_under(layer, reader, run, i);
+        for (int64_t j = 0; j < across->taps; j++, to += layer->channels * ht_reader_bytes(reader))
+            ht_read_pixels(reader, to, &line,
+                           run.column * across->stride + j * across->dilation - across->before,
+                           across->stride, run.count);
     }
+}
+
+static void read_through_cache(const ht_layer *layer, const ht_row_reader *reader, char *to,
+                               result_run run, const line_cache *cache)
+{
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    ht_row_reader dense = {reader->target, reader->as_bf16, layer->channels, NULL};
+    int64_t pixel_bytes = layer->channels * ht_reader_bytes(reader), runs = 0;
+    int64_t together = across->dilation == 1 ? across->taps : 1;
+    int64_t slot = run.row * down->stride / down->dilation % down->taps;
+    for (int64_t i = 0; i < down->taps; i++, slot = slot + 1 < down->taps ? slot + 1 : 0) {
+        const int64_t name[] = {run.image * layer->groups + run.group,
+                                run.row * down->stride + i * down->dilation};
+        char *pixels = cache->lines + slot * cache->slot_bytes;
+        if (memcmp(cache->names + 2 * slot, name, sizeof name) != 0) {
+            ht_matrix line = line_under(layer, reader, run, i);
+            ht_read_pixels(&dense, pixels, &line, -across->before, 1, cache->pixels);
+            memcpy(cache->names + 2 * slot, name, sizeof name);
+        }
+        for (int64_t j = 0; j < across->taps; j += together)
+            cache->sources[runs++] =
+                pixels + (run.column * across->stride + j * across->dilation) * pixel_bytes;
+    }
+    HT_KERNELS(ht_words_kernels, reader)
+        ->gather_runs(to, reader->pitch * ht_reader_bytes(reader), run.count, cache->sources, runs,
+                      together * pixel_bytes,
+                      across->outputs > 1 ? across->stride * pixel_bytes : 0);
 }
 
 static void read_image_scale(const ht_layer *layer, const ht_row_reader *reader, int64_t image,
@@ -191,13 +197,11 @@ void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int6
     for (int64_t end = pixel + count; pixel < end; pixel += count) {
         ht_unravel(at, pixel, 3, (int64_t[]){layer->images, down->outputs, across->outputs});
         count = ht_min(end - pixel, across->outputs - at[2]);
-        for (int64_t tap = 0; tap < down->taps; tap++) {
-            int64_t row = at[1] * down->stride + tap * down->dilation - down->before;
-            ht_matrix line = cached_line(layer, &reader, &lines, at[0], row, group);
-            (taps_lie_together(across, &line) ? read_runs : read_each_tap)(
-                across, &reader, (char *)to + tap * across->taps * layer->channels * bytes, &line,
-                at[2] * across->stride - across->before, count);
-        }
+        result_run run = {at[0], at[1], at[2], count, group};
+        if (lines.slots > 0)
+            read_through_cache(layer, &reader, to, run, &lines);
+        else
+            read_each_tap(layer, &reader, to, run);
         to = (char *)to + count * reader.pitch * bytes;
         if (reader.scales) {
             read_image_scale(layer, &reader, at[0], count);

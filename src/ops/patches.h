@@ -2,12 +2,9 @@
 #ifndef HT_OPS_PATCHES_H
 #define HT_OPS_PATCHES_H
 
+#include "kernels/depthwise.h"
 #include "kernels/product.h"
 #include "kernels/winograd.h"
-
-typedef struct ht_conv_axis {
-    int64_t size, outputs, taps, stride, dilation, before;
-} ht_conv_axis;
 
 typedef struct ht_layer {
     const ht_tensor *x;
@@ -42,11 +39,13 @@ ht_matrix ht_input_line(const ht_layer *layer, int64_t image, int64_t row, int64
 void ht_read_pixels(const ht_row_reader *reader, void *to, const ht_matrix *line, int64_t first,
                     int64_t step, int64_t count);
 
-/* Lines whose channels are not dense, as in NCHW, are transposed once for all their taps. */
+/* Lines that are slow to read, such as NCHW's, or that have few channels, are read once for all
+ * their taps. */
 size_t ht_line_cache_bytes(const ht_layer *layer);
 void ht_clear_line_cache(const ht_layer *layer, void *cache);
 
-/* One row, [tap][channel], for each of `count` results from row-major `pixel` on. */
+/* One row, [tap][channel], for each of `count` results from row-major `pixel` on. Rows need a
+ * cache line to spare. */
 void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int64_t group,
                      int64_t pixel, int64_t count, void *cache);
 

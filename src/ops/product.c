@@ -8,20 +8,29 @@
 
 enum {
     MOST_FEW_ROWS = 4,
+    MOST_FEW_BF16_ROWS = 8,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
     BLOCK_BYTES = 4 << 20,    /* it is read in order, so it need not fit a near cache */
     TASKS_PER_WORKER = 4,
+    NEAR_WEIGHT_BYTES = 256 << 10,
+    NEAR_BLOCK_BYTES = 24 << 10, /* beside such weights, a block stays in the first cache */
+    MOST_BORROWING_PANELS = 4,
     FEW_ROWS_TASK_BYTES = 256 << 10,
     WIDEST_FEW_ROWS_TASK = 2048,
     QUANTIZED_ROWS = 4 * HT_STRIP_ROWS, /* at a time */
     PADDING = 32                        /* words, which also keep rows off one cache set */
 };
 
+static const ht_tensor *x_of(const ht_product *product)
+{
+    return product->layer ? product->layer->x : product->x;
+}
+
 static bool x_suits_bf16(const ht_product *product)
 {
-    const ht_tensor *x = product->layer ? product->layer->x : product->x;
+    const ht_tensor *x = x_of(product);
     for (int axis = product->layer ? 1 : x->rank - 1; x->scales.data && axis < x->rank; axis++)
         if (x->scales.strides[axis] != 0)
             return false;
@@ -52,6 +61,7 @@ typedef struct {
     block_name held;
     bool fits; /* int16 holds all of it */
     ht_row_block block;
+    uint32_t *words;
     float *x_scales, *unquantized, *sums, *plain_sums, *bias;
     void *kernel_scratch, *lines;
 } worker;
@@ -68,7 +78,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     bool i16 = product->kind == HT_I16_PAIRS;
     int64_t rows = product->block_rows, depth = ht_min(product->depth, product->slab);
     size_t row_bytes = (size_t)pitch_for(depth, i16 ? HT_F32_WORDS : product->kind) * 4;
-    made.block.words = ht_take(&arena, rows, row_bytes);
+    made.words = ht_take(&arena, rows, row_bytes);
     made.unquantized = ht_take(&arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
     made.x_scales = ht_take(&arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
     made.sums = ht_take(&arena, rows * product->width, sizeof(float));
@@ -104,8 +114,14 @@ static void plan_few_rows(ht_product *product, int workers)
 static void plan_blocks(ht_product *product, int workers)
 {
     int64_t row_bytes = 4 * pitch_for(ht_min(product->depth, product->slab), product->kind);
-    int64_t most =
-        ht_clamp(BLOCK_BYTES / row_bytes / HT_STRIP_ROWS, 4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
+    const ht_weights *w = product->w;
+    product->has_near_weights =
+        w->panels && w->kind == product->kind &&
+        (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32) &&
+        ht_ceil_div(product->columns, w->width) <= NEAR_WEIGHT_BYTES / ht_max(w->panel_bytes, 1);
+    int64_t most = ht_clamp((product->has_near_weights ? NEAR_BLOCK_BYTES : BLOCK_BYTES) /
+                                row_bytes / HT_STRIP_ROWS,
+                            4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
     int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
     int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
     if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
@@ -119,14 +135,14 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->target = call->target;
     product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
     product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
-    product->few_rows = product->rows <= MOST_FEW_ROWS && product->math != HT_MATH_STRICT &&
-                        w->kind == HT_F32_WORDS;
+    product->kind =
+        w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
+    product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !x_of(product)->scales.data;
+    product->few_rows =
+        product->rows <= (product->x_is_bf16 ? MOST_FEW_BF16_ROWS : MOST_FEW_ROWS) &&
+        product->math != HT_MATH_STRICT && w->kind == HT_F32_WORDS;
     if (product->few_rows)
         product->kind = HT_F32_WORDS;
-    else if (w->kind == HT_I16_PAIRS)
-        product->kind = HT_I16_PAIRS;
-    else
-        product->kind = ht_choose_words(product, call->target, &w->tensor);
 
     /* Reading a weight costs about as much as four rows, and a result as 32 steps. */
     double work = (double)product->batches * (double)(product->rows + 4) *
@@ -164,10 +180,8 @@ static void read_rows(const part *task, char *to, int64_t pitch, float *scales, 
         return;
     }
     for (int64_t done = 0; done < rows;) {
-        ht_matrix run =
-            ht_run_of_rows(product->x, task->batch * product->rows + row + done, rows - done);
-        run = ht_submatrix(&run, 0, run.rows, name.start,
-                           ht_min(product->depth - name.start, product->slab));
+        ht_matrix run = ht_run_of_rows(product->x, task->batch * product->rows + row + done,
+                                       rows - done, name.start, product->slab);
         ht_read_elements(&reader, to + done * pitch * ht_reader_bytes(&reader), &run);
         if (scales)
             HT_KERNELS(ht_words_kernels, product)->read_row_scales(scales + done, &run);
@@ -182,10 +196,10 @@ static void append_rows(const part *task, int64_t row, int64_t rows, int64_t dep
     if (block->kind != HT_I16_PAIRS) {
         uint32_t *to = block->words + block->rows * block->pitch;
         bool pairs = block->kind == HT_BF16_PAIRS;
-        for (int64_t i = 0; pairs && depth % 2 != 0 && i < rows; i++)
-            to[i * block->pitch + depth / 2] = 0;
         read_rows(task, (char *)to, block->pitch << pairs,
                   block->scales ? block->scales + block->rows : NULL, row, rows, own->held);
+        for (int64_t i = 0; pairs && depth % 2 != 0 && i < rows; i++)
+            memset((char *)(to + i * block->pitch) + 2 * depth, 0, 2);
         block->rows += rows;
         return;
     }
@@ -208,6 +222,28 @@ static void pad_block(const ht_row_block *block, int64_t depth)
         memset(block->scales + set * HT_BLOCK_ROWS + block->rows, 0, rows * sizeof(float));
 }
 
+/* Rows that are words already are used where they lie, unless enough panels repay a copy. */
+static bool borrow_block(const part *task, int64_t start)
+{
+    const ht_product *product = task->product;
+    ht_row_block *block = &task->own->block;
+    const ht_tensor *x = product->x;
+    if (product->layer || (product->panels > MOST_BORROWING_PANELS && !product->few_rows) ||
+        x->dtype != (block->kind == HT_F32_WORDS ? HT_F32 : HT_BF16) || x->scales.data)
+        return false;
+    int64_t rows = task->end - task->first;
+    int64_t touched = product->few_rows ? rows : ht_round_up(rows, HT_STRIP_ROWS);
+    ht_matrix run =
+        ht_run_of_rows(x, task->batch * product->rows + task->first, touched, start, product->slab);
+    int64_t bytes = ht_element_bytes(run.dtype);
+    if (run.rows < touched || run.column_stride != bytes ||
+        ((uintptr_t)run.data | (uintptr_t)run.row_stride | (uintptr_t)(run.columns * bytes)) % 4 !=
+            0)
+        return false;
+    *block = (ht_row_block){block->kind, rows, run.row_stride / 4, (uint32_t *)run.data, NULL};
+    return true;
+}
+
 static void hold_block(const part *task, int64_t start, ht_words kind)
 {
     const ht_product *product = task->product;
@@ -220,10 +256,12 @@ static void hold_block(const part *task, int64_t start, ht_words kind)
     own->fits = true;
 
     int64_t depth = ht_min(product->depth - start, product->slab);
-    bool has_scales = (product->layer ? product->layer->x : product->x)->scales.data;
+    bool has_scales = x_of(product)->scales.data;
     bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
-    own->block = (ht_row_block){kind, 0, pitch_for(depth, kind), own->block.words,
+    own->block = (ht_row_block){kind, 0, pitch_for(depth, kind), own->words,
                                 keeps_scales ? own->x_scales : NULL};
+    if (!keeps_scales && borrow_block(task, start))
+        return;
     for (int64_t row = task->first, rows; (rows = next_run(task, &row)) > 0; row += rows)
         append_rows(task, row, rows, depth);
     if (!product->few_rows)
@@ -241,7 +279,7 @@ static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int6
     index[rank - 2] = (product->layer ? task->batch * product->columns : 0) + column;
     index[rank - 1] = start;
     ht_panel panel = {ht_matrix_at(&w->tensor, index, rank - 2, rank - 1), w->kind,
-                      w->panels != NULL, NULL};
+                      w->panels != NULL, product->has_near_weights, NULL};
     panel.w.rows = columns;
     panel.w.columns = ht_min(product->depth - start, product->slab);
     int64_t to_next = columns * panel.w.row_stride;
@@ -257,8 +295,10 @@ static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int6
     return panel;
 }
 
-/* Returns whether int16, if that is the kind, held both operands. */
-static bool multiply_block(const part *task, float *sums, ht_words kind)
+/* Returns whether int16, if that is the kind, held both operands. If so, it has used the epilogue.
+ */
+static bool multiply_block(const part *task, float *sums, ht_words kind,
+                           const ht_epilogue *epilogue)
 {
     const ht_product *product = task->product;
     worker *own = task->own;
@@ -267,10 +307,12 @@ static bool multiply_block(const part *task, float *sums, ht_words kind)
         hold_block(task, start, kind);
         if (own->block.rows == 0)
             break;
+        fits &= own->fits;
+        bool finishes = fits && product->depth - start <= product->slab;
         ht_panel panel = panel_at(task, task->column, task->columns, start);
         fits &= HT_KERNELS(ht_product_kernels, product)
-                    ->multiply(sums, start > 0, &own->block, &panel, own->kernel_scratch);
-        fits &= own->fits;
+                    ->multiply(sums, start > 0, &own->block, &panel, finishes ? epilogue : NULL,
+                               own->kernel_scratch);
     }
     return fits;
 }
@@ -280,16 +322,32 @@ static bool multiply_block(const part *task, float *sums, ht_words kind)
 static void redo_in_f32(const part *task)
 {
     worker *own = task->own;
-    multiply_block(task, own->plain_sums, HT_F32_WORDS);
+    multiply_block(task, own->plain_sums, HT_F32_WORDS, NULL);
     for (int64_t row = 0; row < own->block.rows; row++)
         for (int64_t at = row * task->product->width, i = 0; i < task->columns; i++, at++)
             own->sums[at] = isnan(own->sums[at]) ? own->plain_sums[at] : own->sums[at];
+}
+
+/* Returns whether it has also finished the sums, which it does while they are fresh if it can. */
+static bool multiply_tiles(const part *task, const ht_sums *sums, int64_t offset)
+{
+    const ht_product *product = task->product;
+    int64_t rows = task->end - task->first;
+    ht_epilogue epilogue;
+    ht_place_epilogue(&epilogue, product->result, sums, offset + task->first, rows);
+    bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
+                    !(product->layer && product->layer->wanted);
+    if (multiply_block(task, sums->values, product->kind, finishes ? &epilogue : NULL))
+        return finishes;
+    redo_in_f32(task);
+    return false;
 }
 
 static void multiply_few_rows(const part *task)
 {
     const ht_product *product = task->product;
     worker *own = task->own;
+    const ht_few_rows_kernels *kernels = HT_KERNELS(ht_few_rows_kernels, product);
     int64_t step = product->w->panels ? product->w->width : task->columns;
     for (int64_t start = 0; start < product->depth; start += product->slab) {
         hold_block(task, start, HT_F32_WORDS);
@@ -297,9 +355,9 @@ static void multiply_few_rows(const part *task)
         for (int64_t done = 0; done < task->columns; done += step) {
             ht_panel panel =
                 panel_at(task, task->column + done, ht_min(task->columns - done, step), start);
-            HT_KERNELS(ht_few_rows_kernels, product)
-                ->multiply(sums + done, product->width, (const float *)own->block.words,
-                           own->block.pitch, own->block.rows, &panel.w, own->kernel_scratch);
+            (product->x_is_bf16 ? kernels->multiply_bf16 : kernels->multiply)(
+                sums + done, product->width, (const float *)own->block.words, own->block.pitch,
+                own->block.rows, &panel.w, own->kernel_scratch);
         }
         for (int64_t row = 0; start > 0 && row < own->block.rows; row++)
             for (int64_t at = row * product->width, i = 0; i < task->columns; i++, at++)
@@ -318,17 +376,16 @@ static void run_task(const void *job, int64_t number, void *scratch)
     task.columns = ht_min(product->columns - task.column, product->width);
     worker *own = task.own;
 
-    if (product->depth == 0)
-        memset(own->sums, 0, (size_t)(product->block_rows * product->width) * sizeof(float));
-    else if (product->few_rows)
-        multiply_few_rows(&task);
-    else if (!multiply_block(&task, own->sums, product->kind))
-        redo_in_f32(&task);
-
     int64_t column = task.column + (product->layer ? task.batch * product->columns : 0);
     int64_t offset = product->layer ? 0 : task.batch * product->rows;
     ht_sums sums = {own->sums, product->width, column, task.columns,
                     ht_read_bias(product->result, own->bias, column, task.columns)};
+    if (product->depth == 0)
+        memset(own->sums, 0, (size_t)(product->block_rows * product->width) * sizeof(float));
+    else if (product->few_rows)
+        multiply_few_rows(&task);
+    else if (multiply_tiles(&task, &sums, offset))
+        return;
     for (int64_t row = task.first, rows; (rows = next_run(&task, &row)) > 0; row += rows)
         ht_finish_rows(product->result, &sums, offset + row, rows);
 }

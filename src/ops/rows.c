@@ -61,13 +61,15 @@ void ht_merge_rows(ht_tensor *tensor)
     ht_merge_axes(tensor, 0, tensor->rank - 2);
 }
 
-ht_matrix ht_run_of_rows(const ht_tensor *tensor, int64_t first, int64_t rows)
+ht_matrix ht_run_of_rows(const ht_tensor *tensor, int64_t first, int64_t rows, int64_t column,
+                         int64_t columns)
 {
     int64_t index[HT_MAX_RANK];
     ht_unravel(index, first, tensor->rank - 1, tensor->shape);
-    index[tensor->rank - 1] = 0;
+    index[tensor->rank - 1] = column;
     ht_matrix run = ht_matrix_at(tensor, index, tensor->rank - 2, tensor->rank - 1);
     run.rows = ht_min(run.rows, rows);
+    run.columns = ht_min(run.columns, columns);
     return run;
 }
 
@@ -78,7 +80,7 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
     const ht_tensor *bias = options->bias;
     HT_TRY(ht_check_rounding(operation, &options->rounding));
     HT_TRY(ht_check_choice(operation, "math", (int)options->math, HT_MATH_FAST));
-    HT_TRY(ht_check_choice(operation, "activation", (int)options->activation, HT_RELU));
+    HT_TRY(ht_check_activation(operation, options->activation));
     result->bias.data = result->add.data = NULL;
     if (bias) {
         HT_TRY(ht_check_tensor(operation, "bias", bias, HT_VALUE_TYPES));
@@ -115,23 +117,27 @@ const float *ht_read_bias(const ht_result *result, float *to, int64_t column, in
     return to;
 }
 
+void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
+                       int64_t first, int64_t rows)
+{
+    epilogue->bias = sums->bias;
+    epilogue->activation = result->activation;
+    epilogue->encoding = ht_encoding_at(result->encoding, first, sums->column);
+    epilogue->add.data = NULL;
+    epilogue->out = ht_run_of_rows(&result->out, first, rows, sums->column, sums->columns);
+    if (result->add.data) {
+        epilogue->add =
+            ht_run_of_rows(&result->add, first, epilogue->out.rows, sums->column, sums->columns);
+        epilogue->out.rows = epilogue->add.rows;
+    }
+}
+
 void ht_finish_rows(const ht_result *result, ht_sums *sums, int64_t first, int64_t rows)
 {
     ht_epilogue epilogue;
-    epilogue.bias = sums->bias;
-    epilogue.activation = result->activation;
-    epilogue.add.data = NULL;
-    for (int64_t row = first, end = first + rows; row < end; row += rows) {
-        ht_matrix out = ht_run_of_rows(&result->out, row, end - row);
-        rows = out.rows;
-        if (result->add.data) {
-            ht_matrix add = ht_run_of_rows(&result->add, row, rows);
-            rows = add.rows;
-            epilogue.add = ht_submatrix(&add, 0, rows, sums->column, sums->columns);
-        }
-        epilogue.out = ht_submatrix(&out, 0, rows, sums->column, sums->columns);
-        epilogue.encoding = ht_encoding_at(result->encoding, row, sums->column);
-        HT_KERNELS(ht_product_kernels, result)->finish(&epilogue, sums->values, sums->pitch);
-        sums->values += rows * sums->pitch;
+    for (int64_t row = first, end = first + rows; row < end; row += epilogue.out.rows) {
+        ht_place_epilogue(&epilogue, result, sums, row, end - row);
+        HT_KERNELS(ht_epilogue_kernels, result)->finish(&epilogue, sums->values, sums->pitch);
+        sums->values += epilogue.out.rows * sums->pitch;
     }
 }

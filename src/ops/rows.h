@@ -12,7 +12,8 @@ void ht_insert_axis(ht_tensor *tensor, int axis);
 /* Gives a tensor at least two axes, and as few before the last as it can have. */
 void ht_merge_rows(ht_tensor *tensor);
 /* As many of `rows` rows, from row-major row `first` on, as are evenly spaced. */
-ht_matrix ht_run_of_rows(const ht_tensor *tensor, int64_t first, int64_t rows);
+ht_matrix ht_run_of_rows(const ht_tensor *tensor, int64_t first, int64_t rows, int64_t column,
+                         int64_t columns);
 
 typedef struct ht_result {
     int target;
@@ -46,6 +47,9 @@ typedef struct ht_sums {
 
 /* Returns `to`, or NULL for no bias. */
 const float *ht_read_bias(const ht_result *result, float *to, int64_t column, int64_t columns);
+/* For as many of `rows` rows from `first` on as are evenly spaced. */
+void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
+                       int64_t first, int64_t rows);
 /* Writes `rows` rows from `first` on, and moves the sums past them. */
 void ht_finish_rows(const ht_result *result, ht_sums *sums, int64_t first, int64_t rows);
 

@@ -142,7 +142,8 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     plan->tiles = layer->images * plan->tiles_down * plan->tiles_across;
 
     double pairs = (double)layer->channels * (double)layer->filters;
-    int64_t most = pairs * HT_TILE_POINTS * 4 <= NEAR_FILTER_BYTES ? SMALL_BLOCK : LARGE_BLOCK;
+    plan->has_near_filters = pairs * HT_TILE_POINTS * 4 <= NEAR_FILTER_BYTES;
+    int64_t most = plan->has_near_filters ? SMALL_BLOCK : LARGE_BLOCK;
     int64_t blocks = ht_ceil_div(plan->tiles, most);
     plan->block_tiles = ht_round_up(ht_ceil_div(plan->tiles, blocks), HT_STRIP_ROWS);
     plan->workers = ht_workers_for(call, blocks * plan->panels, (double)plan->tiles * pairs / 3);
@@ -202,11 +203,12 @@ static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
     for (int64_t point = 0; point < HT_TILE_POINTS; point++) {
         const float *words = plan->filters + (panel * HT_TILE_POINTS + point) * pitch;
         ht_matrix steps = ht_f32_matrix(words, channels, filters, plan->width);
-        ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true, (const char *)(words + pitch)};
+        ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true, plan->has_near_filters,
+                      (const char *)(words + pitch)};
         ht_row_block x = {HT_F32_WORDS, tiles, own->pixel_pitch,
                           (uint32_t *)own->points + point * own->point_pitch, NULL};
         HT_KERNELS(ht_product_kernels, plan)
-            ->multiply(own->products + point * own->product_pitch, false, &x, &w,
+            ->multiply(own->products + point * own->product_pitch, false, &x, &w, NULL,
                        own->kernel_scratch);
     }
 }

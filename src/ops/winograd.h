@@ -23,6 +23,7 @@ typedef struct ht_winograd {
     /* The plan. */
     int target, workers;
     int64_t tiles_down, tiles_across, tiles, block_tiles, width, panels;
+    bool has_near_filters;
     size_t worker_bytes;
 
     /* To be set before it runs. */

@@ -6,17 +6,6 @@
 #include "kernels/matrix.h"
 #include "simd/simd.h"
 
-INLINE int64_t blocks_along(ht_scale_axis axis, int64_t count)
-{
-    return axis.stride == 0 ? 1 : ht_ceil_div(axis.origin + count, axis.block);
-}
-
-/* Where the block at `index` of an axis ends, among its first `count` elements. */
-INLINE int64_t block_end(ht_scale_axis axis, int64_t index, int64_t count)
-{
-    return axis.stride == 0 ? count : ht_min((index + 1) * axis.block - axis.origin, count);
-}
-
 /* The axis along which the scales of a row change. */
 INLINE ht_scale_axis segments_of(const ht_matrix *matrix)
 {
@@ -35,19 +24,14 @@ static __attribute__((unused)) void read_segment_scales(float *to, int64_t pitch
                                                         const ht_matrix *matrix)
 {
     ht_scale_axis down = matrix->scales.rows;
-    ht_matrix grid = {.data = matrix->scales.data,
-                      .dtype = matrix->scales.dtype,
-                      .rows = blocks_along(matrix->scales.columns, matrix->columns),
-                      .columns = blocks_along(down, matrix->rows),
-                      .row_stride = matrix->scales.columns.stride,
-                      .column_stride = down.stride};
+    ht_matrix scales_by_row = ht_scales_of(matrix), grid = ht_transposed(&scales_by_row);
     HT_HERE(ht_matrix_kernels).read(to, pitch, &grid);
     for (int64_t segment = 0; grid.columns < matrix->rows && segment < grid.rows; segment++) {
         float *scales = to + segment * pitch;
         for (int64_t block = grid.columns - 1; block >= 0; block--) {
             f32v scale = splat(scales[block]);
-            int64_t end = block_end(down, block, matrix->rows);
-            int64_t row = block == 0 ? 0 : block_end(down, block - 1, matrix->rows);
+            int64_t end = ht_elements_before(down, block + 1, matrix->rows);
+            int64_t row = ht_elements_before(down, block, matrix->rows);
             for (; row < end; row += LANES)
                 store_first(scales + row, scale, ht_min(end - row, LANES));
         }

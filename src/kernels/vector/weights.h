@@ -11,6 +11,12 @@ enum {
     STRIP_VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 4 : 2
 };
 
+#ifdef HAS_BF16_DOT
+#define HAS_BF16_PAIRS true
+#else
+#define HAS_BF16_PAIRS false
+#endif
+
 /* For a part of a span: what lies in the piece of `size` that follows `before` elements. */
 INLINE size_t piece_of(int64_t count, int64_t before, int64_t size)
 {
@@ -18,10 +24,11 @@ INLINE size_t piece_of(int64_t count, int64_t before, int64_t size)
 }
 
 #ifdef HAS_BYTE_LOOKUP
+#define FP8_BY_TABLE true
 
 /* The two bytes of each magnitude as a bf16. */
 typedef struct {
-    uint8_t low[128], high[128];
+    u8v low[128 / VECTOR_BYTES], high[128 / VECTOR_BYTES];
 } fp8_table;
 
 INLINE void fill_fp8_table(fp8_table *table, ht_dtype dtype)
@@ -34,8 +41,8 @@ INLINE void fill_fp8_table(fp8_table *table, ht_dtype dtype)
             low[i] = bits >> 16 & 0xFF;
             high[i] = bits >> 24;
         }
-        store(table->low + code, (f32v)narrow_to_u8(low));
-        store(table->high + code, (f32v)narrow_to_u8(high));
+        table->low[code / VECTOR_BYTES] = (u8v)narrow_to_u8(low);
+        table->high[code / VECTOR_BYTES] = (u8v)narrow_to_u8(high);
     }
 }
 
@@ -46,8 +53,8 @@ typedef struct {
 
 INLINE bf16_bytes look_up_fp8(u8v codes, const fp8_table *table, bool has_negative_zero)
 {
-    u8v low = look_up_bytes(table->low, codes);
-    u8v high = (u8v)((u32v)look_up_bytes(table->high, codes) | ((u32v)codes & 0x80808080));
+    u8v low = look_up_bytes((const uint8_t *)table->low, codes);
+    u8v high = look_up_bytes((const uint8_t *)table->high, codes) | (codes & 0x80);
     u8v nan = has_negative_zero ? (u8v){0} : (u8v)(codes == 0x80);
     return (bf16_bytes){{low | nan, high | nan}};
 }
@@ -78,6 +85,8 @@ INLINE void decode_fp8_weights(f32v *values, int vectors, const char *from, int6
 }
 
 #else
+
+#define FP8_BY_TABLE false
 
 typedef char fp8_table;
 
@@ -143,6 +152,63 @@ INLINE void decode_weights(f32v *values, int vectors, const char *from, int64_t 
     UNROLLED_FOR (i, vectors)
         decode_span(&values[i], from, i * LANES, &type,
                     VECTOR_SPAN((int64_t)piece_of(count, i * LANES, LANES)));
+}
+
+/* A span, of a type whose values a bf16 holds exactly. */
+INLINE void decode_to_bf16(u32v pairs[2], const char *from, int64_t count, ht_dtype dtype,
+                           const fp8_table *table)
+{
+    if (dtype == HT_BF16) {
+        UNROLLED_FOR (i, 2)
+            pairs[i] =
+                load_bytes(from + i * VECTOR_BYTES, 2 * piece_of(count, 2 * i * LANES, 2 * LANES));
+        return;
+    }
+#ifdef HAS_BYTE_LOOKUP
+    if (ht_is_fp8(dtype)) {
+        u8v codes = (u8v)load_bytes(from, (size_t)count);
+        bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
+        UNROLLED_FOR (i, 2) {
+            i32v first = 2 * (lane_numbers() + i * LANES);
+            pairs[i] = pair_bf16(&bytes, first, first + 1);
+        }
+        return;
+    }
+#endif
+    f32v values[SPAN_VECTORS];
+    u32v codes[SPAN_VECTORS];
+    decode_weights(values, SPAN_VECTORS, from, count, dtype, table);
+    UNROLLED_FOR (i, SPAN_VECTORS)
+        codes[i] = (u32v)(values[i] * fp8_shortfall(dtype));
+    UNROLLED_FOR (i, 2)
+        pairs[i] = narrow_high_halves(codes + 2 * i);
+}
+
+/* Likewise, with each lane's word holding an element of `first` and then one of `second`. */
+INLINE void interleave_to_bf16(u32v *pairs, int vectors, const char *first, const char *second,
+                               int64_t count, ht_dtype dtype, const fp8_table *table)
+{
+#ifdef HAS_BYTE_LOOKUP
+    if (ht_is_fp8(dtype)) {
+        bf16_bytes both = {
+            {(u8v)load_bytes(first, (size_t)count), (u8v)load_bytes(second, (size_t)count)}};
+        UNROLLED_FOR (half, vectors / 2) {
+            i32v lanes = lane_numbers(), from = lanes + 2 * half * LANES;
+            u8v codes = (u8v)pair_bf16(&both, from, from + LANES);
+            bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
+            UNROLLED_FOR (i, 2)
+                pairs[2 * half + i] = pair_bf16(&bytes, 4 * lanes + 2 * i, 4 * lanes + 2 * i + 1);
+        }
+        return;
+    }
+#endif
+    f32v low[SPAN_VECTORS], high[SPAN_VECTORS];
+    decode_weights(low, vectors, first, count, dtype, table);
+    decode_weights(high, vectors, second, count, dtype, table);
+    float factor = fp8_shortfall(dtype);
+    UNROLLED_FOR (i, vectors)
+        pairs[i] = factor == 1 ? (u32v)low[i] >> 16 | (u32v)high[i]
+                               : (u32v)(low[i] * factor) >> 16 | (u32v)(high[i] * factor);
 }
 
 /* Calls an INLINE `body` with a constant type. */

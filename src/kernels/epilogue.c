@@ -1,0 +1,178 @@
+#include "kernels/epilogue.h"
+
+#include "kernels/vector/activation.h"
+#include "kernels/vector/decode.h"
+#include "kernels/vector/encode.h"
+
+enum {
+    SIDE = 64 /* of the squares that go through the matrix reader and writer */
+};
+
+typedef struct {
+    const float *sums, *bias;
+    const char *add;
+    char *to;
+    uint64_t position;
+    ht_activation activation;
+    bool for_f32;
+    decoder add_type;
+    encoder type;
+} finisher;
+
+INLINE void finish_span(void *state, int64_t column, span extent)
+{
+    finisher *row = state;
+    f32v values[SPAN_VECTORS], more[SPAN_VECTORS];
+    load_floats(values, row->sums + column, extent);
+    if (row->bias) {
+        load_floats(more, row->bias + column, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] += more[i];
+    }
+    if (row->add) {
+        decode_span(more, row->add, column, &row->add_type, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] += more[i];
+    }
+    activate_span(values, row->activation, row->for_f32, extent);
+    UNROLLED_FOR (i, SPAN_VECTORS - extent.vectors)
+        values[extent.vectors + i] = values[0];
+    encode_span(row->to, column, values, row->position, &row->type, extent);
+}
+
+/* `plain` is the type of a plain epilogue, as a constant, or HT_NO_TYPE. */
+INLINE void finish_rows(finisher *row, const ht_epilogue *e, int64_t pitch, int64_t first,
+                        int64_t rows, ht_dtype plain)
+{
+    int64_t columns = e->out.columns, stride = e->out.row_stride;
+    int64_t add_stride = row->add ? e->add.row_stride : 0;
+    row->bias = e->bias;
+    row->to = e->out.data + first * stride;
+    for (int64_t i = 0; i < rows; i++) {
+        if (plain == HT_NO_TYPE) {
+            row->position = ht_encoding_at(e->encoding, first + i, 0).position;
+            for_each_span(finish_span, row, columns);
+        } else {
+            int64_t column = 0;
+            for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
+                finish_span(row, column, FULL_SPAN);
+            if (column + SPAN_ELEMENTS / 2 <= columns) {
+                finish_span(row, column, (span){SPAN_VECTORS / 2, LANES});
+                column += SPAN_ELEMENTS / 2;
+            }
+            for (; column < columns; column += LANES)
+                finish_span(row, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
+        }
+        if (i + 1 == rows)
+            break;
+        row->sums += pitch;
+        row->to += stride;
+        row->add = row->add ? row->add + add_stride : NULL;
+    }
+}
+
+static void finish_as(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
+                      int64_t rows, bool for_f32)
+{
+    finisher row = {.sums = sums,
+                    .add = e->add.data ? e->add.data + first * e->add.row_stride : NULL,
+                    .activation = e->activation,
+                    .for_f32 = for_f32,
+                    .add_type = make_decoder(e->add.data ? e->add.dtype : HT_F32),
+                    .type = make_encoder(e->out.dtype, &e->encoding)};
+    finish_rows(&row, e, pitch, first, rows, HT_NO_TYPE);
+}
+
+static void finish_any(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
+                       int64_t rows)
+{
+    finish_as(e, sums, pitch, first, rows, e->out.dtype == HT_F32);
+}
+
+/* A shallow product costs little more than its epilogue, so the usual ones have constant types: a
+ * wide result rounded to nearest, with at most an `add` of its own type and a ReLU. */
+INLINE void finish_plain(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
+                         int64_t rows, ht_dtype dtype)
+{
+    finisher row = {.sums = sums,
+                    .add_type = make_decoder(dtype),
+                    .type = make_encoder(dtype, &(ht_encoding){0})};
+    if (!e->add.data && e->activation == HT_NO_ACTIVATION) {
+        finish_rows(&row, e, pitch, first, rows, dtype);
+        return;
+    }
+    row.add = e->add.data ? e->add.data + first * e->add.row_stride : NULL;
+    row.activation = e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION;
+    finish_rows(&row, e, pitch, first, rows, dtype);
+}
+
+static void finish_f32(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
+                       int64_t rows)
+{
+    finish_plain(e, sums, pitch, first, rows, HT_F32);
+}
+
+static void finish_f16(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
+                       int64_t rows)
+{
+    finish_plain(e, sums, pitch, first, rows, HT_F16);
+}
+
+static void finish_bf16(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
+                        int64_t rows)
+{
+    finish_plain(e, sums, pitch, first, rows, HT_BF16);
+}
+
+static ht_row_finisher *choose_finisher(const ht_epilogue *e)
+{
+    ht_dtype dtype = e->out.dtype;
+    if (ht_is_fp8(dtype) || e->encoding.stochastic || e->encoding.saturate == HT_SATURATE_ON ||
+        (e->activation != HT_NO_ACTIVATION && e->activation != HT_RELU) ||
+        (e->add.data && e->add.dtype != dtype))
+        return finish_any;
+    if (dtype == HT_F32)
+        return finish_f32;
+    return dtype == HT_F16 ? finish_f16 : finish_bf16;
+}
+
+static void finish_square(ht_epilogue *e, float *sums, int64_t pitch)
+{
+    const ht_matrix_kernels *matrix = &HT_HERE(ht_matrix_kernels);
+    float addends[SIDE * SIDE];
+    if (e->add.data) {
+        matrix->read(addends, SIDE, &e->add);
+        e->add = ht_f32_matrix(addends, e->out.rows, e->out.columns, SIDE);
+    }
+    ht_epilogue in_place = *e;
+    in_place.out = ht_f32_matrix(sums, e->out.rows, e->out.columns, pitch);
+    in_place.encoding = (ht_encoding){0};
+    if (e->activation != HT_NO_ACTIVATION && e->activation != HT_RELU)
+        finish_as(&in_place, sums, pitch, 0, e->out.rows, e->out.dtype == HT_F32);
+    else if (e->add.data || e->bias || e->activation == HT_RELU)
+        finish_f32(&in_place, sums, pitch, 0, e->out.rows);
+    matrix->write(&e->out, sums, pitch, &e->encoding);
+}
+
+static void finish(const ht_epilogue *e, float *sums, int64_t pitch)
+{
+    if (ht_is_dense_epilogue(e)) {
+        choose_finisher(e)(e, sums, pitch, 0, e->out.rows);
+        return;
+    }
+    for (int64_t column = 0; column < e->out.columns; column += SIDE)
+        for (int64_t row = 0; row < e->out.rows; row += SIDE) {
+            int64_t rows = ht_min(e->out.rows - row, SIDE);
+            int64_t columns = ht_min(e->out.columns - column, SIDE);
+            ht_epilogue part = *e;
+            part.out = ht_submatrix(&e->out, row, rows, column, columns);
+            if (e->add.data)
+                part.add = ht_submatrix(&e->add, row, rows, column, columns);
+            part.bias = e->bias ? e->bias + column : NULL;
+            part.encoding = ht_encoding_at(e->encoding, row, column);
+            finish_square(&part, sums + row * pitch + column, pitch);
+        }
+}
+
+const ht_epilogue_kernels HT_HERE(ht_epilogue_kernels) = {.finish = finish,
+                                                          .finisher = choose_finisher};
