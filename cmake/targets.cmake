@@ -5,6 +5,13 @@ option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their ins
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.c)
 set(built_targets "")
 
+# Kernels call one inlined body with several constants. clang would merge those calls into one, with
+# a variable, before it inlined them.
+include(CheckCCompilerFlag)
+check_c_compiler_flag("-mllvm -sink-common-insts=false" HALFTILE_CAN_KEEP_CALLS_APART)
+set(kernel_flags -fno-strict-aliasing
+    "$<$<BOOL:${HALFTILE_CAN_KEEP_CALLS_APART}>:SHELL:-mllvm -sink-common-insts=false>")
+
 # `header` is in src/simd. `features` are the ht_feature names that the CPU must have, and each is
 # also defined for the header as HT_WITH_<feature>. Targets are listed from slowest to fastest.
 function(halftile_add_target name header)
@@ -22,7 +29,7 @@ function(halftile_add_target name header)
     set(target_FLAGS -O1 -fno-inline -Dalways_inline=unused -w)
     set(target_FEATURES "")
   endif()
-  target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} -fno-strict-aliasing)
+  target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} ${kernel_flags})
   list(TRANSFORM target_FEATURES PREPEND " | HT_CPU_")
   string(JOIN "" needs 0 ${target_FEATURES})
   set(built_targets "${built_targets} X(${name}, ${needs}, argument)" PARENT_SCOPE)
