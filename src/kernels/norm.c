@@ -101,6 +101,7 @@ static void measure(ht_moments *moments, const ht_rows *x, int64_t rows, int64_t
 typedef struct {
     decoder type, weight_type, bias_type;
     const char *row, *weight, *bias;
+    int64_t next_tile; /* in bytes; it is fetched while this one is read from cache */
     f32v zoom, mean, mean_rest, factor;
     writer out;
 } normalizer;
@@ -110,6 +111,7 @@ INLINE void normalize_span(void *state, int64_t column, span extent)
     normalizer *row = state;
     f32v values[SPAN_VECTORS], operand[SPAN_VECTORS];
     decode_span(values, row->row, column, &row->type, extent);
+    prefetch_span(row->row, column, row->next_tile, &row->type, extent);
     UNROLLED_FOR (i, extent.vectors)
         values[i] = (fmadd(values[i], row->zoom, -row->mean) - row->mean_rest) * row->factor;
     if (row->weight) {
@@ -130,7 +132,7 @@ INLINE void aim(normalizer *state, ht_moments moments, float eps)
     double spread = sqrt(moments.variance + eps), zoom = 1;
     if (spread > 0x1p60)
         zoom = 0x1p-64;
-    else if (spread < 0x1p-60 && fabs(moments.mean) < 1)
+    else if (spread < 0x1p-20 && fabs(moments.mean) < 1)
         zoom = 0x1p64;
     float mean = (float)(moments.mean * zoom);
     state->zoom = splat((float)zoom);
@@ -148,6 +150,7 @@ INLINE void normalize_rows(ht_dtype plain, const ht_destination *to, const ht_ro
                         .bias_type = make_decoder(bias->dtype),
                         .weight = weight->data,
                         .bias = bias->data,
+                        .next_tile = to->rows * x->pitch,
                         .out = make_plain_writer(to, plain)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.row = ht_row(x, row);

@@ -74,6 +74,7 @@ typedef struct {
     score_reader scores;
     f32v half_top, factor, sum;
     bool poisoned;
+    int64_t next_tile; /* in bytes; it is fetched while this one is read from cache */
     writer out;
 } exponentiator;
 
@@ -82,6 +83,7 @@ INLINE void exponentiate_span(void *state, int64_t column, span extent)
     exponentiator *row = state;
     f32v values[SPAN_VECTORS];
     read_scores(values, &row->scores, column, extent);
+    prefetch_span(row->scores.row, column, row->next_tile, &row->scores.type, extent);
     if (__builtin_expect(row->poisoned, false)) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] = blend(is_hidden(values[i]), splat(0), splat(NAN));
@@ -99,6 +101,7 @@ INLINE void exponentiate_rows(ht_dtype plain, const ht_destination *to, double *
 {
     exponentiator state = {
         .scores = {.type = make_decoder(known_or(plain, scores->dtype)), .sign = scale.sign},
+        .next_tile = to->rows * scores->pitch,
         .factor = min(splat(scale.size * (2 * LOG2_E)), splat(FLT_MAX)),
         .out = make_plain_writer(to, plain)};
     for (int64_t row = 0; row < to->rows; row++) {

@@ -4,6 +4,11 @@
 #include "kernels/vector/decode.h"
 #include "kernels/vector/writer.h"
 
+/* With several streams and an activation to wait for, the CPU's own prefetching falls behind. */
+enum {
+    PREFETCH_BYTES = 1024
+};
+
 INLINE float weight_of(const ht_term *term, int64_t row)
 {
     return term->row_weights ? term->row_weights[row] : term->weight;
@@ -34,6 +39,7 @@ INLINE void add_terms(ht_dtype shared, f32v *sums, const adder *row, int64_t col
         f32v values[SPAN_VECTORS];
         decoder type = shared == HT_NO_TYPE ? *term->type : make_decoder(shared);
         decode_span(values, term->values, column, &type, extent);
+        prefetch_span(term->values, column, PREFETCH_BYTES, &type, extent);
         UNROLLED_FOR (i, extent.vectors)
             sums[i] = fmadd(values[i], splat(term->weight), sums[i]);
     }

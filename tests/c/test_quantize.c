@@ -65,7 +65,7 @@ static void check_scales(const quantized *out, array x, bool power_of_two)
     }
 }
 
-static void check_codes(const ht_tensor *out, array x, ht_rounding rounding)
+static void check_codes(const ht_tensor *out, array x, ht_rounding rounding, bool chosen)
 {
     ht_tensor codes = *out;
     codes.scales = (ht_scales){0};
@@ -75,6 +75,8 @@ static void check_codes(const ht_tensor *out, array x, ht_rounding rounding)
     for (int64_t i = 0; i < x.count; i++) {
         double scale = load_element(type, (char *)out->scales.data + offsets[i] * type_bytes(type));
         quotients.at[i] = (float)x.at[i] / (float)scale;
+        if (chosen && isfinite(x.at[i]) && fabs(quotients.at[i]) > largest_value(out->dtype))
+            quotients.at[i] = copysign(largest_value(out->dtype), x.at[i]);
     }
     assert_rounded(&codes, quotients, zeros(x.shape), rounding);
 }
@@ -97,7 +99,7 @@ static void check_chosen_scales(extents shape)
     quantized out = random_quantized(one_in(5) ? PICK(HT_F16, HT_BF16) : random_fp8_type(), shape);
     RUN(ht_quantize(target, &out.both, &x, &options), &out.codes, &out.scales);
     check_scales(&out, values_of(&x), options.power_of_two);
-    check_codes(&out.both, values_of(&x), options.rounding);
+    check_codes(&out.both, values_of(&x), options.rounding, true);
 }
 
 static void chosen_scales(void)
@@ -122,7 +124,7 @@ static void given_scales(void)
     add_random_scales(&out);
     note_tensor("out", &out);
     RUN(ht_quantize(target, &out, &x, &options), &out);
-    check_codes(&out, values_of(&x), options.rounding);
+    check_codes(&out, values_of(&x), options.rounding, false);
 }
 
 /* Whatever their size and the codes' type, finite values come back finite and near. */

@@ -94,7 +94,7 @@ INLINE void prefetch_span(const char *row, int64_t column, int64_t distance, con
     UNROLLED_FOR (line, extent.vectors * VECTOR_BYTES / HT_CACHE_LINE)
         if (line * HT_CACHE_LINE < SPAN_ELEMENTS * type->bytes)
             // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            __builtin_prefetch((const void *)(start + (uintptr_t)line * HT_CACHE_LINE), 0, 2);
+            __builtin_prefetch((const void *)(start + (uintptr_t)line * HT_CACHE_LINE));
 }
 
 /* The elements of a dense row from `column` on. */
