@@ -52,9 +52,9 @@ typedef struct ht_narrow_groups {
 typedef struct ht_depthwise_kernels {
     /* Taps that lie in the padding are left out. */
     void (*convolve)(const ht_depthwise_window *window);
-    /* From [pixel][group][channel] to [pixel][channel][pitch], where each filter of a group has a
-     * copy. It writes up to a vector past the end. */
-    void (*spread)(float *to, int64_t pitch, const float *from, int64_t pixels,
+    /* From [pixel][group][channel] to [pixel][channel][filter], where each filter of a group has a
+     * copy. It writes up to half a vector past the end. */
+    void (*spread)(float *to, int64_t pixel_pitch, int64_t pitch, const float *from, int64_t pixels,
                    const ht_narrow_groups *groups);
 } ht_depthwise_kernels;
 HT_DECLARE_KERNELS(ht_depthwise_kernels);

@@ -173,8 +173,30 @@ typedef struct {
     int64_t pitch, rows;
 } given_x;
 
-/* Copies x times `factor`, and times the scales that it takes over from w, padded with zeros.
- * Returns whether all of it is finite. */
+INLINE void load_x(f32v values[SPAN_VECTORS], const float *from, int64_t left)
+{
+    if (left >= SPAN_ELEMENTS)
+        load_floats(values, from, FULL_SPAN);
+    else
+        decode_weights(values, SPAN_VECTORS, (const char *)from, left, HT_F32, NULL);
+}
+
+/* Rows that the loops take beyond those given repeat the last. Each is padded with zeros. */
+static void stage_pairs(const part *p, given_x x, uint32_t *to)
+{
+    for (int64_t row = 0, columns = p->w->columns; row < p->rows; row++, to += X_WORDS / p->rows) {
+        const float *from = x.values + ht_min(row, x.rows - 1) * x.pitch;
+        for (int64_t at = 0; at < columns; at += SPAN_ELEMENTS) {
+            f32v values[SPAN_VECTORS];
+            load_x(values, from + at, columns - at);
+            UNROLLED_FOR (i, SPAN_VECTORS / 2)
+                store(to + at / 2 + i * LANES, (f32v)narrow_high_halves((u32v *)values + 2 * i));
+        }
+    }
+}
+
+/* Likewise as f32, times `factor` and the scales that x takes over from w. Returns whether all of
+ * it is finite. */
 static bool stage_x(const part *p, given_x x, route way, float factor)
 {
     int64_t columns = p->w->columns;
@@ -188,25 +210,17 @@ static bool stage_x(const part *p, given_x x, route way, float factor)
         const float *from = x.values + ht_min(row, x.rows - 1) * x.pitch;
         for (int64_t at = 0; at < columns; at += SPAN_ELEMENTS) {
             f32v values[SPAN_VECTORS], scales[SPAN_VECTORS];
-            if (at + SPAN_ELEMENTS <= columns)
-                load_floats(values, from + at, FULL_SPAN);
-            else
-                decode_weights(values, SPAN_VECTORS, (const char *)(from + at), columns - at,
-                               HT_F32, NULL);
-            if (way.scales == ON_X)
-                decode_weights(scales, SPAN_VECTORS, (const char *)(way.space->scales + at),
-                               columns - at, HT_F32, NULL);
-            UNROLLED_FOR (i, SPAN_VECTORS) {
-                values[i] = (way.scales == ON_X ? values[i] * scales[i] : values[i]) * factor;
+            load_x(values, from + at, columns - at);
+            if (way.scales == ON_X) {
+                load_x(scales, way.space->scales + at, columns - at);
+                UNROLLED_FOR (i, SPAN_VECTORS)
+                    values[i] *= scales[i];
+            }
+            UNROLLED_FOR (i, FP8_BY_TABLE ? 0 : SPAN_VECTORS) {
+                values[i] *= factor;
                 top = max_int(top, (i32v)absolute(values[i]));
             }
-            if (p->pairs) {
-                UNROLLED_FOR (i, SPAN_VECTORS / 2)
-                    store(to + at / 2 + i * LANES,
-                          (f32v)narrow_high_halves((u32v *)values + 2 * i));
-            } else {
-                store_floats(to + at, values, FULL_SPAN);
-            }
+            store_floats(to + at, values, FULL_SPAN);
         }
     }
     return !any(less_int(splat_int(INFINITY_BITS - 1), top));
@@ -217,7 +231,9 @@ static bool stage_x(const part *p, given_x x, route way, float factor)
 static void add_products(part p, given_x x, route way)
 {
     float factor = shortfall(&p, way);
-    if (!stage_x(&p, x, way, p.fine ? 1 : factor) && !p.fine && factor != 1) {
+    if (p.pairs) {
+        stage_pairs(&p, x, way.space->x);
+    } else if (!stage_x(&p, x, way, p.fine ? 1 : factor) && !p.fine && factor != 1) {
         way.in_place = false;
         stage_x(&p, x, way, 1);
     }
@@ -234,7 +250,9 @@ static void multiply_block(float *sums, int64_t pitch, given_x x, part p, route 
     workspace *space = way.space;
     for (int row = 0; row < p.rows; row++)
         memset(space->totals[row], 0, (size_t)(w->rows + SPAN_ELEMENTS) * sizeof(float));
-    int64_t step = ht_min(X_WORDS / p.rows << p.pairs, MOST_COLUMNS);
+    /* Wide weights flow through the first cache faster, and leave less of it to x. */
+    int64_t words = ht_is_fp8(w->dtype) ? X_WORDS : X_WORDS / 2;
+    int64_t step = ht_min(words / p.rows << p.pairs, MOST_COLUMNS);
     for (int64_t column = 0; column < w->columns; column += step) {
         ht_matrix some = ht_submatrix(w, 0, w->rows, column, ht_min(w->columns - column, step));
         p.w = &some;

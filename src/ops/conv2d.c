@@ -160,6 +160,8 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     ht_conv2d_options options = ht_conv2d_defaults();
     HT_TRY(ht_read_options(operation, &options, given));
     HT_TRY(check_image(operation, "x", x, "[N, H, W, C]"));
+    if (!w && !packed)
+        return HT_FAIL(HT_BAD_VALUE, operation, "w is NULL");
     if (packed) {
         HT_TRY(ht_check_packed(call, packed, 4, options.math));
         HT_TRY(ht_check_same_geometry(operation, &options.geometry, &packed->options.geometry));

@@ -36,12 +36,17 @@ static int64_t pixels_met(const ht_conv_axis *axis, int64_t outputs)
     return ht_min(ht_pixels_under(axis, outputs), axis->size);
 }
 
+/* Of a staged pixel. The extra cache line keeps neighbours off one cache set. */
+static int64_t pixel_floats(const ht_depthwise *plan)
+{
+    return plan->layer->channels * plan->pitch + HT_CACHE_LINE / 4;
+}
+
 static worker lay_out_worker(const ht_depthwise *plan, char *base)
 {
     const ht_layer *layer = plan->layer;
     int64_t lines = plan->stages ? pixels_met(&layer->down, plan->size[ROWS]) : 0;
-    int64_t line_floats =
-        pixels_met(&layer->across, plan->size[COLUMNS]) * layer->channels * plan->pitch;
+    int64_t line_floats = pixels_met(&layer->across, plan->size[COLUMNS]) * pixel_floats(plan);
     ht_arena arena = {.base = base};
     worker own;
     own.steps = ht_take(&arena, plan->w->tensor.shape[1], sizeof *own.steps);
@@ -49,7 +54,7 @@ static worker lay_out_worker(const ht_depthwise *plan, char *base)
     own.unspread = ht_take(&arena, plan->stages ? line_floats : 0, sizeof(float));
     own.sums = ht_take(&arena, plan->rows * plan->size[COLUMNS] * plan->pitch, sizeof(float));
     own.bias = ht_take(&arena, plan->pitch, sizeof(float));
-    own.bytes = arena.used;
+    own.bytes = ht_keep_apart(&arena);
     return own;
 }
 
@@ -97,7 +102,7 @@ static void plan_window(ht_depthwise *plan, int64_t width)
     plan->rows = even_share(down->outputs, ht_max(SUMS_FLOATS / (size[COLUMNS] * plan->pitch), 2));
     if (!plan->stages)
         return;
-    int64_t line_floats = pixels_met(across, size[COLUMNS]) * layer->channels * plan->pitch;
+    int64_t line_floats = pixels_met(across, size[COLUMNS]) * pixel_floats(plan);
     int64_t rows = STAGED_FLOATS / ht_max(line_floats, 1) / down->stride;
     size[ROWS] = even_share(down->outputs, ht_max(rows, 2 * least_share(plan, down)));
 }
@@ -154,8 +159,8 @@ static void stage_pixels(const part *task, ht_depthwise_window *window, int64_t 
     groups.count = ht_ceil_div(groups.lost + task->count[FILTERS], layer->filters);
     int64_t channels = groups.count * layer->channels;
     ht_row_reader reader = {.target = plan->target,
-                            .pitch = spreads(layer) ? channels : plan->pitch};
-    int64_t line_floats = pixels * layer->channels * plan->pitch;
+                            .pitch = spreads(layer) ? channels : pixel_floats(plan)};
+    int64_t line_floats = pixels * pixel_floats(plan);
     for (int64_t i = 0; i < window->down.size; i++) {
         float *to = task->own.staged + i * line_floats;
         ht_matrix line =
@@ -163,12 +168,12 @@ static void stage_pixels(const part *task, ht_depthwise_window *window, int64_t 
         ht_read_pixels(&reader, spreads(layer) ? task->own.unspread : to, &line, column, 1, pixels);
         if (spreads(layer))
             HT_KERNELS(ht_depthwise_kernels, plan)
-                ->spread(to, plan->pitch, task->own.unspread, pixels, &groups);
+                ->spread(to, pixel_floats(plan), plan->pitch, task->own.unspread, pixels, &groups);
     }
     window->x = (const char *)task->own.staged;
     window->dtype = HT_F32;
     window->plane_stride = 4 * plan->pitch;
-    window->pixel_stride = window->plane_stride * layer->channels;
+    window->pixel_stride = 4 * pixel_floats(plan);
     window->line_stride = 4 * line_floats;
 }
 

@@ -120,7 +120,7 @@ size_t ht_line_cache_bytes(const ht_layer *layer)
 void ht_clear_line_cache(const ht_layer *layer, void *cache)
 {
     line_cache lines = lay_out_cache(layer, cache);
-    for (int64_t i = 0; i < 2 * lines.slots; i++)
+    for (int64_t i = 0; lines.names && i < 2 * lines.slots; i++)
         lines.names[i] = -1;
 }
 
@@ -198,7 +198,7 @@ void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int6
         ht_unravel(at, pixel, 3, (int64_t[]){layer->images, down->outputs, across->outputs});
         count = ht_min(end - pixel, across->outputs - at[2]);
         result_run run = {at[0], at[1], at[2], count, group};
-        if (lines.slots > 0)
+        if (lines.names)
             read_through_cache(layer, &reader, to, run, &lines);
         else
             read_each_tap(layer, &reader, to, run);

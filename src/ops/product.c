@@ -7,8 +7,8 @@
 #include <string.h>
 
 enum {
-    MOST_FEW_ROWS = 4,
-    MOST_FEW_BF16_ROWS = 8,
+    MOST_FEW_ROWS = 8,
+    MOST_FEW_UNPACKED_ROWS = 12, /* in f32, where making words of the weights costs most */
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
@@ -17,7 +17,7 @@ enum {
     NEAR_WEIGHT_BYTES = 256 << 10,
     NEAR_BLOCK_BYTES = 24 << 10, /* beside such weights, a block stays in the first cache */
     MOST_BORROWING_PANELS = 4,
-    FEW_ROWS_TASK_BYTES = 256 << 10,
+    FEW_ROWS_TASK_BYTES = 1 << 20,
     WIDEST_FEW_ROWS_TASK = 2048,
     QUANTIZED_ROWS = 4 * HT_STRIP_ROWS, /* at a time */
     PADDING = 32                        /* words, which also keep rows off one cache set */
@@ -93,7 +93,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
         if (product->layer)
             ht_clear_line_cache(product->layer, made.lines);
     }
-    return arena.used;
+    return ht_keep_apart(&arena);
 }
 
 static void plan_few_rows(ht_product *product, int workers)
@@ -101,10 +101,13 @@ static void plan_few_rows(ht_product *product, int workers)
     const ht_tensor *w = &product->w->tensor;
     int64_t panels = ht_ceil_div(product->columns, product->width);
     int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
+    /* More rows than share one decoding read the weights again, which should be from a cache. */
+    int64_t task_bytes =
+        product->rows > 4 && !product->x_is_bf16 ? FEW_ROWS_TASK_BYTES / 4 : FEW_ROWS_TASK_BYTES;
     /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
     bool across = !product->w->panels && w->strides[w->rank - 2] == 1;
-    int64_t widest = across ? WIDEST_FEW_ROWS_TASK
-                            : ht_min(FEW_ROWS_TASK_BYTES / row_bytes, WIDEST_FEW_ROWS_TASK);
+    int64_t widest =
+        across ? WIDEST_FEW_ROWS_TASK : ht_min(task_bytes / row_bytes, WIDEST_FEW_ROWS_TASK);
     int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
     tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
     product->width *= ht_ceil_div(panels, tasks);
@@ -138,9 +141,9 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->kind =
         w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
     product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !x_of(product)->scales.data;
+    int64_t few = product->x_is_bf16 || w->panels ? MOST_FEW_ROWS : MOST_FEW_UNPACKED_ROWS;
     product->few_rows =
-        product->rows <= (product->x_is_bf16 ? MOST_FEW_BF16_ROWS : MOST_FEW_ROWS) &&
-        product->math != HT_MATH_STRICT && w->kind == HT_F32_WORDS;
+        product->rows <= few && product->math != HT_MATH_STRICT && w->kind == HT_F32_WORDS;
     if (product->few_rows)
         product->kind = HT_F32_WORDS;
 

@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-    REORDERED_FLOATS = 8192
+    REORDERED_FLOATS = 4096
 };
 
 bool ht_scales_suit_pairs(const ht_tensor *w)
@@ -31,8 +31,8 @@ bool ht_filters_as_matrix(ht_tensor *matrix, const ht_tensor *w, bool with_data)
 static bool read_by_channel(int target, float *to, const ht_tensor *w, ht_filter_part part)
 {
     int64_t width = ht_product_kernels_by_target[target]->panel_width;
-    int64_t taps = w->shape[1] * w->shape[2], step = REORDERED_FLOATS / width / taps;
-    if (taps == 1 || step == 0)
+    int64_t taps = w->shape[1] * w->shape[2], step = REORDERED_FLOATS / width;
+    if (taps == 1)
         return false;
     ht_tensor channels_first = ht_transpose(ht_transpose(*w, 2, 3), 1, 2), merged;
     if (!ht_filters_as_matrix(&merged, &channels_first, true))
@@ -40,16 +40,17 @@ static bool read_by_channel(int target, float *to, const ht_tensor *w, ht_filter
 
     float unsorted[REORDERED_FLOATS];
     ht_matrix all = ht_matrix_at(&merged, NULL, 1, 0);
-    for (int64_t done = 0; done < part.channels; done += step) {
-        int64_t channels = ht_min(part.channels - done, step);
-        ht_matrix some = ht_submatrix(&all, (part.channel + done) * taps, channels * taps,
-                                      part.filter, part.filters);
+    for (int64_t done = 0, channel = 0, tap = 0; done < part.channels * taps; done += step) {
+        ht_matrix some =
+            ht_submatrix(&all, part.channel * taps + done,
+                         ht_min(part.channels * taps - done, step), part.filter, part.filters);
         ht_matrix_kernels_by_target[target]->read(unsorted, width, &some);
-        for (int64_t channel = 0; channel < channels; channel++)
-            for (int64_t tap = 0; tap < taps; tap++)
-                memcpy(to + (tap * part.channels + done + channel) * width,
-                       unsorted + (channel * taps + tap) * width,
-                       (size_t)part.filters * sizeof *to);
+        for (int64_t i = 0; i < some.rows; i++) {
+            memcpy(to + (tap * part.channels + channel) * width, unsorted + i * width,
+                   (size_t)part.filters * sizeof *to);
+            tap = tap + 1 < taps ? tap + 1 : 0;
+            channel += tap == 0;
+        }
     }
     return true;
 }

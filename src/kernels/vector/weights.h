@@ -150,8 +150,11 @@ INLINE void decode_weights(f32v *values, int vectors, const char *from, int64_t 
     }
     decoder type = make_decoder(dtype);
     UNROLLED_FOR (i, vectors)
-        decode_span(&values[i], from, i * LANES, &type,
-                    VECTOR_SPAN((int64_t)piece_of(count, i * LANES, LANES)));
+        if (__builtin_constant_p(count) && count <= i * LANES)
+            values[i] = splat(0);
+        else
+            decode_span(&values[i], from, i * LANES, &type,
+                        VECTOR_SPAN((int64_t)piece_of(count, i * LANES, LANES)));
 }
 
 /* A span, of a type whose values a bf16 holds exactly. */

@@ -5,7 +5,7 @@
 #include "arrays.h"
 
 /* Under HT_MATH_FAST, relative to the product of the row's and the column's 2-norms. */
-#define FAST_MATH_ERROR 0x1p-11
+#define FAST_MATH_ERROR 0x1p-10
 
 typedef struct product {
     array exact, slack;
