@@ -124,6 +124,7 @@ static void spread_row(float *to, const float *scales, ht_scale_axis axis, int64
 {
     for (int64_t i = 0, begin = 0, end; begin < columns; i++, begin = end) {
         end = ht_elements_before(axis, i + 1, columns);
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): a kernel has read every scale used
         fill_loosely(to + begin, end - begin, scales[i]);
     }
 }
@@ -167,7 +168,7 @@ static void rescale(const ht_destination *to, const ht_rows *from, const ht_matr
         bool regular = is_regular(across);
         width =
             regular ? ht_elements_before(across, STRIP, band.columns) : ht_min(band.columns, STRIP);
-        int64_t scale_rows = STRIP / (regular ? ht_scales_used(across, width) : width);
+        int64_t scale_rows = STRIP / ht_max(regular ? ht_scales_used(across, width) : width, 1);
         for (int64_t row = 0; row < to->rows;) {
             ht_matrix part = ht_submatrix(&band, row, to->rows - row, 0, width);
             part.rows = ht_elements_before(part.scales.rows, scale_rows, part.rows);

@@ -80,7 +80,8 @@ static void softmax_tile(const void *argument, ht_tile *tile)
     const softmax_job *job = argument;
     float tops[HT_TILE_ROWS], rounded_sums[HT_TILE_ROWS];
     double sums[HT_TILE_ROWS];
-    for (int64_t row = 0; row < tile->rows; row++) {
+    int64_t rows = tile->rows;
+    for (int64_t row = 0; row < rows; row++) {
         tops[row] = -INFINITY;
         sums[row] = 0;
     }
@@ -88,7 +89,7 @@ static void softmax_tile(const void *argument, ht_tile *tile)
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
         scores = read_keys(job, tile);
         HT_KERNELS(ht_softmax_kernels, tile->walk->call)
-            ->find_tops(tops, &scores, tile->rows, keys_in_chunk(job, tile), job->scale);
+            ->find_tops(tops, &scores, rows, keys_in_chunk(job, tile), job->scale);
     }
     /* Backwards, from the chunk that has just been read. */
     for (int64_t column = ht_first_column(tile); tile->columns > 0; scores = read_keys(job, tile)) {
@@ -96,7 +97,7 @@ static void softmax_tile(const void *argument, ht_tile *tile)
         if (!ht_seek_chunk(tile, column -= HT_CHUNK))
             break;
     }
-    for (int64_t row = 0; row < tile->rows; row++) {
+    for (int64_t row = 0; row < rows; row++) {
         tops[row] *= job->scale.size;
         rounded_sums[row] = (float)sums[row];
     }
