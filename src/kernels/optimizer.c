@@ -3,6 +3,10 @@
 #include "kernels/vector/decode.h"
 #include "kernels/vector/writer.h"
 
+enum {
+    PREFETCH_BYTES = 2048
+};
+
 typedef struct {
     decoder type;
     const char *row;
@@ -17,6 +21,7 @@ typedef struct {
 
 INLINE void read_span(f32v *values, const source *from, int64_t column, span extent)
 {
+    prefetch_span(from->row, column, PREFETCH_BYTES, &from->type, extent);
     decode_span(values, from->row, column, &from->type, extent);
 }
 
@@ -97,33 +102,53 @@ INLINE void sgd_span(void *state, int64_t column, span extent)
     write_span(&step->after[HT_PARAMETER], column, parameter, extent);
 }
 
+/* With `usual`, every tensor is bf16 and is rounded stochastically, and the code has no others. */
 INLINE void step_rows(void (*body)(void *state, int64_t column, span extent),
-                      const ht_step_rows *rows, const ht_step_factors *factors)
+                      const ht_step_rows *rows, const ht_step_factors *factors, bool usual)
 {
     stepper step = {.count = rows->count, .factors = *factors};
-    step.gradient.type = make_decoder(rows->gradient.dtype);
-    for (int i = 0; i < rows->count; i++) {
-        step.before[i].type = make_decoder(rows->before[i].dtype);
-        step.after[i] = make_writer(&rows->after[i]);
+    step.gradient.type = make_decoder(usual ? HT_BF16 : rows->gradient.dtype);
+    UNROLLED_FOR (i, HT_MOST_UPDATED) {
+        int tensor = i < rows->count ? i : HT_PARAMETER;
+        ht_destination to = rows->after[tensor];
+        if (usual)
+            to.encoding = (ht_encoding){.stochastic = true, .seed = to.encoding.seed};
+        step.before[i].type = make_decoder(usual ? HT_BF16 : rows->before[tensor].dtype);
+        step.after[i] = make_typed_writer(&to, usual ? HT_BF16 : to.at.dtype);
     }
     for (int64_t row = 0; row < rows->after->rows; row++) {
         step.gradient.row = ht_row(&rows->gradient, row);
-        for (int i = 0; i < rows->count; i++) {
-            step.before[i].row = ht_row(&rows->before[i], row);
-            seek_row(&step.after[i], &rows->after[i], row);
+        UNROLLED_FOR (i, HT_MOST_UPDATED) {
+            int tensor = i < rows->count ? i : HT_PARAMETER;
+            step.before[i].row = ht_row(&rows->before[tensor], row);
+            seek_row(&step.after[i], &rows->after[tensor], row);
         }
         for_each_span(body, &step, rows->after->columns);
     }
 }
 
+static bool is_usual(const ht_step_rows *rows)
+{
+    bool usual = rows->gradient.dtype == HT_BF16;
+    for (int i = 0; i < rows->count; i++) {
+        const ht_destination *to = &rows->after[i];
+        usual &= to->at.dtype == HT_BF16 && to->encoding.stochastic &&
+                 to->encoding.saturate != HT_SATURATE_ON;
+    }
+    return usual;
+}
+
 static void adamw(const ht_step_rows *rows, const ht_step_factors *factors)
 {
-    step_rows(adamw_span, rows, factors);
+    if (is_usual(rows))
+        step_rows(adamw_span, rows, factors, true);
+    else
+        step_rows(adamw_span, rows, factors, false);
 }
 
 static void sgd(const ht_step_rows *rows, const ht_step_factors *factors)
 {
-    step_rows(sgd_span, rows, factors);
+    step_rows(sgd_span, rows, factors, false);
 }
 
 const ht_optimizer_kernels HT_HERE(ht_optimizer_kernels) = {.adamw = adamw, .sgd = sgd};

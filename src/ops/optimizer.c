@@ -83,8 +83,8 @@ static void step_tile(const void *argument, ht_tile *tile)
 /* A walk keeps the order that noise needs only if its result is rounded. */
 static const ht_tensor *first_rounded(const step_job *job)
 {
-    for (int i = 0; i < job->count; i++)
-        if (job->updated[i]->dtype != HT_F32)
+    for (int i = 0; i < HT_MOST_UPDATED; i++)
+        if (job->updated[i] && job->updated[i]->dtype != HT_F32)
             return job->updated[i];
     return job->updated[HT_PARAMETER];
 }

@@ -21,13 +21,15 @@ static step_case random_case(extents shape, int count)
 {
     static const char *const names[] = {"parameter", "mean", "mean_square", "max_mean_square"};
     step_case step = {.count = count};
-    step.gradient = random_input("gradient", random_type(), normal_array(shape, 1));
+    bool all_bf16 = one_in(2); /* which has a loop of its own */
+    step.gradient =
+        random_input("gradient", all_bf16 ? HT_BF16 : random_type(), normal_array(shape, 1));
     step.gradients = values_of(&step.gradient);
     for (int t = 0; t < count; t++) {
         array values = normal_array(shape, 1);
         for (int64_t i = 0; t >= MEAN_SQUARE && i < values.count; i++)
             values.at[i] *= values.at[i];
-        step.tensors[t] = strided_input(names[t], random_type(), values);
+        step.tensors[t] = strided_input(names[t], all_bf16 ? HT_BF16 : random_type(), values);
         step.exact[t] = values_of(&step.tensors[t]);
         step.slack[t] = zeros(shape);
     }
