@@ -26,16 +26,17 @@ typedef struct {
 } row_term;
 
 typedef struct {
-    const row_term *first, *end;
-    ht_dtype shared; /* the type of every term, or HT_NO_TYPE */
+    const row_term *first, *unlike, *end;
+    ht_dtype shared; /* of the terms before `unlike`, which is often a wider bias */
     ht_activation activation;
     bool for_f32;
     writer out;
 } adder;
 
-INLINE void add_terms(ht_dtype shared, f32v *sums, const adder *row, int64_t column, span extent)
+INLINE void add_terms(ht_dtype shared, f32v *sums, const row_term *first, const row_term *end,
+                      int64_t column, span extent)
 {
-    for (const row_term *term = row->first; term < row->end; term++) {
+    for (const row_term *term = first; term < end; term++) {
         f32v values[SPAN_VECTORS];
         decoder type = shared == HT_NO_TYPE ? *term->type : make_decoder(shared);
         decode_span(values, term->values, column, &type, extent);
@@ -51,18 +52,11 @@ INLINE void sum_span(void *state, int64_t column, span extent)
     f32v sums[SPAN_VECTORS];
     UNROLLED_FOR (i, extent.vectors)
         sums[i] = splat(-0.0F); /* which changes nothing that is added to it */
-    WITH_CONSTANT_TYPE(extent.vectors > 1 ? row->shared : HT_NO_TYPE, add_terms, sums, row, column,
-                       extent)
+    const row_term *rest = extent.vectors > 1 ? row->unlike : row->first;
+    WITH_CONSTANT_TYPE(row->shared, add_terms, sums, row->first, rest, column, extent)
+    add_terms(HT_NO_TYPE, sums, rest, row->end, column, extent);
     activate_span(sums, row->activation, row->for_f32, extent);
     write_span(&row->out, column, sums, extent);
-}
-
-static ht_dtype shared_type(const ht_term *terms, int count)
-{
-    for (int i = 1; i < count; i++)
-        if (terms[i].values.dtype != terms[0].values.dtype)
-            return HT_NO_TYPE;
-    return terms[0].values.dtype;
 }
 
 static void sum_any(const ht_destination *to, const ht_term *terms, int count,
@@ -73,7 +67,7 @@ static void sum_any(const ht_destination *to, const ht_term *terms, int count,
         types[i] = make_decoder(terms[i].values.dtype);
     row_term present[HT_MOST_TERMS];
     adder state = {.first = present,
-                   .shared = shared_type(terms, count),
+                   .shared = terms[0].values.dtype,
                    .activation = activation,
                    .for_f32 = for_f32,
                    .out = make_writer(to)};
@@ -84,6 +78,9 @@ static void sum_any(const ht_destination *to, const ht_term *terms, int count,
                 *end++ =
                     (row_term){ht_row(&terms[i].values, row), &types[i], weight_of(&terms[i], row)};
         state.end = end;
+        for (state.unlike = present;
+             state.unlike < end && state.unlike->type->dtype == state.shared;)
+            state.unlike++;
         seek_row(&state.out, to, row);
         if (end > present)
             for_each_span(sum_span, &state, to->columns);
@@ -142,7 +139,7 @@ static void sum(const ht_destination *to, const ht_term *terms, int count, ht_ac
         sum_any(to, terms, count, activation, for_f32);
         return;
     }
-    bool same = shared_type(terms, 2) == to->at.dtype;
+    bool same = terms[0].values.dtype == to->at.dtype && terms[1].values.dtype == to->at.dtype;
     WITH_CONSTANT_TYPE(same ? to->at.dtype : HT_NO_TYPE, sum_pair, to, terms)
 }
 
