@@ -53,7 +53,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   halftile_add_target(avx512_bf16 avx512.h FEATURES AVX2 AVX512 AVX512_VNNI AVX512_BF16 AVX512_VBMI
                       FLAGS ${avx512} -mavx512vnni -mavx512bf16 -mavx512vbmi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  # gcc's early scheduler would hoist a tile's loads, and spill its sums.
+  # gcc's early scheduler would hoist loads until the products of a few rows spilled.
   set(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   halftile_add_target(neon neon.h FLAGS ${neon})
   halftile_add_target(neon_bf16 neon.h FEATURES NEON_BF16 FLAGS ${neon} -march=armv8.2-a+bf16)

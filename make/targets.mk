@@ -17,8 +17,9 @@ modelled_targets = $(sort avx512_bf16 $(filter-out $(native_targets),$(X86_TARGE
 
 .PHONY: test-arm test-old-x86 test-model built-tests arm-tests
 
-test-arm test-old-x86: export HALFTILE_TEST_EFFORT ?= 3
-test-model: export HALFTILE_TEST_EFFORT ?= 10
+test-old-x86: export HALFTILE_TEST_EFFORT ?= 3
+test-arm: export HALFTILE_TEST_EFFORT ?= 10
+test-model: export HALFTILE_TEST_EFFORT ?= 25
 
 built-tests: toolchain
 	@tools/need $(C_TEST_PACKAGES)
