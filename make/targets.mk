@@ -51,7 +51,7 @@ test-old-x86: built-tests
 	@tools/need qemu-user
 	$(emulate) $(BUILD) x86_64 Nehalem 'portable'
 	$(emulate) $(BUILD) x86_64 $(HASWELL) 'portable avx2'
-	test "$$(qemu-x86_64 -cpu $(HASWELL),-xsave $(BUILD)/tests/simd/test_vocabulary moves | \
+	test "$$(qemu-x86_64 -cpu $(HASWELL),-xsave $(BUILD)/tests/simd/test_vocabulary moves 2>&1 | \
 	    grep -c '^Target')" = 1
 
 test-model: built-tests
