@@ -9,7 +9,7 @@ enum {
 
 typedef struct {
     uint32_t x[X_WORDS];
-    float totals[MOST_PAIR_ROWS][TOTALS_PITCH];
+    float totals[MOST_ROWS][TOTALS_PITCH];
     float scales[2 * MOST_COLUMNS + 2 * SPAN_ELEMENTS]; /* for a span of rows, or for x */
     float staged[STAGED_FLOATS];
     fp8_table table;
@@ -283,14 +283,13 @@ static void multiply_as(float *sums, int64_t pitch, given_x x, const ht_matrix *
               .totals = space->totals[0],
               .table = &space->table};
     fill_fp8_table(&space->table, w->dtype);
-    int64_t most = p.pairs ? MOST_PAIR_ROWS : MOST_ROWS;
     for (int64_t first = 0; first < w->rows; first += WIDTH) {
         ht_matrix some = ht_matrix_rows(w, first, ht_min(w->rows - first, WIDTH));
         p.w = &some;
-        for (int64_t row = 0; row < x.rows; row += most) {
-            given_x group = {x.values + row * x.pitch, x.pitch, ht_min(x.rows - row, most)};
-            p.rows = group.rows > MOST_ROWS ? MOST_PAIR_ROWS : MOST_ROWS;
-            p.rows = group.rows > 2 || p.pairs ? p.rows : (int)group.rows;
+        for (int64_t row = 0; row < x.rows; row += MOST_ROWS) {
+            given_x group = {x.values + row * x.pitch, x.pitch, ht_min(x.rows - row, MOST_ROWS)};
+
+            p.rows = group.rows > 2 || p.pairs ? MOST_ROWS : (int)group.rows;
             multiply_block(sums + row * pitch + first, pitch, group, p, way);
         }
     }

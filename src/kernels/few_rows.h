@@ -7,7 +7,7 @@
 
 /* For any shape. It must start on a cache line. */
 enum {
-    HT_FEW_ROWS_SCRATCH_BYTES = 176 * 1024
+    HT_FEW_ROWS_SCRATCH_BYTES = 136 * 1024
 };
 
 typedef struct ht_few_rows_kernels {

@@ -9,6 +9,8 @@ enum {
     STRIP_COLUMNS = STRIP_VECTORS * LANES,
     DEPTH = 256,        /* of a panel, that is turned into words at a time */
     READY_DEPTH = 2048, /* where it is pairs already */
+    SHORT_DEPTH =
+        128, /* where memory sets the pace, and needs the first cache's misses to itself */
     STEPS_PER_FETCH = 8
 };
 
@@ -43,15 +45,19 @@ static fetcher start_fetching(const ht_panel *panel, const char *data, int64_t c
 
 INLINE void fetch_some(fetcher *ahead)
 {
-    for (int i = 0; i < ahead->pace; i++) {
-        __builtin_prefetch((const void *)ahead->at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-        ahead->at += HT_CACHE_LINE;
-        if (ahead->at >= ahead->run + (uintptr_t)ahead->run_bytes) {
+    uintptr_t at = ahead->at, end = ahead->run + (uintptr_t)ahead->run_bytes;
+    for (int left = ahead->pace; left > 0; left--) {
+        __builtin_prefetch((const void *)at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+        at += HT_CACHE_LINE;
+        if (__builtin_expect(at >= end, false)) {
             ahead->run += (uintptr_t)ahead->stride;
-            ahead->at = ahead->run & -HT_CACHE_LINE;
-            ahead->pace = --ahead->runs_left > 0 ? ahead->pace : 0;
+            at = ahead->run & -HT_CACHE_LINE;
+            end += (uintptr_t)ahead->stride;
+            if (--ahead->runs_left == 0)
+                left = ahead->pace = 0;
         }
     }
+    ahead->at = at;
 }
 
 /* Some steps of a block of rows and of a panel. */
@@ -163,13 +169,16 @@ static void find_segments(block *b, const ht_matrix *w, ht_words kind)
     }
 }
 
+/* For f32 it is fixed, so that a row's sums do not depend on how many rows there are. */
 static int64_t block_depth(const ht_row_block *x, const ht_panel *panel)
 {
     if (x->kind == HT_I16_PAIRS)
         return HT_I16_BLOCK;
-    bool is_ready =
-        x->kind == HT_BF16_PAIRS && panel->kind == x->kind && segments_of(&panel->w).stride == 0;
-    return is_ready ? READY_DEPTH : DEPTH;
+    if (x->kind == HT_F32_WORDS || !panel->is_packed)
+        return DEPTH;
+    if (panel->use == HT_STREAMED)
+        return SHORT_DEPTH;
+    return panel->kind == x->kind && segments_of(&panel->w).stride == 0 ? READY_DEPTH : DEPTH;
 }
 
 static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *panel,
@@ -197,7 +206,7 @@ static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const 
             x->kind == HT_I16_PAIRS ? x->scales + at / HT_I16_BLOCK * HT_BLOCK_ROWS : x->scales;
         find_segments(&b, &part.w, x->kind);
         const char *next = rest ? part.w.data + count * w->column_stride : panel->next;
-        b.ahead = start_fetching(panel, panel->is_near ? NULL : next,
+        b.ahead = start_fetching(panel, panel->use == HT_NEAR ? NULL : next,
                                  ht_min(rest ? rest : w->columns, depth),
                                  tiles * ht_ceil_div(b.steps, STEPS_PER_FETCH));
         b.w = HT_HERE(ht_words_kernels).read_panel(scratch, &b.w_scales, &part, x->kind);

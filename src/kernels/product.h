@@ -33,12 +33,18 @@ typedef struct ht_row_block {
     float *scales;
 } ht_row_block;
 
+typedef enum ht_panel_use {
+    HT_REUSED,   /* by many rows */
+    HT_STREAMED, /* past so few that memory sets the pace */
+    HT_NEAR      /* the weights are small enough to be in a near cache already */
+} ht_panel_use;
+
 typedef struct ht_panel {
     /* For pairs, `data` holds words as above, and the strides say only where each step starts. */
     ht_matrix w;
-    ht_words kind;    /* HT_F32_WORDS stands for a plain matrix of any type */
-    bool is_packed;   /* each step has a whole panel's lanes, and follows the last */
-    bool is_near;     /* small enough to be in a near cache already */
+    ht_words kind;  /* HT_F32_WORDS stands for a plain matrix of any type */
+    bool is_packed; /* each step has a whole panel's lanes, and follows the last */
+    ht_panel_use use;
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
 } ht_panel;
 

@@ -229,23 +229,60 @@ static void unpair_panel(float *to, const ht_panel *from)
     }
 }
 
+INLINE void load_transposed(f32v square[LANES], const char *from, int64_t stride, int64_t rows)
+{
+    UNROLLED_FOR (i, LANES)
+        square[i] = i < rows ? load(from + i * stride) : splat(0);
+    transpose(square);
+}
+
 /* From at most LANES rows of words, padded to whole squares, to the lanes of a panel's steps. */
 static void transpose_words(float *to, const char *from, int64_t stride, int64_t rows,
                             int64_t steps)
 {
     for (int64_t step = 0; step < steps; step += LANES) {
         f32v square[LANES];
-        UNROLLED_FOR (i, LANES)
-            square[i] = i < rows ? load(from + i * stride + 4 * step) : splat(0);
-        transpose(square);
+        load_transposed(square, from + 4 * step, stride, rows);
         UNROLLED_FOR (i, LANES)
             store(to + (step + i) * PANEL, square[i]);
     }
 }
 
+#ifdef HAS_BYTE_LOOKUP
+/* For whole spans of FP8, which are transposed four codes at a time and only then decoded. */
+INLINE void transpose_quads(float *to, const ht_matrix *w, bool has_negative_zero)
+{
+    fp8_table table;
+    fill_fp8_table(&table, w->dtype);
+    const char *from = w->data;
+    i32v quads = 4 * lane_numbers();
+    for (int64_t first = 0, stride = w->row_stride, columns = w->columns; first < PANEL;
+         first += LANES)
+        for (int64_t column = 0; column < columns; column += SPAN_ELEMENTS) {
+            f32v square[LANES];
+            load_transposed(square, from + first * stride + column, stride, LANES);
+            UNROLLED_FOR (i, LANES) {
+                bf16_bytes bytes = look_up_fp8((u8v)square[i], &table, has_negative_zero);
+                UNROLLED_FOR (j, 2)
+                    store(to + (column / 2 + 2 * i + j) * PANEL + first,
+                          (f32v)pair_bf16(&bytes, quads + 2 * j, quads + 2 * j + 1));
+            }
+        }
+}
+#endif
+
 /* For dense rows, which are first decoded along their length. */
 static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_bf16)
 {
+#ifdef HAS_BYTE_LOOKUP
+    if (to_bf16 && ht_is_fp8(w->dtype) && w->rows == PANEL && w->columns % SPAN_ELEMENTS == 0) {
+        if (ht_formats[w->dtype].has_negative_zero)
+            transpose_quads(space->words, w, true);
+        else
+            transpose_quads(space->words, w, false);
+        return;
+    }
+#endif
     int64_t steps = to_bf16 ? ht_ceil_div(w->columns, 2) : w->columns;
     int64_t bytes = w->columns * (to_bf16 ? 2 : 4), pitch = ht_round_up(bytes, VECTOR_BYTES);
     bool ready = w->dtype == (to_bf16 ? HT_BF16 : HT_F32) && bytes == pitch;

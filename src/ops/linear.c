@@ -136,7 +136,8 @@ static bool product_shape(int64_t *shape, int rank, const ht_tensor *a, const ht
 
 /* The operands and the result of a matmul, with the axes that vectors lack. */
 typedef struct {
-    ht_tensor a, b, out;
+    ht_tensor a, out;
+    ht_weights b;
 } matrices;
 
 static ht_status check_matrices(const char *operation, matrices *m, const ht_tensor *out,
@@ -145,19 +146,23 @@ static ht_status check_matrices(const char *operation, matrices *m, const ht_ten
     HT_TRY(check_operand(operation, "a", a));
     HT_TRY(check_operand(operation, "b", b));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
-    *m = (matrices){*a, *b, *out};
+    m->a = *a;
+    m->b.tensor = *b;
+    m->b.panels = NULL;
+    m->b.kind = HT_F32_WORDS;
+    m->out = *out;
     if (a->rank == 1)
         ht_insert_axis(&m->a, 0);
     if (b->rank == 1)
-        ht_insert_axis(&m->b, 1);
-    int64_t columns = m->a.shape[m->a.rank - 1], rows = m->b.shape[m->b.rank - 2];
+        ht_insert_axis(&m->b.tensor, 1);
+    int64_t columns = m->a.shape[m->a.rank - 1], rows = m->b.tensor.shape[m->b.tensor.rank - 2];
     if (columns != rows)
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "a has %" PRId64 " columns but b has %" PRId64 " rows", columns, rows);
 
-    int rank = (int)ht_max(m->a.rank, m->b.rank);
+    int rank = (int)ht_max(m->a.rank, m->b.tensor.rank);
     int64_t shape[HT_MAX_RANK];
-    if (!product_shape(shape, rank, &m->a, &m->b))
+    if (!product_shape(shape, rank, &m->a, &m->b.tensor))
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "a has shape %s and b has %s, whose leading axes do not broadcast",
                        ht_shape_text(a->rank, a->shape).text,
@@ -174,14 +179,15 @@ static ht_status check_matrices(const char *operation, matrices *m, const ht_ten
 }
 
 /* Gives an operand the result's leading axes. */
-static ht_tensor stretched(const ht_tensor *operand, const ht_tensor *out)
+static void stretch(ht_tensor *operand, const ht_tensor *out)
 {
-    int64_t shape[HT_MAX_RANK];
-    memcpy(shape, out->shape, sizeof shape);
-    memcpy(shape + out->rank - 2, operand->shape + operand->rank - 2, 2 * sizeof *shape);
-    ht_tensor whole = {0};
-    ht_broadcast(&whole, operand, out->rank, shape);
-    return whole;
+    while (operand->rank < out->rank)
+        ht_insert_axis(operand, 0);
+    for (int axis = 0; axis < out->rank - 2; axis++) {
+        if (operand->shape[axis] == 1)
+            operand->strides[axis] = operand->scales.strides[axis] = 0;
+        operand->shape[axis] = out->shape[axis];
+    }
 }
 
 /* Batches that share their weights are more rows for them. */
@@ -202,21 +208,24 @@ static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a,
     HT_TRY(ht_read_options(call->operation, &options, given));
     matrices m;
     HT_TRY(check_matrices(call->operation, &m, out, a, b));
-    m.b = ht_transpose(m.b, -2, -1);
+    ht_swap_last_axes(&m.b.tensor);
 
     /* A matrix times a vector is one row times weights. */
-    bool swapped = m.out.shape[m.out.rank - 1] == 1 && options.math != HT_MATH_STRICT;
-    if (swapped)
-        m.out = ht_transpose(m.out, -2, -1);
-    ht_tensor x = stretched(swapped ? &m.b : &m.a, &m.out);
-    ht_weights w = {.tensor = stretched(swapped ? &m.a : &m.b, &m.out)};
-    drop_shared_batches(&w.tensor);
+    if (m.out.shape[m.out.rank - 1] == 1 && options.math != HT_MATH_STRICT) {
+        ht_tensor matrix = m.a;
+        m.a = m.b.tensor;
+        m.b.tensor = matrix;
+        ht_swap_last_axes(&m.out);
+    }
+    stretch(&m.a, &m.out);
+    stretch(&m.b.tensor, &m.out);
+    drop_shared_batches(&m.b.tensor);
 
     ht_result result;
     HT_TRY(ht_check_product_result(
         call, &result, &m.out,
         &(ht_result_options){.rounding = options.rounding, .math = options.math}));
-    return multiply(call, &result, &x, &w, options.math);
+    return multiply(call, &result, &m.a, &m.b, options.math);
 }
 
 ht_status ht_matmul(ht_context *context, const ht_tensor *out, const ht_tensor *a,

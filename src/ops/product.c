@@ -7,8 +7,10 @@
 #include <string.h>
 
 enum {
+    MOST_FEW_BF16_ROWS = 4,
     MOST_FEW_ROWS = 8,
     MOST_FEW_UNPACKED_ROWS = 12, /* in f32, where making words of the weights costs most */
+    MOST_STREAMING_ROWS = 24,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
@@ -74,36 +76,36 @@ static int64_t pitch_for(int64_t depth, ht_words kind)
 static size_t lay_out_worker(const ht_product *product, char *base)
 {
     ht_arena arena = {.base = base};
-    worker *place = ht_take(&arena, 1, sizeof *place), made = {.held.first = -1};
+    worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
+    made->held.first = -1;
     bool i16 = product->kind == HT_I16_PAIRS;
     int64_t rows = product->block_rows, depth = ht_min(product->depth, product->slab);
     size_t row_bytes = (size_t)pitch_for(depth, i16 ? HT_F32_WORDS : product->kind) * 4;
-    made.words = ht_take(&arena, rows, row_bytes);
-    made.unquantized = ht_take(&arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
-    made.x_scales = ht_take(&arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
-    made.sums = ht_take(&arena, rows * product->width, sizeof(float));
-    made.plain_sums =
+    made->words = ht_take(&arena, rows, row_bytes);
+    made->unquantized = ht_take(&arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
+    made->x_scales = ht_take(&arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
+    made->sums = ht_take(&arena, rows * product->width, sizeof(float));
+    made->plain_sums =
         ht_take(&arena, i16 || product->few_rows ? rows * product->width : 0, sizeof(float));
-    made.bias = ht_take(&arena, product->width, sizeof(float));
-    made.kernel_scratch =
+    made->bias = ht_take(&arena, product->width, sizeof(float));
+    made->kernel_scratch =
         ht_take(&arena, 1, product->few_rows ? HT_FEW_ROWS_SCRATCH_BYTES : HT_PANEL_SCRATCH_BYTES);
-    made.lines = ht_take(&arena, 1, product->layer ? ht_line_cache_bytes(product->layer) : 0);
-    if (place) {
-        *place = made;
-        if (product->layer)
-            ht_clear_line_cache(product->layer, made.lines);
-    }
+    made->lines = ht_take(&arena, 1, product->layer ? ht_line_cache_bytes(product->layer) : 0);
+    if (place && product->layer)
+        ht_clear_line_cache(product->layer, made->lines);
     return ht_keep_apart(&arena);
 }
 
 static void plan_few_rows(ht_product *product, int workers)
 {
+    product->block_rows = product->rows;
+    if (product->columns <= product->width)
+        return;
     const ht_tensor *w = &product->w->tensor;
     int64_t panels = ht_ceil_div(product->columns, product->width);
     int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
     /* More rows than share one decoding read the weights again, which should be from a cache. */
-    int64_t task_bytes =
-        product->rows > 4 && !product->x_is_bf16 ? FEW_ROWS_TASK_BYTES / 4 : FEW_ROWS_TASK_BYTES;
+    int64_t task_bytes = product->rows > 4 ? FEW_ROWS_TASK_BYTES / 4 : FEW_ROWS_TASK_BYTES;
     /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
     bool across = !product->w->panels && w->strides[w->rank - 2] == 1;
     int64_t widest =
@@ -111,19 +113,24 @@ static void plan_few_rows(ht_product *product, int workers)
     int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
     tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
     product->width *= ht_ceil_div(panels, tasks);
-    product->block_rows = product->rows;
+}
+
+static ht_panel_use use_of_weights(const ht_product *product)
+{
+    const ht_weights *w = product->w;
+    bool are_words = w->panels && w->kind == product->kind &&
+                     (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
+    if (are_words &&
+        ht_ceil_div(product->columns, w->width) <= NEAR_WEIGHT_BYTES / ht_max(w->panel_bytes, 1))
+        return HT_NEAR;
+    return product->rows <= MOST_STREAMING_ROWS ? HT_STREAMED : HT_REUSED;
 }
 
 static void plan_blocks(ht_product *product, int workers)
 {
     int64_t row_bytes = 4 * pitch_for(ht_min(product->depth, product->slab), product->kind);
-    const ht_weights *w = product->w;
-    product->has_near_weights =
-        w->panels && w->kind == product->kind &&
-        (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32) &&
-        ht_ceil_div(product->columns, w->width) <= NEAR_WEIGHT_BYTES / ht_max(w->panel_bytes, 1);
-    int64_t most = ht_clamp((product->has_near_weights ? NEAR_BLOCK_BYTES : BLOCK_BYTES) /
-                                row_bytes / HT_STRIP_ROWS,
+    int64_t most = ht_clamp((product->use == HT_NEAR ? NEAR_BLOCK_BYTES : BLOCK_BYTES) / row_bytes /
+                                HT_STRIP_ROWS,
                             4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
     int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
     int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
@@ -141,11 +148,14 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->kind =
         w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
     product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !x_of(product)->scales.data;
-    int64_t few = product->x_is_bf16 || w->panels ? MOST_FEW_ROWS : MOST_FEW_UNPACKED_ROWS;
+    int64_t few = w->panels ? MOST_FEW_ROWS : MOST_FEW_UNPACKED_ROWS;
+    few = product->kind == HT_BF16_PAIRS ? MOST_FEW_BF16_ROWS : few;
     product->few_rows =
         product->rows <= few && product->math != HT_MATH_STRICT && w->kind == HT_F32_WORDS;
     if (product->few_rows)
         product->kind = HT_F32_WORDS;
+
+    product->use = use_of_weights(product);
 
     /* Reading a weight costs about as much as four rows, and a result as 32 steps. */
     double work = (double)product->batches * (double)(product->rows + 4) *
@@ -282,7 +292,7 @@ static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int6
     index[rank - 2] = (product->layer ? task->batch * product->columns : 0) + column;
     index[rank - 1] = start;
     ht_panel panel = {ht_matrix_at(&w->tensor, index, rank - 2, rank - 1), w->kind,
-                      w->panels != NULL, product->has_near_weights, NULL};
+                      w->panels != NULL, product->use, NULL};
     panel.w.rows = columns;
     panel.w.columns = ht_min(product->depth - start, product->slab);
     int64_t to_next = columns * panel.w.row_stride;

@@ -24,7 +24,7 @@ typedef struct ht_product {
     /* The plan. */
     int target, workers;
     bool few_rows, x_is_bf16;
-    bool has_near_weights; /* they are packed, and stay in a near cache */
+    ht_panel_use use;
     ht_words kind;
     int64_t block_rows, blocks, width, panels, slab;
     size_t worker_bytes;

@@ -46,6 +46,23 @@ void ht_merge_axes(ht_tensor *tensor, int first, int last)
     }
 }
 
+static void swap(int64_t *values, int first)
+{
+    int64_t value = values[first];
+    values[first] = values[first + 1];
+    values[first + 1] = value;
+}
+
+void ht_swap_last_axes(ht_tensor *tensor)
+{
+    int first = tensor->rank - 2;
+    swap(tensor->shape, first);
+    swap(tensor->strides, first);
+    swap(tensor->scales.strides, first);
+    swap(tensor->scales.block, first);
+    swap(tensor->scales.origin, first);
+}
+
 void ht_insert_axis(ht_tensor *tensor, int axis)
 {
     for (int to = tensor->rank++; to > axis; to--)

@@ -7,6 +7,7 @@
 
 /* Joins neighbours among axes `first` to `last` where one stride can serve both. */
 void ht_merge_axes(ht_tensor *tensor, int first, int last);
+void ht_swap_last_axes(ht_tensor *tensor);
 void ht_insert_axis(ht_tensor *tensor, int axis);
 
 /* Gives a tensor at least two axes, and as few before the last as it can have. */

@@ -203,8 +203,8 @@ static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
     for (int64_t point = 0; point < HT_TILE_POINTS; point++) {
         const float *words = plan->filters + (panel * HT_TILE_POINTS + point) * pitch;
         ht_matrix steps = ht_f32_matrix(words, channels, filters, plan->width);
-        ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true, plan->has_near_filters,
-                      (const char *)(words + pitch)};
+        ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true,
+                      plan->has_near_filters ? HT_NEAR : HT_REUSED, (const char *)(words + pitch)};
         ht_row_block x = {HT_F32_WORDS, tiles, own->pixel_pitch,
                           (uint32_t *)own->points + point * own->point_pitch, NULL};
         HT_KERNELS(ht_product_kernels, plan)

@@ -8,8 +8,7 @@
 #include "kernels/vector/weights.h"
 
 enum {
-    MOST_ROWS = 4, /* of x, that share one decoding of w */
-    MOST_PAIR_ROWS = 8,
+    MOST_ROWS = 4,            /* of x, that share one decoding of w */
     SUMS = 4 * STRIP_VECTORS, /* vectors of them, in registers */
     STREAMS = 4,              /* dense rows of w that are read side by side */
     X_WORDS = 8192,           /* the part of x in use, shared evenly among its rows */
@@ -78,7 +77,7 @@ INLINE void read_ahead(run_fetcher *ahead, int64_t bytes)
 typedef struct {
     const char *rows[STREAMS];
     const float *fine_scales; /* of the first row, where they go on the weights; or NULL */
-    f32v sums[STREAMS][MOST_PAIR_ROWS];
+    f32v sums[STREAMS][MOST_ROWS];
 } streams;
 
 INLINE int streams_of(variant v)
@@ -184,7 +183,7 @@ static void add_dots(float *totals, const f32v dots[LANES], int64_t count)
 
 INLINE void dot_rows(const part *p, variant v)
 {
-    f32v dots[MOST_PAIR_ROWS][LANES];
+    f32v dots[MOST_ROWS][LANES];
     for (int64_t start = 0; start < p->w->rows; start += LANES) {
         int64_t end = ht_min(start + LANES, p->w->rows);
         if (p->scales || end - start < LANES)
@@ -209,7 +208,7 @@ INLINE void add_columns(const part *p, int64_t first, int64_t count, run_fetcher
     int64_t bytes = ht_element_bytes(v.dtype), step = 1 << v.pairs;
     const char *from = p->w->data + first * bytes;
     const uint32_t *x = p->x;
-    f32v sums[MOST_PAIR_ROWS][SPAN_VECTORS];
+    f32v sums[MOST_ROWS][SPAN_VECTORS];
     UNROLLED_FOR (row, v.rows)
         UNROLLED_FOR (i, vectors_of(v))
             sums[row][i] = splat(0);
@@ -252,9 +251,7 @@ INLINE void sweep_columns(const part *p, variant v)
 INLINE void with_constant_rows(void (*loop)(const part *p, variant v), const part *p, variant v)
 {
     bool pairs = HAS_BF16_PAIRS && v.dtype != HT_F32 && v.dtype != HT_F16 && !v.fine && p->pairs;
-    if (pairs && p->rows == MOST_PAIR_ROWS)
-        loop(p, (variant){true, false, MOST_PAIR_ROWS, v.dtype});
-    else if (pairs)
+    if (pairs)
         loop(p, (variant){true, false, MOST_ROWS, v.dtype});
     else if (p->rows == 1)
         loop(p, (variant){false, v.fine, 1, v.dtype});
