@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,7 +27,8 @@ from . import capture, page
 from .timer import best_time
 
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-SECONDS = 0.4
+FP8 = "float8_e4m3fn"
+SECONDS = 0.6
 WORST_ERROR = 0.3  # of a model's output, relative to float32's; more is a wrong answer
 NEW_TOKENS = 12
 
@@ -110,7 +112,7 @@ def workloads() -> Iterator[Workload]:
     resnet = pretrained(classifier, "microsoft/resnet-50")
     yield Workload("ResNet-50, one image", resnet, forward(pixel_values=image.contiguous()))
     yield Workload(
-        "The same, channels last",
+        "ResNet-50, channels last",
         lambda: resnet().to(memory_format=torch.channels_last),
         forward(pixel_values=image.contiguous(memory_format=torch.channels_last)),
     )
@@ -124,15 +126,17 @@ def workloads() -> Iterator[Workload]:
 def variants(model: Model) -> Iterator[tuple[str, Model]]:
     """Each is accelerated in place after it has been timed, so all read the same memory."""
     for label, dtype in TYPES.items():
-        cast = copy.deepcopy(model).to(dtype)
-        yield f"PyTorch {label}", cast
+        cast = copy.deepcopy(model)
+        for weight in cast.parameters():  # the large decoder's are views of one tensor
+            weight.data = weight.data.to(dtype, copy=True)
+        yield f"PyTorch {label}", cast.to(dtype)
         yield label, htt.accelerate(cast)
         if dtype is torch.float16:
             yield "f16 fast", htt.accelerate(cast, math="fast")
-        if dtype is torch.bfloat16 and "linear, " in str(
-            htt.report(htt.accelerate(cast, weights="float8_e4m3fn"))
-        ):
-            yield "FP8", cast
+        if dtype is torch.bfloat16:
+            htt.accelerate(cast, weights=FP8)
+            if f"linear, {FP8}" in htt.report(cast).replaced.values():
+                yield "FP8", cast
 
 
 def on_onnx_runtime(model: Model, given: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -146,7 +150,8 @@ def on_onnx_runtime(model: Model, given: torch.Tensor) -> Callable[[], torch.Ten
 
 
 def measure(work: Workload) -> dict[str, float]:
-    model, times = work.load(), {}
+    model = work.load()
+    times: dict[str, float] = {}
 
     def record(label: str, run: Callable[[], torch.Tensor]) -> None:
         with torch.inference_mode():
@@ -186,7 +191,9 @@ def model_tables(chosen: re.Pattern[str]) -> str:
 def adamw_step(kind: Any, dtype: torch.dtype, size: int, **options: bool) -> float:
     parameter = torch.randn(size, dtype=dtype)
     parameter.grad = torch.randn_like(parameter)
-    return best_time([kind([parameter], **options).step], SECONDS)
+    optimizer = kind([parameter], **options)
+    optimizer.step()  # makes the state
+    return best_time([optimizer.step], SECONDS)
 
 
 @torch.inference_mode()
@@ -205,7 +212,7 @@ def parts_table() -> str:
     }
     stock = layer_call(lambda layer: layer)
     pairs["A call of a 16 x 16 bf16 linear module"] = stock, layer_call(htt.accelerate)
-    quantize = partial(htt.accelerate, weights="float8_e4m3fn")
+    quantize = partial(htt.accelerate, weights=FP8)
     pairs["The same with FP8 weights"] = stock, layer_call(quantize)
     rows = [[name, *map(page.duration, (a, b)), f"{a / b:.2f}"] for name, (a, b) in pairs.items()]
     return page.table(["Work", "PyTorch", "halftile", "ratio"], rows)
@@ -217,11 +224,12 @@ def main() -> None:
     chosen = parser.parse_args().rows
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     onnxruntime.disable_telemetry_events()
     text = (
         f"### models\n\nEager PyTorch {torch.__version__} and transformers "
         f"{transformers.__version__}, with {ht.get_num_threads()} threads of {page.cpu_name()}. "
-        "The columns without a name are after `accelerate`; FP8 weights have bf16 activations.\n\n"
+        "The last five columns are after `accelerate`; FP8 weights have bf16 activations.\n\n"
         f"{model_tables(chosen)}\n\n{parts_table()}"
     )
     if chosen.pattern:  # the page holds whole tables only
