@@ -78,19 +78,6 @@ INLINE void add_sliding_taps(strip_sums sums, const rectangle *r, const char *x,
     }
 }
 
-/* The pixels that the strip below this one will be the first to meet. */
-INLINE void read_ahead(const rectangle *r, const char *x, int stride)
-{
-    const ht_depthwise_window *window = r->window;
-    uintptr_t line = (uintptr_t)x + (uintptr_t)(r->down.end_tap - r->down.first_tap) *
-                                        (uintptr_t)window->line_stride;
-    UNROLLED_FOR (i, stride)
-        UNROLLED_FOR (j, PIXELS * stride)
-            // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            __builtin_prefetch((const void *)(line + (uintptr_t)(i * window->line_stride +
-                                                                 j * window->pixel_stride)));
-}
-
 /* `slide` is the stride of a strip that can slide, and else 0. */
 INLINE void convolve_strip(const rectangle *r, const strip *at, int64_t filter, int64_t count,
                            int slide, ht_dtype dtype)
@@ -103,12 +90,10 @@ INLINE void convolve_strip(const rectangle *r, const strip *at, int64_t filter, 
     UNROLLED_FOR (p, PIXELS)
         UNROLLED_FOR (i, VECTORS)
             sums[p][i] = splat(0);
-    if (slide) {
-        read_ahead(r, at->x[0] + offset, slide);
+    if (slide)
         add_sliding_taps(sums, r, at->x[0] + offset, w, count, slide, dtype);
-    } else {
+    else
         add_any_taps(sums, r, at, w, offset, count, dtype);
-    }
     UNROLLED_FOR (p, PIXELS)
         UNROLLED_FOR (i, VECTORS)
             store(at->sums[p] + filter + i * LANES,

@@ -39,7 +39,7 @@ static bool has_long_segments(const ht_matrix *w, bool along_rows)
     ht_scale_axis along = w->scales.columns;
     if (!along_rows)
         return along.block >= FINEST_SEGMENT;
-    if (along.block == FINEST_SEGMENT && along.block < SPAN_ELEMENTS)
+    if (along.block == FINEST_SEGMENT && (int)FINEST_SEGMENT < (int)SPAN_ELEMENTS)
         return along.origin == 0 && ht_is_fp8(w->dtype) && w->column_stride == 1;
     return along.block >= FINEST_SEGMENT && along.block % SPAN_ELEMENTS == 0 &&
            along.origin % SPAN_ELEMENTS == 0;
