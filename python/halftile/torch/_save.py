@@ -92,8 +92,9 @@ def save_pretrained(
     config = _split_weights(state)
     config["modules_to_not_convert"] = sorted(_unquantized_modules(model, state))
     kwargs["save_original_format"] = False  # it is that already
-    model.config.quantization_config = config
+    if any(tensor.dtype is torch.float8_e4m3fn for tensor in state.values()):
+        model.config.quantization_config = config
     try:
         type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **kwargs)
     finally:
-        del model.config.quantization_config
+        vars(model.config).pop("quantization_config", None)

@@ -329,3 +329,9 @@ def test_peak_memory_is_that_of_the_files(tiny, tmp_path):
     command = [sys.executable, "-c", PEAK_MEMORY, tmp_path / "small", tmp_path / "large"]
     growth = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     assert 0.8 < growth / (tmp_path / "large/model.safetensors").stat().st_size < 1.2
+
+
+def test_a_checkpoint_with_no_fp8_in_it_names_no_scheme(tiny, prompts, tmp_path):
+    ours = htt.accelerate(tiny("gpt_oss"), weights=FP8, skip="self_attn")
+    ours.save_pretrained(tmp_path)
+    assert_same_model(htt.from_pretrained(tmp_path), ours, prompts)

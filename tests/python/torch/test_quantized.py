@@ -39,10 +39,11 @@ def test_it_holds_one_byte_a_weight():
 
 
 def test_results_and_gradients_are_those_of_its_values(layer, calls):
-    x = torch.randn(3, 200, requires_grad=True)
-    got, expected = layer(x), x @ values(layer).T + layer.bias
-    assert_close(got, expected)
-    assert_close(*(torch.autograd.grad(y.sin().sum(), [x, layer.bias]) for y in (got, expected)))
+    x, grad = torch.randn(3, 200, requires_grad=True), torch.randn(3, 300)
+    outs = layer(x), x.double() @ values(layer).double().T + layer.bias
+    results = ([out, *torch.autograd.grad(out, [x, layer.bias], grad)] for out in outs)
+    for got, exact in zip(*results):
+        assert (got - exact).norm() < 1e-6 * exact.norm()
     assert calls["linear"] == 2
 
 
