@@ -253,6 +253,7 @@ static void multiply_block(float *sums, int64_t pitch, given_x x, part p, route 
     /* Wide weights flow through the first cache faster, and leave less of it to x. */
     int64_t words = ht_is_fp8(w->dtype) ? X_WORDS : X_WORDS / 2;
     int64_t step = ht_min(words / p.rows << p.pairs, MOST_COLUMNS);
+    p.whole_rows = !p.along_rows || w->columns <= step;
     for (int64_t column = 0; column < w->columns; column += step) {
         ht_matrix some = ht_submatrix(w, 0, w->rows, column, ht_min(w->columns - column, step));
         p.w = &some;

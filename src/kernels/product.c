@@ -22,6 +22,15 @@ typedef struct {
     int pace; /* lines per STEPS_PER_FETCH */
 } fetcher;
 
+static fetcher fetch_runs(const char *data, int64_t runs, int64_t bytes, int64_t stride,
+                          int64_t chances)
+{
+    uintptr_t run = (uintptr_t)data;
+    int64_t lines = runs * ht_ceil_div(bytes + (int64_t)(run % HT_CACHE_LINE), HT_CACHE_LINE);
+    return (fetcher){
+        run, run & -HT_CACHE_LINE, bytes, stride, runs, (int)ht_ceil_div(lines, chances)};
+}
+
 static fetcher start_fetching(const ht_panel *panel, const char *data, int64_t columns,
                               int64_t chances)
 {
@@ -33,14 +42,8 @@ static fetcher start_fetching(const ht_panel *panel, const char *data, int64_t c
     int64_t bytes = along_rows ? columns * w->column_stride : lanes * w->row_stride;
     if (!data || bytes <= 0 || bytes > 4 * HT_I16_BLOCK)
         return (fetcher){0};
-    if (bytes == stride) {
-        bytes *= runs;
-        runs = 1;
-    }
-    uintptr_t run = (uintptr_t)data;
-    int64_t lines = runs * ht_ceil_div(bytes + (int64_t)(run % HT_CACHE_LINE), HT_CACHE_LINE);
-    return (fetcher){
-        run, run & -HT_CACHE_LINE, bytes, stride, runs, (int)ht_ceil_div(lines, chances)};
+    return bytes == stride ? fetch_runs(data, 1, runs * bytes, 0, chances)
+                           : fetch_runs(data, runs, bytes, stride, chances);
 }
 
 INLINE void fetch_some(fetcher *ahead)
@@ -206,9 +209,12 @@ static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const 
             x->kind == HT_I16_PAIRS ? x->scales + at / HT_I16_BLOCK * HT_BLOCK_ROWS : x->scales;
         find_segments(&b, &part.w, x->kind);
         const char *next = rest ? part.w.data + count * w->column_stride : panel->next;
-        b.ahead = start_fetching(panel, panel->use == HT_NEAR ? NULL : next,
-                                 ht_min(rest ? rest : w->columns, depth),
-                                 tiles * ht_ceil_div(b.steps, STEPS_PER_FETCH));
+        int64_t chances = tiles * ht_ceil_div(b.steps, STEPS_PER_FETCH);
+        if (panel->use == HT_NEAR && x->next && at == 0)
+            b.ahead = fetch_runs(x->next, 1, x->next_bytes, 0, chances);
+        else
+            b.ahead = start_fetching(panel, panel->use == HT_NEAR ? NULL : next,
+                                     ht_min(rest ? rest : w->columns, depth), chances);
         b.w = HT_HERE(ht_words_kernels).read_panel(scratch, &b.w_scales, &part, x->kind);
         for (int64_t i = 0; x->kind == HT_I16_PAIRS && i < PANEL; i += LANES)
             fits &= !any(is_nan(load(b.w_scales + i)));

@@ -31,6 +31,9 @@ typedef struct ht_row_block {
     uint32_t *words;
     /* NULL, or [HT_BLOCK_ROWS]: for int16, one such set for each HT_I16_BLOCK elements. */
     float *scales;
+    /* NULL, or the source of the next block, which is fetched early if the weights need not be. */
+    const char *next;
+    int64_t next_bytes;
 } ht_row_block;
 
 typedef enum ht_panel_use {

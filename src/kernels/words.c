@@ -131,8 +131,8 @@ static void read_row_scales(float *to, const ht_matrix *from)
     read_segment_scales(to, 0, from);
 }
 
-/* The factor that brings a block's largest element within int16, and its 2-norm within 46,340 even
- * after rounding, so that no sum of products leaves an int32. */
+/* The factor that brings a block's largest element within int16, and its 2-norm within 46,320,
+ * so that even after rounding no sum of products leaves an int32. */
 INLINE f32v i16_factor(f32v top, f32v squares, f32v *scale)
 {
     f32v step = max(top * (1.0F / 32767), square_root(squares) * (1.0F / 46320));
@@ -202,6 +202,16 @@ static bool measure_panel(f32v *factors, float *scales, const float *from, int64
     return fits;
 }
 
+/* Only zero becomes zero. Packed weights have no other copy, and infinity times one must not be
+ * NaN.
+ */
+INLINE u32v weight_to_i16(f32v values, f32v factor)
+{
+    u32v size = (u32v)max(absolute(values) * factor, splat(1));
+    f32v steps = blend(equal(values, splat(0)), values, (f32v)(size | ((u32v)values & SIGN_BIT)));
+    return (u32v)round_to_int(steps) & 0xFFFF;
+}
+
 static bool pair_panel(void *to, float *scales, const float *from, int64_t steps, ht_words kind)
 {
     f32v factors[SPAN_VECTORS] = {0};
@@ -210,9 +220,9 @@ static bool pair_panel(void *to, float *scales, const float *from, int64_t steps
         UNROLLED_FOR (i, SPAN_VECTORS) {
             const float *values = from + step * PANEL + i * LANES;
             f32v low = load(values), high = step + 1 < steps ? load(values + PANEL) : splat(0);
-            u32v pairs = kind == HT_I16_PAIRS
-                             ? to_i16(low, factors[i]) | to_i16(high, factors[i]) << 16
-                             : (u32v)low >> 16 | ((u32v)high & 0xFFFF0000);
+            u32v pairs = kind == HT_I16_PAIRS ? weight_to_i16(low, factors[i]) |
+                                                    weight_to_i16(high, factors[i]) << 16
+                                              : (u32v)low >> 16 | ((u32v)high & 0xFFFF0000);
             store((float *)to + step / 2 * PANEL + i * LANES, (f32v)pairs);
         }
     return fits;

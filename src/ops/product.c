@@ -253,7 +253,8 @@ static bool borrow_block(const part *task, int64_t start)
         ((uintptr_t)run.data | (uintptr_t)run.row_stride | (uintptr_t)(run.columns * bytes)) % 4 !=
             0)
         return false;
-    *block = (ht_row_block){block->kind, rows, run.row_stride / 4, (uint32_t *)run.data, NULL};
+    *block =
+        (ht_row_block){block->kind, rows, run.row_stride / 4, (uint32_t *)run.data, .scales = NULL};
     return true;
 }
 
@@ -272,13 +273,27 @@ static void hold_block(const part *task, int64_t start, ht_words kind)
     bool has_scales = x_of(product)->scales.data;
     bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
     own->block = (ht_row_block){kind, 0, pitch_for(depth, kind), own->words,
-                                keeps_scales ? own->x_scales : NULL};
+                                .scales = keeps_scales ? own->x_scales : NULL};
     if (!keeps_scales && borrow_block(task, start))
         return;
     for (int64_t row = task->first, rows; (rows = next_run(task, &row)) > 0; row += rows)
         append_rows(task, row, rows, depth);
     if (!product->few_rows)
         pad_block(&own->block, depth);
+}
+
+/* Once for each block, where its rows are one run of memory. */
+static void find_next_block(const part *task)
+{
+    const ht_product *product = task->product;
+    ht_row_block *block = &task->own->block;
+    block->next = NULL;
+    if (product->use != HT_NEAR || product->layer || task->column > 0 || task->end == product->rows)
+        return;
+    ht_matrix run = ht_run_of_rows(product->x, task->end, product->block_rows, 0, product->depth);
+    block->next_bytes = run.rows * run.columns * ht_element_bytes(run.dtype);
+    if (ht_has_dense_rows(&run) && run.row_stride == run.columns * run.column_stride)
+        block->next = run.data;
 }
 
 /* Some rows of w, which are within one panel if it has them, for the slab from `start` on. */
@@ -320,6 +335,7 @@ static bool multiply_block(const part *task, float *sums, ht_words kind,
         hold_block(task, start, kind);
         if (own->block.rows == 0)
             break;
+        find_next_block(task);
         fits &= own->fits;
         bool finishes = fits && product->depth - start <= product->slab;
         ht_panel panel = panel_at(task, task->column, task->columns, start);

@@ -206,7 +206,7 @@ static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
         ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true,
                       plan->has_near_filters ? HT_NEAR : HT_REUSED, (const char *)(words + pitch)};
         ht_row_block x = {HT_F32_WORDS, tiles, own->pixel_pitch,
-                          (uint32_t *)own->points + point * own->point_pitch, NULL};
+                          (uint32_t *)own->points + point * own->point_pitch, .scales = NULL};
         HT_KERNELS(ht_product_kernels, plan)
             ->multiply(own->products + point * own->product_pitch, false, &x, &w, NULL,
                        own->kernel_scratch);

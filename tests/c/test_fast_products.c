@@ -61,9 +61,9 @@ static void what_int16_cannot_hold_is_redone_without_touching_the_rest(void)
 {
     int64_t depth = case_index < 2 ? 16500 : random_between(32, 1200);
     array x = normal_array(SHAPE(17, depth), 1), w = normal_array(SHAPE(33, depth), 1);
+    w.at[0] = -1e-7; /* far below a step, yet its product with infinity is not NaN */
     ht_tensor before = check_fast(x, w);
-    /* A packed weight may have been rounded to zero, which turns infinity into NaN. */
-    double factor = PICK_REAL(1e30, 1e-30, case_index % 2 ? NAN : INFINITY, NAN);
+    double factor = PICK_REAL(1e30, 1e-30, INFINITY, NAN);
     for (int64_t i = 0; i < (isfinite(factor) ? depth : 1); i++)
         x.at[i] *= factor;
     ht_tensor after = check_fast(x, w);

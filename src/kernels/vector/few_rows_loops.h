@@ -23,6 +23,7 @@ typedef struct {
     bool pairs;      /* x is bf16 */
     bool fine;       /* segments are shorter than a span, so their scales go on the weights */
     int rows;        /* of x: a power of two */
+    bool whole_rows; /* of w, which are not cut into parts */
     const uint32_t *x;
     const ht_matrix *w;
     const float *scales; /* NULL, or [segment][SPAN_ELEMENTS] */
@@ -30,11 +31,12 @@ typedef struct {
     const fp8_table *table;
 } part;
 
-/* All are constants once inlined. */
+/* All are constants once inlined. One stream has two sets of sums, to hide their latency. */
 typedef struct {
     bool pairs, fine;
     int rows;
     ht_dtype dtype;
+    bool one_stream;
 } variant;
 
 INLINE f32v multiply_add(f32v sum, f32v x, f32v w, variant v)
@@ -60,11 +62,17 @@ INLINE run_fetcher start_run_fetcher(const char *data, int64_t run, int64_t byte
                          (uintptr_t)(stride - bytes), (uintptr_t)stride};
 }
 
-INLINE void read_ahead(run_fetcher *ahead, int64_t bytes)
+/* Only one stream leaves room for itself in the first cache. */
+INLINE void read_ahead(run_fetcher *ahead, int64_t bytes, variant v)
 {
-    UNROLLED_FOR (line, (int)ht_ceil_div(bytes, HT_CACHE_LINE))
+    UNROLLED_FOR (line, (int)ht_ceil_div(bytes, HT_CACHE_LINE)) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        __builtin_prefetch((const void *)(ahead->at + (uintptr_t)line * HT_CACHE_LINE), 0, 2);
+        const void *address = (const void *)(ahead->at + (uintptr_t)line * HT_CACHE_LINE);
+        if (v.one_stream)
+            __builtin_prefetch(address);
+        else
+            __builtin_prefetch(address, 0, 2);
+    }
     ahead->at += (uintptr_t)bytes;
     if (__builtin_expect(ahead->at >= ahead->end, false)) {
         ahead->at = ahead->end + ahead->gap;
@@ -82,7 +90,8 @@ typedef struct {
 
 INLINE int streams_of(variant v)
 {
-    return (int)ht_min(ht_is_fp8(v.dtype) ? STREAMS : STREAMS / 2, SUMS / v.rows);
+    return v.one_stream ? 1
+                        : (int)ht_min(ht_is_fp8(v.dtype) ? STREAMS : STREAMS / 2, SUMS / v.rows);
 }
 
 INLINE void decode_stream(f32v *values, const part *p, const streams *w, int stream, int64_t column,
@@ -105,19 +114,17 @@ INLINE void decode_stream(f32v *values, const part *p, const streams *w, int str
 
 INLINE void dot_span(streams *w, const part *p, int64_t column, int64_t count, variant v)
 {
-    enum {
-        TOGETHER = STRIP_VECTORS / 2 /* streams that share a load of x */
-    };
+    int together = v.one_stream ? 1 : STRIP_VECTORS / 2; /* streams that share a load of x */
     const uint32_t *x = p->x + (column >> v.pairs);
-    UNROLLED_FOR (group, streams_of(v) / TOGETHER) {
-        f32v values[TOGETHER][SPAN_VECTORS];
-        UNROLLED_FOR (j, TOGETHER)
-            decode_stream(values[j], p, w, group * TOGETHER + j, column, count, v);
+    UNROLLED_FOR (group, streams_of(v) / together) {
+        f32v values[STRIP_VECTORS / 2][SPAN_VECTORS];
+        UNROLLED_FOR (j, together)
+            decode_stream(values[j], p, w, group * together + j, column, count, v);
         UNROLLED_FOR (i, SPAN_VECTORS >> v.pairs)
             UNROLLED_FOR (row, v.rows) {
                 f32v words = load(x + row * (X_WORDS / v.rows) + i * LANES);
-                UNROLLED_FOR (j, TOGETHER) {
-                    f32v *sum = &w->sums[group * TOGETHER + j][row];
+                UNROLLED_FOR (j, together) {
+                    f32v *sum = &w->sums[v.one_stream ? i % 2 : group * together + j][row];
                     *sum = multiply_add(*sum, words, values[j][i], v);
                 }
             }
@@ -130,17 +137,19 @@ INLINE void dot_columns(streams *w, const part *p, int64_t column, int64_t end, 
                         variant v)
 {
     int64_t bytes = streams_of(v) * SPAN_ELEMENTS * ht_element_bytes(v.dtype);
-    UNROLLED_FOR (stream, streams_of(v))
+    UNROLLED_FOR (stream, streams_of(v) + v.one_stream)
         UNROLLED_FOR (row, v.rows)
             w->sums[stream][row] = splat(0);
     for (; column + SPAN_ELEMENTS <= end; column += SPAN_ELEMENTS) {
-        read_ahead(ahead, bytes);
+        read_ahead(ahead, bytes, v);
         dot_span(w, p, column, SPAN_ELEMENTS, v);
     }
     if (column < end) {
-        read_ahead(ahead, bytes);
+        read_ahead(ahead, bytes, v);
         dot_span(w, p, column, end - column, v);
     }
+    UNROLLED_FOR (row, v.one_stream * v.rows)
+        w->sums[0][row] += w->sums[1][row];
 }
 
 /* Leaves a vector of partial sums for each row of x and each of the rows of w from `first` on. */
@@ -156,7 +165,8 @@ INLINE void dot_streams(f32v dots[][LANES], const part *p, int64_t first, varian
         from.rows[stream] = w->data + ht_min(first + stream, w->rows - 1) * w->row_stride;
 
     int64_t bytes = w->columns * ht_element_bytes(v.dtype);
-    int64_t distance = bytes * streams_of(v) < READ_AHEAD_BYTES / 2 ? 32 : streams_of(v);
+    int64_t distance = ht_max(
+        streams_of(v), ht_min(READ_AHEAD_BYTES >> (63 - __builtin_clzll((uint64_t)bytes)), 32));
     run_fetcher ahead = start_run_fetcher(w->data, first + distance, bytes, w->row_stride);
     for (int64_t segment = 0, column = 0; column < w->columns; segment++, column = end) {
         end = ht_min(end + block, w->columns);
@@ -214,7 +224,7 @@ INLINE void add_columns(const part *p, int64_t first, int64_t count, run_fetcher
             sums[row][i] = splat(0);
     for (int64_t column = 0; column < columns; column += step, from += step * stride, x++) {
         f32v values[SPAN_VECTORS];
-        read_ahead(ahead, step * vectors_of(v) * LANES * bytes);
+        read_ahead(ahead, step * vectors_of(v) * LANES * bytes, v);
         if (v.pairs)
             interleave_to_bf16((u32v *)values, vectors_of(v), from, from + stride, count, v.dtype,
                                p->table);
@@ -252,13 +262,15 @@ INLINE void with_constant_rows(void (*loop)(const part *p, variant v), const par
 {
     bool pairs = HAS_BF16_PAIRS && v.dtype != HT_F32 && v.dtype != HT_F16 && !v.fine && p->pairs;
     if (pairs)
-        loop(p, (variant){true, false, MOST_ROWS, v.dtype});
+        loop(p, (variant){true, false, MOST_ROWS, v.dtype, false});
+    else if (p->rows == 1 && ht_element_bytes(v.dtype) == 2 && p->whole_rows)
+        loop(p, (variant){false, false, 1, v.dtype, true}); /* memory is fastest with one stream */
     else if (p->rows == 1)
-        loop(p, (variant){false, v.fine, 1, v.dtype});
+        loop(p, (variant){false, v.fine, 1, v.dtype, false});
     else if (p->rows == 2)
-        loop(p, (variant){false, v.fine, 2, v.dtype});
+        loop(p, (variant){false, v.fine, 2, v.dtype, false});
     else
-        loop(p, (variant){false, v.fine, MOST_ROWS, v.dtype});
+        loop(p, (variant){false, v.fine, MOST_ROWS, v.dtype, false});
 }
 
 INLINE void multiply_type(const part *given, ht_dtype dtype)
