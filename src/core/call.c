@@ -11,6 +11,11 @@ enum {
     NANOSECONDS_PER_WORKER = 2500
 };
 
+/* Between workers' scratch. A prefetcher that ran on into the next one's would take its lines. */
+enum {
+    SCRATCH_GAP = 4096
+};
+
 typedef struct ht_task_range {
     alignas(HT_CACHE_LINE) _Atomic int64_t next;
     int64_t end;
@@ -84,6 +89,7 @@ ht_status ht_reserve(ht_call *call, int workers, size_t shared_bytes, size_t byt
     HT_TRY(reserve_workers(call, workers));
     ht_arena one_worker = {0};
     ht_take(&one_worker, 1, bytes_per_worker);
+    ht_take(&one_worker, call->workers > 1, SCRATCH_GAP);
     call->worker_bytes = one_worker.used;
 
     size_t bytes = lay_out_scratch(call, NULL, shared_bytes);

@@ -54,7 +54,7 @@ static worker lay_out_worker(const ht_depthwise *plan, char *base)
     own.unspread = ht_take(&arena, plan->stages ? line_floats : 0, sizeof(float));
     own.sums = ht_take(&arena, plan->rows * plan->size[COLUMNS] * plan->pitch, sizeof(float));
     own.bias = ht_take(&arena, plan->pitch, sizeof(float));
-    own.bytes = ht_keep_apart(&arena);
+    own.bytes = arena.used;
     return own;
 }
 

@@ -93,7 +93,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     made->lines = ht_take(&arena, 1, product->layer ? ht_line_cache_bytes(product->layer) : 0);
     if (place && product->layer)
         ht_clear_line_cache(product->layer, made->lines);
-    return ht_keep_apart(&arena);
+    return arena.used;
 }
 
 static void plan_few_rows(ht_product *product, int workers)

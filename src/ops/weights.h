@@ -15,13 +15,6 @@ typedef struct ht_weights {
     int64_t width, panel_bytes;
 } ht_weights;
 
-/* Ends a worker's scratch. A prefetcher that ran on into the next worker's would take its lines. */
-static inline size_t ht_keep_apart(ht_arena *arena)
-{
-    ht_take(arena, 4096, 1);
-    return arena->used;
-}
-
 static inline size_t ht_larger(size_t a, size_t b)
 {
     return a > b ? a : b;

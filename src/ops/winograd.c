@@ -128,7 +128,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
         *place = made;
     if (place && made.pixel_pitch != plan->layer->channels)
         memset(made.window, 0, (size_t)made.line_pitch * HT_TILE_REACH * sizeof(float));
-    return ht_keep_apart(&arena);
+    return arena.used;
 }
 
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
