@@ -65,10 +65,10 @@ def transcribe(model):
 
 MODELS = [
     ("microsoft/resnet-50", "AutoModelForImageClassification", classify),
-    (SMOLLM2, "AutoModelForCausalLM", continue_text),
+    (GPT2, "AutoModelForCausalLM", continue_text),
     slow("google/vit-base-patch16-224", "AutoModelForImageClassification", classify),
     slow("google-bert/bert-base-uncased", "AutoModel", encode),
-    slow(GPT2, "AutoModelForCausalLM", continue_text),
+    slow(SMOLLM2, "AutoModelForCausalLM", continue_text),
     slow("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", transcribe),
 ]
 
