@@ -39,15 +39,19 @@ class Fp8Tensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Storage, dtype: torch.dtype, is_slice: bool = False) -> Fp8Tensor:
-        leaves = stored.leaves()
         self = Tensor._make_wrapper_subclass(
-            cls, stored.shape, dtype=dtype, device=leaves[0].codes.device
+            cls, stored.shape, dtype=dtype, device=stored.leaves()[0].codes.device
         )
-        self.stored, self.is_slice = stored, is_slice
-        self.block = stored.block if isinstance(stored, Blocks) else None
-        for index, leaf in enumerate(leaves):
-            vars(self).update({f"codes{index}": leaf.codes, f"scale{index}": leaf.scale})
+        self.is_slice = is_slice
+        self._hold(stored)
         return self
+
+    def _hold(self, stored: Storage) -> None:
+        self.stored = stored
+        self.block = stored.block if isinstance(stored, Blocks) else None
+        vars(self).pop("matrices", None)
+        for index, leaf in enumerate(stored.leaves()):
+            vars(self).update({f"codes{index}": leaf.codes, f"scale{index}": leaf.scale})
 
     def __tensor_flatten__(self) -> tuple[list[str], object]:
         names = [name for name in vars(self) if name.startswith(("codes", "scale"))]
@@ -77,7 +81,10 @@ class Fp8Tensor(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self.detach().copy_(values)
+        """As for any tensor, an earlier `data` keeps the old values, and so can be put back."""
+        fresh = _view(self, map_tensors(self.stored, torch.empty_like))
+        fresh.copy_(values)
+        self._hold(fresh.stored)
 
     @cached_property
     def matrices(self) -> list[Storage]:
@@ -95,7 +102,20 @@ class Fp8Tensor(Tensor):
         return self.stored.values().to(self.dtype).contiguous()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        values = self.dequantize().numpy(force=force)
+        values.flags.writeable = False  # a write to this copy would be lost
+        return values
+
+    # PyTorch's own versions of the next three would use memory that this tensor does not have.
+    def __dlpack__(self, *_: object, **__: object) -> NoReturn:
+        raise BufferError("halftile.torch: a weight in FP8 has no values to share; dequantize() it")
+
+    def share_memory_(self) -> Fp8Tensor:
+        map_tensors(self.stored, Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return all(leaf.codes.is_shared() for leaf in self.stored.leaves())
 
     def tolist(self) -> list[Any]:
         return self.dequantize().tolist()

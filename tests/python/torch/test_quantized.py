@@ -63,7 +63,7 @@ USES = {
     "joined rows": lambda w: torch.ones(2, 200) @ torch.cat([w[200:], w[:70]]).t(),
     "joined columns": lambda w: torch.ones(2, 170) @ torch.cat([w[200:], w[:70]]),
     "lookup": lambda w: nn.functional.embedding(torch.tensor([7, 200]), w),
-    "numpy": lambda w: torch.from_numpy(w.detach().double().numpy()),
+    "numpy": lambda w: torch.tensor(w.detach().double().numpy()),
 }
 
 
@@ -108,6 +108,32 @@ def test_new_values_are_quantized(layer, replace):
     layer(x)
     replace(layer, new)
     assert torch.equal(layer(x), htt.accelerate(new, weights=FP8)(x))
+
+
+def test_an_earlier_data_can_be_put_back(layer):
+    x = torch.randn(200)
+    expected, old = layer(x), layer.weight.data
+    layer.weight.data = torch.zeros(300, 200)
+    assert torch.equal(layer(x), layer.bias)
+    layer.weight.data = old
+    assert torch.equal(layer(x), expected)
+
+
+def test_other_libraries_get_no_memory_to_write_to(layer):
+    with pytest.raises(ValueError, match="read-only"):
+        layer.weight.numpy().fill(0)
+    with pytest.raises(BufferError, match="dequantize"):
+        torch.from_dlpack(layer.weight)
+
+
+def test_it_moves_to_shared_memory(layer):
+    x = torch.randn(200)
+    expected = layer(x)
+    assert not layer.weight.is_shared()
+    layer.share_memory()
+    assert layer.weight.is_shared()
+    assert all(tensor.is_shared() for tensor in layer.state_dict().values())
+    assert torch.equal(layer(x), expected)
 
 
 @pytest.mark.parametrize("assign", [False, True])
