@@ -56,6 +56,12 @@ static inline bool ht_is_fp8(ht_dtype dtype)
     return dtype >= HT_E4M3FN && dtype <= HT_LAST_VALUE_TYPE;
 }
 
+/* Products of such codes can leave f32's range either way, so their scales are applied first. */
+static inline bool ht_has_f32_range(ht_dtype dtype)
+{
+    return dtype == HT_F32 || dtype == HT_BF16;
+}
+
 /* Lays arrays out in scratch memory, each on a cache line. With no `base` it only measures, so one
  * function can both size a layout and place it. */
 typedef struct ht_arena {

@@ -32,6 +32,7 @@ typedef struct {
     bool along_rows; /* which of the two loops */
     bool in_place;   /* or through the matrix reader, as f32 */
     scaling scales;
+    bool repairs; /* replaces only the sums that are not finite */
 } route;
 
 static bool has_long_segments(const ht_matrix *w, bool along_rows)
@@ -49,7 +50,9 @@ static route choose_route(const ht_matrix *w, workspace *space)
 {
     int64_t bytes = ht_element_bytes(w->dtype);
     route chosen = {space, .along_rows = w->column_stride == bytes || w->row_stride != bytes};
-    if (segments_of(w).stride == 0)
+    if (w->scales.data && ht_has_f32_range(w->dtype))
+        chosen.scales = ON_READING;
+    else if (segments_of(w).stride == 0)
         chosen.scales = w->scales.data ? ON_TOTALS : NO_SCALES;
     else if (has_long_segments(w, chosen.along_rows))
         chosen.scales = ON_SEGMENTS;
@@ -265,11 +268,28 @@ static void multiply_block(float *sums, int64_t pitch, given_x x, part p, route 
         read_scales(w, way, 1);
     for (int64_t row = 0; row < x.rows; row++)
         for (int64_t first = 0; first < w->rows; first += LANES) {
+            int64_t count = ht_min(w->rows - first, LANES);
+            float *to = sums + row * pitch + first;
             f32v total = load(&space->totals[row][first]);
-            store_first(sums + row * pitch + first,
-                        scaled ? fmadd(total, load(space->scales + first), splat(0)) : total,
-                        ht_min(w->rows - first, LANES));
+            if (scaled)
+                total = fmadd(total, load(space->scales + first), splat(0));
+            if (way.repairs) {
+                f32v old = load_first(to, count);
+                total = blend(is_finite(old), old, total);
+            }
+            store_first(to, total, count);
         }
+}
+
+/* Redoes from scaled values the sums that may have overflowed as sums of codes. */
+static void repair_block(float *sums, int64_t pitch, given_x x, part p, route way)
+{
+    if (way.scales == NO_SCALES || way.scales == ON_READING ||
+        are_finite(sums, pitch, x.rows, p.w->rows))
+        return;
+    p.pairs = p.fine = false;
+    multiply_block(sums, pitch, x, p,
+                   (route){way.space, way.along_rows, .scales = ON_READING, .repairs = true});
 }
 
 static void multiply_as(float *sums, int64_t pitch, given_x x, const ht_matrix *w, workspace *space,
@@ -292,6 +312,7 @@ static void multiply_as(float *sums, int64_t pitch, given_x x, const ht_matrix *
 
             p.rows = group.rows > 2 || p.pairs ? MOST_ROWS : (int)group.rows;
             multiply_block(sums + row * pitch + first, pitch, group, p, way);
+            repair_block(sums + row * pitch + first, pitch, group, p, way);
         }
     }
 }

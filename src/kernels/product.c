@@ -191,6 +191,7 @@ static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const 
     int shift = x->kind != HT_F32_WORDS;
     int64_t depth = block_depth(x, panel);
     int64_t tiles = ht_ceil_div(x->rows, HT_STRIP_ROWS) * ht_ceil_div(w->rows, STRIP_COLUMNS);
+    bool sums_codes = x->kind == HT_BF16_PAIRS && (x->scales || w->scales.data);
     bool fits = true;
     block b;
     b.sums = sums;
@@ -218,8 +219,13 @@ static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const 
         b.w = HT_HERE(ht_words_kernels).read_panel(scratch, &b.w_scales, &part, x->kind);
         for (int64_t i = 0; x->kind == HT_I16_PAIRS && i < PANEL; i += LANES)
             fits &= !any(is_nan(load(b.w_scales + i)));
-        b.epilogue = rest == 0 && fits ? epilogue : NULL;
+        b.epilogue = rest == 0 && fits && !sums_codes ? epilogue : NULL;
         multiply_words(&b, x->kind);
+    }
+    if (sums_codes) {
+        fits = are_finite(sums, PANEL, x->rows, w->rows);
+        if (fits && epilogue)
+            b.finish(epilogue, sums, PANEL, 0, x->rows);
     }
     return fits;
 }

@@ -77,7 +77,8 @@ typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
     /* Sets sums[whole strips of x][panel_width], or adds to them. Given a dense epilogue, it
-     * finishes them too. False, with nothing finished, if some of w got a NaN scale as int16. */
+     * finishes them too. False, with nothing finished, if some of w got a NaN scale as int16,
+     * or a sum of scaled bf16 pairs is not finite. */
     bool (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
                      const ht_epilogue *epilogue, void *scratch);
 } ht_product_kernels;

@@ -36,7 +36,7 @@ static bool x_suits_bf16(const ht_product *product)
     for (int axis = product->layer ? 1 : x->rank - 1; x->scales.data && axis < x->rank; axis++)
         if (x->scales.strides[axis] != 0)
             return false;
-    return ht_is_exact_in_bf16(x->dtype);
+    return ht_is_exact_in_bf16(x->dtype) && !(x->scales.data && ht_has_f32_range(x->dtype));
 }
 
 ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w)
@@ -77,16 +77,18 @@ static size_t lay_out_worker(const ht_product *product, char *base)
 {
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
-    made->held.first = -1;
+    made->held = (block_name){.first = -1, .kind = product->kind};
     bool i16 = product->kind == HT_I16_PAIRS;
+    bool may_redo = i16 || (product->kind == HT_BF16_PAIRS &&
+                            (x_of(product)->scales.data || product->w->tensor.scales.data));
     int64_t rows = product->block_rows, depth = ht_min(product->depth, product->slab);
-    size_t row_bytes = (size_t)pitch_for(depth, i16 ? HT_F32_WORDS : product->kind) * 4;
+    size_t row_bytes = (size_t)pitch_for(depth, may_redo ? HT_F32_WORDS : product->kind) * 4;
     made->words = ht_take(&arena, rows, row_bytes);
     made->unquantized = ht_take(&arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
     made->x_scales = ht_take(&arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
     made->sums = ht_take(&arena, rows * product->width, sizeof(float));
     made->plain_sums =
-        ht_take(&arena, i16 || product->few_rows ? rows * product->width : 0, sizeof(float));
+        ht_take(&arena, may_redo || product->few_rows ? rows * product->width : 0, sizeof(float));
     made->bias = ht_take(&arena, product->width, sizeof(float));
     made->kernel_scratch =
         ht_take(&arena, 1, product->few_rows ? HT_FEW_ROWS_SCRATCH_BYTES : HT_PANEL_SCRATCH_BYTES);
@@ -266,6 +268,8 @@ static void hold_block(const part *task, int64_t start, ht_words kind)
     if (held->first == task->first && held->batch == task->batch && held->start == start &&
         held->kind == kind)
         return;
+    if (product->layer && held->kind != kind)
+        ht_clear_line_cache(product->layer, own->lines);
     own->held = (block_name){task->batch, task->first, start, kind};
     own->fits = true;
 
@@ -323,8 +327,7 @@ static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int6
     return panel;
 }
 
-/* Returns whether int16, if that is the kind, held both operands. If so, it has used the epilogue.
- */
+/* Returns whether the kind of words held the operands and sums. If so, it has used the epilogue. */
 static bool multiply_block(const part *task, float *sums, ht_words kind,
                            const ht_epilogue *epilogue)
 {
@@ -346,15 +349,15 @@ static bool multiply_block(const part *task, float *sums, ht_words kind,
     return fits;
 }
 
-/* What int16 cannot hold has made its sums NaN. Only those are replaced, so that the others do not
- * depend on their neighbours. */
+/* What int16 cannot hold has made its sums NaN, and sums of codes may have overflowed. Only those
+ * are replaced, so that the others do not depend on their neighbours. */
 static void redo_in_f32(const part *task)
 {
     worker *own = task->own;
     multiply_block(task, own->plain_sums, HT_F32_WORDS, NULL);
     for (int64_t row = 0; row < own->block.rows; row++)
         for (int64_t at = row * task->product->width, i = 0; i < task->columns; i++, at++)
-            own->sums[at] = isnan(own->sums[at]) ? own->plain_sums[at] : own->sums[at];
+            own->sums[at] = isfinite(own->sums[at]) ? own->sums[at] : own->plain_sums[at];
 }
 
 /* Returns whether it has also finished the sums, which it does while they are fresh if it can. */

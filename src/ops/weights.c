@@ -13,6 +13,8 @@ bool ht_scales_suit_pairs(const ht_tensor *w)
 {
     const ht_scales *scales = &w->scales;
     int axis = w->rank - 1;
+    if (scales->data && ht_has_f32_range(w->dtype))
+        return false;
     return !scales->data || scales->strides[axis] == 0 ||
            (scales->block[axis] >= HT_FINEST_PAIR_SEGMENT && scales->block[axis] % 2 == 0 &&
             scales->origin[axis] % 2 == 0);

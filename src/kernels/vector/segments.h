@@ -38,4 +38,18 @@ static __attribute__((unused)) void read_segment_scales(float *to, int64_t pitch
     }
 }
 
+/* A sum of codes can overflow where the sum of their scaled values does not. */
+INLINE bool are_finite(const float *sums, int64_t pitch, int64_t rows, int64_t columns)
+{
+    i32v top = {0};
+    int64_t whole = columns / LANES * LANES;
+    for (int64_t row = 0; row < rows; row++, sums += pitch) {
+        for (int64_t column = 0; column < whole; column += LANES)
+            top = max_int(top, (i32v)absolute(load(sums + column)));
+        if (whole < columns)
+            top = max_int(top, (i32v)absolute(load_first(sums + whole, columns - whole)));
+    }
+    return !any(less_int(splat_int(INFINITY_BITS - 1), top));
+}
+
 #endif
