@@ -256,7 +256,8 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
                       job->route->scratch_bytes(&job->settings)));
     lay_out_partials(job, call->shared_scratch);
     job->encoding = ht_start_encoding(&arguments->options.rounding, &arguments->out);
-    if (!is_strict(arguments))
+    /* A small scale times a weight can be subnormal where the value that it stands for is not. */
+    if (!is_strict(arguments) && !arguments->k.scales.data && !arguments->v.scales.data)
         ht_flush_subnormals(call);
     ht_parallel(call, tasks, attend, job);
     if (job->parts > 1)

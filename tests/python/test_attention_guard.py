@@ -89,3 +89,14 @@ def test_a_head_that_copies_values_copies_them_exactly(dtype):
     v = rng.standard_normal((200, 64)).astype(dtype)
     order = rng.permutation(200)
     np.testing.assert_array_equal(wide(ht.attention(k[order], k, v, scale=1.0)), wide(v[order]))
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+@pytest.mark.parametrize("codes", ["float8_e5m2", "float16"])
+def test_tiny_scales_are_not_flushed(codes, queries):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((rows, 64), np.float32) for rows in (queries, 200, 200))
+    v = ht.quantize(v * np.float32(1e-33), codes, block=(1, -1))
+    exact = exact_weights(q, k, False)[0] @ wide(ht.cast(v, "float32"))
+    out = ht.attention(q, k, v, out_dtype="bfloat16")
+    assert rms(wide(out) - exact) <= UNIT["bfloat16"] * rms(exact)
