@@ -36,9 +36,7 @@ INLINE f32v cap_score(f32v score, float softcap)
 {
     static const float odd_terms[] = {-0.00571751874F, 0.0206518956F, -0.0537443012F, 0.133315086F,
                                       -0.333332837F};
-    f32v x = score * (1 / softcap), square = x * x, series = splat(odd_terms[0]);
-    UNROLLED_FOR (i, 4)
-        series = fmadd(series, square, splat(odd_terms[i + 1]));
+    f32v x = score * (1 / softcap), square = x * x, series = polynomial(square, odd_terms, 4);
     f32v decay = exp2v(absolute(x) * (-2 * LOG2_E), EXP_FULL);
     f32v far = (f32v)((u32v)((1 - decay) / (1 + decay) * softcap) | ((u32v)x & SIGN_BIT));
     return blend(less(absolute(x), splat(0.625F)), fmadd(series * square, score, score), far);

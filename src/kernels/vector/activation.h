@@ -13,15 +13,6 @@
 #define GATE_BIAS 64.0F
 #define GATE_UNBIAS 0x1p-64F
 
-/* The highest power comes first. */
-INLINE f32v polynomial(f32v x, const float *coefficients, int degree)
-{
-    f32v sum = splat(coefficients[0]);
-    UNROLLED_FOR (i, degree)
-        sum = fmadd(sum, x, splat(coefficients[i + 1]));
-    return sum;
-}
-
 /* t / (1 + e^u), given GATE_BIAS - u / ln 2. */
 INLINE f32v logistic_tail(f32v t, f32v exponent, bool for_f32)
 {

@@ -8,6 +8,15 @@
 
 #define LOG2_E 1.44269504F
 
+/* The highest power comes first. */
+INLINE f32v polynomial(f32v x, const float *coefficients, int degree)
+{
+    f32v sum = splat(coefficients[0]);
+    UNROLLED_FOR (i, degree)
+        sum = fmadd(sum, x, splat(coefficients[i + 1]));
+    return sum;
+}
+
 /* The degree of the polynomial, and its largest relative error. */
 typedef enum {
     EXP_COARSE = 3, /* 8.6e-5 */
@@ -23,9 +32,7 @@ INLINE f32v exp2v(f32v x, exp_grade grade)
         [EXP_MEDIUM] = {0.0134266838F, 0.0522424765F, 0.241280198F, 0.693044841F},
         [EXP_FULL] = {0.00186713017F, 0.00901702978F, 0.0557999127F, 0.240164444F, 0.693151295F},
     };
-    f32v f = fraction(x), p = splat(minimax[grade][0]);
-    UNROLLED_FOR (i, (int)grade - 1)
-        p = fmadd(p, f, splat(minimax[grade][i + 1]));
+    f32v f = fraction(x), p = polynomial(f, minimax[grade], (int)grade - 1);
     return times_exp2_floor(fmadd(p, f, splat(1)), x);
 }
 
