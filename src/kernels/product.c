@@ -216,7 +216,7 @@ static bool multiply(float *sums, bool accumulate, const ht_row_block *x, const 
         else
             b.ahead = start_fetching(panel, panel->use == HT_NEAR ? NULL : next,
                                      ht_min(rest ? rest : w->columns, depth), chances);
-        b.w = HT_HERE(ht_words_kernels).read_panel(scratch, &b.w_scales, &part, x->kind);
+        b.w = HT_HERE(ht_panel_kernels).read_panel(scratch, &b.w_scales, &part, x->kind);
         for (int64_t i = 0; x->kind == HT_I16_PAIRS && i < PANEL; i += LANES)
             fits &= !any(is_nan(load(b.w_scales + i)));
         b.epilogue = rest == 0 && fits && !sums_codes ? epilogue : NULL;

@@ -52,6 +52,8 @@ typedef struct ht_panel {
 } ht_panel;
 
 typedef struct ht_words_kernels {
+    /* The codes of dense rows, to rows `pitch` bytes apart: as bf16, or from FP8 as f32. */
+    void (*copy_rows)(void *to, int64_t pitch, bool to_bf16, const ht_matrix *from);
     /* The codes of a matrix, each of which a bf16 holds exactly, to rows `pitch` elements apart. */
     void (*read_bf16)(void *to, int64_t pitch, const ht_matrix *from);
     /* For each of `count` rows, `pitch` bytes apart: one run of `bytes` from each of the sources,
@@ -60,18 +62,26 @@ typedef struct ht_words_kernels {
                         int64_t runs, int64_t bytes, int64_t step);
     /* The scale of each row of a matrix whose scales do not change along a row. */
     void (*read_row_scales)(float *to, const ht_matrix *from);
+} ht_words_kernels;
+HT_DECLARE_KERNELS(ht_words_kernels);
+
+typedef struct ht_pairs_kernels {
     /* Sets int16 rows from `first` on. A part that is not finite, or whose squares leave the range
      * of f32, gets a NaN scale; the result says whether there was none. */
     bool (*quantize_rows)(const ht_row_block *to, int64_t first, const ht_matrix *f32_rows);
     /* Turns f32 words of a panel into pairs; `to` may be `from`. For int16 there are at most
      * HT_I16_BLOCK steps, and scales are made as above. */
     bool (*pair_panel)(void *to, float *scales, const float *from, int64_t steps, ht_words kind);
+} ht_pairs_kernels;
+HT_DECLARE_KERNELS(ht_pairs_kernels);
+
+typedef struct ht_panel_kernels {
     /* The words of a panel: in place if it is packed so, and else of at most HT_I16_BLOCK columns.
      * Pairs leave their scales, [segment][panel_width], in `*scales`, or else set it to NULL. */
     const uint32_t *(*read_panel)(void *scratch, const float **scales, const ht_panel *from,
                                   ht_words kind);
-} ht_words_kernels;
-HT_DECLARE_KERNELS(ht_words_kernels);
+} ht_panel_kernels;
+HT_DECLARE_KERNELS(ht_panel_kernels);
 
 typedef struct ht_product_kernels {
     int64_t panel_width;

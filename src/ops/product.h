@@ -30,11 +30,17 @@ typedef struct ht_product {
     size_t worker_bytes;
 } ht_product;
 
+static inline const ht_tensor *ht_x_of(const ht_product *product)
+{
+    return product->layer ? product->layer->x : product->x;
+}
+
 /* The words in which operands of these types and scales are best multiplied. */
 ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w);
 
 /* For a result that is not empty. Reserve the plan's workers and their bytes, and then run it. */
 void ht_plan_product(const ht_call *call, ht_product *product);
+size_t ht_product_worker_bytes(const ht_product *planned);
 void ht_run_product(const ht_call *call, const ht_product *product);
 
 #endif

@@ -132,7 +132,7 @@ static void store_steps(const ht_packing *packing, char *panel, ht_filter_part p
     if (w->kind == HT_F32_WORDS)
         HT_KERNELS(ht_matrix_kernels, packing)
             ->write(&to, values, 0, &(ht_encoding){.saturate = HT_SATURATE_OFF});
-    else if (!HT_KERNELS(ht_words_kernels, packing)
+    else if (!HT_KERNELS(ht_pairs_kernels, packing)
                   ->pair_panel(to.data, scales, values, steps, w->kind))
         *packing->misfit = true;
     if (w->kind == HT_I16_PAIRS)

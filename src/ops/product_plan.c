@@ -1,0 +1,114 @@
+/* Chooses a product's route, and cuts it into tasks. */
+#include "ops/product.h"
+#include "ops/row_block.h"
+
+enum {
+    MOST_FEW_BF16_ROWS = 4,
+    MOST_FEW_ROWS = 8,
+    MOST_FEW_UNPACKED_ROWS = 12, /* in f32, where making words of the weights costs most */
+    MOST_STREAMING_ROWS = 24,
+    FEWEST_I16_ROWS = 16,
+    FEWEST_I16_COLUMNS = 32,
+    SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
+    BLOCK_BYTES = 4 << 20,    /* it is read in order, so it need not fit a near cache */
+    TASKS_PER_WORKER = 4,
+    NEAR_WEIGHT_BYTES = 256 << 10,
+    NEAR_BLOCK_BYTES = 24 << 10, /* beside such weights, a block stays in the first cache */
+    FEW_ROWS_TASK_BYTES = 1 << 20,
+    WIDEST_FEW_ROWS_TASK = 2048
+};
+
+static bool x_suits_bf16(const ht_product *product)
+{
+    const ht_tensor *x = ht_x_of(product);
+    for (int axis = product->layer ? 1 : x->rank - 1; x->scales.data && axis < x->rank; axis++)
+        if (x->scales.strides[axis] != 0)
+            return false;
+    return ht_is_exact_in_bf16(x->dtype) && !(x->scales.data && ht_has_f32_range(x->dtype));
+}
+
+ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w)
+{
+    const ht_product_kernels *kernels = ht_product_kernels_by_target[target];
+    if (product->math == HT_MATH_STRICT)
+        return HT_F32_WORDS;
+    if (kernels->has_bf16_pairs && x_suits_bf16(product) && ht_is_exact_in_bf16(w->dtype) &&
+        ht_scales_suit_pairs(w))
+        return HT_BF16_PAIRS;
+    bool worthwhile = product->rows >= FEWEST_I16_ROWS && product->columns >= FEWEST_I16_COLUMNS &&
+                      product->depth >= FEWEST_I16_COLUMNS;
+    return product->math == HT_MATH_FAST && kernels->has_i16_pairs && worthwhile ? HT_I16_PAIRS
+                                                                                 : HT_F32_WORDS;
+}
+
+static void plan_few_rows(ht_product *product, int workers)
+{
+    product->block_rows = product->rows;
+    if (product->columns <= product->width)
+        return;
+    const ht_tensor *w = &product->w->tensor;
+    int64_t panels = ht_ceil_div(product->columns, product->width);
+    int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
+    /* More rows than share one decoding read the weights again, which should be from a cache. */
+    int64_t task_bytes = product->rows > 4 ? FEW_ROWS_TASK_BYTES / 4 : FEW_ROWS_TASK_BYTES;
+    /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
+    bool across = !product->w->panels && w->strides[w->rank - 2] == 1;
+    int64_t widest =
+        across ? WIDEST_FEW_ROWS_TASK : ht_min(task_bytes / row_bytes, WIDEST_FEW_ROWS_TASK);
+    int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
+    tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
+    product->width *= ht_ceil_div(panels, tasks);
+}
+
+static ht_panel_use use_of_weights(const ht_product *product)
+{
+    const ht_weights *w = product->w;
+    bool are_words = w->panels && w->kind == product->kind &&
+                     (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
+    if (are_words &&
+        ht_ceil_div(product->columns, w->width) <= NEAR_WEIGHT_BYTES / ht_max(w->panel_bytes, 1))
+        return HT_NEAR;
+    return product->rows <= MOST_STREAMING_ROWS ? HT_STREAMED : HT_REUSED;
+}
+
+static void plan_blocks(ht_product *product, int workers)
+{
+    int64_t row_bytes = 4 * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
+    int64_t most = ht_clamp((product->use == HT_NEAR ? NEAR_BLOCK_BYTES : BLOCK_BYTES) / row_bytes /
+                                HT_STRIP_ROWS,
+                            4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
+    int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
+    int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
+    if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
+        blocks = ht_round_up(blocks, workers);
+    product->block_rows = ht_ceil_div(strips, blocks) * HT_STRIP_ROWS;
+}
+
+void ht_plan_product(const ht_call *call, ht_product *product)
+{
+    const ht_weights *w = product->w;
+    product->target = call->target;
+    product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
+    product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
+    product->kind =
+        w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
+    product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !ht_x_of(product)->scales.data;
+    int64_t few = w->panels ? MOST_FEW_ROWS : MOST_FEW_UNPACKED_ROWS;
+    few = product->kind == HT_BF16_PAIRS ? MOST_FEW_BF16_ROWS : few;
+    product->few_rows =
+        product->rows <= few && product->math != HT_MATH_STRICT && w->kind == HT_F32_WORDS;
+    if (product->few_rows)
+        product->kind = HT_F32_WORDS;
+
+    product->use = use_of_weights(product);
+
+    /* Reading a weight costs about as much as four rows, and a result as 32 steps. */
+    double work = (double)product->batches * (double)(product->rows + 4) *
+                  (double)product->columns * (double)(product->depth + 32);
+    int workers = ht_workers_for(call, INT64_MAX, work / 120);
+    (product->few_rows ? plan_few_rows : plan_blocks)(product, workers);
+    product->blocks = ht_ceil_div(product->rows, product->block_rows);
+    product->panels = ht_ceil_div(product->columns, product->width);
+    product->workers = (int)ht_min(workers, product->batches * product->blocks * product->panels);
+    product->worker_bytes = ht_product_worker_bytes(product);
+}

@@ -1,0 +1,133 @@
+#include "ops/row_block.h"
+
+#include <string.h>
+
+enum {
+    MOST_BORROWING_PANELS = 4,
+    QUANTIZED_ROWS = 4 * HT_STRIP_ROWS /* at a time */
+};
+
+void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words widest,
+                     ht_arena *arena)
+{
+    bool i16 = product->kind == HT_I16_PAIRS;
+    int64_t depth = ht_min(product->depth, product->slab);
+    size_t row_bytes = (size_t)ht_row_pitch(depth, widest) * 4;
+    held->product = product;
+    held->range.first = -1;
+    held->block.kind = product->kind;
+    held->words = ht_take(arena, product->block_rows, row_bytes);
+    held->unquantized = ht_take(arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
+    held->scales = ht_take(arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
+    held->lines = ht_take(arena, 1, product->layer ? ht_line_cache_bytes(product->layer) : 0);
+    if (arena->base && product->layer)
+        ht_clear_line_cache(product->layer, held->lines);
+}
+
+static ht_matrix rows_of_x(const ht_held_rows *held, int64_t row, int64_t rows)
+{
+    const ht_product *product = held->product;
+    return ht_run_of_rows(product->x, held->range.batch * product->rows + row, rows, held->start,
+                          product->slab);
+}
+
+/* `pitch` is in elements. `scales` is where the rows' scales go, if they are left out. */
+static void read_rows(const ht_held_rows *held, char *to, int64_t pitch, float *scales, int64_t row,
+                      int64_t rows)
+{
+    const ht_product *product = held->product;
+    ht_row_reader reader = {product->target, held->block.kind == HT_BF16_PAIRS, pitch, scales};
+    if (product->layer) {
+        ht_read_patches(product->layer, reader, to, held->range.batch, row, rows, held->lines);
+        return;
+    }
+    for (int64_t done = 0; done < rows;) {
+        ht_matrix run = rows_of_x(held, row + done, rows - done);
+        ht_read_elements(&reader, to + done * pitch * ht_reader_bytes(&reader), &run);
+        if (scales)
+            HT_KERNELS(ht_words_kernels, product)->read_row_scales(scales + done, &run);
+        done += run.rows;
+    }
+}
+
+static void append_rows(ht_held_rows *held, int64_t row, int64_t rows, int64_t depth)
+{
+    ht_row_block *block = &held->block;
+    uint32_t *to = block->words + block->rows * block->pitch;
+    bool pairs = block->kind == HT_BF16_PAIRS;
+    read_rows(held, (char *)to, block->pitch << pairs,
+              block->scales ? block->scales + block->rows : NULL, row, rows);
+    for (int64_t i = 0; pairs && depth % 2 != 0 && i < rows; i++)
+        memset((char *)(to + i * block->pitch) + 2 * depth, 0, 2);
+    block->rows += rows;
+}
+
+static void append_quantized(ht_held_rows *held, int64_t row, int64_t rows, int64_t depth)
+{
+    ht_row_block *block = &held->block;
+    int64_t pitch = ht_row_pitch(depth, HT_F32_WORDS);
+    for (int64_t end = row + rows; row < end; row += rows, block->rows += rows) {
+        rows = ht_min(end - row, QUANTIZED_ROWS);
+        read_rows(held, (char *)held->unquantized, pitch, NULL, row, rows);
+        ht_matrix values = ht_f32_matrix(held->unquantized, rows, depth, pitch);
+        held->fits &=
+            HT_KERNELS(ht_pairs_kernels, held->product)->quantize_rows(block, block->rows, &values);
+    }
+}
+
+static void pad_block(const ht_row_block *block, int64_t depth)
+{
+    size_t rows = (size_t)(ht_round_up(block->rows, HT_STRIP_ROWS) - block->rows);
+    memset(block->words + block->rows * block->pitch, 0, rows * (size_t)block->pitch * 4);
+    int64_t sets = block->kind == HT_I16_PAIRS ? ht_ceil_div(depth, HT_I16_BLOCK) : 1;
+    for (int64_t set = 0; block->scales && set < sets; set++)
+        memset(block->scales + set * HT_BLOCK_ROWS + block->rows, 0, rows * sizeof(float));
+}
+
+/* Rows that are words already are used where they lie, unless enough panels repay a copy. */
+static bool borrow_rows(ht_held_rows *held)
+{
+    const ht_product *product = held->product;
+    ht_row_block *block = &held->block;
+    const ht_tensor *x = product->x;
+    if (product->layer || (product->panels > MOST_BORROWING_PANELS && !product->few_rows) ||
+        x->dtype != (block->kind == HT_F32_WORDS ? HT_F32 : HT_BF16) || x->scales.data)
+        return false;
+    int64_t rows = held->range.end - held->range.first;
+    int64_t touched = product->few_rows ? rows : ht_round_up(rows, HT_STRIP_ROWS);
+    ht_matrix run = rows_of_x(held, held->range.first, touched);
+    int64_t bytes = ht_element_bytes(run.dtype);
+    if (run.rows < touched || run.column_stride != bytes ||
+        ((uintptr_t)run.data | (uintptr_t)run.row_stride | (uintptr_t)(run.columns * bytes)) % 4 !=
+            0)
+        return false;
+    *block =
+        (ht_row_block){block->kind, rows, run.row_stride / 4, (uint32_t *)run.data, .scales = NULL};
+    return true;
+}
+
+void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_words kind)
+{
+    const ht_product *product = held->product;
+    if (held->range.first == range.first && held->range.batch == range.batch &&
+        held->start == start && held->block.kind == kind)
+        return;
+    if (product->layer && held->block.kind != kind)
+        ht_clear_line_cache(product->layer, held->lines);
+    held->range = range;
+    held->start = start;
+    held->fits = true;
+
+    int64_t depth = ht_min(product->depth - start, product->slab);
+    bool has_scales = ht_x_of(product)->scales.data;
+    bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
+    held->block = (ht_row_block){kind, 0, ht_row_pitch(depth, kind), held->words,
+                                 .scales = keeps_scales ? held->scales : NULL};
+    if (!keeps_scales && borrow_rows(held))
+        return;
+    for (int64_t row = range.first, rows; (rows = ht_next_run(product, &row, range.end)) > 0;
+         row += rows)
+        (kind == HT_I16_PAIRS ? append_quantized : append_rows)(held, row, rows, depth);
+    if (!product->few_rows)
+        pad_block(&held->block, depth);
+}
