@@ -20,6 +20,7 @@ INLINE i32v max_int(i32v a, i32v b) { return (i32v)_mm256_max_epi32((__m256i)a, 
 INLINE f32v square_root(f32v x) { return _mm256_sqrt_ps(x); }
 INLINE i32v round_to_int(f32v x) { return (i32v)_mm256_cvtps_epi32(x); }
 INLINE f32v round_down(f32v x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+INLINE f32v permute(f32v x, i32v order) { return (f32v)_mm256_permutevar8x32_epi32((__m256i)x, (__m256i)order); }
 
 INLINE lanemask less(f32v a, f32v b) { return (lanemask)(a < b); }
 INLINE lanemask equal(f32v a, f32v b) { return (lanemask)(a == b); }

@@ -23,6 +23,7 @@ INLINE f32v fraction(f32v x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF 
 INLINE f32v times_exp2_floor(f32v p, f32v x) { return _mm512_scalef_ps(p, x); }
 INLINE float sum_lanes(f32v x) { return _mm512_reduce_add_ps(x); }
 INLINE float max_lanes(f32v x) { return _mm512_reduce_max_ps(x); }
+INLINE f32v permute(f32v x, i32v order) { return (f32v)_mm512_permutexvar_epi32((__m512i)order, (__m512i)x); }
 
 INLINE lanemask less(f32v a, f32v b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 INLINE lanemask equal(f32v a, f32v b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }

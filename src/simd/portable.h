@@ -19,6 +19,7 @@ INLINE i32v max_int(i32v a, i32v b) { return (i32v)blend(a > b, (f32v)a, (f32v)b
 
 // clang-format off
 INLINE f32v fmadd(f32v a, f32v b, f32v c) { return a * b + c; }
+INLINE f32v permute(f32v x, i32v order) { return (f32v){x[order[0]], x[order[1]], x[order[2]], x[order[3]]}; }
 INLINE i16v widen_half_i8(u32v x) { return zip_bytes((u8v)x, (u8v)x) >> 8; }
 INLINE u32v narrow_to_u16(const u32v v[2]) { return narrow_high_halves((u32v[]){v[0] << 16, v[1] << 16}); }
 // clang-format on

@@ -11,6 +11,7 @@
  *   round_to_int(x)            to nearest, ties to even, for |x| < 2^31
  *   round_down(x)              for |x| < 2^22, or NaN
  *   sum_lanes, max_lanes, transpose(vectors[LANES])
+ *   permute(x, order)          lane i is x[order[i]], where each is below LANES
  *   add_neighbours(a, b)       a0 + a1, a2 + a3, ..., b0 + b1, ...
  *
  *   lanemask                   from less(a, b), equal(a, b), is_nan(x), less_int(a, b)

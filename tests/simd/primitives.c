@@ -105,6 +105,9 @@ static void across_lanes(void)
     f32v sums = add_neighbours(a.f, b.f);
     HOLDS(LANES / 2, sums[i] == a.f[2 * i] + a.f[2 * i + 1]);
     HOLDS(LANES / 2, sums[i + LANES / 2] == b.f[2 * i] + b.f[2 * i + 1]);
+    i32v order = draw().i & (LANES - 1);
+    f32v picked = permute(a.f, order);
+    HOLDS(LANES, picked[i] == a.f[order[i]]);
     u32v second = second_half(a.u);
     HOLDS(LANES / 2, second[i] == a.u[i + LANES / 2]);
 }
