@@ -28,13 +28,14 @@ class Case:
     math: Literal["default", "strict", "fast"] = "default"
     threads: int | None = None  # all
     kind: Literal["numpy", "torch"] = "numpy"
+    number: int | None = None  # of a drawn case
 
     def __str__(self) -> str:
         types = " & ".join(map(str, self.forms))
         if isinstance(self.problem, Cast | Quantize):
             types += f" → {self.out}"
         words = [
-            f"{self.problem}: {types}",
+            ("" if self.number is None else f"#{self.number:03} ") + f"{self.problem}: {types}",
             self.math != "default" and self.math,
             self.kind == "torch" and "torch tensors",
         ]
@@ -77,7 +78,12 @@ class Peers:
     """Which peers a group is measured against."""
 
     names: tuple[str, ...] = ("pytorch", "onnxruntime", "openvino", "numkong", "ncnn")
-    types: tuple[str, ...] = WIDE
+    types: tuple[str, ...] | Callable[[Case], tuple[str, ...]] = WIDE
+
+    def types_for(self, row: Case) -> tuple[str, ...]:
+        if isinstance(row.problem, Cast):
+            return (row.problem.source,)
+        return self.types(row) if callable(self.types) else self.types
 
 
 @dataclass(frozen=True)
@@ -105,3 +111,4 @@ class Group:
     against: Peers | Ourselves = ALL_PEERS
     every_row: bool = False  # must meet it, and not only their mean
     charted: bool = False
+    also_torch: bool = False  # each row is timed on torch tensors too

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 Array = np.ndarray[Any, Any]
-Layout = Literal["dense", "pitched", "transposed", "panels", "packed"]
+Layout = Literal["dense", "pitched", "transposed", "nchw", "panels", "packed"]
 
 FULL_NAMES = {
     "f32": "float32",
@@ -22,7 +22,7 @@ FULL_NAMES = {
     "e5m2fnuz": "float8_e5m2fnuz",
 }
 TYPES = tuple(FULL_NAMES)
-WIDE, FP8 = TYPES[:3], TYPES[3:]
+WIDE, HALVES, FP8 = TYPES[:3], TYPES[1:3], TYPES[3:]
 WHOLE = -1  # in a block
 
 
@@ -86,6 +86,14 @@ def gaussian(shape: tuple[int, ...], seed: int, deviation: float = 1) -> Array:
     """Repeats after a prime number of elements, since drawing them all would take seconds."""
     count = math.prod(shape)
     return np.resize(_samples(seed)[:count] * np.float32(deviation), shape)
+
+
+def channels_first(images: Array) -> Array:
+    return images.transpose(0, 3, 1, 2)
+
+
+def channels_last(images: Array) -> Array:
+    return images.transpose(0, 2, 3, 1)
 
 
 def spread(size: int, count: int) -> Array:

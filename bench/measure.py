@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ class Row:
     own: Own
     rival: Rival | None
     pytorch: Rival | None  # at the same type
+    on_torch: Own | None = None  # halftile, given torch tensors
 
     @property
     def ratio(self) -> float | None:
@@ -67,12 +68,16 @@ class Row:
         return self.rival.seconds / self.own.python_seconds if self.rival else None
 
     @property
+    def right(self) -> bool:
+        return self.own.right and (self.on_torch or self.own).right
+
+    @property
     def share(self) -> float | None:
         return self.own.limit[1] / self.own.c_seconds if self.own.limit else None
 
 
 def _error(answer: Array, exact: Array) -> float:
-    return float(np.linalg.norm(answer - exact) / np.linalg.norm(exact))
+    return float(np.linalg.norm(answer - exact) / (np.linalg.norm(exact) or 1))
 
 
 def _floor(exact: Array, dtype: str) -> float:
@@ -173,20 +178,21 @@ class Bench:
 
     def _fields(self, case: Case, against: Peers) -> Fields:
         names = set(against.names) & set(self.peer_names)
-        types = [case.problem.source] if isinstance(case.problem, p.Cast) else against.types
         pytorch = itertools.product(names & {"pytorch"}, [case.dtype])
-        return Fields(set(itertools.product(names, types)), set(pytorch))
+        return Fields(set(itertools.product(names, against.types_for(case))), set(pytorch))
 
     def _fastest(self, case: Case, field: set[Entry]) -> Rival | None:
         allowed = (r for r in self.rivals[case.problem] if (r.name, r.dtype) in field)
         return min(allowed, key=lambda rival: rival.seconds, default=None)
 
-    def _row(self, case: Case, against: Peers | Ourselves) -> Row:
+    def _row(self, case: Case, group: Group) -> Row:
+        against = group.against
         if isinstance(against, Ourselves):
             twin = self.owns[against.twin(case)]
             return Row(case, self.owns[case], Rival(against.name, "", twin.python_seconds), None)
         best, pytorch = (self._fastest(case, field) for field in self._fields(case, against))
-        return Row(case, self.owns[case], best, pytorch)
+        on_torch = self.owns[replace(case, kind="torch")] if group.also_torch else None
+        return Row(case, self.owns[case], best, pytorch, on_torch)
 
     def run(self, groups: Sequence[Group]) -> list[list[Row]]:
         """Goes problem by problem, so that the times in a ratio are taken close together."""
@@ -195,6 +201,8 @@ class Bench:
         for group in groups:
             for case in group.cases:
                 cases[case.problem].add(case)
+                if group.also_torch:
+                    cases[case.problem].add(replace(case, kind="torch"))
                 if isinstance(group.against, Ourselves):
                     twin = group.against.twin(case)
                     cases[twin.problem].add(twin)
@@ -204,4 +212,4 @@ class Bench:
         limits.multiply_adds_per_second.cache_clear()  # the clock drifts over minutes
         for problem, its_cases in cases.items():
             self._measure(problem, its_cases, fields[problem])
-        return [[self._row(case, group.against) for case in group.cases] for group in groups]
+        return [[self._row(case, group) for case in group.cases] for group in groups]

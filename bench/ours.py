@@ -1,5 +1,6 @@
 """halftile's call for a case."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +11,17 @@ import halftile as ht
 
 from . import problems as p
 from .case import Case
-from .data import FULL_NAMES, Array, Form, convert, to_numpy, to_torch, zeros
+from .data import (
+    FULL_NAMES,
+    Array,
+    Form,
+    channels_first,
+    channels_last,
+    convert,
+    to_numpy,
+    to_torch,
+    zeros,
+)
 
 PANEL = 16
 PITCH = 40  # elements between the end of one row and the start of the next
@@ -41,7 +52,7 @@ class Prepared:
 
 def _lay_out(tensor: Array, form: Form) -> Array:
     """The same values. Vectors stay as they are."""
-    if tensor.ndim < 2 or tensor.shape[-1] == 1:
+    if tensor.ndim < 2 or tensor.shape[1:] == (1,):
         return tensor
     if form.layout == "pitched":
         wider = zeros((*tensor.shape[:-1], tensor.shape[-1] + PITCH), form.dtype)
@@ -50,6 +61,8 @@ def _lay_out(tensor: Array, form: Form) -> Array:
     if form.layout == "transposed":  # attention's heads are interleaved, as models leave them
         axes = (-3, -2) if tensor.ndim == 4 else (-2, -1)
         return convert(tensor.swapaxes(*axes), form.dtype).swapaxes(*axes)
+    if form.layout == "nchw":
+        return channels_last(convert(channels_first(tensor), form.dtype))
     if form.layout == "panels":
         return convert(tensor.reshape(len(tensor), -1, PANEL).swapaxes(0, 1), form.dtype)
     return tensor
@@ -72,6 +85,23 @@ def _operand(problem: p.Problem, values: Array, axes: str, form: Form) -> tuple[
     scaled = ht.quantize(values, FULL_NAMES[form.dtype], block=form.block)
     codes = _lay_out(convert(scaled.data, form.dtype), form)
     return ht.Scaled(codes, scaled.scale, form.block), _values(scaled, problem.indices(axes))
+
+
+def _visibility(problem: p.Attention, dtype: str) -> dict[str, Any]:
+    mask = problem.given_mask()
+    return {
+        "causal": problem.causal,
+        "q_offset": "end",
+        "kv_lengths": problem.lengths if problem.padded else None,
+        "window": None if problem.window is None else (problem.window, problem.window),
+        "mask": mask if mask is None or mask.dtype == bool else convert(mask, dtype),
+    }
+
+
+def _viewed(view: Callable[[Any], Any], tensor: Any) -> Any:
+    if isinstance(tensor, ht.Scaled):
+        return ht.Scaled(view(tensor.data), view(tensor.scale), tensor.block)
+    return view(tensor)
 
 
 def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
@@ -106,19 +136,25 @@ def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]
         case p.MergeAttention():
             return partial(ht.merge_attention, operands[:2], operands[2:], out=out), out
         case p.Attention():
-            lengths = problem.lengths if problem.padded else None
-            attend = partial(ht.attention, x, *rest, causal=problem.causal, kv_lengths=lengths)
+            attend = partial(ht.attention, x, *rest, **_visibility(problem, case.out))
             return partial(attend, math=case.math, out=out), out
         case p.Linear():
+            activation: Any = "relu" if problem.fused else None
             w = ht.pack(rest[0], math=case.math) if packed else rest[0]
-            return partial(ht.linear, x, w, math=case.math, out=out), out
+            return partial(
+                ht.linear, x, w, *rest[1:], activation=activation, math=case.math, out=out
+            ), out
         case p.Matmul():
             return partial(ht.matmul, *operands, math=case.math, out=out), out
         case p.Conv():
             options: dict[str, Any] = {"math": case.math, "groups": problem.groups}
             options |= {"stride": problem.stride, "padding": problem.padding}
+            options |= {"dilation": problem.dilation}
+            activation = "relu" if problem.fused else None
             w = ht.pack(rest[0], **options) if packed else rest[0]
-            return partial(ht.conv2d, x, w, out=out, **options), out
+            return partial(
+                ht.conv2d, x, w, *rest[1:], activation=activation, out=out, **options
+            ), out
     raise NotImplementedError(problem)
 
 
@@ -128,12 +164,11 @@ def prepare(case: Case, values: list[Array]) -> Prepared:
     pairs = list(map(partial(_operand, problem), values, problem.operand_axes, forms))
     operands = [operand for operand, _ in pairs]
     out: Any = zeros(problem.shape(problem.result_axes), case.out)
-    if case.forms[0].layout == "panels":
-        out = _lay_out(out, Form(case.out, "panels"))
+    if case.forms[0].layout in ("panels", "nchw"):
+        out = _lay_out(out, Form(case.out, case.forms[0].layout))
     if case.kind == "torch":
-        run, result = _bind(case, list(map(to_torch, operands)), to_torch(out))
-        out = to_numpy(result)
+        run, result = _bind(case, [_viewed(to_torch, x) for x in operands], to_torch(out))
+        out = _viewed(to_numpy, result)
     else:
         run, out = _bind(case, operands, out)
-
     return Prepared(problem, run, [sample for _, sample in pairs], operands, out)

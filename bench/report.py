@@ -15,8 +15,8 @@ from .page import duration
 
 Summary = dict[str, list[list[str]]]  # each family's lines
 
-ROW_HEADER = ["Case", "C", "Python", "Against", "Its time", "Ratio", "PyTorch", "Of limit"]
-ROW_HEADER += ["Error (floors)", "On int16"]
+ROW_HEADER = ["Case", "C", "Python", "On torch", "Against", "Its time", "Ratio", "PyTorch"]
+ROW_HEADER += ["Of limit", "Error (floors)", "On int16"]
 SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
 
 
@@ -32,14 +32,19 @@ def _cells(row: Row) -> list[str]:
         str(row.case),
         duration(own.c_seconds),
         duration(own.python_seconds),
+        duration(row.on_torch.python_seconds) if row.on_torch else "",
         _rival_name(rival) if rival else "",
         duration(rival.seconds) if rival else "",
         f"{row.ratio:.2f}" if rival else "",
         duration(row.pytorch.seconds) if row.pytorch else "",
         f"{row.share:.0%} {own.limit[0]}" if own.limit else "",
-        (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if own.right else " WRONG"),
+        (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if row.right else " WRONG"),
         "" if own.fast_share is None else f"{own.fast_share:.0%}",
     ]
+
+
+def table(rows: Sequence[Row]) -> str:
+    return page.table(ROW_HEADER, list(map(_cells, rows)))
 
 
 def _target(group: Group) -> str:
@@ -61,7 +66,7 @@ def _is_met(group: Group, rows: Sequence[Row], ratios: list[float], shares: list
     )
     least = 1 if (group.ratio or 0) > 1 else 0.95
     level = own or group.every_row or all(ratio >= least for ratio in ratios)
-    return reached and level and all(row.own.right for row in rows)
+    return reached and level and all(row.right for row in rows)
 
 
 def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
@@ -79,7 +84,7 @@ def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _conditions(bench: Bench) -> str:
+def conditions(bench: Bench) -> str:
     rates = limits.multiply_adds_per_second()
     peaks = ", ".join(f"{kind} {2e-9 * rate:.0f}" for kind, rate in rates.items())
     used = {name: peers.load(name) for name in bench.peer_names}
@@ -96,9 +101,9 @@ def _conditions(bench: Bench) -> str:
 
 
 def family(name: str, groups: Sequence[Group], tables: Sequence[list[Row]], bench: Bench) -> None:
-    parts = [f"### {name}", _conditions(bench)]
+    parts = [f"### {name}", conditions(bench)]
     for group, rows in zip(groups, tables):
-        parts += [f"**{group.title}**", page.table(ROW_HEADER, list(map(_cells, rows)))]
+        parts += [f"**{group.title}**", table(rows)]
     if held_to_avx2():  # the page keeps only the summary of such a run
         print(*parts, sep="\n\n", end="\n\n", flush=True)
     else:
@@ -124,12 +129,12 @@ def summary(measured: Summary, bench: Bench) -> None:
         for line in measured.get(name)
         or [old for old in recorded if old[0] == f"[{name}](#{name})"]
     ]
-    table = page.table(SUMMARY_HEADER, lines)
+    text = page.table(SUMMARY_HEADER, lines)
     if held_to_avx2():
         command = "`HALFTILE_ISA=avx2 make bench`"
-        page.write(block, f"## Held to AVX2\n\n{command}\n\n{_conditions(bench)}\n\n{table}")
+        page.write(block, f"## Held to AVX2\n\n{command}\n\n{conditions(bench)}\n\n{text}")
     else:
-        page.write(block, table)
+        page.write(block, text)
         from .chart import draw  # matplotlib takes a second to load
 
         charted = {

@@ -4,11 +4,11 @@ import re
 import sys
 from dataclasses import replace
 
-from . import page, report
+from . import page, ranking, report
 from .case import Group
 from .cases import FAMILIES, drawn
 from .environment import held_to_avx2
-from .measure import Bench
+from .measure import Bench, Row
 from .peers import TITLES, UNHOLDABLE
 
 
@@ -31,9 +31,9 @@ def _peers(given: list[str] | None) -> list[str]:
     return [] if given == ["none"] else _choose("peer", given, list(TITLES))
 
 
-def _matching(groups: list[Group], pattern: re.Pattern[str]) -> list[Group]:
+def _matching(groups: list[Group], pattern: re.Pattern[str] | None) -> list[Group]:
     def matches(text: str) -> bool:
-        return bool(pattern.search(text.replace("×", "x")) or pattern.search(text))
+        return not pattern or bool(pattern.search(text.replace("×", "x")) or pattern.search(text))
 
     narrowed = (
         replace(group, cases=[case for case in group.cases if matches(f"{group.title}: {case}")])
@@ -42,36 +42,47 @@ def _matching(groups: list[Group], pattern: re.Pattern[str]) -> list[Group]:
     return [group for group in narrowed if group.cases]
 
 
+def _fixed(bench: Bench, only: list[str] | None, rows: re.Pattern[str] | None) -> list[Row]:
+    summary: report.Summary = {}
+    measured: list[Row] = []
+    for name in _choose("family", only, list(FAMILIES)):
+        if groups := _matching(FAMILIES[name](), rows):
+            tables = bench.run(groups)
+            report.family(name, groups, tables, bench)
+            summary[name] = [report.verdict(name, *pair) for pair in zip(groups, tables)]
+            measured += [row for table in tables for row in table]
+    if measured:
+        report.summary(summary, bench)
+    return measured
+
+
+def _drawn(
+    bench: Bench, only: list[str] | None, rows: re.Pattern[str] | None, seed: int, count: int
+) -> list[Row]:
+    families = _choose("family", only, list(drawn.DRAWS))
+    groups = _matching(drawn.groups(seed, count, families), rows)
+    tables = bench.run(groups)
+    if groups:
+        ranking.publish(seed, {group.title: table for group, table in zip(groups, tables)}, bench)
+    return [row for table in tables for row in table]
+
+
 def run(
     only: list[str] | None,
     rows: re.Pattern[str] | None,
     peers: list[str] | None,
     seed: int | None,
+    count: int,
     seconds: float,
 ) -> str | None:
     """Gives what went wrong, if anything. A missed target is not an error; a wrong answer is."""
-    if page.recording() and (rows or peers or seed is not None):
-        return "bench: RECORD=1 takes whole families with every peer; drop ROWS, PEERS and SEED"
+    if page.recording() and (rows or peers):
+        return "bench: RECORD=1 takes whole families with every peer; drop ROWS and PEERS"
+    if page.recording() and seed is not None and (only or held_to_avx2()):
+        return "bench: RECORD=1 takes a whole draw on the best instruction set"
     bench = Bench(_peers(peers), seconds)
-    if seed is None:
-        families = {name: FAMILIES[name]() for name in _choose("family", only, list(FAMILIES))}
-    else:
-        families = {"drawn": [drawn.group(seed, _choose("family", only, list(drawn.DRAWS)))]}
-    if rows:
-        families = {
-            name: kept for name, groups in families.items() if (kept := _matching(groups, rows))
-        }
-    if not families:
-        return "bench: ROWS matches no row"
-
-    summary: report.Summary = {}
-    wrong: list[str] = []
-    for name, groups in families.items():
-        tables = bench.run(groups)
-        if seed is not None:
-            tables = [sorted(table, key=lambda row: row.ratio or 0) for table in tables]
-        report.family(name, groups, tables, bench)
-        summary[name] = [report.verdict(name, *pair) for pair in zip(groups, tables)]
-        wrong += [str(row.case) for table in tables for row in table if not row.own.right]
-    report.summary(summary, bench)
+    measured = _fixed(bench, only, rows) if seed is None else _drawn(bench, only, rows, seed, count)
+    if not measured:
+        return "bench: no row matches"
+    wrong = [str(row.case) for row in measured if not row.right]
     return f"bench: halftile's answer is wrong for {'; '.join(wrong)}" if wrong else None

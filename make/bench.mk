@@ -1,6 +1,6 @@
 # The benchmark. docs/performance.md explains it.
 #
-#   make bench [ONLY=family] [ROWS=pattern] [PEERS=names] [SEED=number] [RECORD=1]
+#   make bench [ONLY=family] [ROWS=pattern] [PEERS=names] [SEED=number [COUNT=cases]] [RECORD=1]
 #
 # BENCH_VENV names an environment to use in place of .venv-bench. Another program joins with
 # `bench: $(call if_chosen,family,goal)`; it depends on bench-build and runs as $(BENCH_PYTHON).
@@ -25,7 +25,7 @@ bench: $(if $(ONLY),$(if $(kernel_families),bench-kernels),bench-kernels)
 
 bench-kernels: bench-build
 	@$(BENCH_PYTHON) -m bench $(addprefix --only=,$(kernel_families)) $(if $(ROWS),--rows='$(ROWS)') \
-	    $(if $(PEERS),--peers=$(PEERS)) $(if $(SEED),--seed=$(SEED))
+	    $(if $(PEERS),--peers=$(PEERS)) $(if $(SEED),--seed=$(SEED)) $(if $(COUNT),--count=$(COUNT))
 
 # The package, with the stopwatch and the limits linked into its extension.
 bench-build: toolchain $(filter .venv-bench/installed,$(BENCH_VENV)/installed)

@@ -19,6 +19,7 @@ TITLES = {
     "ncnn": "ncnn",
 }
 UNHOLDABLE = ("onnxruntime", "ncnn")  # they have no switch for the instruction set
+FEW_QUERIES = 64
 
 
 class Peer(Protocol):
@@ -38,20 +39,19 @@ def title(name: str) -> str:
 
 
 def ungrouped(problem: Attention, operands: list[Array]) -> list[Array]:
-    """Operands with as many query heads as key heads, which spares a peer the grouping.
+    """Operands with as many query heads as key heads, and then the bias if one is needed.
 
-    Where position does not matter, a group's queries become rows of one head, so that its keys
-    are read only once.
+    A group's queries become rows of one head, so that its keys are read only once; unless that
+    would cost the peer its causal route, or make a large bias larger.
     """
     q, k, v = operands
-    if problem.causal:
-        return [q, np.repeat(k, problem.group, 1), np.repeat(v, problem.group, 1)]
-    return [q.reshape(problem.batch, problem.key_heads, -1, problem.size), k, v]
-
-
-def channels_first(images: Array) -> Array:
-    return images.transpose(0, 3, 1, 2)
-
-
-def channels_last(images: Array) -> Array:
-    return images.transpose(0, 2, 3, 1)
+    by_query = bool(problem.causal or problem.mask) or problem.window is not None
+    queries = np.arange(problem.queries if by_query else 1)
+    if problem.is_triangular or len(queries) > FEW_QUERIES:
+        k, v = np.repeat(k, problem.group, 1), np.repeat(v, problem.group, 1)
+    else:
+        q = q.reshape(problem.batch, problem.key_heads, -1, problem.size)
+        queries = np.tile(queries, problem.group if by_query else 1)
+    if not problem.needs_bias:
+        return [q, k, v]
+    return [q, k, v, problem.bias(queries)[: problem.batch if problem.padded else 1]]

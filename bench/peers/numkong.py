@@ -69,7 +69,7 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
             part = partial(_cast, problem)
         case p.ScaledAdd(stochastic=False, y_axes="rc"):
             part = partial(_scaled_add, problem, dtype)
-        case p.Linear() if dtype != "f32":  # it sums f32 products in float64
+        case p.Linear(fused=False) if dtype != "f32":  # it sums f32 products in float64
             part, split = partial(_linear, dtype, operands[0]), operands[1:]
         case _:
             return

@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 import halftile as ht
 
 from .. import problems as p
-from ..data import Array, convert, numpy_type, zeros
-from . import channels_first, channels_last, ungrouped
+from ..data import Array, channels_first, channels_last, convert, numpy_type, zeros
+from . import ungrouped
 from .call import Call, Recipe, borrowing
 
 VERSION = ort.__version__
@@ -24,7 +24,7 @@ ort.set_default_logger_severity(3)
 
 
 def _node(operator: str, inputs: str, outputs: str = "y", **attributes: Any) -> onnx.NodeProto:
-    """Tensors have one-letter names: inputs from "a" on, weights "w", and the result "y"."""
+    """Tensors have one-letter names: inputs from "a" on, weights "w" and "x", the result "y"."""
     names = [name.strip() for name in inputs]  # a space leaves an input out
     return helper.make_node(operator, names, list(outputs), **attributes)
 
@@ -37,16 +37,16 @@ def _call(
     nodes: Sequence[onnx.NodeProto],
     inputs: Sequence[Array],
     out: Array,
-    w: Array | None = None,
+    weights: Sequence[Array] = (),
 ) -> Call:
     named = dict(zip("abcdefghijk", inputs))
 
     def declare(name: str, array: Array) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, _element_type(array), array.shape)
 
-    weights = [] if w is None else [numpy_helper.from_array(w, "w")]
+    constants = list(map(numpy_helper.from_array, weights, "wx"))
     declared = [declare(*item) for item in named.items()]
-    graph = helper.make_graph(nodes, "bench", declared, [declare("y", out)], weights)
+    graph = helper.make_graph(nodes, "bench", declared, [declare("y", out)], constants)
     model = helper.make_model(graph, opset_imports=OPSETS, ir_version=11)
     options = ort.SessionOptions()
     options.intra_op_num_threads = ht.get_num_threads()
@@ -74,7 +74,7 @@ def _reductions(problem: p.Reduce) -> Iterator[list[onnx.NodeProto]]:
 
 
 def _attentions(problem: p.Attention, operands: list[Array]) -> Iterator[Recipe]:
-    q, k, v = ungrouped(problem, operands)
+    q, k, v, *bias = ungrouped(problem, operands)
     batch, heads, queries, _ = q.shape
 
     def f32(*arrays: Array) -> list[Array]:
@@ -88,11 +88,13 @@ def _attentions(problem: p.Attention, operands: list[Array]) -> Iterator[Recipe]
         call = _call([node], inputs, out)
         return call.then(lambda y: y.reshape(batch, queries, heads, -1).swapaxes(1, 2))
 
-    standard = _node("Attention", "abc", is_causal=problem.causal)
-    yield lambda: _call([standard], f32(q, k, v), zeros(q.shape, "f32"))
-    if not problem.causal:
-        node = _node("MultiHeadAttention", "abc", domain="com.microsoft", num_heads=heads)
-        yield lambda: fused(node, f32(interleaved(q), k, v))
+    bias = [np.broadcast_to(x, (len(x), 1, queries, problem.keys)).copy() for x in bias]
+    standard = _node("Attention", "abc" + "d" * len(bias), is_causal=problem.is_triangular)
+    yield lambda: _call([standard], f32(q, k, v, *bias), zeros(q.shape, "f32"))
+    if not problem.is_triangular:
+        names = "abc" + "  d" * len(bias)
+        node = _node("MultiHeadAttention", names, domain="com.microsoft", num_heads=heads)
+        yield lambda: fused(node, f32(interleaved(q), k, v, *bias))
     elif problem.size % 8 == 0:
         options: Any = {"domain": "com.microsoft", "num_heads": heads, "kv_num_heads": heads}
         node = _node("GroupQueryAttention", "abc  de", "yKV", **options)
@@ -100,16 +102,24 @@ def _attentions(problem: p.Attention, operands: list[Array]) -> Iterator[Recipe]
         yield lambda: fused(node, f32(*map(interleaved, (q, k, v))) + lengths)
 
 
-def _conv(problem: p.Conv, x: Array, w: Array) -> Call:
-    geometry: Any = {"strides": [problem.stride] * 2, "pads": problem.padding * 2}
+def _layer(operator: str, fused: bool, **attributes: Any) -> list[onnx.NodeProto]:
+    if fused:
+        return [_node(operator, "awx", "s", **attributes), _node("Relu", "s")]
+    return [_node(operator, "aw", **attributes)]
+
+
+def _conv(problem: p.Conv, x: Array, w: Array, *bias: Array) -> Call:
+    geometry = {"strides": [problem.stride] * 2, "dilations": [problem.dilation] * 2}
     x, w = (convert(channels_first(operand), "f32") for operand in (x, w))
-    node = _node("Conv", "aw", group=problem.groups, **geometry)
-    call = _call([node], [x], zeros(problem.shape("noHW"), "f32"), w)
+    nodes = _layer(
+        "Conv", problem.fused, group=problem.groups, pads=problem.padding * 2, **geometry
+    )
+    call = _call(nodes, [x], zeros(problem.shape("noHW"), "f32"), [w, *bias])
     return call.then(channels_last)
 
 
 def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[Recipe]:
-    def recipe(*nodes: onnx.NodeProto, count: int | None = None, w: Array | None = None) -> Recipe:
+    def recipe(*nodes: onnx.NodeProto, count: int | None = None, w: Sequence[Array] = ()) -> Recipe:
         target = problem.target if isinstance(problem, p.Cast) else dtype
         shape = problem.shape(problem.result_axes)
         inputs = operands[:count]
@@ -122,17 +132,17 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
         case _ if dtype != "f32":
             return
         case p.ScaledAdd(stochastic=False, a=1):
-            yield recipe(_node("Mul", "bw", "s"), _node("Add", "as"), w=np.array(problem.b, "f4"))
+            yield recipe(_node("Mul", "bw", "s"), _node("Add", "as"), w=[np.array(problem.b, "f4")])
         case p.Reduce():
             yield from (recipe(*nodes) for nodes in _reductions(problem))
         case p.LayerNorm():
             yield recipe(_node("LayerNormalization", "abc", epsilon=problem.eps))
         case p.RmsNorm():
             yield recipe(_node("RMSNormalization", "ab", epsilon=problem.eps))
-        case p.Attention(padded=False):
+        case p.Attention():
             yield from _attentions(problem, operands)
         case p.Linear():
-            yield recipe(_node("Gemm", "aw", transB=1), count=1, w=operands[1])
+            yield recipe(*_layer("Gemm", problem.fused, transB=1), count=1, w=operands[1:])
         case p.Matmul():
             yield recipe(_node("MatMul", "ab"))
         case p.Conv():

@@ -10,9 +10,9 @@ import numpy as np
 import halftile as ht
 
 from .. import problems as p
-from ..data import Array, convert, zeros
+from ..data import Array, channels_first, convert, zeros
 from ..environment import held_to_avx2
-from . import channels_first, ungrouped
+from . import ungrouped
 from .call import Call, Recipe, borrowing
 
 # Importing the model converter, which openvino does if it can, sends telemetry.
@@ -114,18 +114,26 @@ def _rms_norm(problem: p.RmsNorm, weight: Array, x: Any) -> Any:
     return _constant(weight, x) * (x * inverse)
 
 
-def _linear(w: Array, x: Any) -> Any:
-    return op.matmul(x, op.constant(_shared(w), shared_memory=False), False, True)
+def _epilogue(sums: Any, bias: Array | None) -> Any:
+    return sums if bias is None else op.relu(sums + _constant(bias, sums))
 
 
-def _conv(problem: p.Conv, w: Array, x: Any) -> Any:
+def _linear(x: Any, dtype: str, w: Array, bias: Array | None = None) -> Any:
+    weights = op.constant(_shared(convert(w, dtype)), shared_memory=False)
+    return _epilogue(op.matmul(x, weights, False, True), bias)
+
+
+def _conv(x: Any, problem: p.Conv, w: Array, bias: Array | None = None) -> Any:
     """Channels come last outside, as they do inside."""
     w, x = channels_first(w), op.transpose(x, [0, 3, 1, 2])
     if problem.groups > 1:
         w = w.reshape(problem.groups, -1, *w.shape[1:])
     convolve = op.group_convolution if problem.groups > 1 else op.convolution
-    geometry = [problem.stride] * 2, problem.padding, problem.padding, [1, 1]
-    return op.transpose(convolve(x, _constant(w.copy(), x), *geometry), [0, 2, 3, 1])
+    geometry = [problem.stride] * 2, problem.padding, problem.padding, [problem.dilation] * 2
+    sums = convolve(x, _constant(w.copy(), x), *geometry)
+    return op.transpose(
+        _epilogue(sums, None if bias is None else bias.reshape(1, -1, 1, 1)), [0, 2, 3, 1]
+    )
 
 
 def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[Recipe]:
@@ -145,12 +153,12 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
         case p.Cast(stochastic=False) if "fnuz" not in problem.source + problem.target:
             yield recipe(lambda x: x, operands, problem.target)
         case p.Linear() if native and not held_to_avx2():  # its f32 product ignores the switch
-            yield recipe(lambda x: _linear(convert(rest[0], dtype), x), first)
+            yield recipe(lambda x: _linear(x, dtype, *rest), first)
         case p.Attention(cold=True):
             if dtype != "f32":
                 yield partial(_generation_step, problem, dtype, precision, *operands)
-        case p.Attention(padded=False) if native:
-            attend = partial(op.scaled_dot_product_attention, causal=problem.causal)
+        case p.Attention() if native:
+            attend = partial(op.scaled_dot_product_attention, causal=problem.is_triangular)
             yield recipe(attend, ungrouped(problem, operands))
         case p.ScaledAdd(stochastic=False):
             a, b = problem.a, problem.b
@@ -164,4 +172,4 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
         case p.Matmul() if native:
             yield recipe(lambda a, b: op.matmul(a, b, False, False), operands)
         case p.Conv() if native:
-            yield recipe(partial(_conv, problem, *rest), first)
+            yield recipe(lambda x: _conv(x, problem, *rest), first)

@@ -10,8 +10,8 @@ from torch import Tensor
 import halftile as ht
 
 from .. import problems as p
-from ..data import Array, convert, to_numpy, to_torch, torch_type
-from . import channels_last, ungrouped
+from ..data import Array, channels_last, convert, to_numpy, to_torch, torch_type
+from . import ungrouped
 from .call import Call, Recipe
 
 VERSION = torch.__version__.split("+")[0]
@@ -79,13 +79,6 @@ def _merge_block(*operands: Tensor) -> Run:
     return run
 
 
-def _attention(problem: p.Attention, q: Tensor, k: Tensor, v: Tensor) -> Run:
-    lengths = torch.from_numpy(problem.lengths)[:, None, None, None]
-    bias = torch.where(torch.arange(problem.keys) < lengths, 0, -torch.inf).to(q.dtype)
-    mask = bias if problem.padded else None
-    return partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=problem.causal)
-
-
 def _has_onednn(dtype: torch.dtype) -> bool:
     supported: dict[torch.dtype, Callable[[], bool]] = {
         torch.float32: torch.backends.mkldnn.is_available,
@@ -95,20 +88,23 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return bool(supported[dtype]())
 
 
-def _packed_linear(x: Tensor, w: Tensor) -> Run:
+def _epilogue(bias: Tensor | None) -> tuple[object, ...]:
+    return "none" if bias is None else "relu", [], ""
+
+
+def _packed_linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Run:
     """As torch.compile calls oneDNN once it has frozen the weights."""
     packed = torch.ops.mkldnn._reorder_linear_weight(w, len(x))
-    return partial(torch.ops.mkldnn._linear_pointwise.default, x, packed, None, "none", [], "")
+    return partial(torch.ops.mkldnn._linear_pointwise.default, x, packed, bias, *_epilogue(bias))
 
 
-def _conv(problem: p.Conv, x: Tensor, w: Tensor) -> Run:
+def _packed_conv(problem: p.Conv, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Call:
     x, w = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
-    if not _has_onednn(x.dtype):
-        return partial(F.conv2d, x, w, None, problem.stride, problem.padding, 1, problem.groups)
-    geometry = problem.padding, [problem.stride] * 2, [1, 1], problem.groups
+    geometry = problem.padding, [problem.stride] * 2, [problem.dilation] * 2, problem.groups
     packed = torch.ops.mkldnn._reorder_convolution_weight(w, *geometry, x.shape)
     convolve = torch.ops.mkldnn._convolution_pointwise.default
-    return partial(convolve, x, packed, None, *geometry, "none", [], "")
+    run = partial(convolve, x, packed, bias, *geometry, *_epilogue(bias))
+    return Call(run, to_numpy).then(channels_last)
 
 
 def _plain(problem: p.Problem, *operands: Tensor) -> Run:
@@ -124,9 +120,10 @@ def _plain(problem: p.Problem, *operands: Tensor) -> Run:
         case p.MergeBlock():
             return _merge_block(*operands)
         case p.Attention():
-            return _attention(problem, *operands)
-        case p.Conv():
-            return _conv(problem, *operands)
+            attend: Callable[..., Tensor] = F.scaled_dot_product_attention
+            return partial(attend, *operands, is_causal=problem.is_triangular)
+        case p.Linear(fused=False):
+            return partial(F.linear, *operands)
     return partial(problem.formula, *operands)
 
 
@@ -152,13 +149,11 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
     def tensors() -> list[Tensor]:
         return [to_torch(convert(operand, dtype)) for operand in operands]
 
-    def call(run: Run) -> Call:
-        plain = Call(run, to_numpy)
-        return plain.then(channels_last) if isinstance(problem, p.Conv) else plain
-
     if isinstance(problem, p.Quantize):
         yield lambda: _quantize(problem, *tensors())
-        return
+    elif isinstance(problem, p.Conv) and _has_onednn(torch_type(dtype)):
+        yield lambda: _packed_conv(problem, *tensors())
+    else:
+        yield lambda: Call(_plain(problem, *tensors()), to_numpy)
     if isinstance(problem, p.Linear) and _has_onednn(torch_type(dtype)):
-        yield lambda: call(_packed_linear(*tensors()))
-    yield lambda: call(_plain(problem, *tensors()))
+        yield lambda: Call(_packed_linear(*tensors()), to_numpy)

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import activations
-from ..data import Array, convert, dimensions, spread
+from ..data import Array, convert, dimensions, gaussian, spread
 from .base import Problem
 
 
@@ -17,11 +18,13 @@ class Attention(Problem):
     heads: int
     queries: int
     size: int
-    causal: bool = False
+    causal: bool = False  # the last query stands at the last key
     keys: int = 0  # as many as the queries
     key_heads: int = 0  # as many as the heads
     batch: int = 1
     padded: bool = False  # the batch's key lengths run from a quarter up to all
+    window: int | None = None  # the keys on either side that a query sees
+    mask: Literal["boolean", "added"] | None = None  # one for all heads, without a pattern
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", self.keys or self.queries)
@@ -34,6 +37,8 @@ class Attention(Problem):
             self.key_heads != self.heads and f"{self.key_heads} key heads",
             self.causal and "causal",
             self.padded and "padded",
+            self.window is not None and f"window {self.window}",
+            self.mask and f"{self.mask} mask",
         ]
         return ", ".join(word for word in words if word)
 
@@ -68,17 +73,50 @@ class Attention(Problem):
 
     @property
     def multiply_adds(self) -> float:
-        visible = (self.keys + 1) / (2 * self.keys) if self.causal else 1
-        return 2 * self.heads * self.queries * int(self.lengths.sum()) * self.size * visible
+        first, end = self._visible(np.arange(self.queries))
+        return 2 * self.heads * self.size * int((end - first).sum())
+
+    @property
+    def is_triangular(self) -> bool:
+        """What every peer means by causal."""
+        restricted = self.padded or self.mask or self.window is not None
+        return self.causal and self.queries == self.keys and not restricted
+
+    @property
+    def needs_bias(self) -> bool:
+        """Peers must be told by a mask which keys count."""
+        restricted = self.causal or self.padded or self.mask or self.window is not None
+        return bool(restricted) and not self.is_triangular
+
+    def _visible(self, queries: Array) -> tuple[Array, Array]:
+        """Where the keys of these queries begin and end, broadcast from [batch, 1, queries, 1]."""
+        end = self.lengths[:, None, None, None]
+        position = queries[:, None] + end - self.queries
+        reach = self.keys + self.queries if self.window is None else self.window
+        last = position if self.causal else position + reach
+        return np.maximum(position - reach, 0), np.clip(last + 1, 0, end)
+
+    def given_mask(self) -> Array | None:
+        """[queries, keys]. Added ones hold values that every type has."""
+        if self.mask is None:
+            return None
+        noise = gaussian((self.queries, self.keys), seed=3)
+        noise[:, 0] = 0  # every query sees a key
+        return noise > -1 if self.mask == "boolean" else np.round(noise * 4) / 4
+
+    def bias(self, queries: Array) -> Array:
+        """What these queries' scores gain from all options together: [batch, 1, queries, keys]."""
+        first, end = self._visible(queries)
+        key = np.arange(self.keys)
+        bias = np.where((first <= key) & (key < end), np.float32(0), -np.inf)
+        if (mask := self.given_mask()) is not None:
+            bias += np.where(mask[queries], 0, -np.inf) if mask.dtype == bool else mask[queries]
+        return bias
 
     def formula(self, *operands: Tensor) -> Tensor:
         q, k, v = operands
-        key = np.arange(self.keys)
-        hidden = key >= self.lengths[:, None, None, None]
-        if self.causal:
-            hidden = hidden | (key > self.picks["l"][:, None])
         scores = q @ k.repeat_interleave(self.group, 1).mT * self.scale
-        weights = scores.masked_fill(torch.from_numpy(hidden), -math.inf).softmax(-1)
+        weights = (scores + torch.from_numpy(self.bias(self.picks["l"]))).softmax(-1)
         return weights @ v.repeat_interleave(self.group, 1)
 
 

@@ -16,13 +16,14 @@ class Linear(Problem):
     m: int
     n: int
     k: int
+    fused: bool = False  # with a bias and a ReLU
 
     def __str__(self) -> str:
-        return dimensions(self.m, self.n, self.k)
+        return dimensions(self.m, self.n, self.k) + ", bias and relu" * self.fused
 
     @property
     def axes(self) -> str:
-        return "mk,nk->mn"
+        return "mk,nk,n->mn" if self.fused else "mk,nk->mn"
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -37,8 +38,8 @@ class Linear(Problem):
         return math.prod(self.sizes.values())
 
     def formula(self, *operands: Tensor) -> Tensor:
-        x, w = operands
-        return x @ w.T
+        out = F.linear(*operands)
+        return out.relu_() if self.fused else out
 
 
 @dataclass(frozen=True)
@@ -81,32 +82,40 @@ class Conv(Problem):
     kernel: tuple[int, int]
     stride: int = 1
     groups: int = 1
+    dilation: int = 1
+    width: int = 0  # the same as the side
+    fused: bool = False  # with a bias and a ReLU
 
     def __str__(self) -> str:
+        image = dimensions(self.side, self.width) if self.width else f"{self.side}²"
         words = [
-            f"{dimensions(*self.kernel)} {self.inputs}→{self.outputs} at {self.side}²",
+            f"{dimensions(*self.kernel)} {self.inputs}→{self.outputs} at {image}",
             self.stride > 1 and f"stride {self.stride}",
             self.groups > 1 and f"{self.groups} groups",
+            self.dilation > 1 and f"dilation {self.dilation}",
             f"batch {self.batch}",
+            self.fused and "bias and relu",
         ]
         return ", ".join(word for word in words if word)
 
     @property
     def padding(self) -> tuple[int, int]:
         """None for even kernels, which embed patches."""
-        height, width = (size // 2 * (size % 2) for size in self.kernel)
+        height, width = (size // 2 * (size % 2) * self.dilation for size in self.kernel)
         return height, width
 
     @property
     def axes(self) -> str:
-        return "nhwc,oyxg->nHWo"
+        return "nhwc,oyxg,o->nHWo" if self.fused else "nhwc,oyxg->nHWo"
 
     @property
     def sizes(self) -> dict[str, int]:
+        image = self.side, self.width or self.side
         out = [
-            (self.side + 2 * p - k) // self.stride + 1 for k, p in zip(self.kernel, self.padding)
+            (size + 2 * padding - (kernel - 1) * self.dilation - 1) // self.stride + 1
+            for size, kernel, padding in zip(image, self.kernel, self.padding)
         ]
-        x = self.batch, self.side, self.side, self.inputs
+        x = self.batch, *image, self.inputs
         w = self.outputs, *self.kernel, self.inputs // self.groups
         return dict(zip("nhwcoyxgHW", (*x, *w, *out)))
 
@@ -120,6 +129,7 @@ class Conv(Problem):
         return math.prod(self.shape("nHWoyxg"))
 
     def formula(self, *operands: Tensor) -> Tensor:
-        x, w = (operand.permute(0, 3, 1, 2) for operand in operands)
-        out = F.conv2d(x, w, None, self.stride, self.padding, groups=self.groups)
-        return out.permute(0, 2, 3, 1)
+        x, w = (operand.permute(0, 3, 1, 2) for operand in operands[:2])
+        bias = operands[2] if self.fused else None
+        out = F.conv2d(x, w, bias, self.stride, self.padding, self.dilation, self.groups)
+        return (out.relu_() if self.fused else out).permute(0, 2, 3, 1)
