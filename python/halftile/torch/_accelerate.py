@@ -12,23 +12,17 @@ from functools import cache
 from types import FunctionType
 from typing import TypeVar, get_args
 
-import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .. import _elementwise
 from .._types import DType, Math
 from . import _layers
 from ._frozen import Fp8Tensor
 from ._layers import Layer
-from ._routes import FLOAT_TYPES, is_plain
-from ._state import freeze
-from ._storage import Blocks
+from ._quantize import choose_weights, fp8_type, quantize_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
-BLOCK = (128, 128)  # the commonest in FP8 checkpoints
-FP8_TYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 HEAD_NAMES = ("lm_head", "head", "classifier")
 
 # A stock class, the method that a subclass must have left alone, and what replaces it.
@@ -53,7 +47,7 @@ def accelerate(
     Args:
         weights: an FP8 type, to which the linear weights are quantized. They are then frozen. The
             output head and tied weights stay as they are.
-        skip: modules to leave to PyTorch, with all that is in them. Each is a module's name or its
+        skip: modules to leave as they are, with all that is in them. Each is a module's name or its
             last parts (`"lm_head"`, `"layers.0"`), and may have shell wildcards.
         math: as for `halftile.linear`.
     """
@@ -61,16 +55,17 @@ def accelerate(
         raise TypeError(f"accelerate: model must be a torch.nn.Module, not {type(model).__name__}")
     if math not in get_args(Math):
         raise ValueError(f"accelerate: math must be one of {get_args(Math)}, not {math!r}")
-    dtype = None if weights is None else _fp8_type(weights)
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]
     layers = {m: layer for m in modules if isinstance(layer := _find_layer(m), type)}
-    chosen = [] if dtype is None else _choose_weights(model, layers)
 
+    if weights is not None:
+        dtype, heads = fp8_type(weights), _output_heads(model)
+        candidates = {m: layer.halftile_weights for m, layer in layers.items() if m not in heads}
+        for module, name in choose_weights(model, candidates, dtype):
+            quantize_weight(module, name, dtype)
     for module, layer in layers.items():
         _layers.mix_in(module, layer, math)
-    for module, name in chosen:
-        freeze(module, name, _quantize(getattr(module, name).detach(), dtype))
     if _uses_transformers():
         from . import _attention_interface, _save
 
@@ -86,13 +81,6 @@ def _uses_transformers() -> bool:
     return (
         "transformers.modeling_utils" in sys.modules or "transformers.pytorch_utils" in sys.modules
     )
-
-
-def _fp8_type(weights: DType) -> str:
-    name = getattr(weights, "__name__", str(weights).removeprefix("torch."))
-    if name not in FP8_TYPES:
-        raise ValueError(f"accelerate: weights must be one of {FP8_TYPES}, not {weights!r}")
-    return name
 
 
 def _skipped(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
@@ -153,9 +141,7 @@ def _layer_for_class(module: nn.Module) -> type[Layer] | str | None:
     return "it computes attention by itself" if is_attention else None
 
 
-def _choose_weights(
-    model: nn.Module, layers: dict[nn.Module, type[Layer]]
-) -> list[tuple[nn.Module, str]]:
+def _output_heads(model: nn.Module) -> set[nn.Module]:
     heads = {
         m for name, child in model.named_children() if name in HEAD_NAMES for m in child.modules()
     }
@@ -163,32 +149,7 @@ def _choose_weights(
         from . import _transformers
 
         heads |= _transformers.output_heads(model)
-    owners = Counter(_memory(p) for m in model.modules() for p in m.parameters(recurse=False))
-    chosen = []
-    for path, module in model.named_modules():
-        names = layers[module].halftile_weights if module in layers and module not in heads else ()
-        for name, weight in module.named_parameters(path, recurse=False):
-            name, label = name.rpartition(".")[2], name
-            if name not in names or isinstance(weight, Fp8Tensor) or not weight.numel():
-                continue
-            if not is_plain(weight) or weight.dtype not in FLOAT_TYPES:
-                raise ValueError(
-                    f"accelerate: {label} is {weight.dtype} on {weight.device}, but only plain "
-                    "float32, float16 and bfloat16 weights on the CPU can be quantized"
-                )
-            if owners[_memory(weight)] == 1:
-                chosen.append((module, name))
-    return chosen
-
-
-def _memory(parameter: torch.Tensor) -> int:
-    """The same for tied weights, even where they are two Parameters."""
-    return parameter.data_ptr() if is_plain(parameter) else id(parameter)
-
-
-def _quantize(weight: torch.Tensor, dtype: str | None) -> Blocks:
-    scaled = _elementwise.quantize(weight, dtype, block=BLOCK)
-    return Blocks(scaled.data, scaled.scale, (1,) * (weight.ndim - 2) + BLOCK)
+    return heads
 
 
 @dataclass(frozen=True)

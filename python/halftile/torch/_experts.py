@@ -22,10 +22,10 @@ class Experts(Layer):
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Any:
-        weight = self.down_proj
-        if isinstance(weight, Fp8Tensor) or (
-            has_kernel(hidden_states, weight)
-            and not (needs_gradient(weight) or torch.compiler.is_compiling())
+        weights = self.gate_up_proj if self.has_gate else self.up_proj, self.down_proj
+        if not needs_gradient(*weights) and (
+            isinstance(weights[1], Fp8Tensor)
+            or (has_kernel(hidden_states, weights[1]) and not torch.compiler.is_compiling())
         ):
             return _mix_experts(self, hidden_states, top_k_index, top_k_weights)
         return super().forward(hidden_states, top_k_index, top_k_weights)

@@ -12,21 +12,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NoReturn
+from math import frexp
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._routes import FLOAT_TYPES, is_plain
+from ._routes import FLOAT_TYPES, is_plain, needs_gradient
 from ._storage import Blocks, Joined, Sizes, Storage, count_blocks, join, map_tensors
 
 aten = torch.ops.aten
 
 
 class Fp8Tensor(Tensor):
-    """Read-only, except that `copy_` replaces the whole of it."""
+    """Read-only, except that the whole of it may be replaced, or scaled by a power of two."""
 
     stored: Storage
     is_slice: bool  # so it may share scales with other elements, and cannot be replaced
@@ -65,12 +66,12 @@ class Fp8Tensor(Tensor):
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         stored = map_tensors(self.stored, Tensor.detach)  # without its caches
         if isinstance(self, Parameter):
-            return frozen_parameter, (stored, self.dtype)
+            return frozen_parameter, (stored, self.dtype, self.requires_grad)
         return Fp8Tensor, (stored, self.dtype, self.is_slice)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         copy = Fp8Tensor(map_tensors(self.stored, Tensor.clone), self.dtype, self.is_slice)
-        return Parameter(copy, requires_grad=False) if isinstance(self, Parameter) else copy
+        return Parameter(copy, self.requires_grad) if isinstance(self, Parameter) else copy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Fp8Tensor({self.codes0.dtype}, shape={self.stored.shape}, dtype={self.dtype})"
@@ -99,7 +100,7 @@ class Fp8Tensor(Tensor):
         return sum(leaf.codes.nbytes + leaf.scale.nbytes for leaf in self.stored.leaves())
 
     def dequantize(self) -> Tensor:
-        return self.stored.values().to(self.dtype).contiguous()
+        return _Dequantize.apply(self) if needs_gradient(self) else _values(self)
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self.dequantize().numpy(force=force)
@@ -133,8 +134,22 @@ class Fp8Tensor(Tensor):
             return _on_values(operator, args, kwargs) if result is NotImplemented else result
 
 
-def frozen_parameter(stored: Storage, dtype: torch.dtype) -> Parameter:
-    return Parameter(Fp8Tensor(stored, dtype), requires_grad=False)
+def frozen_parameter(stored: Storage, dtype: torch.dtype, requires_grad: bool = False) -> Parameter:
+    return Parameter(Fp8Tensor(stored, dtype), requires_grad)
+
+
+def _values(tensor: Fp8Tensor) -> Tensor:
+    return tensor.stored.values().to(tensor.dtype).contiguous()
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, tensor: Fp8Tensor) -> Tensor:
+        return _values(tensor)
+
+    @staticmethod
+    def backward(ctx: object, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
 
 
 def _outline(stored: Storage) -> tuple[Any, ...]:
@@ -153,7 +168,7 @@ def _fill(outline: tuple[Any, ...], tensors: Iterator[Tensor]) -> Storage:
 def _refuse_write(operator: object) -> NoReturn:
     raise RuntimeError(
         f"halftile.torch: {operator} would write to a weight that is frozen in FP8; "
-        "replace the whole of it, with copy_ or load_state_dict"
+        "replace the whole of it, with copy_ or load_state_dict, and give it to no optimizer"
     )
 
 
@@ -170,7 +185,7 @@ def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         is_written = formal.alias_info is not None and formal.alias_info.is_write
         if is_written and any(isinstance(leaf, Fp8Tensor) for leaf in tree_leaves(actual)):
             _refuse_write(operator)
-    args, kwargs = tree_map_only(Fp8Tensor, Fp8Tensor.dequantize, (args, kwargs))
+    args, kwargs = tree_map_only(Fp8Tensor, _values, (args, kwargs))
     result = operator(*args, **kwargs)
     return tree_map_only(Tensor, _read_only, result) if operator.is_view else result
 
@@ -210,6 +225,27 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         )
         target.stored.assign(values.detach().to("cpu", torch.float32).expand(target.shape))
     return target
+
+
+def _multiply(tensor: Tensor, factor: object) -> Any:
+    """Only the scales change, and only if that rounds nothing. RWKV does this before it runs."""
+    if not isinstance(tensor, Fp8Tensor) or tensor.is_slice or not _is_power_of_two(factor):
+        return NotImplemented
+    scales = [leaf.scale for leaf in tensor.stored.leaves()]
+    products = [scale.double() * factor for scale in scales]
+    if not all(new.to(old.dtype).double().equal(new) for old, new in zip(scales, products)):
+        return NotImplemented
+    for old, new in zip(scales, products):
+        old.copy_(new)
+    return tensor
+
+
+def _divide(tensor: Tensor, divisor: object) -> Any:
+    return _multiply(tensor, 1 / divisor) if _is_power_of_two(divisor) else NotImplemented
+
+
+def _is_power_of_two(number: object) -> TypeGuard[float]:
+    return isinstance(number, int | float) and frexp(number)[0] == 0.5
 
 
 def _format(stored: Storage) -> object:
@@ -270,12 +306,14 @@ def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
 
 
 def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: object) -> Any:
-    is_layer = isinstance(weight, Fp8Tensor) and is_plain(x) and x.ndim == weight.ndim == 2
-    if factors or not is_layer:
+    if factors or not (
+        isinstance(weight, Fp8Tensor) and is_plain(x) and x.ndim == weight.ndim == 2
+    ):
         return NotImplemented
     from ._linear import linear  # which imports this module
 
-    return linear(x, weight, bias, "default", transposed=True)
+    # Autograd has seen the product already, so it gets a view that needs no gradient.
+    return linear(x, _view(weight, weight.stored), bias, "default", transposed=True)
 
 
 # A function here may give NotImplemented, for a case that it leaves to the values.
@@ -285,6 +323,8 @@ KEEPS_CODES: dict[object, Callable[..., Any]] = {
     aten.clone.default: _convert,
     aten._to_copy.default: _convert,
     aten.copy_.default: _copy,
+    aten.mul_.Tensor: _multiply,
+    aten.div_.Tensor: _divide,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.split.Tensor: _split,

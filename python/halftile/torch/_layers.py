@@ -20,6 +20,7 @@ from ._attention import TORCH_ATTENTION, attention_with_math
 from ._convolution import convolve, result_size
 from ._linear import linear
 from ._routes import has_kernel, needs_gradient
+from ._state import refuse_codes
 
 
 class Layer(nn.Module):
@@ -29,6 +30,10 @@ class Layer(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _new_layer, type(self).__bases__, self.__getstate__()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
+        refuse_codes(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
 @cache

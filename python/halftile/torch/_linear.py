@@ -94,12 +94,18 @@ def linear(
         try:  # the library's checks are the cheapest, and what they refuse goes the long way
             if type(weight) in PLAIN_CLASSES:
                 return _direct(x, weight.t() if transposed else weight, bias, math)
-            if type(weight) is Fp8Tensor and type(w := weight.stored) is Blocks:
+            if (
+                type(weight) is Fp8Tensor
+                and type(w := weight.stored) is Blocks
+                and not (weight.requires_grad and torch.is_grad_enabled())
+            ):
                 return _direct(x, w.scaled_transposed if transposed else w.scaled, bias, math)
         except (TypeError, ValueError):
             pass
     if isinstance(weight, Fp8Tensor):
-        return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
+        if not needs_gradient(weight):
+            return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
+        weight = weight.dequantize()
     weight = weight.t() if transposed else weight
     if has_kernel(x, weight, bias) and _fits(x, weight.shape, bias):
         return _operator(x, weight, bias, math)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ._accelerate import accelerate
 from ._frozen import Fp8Tensor
-from ._schemes import FP8_TYPES, read_scheme, take_weights
+from ._schemes import read_scheme, take_weights
 from ._state import freeze
-from ._storage import Blocks
+from ._storage import FP8_TYPES, Blocks
 
 HUB_OPTIONS = (
     "cache_dir",

@@ -65,9 +65,10 @@ def _split_weights(state: dict[str, Any]) -> dict[str, Any]:
 
 def _as_in_files(model: PreTrainedModel, given: dict[str, Any] | None) -> dict[str, Any]:
     state = dict(model.state_dict() if given is None else given)
-    state = remove_tied_weights_from_state_dict(state, model)
     for name, module in model.named_modules():
         gather_weights(module, state, f"{name}." if name else "")
+    quantized = {key: state.pop(key) for key in list(state) if isinstance(state[key], Fp8Tensor)}
+    state = remove_tied_weights_from_state_dict(state, model) | quantized
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
     return revert_weight_conversion(model, state)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._storage import Blocks, count_blocks
+from ._storage import FP8_TYPES, Blocks, count_blocks
 
 Block: TypeAlias = tuple[int, int]
 # The blocks that the config allows a layer's scales to stand for, given its name and its scales.
@@ -17,7 +17,6 @@ Scheme: TypeAlias = Callable[[str, Tensor], list[Block]]
 
 WHOLE = -1
 PER_TENSOR, PER_ROW, MX = (WHOLE, WHOLE), (1, WHOLE), (1, 32)
-FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
 WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 # These serve FP8 activations and caches, where ours stay in the model's type.

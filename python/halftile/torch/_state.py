@@ -1,16 +1,21 @@
-"""Quantized weights in a `state_dict`: plain tensors of codes and scales, as in a checkpoint."""
+"""Quantized weights in a `state_dict`, as plain tensors.
+
+PyTorch would copy codes under the weight's own key into an unquantized model as if they were
+values. So that key holds an empty tensor, which no such model accepts, and the codes lie beside it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ._frozen import Fp8Tensor, frozen_parameter
-from ._storage import Blocks, Storage
+from ._storage import FP8_TYPES, Blocks, Storage, count_blocks
 
-SCALE_SUFFIX = "_scale_inv"
+CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX = "_codes", "_scale_inv", "_block"
 
 
 def freeze(module: nn.Module, name: str, stored: Storage) -> None:
@@ -36,34 +41,55 @@ def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Fp8Tensor]]:
 def _split_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for key, weight in _weights(module, prefix):
         if state.get(key, weight) is not weight:  # keep_vars=True asks for the parameter itself
-            del state[key]
+            state[key] = weight.codes0.new_empty(0)
             for name, piece in _pieces(key, weight.stored).items():
-                state[name], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
+                state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
+                state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
 
 
 def _take_piece(state: dict[str, Any], name: str, like: Blocks) -> Blocks:
-    codes, scale = state.pop(name, None), state.pop(name + SCALE_SUFFIX, None)
+    """An FP8 checkpoint's form is read too: the codes under the name itself, and no block."""
+    codes = state.pop(name + CODES_SUFFIX, state.pop(name, None))
+    scale, given = state.pop(name + SCALE_SUFFIX, None), state.pop(name + BLOCK_SUFFIX, None)
     if codes is None or scale is None:
-        raise RuntimeError(f"halftile.torch: {name} and {name}{SCALE_SUFFIX} must come together")
-    if (codes.shape, scale.shape) != (like.codes.shape, like.scale.shape):
+        raise RuntimeError(f"halftile.torch: the codes and scales of {name} must come together")
+    block = like.block if given is None else tuple(given.tolist())
+    grid = count_blocks(like.shape, block)
+    if (codes.shape, scale.shape) != (like.shape, grid):
         raise RuntimeError(
             f"halftile.torch: {name} is {list(codes.shape)} with scales {list(scale.shape)}, "
-            f"but the model's is {list(like.shape)} with scales {list(like.scale.shape)}"
+            f"but must be {list(like.shape)} with scales {list(grid)}"
         )
-    return Blocks(codes, scale, like.block)
+    return Blocks(codes, scale, block)
+
+
+def _holds_codes(state: dict[str, Any], key: str) -> bool:
+    names = (piece + suffix for piece in (key, f"{key}.0") for suffix in ("", CODES_SUFFIX))
+    return key + SCALE_SUFFIX in state or any(
+        getattr(state.get(name), "dtype", None) in FP8_TYPES for name in names
+    )
 
 
 def _gather(state: dict[str, Any], key: str, weight: Fp8Tensor) -> None:
-    pieces = _pieces(key, weight.stored)
-    first = next(iter(pieces))
-    has_codes = first in state and not isinstance(state[first], Fp8Tensor)
-    if first + SCALE_SUFFIX in state or (has_codes and state[first].element_size() == 1):
-        names = iter(pieces)
-        stored = weight.stored.map(lambda like: _take_piece(state, next(names), like))
-        state[key] = Fp8Tensor(stored, weight.dtype)
+    names = iter(_pieces(key, weight.stored))
+    stored = weight.stored.map(lambda like: _take_piece(state, next(names), like))
+    state[key] = Fp8Tensor(stored, weight.dtype)
 
 
 def gather_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Puts the codes and scales of the module's own weights together again."""
     for key, weight in _weights(module, prefix):
-        _gather(state, key, weight)
+        if _holds_codes(state, key):
+            _gather(state, key, weight)
+
+
+def refuse_codes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """For those of the module's own weights that are not quantized."""
+    for name, weight in module.named_parameters(recurse=False):
+        key = prefix + name
+        is_wide = not isinstance(weight, Fp8Tensor) and weight.dtype not in FP8_TYPES
+        if is_wide and _holds_codes(state, key):
+            raise RuntimeError(
+                f"halftile.torch: the state_dict has {key} as FP8 codes, but the model's is not "
+                "quantized; call accelerate(model, weights=...) before loading it"
+            )

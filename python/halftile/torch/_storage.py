@@ -18,6 +18,8 @@ from .._scaled import Scaled
 
 Sizes: TypeAlias = tuple[int, ...]
 
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
 
 def count_blocks(shape: Sequence[int], block: Sequence[int]) -> Sizes:
     return tuple(-(-size // side) for size, side in zip(shape, block))

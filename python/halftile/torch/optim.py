@@ -23,6 +23,7 @@ from torch._compile import _disable_dynamo
 
 from .. import _native
 from .._stream import Stream
+from ._frozen import Fp8Tensor
 from ._routes import FLOAT_TYPES, is_plain
 
 __all__ = ["SGD", "AdamW"]
@@ -96,6 +97,11 @@ class _Stochastic(torch.optim.Optimizer):
                 if _is_ours(parameter):
                     ours.append(
                         (parameter, gradient.to_dense() if gradient.is_sparse else gradient)
+                    )
+                elif isinstance(parameter, Fp8Tensor):
+                    raise TypeError(
+                        "halftile.torch.optim: a weight that is frozen in FP8 has a gradient, but "
+                        "cannot be trained; leave its requires_grad off"
                     )
                 elif parameter.element_size() > 2:
                     others.append(parameter)

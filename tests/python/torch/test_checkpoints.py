@@ -142,6 +142,22 @@ def test_sharded_mixtures_of_experts(tiny, prompts, tmp_path, kind, name):
     assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path / "again"), stock, prompts)
 
 
+def test_experts_in_the_state_dict_of_the_first_release(tiny, prompts, tmp_path):
+    stock = write(tiny("mixtral"), tmp_path, FAMILIES["blocks"])
+    ours = htt.from_pretrained(tmp_path)
+    state = {
+        key.removesuffix("_codes"): tensor.clone()
+        for key, tensor in ours.state_dict().items()
+        if tensor.numel() and not key.endswith("_block")
+    }
+    assert state["model.layers.0.mlp.experts.down_proj.3"].dtype is FP8
+    with pytest.raises(RuntimeError, match=r"size mismatch for .*experts\.down_proj"):
+        copy.deepcopy(stock).load_state_dict(ours.state_dict(), strict=False)
+    ours.load_state_dict({key: torch.zeros_like(t) for key, t in stock.state_dict().items()})
+    ours.load_state_dict(state)
+    assert_same_model(ours, stock, prompts)
+
+
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8A16"])
 def test_checkpoints_of_the_compressed_tensors_package(tiny, prompts, tmp_path, preset):
     from compressed_tensors import quantization

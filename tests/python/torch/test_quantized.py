@@ -1,10 +1,12 @@
 """Weights that accelerate has quantized."""
 
 import copy
+import io
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from torch import nn
 from torch.testing import assert_close
 
@@ -25,7 +27,7 @@ def layer():
 def values(layer):
     state = layer.state_dict()
     scale = state["weight_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return state["weight"].float() * scale[:300, :200]
+    return state["weight_codes"].float() * scale[:300, :200]
 
 
 def test_it_holds_one_byte_a_weight():
@@ -34,7 +36,7 @@ def test_it_holds_one_byte_a_weight():
     htt.accelerate(layer, weights=FP8)
     assert (layer.weight.dtype, layer.weight.requires_grad) == (torch.bfloat16, False)
     assert layer.weight.nbytes == 256 * 128 + 2 * 4
-    assert layer.state_dict()["weight"].dtype is torch.float8_e4m3fn
+    assert layer.state_dict()["weight_codes"].dtype is torch.float8_e4m3fn
     assert 0 < (layer.weight - before).norm() < 2**-5 * before.norm()
 
 
@@ -45,6 +47,59 @@ def test_results_and_gradients_are_those_of_its_values(layer, calls):
     for got, exact in zip(*results):
         assert (got - exact).norm() < 1e-6 * exact.norm()
     assert calls["linear"] == 2
+
+
+def with_values(ours, stock):
+    with torch.no_grad():
+        for rounded, weight in zip(ours.parameters(), stock.parameters()):
+            weight.copy_(rounded)
+    return ours, stock
+
+
+def saved_and_loaded(thing, **options):
+    torch.save(thing, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+WAYS_TO_RUN = {
+    "as it is": lambda layer: layer,
+    "copied": copy.deepcopy,
+    "saved": lambda layer: saved_and_loaded(layer, weights_only=False),
+    "in float64": lambda layer: layer.double(),
+    "compiled": lambda layer: torch.compile(layer, backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_RUN)
+def test_a_weight_that_asks_for_a_gradient_gets_it(layer, way):
+    layer = WAYS_TO_RUN[way](layer.requires_grad_())
+    layer.bias.requires_grad_(False)
+    x, grad = (torch.randn(3, size, dtype=layer.weight.dtype) for size in (200, 300))
+    for use in layer, lambda x: x @ layer.weight.T, lambda x: x @ layer.weight.dequantize().T:
+        layer.zero_grad()
+        use(x).backward(grad)
+        assert_close(layer.weight.grad, grad.T @ x)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_oss", "mixtral"])
+def test_every_weight_of_a_model_gets_its_gradient(tiny, prompts, kind):
+    def gradients(model):
+        ids = prompts["input_ids"][:1]
+        model.requires_grad_()(ids, labels=ids).loss.backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    stock = tiny(kind)
+    models = with_values(htt.accelerate(copy.deepcopy(stock), weights=FP8), stock)
+    assert_close(*map(gradients, models), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, htt.optim.AdamW])
+def test_an_optimizer_cannot_step_it(layer, kind):
+    before = values(layer)
+    layer.requires_grad_()(torch.ones(200)).sum().backward()
+    with pytest.raises((RuntimeError, TypeError), match="frozen in FP8"):
+        kind(layer.parameters()).step()
+    assert torch.equal(values(layer), before)
 
 
 USES = {
@@ -77,7 +132,10 @@ def test_code_that_reads_the_weight_sees_its_values(layer, use, mode):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda w: w.mul_(2),
+        lambda w: w.mul_(3),
+        lambda w: w.mul_(2.0**-140),
+        lambda w: w.div_(0),
+        lambda w: w[:128].mul_(2),
         lambda w: w.data.zero_(),
         lambda w: w[:3].copy_(torch.ones(200)),
         lambda w: w.view(-1)[::2].zero_(),
@@ -110,6 +168,40 @@ def test_new_values_are_quantized(layer, replace):
     assert torch.equal(layer(x), htt.accelerate(new, weights=FP8)(x))
 
 
+@torch.no_grad()
+def test_a_power_of_two_scales_it_exactly(layer):
+    layer.bias, x = None, torch.randn(200)
+    expected = layer(x)
+    layer.weight.mul_(8).data.div_(2)
+    assert torch.equal(layer(x), 4 * expected)
+
+
+@torch.no_grad()
+def test_a_model_that_rescales_its_weights(prompts):
+    config = transformers.RwkvConfig(
+        vocab_size=96, hidden_size=32, num_hidden_layers=3, rescale_every=1
+    )
+    stock = transformers.RwkvForCausalLM(config)
+    for weight in stock.parameters():
+        weight.normal_(0, 0.3)
+    ours, stock = with_values(htt.accelerate(copy.deepcopy(stock), weights=FP8), stock)
+    assert FP8 in htt.report(ours).replaced["rwkv.blocks.2.attention.output"]
+    for training in False, True, False:
+        logits = (model.train(training)(prompts["input_ids"]).logits for model in (ours, stock))
+        assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+def test_it_is_not_quantized_twice(layer):
+    before, model = values(layer), nn.Sequential(nn.Linear(4, 4), layer)
+    with pytest.raises(ValueError, match=r"1\.weight is torch\.float8_e4m3fn already"):
+        htt.accelerate(model, weights="float8_e5m2")
+    assert "0" not in htt.report(model).replaced
+    htt.accelerate(model, weights="float8_e5m2", skip="1")
+    htt.accelerate(model, weights=FP8, skip="0")
+    assert htt.report(model).replaced == {"0": "linear, float8_e5m2", "1": f"linear, {FP8}"}
+    assert torch.equal(values(layer), before)
+
+
 def test_an_earlier_data_can_be_put_back(layer):
     x = torch.randn(200)
     expected, old = layer(x), layer.weight.data
@@ -132,7 +224,7 @@ def test_it_moves_to_shared_memory(layer):
     assert not layer.weight.is_shared()
     layer.share_memory()
     assert layer.weight.is_shared()
-    assert all(tensor.is_shared() for tensor in layer.state_dict().values())
+    assert all(layer.state_dict()[key].is_shared() for key in ("weight_codes", "weight_scale_inv"))
     assert torch.equal(layer(x), expected)
 
 
@@ -142,6 +234,45 @@ def test_the_state_dict_restores_the_same_bits(layer, assign):
     other, x = htt.accelerate(nn.Linear(200, 300), weights=FP8), torch.randn(200)
     other.load_state_dict(state, assign=assign)
     assert torch.equal(other(x), layer(x))
+
+
+def as_in_a_checkpoint(state):
+    """Which is also the form of release 0.1.0's state_dict."""
+    return {key.removesuffix("_codes"): t for key, t in state.items() if "_block" not in key}
+
+
+def test_codes_under_the_weights_own_key_restore_the_same_bits(layer):
+    state = as_in_a_checkpoint(layer.state_dict())
+    assert {key: t.shape for key, t in state.items()} == {
+        "weight": (300, 200),
+        "bias": (300,),
+        "weight_scale_inv": (3, 2),
+    }
+    other = htt.accelerate(nn.Linear(200, 300), weights=FP8)
+    other.load_state_dict(state)
+    assert torch.equal(values(other), values(layer))
+
+
+@pytest.mark.parametrize("options", [{}, dict(strict=False), dict(strict=False, assign=True)])
+def test_an_unquantized_model_never_takes_codes_for_values(layer, options):
+    state, other = layer.state_dict(), nn.Linear(200, 300)
+    before = other.weight.clone()
+    files = saved_and_loaded(state), safetensors.torch.load(safetensors.torch.save(state))
+    for given in state, *files:
+        with pytest.raises(RuntimeError, match="size mismatch for weight"):
+            other.load_state_dict(given, **options)
+    for given in state, as_in_a_checkpoint(state):
+        with pytest.raises(RuntimeError, match="weight as FP8 codes, but the model's is not"):
+            htt.accelerate(other).load_state_dict(given, **options)
+    assert torch.equal(other.weight, before)
+
+
+def test_other_blocks_on_the_same_grid_are_not_mistaken(layer):
+    scale = 2.0 ** torch.arange(6.0).view(3, 2)
+    codes, block = torch.ones(300, 200).to(torch.float8_e4m3fn), torch.tensor([100, 100])
+    changes = dict(weight_codes=codes, weight_scale_inv=scale, weight_block=block)
+    layer.load_state_dict(layer.state_dict() | changes)
+    assert_close(values(layer), torch.kron(scale, torch.ones(100, 100)))
 
 
 def test_codes_need_their_scales(layer):
@@ -163,6 +294,27 @@ def test_changing_the_type_keeps_the_codes_and_scales(layer, calls):
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x), before.bfloat16()(x.bfloat16()))
     assert layer.to("meta")(x.to("meta")).is_meta
+
+
+VIEWS = {
+    "an offset": (lambda w: (w[:4, :4], w[3:7, :4]), []),
+    "a transposed part": (lambda w: (w[2:6, 2:6].T, w), []),
+    "rows apart": (lambda w: (w[:4], w[4:]), ["a", "b"]),
+    "columns apart": (lambda w: (w[:, :4], w[:, 4:]), ["a", "b"]),
+}
+
+
+@pytest.mark.parametrize("hold", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize("name", VIEWS)
+def test_weights_are_tied_if_they_share_an_element(name, hold):
+    split, expected = VIEWS[name]
+    a, b = split(torch.randn(8, 8, dtype=torch.bfloat16))
+    model = nn.ModuleDict(dict(a=nn.Linear(1, 1), b=nn.Linear(1, 1)))
+    del model.b.weight
+    model.a.weight, model.b.weight = nn.Parameter(a), hold(b)
+    kinds = htt.report(htt.accelerate(model, weights=FP8)).replaced
+    quantized = [name for name, kind in kinds.items() if FP8 in kind]
+    assert quantized == expected[: 2 if hold is nn.Parameter else 1]
 
 
 def test_heads_and_tied_weights_stay(tiny):
