@@ -62,6 +62,13 @@ static inline bool ht_has_f32_range(ht_dtype dtype)
     return dtype == HT_F32 || dtype == HT_BF16;
 }
 
+/* Asks for the line that lies `distance` bytes on, which need not exist. */
+static inline void ht_prefetch(const void *base, int64_t distance)
+{
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)distance));
+}
+
 /* Lays arrays out in scratch memory, each on a cache line. With no `base` it only measures, so one
  * function can both size a layout and place it. */
 typedef struct ht_arena {

@@ -93,7 +93,7 @@ static void *serve(void *argument)
         int state = OFFERED;
         if (atomic_compare_exchange_strong(&thread->state, &state, WORKING)) {
             thread->work(thread->argument, thread->worker);
-            thread->state = IDLE;
+            atomic_store_explicit(&thread->state, IDLE, memory_order_release);
         } else if (state == STOPPING) {
             return NULL;
         }
@@ -171,7 +171,8 @@ void ht_pool_run(ht_pool *pool, int workers, void (*work)(void *argument, size_t
     work(argument, 0);
     for (int i = 0; i < workers - 1; i++) {
         int state = OFFERED;
-        if (!atomic_compare_exchange_strong(&pool->threads[i]->state, &state, IDLE))
+        if (pool->threads[i]->state != OFFERED ||
+            !atomic_compare_exchange_strong(&pool->threads[i]->state, &state, IDLE))
             while (stays(pool->threads[i], WORKING))
                 continue;
     }

@@ -6,6 +6,8 @@ enum {
     STAGED_ELEMENTS = 4096, /* a few buffers of this size stay in the first cache */
     MOST_ELEMENTS = 1 << 17,
     TASKS_PER_WORKER = 2,
+    SHORT_NANOSECONDS = 15000, /* for each worker: too short for them to help each other */
+    LAG_NANOSECONDS = 400,
     COLUMN_STEP = 64,      /* whole spans on every instruction set */
     TRANSPOSED_ROWS = 256, /* long runs on both sides matter more than the first cache */
     FEWEST_TRANSPOSED_ROWS = 32,
@@ -139,7 +141,7 @@ static int64_t choose_fold(const ht_walk *walk)
     return ht_min(fold * ht_max(FOLDED_COLUMNS / (fold * columns), 1), rows);
 }
 
-static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers)
+static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers, double nanoseconds)
 {
     if (ht_row_axis(walk)->transposed)
         return ht_clamp(elements / (ht_max(workers, 2) * TASKS_PER_WORKER), 4 * STAGED_ELEMENTS,
@@ -148,7 +150,10 @@ static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers)
         return walk->most_elements ? walk->most_elements : STAGED_ELEMENTS;
     if (workers == 1)
         return elements;
-    return ht_clamp(elements / (workers * TASKS_PER_WORKER), COLUMN_STEP, MOST_ELEMENTS);
+    if ((double)elements * nanoseconds > SHORT_NANOSECONDS * workers)
+        return ht_min(elements / (workers * TASKS_PER_WORKER), MOST_ELEMENTS);
+    /* One task each, and less for the last: a thread starts late, and its end is heard of late. */
+    return (elements + (int64_t)(LAG_NANOSECONDS / nanoseconds)) / workers;
 }
 
 static void cut_tiles(ht_walk *walk, int64_t area, int workers)
@@ -195,7 +200,7 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
     walk->row_tiles = walk->column_tiles = elements > 0;
 
     int workers = ht_workers_for(walk->call, walk->most_workers, (double)elements * nanoseconds);
-    int64_t area = choose_area(walk, elements, workers);
+    int64_t area = choose_area(walk, elements, workers, nanoseconds);
     if (elements > 0 && (rows * columns > area ||
                          (walk->kind == HT_BY_ROW && (rows > HT_TILE_ROWS || columns > HT_CHUNK))))
         cut_tiles(walk, area, workers);
@@ -241,10 +246,6 @@ static void run_tile(const void *argument, int64_t task, void *scratch)
 {
     const walk_job *job = argument;
     const ht_walk *walk = job->walk;
-    /* Another thread has just written these, so each line takes long, but all can come at once. */
-    __builtin_prefetch(job->job);
-    for (size_t at = 0; at < sizeof *walk; at += HT_CACHE_LINE)
-        __builtin_prefetch((const char *)walk + at);
     const ht_walk_axis *down = ht_row_axis(walk), *across = ht_column_axis(walk);
     int64_t column = next_digit(&task, walk->column_tiles) * walk->tile_columns;
     int64_t row = next_digit(&task, walk->row_tiles) * walk->tile_rows;
