@@ -29,4 +29,9 @@ target_link_libraries(test_ipu_vectors PRIVATE jansson)
 target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c)
 target_include_directories(test_cpu_quota PRIVATE ../src)
 
+# With a copy of the library linked in, its calls of pthread_create can be made to fail.
+get_property(objects GLOBAL PROPERTY halftile_objects)
+target_sources(test_allocator PRIVATE ${objects})
+target_link_options(test_allocator PRIVATE LINKER:--wrap=pthread_create)
+
 add_subdirectory(simd)

@@ -1,54 +1,18 @@
-/* What operations ask of the caller's allocator, and what they do when it fails. */
+/* What operations ask of the caller's allocator, and what they do when it or a thread fails. */
+#include "support/hooks.h"
 #include "support/samples.h"
 #include "support/support.h"
 
-#include <malloc.h>
-
-typedef struct ledger {
-    _Atomic int requests, live;
-    _Atomic size_t bytes, peak;
-    int failing_request; /* counted from 1; 0 for none */
-    _Atomic bool misaligned;
-} ledger;
-
-static void *allocate(void *user, size_t bytes, size_t alignment)
-{
-    ledger *book = user;
-    if (++book->requests == book->failing_request)
-        return NULL;
-    if (alignment == 0 || (alignment & (alignment - 1)) != 0 || bytes % alignment != 0)
-        book->misaligned = true;
-    void *memory = aligned_alloc(alignment, bytes);
-    /* Scratch that is read before it is written then shows as NaN. */
-    memset(memory, 0xFF, bytes);
-    book->live++;
-    book->bytes += malloc_usable_size(memory);
-    if (book->bytes > book->peak)
-        book->peak = book->bytes;
-    return memory;
-}
-
-static void release(void *user, void *memory)
-{
-    ledger *book = user;
-    book->live--;
-    book->bytes -= malloc_usable_size(memory);
-    free(memory);
-}
+#include <errno.h>
+#include <pthread.h>
 
 static ht_context_options booked_in(ledger *book, int threads)
 {
     ht_context_options options = ht_context_defaults();
     options.isa = ht_isa(target);
     options.threads = threads;
-    options.allocator = (ht_allocator){allocate, release, book};
+    options.allocator = booked_allocator(book);
     return options;
-}
-
-static void assert_settled(const ledger *book)
-{
-    assert_int_equal(book->live, 0);
-    assert_false(book->misaligned);
 }
 
 static void a_warm_call_allocates_nothing(void)
@@ -73,47 +37,111 @@ static void a_warm_call_allocates_nothing(void)
     assert_settled(&book);
 }
 
-/* True if the status calls for another try. */
-static bool ran_out(ht_status status, const sample *s)
+/* The linker sends the library's calls of pthread_create here. */
+static struct {
+    int requests;
+    int failing_request; /* counted from 1; 0 for none */
+} threads;
+int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
+int __wrap_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
+
+int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
+                          void *job)
+{
+    if (++threads.requests == threads.failing_request)
+        return EAGAIN;
+    return __real_pthread_create(thread, attributes, run, job);
+}
+
+typedef struct trial {
+    sample *sample;
+    bool packs;
+    outcome expected;
+    ledger book;
+    int refusals;
+} trial;
+
+static trial new_trial(void)
+{
+    trial t = {.sample = large_sample(OPERATIONS - 1 - case_index % OPERATIONS),
+               .packs = case_index / OPERATIONS % 2 == 0};
+    if (t.packs)
+        MUST(pack_sample(target, t.sample));
+    t.expected = expected_outcome(t.sample);
+    ht_packed_destroy(t.sample->packed);
+    return t;
+}
+
+/* True if the status calls for another try, for which the shortage is over. */
+static bool ran_out(ht_status status, trial *t)
 {
     if (status == HT_OK)
         return false;
-    assert_refused(status, "the call", HT_NO_RESOURCES, (const char *[]){"memory", NULL});
-    assert_int_equal(s->stream.offset, 0);
+    const char *cause = threads.failing_request ? "thread" : "memory";
+    assert_refused(status, "the call", HT_NO_RESOURCES, (const char *[]){cause, NULL});
+    assert_int_equal(t->sample->stream.offset, 0);
+    t->book.failing_request = 0;
+    t->refusals++;
     return true;
 }
 
-/* Returns how many requests were made. */
-static int run_with_a_failure(sample *s, bool packs, int failing_request, outcome expected)
+static void run_trial(trial *t, int workers)
 {
-    ledger book = {.failing_request = failing_request};
-    ht_context_options options = booked_in(&book, 3);
+    sample *s = t->sample;
+    ht_context_options options = booked_in(&t->book, workers);
     ht_context *context = NULL;
     s->stream.offset = 0;
-    if (ran_out(ht_context_create(&context, &options), s))
+    t->refusals = 0;
+    if (ran_out(ht_context_create(&context, &options), t))
         MUST(ht_context_create(&context, &options));
-    if (packs && ran_out(pack_sample(context, s), s))
+    if (t->packs && ran_out(pack_sample(context, s), t))
         MUST(pack_sample(context, s));
-    if (ran_out(call_sample(context, s), s))
+    if (ran_out(call_sample(context, s), t))
         MUST(call_sample(context, s));
-    assert_outcome(s, expected);
+    assert_outcome(s, t->expected);
     restore_memory();
     ht_context_destroy(context);
     ht_packed_destroy(s->packed);
-    assert_settled(&book);
-    return book.requests;
+    assert_settled(&t->book);
 }
 
 static void each_allocation_fails_in_turn(void)
 {
-    sample *s = large_sample(OPERATIONS - 1 - case_index % OPERATIONS);
-    bool packs = case_index / OPERATIONS % 2 == 0;
-    if (packs)
-        MUST(pack_sample(target, s));
-    outcome expected = expected_outcome(s);
-    ht_packed_destroy(s->packed);
-    for (int failing = 1; run_with_a_failure(s, packs, failing, expected) >= failing; failing++)
-        note("survived %d; ", failing);
+    trial t = new_trial();
+    for (int failing = 1; failing == 1 || t.refusals; failing++) {
+        note("request %d fails; ", failing);
+        t.book = (ledger){.failing_request = failing, .keeps_failing = one_in(2)};
+        run_trial(&t, 3);
+        assert_int_equal(t.refusals, t.book.requests >= failing);
+    }
+}
+
+static void each_thread_fails_in_turn(void)
+{
+    trial t = new_trial();
+    for (int failing = 1; failing == 1 || t.refusals; failing++) {
+        note("thread %d fails; ", failing);
+        threads.requests = 0;
+        threads.failing_request = failing;
+        run_trial(&t, 4);
+        threads.failing_request = 0;
+        assert_int_equal(t.refusals, threads.requests >= failing);
+    }
+}
+
+static void a_context_that_can_start_no_thread_works_with_one(void)
+{
+    ht_context *context = context_with_threads(2);
+    ht_tensor x = dense_input(HT_F32, filled(SHAPE(1 << 20), 3));
+    ht_tensor out = dense_result(HT_F16, SHAPE(1 << 20));
+    threads.failing_request = threads.requests + 1;
+    REFUSE(ht_cast(context, &out, &x, NULL), HT_NO_RESOURCES, "ht_cast", "thread");
+    threads.failing_request++;
+    MUST(ht_set_num_threads(context, 1));
+    MUST(ht_cast(context, &out, &x, NULL));
+    threads.failing_request = 0;
+    assert_values(&out, values_of(&x));
+    ht_context_destroy(context);
 }
 
 /* The most memory held during a call on one thread, with f16 zeros of the given shapes. */
@@ -166,11 +194,16 @@ static void no_operand_is_copied_whole_to_f32(void)
 
 int main(int argc, char **argv)
 {
-    const test tests[] = {
+    const test kernels[] = {
         RANDOM(a_warm_call_allocates_nothing, 2 * OPERATIONS),
         RANDOM(each_allocation_fails_in_turn, OPERATIONS + 4),
         ONCE(attention_scratch_is_linear),
         RANDOM(no_operand_is_copied_whole_to_f32, 6),
     };
-    return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
+    const test pool[] = {
+        RANDOM(each_thread_fails_in_turn, OPERATIONS + 4),
+        ONCE(a_context_that_can_start_no_thread_works_with_one),
+    };
+    return run_on_every_target(kernels, COUNT_OF(kernels), argc, argv) |
+           run_on_one_target(pool, COUNT_OF(pool), argc, argv);
 }

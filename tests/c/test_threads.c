@@ -1,4 +1,5 @@
 /* Results do not depend on threads, or on the state that the calling thread is in. */
+#include "support/hooks.h"
 #include "support/samples.h"
 #include "support/support.h"
 
@@ -67,21 +68,12 @@ static void a_sum_that_depends_on_its_order(void)
     check_thread_counts(s);
 }
 
-/* Runs its tasks backwards on the calling thread, so tasks that waited for others would hang. */
-static void run_backwards(void *user, size_t count, void (*task)(void *, size_t), void *job)
-{
-    size_t *widest = user;
-    *widest = count > *widest ? count : *widest;
-    while (count--)
-        task(job, count);
-}
-
 static size_t check_executor(sample *s, int threads)
 {
     size_t widest = 0;
     ht_context_options options = ht_context_defaults();
     options.threads = threads;
-    options.executor = (ht_executor){run_backwards, &widest};
+    options.executor = backwards_executor(&widest);
     ht_context *context = new_context(options);
     assert_same_outcome(context, s, expected_outcome(s));
     assert_in_range(widest, 0, threads);

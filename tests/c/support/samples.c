@@ -54,7 +54,6 @@ static argument *add_input(sample *s, const char *name, extents shape)
 
 static void make_quantize(sample *s)
 {
-    s->options.quantize = ht_quantize_defaults();
     extents shape = matrix_shape(s);
     int64_t rows = size(s, 1, PICK(1, 128, shape.n[0])),
             columns = size(s, 20, PICK(32, shape.n[1]));
@@ -78,21 +77,12 @@ static void make_elementwise(sample *s)
         add_input(s, "weight", SHAPE(shape.n[1]))->optional = true;
     if (s->operation == LAYER_NORM || s->operation == REDUCE)
         add_input(s, "bias", SHAPE(shape.n[1]))->optional = true;
-
-    switch (s->operation) {
-    case CAST: s->options.cast = ht_cast_defaults(); break;
-    case SCALED_ADD: s->options.scaled_add = ht_scaled_add_defaults(); break;
-    case LAYER_NORM: s->options.norm = ht_layer_norm_defaults(); break;
-    case RMS_NORM: s->options.norm = ht_rms_norm_defaults(); break;
-    default:
-        s->options.reduce = ht_reduce_defaults();
-        s->options.reduce.activation = s->large ? random_activation() : HT_NO_ACTIVATION;
-    }
+    if (s->operation == REDUCE && s->large)
+        s->options.reduce.activation = random_activation();
 }
 
 static void make_softmax_block(sample *s)
 {
-    s->options.softmax_block = ht_softmax_block_defaults();
     extents shape = matrix_shape(s);
     add_result(s, "weights", value_type(s), shape);
     add_result(s, "row_max", HT_F32, SHAPE(shape.n[0]));
@@ -102,7 +92,6 @@ static void make_softmax_block(sample *s)
 
 static void make_merge_block(sample *s)
 {
-    s->options.merge_block = ht_merge_block_defaults();
     extents shape = matrix_shape(s);
     add_result(s, "acc", HT_F32, shape);
     add_result(s, "acc_max", HT_F32, SHAPE(shape.n[0]));
@@ -114,13 +103,28 @@ static void make_merge_block(sample *s)
 
 static void make_merge_attention(sample *s)
 {
-    s->options.merge_attention = ht_merge_attention_defaults();
     extents shape = matrix_shape(s);
     add_result(s, "out", value_type(s), shape);
     add_result(s, "lse", HT_F32, SHAPE(shape.n[0]));
     s->arguments[1].optional = true;
     add_input(s, "outs", shape);
     add_typed_input(s, "lses", HT_F32, SHAPE(shape.n[0]));
+}
+
+static void make_step(sample *s)
+{
+    extents shape = matrix_shape(s);
+    add_result(s, "parameter", value_type(s), shape);
+    if (s->operation == SGD) {
+        add_result(s, "velocity", value_type(s), shape);
+        s->options.sgd.momentum = 0.9;
+    } else {
+        add_result(s, "mean", value_type(s), shape);
+        set_values(add_result(s, "mean_square", value_type(s), shape), integer_array(shape, 0, 3));
+        add_result(s, "max_mean_square", value_type(s), shape);
+        s->arguments[3].optional = true;
+    }
+    add_input(s, "gradient", shape);
 }
 
 static ht_math math_of(const sample *s)
@@ -142,7 +146,6 @@ static void make_attention(sample *s)
     add_input(s, "v", SHAPE(key_heads, keys, depth));
 
     ht_attention_options *options = &s->options.attention;
-    *options = ht_attention_defaults();
     options->math = math_of(s);
     options->causal = s->large && one_in(3);
     options->q_offset = HT_OFFSET_END;
@@ -160,14 +163,12 @@ static void make_product(sample *s)
     if (s->operation == MATMUL) {
         add_input(s, "a", SHAPE(rows, depth));
         add_input(s, "b", SHAPE(depth, columns));
-        s->options.matmul = ht_matmul_defaults();
         s->options.matmul.math = math_of(s);
         return;
     }
     add_input(s, "x", SHAPE(rows, depth));
     add_input(s, "w", SHAPE(columns, depth));
     add_input(s, "bias", SHAPE(columns))->optional = true;
-    s->options.linear = ht_linear_defaults();
     s->options.linear.math = math_of(s);
 }
 
@@ -180,33 +181,43 @@ static void make_conv2d(sample *s)
     add_input(s, "x", SHAPE(batch, side + kernel - 1, side + kernel - 1, channels));
     add_input(s, "w", SHAPE(filters, kernel, kernel, channels / groups));
     add_input(s, "bias", SHAPE(filters))->optional = true;
-    s->options.conv2d = ht_conv2d_defaults();
     s->options.conv2d.math = math_of(s);
     s->options.conv2d.geometry.groups = groups;
 }
 
+static const struct {
+    const char *name;
+    void (*make)(sample *);
+} makers[] = {
+    [CAST] = {"ht_cast", make_elementwise},
+    [QUANTIZE] = {"ht_quantize", make_quantize},
+    [SCALED_ADD] = {"ht_scaled_add", make_elementwise},
+    [REDUCE] = {"ht_reduce", make_elementwise},
+    [LAYER_NORM] = {"ht_layer_norm", make_elementwise},
+    [RMS_NORM] = {"ht_rms_norm", make_elementwise},
+    [SOFTMAX_BLOCK] = {"ht_softmax_block", make_softmax_block},
+    [MERGE_BLOCK] = {"ht_merge_block", make_merge_block},
+    [MERGE_ATTENTION] = {"ht_merge_attention", make_merge_attention},
+    [ADAMW] = {"ht_adamw", make_step},
+    [SGD] = {"ht_sgd", make_step},
+    [ATTENTION] = {"ht_attention", make_attention},
+    [LINEAR] = {"ht_linear", make_product},
+    [MATMUL] = {"ht_matmul", make_product},
+    [CONV2D] = {"ht_conv2d", make_conv2d},
+};
+
+sample *empty_sample(operation op)
+{
+    sample *s = case_memory(sizeof *s);
+    *s = (sample){.operation = op, .name = makers[op].name, .a = 0.9f, .b = -0.3f, .step = 2};
+    set_default_options(s);
+    return s;
+}
+
 static sample *new_sample(operation op, bool large)
 {
-    static const struct {
-        const char *name;
-        void (*make)(sample *);
-    } makers[] = {
-        [CAST] = {"ht_cast", make_elementwise},
-        [QUANTIZE] = {"ht_quantize", make_quantize},
-        [SCALED_ADD] = {"ht_scaled_add", make_elementwise},
-        [REDUCE] = {"ht_reduce", make_elementwise},
-        [LAYER_NORM] = {"ht_layer_norm", make_elementwise},
-        [RMS_NORM] = {"ht_rms_norm", make_elementwise},
-        [SOFTMAX_BLOCK] = {"ht_softmax_block", make_softmax_block},
-        [MERGE_BLOCK] = {"ht_merge_block", make_merge_block},
-        [MERGE_ATTENTION] = {"ht_merge_attention", make_merge_attention},
-        [ATTENTION] = {"ht_attention", make_attention},
-        [LINEAR] = {"ht_linear", make_product},
-        [MATMUL] = {"ht_matmul", make_product},
-        [CONV2D] = {"ht_conv2d", make_conv2d},
-    };
-    sample *s = case_memory(sizeof *s);
-    *s = (sample){.operation = op, .name = makers[op].name, .large = large};
+    sample *s = empty_sample(op);
+    s->large = large;
     note("%s; ", s->name);
     makers[op].make(s);
     s->stream.seed = random_bits();
@@ -225,76 +236,4 @@ sample *small_sample(operation op)
 sample *large_sample(operation op)
 {
     return new_sample(op, true);
-}
-
-ht_status pack_sample(ht_context *context, sample *s)
-{
-    if (s->operation != LINEAR && s->operation != CONV2D)
-        return HT_OK;
-    ht_pack_options options = ht_pack_defaults();
-    if (s->operation == CONV2D)
-        options.geometry = s->options.conv2d.geometry;
-    return ht_pack(context, &s->packed, &s->arguments[2].tensor, &options);
-}
-
-ht_status call_sample(ht_context *c, sample *s)
-{
-    const ht_tensor *t[MOST_ARGUMENTS];
-    for (int i = 0; i < MOST_ARGUMENTS; i++)
-        t[i] = s->arguments[i].missing ? NULL : &s->arguments[i].tensor;
-    const void *options = &s->options;
-    s->stream.offset = 0;
-    switch (s->operation) {
-    case CAST: return ht_cast(c, t[0], t[1], options);
-    case QUANTIZE: return ht_quantize(c, t[0], t[1], options);
-    case SCALED_ADD: return ht_scaled_add(c, t[0], t[1], 0.9f, -0.3f, options);
-    case REDUCE: return ht_reduce(c, t[0], t[1], 1, t[2], options);
-    case LAYER_NORM: return ht_layer_norm(c, t[0], t[1], t[2], t[3], options);
-    case RMS_NORM: return ht_rms_norm(c, t[0], t[1], t[2], options);
-    case SOFTMAX_BLOCK: return ht_softmax_block(c, t[0], t[1], t[2], t[3], 0.3f, options);
-    case MERGE_BLOCK:
-        return ht_merge_block(c, t[0], t[1], t[2], t[3], t[4], t[5], false, false, options);
-    case MERGE_ATTENTION: return ht_merge_attention(c, t[0], t[1], t[2], t[3], 1, options);
-    case ATTENTION:
-        s->options.attention.lse = t[1];
-        return ht_attention(c, t[0], t[2], t[3], t[4], options);
-    case MATMUL: return ht_matmul(c, t[0], t[1], t[2], options);
-    case LINEAR:
-        return s->packed ? ht_linear_packed(c, t[0], t[1], s->packed, t[3], options)
-                         : ht_linear(c, t[0], t[1], t[2], t[3], options);
-    default:
-        return s->packed ? ht_conv2d_packed(c, t[0], t[1], s->packed, t[3], options)
-                         : ht_conv2d(c, t[0], t[1], t[2], t[3], options);
-    }
-}
-
-/* NULL past the last. */
-static const ht_tensor *result_of(const sample *s, int index)
-{
-    if (s->operation == QUANTIZE && index == 1)
-        return &s->scales;
-    return index < s->results ? &s->arguments[index].tensor : NULL;
-}
-
-outcome expected_outcome(sample *s)
-{
-    ht_context *alone = context_with_threads(1);
-    remember_memory();
-    MUST(call_sample(alone, s));
-    ht_context_destroy(alone);
-
-    outcome expected = {.offset = s->stream.offset};
-    for (int i = 0; result_of(s, i); i++)
-        expected.bytes[i] = bytes_of(result_of(s, i));
-    if (s->operation != MERGE_BLOCK && s->options.common.rounding.stochastic)
-        assert_int_equal(expected.offset, count_of(shape_of(result_of(s, 0))));
-    restore_memory();
-    return expected;
-}
-
-void assert_outcome(const sample *s, outcome expected)
-{
-    for (int i = 0; result_of(s, i); i++)
-        assert_has_bytes(result_of(s, i), expected.bytes[i]);
-    assert_int_equal(s->stream.offset, expected.offset);
 }

@@ -14,6 +14,8 @@ typedef enum operation {
     SOFTMAX_BLOCK,
     MERGE_BLOCK,
     MERGE_ATTENTION,
+    ADAMW,
+    SGD,
     ATTENTION,
     LINEAR,
     MATMUL,
@@ -22,7 +24,8 @@ typedef enum operation {
 } operation;
 
 enum {
-    MOST_ARGUMENTS = 6
+    MOST_ARGUMENTS = 40,
+    MOST_RESULTS = 4
 };
 
 typedef struct argument {
@@ -36,7 +39,9 @@ typedef struct sample {
     operation operation;
     const char *name;
     bool large;
-    int results, count; /* the results are the first of the arguments */
+    /* The results come first. After the arguments that every call has come further partials or
+     * parts, or the tensors of the options: call_sample shows their order. */
+    int results, count;
     argument arguments[MOST_ARGUMENTS];
     ht_tensor scales;  /* those that ht_quantize writes */
     ht_packed *packed; /* used in place of w, if set */
@@ -53,31 +58,49 @@ typedef struct sample {
         ht_softmax_block_options softmax_block;
         ht_merge_block_options merge_block;
         ht_merge_attention_options merge_attention;
+        ht_adamw_options adamw;
+        ht_sgd_options sgd;
         ht_attention_options attention;
         ht_linear_options linear;
         ht_matmul_options matmul;
         ht_conv2d_options conv2d;
     } options;
-    ht_stream stream; /* stands at offset 0 before each call */
+    bool no_options; /* passed as NULL */
+    float a, b;      /* ht_scaled_add's factors; `a` is also ht_softmax_block's scale */
+    bool first, last;
+    int64_t step;
+    ht_stream stream;
+    uint64_t first_offset; /* where the stream stands before each call */
 } sample;
+
+/* With default options, and no arguments yet. */
+sample *empty_sample(operation op);
 
 /* Dense f32 tensors whose axes all exceed 1, with default options. */
 sample *small_sample(operation op);
 /* Work enough for several threads, with random shapes, types, strides and options. */
 sample *large_sample(operation op);
 
+void set_default_options(sample *s);
 /* Sets `packed`, which the caller destroys, if the operation has a weight. */
 ht_status pack_sample(ht_context *context, sample *s);
 /* Uses neither cmocka nor case memory, so any thread may call it. */
 ht_status call_sample(ht_context *context, sample *s);
+/* NULL for one that is missing. */
+const ht_tensor *argument_of(const sample *s, int index);
+/* All that a call writes, ended by NULL. */
+void list_results(const sample *s, const ht_tensor *results[MOST_RESULTS + 1]);
+/* How far a successful call moves the stream. */
+uint64_t noise_used(const sample *s);
 
 typedef struct outcome {
-    const char *bytes[MOST_ARGUMENTS];
+    const char *bytes[MOST_RESULTS];
     uint64_t offset;
 } outcome;
 
-/* What the call gives on one thread. Afterwards, restore_memory() returns to the state before it.
- */
+/* Of the call that has just succeeded. */
+outcome outcome_of(const sample *s);
+/* What the call gives on one thread. Afterwards, restore_memory() undoes any call. */
 outcome expected_outcome(sample *s);
 void assert_outcome(const sample *s, outcome expected);
 
