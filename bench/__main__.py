@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--peers", type=lambda names: names.split(","), help='some, or "none"')
     parser.add_argument("--seed", type=int, help="draw cases in place of the fixed ones")
     parser.add_argument("--count", type=int, default=300, help="of the cases drawn")
-    parser.add_argument("--seconds", type=float, default=0.012, help="for each round of a timing")
+    parser.add_argument("--seconds", type=float, help="for each round of a timing")
     arguments = parser.parse_args()
     environment.establish(ht.get_num_threads())
 

@@ -20,6 +20,14 @@ def by_isa(avx2: T, avx512: T) -> T:
 
 
 @dataclass(frozen=True)
+class Flood:
+    """Factors for the first operands' values, which make something subnormal."""
+
+    what: str
+    factors: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Case:
     """A problem as halftile is given it: a row of a table."""
 
@@ -29,6 +37,7 @@ class Case:
     threads: int | None = None  # all
     kind: Literal["numpy", "torch"] = "numpy"
     number: int | None = None  # of a drawn case
+    flood: Flood | None = None
 
     def __str__(self) -> str:
         types = " & ".join(map(str, self.forms))
@@ -38,6 +47,7 @@ class Case:
             ("" if self.number is None else f"#{self.number:03} ") + f"{self.problem}: {types}",
             self.math != "default" and self.math,
             self.kind == "torch" and "torch tensors",
+            self.flood and f"subnormal {self.flood.what}",
         ]
         return ", ".join(word for word in words if word)
 
@@ -92,6 +102,7 @@ class Ourselves:
 
     name: str
     twin: Callable[[Case], Case]
+    times: int = 1  # that the twin must run to do as much work
 
 
 ALL_PEERS = Peers()
@@ -111,4 +122,5 @@ class Group:
     against: Peers | Ourselves = ALL_PEERS
     every_row: bool = False  # must meet it, and not only their mean
     charted: bool = False
+    worst_rows: int | None = None  # the page lists only so many
     also_torch: bool = False  # each row is timed on torch tensors too

@@ -15,7 +15,7 @@ from . import bounds, limits, ours, peers
 from . import problems as p
 from .case import Case, Group, Ourselves, Peers
 from .data import Array, numpy_type
-from .timer import Timing, c_clock
+from .timer import Timing, c_clock, scratch_bytes
 
 Entry = tuple[str, str]  # a peer and a type
 
@@ -27,6 +27,7 @@ FLOORS = 1.6  # stochastic rounding is at 1.41, and truncation at 2
 PEER_SLACK = {"f32": 1e-3, "f16": 4e-3, "bf16": 2e-2}  # it rounds its operands too
 OWN_FLOORS = 4
 OWN_SLACK = {"default": 1e-5, "strict": 1e-5, "fast": 1e-3}
+FLUSHED = 2.0**-120  # the RMS of a sum of subnormals, which products and attention may drop
 
 
 class Fields(NamedTuple):
@@ -45,6 +46,7 @@ class Own:
     right: bool
     limit: tuple[str, float] | None  # its name, and the time that it allows
     fast_share: float | None
+    scratch_bytes: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Row:
     rival: Rival | None
     pytorch: Rival | None  # at the same type
     on_torch: Own | None = None  # halftile, given torch tensors
+    twin_scratch_bytes: int | None = None  # on a smaller case
 
     @property
     def ratio(self) -> float | None:
@@ -76,8 +79,12 @@ class Row:
         return self.own.limit[1] / self.own.c_seconds if self.own.limit else None
 
 
+def _rms(values: Array) -> float:
+    return math.sqrt(np.mean(values**2))
+
+
 def _error(answer: Array, exact: Array) -> float:
-    return float(np.linalg.norm(answer - exact) / (np.linalg.norm(exact) or 1))
+    return _rms(answer - exact) / (_rms(exact) or 1)
 
 
 def _floor(exact: Array, dtype: str) -> float:
@@ -112,13 +119,18 @@ class OwnTrial:
     def outcome(self) -> Own:
         case, first = self.case, self.first
         exact = case.problem.exact(first.samples)
-        error, floor = _error(self.answer, exact), _floor(exact, case.out)
+        scale = _rms(exact) if isinstance(case.problem, p.Quantize) else 1
+        error, floor = _error(self.answer, exact), _floor(exact / scale, case.out)
+        allowed = OWN_FLOORS * floor + OWN_SLACK[case.math]
+        if not isinstance(case.problem, p.Streaming):
+            allowed += FLUSHED / (_rms(exact) or 1)
         return Own(
             c_seconds=self.from_c.seconds,
             python_seconds=self.from_python.seconds,
             error=error,
             floor=floor,
-            right=error <= OWN_FLOORS * floor + OWN_SLACK[case.math],
+            right=error <= allowed,
+            scratch_bytes=scratch_bytes(first.run),
             fast_share=first.fast_share() if isinstance(case.problem, p.Attention) else None,
             limit=min(self.limits, key=lambda limit: limit[1], default=None),
         )
@@ -189,7 +201,9 @@ class Bench:
         against = group.against
         if isinstance(against, Ourselves):
             twin = self.owns[against.twin(case)]
-            return Row(case, self.owns[case], Rival(against.name, "", twin.python_seconds), None)
+            rival = Rival(against.name, "", against.times * twin.python_seconds)
+            scratch = twin.scratch_bytes if against.times > 1 else None
+            return Row(case, self.owns[case], rival, None, twin_scratch_bytes=scratch)
         best, pytorch = (self._fastest(case, field) for field in self._fields(case, against))
         on_torch = self.owns[replace(case, kind="torch")] if group.also_torch else None
         return Row(case, self.owns[case], best, pytorch, on_torch)

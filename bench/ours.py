@@ -160,6 +160,9 @@ def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]
 
 def prepare(case: Case, values: list[Array]) -> Prepared:
     problem = case.problem
+    if case.flood:
+        flooded = [x * np.float32(factor) for x, factor in zip(values, case.flood.factors)]
+        values = flooded + values[len(flooded) :]
     forms = map(case.form, range(len(values)))
     pairs = list(map(partial(_operand, problem), values, problem.operand_axes, forms))
     operands = [operand for operand, _ in pairs]
@@ -171,4 +174,6 @@ def prepare(case: Case, values: list[Array]) -> Prepared:
         out = _viewed(to_numpy, result)
     else:
         run, out = _bind(case, operands, out)
+    given = {name: value for name, value in run.keywords.items() if value is not None}
+    run = partial(run.func, *run.args, **given)
     return Prepared(problem, run, [sample for _, sample in pairs], operands, out)

@@ -1,13 +1,13 @@
 """Reports drawn cases: every row, worst first, and how the ratios are spread."""
 
-import math
 from collections.abc import Sequence
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from . import page, report
 from .measure import Bench, Row
+from .problems import Cast, ScaledAdd
 
-HEADER = ["Family", "Cases", "Mean ratio", "At 1.0 or more", "Below 0.8", "Worst"]
+HEADER = ["Family", "Cases", "Mean ratio", "Median", "At 1.0 or more", "Below 0.8", "Worst"]
 RECORDED_ROWS = 10
 
 
@@ -16,11 +16,18 @@ def _is_view(row: Row) -> bool:
     return any(form.layout in ("pitched", "transposed", "nchw") for form in row.case.forms)
 
 
+def _is_stochastic(row: Row) -> bool:
+    """No peer has a kernel for it, so its ratios would carry a family's mean."""
+    problem = row.case.problem
+    return isinstance(problem, Cast | ScaledAdd) and problem.stochastic
+
+
 def _line(name: str, ratios: Sequence[float]) -> list[str]:
     return [
         name,
         str(len(ratios)),
         f"{geometric_mean(ratios):.2f}",
+        f"{median(ratios):.2f}",
         f"{sum(ratio >= 1 for ratio in ratios) / len(ratios):.0%}",
         str(sum(ratio < 0.8 for ratio in ratios)),
         f"{min(ratios):.2f}",
@@ -28,7 +35,12 @@ def _line(name: str, ratios: Sequence[float]) -> list[str]:
 
 
 def _summary(families: dict[str, list[Row]], rows: list[Row]) -> str:
-    parts = families | {
+    parts = {
+        name: [row for row in family if not _is_stochastic(row)]
+        for name, family in families.items()
+    }
+    parts |= {
+        "Stochastic rounding": list(filter(_is_stochastic, rows)),
         "**All**": rows,
         "Those with dense operands": [row for row in rows if not _is_view(row)],
         "Those with strided views": [row for row in rows if _is_view(row)],
@@ -43,8 +55,7 @@ def _summary(families: dict[str, list[Row]], rows: list[Row]) -> str:
 
 
 def publish(seed: int, families: dict[str, list[Row]], bench: Bench) -> None:
-    rows = [row for family in families.values() for row in family]
-    rows.sort(key=lambda row: row.ratio or math.inf)
+    rows = report.worst_first(row for family in families.values() for row in family)
     heading = f"`make bench SEED={seed}`\n\n{report.conditions(bench)}"
     summary = _summary(families, rows)
     print(heading, report.table(rows), summary, sep="\n\n")

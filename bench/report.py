@@ -1,7 +1,7 @@
 """Turns measured rows into tables and verdicts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
 import halftile as ht
@@ -15,14 +15,21 @@ from .page import duration
 
 Summary = dict[str, list[list[str]]]  # each family's lines
 
+SPARE_SCRATCH_BYTES = 2**20  # a larger case may take another route, with blocks of its own
 ROW_HEADER = ["Case", "C", "Python", "On torch", "Against", "Its time", "Ratio", "PyTorch"]
-ROW_HEADER += ["Of limit", "Error (floors)", "On int16"]
+ROW_HEADER += ["Of limit", "Error (floors)", "On int16", "Scratch"]
 SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
 
 
 def _rival_name(rival: Rival) -> str:
     unheld = held_to_avx2() and rival.name in peers.UNHOLDABLE
     return f"{peers.title(rival.name)} {rival.dtype}".strip() + "†" * unheld
+
+
+def _scratch_growth(row: Row) -> str:
+    if row.twin_scratch_bytes is None:
+        return ""
+    return f"{row.twin_scratch_bytes / 1000:,.0f} → {row.own.scratch_bytes / 1000:,.0f} kB"
 
 
 def _cells(row: Row) -> list[str]:
@@ -40,7 +47,12 @@ def _cells(row: Row) -> list[str]:
         f"{row.share:.0%} {own.limit[0]}" if own.limit else "",
         (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if row.right else " WRONG"),
         "" if own.fast_share is None else f"{own.fast_share:.0%}",
+        _scratch_growth(row),
     ]
+
+
+def worst_first(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row.ratio or math.inf)
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -66,7 +78,12 @@ def _is_met(group: Group, rows: Sequence[Row], ratios: list[float], shares: list
     )
     least = 1 if (group.ratio or 0) > 1 else 0.95
     level = own or group.every_row or all(ratio >= least for ratio in ratios)
-    return reached and level and all(row.right for row in rows)
+    lean = all(
+        row.own.scratch_bytes <= group.against.times * row.twin_scratch_bytes + SPARE_SCRATCH_BYTES
+        for row in rows
+        if isinstance(group.against, Ourselves) and row.twin_scratch_bytes is not None
+    )
+    return reached and level and lean and all(row.right for row in rows)
 
 
 def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
@@ -103,7 +120,11 @@ def conditions(bench: Bench) -> str:
 def family(name: str, groups: Sequence[Group], tables: Sequence[list[Row]], bench: Bench) -> None:
     parts = [f"### {name}", conditions(bench)]
     for group, rows in zip(groups, tables):
-        parts += [f"**{group.title}**", table(rows)]
+        title = f"**{group.title}**"
+        if group.worst_rows and page.recording():
+            title += f" (the worst {group.worst_rows} of {len(rows)} rows)"
+            rows = worst_first(rows)[: group.worst_rows]
+        parts += [title, table(rows)]
     if held_to_avx2():  # the page keeps only the summary of such a run
         print(*parts, sep="\n\n", end="\n\n", flush=True)
     else:

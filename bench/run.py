@@ -11,6 +11,8 @@ from .environment import held_to_avx2
 from .measure import Bench, Row
 from .peers import TITLES, UNHOLDABLE
 
+ROUND_SECONDS, DRAWN_ROUND_SECONDS = 0.012, 0.006
+
 
 def _choose(what: str, given: list[str] | None, known: list[str]) -> list[str]:
     """A word stands for the names that begin with it and a dash, as well as for itself."""
@@ -73,14 +75,15 @@ def run(
     peers: list[str] | None,
     seed: int | None,
     count: int,
-    seconds: float,
+    seconds: float | None,
 ) -> str | None:
     """Gives what went wrong, if anything. A missed target is not an error; a wrong answer is."""
     if page.recording() and (rows or peers):
         return "bench: RECORD=1 takes whole families with every peer; drop ROWS and PEERS"
     if page.recording() and seed is not None and (only or held_to_avx2()):
         return "bench: RECORD=1 takes a whole draw on the best instruction set"
-    bench = Bench(_peers(peers), seconds)
+    usual = ROUND_SECONDS if seed is None else DRAWN_ROUND_SECONDS
+    bench = Bench(_peers(peers), usual if seconds is None else seconds)
     measured = _fixed(bench, only, rows) if seed is None else _drawn(bench, only, rows, seed, count)
     if not measured:
         return "bench: no row matches"

@@ -4,37 +4,53 @@ import ctypes
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import timeit
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from halftile import _native
 
 Run = Callable[[], object]
-Clock = Callable[[Run, int], float]  # the seconds that so many runs take
+Clock = Callable[[int], float]  # the seconds that so many runs take
 
 BATCH_SECONDS = 0.001  # long enough that reading the clock costs nothing
 IDLE_WAIT_SECONDS = 1
 
 native = ctypes.CDLL(_native.__file__)
 _stopwatch = (ctypes.c_int64 * 2).in_dll(native, "bench_stopwatch")
+native.bench_end_loan.restype = ctypes.c_int64
 
 
-def python_clock(run: Run, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    return time.perf_counter() - start
+def python_clock(run: Run) -> Clock:
+    """Writes a partial's call out, as a user would: passing on its keywords costs 140 ns."""
+    call = run if isinstance(run, partial) else partial(run)
+    positional = {f"_{place}": argument for place, argument in enumerate(call.args)}
+    arguments = ", ".join([*positional, *(f"{name}={name}" for name in call.keywords)])
+    names = {"_function": call.func, "_keep_alive": run} | positional | call.keywords
+    return timeit.Timer(f"_function({arguments})", globals=names).timeit
 
 
-def c_clock(run: Run, repeats: int) -> float:
+def c_clock(run: Run) -> Clock:
     """Has native/stopwatch.c repeat and time the C call beneath `run`."""
-    _stopwatch[:] = [repeats, 0]
-    try:
-        run()
-    finally:
-        _stopwatch[0] = 0
-    return float(_stopwatch[1]) * 1e-9
+
+    def clock(repeats: int) -> float:
+        _stopwatch[:] = [repeats, 0]
+        try:
+            run()
+        finally:
+            _stopwatch[0] = 0
+        return float(_stopwatch[1]) * 1e-9
+
+    return clock
+
+
+def scratch_bytes(run: Run) -> int:
+    """What a new context holds after the C call beneath `run`."""
+    if native.bench_lend_context() != 0:
+        raise MemoryError("the benchmark could not make a context")
+    c_clock(run)(1)
+    return int(native.bench_end_loan())
 
 
 def _is_running(thread: Path) -> bool:
@@ -54,31 +70,31 @@ def wait_for_idle_threads() -> None:
         time.sleep(0.001)
 
 
-def _batch(runs: Sequence[Run], clock: Clock, repeats: int) -> float:
-    return sum(clock(run, repeats) for run in runs) / (repeats * len(runs))
+def _batch(clocks: Sequence[Clock], repeats: int) -> float:
+    return sum(clock(repeats) for clock in clocks) / (repeats * len(clocks))
 
 
-def best_time(runs: Sequence[Run], seconds: float, clock: Clock = python_clock) -> float:
-    """The time of one run, in the best of the batches that fit in `seconds`.
+class Timing:
+    """The time of one run, in the best batch so far.
 
     Several runs are copies on different memory, and take turns so that none stays in a cache.
     """
-    wait_for_idle_threads()
-    deadline = time.perf_counter() + seconds
-    best = _batch(runs, clock, 1)
-    while time.perf_counter() < deadline:
-        repeats = 1 if len(runs) > 1 else math.ceil(BATCH_SECONDS / best)
-        best = min(best, _batch(runs, clock, repeats))
-    return best
 
-
-@dataclass(eq=False)
-class Timing:
-    """The best time so far of something that is timed in several rounds."""
-
-    runs: Sequence[Run]
-    clock: Clock = python_clock
-    seconds: float = math.inf
+    def __init__(self, runs: Iterable[Run], clock: Callable[[Run], Clock] = python_clock) -> None:
+        self.clocks = list(map(clock, runs))
+        self.seconds = math.inf
 
     def round(self, seconds: float) -> None:
-        self.seconds = min(self.seconds, best_time(self.runs, seconds, self.clock))
+        wait_for_idle_threads()
+        deadline = time.perf_counter() + seconds
+        best = _batch(self.clocks, 1)
+        while time.perf_counter() < deadline:
+            repeats = 1 if len(self.clocks) > 1 else math.ceil(BATCH_SECONDS / best)
+            best = min(best, _batch(self.clocks, repeats))
+        self.seconds = min(self.seconds, best)
+
+
+def best_time(runs: Iterable[Run], seconds: float) -> float:
+    timing = Timing(runs)
+    timing.round(seconds)
+    return timing.seconds

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..case import Group
-from . import attention, calls, convolution, linear, streaming
+from . import attention, calls, convolution, growth, linear, streaming, subnormals
 
 FAMILIES: dict[str, Callable[[], list[Group]]] = {
     "attention-gaussian": attention.gaussian,
@@ -21,4 +21,6 @@ FAMILIES: dict[str, Callable[[], list[Group]]] = {
     "streaming-large": streaming.large,
     "calls": calls.small,
     "threads": calls.threads,
+    "subnormals": subnormals.floods,
+    "growth": growth.tenfold,
 }

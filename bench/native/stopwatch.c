@@ -1,6 +1,10 @@
-/* Times the C calls that the Python binding makes. The linker's --wrap sends each one here. */
+/* Times the C calls that the Python binding makes, and weighs their scratch. The linker's --wrap
+ * sends each one here. */
 #define _POSIX_C_SOURCE 200809L
 
+#include <malloc.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <time.h>
 
 #include <halftile/halftile.h>
@@ -10,6 +14,45 @@ HT_API struct {
     int64_t repeats; /* of each call; 0 passes it straight through */
     int64_t nanoseconds;
 } bench_stopwatch;
+
+static ht_context *lent; /* timed calls use it in place of their own */
+static _Atomic int64_t held_bytes;
+
+static void *allocate(void *user, size_t bytes, size_t alignment)
+{
+    (void)user;
+    void *memory = aligned_alloc(alignment, bytes);
+    held_bytes += (int64_t)malloc_usable_size(memory);
+    return memory;
+}
+
+static void release(void *user, void *memory)
+{
+    (void)user;
+    held_bytes -= (int64_t)malloc_usable_size(memory);
+    free(memory);
+}
+
+HT_API ht_status bench_lend_context(void);
+/* Returns the bytes by which the context has grown. */
+HT_API int64_t bench_end_loan(void);
+
+ht_status bench_lend_context(void)
+{
+    ht_context_options options = ht_context_defaults();
+    options.allocator = (ht_allocator){.allocate = allocate, .release = release};
+    ht_status status = ht_context_create(&lent, &options);
+    held_bytes = 0;
+    return status;
+}
+
+int64_t bench_end_loan(void)
+{
+    int64_t grown = held_bytes;
+    ht_context_destroy(lent);
+    lent = NULL;
+    return grown;
+}
 
 static int64_t now(void)
 {
@@ -24,6 +67,7 @@ static int64_t now(void)
     {                                                                                              \
         if (!bench_stopwatch.repeats)                                                              \
             return __real_##name arguments;                                                        \
+        context = lent ? lent : context;                                                           \
         ht_status status = HT_OK;                                                                  \
         int64_t start = now();                                                                     \
         for (int64_t i = 0; i < bench_stopwatch.repeats && status == HT_OK; i++)                   \

@@ -79,6 +79,16 @@ def _merge_block(*operands: Tensor) -> Run:
     return run
 
 
+def _merge_attention(first: Tensor, second: Tensor, first_lse: Tensor, second_lse: Tensor) -> Run:
+    out = torch.empty_like(first)
+
+    def run() -> Tensor:
+        share = torch.logaddexp(first_lse, second_lse).neg_().add_(second_lse).exp_()
+        return torch.lerp(first, second, share.unsqueeze_(1), out=out)
+
+    return run
+
+
 def _has_onednn(dtype: torch.dtype) -> bool:
     supported: dict[torch.dtype, Callable[[], bool]] = {
         torch.float32: torch.backends.mkldnn.is_available,
@@ -119,6 +129,8 @@ def _plain(problem: p.Problem, *operands: Tensor) -> Run:
             return _softmax_block(problem, *operands)
         case p.MergeBlock():
             return _merge_block(*operands)
+        case p.MergeAttention():
+            return _merge_attention(*operands)
         case p.Attention():
             attend: Callable[..., Tensor] = F.scaled_dot_product_attention
             return partial(attend, *operands, is_causal=problem.is_triangular)
