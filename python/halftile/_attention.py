@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypedDict, Unpack, overload
 
-from . import _native
+from ._builtin import builtin
 from ._scaled import Scaled
 from ._types import DType, Input, Integers, Layout, Math, Number, Stochastic, T
 
@@ -76,6 +76,7 @@ def attention(
 def attention(
     q: T | Scaled[T], k: Input, v: Input, *, return_lse: bool, **options: Unpack[_Options[T]]
 ) -> T | tuple[T, T]: ...
+@builtin
 def attention(
     q: T | Scaled[T],
     k: Input,
@@ -122,14 +123,9 @@ def attention(
     >>> ht.attention(q, k, np.float16([[3], [6], [12]]), causal=True, q_offset="end").ravel()
     array([4.5, 7. ], dtype=float16)
     """
-    # fmt: off
-    return _native.attention(
-        q, k, v, scale, mask, causal, q_offset, kv_lengths, window, softcap, sinks, return_lse,
-        math, report, out, out_dtype, stochastic, saturate,
-    )
-    # fmt: on
 
 
+@builtin
 def merge_attention(
     outs: Sequence[T | Scaled[T]],
     lses: Sequence[Input],
@@ -147,9 +143,9 @@ def merge_attention(
     >>> ht.merge_attention(outs, lses)[0]
     array([[4.]], dtype=float16)
     """
-    return _native.merge_attention(outs, lses, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def softmax_block(
     scores: T | Scaled[T],
     *,
@@ -170,9 +166,9 @@ def softmax_block(
     >>> ht.softmax_block(np.float16([[3, 3, 99]]), scale=0.5, keys=2)
     (array([[1., 1., 0.]], dtype=float16), array([1.5], dtype=float32), array([2.], dtype=float32))
     """
-    return _native.softmax_block(scores, scale, keys, layout, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def merge_block(
     acc: T,
     acc_max: T,
@@ -196,4 +192,3 @@ def merge_block(
     >>> ht.merge_block(acc, acc_max, acc_sum, values, row_max, row_sum, first=True, last=True)
     array([[1., 3.]], dtype=float32)
     """
-    return _native.merge_block(acc, acc_max, acc_sum, values, row_max, row_sum, first, last, layout)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import _native
-from ._scaled import Scaled, assemble, read_block
+from ._builtin import builtin
+from ._scaled import Scaled
 from ._types import Activation, DType, Input, Layout, Number, Stochastic, T, Tensor
 
 
+@builtin
 def cast(
     x: T | Scaled[T],
     dtype: DType | None = None,
@@ -30,9 +31,9 @@ def cast(
     >>> ht.cast(np.float32([1.07, 500]), "float8_e4m3fn").tolist()
     [1.125, 448.0]
     """
-    return _native.cast(x, dtype, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def quantize(
     x: T | Scaled[T],
     dtype: DType | None = None,
@@ -57,11 +58,9 @@ def quantize(
     >>> w.scale.ravel()
     array([0.015625, 2.      ], dtype=float32)
     """
-    sizes = read_block(block, "ht_quantize")
-    parts = _native.quantize(x, dtype, sizes, scale, power_of_two, out, stochastic, saturate)
-    return assemble(*parts, sizes, None, False) if out is None else out
 
 
+@builtin
 def scaled_add(
     x: T,
     y: Input,
@@ -79,9 +78,9 @@ def scaled_add(
     >>> ht.scaled_add(np.float16([1, 2]), np.float32([8, 16]), b=-0.25)
     array([-1., -2.], dtype=float16)
     """
-    return _native.scaled_add(x, y, a, b, stochastic, saturate)
 
 
+@builtin
 def reduce(
     partials: Sequence[T | Scaled[T]],
     *,
@@ -103,9 +102,9 @@ def reduce(
     >>> ht.reduce(partials, bias=np.float16([1, 1]), activation="relu")
     array([[4., 0.]], dtype=float16)
     """
-    return _native.reduce(partials, bias, activation, layout, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def layer_norm(
     x: T | Scaled[T],
     weight: Input | None = None,
@@ -122,9 +121,9 @@ def layer_norm(
     >>> ht.layer_norm(np.float16([10, 30]))
     array([-1.,  1.], dtype=float16)
     """
-    return _native.layer_norm(x, weight, bias, eps, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def rms_norm(
     x: T | Scaled[T],
     weight: Input | None = None,
@@ -140,4 +139,3 @@ def rms_norm(
     >>> ht.rms_norm(np.float16([4, -4]), np.float16([1, 2]))
     array([ 1., -2.], dtype=float16)
     """
-    return _native.rms_norm(x, weight, None, eps, out, out_dtype, stochastic, saturate)

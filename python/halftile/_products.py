@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn, final
 
-from . import _native
+from ._builtin import builtin
 from ._scaled import Scaled
 from ._types import Activation, DType, Input, Math, Padding, Pair, Stochastic, T
 
@@ -49,6 +49,18 @@ class Packed:
         return f"Packed(shape={self._shape}, nbytes={self._nbytes})"
 
 
+@builtin
+def _pack(
+    w: Input,
+    math: Math,
+    stride: Pair | None,
+    padding: Padding | None,
+    dilation: Pair | None,
+    groups: int,
+) -> tuple[object, tuple[int, ...], int]:
+    """The handle, the shape and the bytes."""
+
+
 def pack(
     w: Input,
     *,
@@ -68,11 +80,12 @@ def pack(
     array([3., 7.], dtype=float16)
     """
     packed = Packed.__new__(Packed)
-    parts = _native.pack(w, math, stride, padding, dilation, groups)
+    parts = _pack(w, math, stride, padding, dilation, groups)
     packed._handle, packed._shape, packed._nbytes = parts
     return packed
 
 
+@builtin
 def linear(
     x: T | Scaled[T],
     w: Input | Packed,
@@ -94,9 +107,9 @@ def linear(
     >>> ht.linear(np.float16([[1, 2]]), np.float16([[3, 4], [5, 6]]), np.float16([0.5, 0]))
     array([[11.5, 17. ]], dtype=float16)
     """
-    return _native.linear(x, w, bias, add, activation, math, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def matmul(
     a: T | Scaled[T],
     b: Input,
@@ -112,9 +125,9 @@ def matmul(
     >>> ht.matmul(np.float16([[1, 2]]), np.float32([[3], [4]]))
     array([[11.]], dtype=float32)
     """
-    return _native.matmul(a, b, math, out, out_dtype, stochastic, saturate)
 
 
+@builtin
 def conv2d(
     x: T | Scaled[T],
     w: Input | Packed,
@@ -144,9 +157,3 @@ def conv2d(
     array([[10.,  6.],
            [ 7.,  4.]], dtype=float16)
     """
-    # fmt: off
-    return _native.conv2d(
-        x, w, bias, add, activation, math, stride, padding, dilation, groups,
-        out, out_dtype, stochastic, saturate,
-    )
-    # fmt: on

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import math
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, Generic, final
 
 import numpy as np
 
-from . import _native
+from ._builtin import builtin
 from ._slicing import WHOLE_AXIS, Axis, Item, Key, Selection, expand, select
 from ._types import T, Tensor
 
 Sizes = tuple[int, ...] | None
 
 
-def read_block(block: Sequence[int] | None, caller: str) -> tuple[int, int] | None:
-    """The argument as a pair of plain integers."""
-    if block is None:
-        return None
-    try:
-        sizes = tuple(map(operator.index, block))
-    except TypeError:
-        raise TypeError(f"{caller}: block must be a pair of integers, not {block!r}") from None
-    if len(sizes) != 2 or not all(size == WHOLE_AXIS or 0 < size < 2**63 for size in sizes):
-        raise ValueError(f"{caller}: block must be two sizes, each positive or -1, not {block!r}")
-    return sizes
+@builtin
+def _scaled(new: Scaled[T], data: T, scale: Tensor | float, block: Sequence[int] | None) -> None:
+    """Checks the parts, and sets them."""
+
+
+@builtin
+def _from_ipu(metadata_byte: int) -> tuple[str, float]:
+    """The name of the type, and the scale."""
+
+
+@builtin
+def _to_ipu(scaled: Scaled[T]) -> int:
+    """The metadata byte."""
 
 
 def _type_name(tensor: Tensor) -> str:
@@ -66,8 +67,7 @@ class Scaled(Generic[T]):
     _cut: bool  # whether it shares a scale with elements outside it
 
     def __init__(self, data: T, scale: Tensor | float, block: Sequence[int] | None = None) -> None:
-        sizes = read_block(block, "Scaled")
-        self.__setstate__((data, _native.scaled(data, scale, sizes), sizes, None, False))
+        _scaled(self, data, scale, block)
 
     def __getstate__(self) -> tuple[T, T, Sizes, Sizes, bool]:
         return self._data, self._scale, self._block, self._origin, self._cut
@@ -130,11 +130,11 @@ class Scaled(Generic[T]):
     def _view(self, data: T, scale: T, axes: Sequence[Axis | Selection], cut: bool) -> Scaled[T]:
         if self._block is None:
             is_single = self._scale.ndim != self._data.ndim
-            return assemble(data, self._scale if is_single else scale, None, None, cut)
+            return _assemble(data, self._scale if is_single else scale, None, None, cut)
         while len(axes) > 2 and axes[0].block <= 1:
             axes = axes[1:]
         block, origin = tuple(axis.block for axis in axes), tuple(axis.origin for axis in axes)
-        return assemble(data, scale, block, origin, cut)
+        return _assemble(data, scale, block, origin, cut)
 
     def __getitem__(self, index: Item | tuple[Item, ...]) -> Scaled[T]:
         keys = expand(index, self._data.ndim)
@@ -170,7 +170,7 @@ class Scaled(Generic[T]):
         >>> ht.cast(ht.Scaled.from_ipu(np.uint8([0x40, 0x48]), 0x83), "float32")
         array([ 8., 16.], dtype=float32)
         """
-        name, scale = _native.from_ipu(metadata_byte)
+        name, scale = _from_ipu(metadata_byte)
         given = _type_name(codes) if hasattr(codes, "dtype") else type(codes).__name__
         if given not in ("uint8", "int8", name):
             raise TypeError(f"Scaled.from_ipu: codes must be uint8, int8 or {name}, not {given}")
@@ -184,7 +184,7 @@ class Scaled(Generic[T]):
         >>> ht.quantize(np.float32([8, 16]), "float8_e4m3fnuz", scale=8).to_ipu()
         (array([64, 72], dtype=uint8), 131)
         """
-        metadata_byte = _native.to_ipu(self)
+        metadata_byte = _to_ipu(self)
         return _reinterpret(self._data, "uint8"), metadata_byte
 
 
@@ -194,7 +194,7 @@ def _index(tensor: T, keys: Sequence[Key]) -> T:
     return view
 
 
-def assemble(data: T, scale: T, block: Sizes, origin: Sizes, cut: bool) -> Scaled[T]:
+def _assemble(data: T, scale: T, block: Sizes, origin: Sizes, cut: bool) -> Scaled[T]:
     """A Scaled from parts that are known to fit."""
     scaled: Scaled[T] = Scaled.__new__(Scaled)
     scaled.__setstate__((data, scale, block, origin, cut))

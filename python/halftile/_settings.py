@@ -1,8 +1,9 @@
 """Threads and the instruction set."""
 
-from . import _native
+from ._builtin import builtin
 
 
+@builtin
 def set_num_threads(n: int) -> None:
     """Sets the most threads that a call may use, the caller's included.
 
@@ -13,9 +14,9 @@ def set_num_threads(n: int) -> None:
     >>> ht.get_num_threads()
     1
     """
-    _native.set_num_threads(n)
 
 
+@builtin
 def get_num_threads() -> int:
     """The most threads that a call may use.
 
@@ -24,22 +25,21 @@ def get_num_threads() -> int:
     >>> ht.get_num_threads() >= 1
     True
     """
-    return _native.get_num_threads()
 
 
+@builtin
 def isa() -> str:
     """The instruction set in use: HALFTILE_ISA, else the best that the CPU runs.
 
     >>> ht.isa() in ht.available_isas()
     True
     """
-    return _native.isa()
 
 
+@builtin
 def available_isas() -> tuple[str, ...]:
     """The values that HALFTILE_ISA may take on this CPU, with the best last.
 
     >>> "quantum" in ht.available_isas()
     False
     """
-    return _native.available_isas()

@@ -95,19 +95,18 @@ static bool read_request(py_call *call, PyObject *const *args, request *asked)
            read_math(call, args[MATH], &options->math) && read_report(call, args[REPORT], asked);
 }
 
-static ht_tensor result_for(const ht_tensor *q, const ht_tensor *k, const ht_tensor *v)
+static void plan_result(ht_tensor *out, const ht_tensor *q, const ht_tensor *k, const ht_tensor *v)
 {
-    ht_tensor out = result_like(q, q->rank);
-    broadcast_axes(&out, q->rank - 3, k, k->rank - 3);
-    broadcast_axes(&out, q->rank - 3, v, v->rank - 3);
+    plan_like(out, result_type(q), q, q->rank);
+    broadcast_axes(out, q->rank - 3, k, k->rank - 3);
+    broadcast_axes(out, q->rank - 3, v, v->rank - 3);
     if (q->rank > 0 && v->rank > 0)
-        out.shape[q->rank - 1] = v->shape[v->rank - 1];
-    return out;
+        out->shape[q->rank - 1] = v->shape[v->rank - 1];
 }
 
 PyObject *bind_attention(py_call *call, PyObject *const *args)
 {
-    ht_tensor q, k, v, lse;
+    ht_tensor q, k, v, out, lse;
     request asked;
     bool returns_lse = false;
     if (!read_tensor(call, args[Q], "q", &q) || !read_tensor(call, args[K], "k", &k) ||
@@ -115,9 +114,9 @@ PyObject *bind_attention(py_call *call, PyObject *const *args)
         !read_flag(call, args[RETURN_LSE], "return_lse", &returns_lse))
         return NULL;
 
-    ht_tensor out = result_for(&q, &k, &v);
+    plan_result(&out, &q, &k, &v);
     if (returns_lse)
-        lse = f32_like(&out, out.rank - 1);
+        plan_like(&lse, HT_F32, &out, out.rank - 1);
     PyObject *result = make_result(call, args + RESULT, &out, &asked.options.rounding);
     if (result && returns_lse) {
         result = with_tensors(call, result, &lse, 1);

@@ -11,7 +11,9 @@
 #include <halftile/halftile.h>
 
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
-#define MAX_RESULTS 4
+#define DTYPE_COUNT 11
+#define HELD_INLINE 8
+#define MAX_WRITTEN 4
 
 typedef enum tensor_kind {
     NO_KIND,
@@ -31,15 +33,19 @@ typedef struct py_call {
     bool only_describes; /* reads no values, so tensors may need gradients */
     bool uses_torch;
     bool tracks_gradients, tracks_tangents; /* torch's modes, once uses_torch is set */
-    int made_count;
-    PyObject *made[MAX_RESULTS];
-    PyObject *written, *temporaries; /* lists or NULL; the first of torch tensors */
-    ht_stream fresh_stream;
+    double elements;                        /* of all its tensors */
+    int held_count, written_count;
+    PyObject *more_held; /* a list or NULL */
     ht_context *context;
-    PyThreadState *thread;
+    PyThreadState *thread; /* NULL while it has the GIL */
+
+    /* These start unset. */
+    PyObject *held[HELD_INLINE];
+    PyObject *written[MAX_WRITTEN]; /* torch tensors, borrowed */
+    ht_stream fresh_stream;
 } py_call;
 
-/* The arguments come in the order of the Python function that documents them. */
+/* The arguments come in the order of the Python declaration that documents them. */
 typedef PyObject *binding(py_call *call, PyObject *const *args);
 
 binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isas, bind_scaled,
@@ -56,8 +62,26 @@ enum {
     RESULT_ARGS
 };
 
+/* function.c */
+
+typedef struct operation {
+    const char *name;
+    binding *bind;
+    Py_ssize_t parameters;
+} operation;
+
+typedef struct declaration {
+    PyObject *module, *doc;     /* strings */
+    PyObject *names, *defaults; /* of the parameters: a tuple, and a dict by name */
+    Py_ssize_t positional;
+} declaration;
+
+PyObject *make_function(const operation *wanted, const declaration *declared);
+
 /* call.c */
 
+void open_call(py_call *call, const char *name);
+void close_call(py_call *call);
 /* Raises "ht_<name>: <message>" and gives false. The format is PyUnicode_FromFormat's. */
 bool refuse(const py_call *call, PyObject *exception, const char *format, ...);
 /* Raises a TypeError: "<name> must be <wanted>, not <the object's type>". */
@@ -65,15 +89,13 @@ bool refuse_type(const py_call *call, PyObject *object, const char *name, const 
 bool refuse_rank(const py_call *call, const char *name, int rank);
 /* Raises the library's last error unless `status` is HT_OK. */
 bool succeeded(ht_status status);
-/* Appends to a list, which is made on first use. */
-bool append(PyObject **list, PyObject *object);
 /* Takes over a new reference until the call ends. NULL passes through. */
 PyObject *hold(py_call *call, PyObject *object);
-/* Chooses call->context and releases the GIL. */
+void count_elements(py_call *call, const ht_tensor *tensor);
+/* Chooses call->context, and releases the GIL unless the call is small. */
 bool begin(py_call *call);
 /* Takes the GIL back, and gives a new reference to `result` or raises. */
 PyObject *finish(py_call *call, ht_status status, PyObject *result);
-void release(py_call *call);
 
 /* options.c */
 
@@ -96,10 +118,19 @@ bool read_dtype(py_call *call, PyObject *object, const char *name, ht_dtype *dty
 
 /* tensors.c */
 
+/* Every type. The files for NumPy and torch keep their own names for them in this order. */
+extern const ht_dtype all_dtypes[DTYPE_COUNT];
+int dtype_index(ht_dtype dtype);
+
 bool is_tensor(PyObject *object);
 bool is_value_type(ht_dtype dtype);
 bool is_empty(const ht_tensor *tensor);
 bool has_one_element(const ht_tensor *tensor);
+/* Sets what is read of a tensor before it is filled in: no memory, type or scales. */
+void clear_tensor(ht_tensor *tensor);
+void give_an_address(ht_tensor *tensor);
+/* Raises a TypeError that names the tensor's type. */
+bool refuse_values(py_call *call, PyObject *object, const char *name);
 /* An array or a torch tensor. A type that the library lacks gives HT_NO_TYPE. */
 bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor);
 /* The same, refusing such a type. */
@@ -113,9 +144,17 @@ bool read_optional(py_call *call, PyObject *object, const char *name, ht_tensor 
 /* The same for integers, which may also be numbers and lists. */
 bool read_integers(py_call *call, PyObject *object, const char *name, ht_tensor *storage,
                    const ht_tensor **tensor);
-/* A list or tuple of one or more tensors, in memory that the call holds. */
-ht_tensor *read_tensors(py_call *call, PyObject *object, const char *name, size_t *count);
 
+typedef struct tensor_list {
+    size_t count;
+    ht_tensor *items; /* `few`, or memory that the call holds */
+    ht_tensor few[4];
+} tensor_list;
+
+/* A list or tuple of one or more tensors. */
+bool read_tensors(py_call *call, PyObject *object, const char *name, tensor_list *list);
+
+/* results.c */
 /* Gives a tensor that has only a type and a shape dense memory, which the call holds. */
 PyObject *make_tensor(py_call *call, ht_tensor *tensor);
 /* Reads the RESULT_ARGS arguments. `out` comes with the default type and the shape, and leaves as
@@ -126,10 +165,8 @@ bool check_out_type(py_call *call, const ht_tensor *out, ht_dtype asked);
 PyObject *with_tensors(py_call *call, PyObject *first, ht_tensor *tensors, int count);
 /* The default type for a result from this input: its own if that is f16 or bf16, else f32. */
 ht_dtype result_type(const ht_tensor *input);
-/* A tensor without memory, with the first `rank` axes of `like` and its result type. */
-ht_tensor result_like(const ht_tensor *like, int rank);
-/* The same, in f32. */
-ht_tensor f32_like(const ht_tensor *like, int rank);
+/* Makes `result` a tensor without memory, with the first `rank` axes of `like`. */
+void plan_like(ht_tensor *result, ht_dtype dtype, const ht_tensor *like, int rank);
 /* Widens the first `axes` axes of `out` to take those of `operand`, aligned at their ends. Axes
  * that conflict are left for the library to report. */
 void broadcast_axes(ht_tensor *out, int axes, const ht_tensor *operand, int operand_axes);
@@ -149,6 +186,10 @@ bool attach_scales(py_call *call, ht_tensor *tensor, const ht_tensor *scale, PyO
                    PyObject *origin);
 /* Gives the view of a Scaled other scales, of the same shape as its own. */
 bool substitute_scales(py_call *call, PyObject *object, ht_tensor *tensor, const ht_tensor *scale);
+/* None, or the argument as a tuple of two plain integers that the call holds. */
+PyObject *read_block(py_call *call, PyObject *object);
+/* A new Scaled, which the call holds, from parts that are known to fit. */
+PyObject *make_scaled(py_call *call, PyObject *data, PyObject *scale, PyObject *block);
 int64_t count_blocks(int64_t size, int64_t block, int64_t origin);
 /* `scale` itself, or for a number a new f32 tensor. The reference is borrowed. */
 PyObject *scale_tensor(py_call *call, PyObject *scale);
@@ -173,13 +214,22 @@ bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use us
                 ht_tensor *tensor);
 PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes);
 ht_dtype torch_dtype(PyObject *object);
-bool torch_mark_written(PyObject *tensors);
+bool torch_mark_written(py_call *call);
+
+/* torch_handles.c */
+
+void torch_handles_load(void *library, PyObject *sample);
+bool torch_handles_view(PyObject *object, ht_tensor *tensor);
+PyObject *torch_handles_empty(ht_tensor *tensor);
+bool torch_handles_mark_written(PyObject *object);
 
 /* torch_threads.c */
 
 bool torch_threads_watch_forks(void);
 bool torch_threads_load(void *library);
 ht_context *torch_threads_context(void);
+/* Calls one of torch's C++ functions on this thread, and gives false if it throws. */
+bool torch_threads_catch(void (*function)(void *), void *argument);
 
 /* module.c */
 

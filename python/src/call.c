@@ -1,6 +1,24 @@
 /* The life of a call: its errors, its references, and the time without the GIL. */
 #include "binding.h"
 
+#include <stddef.h>
+
+/* A call on fewer keeps the GIL: letting go and taking it back could cost more than the work. */
+#define SMALL_CALL_ELEMENTS 2048
+
+void open_call(py_call *call, const char *name)
+{
+    memset(call, 0, offsetof(py_call, held));
+    call->name = name;
+}
+
+void close_call(py_call *call)
+{
+    for (int i = 0; i < call->held_count; i++)
+        Py_DECREF(call->held[i]);
+    Py_XDECREF(call->more_held);
+}
+
 bool refuse(const py_call *call, PyObject *exception, const char *format, ...)
 {
     va_list values;
@@ -39,21 +57,25 @@ bool succeeded(ht_status status)
     return false;
 }
 
-bool append(PyObject **list, PyObject *object)
-{
-    if (*list)
-        return PyList_Append(*list, object) == 0;
-    *list = PyList_New(1);
-    return *list && PyList_SetItem(*list, 0, Py_NewRef(object)) == 0;
-}
-
 PyObject *hold(py_call *call, PyObject *object)
 {
     if (!object)
         return NULL;
-    bool held = append(&call->temporaries, object);
+    if (call->held_count < HELD_INLINE)
+        return call->held[call->held_count++] = object;
+    if (!call->more_held)
+        call->more_held = PyList_New(0);
+    bool held = call->more_held && PyList_Append(call->more_held, object) == 0;
     Py_DECREF(object);
     return held ? object : NULL;
+}
+
+void count_elements(py_call *call, const ht_tensor *tensor)
+{
+    double elements = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        elements *= (double)tensor->shape[axis];
+    call->elements += elements;
 }
 
 bool begin(py_call *call)
@@ -63,22 +85,16 @@ bool begin(py_call *call)
         if (!call->context)
             return false;
     }
-    call->thread = PyEval_SaveThread();
+    if (call->elements >= SMALL_CALL_ELEMENTS)
+        call->thread = PyEval_SaveThread();
     return true;
 }
 
 PyObject *finish(py_call *call, ht_status status, PyObject *result)
 {
-    PyEval_RestoreThread(call->thread);
-    if (!succeeded(status) || (call->written && !torch_mark_written(call->written)))
+    if (call->thread)
+        PyEval_RestoreThread(call->thread);
+    if (!succeeded(status) || (call->written_count && !torch_mark_written(call)))
         return NULL;
     return Py_NewRef(result);
-}
-
-void release(py_call *call)
-{
-    for (int i = 0; i < call->made_count; i++)
-        Py_DECREF(call->made[i]);
-    Py_XDECREF(call->written);
-    Py_XDECREF(call->temporaries);
 }

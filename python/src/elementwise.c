@@ -8,7 +8,7 @@ PyObject *bind_cast(py_call *call, PyObject *const *args)
         DTYPE,
         RESULT
     };
-    ht_tensor x;
+    ht_tensor x, out;
     ht_cast_options options = ht_cast_defaults();
     if (!read_tensor(call, args[X], "x", &x))
         return NULL;
@@ -17,7 +17,7 @@ PyObject *bind_cast(py_call *call, PyObject *const *args)
         refuse(call, PyExc_TypeError, "dtype or out must be given");
         return NULL;
     }
-    ht_tensor out = f32_like(&x, x.rank);
+    plan_like(&out, HT_F32, &x, x.rank);
     if (!read_dtype(call, args[DTYPE], "dtype", &out.dtype))
         return NULL;
     ht_dtype asked = out.dtype;
@@ -57,26 +57,28 @@ PyObject *bind_reduce(py_call *call, PyObject *const *args)
         LAYOUT,
         RESULT
     };
-    size_t count = 0;
-    ht_tensor storage;
+    tensor_list partials;
+    ht_tensor storage, out;
     const ht_tensor *bias = NULL;
     ht_reduce_options options = ht_reduce_defaults();
-    const ht_tensor *partials = read_tensors(call, args[PARTIALS], "partials", &count);
-    if (!partials || !read_optional(call, args[BIAS], "bias", &storage, &bias) ||
+    if (!read_tensors(call, args[PARTIALS], "partials", &partials) ||
+        !read_optional(call, args[BIAS], "bias", &storage, &bias) ||
         !read_activation(call, args[ACTIVATION], &options.activation) ||
         !read_layout(call, args[LAYOUT], &options.layout))
         return NULL;
 
-    ht_tensor out = result_like(partials, partials->rank);
-    for (size_t i = 1; i < count; i++)
-        if (result_type(&partials[i]) != out.dtype)
+    plan_like(&out, result_type(partials.items), partials.items, partials.items->rank);
+    for (size_t i = 1; i < partials.count; i++)
+        if (result_type(&partials.items[i]) != out.dtype)
             out.dtype = HT_F32;
     if (bias && result_type(bias) != out.dtype)
         out.dtype = HT_F32;
     PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
     if (!result || !begin(call))
         return NULL;
-    return finish(call, ht_reduce(call->context, &out, partials, count, bias, &options), result);
+    ht_status status =
+        ht_reduce(call->context, &out, partials.items, partials.count, bias, &options);
+    return finish(call, status, result);
 }
 
 static PyObject *normalize(py_call *call, PyObject *const *args, bool centres)
@@ -84,20 +86,19 @@ static PyObject *normalize(py_call *call, PyObject *const *args, bool centres)
     enum {
         X,
         WEIGHT,
-        BIAS,
-        EPS,
-        RESULT
+        BIAS /* layer norm's only */
     };
-    ht_tensor x, storage[2];
+    PyObject *const *eps = args + BIAS + centres, *const *result_args = eps + 1;
+    ht_tensor x, storage[2], out;
     const ht_tensor *weight = NULL, *bias = NULL;
     ht_norm_options options = centres ? ht_layer_norm_defaults() : ht_rms_norm_defaults();
     if (!read_tensor(call, args[X], "x", &x) ||
         !read_optional(call, args[WEIGHT], "weight", &storage[0], &weight) ||
-        !read_optional(call, args[BIAS], "bias", &storage[1], &bias) ||
-        !read_number(call, args[EPS], "eps", &options.eps))
+        (centres && !read_optional(call, args[BIAS], "bias", &storage[1], &bias)) ||
+        !read_number(call, *eps, "eps", &options.eps))
         return NULL;
-    ht_tensor out = result_like(&x, x.rank);
-    PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
+    plan_like(&out, result_type(&x), &x, x.rank);
+    PyObject *result = make_result(call, result_args, &out, &options.rounding);
     if (!result || !begin(call))
         return NULL;
     ht_status status = centres ? ht_layer_norm(call->context, &out, &x, weight, bias, &options)

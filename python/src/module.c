@@ -1,32 +1,14 @@
-/* halftile._native. Its functions take every argument by position; the package's Python functions
- * give them names, defaults and documentation. */
+/* halftile._native: the table of bindings, which the package's declarations ask for by name. */
 #include "binding.h"
 
 struct package package;
 
-static PyObject *bind_set_classes(py_call *Py_UNUSED(call), PyObject *const *args)
-{
-    package.scaled = (PyTypeObject *)Py_NewRef(args[0]);
-    package.stream = (PyTypeObject *)Py_NewRef(args[1]);
-    package.packed = (PyTypeObject *)Py_NewRef(args[2]);
-    package.report = (PyTypeObject *)Py_NewRef(args[3]);
-    return Py_NewRef(Py_None);
-}
-
-typedef struct operation {
-    const char *name;
-    binding *bind;
-    Py_ssize_t arguments;
-} operation;
-
-/* Each has a declaration in binding.h and in _native.pyi. */
 static const operation operations[] = {
-    {"set_classes", bind_set_classes, 4},
     {"set_num_threads", bind_set_num_threads, 1},
     {"get_num_threads", bind_get_num_threads, 0},
     {"isa", bind_isa, 0},
     {"available_isas", bind_available_isas, 0},
-    {"scaled", bind_scaled, 3},
+    {"scaled", bind_scaled, 4},
     {"from_ipu", bind_from_ipu, 1},
     {"to_ipu", bind_to_ipu, 1},
     {"cast", bind_cast, 2 + RESULT_ARGS},
@@ -34,7 +16,7 @@ static const operation operations[] = {
     {"scaled_add", bind_scaled_add, 6},
     {"reduce", bind_reduce, 4 + RESULT_ARGS},
     {"layer_norm", bind_layer_norm, 4 + RESULT_ARGS},
-    {"rms_norm", bind_rms_norm, 4 + RESULT_ARGS},
+    {"rms_norm", bind_rms_norm, 3 + RESULT_ARGS},
     {"attention", bind_attention, 14 + RESULT_ARGS},
     {"softmax_block", bind_softmax_block, 4 + RESULT_ARGS},
     {"merge_block", bind_merge_block, 9},
@@ -47,30 +29,26 @@ static const operation operations[] = {
     {"sgd", bind_sgd, 11},
 };
 
-static PyObject *run(PyObject *capsule, PyObject *const *args, Py_ssize_t count)
+static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    const operation *wanted = PyCapsule_GetPointer(capsule, NULL);
-    py_call call = {.name = wanted->name};
-    if (count != wanted->arguments) {
-        refuse(&call, PyExc_TypeError, "takes %zd arguments, not %zd", wanted->arguments, count);
+    const char *name = NULL;
+    declaration declared;
+    if (!PyArg_ParseTuple(args, "sUUO!nO!", &name, &declared.module, &declared.doc, &PyTuple_Type,
+                          &declared.names, &declared.positional, &PyDict_Type, &declared.defaults))
         return NULL;
-    }
-    PyObject *result = wanted->bind(&call, args);
-    release(&call);
-    return result;
+    for (size_t i = 0; i < LENGTH(operations); i++)
+        if (strcmp(operations[i].name, name) == 0)
+            return make_function(&operations[i], &declared);
+    return PyErr_Format(PyExc_LookupError, "%s has no binding", name);
 }
 
-static bool add_operation(PyObject *module, size_t index)
+static PyObject *set_classes(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    static PyMethodDef methods[LENGTH(operations)];
-    const char *name = operations[index].name;
-    methods[index] = (PyMethodDef){name, (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL};
-    PyObject *capsule = PyCapsule_New((void *)&operations[index], NULL, NULL);
-    PyObject *function = capsule ? PyCFunction_New(&methods[index], capsule) : NULL;
-    bool added = function && PyModule_AddObjectRef(module, name, function) == 0;
-    Py_XDECREF(function);
-    Py_XDECREF(capsule);
-    return added;
+    if (!PyArg_ParseTuple(args, "OOOO", &package.scaled, &package.stream, &package.packed,
+                          &package.report))
+        return NULL;
+    Py_INCREF(args); /* which keeps them */
+    return Py_NewRef(Py_None);
 }
 
 static bool intern_names(void)
@@ -89,15 +67,14 @@ PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void)
 {
+    static PyMethodDef methods[] = {
+        {"bind", bind, METH_VARARGS, NULL}, {"set_classes", set_classes, METH_VARARGS, NULL}, {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "halftile._native",
-                                     .m_size = -1};
+                                     .m_size = -1, .m_methods = methods};
     if (!intern_names() || !numpy_load() || !torch_threads_watch_forks())
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    bool complete = module && PyModule_AddStringConstant(module, "version", ht_version()) == 0;
-    for (size_t index = 0; complete && index < LENGTH(operations); index++)
-        complete = add_operation(module, index);
-    if (!complete)
+    if (module && PyModule_AddStringConstant(module, "version", ht_version()) != 0)
         Py_CLEAR(module);
     return module;
 }

@@ -5,13 +5,7 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
-static struct {
-    ht_dtype dtype;
-    PyArray_Descr *descr;
-} types[] = {{.dtype = HT_F32},      {.dtype = HT_F16},  {.dtype = HT_BF16},
-             {.dtype = HT_E4M3FN},   {.dtype = HT_E5M2}, {.dtype = HT_E4M3FNUZ},
-             {.dtype = HT_E5M2FNUZ}, {.dtype = HT_E8M0}, {.dtype = HT_BOOL},
-             {.dtype = HT_I32},      {.dtype = HT_I64}};
+static PyArray_Descr *descriptions[DTYPE_COUNT];
 
 bool numpy_load(void)
 {
@@ -19,9 +13,9 @@ bool numpy_load(void)
     /* Importing ml_dtypes teaches NumPy the names of bfloat16 and FP8. */
     PyObject *ml_dtypes = PyImport_ImportModule("ml_dtypes");
     bool loaded = ml_dtypes != NULL;
-    for (size_t i = 0; loaded && i < LENGTH(types); i++) {
-        PyObject *name = PyUnicode_FromString(ht_dtype_name(types[i].dtype));
-        loaded = name && PyArray_DescrConverter(name, &types[i].descr);
+    for (size_t i = 0; loaded && i < DTYPE_COUNT; i++) {
+        PyObject *name = PyUnicode_FromString(ht_dtype_name(all_dtypes[i]));
+        loaded = name && PyArray_DescrConverter(name, &descriptions[i]);
         Py_XDECREF(name);
     }
     Py_XDECREF(ml_dtypes);
@@ -45,9 +39,9 @@ bool numpy_is_bool(PyObject *object)
 
 static ht_dtype dtype_of_scalars(const PyTypeObject *scalar_type)
 {
-    for (size_t i = 0; i < LENGTH(types); i++)
-        if (types[i].descr->typeobj == scalar_type)
-            return types[i].dtype;
+    for (size_t i = 0; i < DTYPE_COUNT; i++)
+        if (descriptions[i]->typeobj == scalar_type)
+            return all_dtypes[i];
     return HT_NO_TYPE;
 }
 
@@ -94,10 +88,7 @@ static bool describe(PyArrayObject *array, ht_tensor *tensor)
 
 static PyArray_Descr *new_reference_to(ht_dtype dtype)
 {
-    size_t i = 0;
-    while (types[i].dtype != dtype)
-        i++;
-    return (PyArray_Descr *)Py_NewRef((PyObject *)types[i].descr);
+    return (PyArray_Descr *)Py_NewRef((PyObject *)descriptions[dtype_index(dtype)]);
 }
 
 bool numpy_view(py_call *call, PyObject *object, const char *name, tensor_use use,

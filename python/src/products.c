@@ -17,20 +17,25 @@ static bool read_weights(py_call *call, PyObject *object, weights *w)
     PyObject *capsule = PyObject_GetAttr(object, package.handle);
     const weights *kept = capsule ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
     Py_XDECREF(capsule);
-    if (kept)
-        *w = *kept;
-    return kept != NULL;
+    if (!kept)
+        return false;
+    *w = *kept;
+    count_elements(call, &w->tensor);
+    return true;
 }
 
-/* The arguments that linear and conv2d begin with. */
+/* The arguments of linear and conv2d. The geometry of conv2d stands between the two groups. */
 enum {
     X,
     W,
     BIAS,
+    OPERAND_ARGS
+};
+enum {
     ADD,
     ACTIVATION,
     MATH,
-    LAYER_ARGS
+    OPTION_ARGS
 };
 
 typedef struct layer {
@@ -41,37 +46,37 @@ typedef struct layer {
     ht_math math;
 } layer;
 
-static bool read_layer(py_call *call, PyObject *const *args, layer *asked)
+static bool read_layer(py_call *call, PyObject *const *args, PyObject *const *option_args,
+                       layer *asked)
 {
     return read_tensor(call, args[X], "x", &asked->x) && read_weights(call, args[W], &asked->w) &&
            read_optional(call, args[BIAS], "bias", &asked->storage[0], &asked->bias) &&
-           read_optional(call, args[ADD], "add", &asked->storage[1], &asked->add) &&
-           read_activation(call, args[ACTIVATION], &asked->activation) &&
-           read_math(call, args[MATH], &asked->math);
+           read_optional(call, option_args[ADD], "add", &asked->storage[1], &asked->add) &&
+           read_activation(call, option_args[ACTIVATION], &asked->activation) &&
+           read_math(call, option_args[MATH], &asked->math);
 }
 
-static ht_tensor layer_result(const layer *asked)
+static void plan_layer(ht_tensor *out, const layer *asked)
 {
-    ht_tensor out = result_like(&asked->x, asked->x.rank);
-    if (asked->add)
-        out.dtype = result_type(asked->add);
-    return out;
+    plan_like(out, result_type(asked->add ? asked->add : &asked->x), &asked->x, asked->x.rank);
 }
 
 PyObject *bind_linear(py_call *call, PyObject *const *args)
 {
     layer asked;
-    if (!read_layer(call, args, &asked))
+    PyObject *const *option_args = args + OPERAND_ARGS;
+    if (!read_layer(call, args, option_args, &asked))
         return NULL;
     ht_linear_options options = ht_linear_defaults();
     options.add = asked.add;
     options.activation = asked.activation;
     options.math = asked.math;
 
-    ht_tensor out = layer_result(&asked);
+    ht_tensor out;
+    plan_layer(&out, &asked);
     if (out.rank > 0)
         out.shape[out.rank - 1] = asked.w.tensor.shape[0];
-    PyObject *result = make_result(call, args + LAYER_ARGS, &out, &options.rounding);
+    PyObject *result = make_result(call, option_args + OPTION_ARGS, &out, &options.rounding);
     if (!result || !begin(call))
         return NULL;
     ht_status status =
@@ -81,18 +86,16 @@ PyObject *bind_linear(py_call *call, PyObject *const *args)
     return finish(call, status, result);
 }
 
-static ht_tensor product_of(const ht_tensor *a, const ht_tensor *b)
+static void plan_product(ht_tensor *out, const ht_tensor *a, const ht_tensor *b)
 {
     const ht_tensor *longer = a->rank > b->rank ? a : b, *shorter = longer == a ? b : a;
-    ht_tensor out = f32_like(longer, longer->rank - 2);
-    broadcast_axes(&out, out.rank, shorter, shorter->rank - 2);
+    ht_dtype dtype = result_type(a) == result_type(b) ? result_type(a) : HT_F32;
+    plan_like(out, dtype, longer, longer->rank - 2);
+    broadcast_axes(out, out->rank, shorter, shorter->rank - 2);
     if (a->rank > 1)
-        out.shape[out.rank++] = a->shape[a->rank - 2];
+        out->shape[out->rank++] = a->shape[a->rank - 2];
     if (b->rank > 1)
-        out.shape[out.rank++] = b->shape[b->rank - 1];
-    if (result_type(a) == result_type(b))
-        out.dtype = result_type(a);
-    return out;
+        out->shape[out->rank++] = b->shape[b->rank - 1];
 }
 
 PyObject *bind_matmul(py_call *call, PyObject *const *args)
@@ -103,12 +106,12 @@ PyObject *bind_matmul(py_call *call, PyObject *const *args)
         MATMUL_MATH,
         RESULT
     };
-    ht_tensor a, b;
+    ht_tensor a, b, out;
     ht_matmul_options options = ht_matmul_defaults();
     if (!read_tensor(call, args[A], "a", &a) || !read_tensor(call, args[B], "b", &b) ||
         !read_math(call, args[MATMUL_MATH], &options.math))
         return NULL;
-    ht_tensor out = product_of(&a, &b);
+    plan_product(&out, &a, &b);
     PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
     if (!result || !begin(call))
         return NULL;
@@ -168,8 +171,9 @@ PyObject *bind_conv2d(py_call *call, PyObject *const *args)
 {
     layer asked;
     ht_conv2d_options options = ht_conv2d_defaults();
-    if (!read_layer(call, args, &asked) ||
-        !read_geometry(call, args + LAYER_ARGS, &options.geometry) ||
+    PyObject *const *option_args = args + OPERAND_ARGS + GEOMETRY_ARGS;
+    if (!read_layer(call, args, option_args, &asked) ||
+        !read_geometry(call, args + OPERAND_ARGS, &options.geometry) ||
         !check_rank_4(call, &asked.x, "x", "[N, H, W, C]") ||
         !check_rank_4(call, &asked.w.tensor, "w", "[O, KH, KW, C / groups]"))
         return NULL;
@@ -177,12 +181,12 @@ PyObject *bind_conv2d(py_call *call, PyObject *const *args)
     options.activation = asked.activation;
     options.math = asked.math;
 
-    ht_tensor out = layer_result(&asked);
+    ht_tensor out;
+    plan_layer(&out, &asked);
     if (!succeeded(
             ht_conv2d_shape(out.shape, asked.x.shape, asked.w.tensor.shape, &options.geometry)))
         return NULL;
-    PyObject *result =
-        make_result(call, args + LAYER_ARGS + GEOMETRY_ARGS, &out, &options.rounding);
+    PyObject *result = make_result(call, option_args + OPTION_ARGS, &out, &options.rounding);
     if (!result || !begin(call))
         return NULL;
     ht_status status =
@@ -217,7 +221,8 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
     weights *w = PyMem_Malloc(sizeof *w);
     if (!w)
         return PyErr_NoMemory();
-    *w = (weights){.tensor = f32_like(&tensor, tensor.rank)};
+    w->packed = NULL;
+    plan_like(&w->tensor, HT_F32, &tensor, tensor.rank);
     PyObject *capsule = PyCapsule_New(w, capsule_name, destroy_weights);
     if (!capsule)
         PyMem_Free(w);

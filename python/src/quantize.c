@@ -19,17 +19,16 @@ static int64_t block_size(PyObject *block, int index)
     return PyLong_AsLongLong(PyTuple_GetItem(block, index));
 }
 
-static ht_tensor scales_to_choose(const ht_tensor *x, PyObject *block)
+static void plan_scales(ht_tensor *scale, const ht_tensor *x, PyObject *block)
 {
-    ht_tensor scale = f32_like(x, x->rank);
+    plan_like(scale, HT_F32, x, x->rank);
     for (int axis = 0; axis < x->rank; axis++) {
         int index = axis - (x->rank - 2);
         if (block == Py_None)
-            scale.shape[axis] = 1;
+            scale->shape[axis] = 1;
         else if (index >= 0)
-            scale.shape[axis] = count_blocks(x->shape[axis], block_size(block, index), 0);
+            scale->shape[axis] = count_blocks(x->shape[axis], block_size(block, index), 0);
     }
-    return scale;
 }
 
 /* For dense scales that cover no element, which the library does not write. */
@@ -40,11 +39,12 @@ static void fill_with_least_scale(const ht_tensor *scale)
         ((float *)scale->data)[i] = FLT_MIN;
 }
 
-/* Gives the new data and scale. */
-static PyObject *quantize_anew(py_call *call, PyObject *const *args, const ht_tensor *x,
-                               const ht_quantize_options *options)
+static PyObject *quantize_anew(py_call *call, PyObject *const *args, PyObject *block,
+                               const ht_tensor *x, const ht_quantize_options *options)
 {
-    ht_tensor out = f32_like(x, x->rank), scale = scales_to_choose(x, args[BLOCK]);
+    ht_tensor out, scale;
+    plan_like(&out, HT_F32, x, x->rank);
+    plan_scales(&scale, x, block);
     if (args[DTYPE] == Py_None) {
         refuse(call, PyExc_TypeError, "dtype or out must be given");
         return NULL;
@@ -54,12 +54,12 @@ static PyObject *quantize_anew(py_call *call, PyObject *const *args, const ht_te
     PyObject *scales =
         options->given_scales ? scale_tensor(call, args[SCALE]) : make_tensor(call, &scale);
     if (!scales || (options->given_scales && !view_plain(call, scales, "scale", READ, &scale)) ||
-        !attach_scales(call, &out, &scale, args[BLOCK], Py_None))
+        !attach_scales(call, &out, &scale, block, Py_None))
         return NULL;
     if (!options->given_scales && is_empty(x))
         fill_with_least_scale(&scale);
     PyObject *data = make_tensor(call, &out);
-    PyObject *result = data ? hold(call, PyTuple_Pack(2, data, scales)) : NULL;
+    PyObject *result = data ? make_scaled(call, data, scales, block) : NULL;
     if (!result || !begin(call))
         return NULL;
     return finish(call, ht_quantize(call->context, &out, x, options), result);
@@ -80,13 +80,14 @@ static bool has_block(const ht_tensor *out, PyObject *block)
     return true;
 }
 
-static bool check_agrees(py_call *call, PyObject *const *args, const ht_tensor *out)
+static bool check_agrees(py_call *call, PyObject *const *args, PyObject *block,
+                         const ht_tensor *out)
 {
     ht_dtype asked = out->dtype;
     if (!read_dtype(call, args[DTYPE], "dtype", &asked) || !check_out_type(call, out, asked))
         return false;
-    return args[BLOCK] == Py_None || has_block(out, args[BLOCK]) ||
-           refuse(call, PyExc_ValueError, "out's scales do not cover blocks of %R", args[BLOCK]);
+    return block == Py_None || has_block(out, block) ||
+           refuse(call, PyExc_ValueError, "out's scales do not cover blocks of %R", block);
 }
 
 /* Spreads `given` over the shape of `kept`, by zero strides. */
@@ -155,12 +156,13 @@ PyObject *bind_quantize(py_call *call, PyObject *const *args)
     ht_tensor x, out, scale;
     ht_quantize_options options = ht_quantize_defaults();
     options.given_scales = args[SCALE] != Py_None;
-    if (!read_tensor(call, args[X], "x", &x) ||
+    PyObject *block = read_block(call, args[BLOCK]);
+    if (!block || !read_tensor(call, args[X], "x", &x) ||
         !read_flag(call, args[POWER_OF_TWO], "power_of_two", &options.power_of_two) ||
         !read_rounding(call, args[INTO_STOCHASTIC], args[INTO_SATURATE], &options.rounding))
         return NULL;
     if (args[INTO] == Py_None)
-        return quantize_anew(call, args, &x, &options);
+        return quantize_anew(call, args, block, &x, &options);
 
     if (!is_scaled(args[INTO])) {
         refuse_type(call, args[INTO], "out", "a Scaled");
@@ -168,7 +170,7 @@ PyObject *bind_quantize(py_call *call, PyObject *const *args)
     }
     if (!view_scaled(call, args[INTO], "out", WRITE, options.given_scales ? READ : WRITE, &out,
                      &scale) ||
-        !check_agrees(call, args, &out))
+        !check_agrees(call, args, block, &out))
         return NULL;
     if (options.given_scales)
         return quantize_with_given(call, args, &x, &out, &scale, &options);

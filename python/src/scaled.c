@@ -108,23 +108,63 @@ PyObject *scale_tensor(py_call *call, PyObject *scale)
     return made;
 }
 
-/* Checks the parts of a new Scaled, and gives its scale as a tensor. */
+static bool read_block_size(py_call *call, PyObject *object, int64_t *size)
+{
+    return read_integer(call, object, "a size in block", size) &&
+           (*size > 0 || *size == HT_WHOLE_AXIS ||
+            refuse(call, PyExc_ValueError, "a size in block must be positive or -1, not %R",
+                   object));
+}
+
+PyObject *read_block(py_call *call, PyObject *object)
+{
+    if (object == Py_None)
+        return object;
+    PyObject *sequence = PySequence_Check(object) ? hold(call, PySequence_Tuple(object)) : NULL;
+    PyErr_Clear();
+    PyObject *items[2];
+    int64_t sizes[2];
+    if (!read_two(call, sequence ? sequence : object, "block", items) ||
+        !read_block_size(call, items[0], &sizes[0]) || !read_block_size(call, items[1], &sizes[1]))
+        return NULL;
+    return hold(call, integer_tuple(sizes, 2));
+}
+
+static bool set_parts(PyObject *scaled, PyObject *data, PyObject *scale, PyObject *block)
+{
+    return PyObject_SetAttr(scaled, package.data, data) == 0 &&
+           PyObject_SetAttr(scaled, package.scale, scale) == 0 &&
+           PyObject_SetAttr(scaled, package.block, block) == 0 &&
+           PyObject_SetAttr(scaled, package.origin, Py_None) == 0 &&
+           PyObject_SetAttr(scaled, package.cut, Py_False) == 0;
+}
+
+PyObject *make_scaled(py_call *call, PyObject *data, PyObject *scale, PyObject *block)
+{
+    PyObject *scaled = hold(call, PyType_GenericAlloc(package.scaled, 0));
+    return scaled && set_parts(scaled, data, scale, block) ? scaled : NULL;
+}
+
+/* Checks the parts of a new Scaled, and sets them. */
 PyObject *bind_scaled(py_call *call, PyObject *const *args)
 {
     enum {
+        SELF,
         DATA,
         SCALE,
         BLOCK
     };
     ht_tensor data, scale;
     call->only_describes = true;
-    if (!view_plain(call, args[DATA], "data", READ, &data))
+    PyObject *block = read_block(call, args[BLOCK]);
+    if (!block || !view_plain(call, args[DATA], "data", READ, &data))
         return NULL;
     PyObject *scales = scale_tensor(call, args[SCALE]);
     if (!scales || !view_plain(call, scales, "scale", READ, &scale) ||
-        !attach_scales(call, &data, &scale, args[BLOCK], Py_None))
+        !attach_scales(call, &data, &scale, block, Py_None) ||
+        !set_parts(args[SELF], args[DATA], scales, block))
         return NULL;
-    return Py_NewRef(scales);
+    return Py_NewRef(Py_None);
 }
 
 /* The name of the type and the scale that a metadata byte stands for. */

@@ -19,11 +19,12 @@ PyObject *bind_softmax_block(py_call *call, PyObject *const *args)
         !read_layout(call, args[LAYOUT], &options.layout))
         return NULL;
 
-    ht_tensor weights = result_like(&scores, scores.rank);
-    ht_tensor row = f32_like(&scores, scores.rank - 1);
+    ht_tensor weights, rows[2];
+    plan_like(&weights, result_type(&scores), &scores, scores.rank);
+    plan_like(&rows[0], HT_F32, &scores, scores.rank - 1);
     if (options.layout == HT_PANELS && scores.rank == 3)
-        row = (ht_tensor){.dtype = HT_F32, .rank = 1, .shape = {scores.shape[1]}};
-    ht_tensor rows[2] = {row, row};
+        rows[0] = (ht_tensor){.dtype = HT_F32, .rank = 1, .shape = {scores.shape[1]}};
+    rows[1] = rows[0];
     PyObject *result = make_result(call, args + RESULT, &weights, &options.rounding);
     result = result ? with_tensors(call, result, rows, 2) : NULL;
     if (!result || !begin(call))
@@ -71,22 +72,26 @@ PyObject *bind_merge_attention(py_call *call, PyObject *const *args)
         LSES,
         RESULT
     };
-    size_t count = 0, lse_count = 0;
+    tensor_list outs, lses;
     ht_merge_attention_options options = ht_merge_attention_defaults();
-    const ht_tensor *outs = read_tensors(call, args[OUTS], "outs", &count);
-    const ht_tensor *lses = outs ? read_tensors(call, args[LSES], "lses", &lse_count) : NULL;
-    if (!lses)
+    if (!read_tensors(call, args[OUTS], "outs", &outs) ||
+        !read_tensors(call, args[LSES], "lses", &lses))
         return NULL;
-    if (count != lse_count) {
-        refuse(call, PyExc_ValueError, "outs has %zu parts but lses has %zu", count, lse_count);
+    if (outs.count != lses.count) {
+        refuse(call, PyExc_ValueError, "outs has %zu parts but lses has %zu", outs.count,
+               lses.count);
         return NULL;
     }
 
-    ht_tensor out = result_like(outs, outs->rank), lse = f32_like(outs, outs->rank - 1);
+    const ht_tensor *first = outs.items;
+    ht_tensor out, lse;
+    plan_like(&out, result_type(first), first, first->rank);
+    plan_like(&lse, HT_F32, first, first->rank - 1);
     PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
     result = result ? with_tensors(call, result, &lse, 1) : NULL;
     if (!result || !begin(call))
         return NULL;
-    ht_status status = ht_merge_attention(call->context, &out, &lse, outs, lses, count, &options);
+    ht_status status =
+        ht_merge_attention(call->context, &out, &lse, outs.items, lses.items, outs.count, &options);
     return finish(call, status, result);
 }

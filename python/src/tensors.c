@@ -1,5 +1,17 @@
-/* Tensor arguments and results, of either kind. */
+/* Tensor arguments, of either kind. */
 #include "binding.h"
+
+const ht_dtype all_dtypes[DTYPE_COUNT] = {HT_F32,  HT_F16,      HT_BF16,     HT_E4M3FN,
+                                          HT_E5M2, HT_E4M3FNUZ, HT_E5M2FNUZ, HT_E8M0,
+                                          HT_BOOL, HT_I32,      HT_I64};
+
+int dtype_index(ht_dtype dtype)
+{
+    int index = 0;
+    while (all_dtypes[index] != dtype)
+        index++;
+    return index;
+}
 
 static tensor_kind kind_of(PyObject *object)
 {
@@ -37,7 +49,7 @@ bool has_one_element(const ht_tensor *tensor)
 }
 
 /* Empty torch tensors have no address, and to the library scales without one are no scales. */
-static void give_an_address(ht_tensor *tensor)
+void give_an_address(ht_tensor *tensor)
 {
     static int64_t nothing;
     if (!tensor->data)
@@ -45,7 +57,7 @@ static void give_an_address(ht_tensor *tensor)
 }
 
 /* Clearing a whole ht_tensor takes as long as the rest of making a view. */
-static void clear(ht_tensor *tensor)
+void clear_tensor(ht_tensor *tensor)
 {
     tensor->data = tensor->scales.data = NULL;
     tensor->dtype = tensor->scales.dtype = HT_NO_TYPE;
@@ -55,7 +67,7 @@ static void clear(ht_tensor *tensor)
 
 bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
 {
-    clear(tensor);
+    clear_tensor(tensor);
     tensor_kind kind = kind_of(object);
     if (!kind)
         return refuse_type(call, object, name, "a NumPy array or a torch tensor");
@@ -64,10 +76,11 @@ bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use,
     if (!call->kind)
         call->kind = kind;
     give_an_address(tensor);
+    count_elements(call, tensor);
     return true;
 }
 
-static bool refuse_values(py_call *call, PyObject *object, const char *name)
+bool refuse_values(py_call *call, PyObject *object, const char *name)
 {
     PyObject *dtype = hold(call, PyObject_GetAttrString(object, "dtype"));
     return dtype && refuse(call, PyExc_TypeError,
@@ -115,125 +128,26 @@ bool read_integers(py_call *call, PyObject *object, const char *name, ht_tensor 
     return integers && view_any(call, integers, name, READ, storage);
 }
 
-ht_tensor *read_tensors(py_call *call, PyObject *object, const char *name, size_t *count)
+bool read_tensors(py_call *call, PyObject *object, const char *name, tensor_list *list)
 {
     PyObject *items = read_sequence(call, object, name);
     if (!items)
-        return NULL;
+        return false;
     Py_ssize_t length = PyTuple_Size(items);
-    if (length == 0) {
-        refuse(call, PyExc_ValueError, "%s is empty, but must hold one or more tensors", name);
-        return NULL;
+    if (length == 0)
+        return refuse(call, PyExc_ValueError, "%s is empty, but must hold one or more tensors",
+                      name);
+    list->count = (size_t)length;
+    list->items = list->few;
+    if (list->count > LENGTH(list->few)) {
+        PyObject *memory =
+            hold(call, PyByteArray_FromStringAndSize(NULL, length * (Py_ssize_t)sizeof(ht_tensor)));
+        if (!memory)
+            return false;
+        list->items = (ht_tensor *)PyByteArray_AsString(memory);
     }
-    PyObject *memory =
-        hold(call, PyByteArray_FromStringAndSize(NULL, length * (Py_ssize_t)sizeof(ht_tensor)));
-    if (!memory)
-        return NULL;
-    ht_tensor *tensors = (ht_tensor *)PyByteArray_AsString(memory);
     for (Py_ssize_t i = 0; i < length; i++)
-        if (!read_tensor(call, PyTuple_GetItem(items, i), name, &tensors[i]))
-            return NULL;
-    *count = (size_t)length;
-    return tensors;
-}
-
-PyObject *make_tensor(py_call *call, ht_tensor *tensor)
-{
-    int64_t size = (int64_t)ht_dtype_size(tensor->dtype), bytes = size;
-    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
-        tensor->strides[axis] = bytes / size;
-        if (tensor->shape[axis] && __builtin_mul_overflow(bytes, tensor->shape[axis], &bytes)) {
-            refuse(call, PyExc_ValueError, "the size of a result of shape %R overflows",
-                   shape_of(call, tensor));
-            return NULL;
-        }
-    }
-    PyObject *made = call->kind == TORCH_KIND
-                         ? torch_empty(call, tensor, is_empty(tensor) ? 0 : (size_t)bytes)
-                         : numpy_empty(tensor);
-    if (made)
-        call->made[call->made_count++] = made;
-    give_an_address(tensor);
-    return made;
-}
-
-PyObject *make_result(py_call *call, PyObject *const *args, ht_tensor *out, ht_rounding *rounding)
-{
-    if (!read_rounding(call, args[STOCHASTIC], args[SATURATE], rounding) ||
-        !read_dtype(call, args[OUT_DTYPE], "out_dtype", &out->dtype))
-        return NULL;
-    if (args[OUT] == Py_None)
-        return make_tensor(call, out);
-
-    ht_dtype asked = out->dtype;
-    if (!view_plain(call, args[OUT], "out", WRITE, out))
-        return NULL;
-    if (!is_value_type(out->dtype)) {
-        refuse_values(call, args[OUT], "out");
-        return NULL;
-    }
-    return args[OUT_DTYPE] == Py_None || check_out_type(call, out, asked) ? args[OUT] : NULL;
-}
-
-bool check_out_type(py_call *call, const ht_tensor *out, ht_dtype asked)
-{
-    return out->dtype == asked || refuse(call, PyExc_ValueError, "out is %s, but %s was asked for",
-                                         ht_dtype_name(out->dtype), ht_dtype_name(asked));
-}
-
-PyObject *with_tensors(py_call *call, PyObject *first, ht_tensor *tensors, int count)
-{
-    PyObject *tuple = hold(call, PyTuple_New(1 + count));
-    for (int i = 0; tuple && i <= count; i++) {
-        PyObject *item = i == 0 ? first : make_tensor(call, &tensors[i - 1]);
-        if (!item || PyTuple_SetItem(tuple, i, Py_NewRef(item)) < 0)
-            return NULL;
-    }
-    return tuple;
-}
-
-ht_dtype result_type(const ht_tensor *input)
-{
-    bool keeps_type = !input->scales.data && (input->dtype == HT_F16 || input->dtype == HT_BF16);
-    return keeps_type ? input->dtype : HT_F32;
-}
-
-ht_tensor f32_like(const ht_tensor *like, int rank)
-{
-    ht_tensor result;
-    clear(&result);
-    result.dtype = HT_F32;
-    result.rank = rank < 0 ? 0 : rank;
-    memcpy(result.shape, like->shape, sizeof result.shape);
-    return result;
-}
-
-ht_tensor result_like(const ht_tensor *like, int rank)
-{
-    ht_tensor result = f32_like(like, rank);
-    result.dtype = result_type(like);
-    return result;
-}
-
-void broadcast_axes(ht_tensor *out, int axes, const ht_tensor *operand, int operand_axes)
-{
-    for (int back = 1; back <= axes && back <= operand_axes; back++)
-        if (out->shape[axes - back] == 1)
-            out->shape[axes - back] = operand->shape[operand_axes - back];
-}
-
-PyObject *shape_of(py_call *call, const ht_tensor *tensor)
-{
-    return hold(call, integer_tuple(tensor->shape, tensor->rank));
-}
-
-PyObject *integer_tuple(const int64_t *integers, int count)
-{
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) {
-        PyObject *integer = PyLong_FromLongLong(integers[i]);
-        if (!integer || PyTuple_SetItem(tuple, i, integer) < 0)
-            Py_CLEAR(tuple);
-    }
-    return tuple;
+        if (!read_tensor(call, PyTuple_GetItem(items, i), name, &list->items[i]))
+            return false;
+    return true;
 }

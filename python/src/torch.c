@@ -26,17 +26,13 @@ typedef struct dl_exchange {
     int (*view)(void *object, dl_tensor *tensor);
 } dl_exchange;
 
-static struct {
-    ht_dtype dtype;
-    uint8_t code, bits; /* DLPack's */
-    PyObject *object;
-} types[] = {{HT_F32, 2, 32, NULL},      {HT_F16, 2, 16, NULL},  {HT_BF16, 4, 16, NULL},
-             {HT_E4M3FN, 10, 8, NULL},   {HT_E5M2, 12, 8, NULL}, {HT_E4M3FNUZ, 11, 8, NULL},
-             {HT_E5M2FNUZ, 13, 8, NULL}, {HT_E8M0, 14, 8, NULL}, {HT_BOOL, 6, 8, NULL},
-             {HT_I32, 0, 32, NULL},      {HT_I64, 0, 64, NULL}};
+static const struct {
+    uint8_t code, bits;
+} dl_types[DTYPE_COUNT] = {{2, 32}, {2, 16}, {4, 16}, {10, 8}, {12, 8}, {11, 8},
+                           {13, 8}, {14, 8}, {6, 8},  {0, 32}, {0, 64}};
 
 static struct {
-    PyObject *module, *tensor;
+    PyObject *module, *tensor, *dtypes[DTYPE_COUNT];
     const dl_exchange *exchange; /* set last */
     bool (*grad_enabled)(void);
     PyObject *parameter, *plain_dispatch, *is_neg, *empty_strided, *increment_version, *forward_ad;
@@ -67,14 +63,14 @@ static bool is_imported(void)
     }
     torch.module = Py_NewRef(module);
     torch.tensor = tensor;
-    for (size_t i = 0; i < LENGTH(types); i++) {
-        types[i].object = PyObject_GetAttrString(module, ht_dtype_name(types[i].dtype));
+    for (size_t i = 0; i < DTYPE_COUNT; i++) {
+        torch.dtypes[i] = PyObject_GetAttrString(module, ht_dtype_name(all_dtypes[i]));
         PyErr_Clear(); /* load() reports a torch that is too old */
     }
     return true;
 }
 
-static bool load_symbols(void)
+static bool load_symbols(PyObject *sample)
 {
     PyObject *file = find("_C.__file__");
     PyObject *path = file ? PyUnicode_EncodeFSDefault(file) : NULL;
@@ -83,10 +79,13 @@ static bool load_symbols(void)
     Py_XDECREF(file);
     if (library)
         *(void **)&torch.grad_enabled = dlsym(library, "aoti_torch_grad_mode_is_enabled");
-    return torch.grad_enabled && torch_threads_load(library);
+    if (!torch.grad_enabled || !torch_threads_load(library))
+        return false;
+    torch_handles_load(library, sample);
+    return true;
 }
 
-static bool load(py_call *call)
+static bool load(py_call *call, PyObject *sample)
 {
     torch.requires_grad = PyUnicode_InternFromString("requires_grad");
     torch.dual_level = PyUnicode_InternFromString("_current_level");
@@ -94,15 +93,12 @@ static bool load(py_call *call)
     torch.plain_dispatch = find("Tensor.__torch_dispatch__");
     torch.is_neg = find("Tensor.is_neg");
     torch.forward_ad = find("autograd.forward_ad");
-    torch.increment_version = find("_C._increment_version");
-    /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
-     * unlike a tensor from DLPack its result can be resized. */
-    torch.empty_strided = find("_C._dynamo.guards._empty_strided_cpu");
+    torch.increment_version = find("autograd.graph.increment_version");
     PyObject *capsule = find("Tensor.__dlpack_c_exchange_api__");
     const dl_exchange *exchange =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
-    if (exchange && exchange->major == 1 && load_symbols()) {
+    if (exchange && exchange->major == 1 && load_symbols(sample)) {
         torch.exchange = exchange;
         return true;
     }
@@ -128,18 +124,18 @@ ht_dtype torch_dtype(PyObject *object)
 {
     if (numpy_is_dtype(object) || !is_imported())
         return HT_NO_TYPE;
-    for (size_t i = 0; i < LENGTH(types); i++)
-        if (types[i].object == object)
-            return types[i].dtype;
+    for (size_t i = 0; i < DTYPE_COUNT; i++)
+        if (torch.dtypes[i] == object)
+            return all_dtypes[i];
     return HT_NO_TYPE;
 }
 
-static bool join_call(py_call *call)
+static bool join_call(py_call *call, PyObject *first)
 {
-    if (!torch.exchange && !load(call))
+    if (!torch.exchange && !load(call, first))
         return false;
     PyObject *level = PyDict_GetItemWithError(PyModule_GetDict(torch.forward_ad), torch.dual_level);
-    call->tracks_tangents = level && PyLong_AsLong(level) >= 0;
+    call->tracks_tangents = !level || PyLong_AsLong(level) >= 0;
     call->tracks_gradients = torch.grad_enabled();
     call->uses_torch = true;
     return true;
@@ -221,15 +217,15 @@ static void describe(const dl_tensor *view, ht_tensor *tensor)
         tensor->shape[axis] = view->shape[axis];
         tensor->strides[axis] = view->strides[axis];
     }
-    for (size_t i = 0; i < LENGTH(types) && !tensor->dtype; i++)
-        if (types[i].code == view->code && types[i].bits == view->bits)
-            tensor->dtype = types[i].dtype;
+    for (size_t i = 0; i < DTYPE_COUNT && !tensor->dtype; i++)
+        if (dl_types[i].code == view->code && dl_types[i].bits == view->bits)
+            tensor->dtype = all_dtypes[i];
 }
 
-bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
-                ht_tensor *tensor)
+static bool view_through_dlpack(py_call *call, PyObject *object, const char *name,
+                                ht_tensor *tensor)
 {
-    if ((!call->uses_torch && !join_call(call)) || !check_class(call, object, name))
+    if (!check_class(call, object, name))
         return false;
     dl_tensor view;
     if (torch.exchange->view(object, &view) != 0 || view.device_type != DL_CPU)
@@ -239,11 +235,20 @@ bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use us
     describe(&view, tensor);
     if (!is_empty(tensor) && !has_storage(call, object, &view))
         return refuse_memory(call, object, name);
-    if (use == WRITE && !append(&call->written, object))
-        return false;
-    return check_no_derivative(call, object, name) &&
-           check_not(call, PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL), name,
+    return check_not(call, PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL), name,
                      "is lazily negated, so its memory has the wrong sign; use resolve_neg()");
+}
+
+bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
+                ht_tensor *tensor)
+{
+    if (!call->uses_torch && !join_call(call, object))
+        return false;
+    if (use == WRITE)
+        call->written[call->written_count++] = object;
+    bool is_ordinary = torch_is_plain(object) && torch_handles_view(object, tensor);
+    return (is_ordinary || view_through_dlpack(call, object, name, tensor)) &&
+           check_no_derivative(call, object, name);
 }
 
 /* As NumPy does for its arrays: one page fault then serves 2 MiB of a large result, not 4 KiB. */
@@ -259,33 +264,49 @@ static void ask_for_huge_pages(char *data, size_t bytes)
 #endif
 }
 
-PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes)
+static PyObject *empty_through_python(ht_tensor *tensor)
 {
-    size_t type = 0;
-    while (types[type].dtype != tensor->dtype)
-        type++;
-    PyObject *shape = integer_tuple(tensor->shape, tensor->rank);
+    /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
+     * unlike a tensor from DLPack its result can be resized. */
+    if (!torch.empty_strided)
+        torch.empty_strided = find("_C._dynamo.guards._empty_strided_cpu");
+    PyObject *dtype = torch.dtypes[dtype_index(tensor->dtype)];
+    PyObject *shape = torch.empty_strided ? integer_tuple(tensor->shape, tensor->rank) : NULL;
     PyObject *strides = shape ? integer_tuple(tensor->strides, tensor->rank) : NULL;
-    PyObject *made = strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides,
-                                                            types[type].object, NULL)
-                             : NULL;
+    PyObject *made =
+        strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides, dtype, NULL)
+                : NULL;
     Py_XDECREF(shape);
     Py_XDECREF(strides);
     dl_tensor view;
     if (!made || torch.exchange->view(made, &view) != 0) {
         Py_XDECREF(made);
         PyErr_Clear();
-        refuse(call, PyExc_MemoryError, "no memory for a result of %zu bytes", bytes);
         return NULL;
     }
-    tensor->data = bytes ? view.data + view.byte_offset : NULL;
-    ask_for_huge_pages(tensor->data, bytes);
+    tensor->data = view.data; /* a new tensor has no offset */
     return made;
 }
 
-bool torch_mark_written(PyObject *tensors)
+PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes)
 {
-    PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, tensors, NULL);
-    Py_XDECREF(none);
-    return none != NULL;
+    PyObject *made = torch_handles_empty(tensor);
+    if (!made)
+        made = empty_through_python(tensor);
+    if (made)
+        ask_for_huge_pages(tensor->data, bytes);
+    else
+        refuse(call, PyExc_MemoryError, "no memory for a result of %zu bytes", bytes);
+    return made;
+}
+
+bool torch_mark_written(py_call *call)
+{
+    for (int i = 0; i < call->written_count; i++) {
+        PyObject *tensor = call->written[i];
+        if (!torch_handles_mark_written(tensor) &&
+            !hold(call, PyObject_CallFunctionObjArgs(torch.increment_version, tensor, NULL)))
+            return false;
+    }
+    return true;
 }

@@ -41,4 +41,5 @@ def test_docstrings(name):
 
 @pytest.mark.parametrize("name", ht.__all__)
 def test_every_public_name_has_an_example(name):
-    assert ">>>" in getattr(ht, name).__doc__
+    found = doctest.DocTestFinder().find(importlib.import_module(getattr(ht, name).__module__))
+    assert any(test.examples for test in found if test.name.endswith(f".{name}"))

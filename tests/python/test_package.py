@@ -1,7 +1,11 @@
 """The package as it is installed: its imports, its environment variables and its types."""
 
+import inspect
+import pickle
+import pydoc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import halftile as ht
@@ -19,6 +23,34 @@ def test_torch_is_not_imported():
 
 def test_it_is_marked_as_typed():
     assert {"py.typed", "_native.pyi"} <= {path.name for path in Path(ht.__file__).parent.iterdir()}
+
+
+def test_operations_look_like_functions():
+    assert str(inspect.signature(ht.scaled_add)) == (
+        "(x, y, *, a=1.0, b=1.0, stochastic=None, saturate=None)"
+    )
+    page = pydoc.plain(pydoc.render_doc(ht.scaled_add))
+    assert "scaled_add(x, y, *, a=1.0" in page and "`y` broadcasts" in page
+    assert pickle.loads(pickle.dumps(ht.cast)) is ht.cast
+
+
+@pytest.mark.parametrize(
+    ("count", "keywords", "words"),
+    [
+        (2, {}, "takes at most 1 positional"),
+        (1, {"scale": 1, "key": 1}, "unexpected keyword argument 'key'"),
+        (1, {"scale": 1, "scores": 1}, "multiple values for argument 'scores'"),
+        (0, {"scale": 1}, "missing required argument 'scores'"),
+        (1, {}, "missing required argument 'scale'"),
+    ],
+)
+def test_arguments_that_do_not_match_the_signature(count, keywords, words):
+    with pytest.raises(TypeError, match=f"ht_softmax_block: .*{words}"):
+        ht.softmax_block(*[np.ones((1, 2), np.float32)] * count, **keywords)
+
+
+def test_a_keyword_that_is_computed():
+    assert ht.cast(np.float32([1]), **{"DTYPE".lower(): "float16"}).dtype == np.float16
 
 
 @pytest.mark.parametrize("variable", ["HALFTILE_ISA", "HALFTILE_NUM_THREADS"])

@@ -158,11 +158,23 @@ def test_inference_mode(name):
     assert bytes_of(out) == expected == bytes_of(tensors_in(call())[0])
 
 
-def test_a_plain_subclass_is_read():
-    class Tagged(torch.Tensor):
-        pass
+class Tagged(torch.Tensor):
+    """It goes through DLPack, as every tensor does before torch 2.16."""
 
-    assert ht.cast(torch.ones(2).as_subclass(Tagged), "float16").tolist() == [1, 1]
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_plain_subclass_is_read_and_written(name):
+    x, out = torch.arange(8.0).view(2, 4).T[1:], torch.zeros(3, 2, dtype=getattr(torch, name))
+    ht.cast(x.as_subclass(Tagged), out=out.as_subclass(Tagged))
+    assert (out.float().tolist(), out._version) == (x.tolist(), 1)
+
+
+def test_a_tensor_that_has_lost_its_version_counter():
+    with torch.inference_mode():
+        x = torch.zeros(2)
+    x.data = torch.zeros(2)
+    with pytest.raises(RuntimeError, match="nference"):
+        ht.cast(torch.ones(2), out=x)
 
 
 def test_a_lazy_copy_is_not_written_through():
@@ -186,6 +198,9 @@ def freed(start):
 
 
 UNREADABLE = {
+    "functional": (torch._to_functional_tensor, TypeError, "strided"),
+    "mkldnn": (lambda x: x.to_mkldnn(), TypeError, "strided"),
+    "compressed": (lambda x: x[None].to_sparse_csr(), TypeError, "strided"),
     "meta": (lambda x: x.to("meta"), ValueError, "x is on device meta"),
     "negated": (lambda x: torch.complex(x, x).conj().imag, ValueError, "resolve_neg"),
     "conjugated": (lambda x: torch.complex(x, x).conj(), TypeError, "complex64"),

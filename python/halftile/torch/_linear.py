@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _native
+from .. import _products
 from .._scaled import Scaled
 from .._types import Math
 from ._frozen import Fp8Tensor
@@ -113,7 +113,7 @@ def linear(
 
 
 def _direct(x: Tensor, weight: Tensor | Scaled[Tensor], bias: Tensor | None, math: Math) -> Tensor:
-    return _native.linear(x, weight, bias, None, None, math, None, None, None, None)
+    return _products.linear(x, weight, bias, math=math)
 
 
 def _quantized_linear(

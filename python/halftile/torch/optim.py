@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from .. import _native
+from .._builtin import builtin
 from .._stream import Stream
 from ._frozen import Fp8Tensor
 from ._routes import FLOAT_TYPES, is_plain
@@ -32,6 +32,42 @@ Group: TypeAlias = dict[str, Any]
 
 # Of the state_dict's keys, and of which random bits round which element.
 STATE_VERSION = 1
+
+
+@builtin
+def _adamw(
+    parameter: Tensor,
+    gradient: Tensor,
+    step: int,
+    stream: Stream,
+    maximize: bool,
+    lr: float,
+    weight_decay: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    mean: Tensor,
+    mean_square: Tensor,
+    max_mean_square: Tensor | None,
+) -> None:
+    """`ht_adamw`."""
+
+
+@builtin
+def _sgd(
+    parameter: Tensor,
+    gradient: Tensor,
+    step: int,
+    stream: Stream,
+    maximize: bool,
+    lr: float,
+    weight_decay: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    velocity: Tensor | None,
+) -> None:
+    """`ht_sgd`."""
 
 
 def _is_ours(parameter: Tensor) -> bool:
@@ -165,11 +201,11 @@ class AdamW(_Stochastic, torch.optim.AdamW):
             state["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
         names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
         state.update({name: _zeros(parameter) for name in names if name not in state})
-        step = int(state["step"]) + 1
+        step, (beta1, beta2) = int(state["step"]) + 1, group["betas"]
         # fmt: off
-        _native.adamw(
+        _adamw(
             parameter, gradient, step, stream, group["maximize"], group["lr"],
-            group["weight_decay"], *group["betas"], group["eps"], state["exp_avg"],
+            group["weight_decay"], beta1, beta2, group["eps"], state["exp_avg"],
             state["exp_avg_sq"], state["max_exp_avg_sq"] if group["amsgrad"] else None,
         )
         # fmt: on
@@ -188,7 +224,7 @@ class SGD(_Stochastic, torch.optim.SGD):
             if velocity is None:
                 velocity, step = _zeros(parameter), 1
         # fmt: off
-        _native.sgd(
+        _sgd(
             parameter, gradient, step, stream, group["maximize"], group["lr"],
             group["weight_decay"], group["momentum"], group["dampening"], group["nesterov"],
             velocity,

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from halftile import _native
+from halftile import _attention, _products
+from halftile.torch import optim
 
 DECODER = dict(
     vocab_size=96,
@@ -52,15 +53,17 @@ def calls(monkeypatch):
     counts = Counter()
 
     def counted(name, function):
-        def call(*args):
-            result = function(*args)
+        def call(*args, **options):
+            result = function(*args, **options)
             counts[name] += 1
             return result
 
         return call
 
-    for name in ("linear", "conv2d", "attention", "adamw", "sgd"):
-        monkeypatch.setattr(_native, name, counted(name, getattr(_native, name)))
+    homes = {_products: ["linear", "conv2d"], _attention: ["attention"], optim: ["_adamw", "_sgd"]}
+    for home, names in homes.items():
+        for name in names:
+            monkeypatch.setattr(home, name, counted(name.lstrip("_"), getattr(home, name)))
     return counts
 
 
