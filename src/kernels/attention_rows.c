@@ -134,11 +134,8 @@ static void add_screened_values(const row_state *state, key_range keys, const fl
 {
     int64_t count = ht_min(keys.end - keys.begin - offset, PIECE_KEYS), first = keys.begin + offset;
     ht_matrix values = ht_matrix_rows(&state->task->v, first, count);
-    for (int64_t key = 0; key < count; key++)
-        store(state->values + (key + 1) * state->pitch - LANES, splat(0));
-    MATRIX.read(state->values, state->pitch, &values);
     bool tainted[PIECE_KEYS];
-    bool has_taint = quarantine_values(tainted, state->values, state->pitch, count);
+    bool has_taint = read_screened(tainted, state->values, state->pitch, &values);
     add_values(state, state->scores + offset,
                ht_f32_matrix(state->values, count, values.columns, state->pitch));
     for (int64_t key = 0; has_taint && key < count; key++)

@@ -26,16 +26,20 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
 {
     ht_arena arena = {.base = scratch};
     state->depth = settings->depth;
-    state->pairs = ht_ceil_div(settings->depth, 2);
+    state->pairs = ht_round_up(settings->depth, 4) / 2;
+    state->key_pitch = spread_pitch(state->depth);
     state->channels = ht_round_up(settings->value_depth, TILE_ROWS);
     int64_t pitch = state->pitch = spread_pitch(state->channels);
-    state->row_pitch = spread_pitch(ht_max(ht_max(state->depth, pitch), BLOCK_KEYS));
+    state->row_pitch =
+        spread_pitch(ht_max(ht_max(ht_round_up(state->depth, 2 * LANES), pitch), BLOCK_KEYS));
     int64_t pairs = settings->unit > 0 ? state->pairs : 0, depth = ht_round_up(state->depth, LANES);
 
     state->scores = ht_take(&arena, BLOCK_KEYS, sizeof(per_query));
     state->block.key_pairs = take_floats(&arena, pairs * BLOCK_KEYS);
     state->block.value_pairs = take_floats(&arena, BLOCK_KEYS / 2 * pitch);
-    state->block.keys = take_floats(&arena, depth * BLOCK_KEYS);
+    state->block.keys = take_floats(&arena, BLOCK_KEYS * state->key_pitch);
+    state->block.value_terms = ht_take(&arena, (BLOCK_STRIPS + 1) * pitch, sizeof(uint32_t));
+    state->block.tallies = ht_take(&arena, pitch / LANES, sizeof(value_tally));
     state->block.values = take_floats(&arena, BLOCK_KEYS * pitch);
     state->block.live = take_floats(&arena, pitch);
     state->rows = take_floats(&arena, ht_max(TILE_COLUMNS, SAMPLE_ROWS) * state->row_pitch);
@@ -46,7 +50,7 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
     state->tiles = ht_take(&arena, tiles, sizeof(query_tile));
     for (int64_t t = 0; t < tiles; t++) {
         query_tile unplaced, *queries = scratch ? &state->tiles[t] : &unplaced;
-        queries->queries = ht_take(&arena, 2 * state->pairs, sizeof(per_query));
+        queries->queries = ht_take(&arena, state->depth, sizeof(per_query));
         queries->query_pairs = ht_take(&arena, pairs, sizeof(per_query));
         queries->sums = ht_take(&arena, ht_round_up(state->channels, LANES), sizeof(per_query));
         queries->live = take_floats(&arena, pitch);
@@ -60,24 +64,11 @@ static size_t scratch_bytes(const ht_attention_settings *settings)
     return lay_out(&state, settings, NULL);
 }
 
-static void read_queries(const tile_state *state, query_tile *queries)
+static void number_lanes(query_tile *queries)
 {
-    query_run run = queries->run;
-    int64_t rows = row_count(run);
-    for (int64_t d = rows % LANES ? 0 : state->depth; d < 2 * state->pairs; d++)
-        for (int i = d < state->depth ? queries->vectors - 1 : 0; i < queries->vectors; i++)
-            queries->queries[d][i] = splat(0);
-
-    ht_matrix source = ht_head_rows(&state->task->q, run.head, run.query, run.queries);
-    if (run.heads > 1) {
-        read_run(state->rows, state->row_pitch, &state->task->q, run, 0, state->depth);
-        source = ht_f32_matrix(state->rows, rows, state->depth, state->row_pitch);
-    }
-    read_transposed((float *)queries->queries, TILE_COLUMNS, source);
-
     int32_t *position = (int32_t *)queries->position;
     for (int32_t lane = 0, query = 0; lane < TILE_COLUMNS; lane++, query++) {
-        query = query == run.queries ? 0 : query;
+        query = query == queries->run.queries ? 0 : query;
         position[lane] = query;
     }
 }
@@ -90,8 +81,11 @@ static void start_tile(const tile_state *state, query_tile *queries, bool on_int
     start_softmax((float *)queries->top, (float *)queries->total, TILE_COLUMNS, state->task,
                   queries->run);
     memset(queries->sums, 0, (size_t)ht_round_up(state->channels, LANES) * sizeof(per_query));
-    if (FAST_I16_DOT && on_int16)
+    if (FAST_I16_DOT && on_int16) {
+        memset(queries->noise, 0, sizeof queries->noise);
+        memset(queries->live, 0, (size_t)state->pitch * sizeof *queries->live);
         pack_queries(state, queries);
+    }
 }
 
 static void cut_tiles(tile_state *state, bool on_int16)
@@ -105,29 +99,36 @@ static void cut_tiles(tile_state *state, bool on_int16)
             queries->run = (query_run){head, ht_min(task->heads - head, heads), task->query + query,
                                        ht_min(task->queries - query, TILE_COLUMNS)};
             queries->vectors = (int)ht_ceil_div(row_count(queries->run), LANES);
-            read_queries(state, queries);
+            queries->has_f32 = false;
+            number_lanes(queries);
             start_tile(state, queries, on_int16);
         }
 }
 
-/* The whole block whatever the task's queries see, so that it is the same in every task. */
-static void load_block(tile_state *state)
+static void read_f32_values(const tile_state *state, key_block *block)
 {
-    const ht_attention_task *task = state->task;
-    key_block *block = &state->block;
-    int64_t keys = padded_keys(block->count), pitch = state->pitch;
-    read_transposed(block->keys, BLOCK_KEYS, ht_matrix_rows(&task->k, block->begin, block->count));
-    if (state->depth % 2)
-        memset(block->keys + state->depth * BLOCK_KEYS, 0, BLOCK_KEYS * sizeof(float));
-
-    for (int64_t channel = task->v.columns / LANES * LANES; channel < pitch; channel += LANES)
+    int64_t pitch = state->pitch, padding = ht_round_up(block->count, TILE_ROWS) - block->count;
+    ht_matrix values = ht_matrix_rows(&state->task->v, block->begin, block->count);
+    for (int64_t channel = ht_round_up(values.columns, LANES); channel < state->channels;
+         channel += LANES)
         for (int64_t key = 0; key < block->count; key++)
             store(block->values + key * pitch + channel, splat(0));
-    ht_matrix values = ht_matrix_rows(&task->v, block->begin, block->count);
-    MATRIX.read(block->values, pitch, &values);
-    memset(block->values + block->count * pitch, 0,
-           (size_t)((keys - block->count) * pitch) * sizeof(float));
-    block->has_taint = quarantine_values(block->tainted, block->values, pitch, block->count);
+    block->has_taint = read_screened(block->tainted, block->values, pitch, &values);
+    memset(block->values + block->count * pitch, 0, (size_t)(padding * pitch) * sizeof(float));
+}
+
+/* The whole block whatever the task's queries see, so that it is the same in every task. All the
+ * tiles of a sweep are on one route. */
+static void load_block(tile_state *state, bool on_int16)
+{
+    key_block *block = &state->block;
+    block->loaded = true;
+    block->has_f32 = false;
+    block->packed = FAST_I16_DOT && on_int16 && pack_values(state, block);
+    if (block->packed)
+        pack_keys(state, block);
+    else if (!on_int16)
+        read_f32_values(state, block);
 }
 
 static void visit_block(tile_state *state, query_tile *queries)
@@ -141,11 +142,8 @@ static void visit_block(tile_state *state, query_tile *queries)
     if (mask == MASK_HIDES_ALL)
         return;
     block->fetches_next = !block->loaded;
-    if (!block->loaded) {
-        load_block(state);
-        block->packed = FAST_I16_DOT && queries->on_int16 && pack_block(state);
-        block->loaded = true;
-    }
+    if (!block->loaded)
+        load_block(state, queries->on_int16);
     queries->rejected = queries->on_int16 && !block->packed;
     strip_range keys = {(seen.begin - block->begin) / TILE_ROWS * TILE_ROWS,
                         ht_round_up(seen.end - block->begin, TILE_ROWS)};

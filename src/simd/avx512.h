@@ -146,6 +146,8 @@ INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
 #endif
 
 #ifdef HT_WITH_AVX512_BF16
+#define SPARE_ADDERS true /* only AMD's CPUs default to this target */
+
 #define HAS_BF16_DOT
 INLINE f32v dot_bf16(f32v sum, u32v a, u32v b)
 {
@@ -165,6 +167,14 @@ INLINE bool any_subnormal(f32v a, f32v b)
 #endif
 
 #ifdef HT_WITH_AVX512_VBMI
+#define HAS_BYTE_PAIRING
+INLINE u32v pair_middles(u32v low, u32v high)
+{
+    i32v order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (u32v)_mm512_permutex2var_epi8((__m512i)low, (__m512i)(order * 0x04040404 + 0x42410201),
+                                          (__m512i)high);
+}
+
 #define HAS_BYTE_LOOKUP
 INLINE u8v look_up_bytes(const uint8_t table[128], u8v indices)
 {

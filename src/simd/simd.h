@@ -4,6 +4,7 @@
  *   LANES                      32-bit lanes in a vector
  *   TILE_ROWS, TILE_VECTORS    the register tile that keeps the multipliers busy without spills
  *   FAST_I16_DOT               whether dot_i16 does more multiplications a cycle than fmadd
+ *   SPARE_ADDERS               optional: true if integer additions have ports that dot_i16 lacks
  *
  *   fmadd(a, b, c)             a * b + c, rounded once where the hardware can
  *   min(a, b), max(a, b)       b where either is NaN
@@ -37,6 +38,7 @@
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
+ *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
  *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
  *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
@@ -45,6 +47,10 @@
 #define HT_SIMD_SIMD_H
 
 #include HT_SIMD_HEADER
+
+#ifndef SPARE_ADDERS
+#define SPARE_ADDERS false
+#endif
 
 #define SIGN_BIT 0x80000000U
 #define INFINITY_BITS 0x7F800000
@@ -128,6 +134,14 @@ INLINE void store_f16_pair(char *to, const f32v v[2])
 {
     UNROLLED_FOR (i, 2)
         store_bytes(to + i * VECTOR_BYTES / 2, narrow_to_f16(v[i]), VECTOR_BYTES / 2);
+}
+#endif
+
+#ifndef HAS_BYTE_PAIRING
+/* The middle two bytes of each lane of both, as the halves of that lane. */
+INLINE u32v pair_middles(u32v low, u32v high)
+{
+    return (low >> 8 & 0xFFFF) | (high << 8 & 0xFFFF0000);
 }
 #endif
 

@@ -191,6 +191,7 @@ static void narrowing(void)
     HOLDS(4 * LANES, signs[i] >> 7 == v[i / LANES][i % LANES] >> 31);
     HOLDS(2 * LANES, low[i] == (v[i / LANES][i % LANES] & 0xFFFF));
     HOLDS(2 * LANES, high[i] == v[i / LANES][i % LANES] >> 16);
+    HOLDS(2 * LANES, ((u16v)pair_middles(v[0], v[1]))[i] == (uint16_t)(v[i % 2][i / 2] >> 8));
 }
 
 /* A NaN keeps its sign and the top of its payload, and becomes quiet. */

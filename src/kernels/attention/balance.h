@@ -123,10 +123,15 @@ static inline float balance_head(const tile_state *state, key_range keys)
         store(balance->query_gain + d, gain);
         store(balance->key_gain + d, 1 / gain);
     }
+    /* No gain is below 1, so no value underflows and makes its channel look dead. */
+    f32v largest = splat(1);
+    for (int64_t channel = 0; channel < task->v.columns; channel += LANES)
+        largest = max(largest, load(balance->value_gain + channel));
+    largest = splat(max_lanes(largest));
     for (int64_t channel = 0; channel < state->pitch; channel += LANES) {
         bool real = channel < task->v.columns;
         store(balance->value_gain + channel,
-              real ? 1 / load(balance->value_gain + channel) : splat(1));
+              real ? largest / load(balance->value_gain + channel) : splat(1));
     }
     return sum_lanes(norms) * 1.57F; /* mean squares over squared means, for Gaussian data */
 }

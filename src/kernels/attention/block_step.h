@@ -5,13 +5,43 @@
 #include "kernels/attention/int16_route.h"
 #include "kernels/attention/quarantine.h"
 
-INLINE void score_strip_f32(const tile_state *state, const query_tile *queries, int64_t key,
-                            f32v *top, int vectors)
+/* The int16 route reads f32 queries and keys only once a strip needs them. */
+static __attribute__((noinline)) void read_f32_operands(tile_state *state, query_tile *queries)
 {
+    key_block *block = &state->block;
+    if (!block->has_f32) {
+        ht_matrix keys = ht_matrix_rows(&state->task->k, block->begin, block->count);
+        MATRIX.read(block->keys, state->key_pitch, &keys);
+        int64_t padding = ht_round_up(block->count, TILE_ROWS) - block->count;
+        memset(block->keys + block->count * state->key_pitch, 0,
+               (size_t)(padding * state->key_pitch) * sizeof(float));
+    }
+    if (!queries->has_f32) {
+        query_run run = queries->run;
+        int64_t rows = row_count(run);
+        for (int64_t d = 0; d < state->depth && rows % LANES; d++)
+            queries->queries[d][queries->vectors - 1] = splat(0);
+        ht_matrix source = ht_head_rows(&state->task->q, run.head, run.query, run.queries);
+        if (run.heads > 1) {
+            read_run(state->rows, state->row_pitch, &state->task->q, run, 0, state->depth);
+            source = ht_f32_matrix(state->rows, rows, state->depth, state->row_pitch);
+        }
+        source = ht_transposed(&source);
+        MATRIX.read((float *)queries->queries, TILE_COLUMNS, &source);
+    }
+    block->has_f32 = queries->has_f32 = true;
+}
+
+INLINE void score_strip_f32(tile_state *state, query_tile *queries, int64_t key, f32v *top,
+                            int vectors)
+{
+    if (!state->block.has_f32 || !queries->has_f32)
+        read_f32_operands(state, queries);
     per_query *scores = state->scores + key;
     tile product;
-    multiply_strip(&product, DOT_F32, vectors, state->block.keys + key, BLOCK_KEYS,
-                   (const per_query *)queries->queries, state->depth);
+    multiply_strip(&product, strip_shape(DOT_F32, vectors),
+                   (strip_operand){.words = {state->block.keys, 1, state->key_pitch}}, key,
+                   (const per_query *)queries->queries, NULL, state->depth);
     f32v scale = splat(state->task->settings->scale);
     UNROLLED_FOR (i, vectors) {
         f32v highest = top[i];
@@ -76,7 +106,7 @@ static void apply_window(const tile_state *state, const query_tile *queries, str
 }
 
 /* Fills in the scores, and gives each query's new running maximum. */
-INLINE void score_block(const tile_state *state, query_tile *queries, strip_range keys, bool masked,
+INLINE void score_block(tile_state *state, query_tile *queries, strip_range keys, bool masked,
                         f32v *top, int vectors)
 {
     const ht_attention_task *task = state->task;
@@ -107,7 +137,7 @@ INLINE void score_block(const tile_state *state, query_tile *queries, strip_rang
 
 /* Turns scores into weights, in place, and adds their product with the values. */
 INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range keys,
-                      const f32v *shrink, int vectors)
+                      const block_weights *weights, int vectors)
 {
     per_query *scores = state->scores;
     per_query shift, total;
@@ -121,18 +151,19 @@ INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range 
             total[i] += scores[key][i];
         }
     UNROLLED_FOR (i, vectors)
-        queries->total[i] = fmadd(queries->total[i], shrink[i], total[i]);
-    add_values(state, queries, keys, shrink, NULL, DOT_F32, vectors);
+        queries->total[i] = fmadd(queries->total[i], weights->shrink[i], total[i]);
+    add_values(state, queries, keys, weights, DOT_F32, vectors);
 }
 
-INLINE void step_vectors(const tile_state *state, query_tile *queries, strip_range keys,
-                         bool masked, int vectors)
+INLINE void step_vectors(tile_state *state, query_tile *queries, strip_range keys, bool masked,
+                         int vectors)
 {
     const key_block *block = &state->block;
-    per_query top, shrink;
+    per_query top;
+    block_weights weights = {0};
     score_block(state, queries, keys, masked, top, vectors);
     UNROLLED_FOR (i, vectors) {
-        shrink[i] = softmax_shrink(queries->top[i], top[i]);
+        weights.shrink[i] = softmax_shrink(queries->top[i], top[i]);
         queries->top[i] = top[i];
     }
 
@@ -144,10 +175,10 @@ INLINE void step_vectors(const tile_state *state, query_tile *queries, strip_ran
 
     uint64_t work = (uint64_t)(state->task->v.columns * (keys.end - keys.begin) * rows);
     if (FAST_I16_DOT && queries->on_int16) {
-        weigh_int16(state, queries, keys, shrink, vectors);
+        weigh_int16(state, queries, keys, &weights, vectors);
         queries->work.int16_products += work;
     } else {
-        weigh_f32(state, queries, keys, shrink, vectors);
+        weigh_f32(state, queries, keys, &weights, vectors);
         queries->work.f32_products += work;
     }
 
@@ -157,7 +188,7 @@ INLINE void step_vectors(const tile_state *state, query_tile *queries, strip_ran
                           block->begin + key, seen[key]);
 }
 
-static __attribute__((noinline)) void step_tile(const tile_state *state, query_tile *queries,
+static __attribute__((noinline)) void step_tile(tile_state *state, query_tile *queries,
                                                 strip_range keys, bool masked)
 {
     if (queries->vectors == TILE_VECTORS)

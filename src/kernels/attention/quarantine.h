@@ -7,23 +7,32 @@
 #include "kernels/attention/queries.h"
 
 /* Rows are padded with zeros to whole vectors. */
-static inline bool all_finite(const float *values, int64_t count)
+static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, int64_t width)
 {
-    i32v top = {0};
-    for (int64_t i = 0; i < count; i += LANES)
-        top = max_int(top, (i32v)absolute(load(values + i)));
-    return !any(less_int(splat_int(INFINITY_BITS - 1), top));
+    i32v top[2] = {0};
+    for (int64_t i = 0; i < width; i += LANES)
+        for (int64_t row = 0; row < rows; row += 2)
+            UNROLLED_FOR (j, 2) {
+                f32v value = load(values + ht_min(row + j, rows - 1) * pitch + i);
+                top[j] = max_int(top[j], (i32v)absolute(value));
+            }
+    return !any(less_int(splat_int(INFINITY_BITS - 1), max_int(top[0], top[1])));
 }
 
-/* Returns whether it found any, and only then sets `tainted` for each key. */
-static inline bool quarantine_values(bool *tainted, float *values, int64_t pitch, int64_t keys)
+/* Reads rows of values, in whole vectors. Returns whether any was not finite, and only then sets
+ * `tainted` for each key. */
+static inline bool read_screened(bool *tainted, float *to, int64_t pitch, const ht_matrix *values)
 {
-    if (all_finite(values, keys * pitch))
+    int64_t width = values->columns;
+    for (int64_t key = 0; key < values->rows && width % LANES; key++)
+        store(to + key * pitch + width / LANES * LANES, splat(0));
+    MATRIX.read(to, pitch, values);
+    if (all_finite(to, pitch, values->rows, width))
         return false;
-    for (int64_t key = 0; key < keys; key++, values += pitch) {
-        tainted[key] = !all_finite(values, pitch);
-        for (int64_t i = 0; i < pitch; i += LANES)
-            store(values + i, blend(is_finite(load(values + i)), load(values + i), splat(0)));
+    for (int64_t key = 0; key < values->rows; key++, to += pitch) {
+        tainted[key] = !all_finite(to, pitch, 1, width);
+        for (int64_t i = 0; i < width; i += LANES)
+            store(to + i, blend(is_finite(load(to + i)), load(to + i), splat(0)));
     }
     return true;
 }

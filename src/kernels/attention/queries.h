@@ -28,12 +28,6 @@ static inline void read_run(float *to, int64_t pitch, const ht_heads *tensor, qu
     }
 }
 
-static inline void read_transposed(float *to, int64_t pitch, ht_matrix from)
-{
-    from = ht_transposed(&from);
-    MATRIX.read(to, pitch, &from);
-}
-
 /* The softmax state before any key, for `padded` rows. A sink is a key with no value. */
 static inline void start_softmax(float *tops, float *totals, int64_t padded,
                                  const ht_attention_task *task, query_run run)

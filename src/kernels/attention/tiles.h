@@ -1,7 +1,7 @@
 /* The working state of the tiled routes. Queries lie in the vector lanes, so the softmax has no
  * horizontal step, and keys and values are the tile's broadcast operand:
  *
- *     scores[key][query]  = sum over d    of keys[d][key]       * queries[d][query]
+ *     scores[key][query]  = sum over d    of keys[key][d]       * queries[d][query]
  *     sums[c][query]     += sum over key  of values[key][c]     * weights[key][query]
  *
  * A task prepares each block of keys once, and takes it through all of its tiles of queries. */
@@ -9,7 +9,7 @@
 #define HT_KERNELS_ATTENTION_TILES_H
 
 #include "kernels/attention/scores.h"
-#include "kernels/vector/tile.h"
+#include "kernels/vector/crossed_tile.h"
 
 enum {
     BLOCK_KEYS = 96,
@@ -22,20 +22,27 @@ _Static_assert(HT_QUERY_ALIGNMENT % TILE_COLUMNS == 0 && TILE_COLUMNS <= 64, "se
 /* One number for each query of a tile. */
 typedef f32v per_query[TILE_VECTORS];
 
+/* Bounds on some packed queries or keys, from which the guard knows a score's error. */
+typedef struct {
+    float step, norm;
+} row_bounds;
+
 typedef struct {
     per_query top, total;        /* the running softmax */
     i32v position[TILE_VECTORS]; /* of each lane's query, from the run's first */
     query_run run;
     int vectors;
     bool finished;
+    bool has_f32;       /* whether `queries` has been read */
     per_query *queries; /* [D] */
     per_query *sums;    /* [channels] */
 
     /* The int16 route's. */
     bool on_int16, rejected;
-    per_query *query_pairs; /* [D / 2] */
-    per_query step, offset; /* a score is its integer * the key's step * step + offset */
-    float widest_step;
+    per_query *query_pairs;   /* [D / 2] */
+    per_query step, offset;   /* a score is its integer * the key's step * step + offset */
+    u32v start[TILE_VECTORS]; /* of its integer sums */
+    row_bounds bounds;
     per_query noise; /* the variance that rounding has added to each of a query's sums */
     float *live;     /* [pitch]: not 0 for a channel in which any value so far was not */
     ht_attention_report work;
@@ -44,19 +51,24 @@ typedef struct {
 typedef struct {
     int64_t begin, count;
     bool loaded, packed, all_live;
+    bool has_f32;      /* whether `keys` has been read */
     bool fetches_next; /* true for its first tile, under whose products the next block arrives */
-    float *keys;       /* [D][BLOCK_KEYS] */
+    float *keys;       /* [BLOCK_KEYS][key_pitch] */
     float *values;     /* [BLOCK_KEYS][pitch] */
     bool has_taint, tainted[BLOCK_KEYS];
 
     /* The int16 route's. */
     float *key_pairs;   /* [D / 2][BLOCK_KEYS] */
     float *value_pairs; /* [BLOCK_KEYS / 2][pitch] */
-    float key_steps[BLOCK_KEYS], widest_step[BLOCK_STRIPS];
+    float key_steps[BLOCK_KEYS];
+    row_bounds bounds[BLOCK_STRIPS];
     float log2_value_steps[BLOCK_KEYS], value_factors[BLOCK_KEYS], weight_dither[BLOCK_KEYS];
-    float value_gain; /* by which all values were multiplied, after their rows' factors */
-    float small_root; /* the square root of the most small values in a channel */
-    float *live;      /* [pitch] */
+    uint32_t key_terms[BLOCK_KEYS]; /* see crossed_tile.h */
+    uint32_t *value_terms;          /* [BLOCK_STRIPS + 1][pitch]: of the keys before each strip */
+    struct value_tally *tallies;    /* [pitch / LANES] */
+    float value_norm, weight_norm;  /* the largest of a channel, and what it leaves for a query */
+    float small_root;               /* the square root of the most small values in a channel */
+    float *live;                    /* [pitch] */
 } key_block;
 
 /* For each channel, what the int16 route has learnt of a head from a sample. */
@@ -67,7 +79,8 @@ typedef struct {
 
 typedef struct {
     const ht_attention_task *task;
-    int64_t depth, pairs;    /* D, and half of it rounded up */
+    int64_t depth, pairs; /* D, and half of it rounded up to even */
+    int64_t key_pitch;
     int64_t channels, pitch; /* Dv in whole strips, and that in whole vectors */
     per_query *scores;       /* [BLOCK_KEYS] */
     float *rows;             /* [TILE_COLUMNS][row_pitch]: a tile's queries, mask or results */
@@ -107,38 +120,65 @@ INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix
             __builtin_prefetch(matrix->data + key * matrix->row_stride + at, 0, 2);
 }
 
+/* Rows of a product's broadcast operand. */
+typedef struct {
+    tile_operand words;
+    const uint32_t *own_terms; /* for DOT_I16 */
+} strip_operand;
+
 /* `vectors` is a constant once inlined, here and in all the functions that take it. */
-INLINE void multiply_strip(tile *sums, dot_kind kind, int vectors, const float *words,
-                           int64_t pitch, const per_query *columns, int64_t steps)
+INLINE tile_shape strip_shape(dot_kind kind, int vectors)
 {
-    tile_shape shape = {kind, TILE_ROWS, vectors};
-    clear_tile(sums, shape);
-    multiply_tile(sums, shape, (tile_operand){words, pitch, 1},
-                  (tile_operand){columns, TILE_COLUMNS, 0}, steps);
+    return (tile_shape){kind, kind == DOT_I16 ? crossed_tile_rows(vectors) : TILE_ROWS, vectors};
 }
 
-/* sums = sums * shrink + weights times values, times `step` for int16. */
+/* Multiplies the rows of `a` from `row` on. Only the crossed tile's sums have a `start`. */
+INLINE void multiply_strip(tile *sums, tile_shape shape, strip_operand a, int64_t row,
+                           const per_query *columns, const u32v *start, int64_t steps)
+{
+    tile_operand b = {columns, TILE_COLUMNS, 0};
+    a.words.words = (const uint32_t *)a.words.words + row * a.words.row;
+    if (SPARE_ADDERS && shape.kind == DOT_I16) {
+        start_crossed_tile(sums, shape, a.own_terms + row, start);
+        multiply_crossed_tile(sums, shape, a.words, b, steps);
+    } else {
+        clear_tile(sums, shape);
+        multiply_tile(sums, shape, a.words, b, steps);
+    }
+}
+
+/* How a block's weights, which are in `state->scores`, join a tile's sums. */
+typedef struct {
+    per_query shrink;
+    per_query step; /* this and the rest for DOT_I16 */
+    u32v start[TILE_VECTORS];
+    const uint32_t *value_terms;
+} block_weights;
+
+/* sums = sums * shrink + weights times values. */
 INLINE void add_values(const tile_state *state, query_tile *queries, strip_range keys,
-                       const f32v *shrink, const f32v *step, dot_kind kind, int vectors)
+                       const block_weights *weights, dot_kind kind, int vectors)
 {
     int64_t keys_per_word = kind == DOT_I16 ? 2 : 1, first = keys.begin / keys_per_word;
-    const float *values = kind == DOT_I16 ? state->block.value_pairs : state->block.values;
-    const per_query *weights = (const per_query *)state->scores + first;
     int64_t pitch = state->pitch, channels = state->channels;
+    const float *words = kind == DOT_I16 ? state->block.value_pairs : state->block.values;
+    strip_operand values = {{words + first * pitch, pitch, 1}, weights->value_terms};
+    const per_query *columns = (const per_query *)state->scores + first;
+    tile_shape shape = strip_shape(kind, vectors);
     per_query *sums = queries->sums;
     int64_t fetched = 0,
-            share = state->block.fetches_next ? BLOCK_KEYS * TILE_ROWS / (channels + 1) + 1 : 0;
-    for (int64_t channel = 0; channel < channels; channel += TILE_ROWS, sums += TILE_ROWS) {
+            share = state->block.fetches_next ? BLOCK_KEYS * shape.rows / (channels + 1) + 1 : 0;
+    for (int64_t channel = 0; channel < channels; channel += shape.rows, sums += shape.rows) {
         prefetch_next_block(state, &state->task->v, fetched, fetched + share);
         fetched += share;
         tile product;
-        multiply_strip(&product, kind, vectors, values + first * pitch + channel, pitch, weights,
+        multiply_strip(&product, shape, values, channel, columns, weights->start,
                        (keys.end - keys.begin) / keys_per_word);
         UNROLLED_FOR (i, vectors)
-            UNROLLED_FOR (row, TILE_ROWS) {
+            UNROLLED_FOR (row, shape.rows) {
                 f32v sum = tile_sum(&product, kind, row, i);
-                sums[row][i] =
-                    fmadd(sums[row][i], shrink[i], kind == DOT_I16 ? sum * step[i] : sum);
+                sums[row][i] = fmadd(sums[row][i], weights->shrink[i],
+                                     kind == DOT_I16 ? sum * weights->step[i] : sum);
             }
     }
 }

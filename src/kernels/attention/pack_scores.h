@@ -1,0 +1,152 @@
+/* Queries and keys as pairs of int16, scaled so that no int32 sum can overflow: by the
+ * Cauchy-Schwarz inequality, it is at most the product of its operands' 2-norms. */
+#ifndef HT_KERNELS_ATTENTION_PACK_SCORES_H
+#define HT_KERNELS_ATTENTION_PACK_SCORES_H
+
+#include "kernels/attention/pieces.h"
+#include "kernels/vector/lanes.h"
+
+/* Of a query, and of a key. Its square is just under 2^31, with room for rounding. */
+#define SCORE_NORM 46300.0F
+/* The crossed tile adds a query's elements to a key's. */
+#define LARGEST_ELEMENT (SPARE_ADDERS ? 16382.0F : 32765.0F)
+
+typedef struct {
+    bool of_keys; /* a constant once inlined */
+    decoder type;
+    const char *from;
+    float *to;
+    const float *gain, *key_mean;
+    f32v energy, peak_square, along_mean;
+} row_balancer;
+
+INLINE void balance_span(void *state, int64_t column, span extent)
+{
+    row_balancer *row = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, row->from, column, &row->type, extent);
+    UNROLLED_FOR (i, extent.vectors) {
+        int64_t d = column + i * LANES;
+        f32v mean = load(row->key_mean + d);
+        f32v x = (row->of_keys ? values[i] - mean : values[i]) * load(row->gain + d);
+        store(row->to + d, x);
+        row->energy += x * x;
+        row->peak_square = max(row->peak_square, x * x);
+        row->along_mean = fmadd(values[i], mean, row->along_mean);
+    }
+}
+
+INLINE f32v nan_to_infinity(f32v x)
+{
+    return min(x, splat(INFINITY));
+}
+
+/* For each row of a piece. */
+typedef struct {
+    f32v step, norm; /* infinite for a row that cannot be packed */
+    f32v along_mean; /* a query's product with the keys' mean */
+} packed_rows;
+
+/* Puts a piece of queries or keys in `state->rows`, balanced. */
+INLINE packed_rows balance_piece(const tile_state *state, ht_rows from, int64_t rows, bool of_keys)
+{
+    const head_balance *balance = &state->balance;
+    row_balancer row = {.of_keys = of_keys,
+                        .type = make_decoder(from.dtype),
+                        .to = state->rows,
+                        .gain = of_keys ? balance->key_gain : balance->query_gain,
+                        .key_mean = balance->key_mean};
+    f32v energies[LANES], peak_squares[LANES], along_mean[LANES];
+    for (int64_t i = 0, pitch = state->row_pitch, depth = state->depth; i < LANES; i++) {
+        row.from = ht_row(&from, i);
+        row.energy = row.peak_square = row.along_mean = splat(0);
+        if (i < rows)
+            for_each_span(balance_span, &row, depth);
+        energies[i] = row.energy;
+        peak_squares[i] = row.peak_square;
+        along_mean[i] = row.along_mean;
+        row.to += pitch;
+    }
+    f32v peak = square_root(largest_of_each(peak_squares));
+    f32v norm = nan_to_infinity(square_root(sum_each(energies) + 0x1p-90F));
+    return (packed_rows){.step = max(peak * (1 / LARGEST_ELEMENT), norm * (1 / SCORE_NORM)),
+                         .norm = norm,
+                         .along_mean = of_keys ? splat(0) : sum_each(along_mean)};
+}
+
+/* Rounds the piece in `state->rows` to `pairs` [D / 2][pitch], and returns its own terms. */
+static __attribute__((noinline)) u32v round_piece(const tile_state *state, float *pairs,
+                                                  int64_t pitch, f32v step)
+{
+    float factors[LANES];
+    store(factors, 0x1p16F / step); /* so the integer is a lane's top half */
+    i32v own_terms = {0};
+    for (int64_t pair = 0, end = state->pairs, row_pitch = state->row_pitch; pair < end;
+         pair += LANES) {
+        const float *from = state->rows + 2 * pair;
+        f32v square[LANES];
+        UNROLLED_FOR (i, LANES) {
+            u32v whole[2];
+            UNROLLED_FOR (j, 2)
+                whole[j] = (u32v)round_to_int(fmadd(load(from + i * row_pitch + j * LANES),
+                                                    splat(factors[i]), splat(0x1p15F)));
+            square[i] = (f32v)narrow_high_halves(whole);
+        }
+        transpose(square);
+        UNROLLED_FOR (i, LANES / 2)
+            if (pair + 2 * i < end) {
+                store(pairs + (pair + 2 * i) * pitch, square[2 * i]);
+                store(pairs + (pair + 2 * i + 1) * pitch, square[2 * i + 1]);
+                if (SPARE_ADDERS)
+                    own_terms = dot_i16(own_terms, (u32v)square[2 * i], (u32v)square[2 * i + 1]);
+            }
+    }
+    return (u32v)own_terms;
+}
+
+static __attribute__((noinline)) void pack_queries(const tile_state *state, query_tile *queries)
+{
+    query_run run = queries->run;
+    ht_matrix q = ht_head_rows(&state->task->q, run.head, run.query, run.queries);
+    float scale = state->task->settings->scale;
+    f32v widest = splat(0), longest = splat(0);
+    for (int i = 0; i < queries->vectors; i++) {
+        int64_t rows = ht_min(q.rows - i * LANES, LANES);
+        packed_rows piece =
+            balance_piece(state, open_piece(state, &q, i * LANES, rows), rows, false);
+        u32v own_terms =
+            round_piece(state, (float *)&queries->query_pairs[0][i], TILE_COLUMNS, piece.step);
+        queries->start[i] = is_crossed(i, queries->vectors) ? -own_terms : splat_bits(0);
+        queries->offset[i] = piece.along_mean * scale;
+        queries->step[i] = piece.step * scale;
+        widest = max(widest, piece.step);
+        longest = max(longest, piece.norm);
+    }
+    queries->bounds =
+        (row_bounds){max_lanes(widest) * fabsf(scale), max_lanes(longest) * fabsf(scale)};
+}
+
+static __attribute__((noinline)) void pack_keys(const tile_state *state, key_block *block)
+{
+    float norms[BLOCK_KEYS];
+    for (int64_t key = 0; key < padded_keys(block->count); key += LANES) {
+        int64_t rows = ht_clamp(block->count - key, 0, LANES);
+        ht_rows from = open_piece(state, &state->task->k, block->begin + key, rows);
+        packed_rows piece = balance_piece(state, from, rows, true);
+        store(block->key_terms + key,
+              (f32v)round_piece(state, block->key_pairs + key, BLOCK_KEYS, piece.step));
+        store(block->key_steps + key, piece.step);
+        store(norms + key, piece.norm);
+    }
+    for (int64_t key = 0; key < block->count; key += TILE_ROWS) {
+        row_bounds most = {0};
+        UNROLLED_FOR (i, TILE_ROWS) {
+            most.step =
+                block->key_steps[key + i] > most.step ? block->key_steps[key + i] : most.step;
+            most.norm = norms[key + i] > most.norm ? norms[key + i] : most.norm;
+        }
+        block->bounds[key / TILE_ROWS] = most;
+    }
+}
+
+#endif
