@@ -25,6 +25,7 @@ static const operation operations[] = {
     {"matmul", bind_matmul, 3 + RESULT_ARGS},
     {"conv2d", bind_conv2d, 10 + RESULT_ARGS},
     {"pack", bind_pack, 6},
+    {"are_plain_floats", bind_are_plain_floats, 1},
     {"adamw", bind_adamw, 13},
     {"sgd", bind_sgd, 11},
 };

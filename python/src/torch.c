@@ -251,6 +251,27 @@ bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use us
            check_no_derivative(call, object, name);
 }
 
+PyObject *bind_are_plain_floats(py_call *call, PyObject *const *args)
+{
+    ht_dtype common = HT_NO_TYPE;
+    call->only_describes = true;
+    for (Py_ssize_t i = 0, count = PyTuple_Size(args[0]); i < count; i++) {
+        PyObject *object = PyTuple_GetItem(args[0], i);
+        if (object == Py_None)
+            continue;
+        if (!call->uses_torch && torch_is_tensor(object) && !join_call(call, object))
+            return NULL;
+        ht_tensor tensor;
+        if (!torch_is_plain(object) || !view_any(call, object, "", READ, &tensor) ||
+            !tensor.dtype || (common && tensor.dtype != common)) {
+            PyErr_Clear();
+            return Py_NewRef(Py_False);
+        }
+        common = tensor.dtype;
+    }
+    return PyBool_FromLong(common == HT_F32 || common == HT_F16 || common == HT_BF16);
+}
+
 /* As NumPy does for its arrays: one page fault then serves 2 MiB of a large result, not 4 KiB. */
 static void ask_for_huge_pages(char *data, size_t bytes)
 {

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from .. import _attention
 from .._types import Math
-from ._routes import MAX_RANK, has_kernel, is_plain, needs_gradient, register
+from ._routes import has_kernel, is_plain, needs_gradient, register
+from ._storage import Sizes
 
 # Bound now, so that ours may be put in its place.
 TORCH_ATTENTION = functional.scaled_dot_product_attention
@@ -18,12 +19,18 @@ MAX_HEAD_SIZE = 1024
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
+def _interleaved_result(q: Tensor, v: Tensor) -> Tensor | None:
+    """Where the query's heads lie within its tokens, so do the result's: merging them is a view."""
+    if q.is_contiguous() or q.ndim != 4 or q.stride(1) >= q.stride(2):
+        return None
+    (batch, heads, tokens, _), size = q.shape, v.shape[3]
+    strides = tokens * heads * size, size, heads * size, 1
+    return q.new_empty_strided((batch, heads, tokens, size), strides)
+
+
 def _result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    """Heads and tokens lie as the query's do, which makes merging the heads a view."""
-    shape = q.shape
-    if len(shape) == 4 and q.stride(1) < q.stride(2):
-        return q.new_empty((shape[0], shape[2], shape[1], v.shape[3])).transpose(1, 2)
-    return q.new_empty((*shape[:-1], v.shape[-1]))
+    interleaved = _interleaved_result(q, v)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])) if interleaved is None else interleaved
 
 
 def _attend(
@@ -48,7 +55,7 @@ def _attend(
         softcap=softcap,
         sinks=sinks,
         math=cast(Math, math),
-        out=_result(q, k, v),
+        out=_interleaved_result(q, v),
     )
 
 
@@ -56,12 +63,13 @@ def _attend(
 attend = register("attention", _attend, _result)
 
 
-def _shapes_fit(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:
+def _shapes_fit(q: Sizes, k: Sizes, v: Sizes, grouped: bool) -> bool:
+    """Plain tuples, since a torch.Size is slow to slice."""
     rank = len(q)
-    if not (2 + grouped <= rank <= MAX_RANK and len(k) == rank) or 0 in (*q, *k, *v):
-        return False
     return (
-        q[:-3] == k[:-3]
+        2 + grouped <= rank == len(k)
+        and 0 not in q + k + v
+        and q[:-3] == k[:-3]
         and k[:-1] == v[:-1]
         and q[-1] == k[-1] <= MAX_HEAD_SIZE >= v[-1]
         and (rank == 2 or (q[-3] % k[-3] == 0 if grouped else q[-3] == k[-3]))
@@ -85,7 +93,7 @@ def can_attend(
     return (
         has_kernel(q, k, v)
         and not needs_gradient(q, k, v, mask)
-        and _shapes_fit(q.shape, k.shape, v.shape, grouped)
+        and _shapes_fit(tuple(q.shape), tuple(k.shape), tuple(v.shape), grouped)
         and (mask is None or _mask_fits(mask, q, k))
         and (scale is None or (isinstance(scale, float | int) and abs(scale) <= LARGEST_FLOAT32))
     )
@@ -135,7 +143,14 @@ def scaled_dot_product_attention(
     >>> htt.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
     [[2.0], [4.0]]
     """
-    tensors = query, key, value, attn_mask
     return attention_with_math(
-        "default", *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        "default",
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
     )

@@ -14,20 +14,11 @@ from .. import _products
 from .._scaled import Scaled
 from .._types import Math
 from ._frozen import Fp8Tensor
-from ._routes import (
-    FLOAT_TYPES,
-    MAX_RANK,
-    PLAIN_CLASSES,
-    has_kernel,
-    is_bare,
-    is_watched,
-    needs_gradient,
-)
+from ._routes import FLOAT_TYPES, has_kernel, is_watched, needs_gradient
 from ._storage import Blocks, Joined, Storage
 
 
-@torch.library.custom_op("halftile::linear", mutates_args=(), device_types="cpu")
-def _operator(
+def _run(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -36,7 +27,10 @@ def _operator(
     block: Sequence[int] | None = None,
 ) -> Tensor:
     values = weight if scale is None else Scaled(weight, scale, block)
-    return _direct(x, values, bias, cast(Math, math))
+    return _products.linear(x, values, bias, math=cast(Math, math))
+
+
+_operator = torch.library.custom_op("halftile::linear", _run, mutates_args=(), device_types="cpu")
 
 
 @_operator.register_fake
@@ -52,11 +46,12 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, scale = ctx.saved_tensors
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-    scales = () if scale is None else (scale.t(), ctx.block[::-1])
+    scales = (None, None) if scale is None else (scale.t(), ctx.block[::-1])
+    product = _product if has_kernel(grad) else _operator  # the dispatcher unwraps a batch of them
     rows = _rows(grad)
     return (
-        _operator(grad, weight.t(), None, ctx.math, *scales) if for_x else None,
-        _operator(rows.t(), _rows(x).t(), None, ctx.math) if for_weight else None,
+        product(grad, weight.t(), None, ctx.math, *scales) if for_x else None,
+        product(rows.t(), _rows(x).t(), None, ctx.math, None, None) if for_weight else None,
         rows.sum(0) if for_bias else None,
         None,
         None,
@@ -67,15 +62,34 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _operator.register_autograd(_backward, setup_context=_remember)
 
 
+class _Function(torch.autograd.Function):
+    """The operator and its gradients, at a third of the dispatcher's cost."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _run(*inputs)
+        _remember(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """Takes all the operator's arguments, and the cheapest way that serves."""
+    if is_watched():
+        return _operator(x, weight, bias, *options)
+    return (_Function.apply if needs_gradient(x, weight, bias) else _run)(x, weight, bias, *options)
+
+
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 
 def _fits(x: Tensor, weight_shape: Sequence[int], bias: Tensor | None) -> bool:
     """Whether the shapes are a linear layer's. PyTorch broadcasts or reports the others."""
     shape = x.shape
     return (
-        0 < len(shape) <= MAX_RANK
+        len(shape) > 0
         and len(weight_shape) == 2
         and shape[-1] == weight_shape[1]
         and (bias is None or bias.shape == (weight_shape[0],))
@@ -86,34 +100,20 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, math: Math, transposed: bool = False
 ) -> Tensor:
     """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
-    if (
-        is_bare(x)
-        and weight.dtype is (dtype := x.dtype)
-        and (bias is None or (type(bias) in PLAIN_CLASSES and bias.dtype is dtype))
-    ):
-        try:  # the library's checks are the cheapest, and what they refuse goes the long way
-            if type(weight) in PLAIN_CLASSES:
-                return _direct(x, weight.t() if transposed else weight, bias, math)
-            if (
-                type(weight) is Fp8Tensor
-                and type(w := weight.stored) is Blocks
-                and not (weight.requires_grad and torch.is_grad_enabled())
-            ):
-                return _direct(x, w.scaled_transposed if transposed else w.scaled, bias, math)
-        except (TypeError, ValueError):
-            pass
-    if isinstance(weight, Fp8Tensor):
+    if type(weight) is Fp8Tensor:  # isinstance is slow for tensors
         if not needs_gradient(weight):
             return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
         weight = weight.dequantize()
     weight = weight.t() if transposed else weight
-    if has_kernel(x, weight, bias) and _fits(x, weight.shape, bias):
-        return _operator(x, weight, bias, math)
+    if has_kernel(x, weight, bias):
+        if not (is_watched() or needs_gradient(x, weight, bias)):
+            try:  # the library checks shapes faster than Python can
+                return _products.linear(x, weight, bias, math=math)
+            except ValueError:
+                pass
+        if _fits(x, weight.shape, bias):
+            return _product(x, weight, bias, math, None, None)
     return functional.linear(x, weight, bias)
-
-
-def _direct(x: Tensor, weight: Tensor | Scaled[Tensor], bias: Tensor | None, math: Math) -> Tensor:
-    return _products.linear(x, weight, bias, math=math)
 
 
 def _quantized_linear(
@@ -124,21 +124,24 @@ def _quantized_linear(
     math: Math,
     transposed: bool,
 ) -> Tensor:
-    if torch.is_autocast_enabled("cpu") and x.is_cpu and x.dtype in FLOAT_TYPES:
+    if has_kernel(x, bias) and x.dtype is dtype:
+        if not (is_watched() or needs_gradient(x, bias)) and type(w := weight.stored) is Blocks:
+            try:  # as in `linear`
+                scaled = w.scaled_transposed if transposed else w.scaled
+                return _products.linear(x, scaled, bias, math=math)
+            except ValueError:
+                pass
+        if weight.is_cpu and _fits(x, weight.shape[::-1] if transposed else weight.shape, bias):
+            block = weight.block  # torch.compile cannot see into `stored`
+            w = weight.stored if block is None else Blocks(weight.codes0, weight.scale0, block)
+            return stored_linear(x, w, bias, math, transposed)
+    elif torch.is_autocast_enabled("cpu") and x.is_cpu and x.dtype in FLOAT_TYPES:
         dtype = torch.get_autocast_dtype("cpu")
         with torch.autocast("cpu", enabled=False):
             bias = None if bias is None else bias.to(dtype)
             return _quantized_linear(x.to(dtype), weight, dtype, bias, math, transposed)
-    shape = weight.shape[::-1] if transposed else weight.shape
-    if not (has_kernel(x, bias) and x.dtype is dtype and weight.is_cpu and _fits(x, shape, bias)):
-        values = weight.dequantize().to(dtype)
-        return functional.linear(x, values.t() if transposed else values, bias)
-    if weight.block is None:
-        return stored_linear(x, weight.stored, bias, math, transposed)
-    # torch.compile cannot see into `stored`.
-    return stored_linear(
-        x, Blocks(weight.codes0, weight.scale0, weight.block), bias, math, transposed
-    )
+    values = weight.dequantize().to(dtype)
+    return functional.linear(x, values.t() if transposed else values, bias)
 
 
 def stored_linear(
@@ -153,5 +156,5 @@ def stored_linear(
         return torch.cat(results, -1)
     if is_watched() or needs_gradient(x, bias):
         w = w.transpose(0, 1) if transposed else w
-        return _operator(x, w.codes, bias, math, w.scale, w.block)
-    return _direct(x, w.scaled_transposed if transposed else w.scaled, bias, math)
+        return _product(x, w.codes, bias, math, w.scale, w.block)
+    return _products.linear(x, w.scaled_transposed if transposed else w.scaled, bias, math=math)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _elementwise
 from .._types import Activation
 from ._layers import Layer
-from ._routes import MAX_RANK, has_kernel, needs_gradient, register
+from ._routes import has_kernel, needs_gradient, register
 
 
 def _result(x: Tensor, *_: object) -> Tensor:
@@ -32,10 +32,7 @@ activate = register("activation", _activate, _result)
 def _suits(x: Tensor, weight: Tensor | None = None) -> bool:
     """PyTorch's result would have the strides of `x`, and ours is contiguous."""
     return (
-        has_kernel(x, weight)
-        and not needs_gradient(x, weight)
-        and 0 < x.ndim <= MAX_RANK
-        and x.is_contiguous()
+        has_kernel(x, weight) and not needs_gradient(x, weight) and x.ndim > 0 and x.is_contiguous()
     )
 
 

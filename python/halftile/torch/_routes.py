@@ -6,7 +6,7 @@ Every layer asks these questions on every call, so they are written for speed.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import TypeVarTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-P = ParamSpec("P")
+from .._builtin import builtin
+
+Arguments = TypeVarTuple("Arguments")
 
 MAX_RANK = 8
 PLAIN_CLASSES = (Tensor, Parameter)
@@ -32,15 +34,23 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def has_kernel(x: Tensor, *others: Tensor | None) -> bool:
+@builtin
+def _are_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether those that are not None are plain, of a rank that fits, and of one of FLOAT_TYPES."""
+
+
+def _will_be_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
+    """The same, for the stand-ins that torch.compile traces with."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    return all(
+        is_plain(t) and t.ndim <= MAX_RANK and t.dtype in FLOAT_TYPES and t.dtype is given[0].dtype
+        for t in given
+    )
+
+
+def has_kernel(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors of one type, and no mode gives the call another meaning."""
-    if not is_plain(x):
-        return False
-    dtype = x.dtype
-    for tensor in others:
-        if tensor is not None and not (is_plain(tensor) and tensor.dtype is dtype):
-            return False
-    return dtype in FLOAT_TYPES and not (
+    return (_will_be_plain_floats if is_compiling() else _are_plain_floats)(tensors) and not (
         torch.is_autocast_enabled("cpu")
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
@@ -49,7 +59,11 @@ def has_kernel(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def is_watched() -> bool:
@@ -59,25 +73,16 @@ def is_watched() -> bool:
     )
 
 
-def is_bare(x: Tensor) -> bool:
-    """Whether a call on `x` may go straight to the library, which makes the remaining checks."""
-    return (
-        not (is_watched() or torch.is_autocast_enabled("cpu") or torch._C._is_tracing())
-        and type(x) in PLAIN_CLASSES
-        and x.dtype in FLOAT_TYPES
-    )
-
-
 def register(
-    name: str, run: Callable[P, Tensor], result: Callable[..., Tensor]
-) -> Callable[P, Tensor]:
+    name: str, run: Callable[[*Arguments], Tensor], result: Callable[..., Tensor]
+) -> Callable[[*Arguments], Tensor]:
     """Makes `run` an operator without gradients, and gives a call that takes the cheaper way."""
     operator = torch.library.custom_op(
         f"halftile::{name}", run, mutates_args=(), device_types="cpu"
     )
     operator.register_fake(result)
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        return (operator if is_watched() else run)(*args, **kwargs)
+    def call(*args: *Arguments) -> Tensor:
+        return (operator if is_watched() else run)(*args)
 
     return call

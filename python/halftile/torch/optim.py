@@ -114,8 +114,10 @@ class _Stochastic(torch.optim.Optimizer):
         with torch.no_grad():
             for group, ours, others in list(self._share_out()):
                 stream = Stream(group["seed"], group["offset"])
-                for parameter, gradient in ours:
-                    self._update(parameter, gradient, group, stream)
+                try:
+                    for parameter, gradient in ours:
+                        self._update(parameter, gradient, group, stream)
+                finally:
                     group["offset"] = stream.offset
                 if others:
                     stock = type(self)._stock([group | {"params": others, "fused": None}])
@@ -199,8 +201,9 @@ class AdamW(_Stochastic, torch.optim.AdamW):
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
-        state.update({name: _zeros(parameter) for name in names if name not in state})
+        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]:
+            if name not in state:
+                state[name] = _zeros(parameter)
         step, (beta1, beta2) = int(state["step"]) + 1, group["betas"]
         # fmt: off
         _adamw(
@@ -230,5 +233,5 @@ class SGD(_Stochastic, torch.optim.SGD):
             velocity,
         )
         # fmt: on
-        if velocity is not None:
+        if step == 1:
             self.state[parameter]["momentum_buffer"] = velocity

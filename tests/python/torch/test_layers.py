@@ -246,7 +246,8 @@ def test_the_operators_are_registered_rightly():
     ops = torch.ops.halftile
     torch.library.opcheck(ops.linear, (x.clone().requires_grad_(), w, w[:, 0], "default"))
     geometry = [1, 2], [1, 0, 2, 1], [1, 1], 1
-    torch.library.opcheck(ops.convolution, (image, image, None, *geometry, "default"))
+    torch.library.opcheck(ops.convolution, (image, image, None, *geometry, False, "default"))
+    torch.library.opcheck(ops.convolution, (image, image, None, *geometry, True, "default"))
     q = image.transpose(1, 2)
     torch.library.opcheck(ops.attention, (q, q, q, None, True, None, None, None, "default"))
 
@@ -270,6 +271,7 @@ def test_multihead_attention(batch_first, masks, calls):
     }.get(masks, {})
     assert_close(*(m(q, kv, -kv, need_weights=masks == "weights", **options) for m in models))
     assert calls["attention"] == (masks != "weights")
+    assert_close(*(m(q, q, q, need_weights=False) for m in models))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -278,7 +280,7 @@ def test_transformer_encoder(calls):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     models, x = pair(nn.TransformerEncoder(layer, 2).eval()), torch.randn(2, 5, 16)
     assert_close(*(model(x) for model in models))
-    assert calls == {"linear": 12, "attention": 2}
+    assert calls == {"linear": 8, "attention": 2}
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     assert_close(*(model(x, src_key_padding_mask=padding) for model in models))
 
