@@ -39,11 +39,13 @@ typedef struct ht_attention_settings {
     int64_t queries, depth, value_depth; /* L, D and Dv */
     float scale, softcap;
     int64_t task_heads, task_queries; /* the most in one task */
-    /* For the int16 route: the u of the accuracy promise, or 0 to stay in f32; and the queries that
-     * its guard judges together. Tasks start at a multiple of them, and the last takes what is
-     * left. */
+    /* Tasks are made of whole juries, whose queries the guard judges together: this many queries
+     * of one head, the last jury taking what is left, or all those of this many heads. */
+    int64_t jury_queries, jury_heads;
+    /* For the int16 route: the u of the accuracy promise, or 0 to stay in f32; and how many heads
+     * share their packed keys and values, which is one or all of a group. */
     float unit;
-    int64_t guarded_queries;
+    int64_t balanced_heads;
 } ht_attention_settings;
 
 /* Softmax states before the final division, a row for each query of each head. */
@@ -56,6 +58,7 @@ typedef struct ht_attention_part {
 typedef struct ht_attention_task {
     const ht_attention_settings *settings;
     ht_heads q, mask, sinks, out, lse; /* from the first of the task's heads, and from query 0 */
+    ht_heads sampled_q, sampled_mask;  /* from the first of the heads that are balanced together */
     ht_matrix k, v;                    /* all the valid keys */
     int64_t heads, query, queries;
     int64_t key_begin, key_end;

@@ -61,10 +61,11 @@ static void find_bias(const row_state *state, key_range keys, bool masked)
 {
     int64_t count = keys.end - keys.begin;
     if (masked)
-        read_run(state->bias, SCORE_PITCH, &state->task->mask, state->run, keys.begin, count);
+        read_run(state->bias, SCORE_PITCH, state->task, &state->task->mask, state->run, keys.begin,
+                 count);
     for (int64_t row = 0; row < state->rows; row++) {
         float *bias = state->bias + row * SCORE_PITCH;
-        int64_t query = state->run.query + row % state->run.queries;
+        int64_t query = row % state->task->queries;
         key_range seen = keys_in_view(state->task, query, query);
         fill(bias, 0, masked ? 0 : count, 0);
         fill(bias, 0, ht_min(seen.begin - keys.begin, count), -INFINITY);
@@ -135,7 +136,8 @@ static void add_screened_values(const row_state *state, key_range keys, const fl
     int64_t count = ht_min(keys.end - keys.begin - offset, PIECE_KEYS), first = keys.begin + offset;
     ht_matrix values = ht_matrix_rows(&state->task->v, first, count);
     bool tainted[PIECE_KEYS];
-    bool has_taint = read_screened(tainted, state->values, state->pitch, &values);
+    read_values(state->values, state->pitch, &values);
+    bool has_taint = quarantine_values(tainted, state->values, state->pitch, &values);
     add_values(state, state->scores + offset,
                ht_f32_matrix(state->values, count, values.columns, state->pitch));
     for (int64_t key = 0; has_taint && key < count; key++)
@@ -165,7 +167,7 @@ static void add_partly_hidden_values(const row_state *state, key_range keys, con
 static int64_t attend_block(row_state *state, key_range keys)
 {
     const ht_attention_task *task = state->task;
-    mask_effect mask = survey_mask(&task->mask, state->run, keys);
+    mask_effect mask = survey_mask(task, state->run, keys);
     if (mask == MASK_HIDES_ALL)
         return 0;
     key_range open = keys_seen_by_all(task, state->run);
@@ -204,10 +206,10 @@ static void divide_row(float *sums, int64_t width, float total)
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
-    row_state state = {.task = task, .run = {0, task->heads, task->query, task->queries}};
-    state.rows = row_count(state.run);
+    row_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
+    state.rows = state.run.rows;
     lay_out(&state, task->settings, scratch);
-    read_run(state.queries, state.depth, &task->q, state.run, 0, state.depth);
+    read_run(state.queries, state.depth, task, &task->q, state.run, 0, state.depth);
     start_softmax(state.tops, state.totals, STATE_ROWS, task, state.run);
     memset(state.sums, 0, (size_t)(state.rows * state.pitch) * sizeof(float));
     memset(state.product, 0, (size_t)(state.rows * state.pitch) * sizeof(float));
@@ -255,7 +257,7 @@ static void join(const ht_attention_task *task, int64_t count, int64_t pitch)
 {
     for (int64_t head = 0; head < task->heads; head++)
         for (int64_t query = task->query; query < task->query + task->queries; query++)
-            join_row(task, (query_run){head, 1, query, 1}, count, pitch);
+            join_row(task, (query_run){head, query, 1}, count, pitch);
 }
 
 const ht_attention_row_kernels HT_HERE(ht_attention_row_kernels) = {

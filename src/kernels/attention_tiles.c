@@ -3,12 +3,7 @@
 #include "kernels/attention/guard.h"
 
 _Static_assert(HT_KEY_ALIGNMENT % BLOCK_KEYS == 0, "parts start at a block");
-
-/* Short heads share a tile, and long ones have several. */
-static int64_t heads_per_tile(int64_t queries)
-{
-    return ht_max(TILE_COLUMNS / queries, 1);
-}
+_Static_assert(SAMPLE_ROWS >= LANES, "`rows` also holds a vector of queries, or of keys");
 
 /* Rows a large power of two apart would crowd into a few sets of the cache. */
 static int64_t spread_pitch(int64_t floats)
@@ -42,15 +37,16 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
     state->block.tallies = ht_take(&arena, pitch / LANES, sizeof(value_tally));
     state->block.values = take_floats(&arena, BLOCK_KEYS * pitch);
     state->block.live = take_floats(&arena, pitch);
-    state->rows = take_floats(&arena, ht_max(TILE_COLUMNS, SAMPLE_ROWS) * state->row_pitch);
+    state->rows = take_floats(&arena, SAMPLE_ROWS * state->row_pitch);
     state->balance = (head_balance){take_floats(&arena, depth), take_floats(&arena, depth),
                                     take_floats(&arena, depth), take_floats(&arena, pitch)};
 
-    int64_t tiles = settings->task_heads * ht_ceil_div(settings->task_queries, TILE_COLUMNS);
+    int64_t tiles = ht_ceil_div(settings->task_heads, settings->jury_heads) *
+                    ht_ceil_div(settings->jury_heads * settings->task_queries, TILE_COLUMNS);
     state->tiles = ht_take(&arena, tiles, sizeof(query_tile));
     for (int64_t t = 0; t < tiles; t++) {
         query_tile unplaced, *queries = scratch ? &state->tiles[t] : &unplaced;
-        queries->queries = ht_take(&arena, state->depth, sizeof(per_query));
+        queries->queries = ht_take(&arena, depth, sizeof(per_query));
         queries->query_pairs = ht_take(&arena, pairs, sizeof(per_query));
         queries->sums = ht_take(&arena, ht_round_up(state->channels, LANES), sizeof(per_query));
         queries->live = take_floats(&arena, pitch);
@@ -64,12 +60,14 @@ static size_t scratch_bytes(const ht_attention_settings *settings)
     return lay_out(&state, settings, NULL);
 }
 
-static void number_lanes(query_tile *queries)
+static void number_lanes(const tile_state *state, query_tile *queries)
 {
+    int32_t first = (int32_t)(has_one_head(state->task, queries->run) ? 0 : queries->run.query);
+    int32_t end = (int32_t)ht_min(state->task->settings->queries, INT32_MAX);
     int32_t *position = (int32_t *)queries->position;
-    for (int32_t lane = 0, query = 0; lane < TILE_COLUMNS; lane++, query++) {
-        query = query == queries->run.queries ? 0 : query;
-        position[lane] = query;
+    for (int32_t lane = 0, query = first; lane < queries->vectors * LANES; lane++, query++) {
+        query = query == end ? 0 : query;
+        position[lane] = query - first;
     }
 }
 
@@ -80,7 +78,9 @@ static void start_tile(const tile_state *state, query_tile *queries, bool on_int
     queries->work = (ht_attention_report){0};
     start_softmax((float *)queries->top, (float *)queries->total, TILE_COLUMNS, state->task,
                   queries->run);
-    memset(queries->sums, 0, (size_t)ht_round_up(state->channels, LANES) * sizeof(per_query));
+    for (int64_t channel = 0; channel < ht_round_up(state->channels, LANES); channel++)
+        for (int i = 0; i < queries->vectors; i++)
+            queries->sums[channel][i] = splat(0);
     if (FAST_I16_DOT && on_int16) {
         memset(queries->noise, 0, sizeof queries->noise);
         memset(queries->live, 0, (size_t)state->pitch * sizeof *queries->live);
@@ -88,32 +88,50 @@ static void start_tile(const tile_state *state, query_tile *queries, bool on_int
     }
 }
 
+/* A last tile of one vector would be slow, so it takes another from the one before. */
+static void cut_jury(tile_state *state, query_run whole, bool on_int16)
+{
+    for (int64_t row = 0, rows; row < whole.rows; row += rows) {
+        rows = ht_min(whole.rows - row, TILE_COLUMNS);
+        if (TILE_VECTORS > 2 && ht_ceil_div(whole.rows - row, LANES) == TILE_VECTORS + 1)
+            rows -= LANES;
+        query_tile *queries = &state->tiles[state->tile_count++];
+        queries->run = part_of_run(state->task, whole, row, rows);
+        queries->vectors = (int)ht_ceil_div(rows, LANES);
+        queries->ends_jury = row + rows == whole.rows;
+        queries->has_f32 = false;
+        number_lanes(state, queries);
+        start_tile(state, queries, on_int16);
+    }
+}
+
 static void cut_tiles(tile_state *state, bool on_int16)
 {
     const ht_attention_task *task = state->task;
-    int64_t heads = heads_per_tile(task->queries);
+    int64_t heads = task->settings->jury_heads, size = task->settings->jury_queries;
     state->tile_count = 0;
     for (int64_t head = 0; head < task->heads; head += heads)
-        for (int64_t query = 0; query < task->queries; query += TILE_COLUMNS) {
-            query_tile *queries = &state->tiles[state->tile_count++];
-            queries->run = (query_run){head, ht_min(task->heads - head, heads), task->query + query,
-                                       ht_min(task->queries - query, TILE_COLUMNS)};
-            queries->vectors = (int)ht_ceil_div(row_count(queries->run), LANES);
-            queries->has_f32 = false;
-            number_lanes(queries);
-            start_tile(state, queries, on_int16);
+        for (int64_t query = 0, queries; query < task->queries; query += queries) {
+            queries = task->queries - query < 2 * size ? task->queries - query : size;
+            int64_t rows = ht_min(task->heads - head, heads) * queries;
+            cut_jury(state, (query_run){head, task->query + query, rows}, on_int16);
         }
 }
 
 static void read_f32_values(const tile_state *state, key_block *block)
 {
+    const ht_attention_task *task = state->task;
     int64_t pitch = state->pitch, padding = ht_round_up(block->count, TILE_ROWS) - block->count;
-    ht_matrix values = ht_matrix_rows(&state->task->v, block->begin, block->count);
+    ht_matrix values = ht_matrix_rows(&task->v, block->begin, block->count);
     for (int64_t channel = ht_round_up(values.columns, LANES); channel < state->channels;
          channel += LANES)
         for (int64_t key = 0; key < block->count; key++)
             store(block->values + key * pitch + channel, splat(0));
-    block->has_taint = read_screened(block->tainted, block->values, pitch, &values);
+    key_range open = keys_in_view(task, task->settings->queries - 1, 0);
+    bool hides = task->mask.first.data || block->begin < open.begin ||
+                 block->begin + block->count > open.end;
+    read_values(block->values, pitch, &values);
+    block->has_taint = hides && quarantine_values(block->tainted, block->values, pitch, &values);
     memset(block->values + block->count * pitch, 0, (size_t)(padding * pitch) * sizeof(float));
 }
 
@@ -138,7 +156,7 @@ static void visit_block(tile_state *state, query_tile *queries)
                                (key_range){block->begin, block->begin + block->count});
     if (seen.begin >= seen.end)
         return;
-    mask_effect mask = survey_mask(&state->task->mask, queries->run, seen);
+    mask_effect mask = survey_mask(state->task, queries->run, seen);
     if (mask == MASK_HIDES_ALL)
         return;
     block->fetches_next = !block->loaded;
@@ -165,42 +183,28 @@ static void sweep(tile_state *state)
             if (!state->tiles[t].finished && !state->tiles[t].rejected)
                 visit_block(state, &state->tiles[t]);
     }
-}
-
-/* Lanes that hold no query become zero, so that the guard does not see them. */
-static void divide_sums(const tile_state *state, query_tile *queries)
-{
-    for (int i = 0; i < queries->vectors; i++) {
-        lanemask real = lanes_in_use(queries, i);
-        f32v reciprocal = softmax_reciprocal(queries->total[i]);
-        for (int64_t channel = 0; channel < state->channels; channel++)
-            queries->sums[channel][i] =
-                blend(real, queries->sums[channel][i] * reciprocal, splat(0));
-        queries->noise[i] =
-            blend(real, max(splat(0), queries->noise[i]) * reciprocal * reciprocal, splat(0));
-    }
+    for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count; queries++)
+        for (int i = 0; i < queries->vectors; i++)
+            queries->reciprocal[i] = softmax_reciprocal(queries->total[i]);
 }
 
 static void guard_tiles(const tile_state *state)
 {
-    int64_t size = state->task->settings->guarded_queries / TILE_COLUMNS;
-    int64_t juries = ht_max(state->task->queries / state->task->settings->guarded_queries, 1);
-    for (int64_t t = 0; t < state->tile_count; t++)
-        divide_sums(state, &state->tiles[t]);
-    for (int64_t i = 0; i < juries; i++)
-        judge(state, state->tiles + i * size, i + 1 < juries ? size : state->tile_count - i * size);
+    for (int64_t t = 0, first = 0; t < state->tile_count; t++)
+        if (state->tiles[t].ends_jury) {
+            judge(state, state->tiles + first, t + 1 - first);
+            first = t + 1;
+        }
 }
 
-/* Transposes the sums to `state->rows`, undoing any balance, and any division that a part lacks. */
-static void sums_to_rows(const tile_state *state, const query_tile *queries)
+/* Transposes the sums to rows, undoing any balance. A part's are not divided. */
+static void write_tile(const tile_state *state, const query_tile *queries)
 {
-    bool undivided = queries->on_int16 == (state->task->part.sums != NULL);
+    const ht_attention_task *task = state->task;
     for (int i = 0; i < queries->vectors; i++) {
-        f32v total = queries->total[i], factor = splat(1);
-        if (undivided)
-            factor = queries->on_int16 ? total : softmax_reciprocal(total);
-        float *rows = state->rows + i * LANES * state->row_pitch;
-        for (int64_t channel = 0; channel < state->channels; channel += LANES) {
+        f32v factor = task->part.sums ? splat(1) : queries->reciprocal[i];
+        for (int64_t channel = 0, pitch = state->row_pitch; channel < task->v.columns;
+             channel += LANES) {
             f32v square[LANES];
             f32v size =
                 queries->on_int16 ? 1 / load(state->balance.value_gain + channel) : splat(1);
@@ -208,15 +212,17 @@ static void sums_to_rows(const tile_state *state, const query_tile *queries)
                 square[j] = queries->sums[channel + j][i] * factor;
             transpose(square);
             UNROLLED_FOR (j, LANES)
-                store(rows + j * state->row_pitch + channel, square[j] * size);
+                store(state->rows + j * pitch + channel, square[j] * size);
         }
+        (task->part.sums ? write_part : write_results)(
+            task, vector_run(state, queries, i), state->rows, state->row_pitch,
+            (const float *)&queries->top[i], (const float *)&queries->total[i]);
     }
 }
 
 /* Writes the tiles that stand, and starts the rest again in f32. Returns whether there are any. */
 static bool finish_tiles(const tile_state *state, ht_attention_report *report)
 {
-    const ht_attention_task *task = state->task;
     bool again = false;
     for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count;
          queries++) {
@@ -224,10 +230,7 @@ static bool finish_tiles(const tile_state *state, ht_attention_report *report)
             start_tile(state, queries, false);
             again = true;
         } else if (!queries->finished) {
-            sums_to_rows(state, queries);
-            (task->part.sums ? write_part : write_results)(task, queries->run, state->rows,
-                                                           state->row_pitch, (float *)queries->top,
-                                                           (float *)queries->total);
+            write_tile(state, queries);
             report->int16_products += queries->work.int16_products;
             report->f32_products += queries->work.f32_products;
             queries->finished = true;
@@ -244,7 +247,7 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     key_range sample =
         FAST_I16_DOT && task->settings->unit > 0 ? keys_to_sample(&state) : (key_range){0};
     bool on_int16 =
-        sample.begin < sample.end && head_suits_int16(&state, balance_head(&state, sample));
+        sample.begin < sample.end && head_suits_int16(&state, balance_heads(&state, sample));
 
     ht_attention_report report = {0};
     cut_tiles(&state, on_int16);

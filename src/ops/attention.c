@@ -11,9 +11,13 @@
 
 enum {
     /* Below these, packing for int16 costs more than it saves. */
-    INT16_FEWEST_ROWS = 48, /* of queries, and of keys */
-    INT16_FEWEST_SCORES = 80 * 80,
+    INT16_FEWEST_ROWS = 32, /* of queries on a key head, and of keys */
+    INT16_FEWEST_SCORES = 48 * 48,
     INT16_LEAST_DEPTH = 32, /* D + Dv */
+    /* With fewer, a channel's results are too often all near zero for the guard. */
+    INT16_FEWEST_QUERIES = 8,
+    /* Heads up to this long share their packed keys. Longer ones are balanced each on its own. */
+    SHARING_QUERIES = 384,
     /* A task's queries and sums should stay in the second-level cache. */
     TASK_BYTES = 640 * 1024,
     /* With so few queries, on a key head or in all, only splitting the keys gives enough tasks. */
@@ -46,12 +50,14 @@ static bool is_strict(const ht_attention_arguments *arguments)
 }
 
 /* The u of the accuracy promise, or 0 where the int16 route is not allowed or would not pay. */
-static float int16_unit(const ht_attention_arguments *arguments)
+static float int16_unit(const attention_job *job)
 {
+    const ht_attention_arguments *arguments = job->arguments;
     ht_dtype dtype = arguments->out.dtype;
-    int64_t queries = arguments->queries, keys = arguments->keys;
-    bool pays = ht_min(queries, keys) >= INT16_FEWEST_ROWS &&
-                queries >= ht_ceil_div(INT16_FEWEST_SCORES, keys) &&
+    int64_t rows = job->group * arguments->queries, keys = arguments->keys;
+    bool pays = arguments->queries >= INT16_FEWEST_QUERIES &&
+                ht_min(rows, keys) >= INT16_FEWEST_ROWS &&
+                rows >= ht_ceil_div(INT16_FEWEST_SCORES, keys) &&
                 ht_min(arguments->depth, arguments->value_depth) > 0 &&
                 arguments->depth + arguments->value_depth >= INT16_LEAST_DEPTH;
     if (!pays || is_strict(arguments))
@@ -73,10 +79,21 @@ static void choose_route(attention_job *job, const ht_call *call)
         .value_depth = arguments->value_depth,
         .scale = isnan(scale) ? (float)(1 / sqrt((double)ht_max(arguments->depth, 1))) : scale,
         .softcap = arguments->options.softcap,
-        .unit = tiles->has_int16 ? int16_unit(arguments) : 0};
-    /* The guard is content more often with more queries, and threads with fewer. */
-    bool plenty = job->settings.unit > 0 && job->rows >= 16 * HT_QUERY_ALIGNMENT;
-    job->settings.guarded_queries = plenty ? 2 * HT_QUERY_ALIGNMENT : HT_QUERY_ALIGNMENT;
+        .unit = tiles->has_int16 ? int16_unit(job) : 0};
+}
+
+/* The guard is content more often with larger juries, and threads with smaller. Short heads share
+ * one, and so fill their tiles. */
+static void size_juries(attention_job *job)
+{
+    ht_attention_settings *settings = &job->settings;
+    bool plenty = job->rows >= 16 * HT_QUERY_ALIGNMENT;
+    settings->jury_queries =
+        plenty && settings->unit > 0 ? 2 * HT_QUERY_ALIGNMENT : HT_QUERY_ALIGNMENT;
+    int64_t most_heads = ht_max(2 * HT_QUERY_ALIGNMENT / settings->queries, 1);
+    settings->jury_heads = ht_ceil_div(job->group, ht_ceil_div(job->group, most_heads));
+    settings->balanced_heads =
+        settings->unit > 0 && settings->queries > SHARING_QUERIES ? 1 : job->group;
 }
 
 /* Parts lie at fixed key positions, so that other entries of the batch change no bit. Returns about
@@ -112,7 +129,7 @@ static void split_queries(attention_job *job, int workers)
 {
     const ht_attention_arguments *arguments = job->arguments;
     ht_attention_settings *settings = &job->settings;
-    int64_t queries = settings->queries, unit = settings->guarded_queries;
+    int64_t queries = settings->queries, unit = settings->jury_queries;
     int64_t row_bytes =
         (settings->unit > 0 ? 2 : 4) * settings->depth + 4 * settings->value_depth + 64;
     int64_t most_rows = ht_max(TASK_BYTES / row_bytes, unit);
@@ -124,7 +141,10 @@ static void split_queries(attention_job *job, int workers)
         alike && whole % workers == 0 ? 1 : ht_ceil_div((alike ? 2 : 4) * (int64_t)workers, whole);
     most_rows = ht_clamp(job->group * queries / cuts, unit / 2, most_rows);
 
-    settings->task_heads = settings->unit > 0 ? 1 : ht_clamp(most_rows / queries, 1, job->group);
+    int64_t juries = ht_ceil_div(settings->balanced_heads, settings->jury_heads);
+    int64_t most_juries = ht_max(most_rows / (settings->jury_heads * queries), 1);
+    settings->task_heads =
+        ht_ceil_div(juries, ht_ceil_div(juries, most_juries)) * settings->jury_heads;
     job->head_cuts = ht_ceil_div(job->group, settings->task_heads);
     job->query_units = ht_max(queries / unit, 1);
     job->query_cuts = ht_min(ht_ceil_div(queries, most_rows), job->query_units);
@@ -170,6 +190,13 @@ static void place_operands(ht_attention_task *task, const attention_job *job, in
     if (arguments->lse.data)
         task->lse = heads_at(&arguments->lse, index);
 
+    if (job->settings.unit > 0) {
+        index[axis] = head - head % job->settings.balanced_heads;
+        task->sampled_q = heads_at(&arguments->q, index);
+        if (arguments->mask.data)
+            task->sampled_mask = heads_at(&arguments->mask, index);
+    }
+
     ht_attention_view view = ht_attention_view_of(arguments, index);
     index[axis] = head / job->group;
     task->k = ht_matrix_at(&arguments->k, index, axis + 1, axis + 2);
@@ -198,7 +225,7 @@ static ht_attention_task make_task(const attention_job *job, int64_t cut, int64_
                (int64_t[]){job->entries, arguments->key_heads, job->head_cuts, job->query_cuts});
     int64_t in_group = at[HEADS] * settings->task_heads,
             head = at[KEY_HEAD] * job->group + in_group;
-    int64_t piece = job->query_cuts - 1 - at[QUERIES], unit = settings->guarded_queries;
+    int64_t piece = job->query_cuts - 1 - at[QUERIES], unit = settings->jury_queries;
     int64_t share = job->query_units / job->query_cuts, extra = job->query_units % job->query_cuts;
     int64_t row = (at[ENTRY] * arguments->heads + head) * settings->queries;
 
@@ -243,6 +270,7 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
     job->group = arguments->heads / arguments->key_heads;
     job->entries = job->rows / (arguments->heads * arguments->queries);
     choose_route(job, call);
+    size_juries(job);
     double scores = split_keys(job), depth = (double)(arguments->depth + arguments->value_depth);
     double reads = scores / (double)(job->group * arguments->queries);
     double nanoseconds = (scores * 0.01 + reads * 0.1) * (depth + 16) + (double)job->rows * 30;

@@ -20,23 +20,40 @@ INLINE f32v dither(int64_t first, uint64_t use)
     return to_float((i32v)(hash_positions((uint64_t)first, 0, scramble(use)) >> 24)) * 0x1p-8F;
 }
 
-/* Rows spread evenly over a range, away from its start, where sinks are. */
-static inline void read_sample(float *to, int64_t pitch, const ht_matrix *matrix, key_range range,
-                               int64_t rows)
+/* Up to `most` rows spread evenly over a range, away from its start, where sinks are. Returns how
+ * many. */
+static inline int64_t read_sample(float *to, int64_t pitch, const ht_matrix *matrix,
+                                  key_range range, int64_t most)
 {
-    int64_t spacing = (range.end - range.begin) / rows;
+    int64_t rows = ht_min(range.end - range.begin, most),
+            spacing = (range.end - range.begin) / rows;
     ht_matrix sample = ht_matrix_rows(matrix, range.begin + spacing / 2, rows);
-    for (int64_t row = 0; row < sample.rows; row++)
+    for (int64_t row = 0; row < rows; row++)
         store(to + row * pitch + (sample.columns - 1) / LANES * LANES, splat(0));
     if (!sample.scales.data) {
         sample.row_stride *= spacing;
         MATRIX.read(to, pitch, &sample);
-        return;
+        return rows;
     }
-    for (int64_t row = 0; row < sample.rows; row++) {
+    for (int64_t row = 0; row < rows; row++) {
         ht_matrix one = ht_matrix_rows(&sample, row * spacing, 1);
         MATRIX.read(to + row * pitch, pitch, &one);
     }
+    return rows;
+}
+
+/* From up to eight of the heads that share the balance. */
+static inline int64_t sample_queries(const tile_state *state)
+{
+    const ht_attention_settings *settings = state->task->settings;
+    int64_t heads = ht_min(settings->balanced_heads, 8), rows = 0;
+    for (int64_t i = 0; i < heads; i++) {
+        ht_matrix q = ht_head_rows(&state->task->sampled_q, i * settings->balanced_heads / heads, 0,
+                                   settings->queries);
+        rows += read_sample(state->rows + rows * state->row_pitch, state->row_pitch, &q,
+                            (key_range){0, q.rows}, SAMPLE_ROWS / heads);
+    }
+    return rows;
 }
 
 /* The keys in view, less the padding at either end of the last query's mask. */
@@ -50,7 +67,7 @@ static inline key_range keys_to_sample(const tile_state *state)
     for (int64_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
         float bias[BLOCK_KEYS];
         int64_t count = ht_min(keys.end - key, BLOCK_KEYS), begin = 0, end = count;
-        read_run(bias, 0, &task->mask, (query_run){0, 1, last, 1}, key, count);
+        read_run(bias, 0, task, &task->sampled_mask, (query_run){0, last, 1}, key, count);
         while (begin < end && bias[begin] < PADDING_BIAS)
             begin++;
         while (begin < end && bias[end - 1] < PADDING_BIAS)
@@ -90,29 +107,29 @@ static inline void fill_in_sizes(float *sizes, int64_t columns)
     }
 }
 
-/* Each column's mean distance from its `mean`, which is found too, or from 0 if that is NULL. */
-static inline void measure(float *sizes, float *mean, const tile_state *state,
-                           const ht_matrix *matrix, key_range range)
+/* Each column's mean distance from its `mean`, which is found too, or from 0 if that is NULL. The
+ * sample is in `state->rows`. */
+static inline void measure(float *sizes, float *mean, const tile_state *state, int64_t rows,
+                           int64_t columns)
 {
     static const float zeros[HT_MAX_HEAD_SIZE];
-    float *sample = state->rows;
-    int64_t rows = ht_min(range.end - range.begin, SAMPLE_ROWS), columns = matrix->columns;
-    read_sample(sample, state->row_pitch, matrix, range, rows);
     if (mean)
-        average(mean, sample, state->row_pitch, rows, columns, NULL);
-    average(sizes, sample, state->row_pitch, rows, columns, mean ? mean : zeros);
+        average(mean, state->rows, state->row_pitch, rows, columns, NULL);
+    average(sizes, state->rows, state->row_pitch, rows, columns, mean ? mean : zeros);
     fill_in_sizes(sizes, columns);
 }
 
-/* It depends on the head alone, and not on which of its queries the task has. Returns about the
- * product of a query's and a key's norms, once balanced. */
-static inline float balance_head(const tile_state *state, key_range keys)
+/* It does not depend on which heads and queries the task has. Returns about the product of a
+ * query's and a key's norms, once balanced. */
+static inline float balance_heads(const tile_state *state, key_range keys)
 {
     const ht_attention_task *task = state->task;
     const head_balance *balance = &state->balance;
-    measure(balance->query_gain, NULL, state, &task->q.first, (key_range){0, task->q.first.rows});
-    measure(balance->key_gain, balance->key_mean, state, &task->k, keys);
-    measure(balance->value_gain, NULL, state, &task->v, keys);
+    measure(balance->query_gain, NULL, state, sample_queries(state), state->depth);
+    int64_t rows = read_sample(state->rows, state->row_pitch, &task->k, keys, SAMPLE_ROWS);
+    measure(balance->key_gain, balance->key_mean, state, rows, state->depth);
+    read_sample(state->rows, state->row_pitch, &task->v, keys, SAMPLE_ROWS);
+    measure(balance->value_gain, NULL, state, rows, task->v.columns);
     f32v norms = splat(0);
     for (int64_t d = 0; d < state->depth; d += LANES) {
         f32v sizes = load(balance->key_gain + d) * load(balance->query_gain + d);

@@ -3,7 +3,7 @@
 #define HT_KERNELS_ATTENTION_BLOCK_STEP_H
 
 #include "kernels/attention/int16_route.h"
-#include "kernels/attention/quarantine.h"
+#include "kernels/attention/masking.h"
 
 /* The int16 route reads f32 queries and keys only once a strip needs them. */
 static __attribute__((noinline)) void read_f32_operands(tile_state *state, query_tile *queries)
@@ -17,17 +17,20 @@ static __attribute__((noinline)) void read_f32_operands(tile_state *state, query
                (size_t)(padding * state->key_pitch) * sizeof(float));
     }
     if (!queries->has_f32) {
-        query_run run = queries->run;
-        int64_t rows = row_count(run);
-        for (int64_t d = 0; d < state->depth && rows % LANES; d++)
-            queries->queries[d][queries->vectors - 1] = splat(0);
-        ht_matrix source = ht_head_rows(&state->task->q, run.head, run.query, run.queries);
-        if (run.heads > 1) {
-            read_run(state->rows, state->row_pitch, &state->task->q, run, 0, state->depth);
-            source = ht_f32_matrix(state->rows, rows, state->depth, state->row_pitch);
+        const ht_attention_task *task = state->task;
+        for (int i = 0; i < queries->vectors; i++) {
+            query_run run = vector_run(state, queries, i);
+            read_run(state->rows, state->row_pitch, task, &task->q, run, 0, state->depth);
+            lanemask in_use = first_lanes(run.rows);
+            for (int64_t d = 0; d < state->depth; d += LANES) {
+                f32v square[LANES];
+                UNROLLED_FOR (j, LANES)
+                    square[j] = load(state->rows + j * state->row_pitch + d);
+                transpose(square);
+                UNROLLED_FOR (j, LANES)
+                    queries->queries[d + j][i] = blend(in_use, square[j], splat(0));
+            }
         }
-        source = ht_transposed(&source);
-        MATRIX.read((float *)queries->queries, TILE_COLUMNS, &source);
     }
     block->has_f32 = queries->has_f32 = true;
 }
@@ -53,58 +56,6 @@ INLINE void score_strip_f32(tile_state *state, query_tile *queries, int64_t key,
     }
 }
 
-static void cap_scores(const tile_state *state, const query_tile *queries, strip_range keys)
-{
-    float softcap = state->task->settings->softcap;
-    for (int64_t key = keys.begin; key < keys.end; key++)
-        for (int i = 0; i < queries->vectors; i++)
-            state->scores[key][i] = cap_score(state->scores[key][i], softcap);
-}
-
-static void apply_mask(const tile_state *state, const query_tile *queries, strip_range keys)
-{
-    int64_t begin = keys.begin / LANES * LANES;
-    read_run(state->rows + begin, state->row_pitch, &state->task->mask, queries->run,
-             state->block.begin + begin, ht_min(keys.end, state->block.count) - begin);
-    per_query *scores = state->scores;
-    for (int64_t key = begin; key < keys.end; key += LANES)
-        for (int i = 0; i < queries->vectors; i++) {
-            const float *rows = state->rows + i * LANES * state->row_pitch + key;
-            f32v bias[LANES];
-            UNROLLED_FOR (j, LANES)
-                bias[j] = load(rows + j * state->row_pitch);
-            transpose(bias);
-            UNROLLED_FOR (j, LANES)
-                scores[key + j][i] = add_bias(scores[key + j][i], bias[j]);
-        }
-}
-
-/* Hides the keys that are out of each query's view, and finds the top of what is left. */
-static void apply_window(const tile_state *state, const query_tile *queries, strip_range keys,
-                         f32v *top)
-{
-    const ht_attention_task *task = state->task;
-    int64_t origin = state->block.begin - queries->run.query, far = 1 << 20;
-    int32_t earliest = (int32_t)ht_clamp(origin - task->last_seen, -far, far);
-    int32_t latest = (int32_t)ht_clamp(origin - task->first_seen, -far, far);
-    int64_t real_end = ht_min(keys.end, state->block.count);
-    per_query *scores = state->scores;
-    for (int i = 0; i < queries->vectors; i++) {
-        i32v first_key = queries->position[i] - latest, last_key = queries->position[i] - earliest;
-        f32v highest = queries->top[i];
-        for (int64_t key = keys.begin; key < real_end; key++) {
-            f32v score = blend(less_int(splat_int((int32_t)key), first_key), splat(-INFINITY),
-                               scores[key][i]);
-            score = blend(less_int(last_key, splat_int((int32_t)key)), splat(-INFINITY), score);
-            scores[key][i] = score;
-            highest = max(highest, score);
-        }
-        for (int64_t key = real_end; key < keys.end; key++)
-            scores[key][i] = splat(-INFINITY);
-        top[i] = highest;
-    }
-}
-
 /* Fills in the scores, and gives each query's new running maximum. */
 INLINE void score_block(tile_state *state, query_tile *queries, strip_range keys, bool masked,
                         f32v *top, int vectors)
@@ -112,7 +63,10 @@ INLINE void score_block(tile_state *state, query_tile *queries, strip_range keys
     const ht_attention_task *task = state->task;
     UNROLLED_FOR (i, vectors)
         top[i] = queries->top[i];
-    uint64_t strip_work = (uint64_t)(state->depth * TILE_ROWS * row_count(queries->run));
+    mask_rows mask;
+    if (masked)
+        find_mask_rows(&mask, state, queries);
+    uint64_t strip_work = (uint64_t)(state->depth * TILE_ROWS * queries->run.rows);
     for (int64_t key = keys.begin; key < keys.end; key += TILE_ROWS) {
         prefetch_next_block(state, &task->k, key, key + TILE_ROWS);
         if (FAST_I16_DOT && queries->on_int16 && strip_suits_int16(state, queries, key)) {
@@ -128,11 +82,14 @@ INLINE void score_block(tile_state *state, query_tile *queries, strip_range keys
     if (capped)
         cap_scores(state, queries, keys);
     if (masked)
-        apply_mask(state, queries, keys);
-    key_range open = keys_seen_by_all(task, queries->run);
-    if (capped || masked || state->block.begin + keys.begin < open.begin ||
-        state->block.begin + keys.end > open.end)
-        apply_window(state, queries, keys, top);
+        apply_mask(state, queries, keys, &mask);
+    if (!apply_window(state, queries, keys) && !capped && !masked)
+        return;
+    UNROLLED_FOR (i, vectors)
+        top[i] = queries->top[i];
+    for (int64_t key = keys.begin; key < keys.end; key++)
+        UNROLLED_FOR (i, vectors)
+            top[i] = max(top[i], state->scores[key][i]);
 }
 
 /* Turns scores into weights, in place, and adds their product with the values. */
@@ -168,7 +125,7 @@ INLINE void step_vectors(tile_state *state, query_tile *queries, strip_range key
     }
 
     uint64_t seen[BLOCK_KEYS];
-    int64_t rows = row_count(queries->run),
+    int64_t rows = queries->run.rows,
             taint_end = block->has_taint ? ht_min(keys.end, block->count) : 0;
     for (int64_t key = keys.begin; key < taint_end; key++)
         seen[key] = block->tainted[key] ? witnesses((const float *)state->scores[key], 1, rows) : 0;

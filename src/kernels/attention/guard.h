@@ -6,8 +6,8 @@
 
 #include "kernels/attention/int16_route.h"
 
-/* Tiles of one head whose channels are judged together. Their sums have been divided by their
- * totals, and are still those of balanced values. */
+/* Tiles whose channels are judged together, head by head. Their sums are still those of balanced
+ * values, and have not been divided by their totals. */
 typedef struct {
     query_tile *tiles;
     int64_t count;
@@ -42,14 +42,16 @@ static inline bool rows_are_quiet(const tile_state *state, const query_tile *que
                                   const float *shares, float allowance)
 {
     for (int i = 0; i < queries->vectors; i++) {
+        if (!any(less(splat(0), nan_to_infinity(queries->noise[i]))))
+            continue;
         f32v squares[2] = {0};
         for (int64_t channel = 0; channel < state->channels; channel += 2)
             UNROLLED_FOR (j, 2) {
                 f32v result = queries->sums[channel + j][i];
                 squares[j] = fmadd(result * shares[channel + j], result, squares[j]);
             }
-        f32v excess = queries->noise[i] - (squares[0] + squares[1]) * allowance;
-        if (any(less(splat(0), nan_to_infinity(excess))))
+        f32v excess = nan_to_infinity(queries->noise[i] - (squares[0] + squares[1]) * allowance);
+        if (any(less(splat(0), blend(lanes_in_use(queries, i), excess, splat(0)))))
             return false;
     }
     return true;
@@ -65,49 +67,81 @@ static inline bool mostly_copies(const tile_state *state, const query_tile *quer
         f32v total = blend(lanes_in_use(queries, i), queries->total[i], splat(1));
         blends += blend(less(absolute(total - 1), splat(unit)), splat(0), splat(1));
     }
-    return 3 * sum_lanes(blends) < fineness * fineness * (float)row_count(queries->run);
+    return 3 * sum_lanes(blends) < fineness * fineness * (float)queries->run.rows;
 }
 
-/* The least sum of squares of a live channel, over the tiles still standing. */
-static inline float faintest_channel(const tile_state *state, jury tiles, const float *live)
+/* The lanes of a tile that belong to one head. */
+typedef struct {
+    int64_t begin, end;
+} lane_range;
+
+static inline lane_range lanes_of_head(const tile_state *state, const query_tile *queries,
+                                       int64_t head)
+{
+    int64_t length = state->task->settings->queries;
+    int64_t first = (head - queries->run.head) * length - queries->run.query;
+    int64_t rows = queries->rejected ? 0 : queries->run.rows;
+    return (lane_range){ht_clamp(first, 0, rows), ht_clamp(first + length, 0, rows)};
+}
+
+/* `x` in those lanes of a tile's vector that are in the range, and 0 in the others. */
+INLINE f32v within(lane_range lanes, int64_t vector, f32v x)
+{
+    x = blend(first_lanes(lanes.end - vector * LANES), x, splat(0));
+    return blend(first_lanes(lanes.begin - vector * LANES), splat(0), x);
+}
+
+/* The least sum of a head's squared results in a live channel, over the tiles still standing. */
+static inline float faintest_channel(const tile_state *state, jury tiles, int64_t head,
+                                     const float *live)
 {
     f32v faintest = splat(INFINITY);
     for (int64_t channel = 0; channel < state->channels; channel += LANES) {
-        f32v squares[LANES] = {0}, sum = splat(0);
+        f32v squares[LANES] = {0};
         for (const query_tile *queries = tiles.tiles; queries < tiles.tiles + tiles.count;
-             queries++)
-            for (int i = 0; i < queries->vectors && !queries->rejected; i++)
-                UNROLLED_FOR (j, LANES)
-                    squares[j] = fmadd(queries->sums[channel + j][i], queries->sums[channel + j][i],
-                                       squares[j]);
-        transpose(squares);
-        UNROLLED_FOR (j, LANES)
-            sum += squares[j];
+             queries++) {
+            lane_range lanes = lanes_of_head(state, queries, head);
+            for (int64_t i = lanes.begin / LANES; i * LANES < lanes.end; i++)
+                UNROLLED_FOR (j, LANES) {
+                    f32v result =
+                        within(lanes, i, queries->sums[channel + j][i] * queries->reciprocal[i]);
+                    squares[j] = fmadd(result, result, squares[j]);
+                }
+        }
+        f32v sum = sum_each(squares);
         faintest = min(faintest, blend(equal(load(live + channel), splat(0)), faintest, sum));
     }
     return -max_lanes(-faintest);
 }
 
-static inline float tile_noise(const query_tile *queries)
+static inline float tile_noise(const tile_state *state, const query_tile *queries, int64_t head)
 {
+    lane_range lanes = lanes_of_head(state, queries, head);
     f32v sum = splat(0);
-    for (int i = 0; i < queries->vectors && !queries->rejected; i++)
-        sum += queries->noise[i];
+    for (int64_t i = lanes.begin / LANES; i * LANES < lanes.end; i++) {
+        f32v reciprocal = queries->reciprocal[i];
+        sum += within(lanes, i, max(splat(0), queries->noise[i]) * reciprocal * reciprocal);
+    }
     return sum_lanes(sum);
 }
 
-static inline void reject_noisiest(jury tiles, float most_noise)
+/* Rejects a head's noisiest tiles until its faintest channel bears the rest. */
+static inline void judge_channels(const tile_state *state, jury tiles, int64_t head,
+                                  const float *live)
 {
-    for (;;) {
+    float bearable = 0;
+    for (bool measured = false;; measured = true) {
         query_tile *noisiest = NULL;
         float total = 0, highest = 0;
         for (int64_t t = 0; t < tiles.count; t++) {
-            float noise = tile_noise(&tiles.tiles[t]);
+            float noise = tile_noise(state, &tiles.tiles[t], head);
             total += noise;
             noisiest = noise > highest ? &tiles.tiles[t] : noisiest;
-            highest = fmaxf(noise, highest);
+            highest = noise > highest ? noise : highest;
         }
-        if (!noisiest || total <= most_noise)
+        if (noisiest && !measured)
+            bearable = faintest_channel(state, tiles, head, live) * tiles.allowance;
+        if (!noisiest || total <= bearable)
             return;
         noisiest->rejected = true;
     }
@@ -126,7 +160,10 @@ static inline void judge(const tile_state *state, query_tile *first, int64_t cou
     for (int64_t t = 0; t < count && any_live; t++)
         first[t].rejected = first[t].rejected || mostly_copies(state, &first[t]) ||
                             !rows_are_quiet(state, &first[t], shares, tiles.allowance);
-    reject_noisiest(tiles, faintest_channel(state, tiles, live) * tiles.allowance);
+    query_run last = first[count - 1].run;
+    last = part_of_run(state->task, last, last.rows - 1, 1);
+    for (int64_t head = first->run.head; head <= last.head; head++)
+        judge_channels(state, tiles, head, live);
 }
 
 #endif

@@ -106,14 +106,17 @@ static __attribute__((noinline)) u32v round_piece(const tile_state *state, float
 
 static __attribute__((noinline)) void pack_queries(const tile_state *state, query_tile *queries)
 {
-    query_run run = queries->run;
-    ht_matrix q = ht_head_rows(&state->task->q, run.head, run.query, run.queries);
     float scale = state->task->settings->scale;
     f32v widest = splat(0), longest = splat(0);
     for (int i = 0; i < queries->vectors; i++) {
-        int64_t rows = ht_min(q.rows - i * LANES, LANES);
-        packed_rows piece =
-            balance_piece(state, open_piece(state, &q, i * LANES, rows), rows, false);
+        query_run run = vector_run(state, queries, i);
+        ht_matrix q = run_rows(state->task, &state->task->q, run, 0);
+        if (q.rows < run.rows) {
+            read_run(state->rows, state->row_pitch, state->task, &state->task->q, run, 0,
+                     q.columns);
+            q = ht_f32_matrix(state->rows, run.rows, q.columns, state->row_pitch);
+        }
+        packed_rows piece = balance_piece(state, open_piece(state, &q, 0, q.rows), q.rows, false);
         u32v own_terms =
             round_piece(state, (float *)&queries->query_pairs[0][i], TILE_COLUMNS, piece.step);
         queries->start[i] = is_crossed(i, queries->vectors) ? -own_terms : splat_bits(0);

@@ -61,7 +61,7 @@ static __attribute__((noinline)) f32v balance_values(const tile_state *state, ht
 
 INLINE bool any_too_large(f32v peaks)
 {
-    return any(less_int((i32v)splat(0x1p60F), (i32v)peaks));
+    return any(less_int((i32v)splat(0x1p40F), (i32v)peaks));
 }
 
 /* Balances a piece again, without its values that are not finite. */
@@ -69,7 +69,9 @@ static __attribute__((noinline, cold)) f32v screen_values(const tile_state *stat
                                                           int64_t key, int64_t rows)
 {
     ht_matrix piece = ht_matrix_rows(&state->task->v, block->begin + key, rows);
-    block->has_taint |= read_screened(block->tainted + key, state->rows, state->row_pitch, &piece);
+    read_values(state->rows, state->row_pitch, &piece);
+    block->has_taint |=
+        quarantine_values(block->tainted + key, state->rows, state->row_pitch, &piece);
     return balance_values(state, ht_f32_rows(state->rows, state->row_pitch), rows);
 }
 

@@ -19,14 +19,20 @@ static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, 
     return !any(less_int(splat_int(INFINITY_BITS - 1), max_int(top[0], top[1])));
 }
 
-/* Reads rows of values, in whole vectors. Returns whether any was not finite, and only then sets
- * `tainted` for each key. */
-static inline bool read_screened(bool *tainted, float *to, int64_t pitch, const ht_matrix *values)
+/* Pads each row with zeros to whole vectors. */
+static inline void read_values(float *to, int64_t pitch, const ht_matrix *values)
+{
+    for (int64_t key = 0; key < values->rows && values->columns % LANES; key++)
+        store(to + key * pitch + values->columns / LANES * LANES, splat(0));
+    MATRIX.read(to, pitch, values);
+}
+
+/* For values that have been read. Returns whether it found any, and only then sets `tainted` for
+ * each key. */
+static inline bool quarantine_values(bool *tainted, float *to, int64_t pitch,
+                                     const ht_matrix *values)
 {
     int64_t width = values->columns;
-    for (int64_t key = 0; key < values->rows && width % LANES; key++)
-        store(to + key * pitch + width / LANES * LANES, splat(0));
-    MATRIX.read(to, pitch, values);
     if (all_finite(to, pitch, values->rows, width))
         return false;
     for (int64_t key = 0; key < values->rows; key++, to += pitch) {

@@ -7,24 +7,48 @@
 
 #define MATRIX HT_HERE(ht_matrix_kernels)
 
-/* The same queries of each of some heads. Row r is query r % queries of head r / queries. */
+/* Consecutive queries from one of a task's heads on. After a head's last comes the next's first. */
 typedef struct {
-    int64_t head, heads, query, queries;
+    int64_t head, query, rows;
 } query_run;
 
-static inline int64_t row_count(query_run run)
+static inline query_run part_of_run(const ht_attention_task *task, query_run run, int64_t row,
+                                    int64_t rows)
 {
-    return run.heads * run.queries;
+    int64_t query = run.query + row, length = task->settings->queries;
+    if (query < length)
+        return (query_run){run.head, query, rows};
+    return (query_run){run.head + query / length, query % length, rows};
+}
+
+static inline bool has_one_head(const ht_attention_task *task, query_run run)
+{
+    return run.query + run.rows <= task->settings->queries;
+}
+
+/* As many of the run's rows in `tensor`, from `row` on, as are evenly spaced. */
+static inline ht_matrix run_rows(const ht_attention_task *task, const ht_heads *tensor,
+                                 query_run run, int64_t row)
+{
+    int64_t length = task->settings->queries;
+    run = part_of_run(task, run, row, run.rows - row);
+    ht_matrix rows = ht_head_rows(tensor, run.head, run.query, run.rows);
+    if (length == 1)
+        rows.row_stride = tensor->stride;
+    if (rows.scales.data || tensor->stride != length * rows.row_stride)
+        rows.rows = ht_min(run.rows, length - run.query);
+    return rows;
 }
 
 /* Reads `columns` from `column` on of the run's rows in `tensor`. */
-static inline void read_run(float *to, int64_t pitch, const ht_heads *tensor, query_run run,
-                            int64_t column, int64_t columns)
+static inline void read_run(float *to, int64_t pitch, const ht_attention_task *task,
+                            const ht_heads *tensor, query_run run, int64_t column, int64_t columns)
 {
-    for (int64_t i = 0; i < run.heads; i++) {
-        ht_matrix rows = ht_head_rows(tensor, run.head + i, run.query, run.queries);
-        rows = ht_submatrix(&rows, 0, run.queries, column, columns);
-        MATRIX.read(to + i * run.queries * pitch, pitch, &rows);
+    for (int64_t row = 0; row < run.rows;) {
+        ht_matrix rows = run_rows(task, tensor, run, row);
+        rows = ht_submatrix(&rows, 0, rows.rows, column, columns);
+        MATRIX.read(to + row * pitch, pitch, &rows);
+        row += rows.rows;
     }
 }
 
@@ -37,25 +61,25 @@ static inline void start_softmax(float *tops, float *totals, int64_t padded,
         store(totals + row, splat(task->sinks.first.data ? 1 : 0));
     }
     if (task->sinks.first.data)
-        read_run(tops, 1, &task->sinks, run, 0, 1);
+        read_run(tops, 1, task, &task->sinks, run, 0, 1);
 }
 
 /* `values` are rows that have been divided by their totals. */
 static inline void write_results(const ht_attention_task *task, query_run run, const float *values,
                                  int64_t pitch, const float *tops, const float *totals)
 {
-    for (int64_t i = 0; i < run.heads; i++) {
-        int64_t head = run.head + i, row = i * run.queries;
-        ht_matrix out = ht_head_rows(&task->out, head, run.query, run.queries);
-        ht_encoding encoding =
-            ht_encoding_at(task->encoding, head * task->settings->queries + run.query, 0);
+    int64_t first = run.head * task->settings->queries + run.query;
+    for (int64_t row = 0; row < run.rows;) {
+        ht_matrix out = run_rows(task, &task->out, run, row);
+        ht_encoding encoding = ht_encoding_at(task->encoding, first + row, 0);
         MATRIX.write(&out, values + row * pitch, pitch, &encoding);
-        if (!task->lse.first.data)
-            continue;
-        ht_matrix lses = ht_head_rows(&task->lse, head, run.query, run.queries);
-        for (int64_t query = 0; query < run.queries; query++) {
-            float lse = tops[row + query] + logf(totals[row + query]);
-            memcpy(lses.data + query * lses.row_stride, &lse, sizeof lse);
+        row += out.rows;
+    }
+    for (int64_t row = 0; row < run.rows && task->lse.first.data;) {
+        ht_matrix lses = run_rows(task, &task->lse, run, row);
+        for (int64_t i = 0; i < lses.rows; i++, row++) {
+            float lse = tops[row] + logf(totals[row]);
+            memcpy(lses.data + i * lses.row_stride, &lse, sizeof lse);
         }
     }
 }
@@ -65,9 +89,8 @@ static inline void write_part(const ht_attention_task *task, query_run run, cons
                               int64_t pitch, const float *tops, const float *totals)
 {
     int64_t width = task->settings->value_depth;
-    for (int64_t row = 0; row < row_count(run); row++) {
-        int64_t at = (run.head + row / run.queries) * task->settings->queries + run.query +
-                     row % run.queries;
+    for (int64_t row = 0; row < run.rows; row++) {
+        int64_t at = run.head * task->settings->queries + run.query + row;
         task->part.tops[at] = tops[row];
         task->part.totals[at] = totals[row];
         if (totals[row] != 0)

@@ -23,12 +23,14 @@ static inline key_range keys_in_view(const ht_attention_task *task, int64_t firs
 
 static inline key_range keys_seen_by_any(const ht_attention_task *task, query_run run)
 {
-    return keys_in_view(task, run.query, run.query + run.queries - 1);
+    return has_one_head(task, run) ? keys_in_view(task, run.query, run.query + run.rows - 1)
+                                   : keys_in_view(task, 0, task->settings->queries - 1);
 }
 
 static inline key_range keys_seen_by_all(const ht_attention_task *task, query_run run)
 {
-    return keys_in_view(task, run.query + run.queries - 1, run.query);
+    return has_one_head(task, run) ? keys_in_view(task, run.query + run.rows - 1, run.query)
+                                   : keys_in_view(task, task->settings->queries - 1, 0);
 }
 
 /* softcap * tanh(score / softcap), to f32's relative accuracy however large the cap. */
@@ -68,31 +70,40 @@ typedef enum {
     MASK_MIXED
 } mask_effect;
 
-/* Looks only at the mask's bytes, which is far cheaper than applying it. */
-static inline mask_effect survey_mask(const ht_heads *mask, query_run run, key_range keys)
+/* Whether every element has the bytes of `element`; or false, where that is slow to find out. */
+static inline bool matrix_repeats(ht_matrix matrix, const char *element)
 {
+    int64_t bytes = ht_element_bytes(matrix.dtype);
+    matrix.rows = matrix.row_stride ? matrix.rows : 1;
+    matrix.columns = matrix.column_stride ? matrix.columns : 1;
+    if (!ht_has_dense_rows(&matrix))
+        matrix = ht_transposed(&matrix);
+    if (!ht_has_dense_rows(&matrix))
+        return false;
+    for (int64_t row = 0; row < matrix.rows; row++)
+        if (!row_repeats(matrix.data + row * matrix.row_stride, matrix.columns * bytes, element,
+                         bytes))
+            return false;
+    return true;
+}
+
+/* Looks only at the mask's bytes, which is far cheaper than applying it. */
+static inline mask_effect survey_mask(const ht_attention_task *task, query_run run, key_range keys)
+{
+    const ht_heads *mask = &task->mask;
     if (!mask->first.data)
         return MASK_CHANGES_NOTHING;
     if (mask->first.scales.data)
         return MASK_MIXED;
     ht_matrix corner = ht_head_rows(mask, run.head, run.query, 1);
     corner = ht_submatrix(&corner, 0, 1, keys.begin, 1);
-    int64_t bytes = ht_element_bytes(corner.dtype);
-    int64_t lines = corner.row_stride ? run.queries : 1, line_stride = corner.row_stride;
-    int64_t length = corner.column_stride ? keys.end - keys.begin : 1;
-    if (length > 1 && corner.column_stride != bytes) {
-        if (lines > 1 && corner.row_stride != bytes)
+    for (int64_t row = 0; row < run.rows;) {
+        ht_matrix rows = run_rows(task, mask, run, row);
+        if (!matrix_repeats(ht_submatrix(&rows, 0, rows.rows, keys.begin, keys.end - keys.begin),
+                            corner.data))
             return MASK_MIXED;
-        line_stride = corner.column_stride;
-        int64_t rows = lines;
-        lines = length;
-        length = rows;
+        row += rows.rows;
     }
-    for (int64_t head = 0; head < (mask->stride ? run.heads : 1); head++)
-        for (int64_t line = 0; line < lines; line++)
-            if (!row_repeats(corner.data + head * mask->stride + line * line_stride, length * bytes,
-                             corner.data, bytes))
-                return MASK_MIXED;
 
     float bias;
     MATRIX.read(&bias, 1, &corner);

@@ -29,10 +29,11 @@ typedef struct {
 
 typedef struct {
     per_query top, total;        /* the running softmax */
+    per_query reciprocal;        /* of the last total */
     i32v position[TILE_VECTORS]; /* of each lane's query, from the run's first */
     query_run run;
     int vectors;
-    bool finished;
+    bool finished, ends_jury;
     bool has_f32;       /* whether `queries` has been read */
     per_query *queries; /* [D] */
     per_query *sums;    /* [channels] */
@@ -83,7 +84,7 @@ typedef struct {
     int64_t key_pitch;
     int64_t channels, pitch; /* Dv in whole strips, and that in whole vectors */
     per_query *scores;       /* [BLOCK_KEYS] */
-    float *rows;             /* [TILE_COLUMNS][row_pitch]: a tile's queries, mask or results */
+    float *rows;             /* [SAMPLE_ROWS][row_pitch]: rows on their way in or out */
     int64_t row_pitch;
     query_tile *tiles;
     int64_t tile_count;
@@ -98,13 +99,25 @@ typedef struct {
 
 INLINE lanemask lanes_in_use(const query_tile *queries, int vector)
 {
-    return first_lanes(row_count(queries->run) - (int64_t)vector * LANES);
+    return first_lanes(queries->run.rows - (int64_t)vector * LANES);
+}
+
+INLINE query_run vector_run(const tile_state *state, const query_tile *queries, int vector)
+{
+    int64_t row = (int64_t)vector * LANES;
+    return part_of_run(state->task, queries->run, row, ht_min(queries->run.rows - row, LANES));
 }
 
 /* A block is zero up to here. */
 static inline int64_t padded_keys(int64_t count)
 {
     return ht_round_up(ht_round_up(count, TILE_ROWS), LANES);
+}
+
+INLINE void prefetch_bytes(const char *start, int64_t bytes)
+{
+    for (int64_t at = -(int64_t)((uintptr_t)start % HT_CACHE_LINE); at < bytes; at += HT_CACHE_LINE)
+        __builtin_prefetch(start + ht_max(at, 0), 0, 2);
 }
 
 INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix, int64_t begin,
@@ -116,8 +129,7 @@ INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix
     end = ht_min(first + ht_min(end, BLOCK_KEYS), state->task->key_end);
     int64_t bytes = ht_has_dense_rows(matrix) ? matrix->columns * matrix->column_stride : 0;
     for (int64_t key = first + begin; key < end; key++)
-        for (int64_t at = 0; at < bytes; at += HT_CACHE_LINE)
-            __builtin_prefetch(matrix->data + key * matrix->row_stride + at, 0, 2);
+        prefetch_bytes(matrix->data + key * matrix->row_stride, bytes);
 }
 
 /* Rows of a product's broadcast operand. */
