@@ -36,51 +36,25 @@ INLINE void finish_span(void *state, int64_t column, span extent)
     }
     activate_span(values, row->activation, row->for_f32, extent);
     UNROLLED_FOR (i, SPAN_VECTORS - extent.vectors)
-        values[extent.vectors + i] = values[0];
+        values[extent.vectors + i] = values[i];
     encode_span(row->to, column, values, row->position, &row->type, extent);
-}
-
-/* `plain` is the type of a plain epilogue, as a constant, or HT_NO_TYPE. */
-INLINE void finish_rows(finisher *row, const ht_epilogue *e, int64_t pitch, int64_t first,
-                        int64_t rows, ht_dtype plain)
-{
-    int64_t columns = e->out.columns, stride = e->out.row_stride;
-    int64_t add_stride = row->add ? e->add.row_stride : 0;
-    row->bias = e->bias;
-    row->to = e->out.data + first * stride;
-    for (int64_t i = 0; i < rows; i++) {
-        if (plain == HT_NO_TYPE) {
-            row->position = ht_encoding_at(e->encoding, first + i, 0).position;
-            for_each_span(finish_span, row, columns);
-        } else {
-            int64_t column = 0;
-            for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
-                finish_span(row, column, FULL_SPAN);
-            if (column + SPAN_ELEMENTS / 2 <= columns) {
-                finish_span(row, column, (span){SPAN_VECTORS / 2, LANES});
-                column += SPAN_ELEMENTS / 2;
-            }
-            for (; column < columns; column += LANES)
-                finish_span(row, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
-        }
-        if (i + 1 == rows)
-            break;
-        row->sums += pitch;
-        row->to += stride;
-        row->add = row->add ? row->add + add_stride : NULL;
-    }
 }
 
 static void finish_as(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
                       int64_t rows, bool for_f32)
 {
-    finisher row = {.sums = sums,
-                    .add = e->add.data ? e->add.data + first * e->add.row_stride : NULL,
+    finisher row = {.bias = e->bias,
                     .activation = e->activation,
                     .for_f32 = for_f32,
                     .add_type = make_decoder(e->add.data ? e->add.dtype : HT_F32),
                     .type = make_encoder(e->out.dtype, &e->encoding)};
-    finish_rows(&row, e, pitch, first, rows, HT_NO_TYPE);
+    for (int64_t i = 0; i < rows; i++) {
+        row.sums = sums + i * pitch;
+        row.add = e->add.data ? e->add.data + (first + i) * e->add.row_stride : NULL;
+        row.to = e->out.data + (first + i) * e->out.row_stride;
+        row.position = ht_encoding_at(e->encoding, first + i, 0).position;
+        for_each_span(finish_span, &row, e->out.columns);
+    }
 }
 
 static void finish_any(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
@@ -89,21 +63,66 @@ static void finish_any(const ht_epilogue *e, const float *sums, int64_t pitch, i
     finish_as(e, sums, pitch, first, rows, e->out.dtype == HT_F32);
 }
 
-/* A shallow product costs little more than its epilogue, so the usual ones have constant types: a
- * wide result rounded to nearest, with at most an `add` of its own type and a ReLU. */
+/* The usual kind: a wide result rounded to nearest, with at most an `add` of its own type and a
+ * ReLU. */
+static bool is_plain(const ht_epilogue *e)
+{
+    return !ht_is_fp8(e->out.dtype) && !e->encoding.stochastic &&
+           e->encoding.saturate != HT_SATURATE_ON &&
+           (e->activation == HT_NO_ACTIVATION || e->activation == HT_RELU) &&
+           (!e->add.data || e->add.dtype == e->out.dtype);
+}
+
+/* Some rows of a plain epilogue. */
+typedef struct {
+    const ht_epilogue *epilogue;
+    const float *sums;
+    int64_t pitch, first, rows;
+} plain_rows;
+
+INLINE void finish_down(const plain_rows *p, int64_t column, span extent, ht_dtype dtype, bool bare)
+{
+    const ht_epilogue *e = p->epilogue;
+    int64_t stride = e->out.row_stride, add_stride = !bare && e->add.data ? e->add.row_stride : 0;
+    finisher row = {.sums = p->sums,
+                    .bias = bare ? NULL : e->bias,
+                    .add = !bare && e->add.data ? e->add.data + p->first * add_stride : NULL,
+                    .to = e->out.data + p->first * stride,
+                    .activation = !bare && e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION,
+                    .add_type = make_decoder(dtype),
+                    .type = make_encoder(dtype, &(ht_encoding){0})};
+    for (int64_t left = p->rows;;) {
+        finish_span(&row, column, extent);
+        if (--left == 0)
+            break;
+        row.sums += p->pitch;
+        row.to += stride;
+        row.add = row.add ? row.add + add_stride : NULL;
+    }
+}
+
+INLINE void finish_across(const plain_rows *p, ht_dtype dtype, bool bare)
+{
+    int64_t column = 0, columns = p->epilogue->out.columns;
+    for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
+        finish_down(p, column, FULL_SPAN, dtype, bare);
+    if (column + SPAN_ELEMENTS / 2 <= columns) {
+        finish_down(p, column, (span){SPAN_VECTORS / 2, LANES}, dtype, bare);
+        column += SPAN_ELEMENTS / 2;
+    }
+    for (; column < columns; column += LANES)
+        finish_down(p, column, VECTOR_SPAN(ht_min(columns - column, LANES)), dtype, bare);
+}
+
+/* A shallow product costs little more than its epilogue, so the usual ones have constant types. */
 INLINE void finish_plain(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
                          int64_t rows, ht_dtype dtype)
 {
-    finisher row = {.sums = sums,
-                    .add_type = make_decoder(dtype),
-                    .type = make_encoder(dtype, &(ht_encoding){0})};
-    if (!e->add.data && e->activation == HT_NO_ACTIVATION) {
-        finish_rows(&row, e, pitch, first, rows, dtype);
-        return;
-    }
-    row.add = e->add.data ? e->add.data + first * e->add.row_stride : NULL;
-    row.activation = e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION;
-    finish_rows(&row, e, pitch, first, rows, dtype);
+    plain_rows p = {e, sums, pitch, first, rows};
+    if (!e->bias && !e->add.data && e->activation == HT_NO_ACTIVATION)
+        finish_across(&p, dtype, true);
+    else
+        finish_across(&p, dtype, false);
 }
 
 static void finish_f32(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
@@ -127,9 +146,7 @@ static void finish_bf16(const ht_epilogue *e, const float *sums, int64_t pitch, 
 static ht_row_finisher *choose_finisher(const ht_epilogue *e)
 {
     ht_dtype dtype = e->out.dtype;
-    if (ht_is_fp8(dtype) || e->encoding.stochastic || e->encoding.saturate == HT_SATURATE_ON ||
-        (e->activation != HT_NO_ACTIVATION && e->activation != HT_RELU) ||
-        (e->add.data && e->add.dtype != dtype))
+    if (!is_plain(e))
         return finish_any;
     if (dtype == HT_F32)
         return finish_f32;

@@ -17,14 +17,15 @@ typedef enum ht_words {
 } ht_words;
 
 enum {
-    HT_STRIP_ROWS = 6,   /* of x, in one tile */
+    HT_STRIP_ROWS = 6, /* of x, in one tile */
+    HT_LEAST_STRIP_ROWS = 3,
     HT_BLOCK_ROWS = 288, /* the most in a block */
     HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
     HT_FINEST_PAIR_SEGMENT = 32,
     HT_PANEL_SCRATCH_BYTES = 288 * 1024
 };
 
-/* Rows are padded with zeros to whole words, and to whole strips. */
+/* Rows are padded with zeros to whole words, and there are at least HT_LEAST_STRIP_ROWS to read. */
 typedef struct ht_row_block {
     ht_words kind;
     int64_t rows, pitch;
@@ -86,11 +87,12 @@ HT_DECLARE_KERNELS(ht_panel_kernels);
 typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
-    /* Sets sums[whole strips of x][panel_width], or adds to them. Given a dense epilogue, it
-     * finishes them too. False, with nothing finished, if some of w got a NaN scale as int16,
-     * or a sum of scaled bf16 pairs is not finite. */
-    bool (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
-                     const ht_epilogue *epilogue, void *scratch);
+    /* Sets sums[rows of x][panel_width], or adds to them, or else finishes them with a dense
+     * epilogue. Returns how many of the first rows are sound: the
+     * others are left as sums, since some of w got a NaN scale as int16, or a sum of scaled bf16
+     * pairs may not be finite. */
+    int64_t (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
+                        const ht_epilogue *epilogue, void *scratch);
 } ht_product_kernels;
 HT_DECLARE_KERNELS(ht_product_kernels);
 

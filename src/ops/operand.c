@@ -29,24 +29,31 @@ static int64_t length_from(const ht_tensor *tensor, const int64_t *index, int ax
     return axis == HT_NO_AXIS ? 1 : tensor->shape[axis] - (index ? index[axis] : 0);
 }
 
-/* Every field is named once, so the matrix is built where it is returned and never cleared. */
+__attribute__((always_inline)) inline void ht_place_matrix(ht_matrix *matrix,
+                                                           const ht_tensor *tensor,
+                                                           const int64_t *index, int row_axis,
+                                                           int column_axis)
+{
+    int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
+    for (int axis = 0; index && tensor->data && axis < tensor->rank; axis++)
+        offset += index[axis] * tensor->strides[axis];
+    matrix->data = offset ? (char *)tensor->data + offset * bytes : tensor->data;
+    matrix->dtype = tensor->dtype;
+    matrix->rows = length_from(tensor, index, row_axis);
+    matrix->columns = length_from(tensor, index, column_axis);
+    matrix->row_stride = row_axis == HT_NO_AXIS ? 0 : tensor->strides[row_axis] * bytes;
+    matrix->column_stride = column_axis == HT_NO_AXIS ? 0 : tensor->strides[column_axis] * bytes;
+    matrix->scales.data = tensor->scales.data ? scales_at(tensor, index) : NULL;
+    matrix->scales.dtype = tensor->scales.dtype;
+    matrix->scales.rows = scale_axis_at(tensor, index, row_axis);
+    matrix->scales.columns = scale_axis_at(tensor, index, column_axis);
+}
+
 ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_axis, int column_axis)
 {
-    int64_t bytes = ht_element_bytes(tensor->dtype);
-    char *data = tensor->data;
-    for (int axis = 0; index && data && axis < tensor->rank; axis++)
-        data += index[axis] * tensor->strides[axis] * bytes;
-    return (ht_matrix){.data = data,
-                       .dtype = tensor->dtype,
-                       .rows = length_from(tensor, index, row_axis),
-                       .columns = length_from(tensor, index, column_axis),
-                       .row_stride = row_axis == HT_NO_AXIS ? 0 : tensor->strides[row_axis] * bytes,
-                       .column_stride =
-                           column_axis == HT_NO_AXIS ? 0 : tensor->strides[column_axis] * bytes,
-                       .scales = {.data = tensor->scales.data ? scales_at(tensor, index) : NULL,
-                                  .dtype = tensor->scales.dtype,
-                                  .rows = scale_axis_at(tensor, index, row_axis),
-                                  .columns = scale_axis_at(tensor, index, column_axis)}};
+    ht_matrix matrix;
+    ht_place_matrix(&matrix, tensor, index, row_axis, column_axis);
+    return matrix;
 }
 
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)

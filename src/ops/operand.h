@@ -23,6 +23,10 @@ static inline ht_scale_axis ht_scale_axis_of(const ht_scales *scales, int axis)
 ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_axis,
                        int column_axis);
 
+/* The same in place, as copying a matrix that was just made stalls the processor. */
+void ht_place_matrix(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *index, int row_axis,
+                     int column_axis);
+
 /* The row-major index of element `flat` in a shape. */
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);
 

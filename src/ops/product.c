@@ -22,9 +22,9 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     bool may_redo = product->kind == HT_I16_PAIRS || (product->kind == HT_BF16_PAIRS && scaled);
     int64_t rows = product->block_rows;
     ht_lay_out_rows(&made->x, product, may_redo ? HT_F32_WORDS : product->kind, &arena);
-    made->sums = ht_take(&arena, rows * product->width, sizeof(float));
-    made->plain_sums =
-        ht_take(&arena, may_redo || product->few_rows ? rows * product->width : 0, sizeof(float));
+    made->sums = ht_take(&arena, rows * product->sums_pitch, sizeof(float));
+    made->plain_sums = ht_take(
+        &arena, may_redo || product->few_rows ? rows * product->sums_pitch : 0, sizeof(float));
     made->bias = ht_take(&arena, product->width, sizeof(float));
     made->kernel_scratch =
         ht_take(&arena, 1, product->few_rows ? HT_FEW_ROWS_SCRATCH_BYTES : HT_PANEL_SCRATCH_BYTES);
@@ -53,90 +53,139 @@ static void find_next_block(const part *task)
     if (product->use != HT_NEAR || product->layer || task->column > 0 ||
         task->rows.end == product->rows)
         return;
-    ht_matrix run =
-        ht_run_of_rows(product->x, task->rows.end, product->block_rows, 0, product->depth);
+    ht_matrix run;
+    ht_place_rows(&run, product->x, task->rows.end, product->block_rows, 0, product->depth);
     block->next_bytes = run.rows * run.columns * ht_element_bytes(run.dtype);
     if (ht_has_dense_rows(&run) && run.row_stride == run.columns * run.column_stride)
         block->next = run.data;
 }
 
-/* Some rows of w, which are within one panel if it has them, for the slab from `start` on. */
-static ht_panel panel_at(const part *task, int64_t column, int64_t columns, int64_t start)
+/* The task's columns of w; for panels, the first of them. */
+static void place_weights(ht_panel *panel, const part *task)
 {
     const ht_product *product = task->product;
     const ht_weights *w = product->w;
     int rank = w->tensor.rank;
     int64_t index[HT_MAX_RANK];
     ht_unravel(index, task->rows.batch, rank - 2, w->tensor.shape);
-    index[rank - 2] = (product->layer ? task->rows.batch * product->columns : 0) + column;
-    index[rank - 1] = start;
-    ht_panel panel = {ht_matrix_at(&w->tensor, index, rank - 2, rank - 1), w->kind,
-                      w->panels != NULL, product->use, NULL};
-    panel.w.rows = columns;
-    panel.w.columns = ht_min(product->depth - start, product->slab);
-    int64_t to_next = columns * panel.w.row_stride;
+    index[rank - 2] = (product->layer ? task->rows.batch * product->columns : 0) + task->column;
+    index[rank - 1] = 0;
+    ht_place_matrix(&panel->w, &w->tensor, index, rank - 2, rank - 1);
+    panel->w.rows = task->columns;
+    panel->kind = w->kind;
+    panel->is_packed = w->panels != NULL;
+    panel->use = product->use;
     if (w->panels) {
         int64_t number =
-            task->rows.batch * ht_ceil_div(product->columns, w->width) + column / w->width;
-        panel.w.row_stride = ht_element_bytes(panel.w.dtype);
-        panel.w.column_stride = panel.w.row_stride * w->width;
-        panel.w.data = w->panels + number * w->panel_bytes + start * panel.w.column_stride;
-        to_next = w->panel_bytes;
+            task->rows.batch * ht_ceil_div(product->columns, w->width) + task->column / w->width;
+        panel->w.row_stride = ht_element_bytes(panel->w.dtype);
+        panel->w.column_stride = panel->w.row_stride * w->width;
+        panel->w.data = w->panels + number * w->panel_bytes;
     }
-    if (column + columns < product->columns)
-        panel.next = panel.w.data + to_next;
-    return panel;
 }
 
-/* Returns whether the kind of words held the operands and sums. If so, it has used the epilogue. */
-static bool multiply_block(const part *task, float *sums, ht_words kind,
-                           const ht_epilogue *epilogue)
+static ht_panel slab_of(const ht_panel *panel, int64_t start, int64_t slab)
+{
+    ht_panel some = *panel;
+    some.w =
+        ht_submatrix(&panel->w, 0, panel->w.rows, start, ht_min(panel->w.columns - start, slab));
+    return some;
+}
+
+/* Returns how many of the first rows the kind of words could hold. It has used the epilogue on
+ * them. */
+static int64_t multiply_panel(const part *task, float *sums, const ht_panel *panel, ht_words kind,
+                              const ht_epilogue *epilogue)
 {
     const ht_product *product = task->product;
-    worker *own = task->own;
-    bool fits = true;
+    ht_held_rows *x = &task->own->x;
+    int64_t sound = INT64_MAX;
     for (int64_t start = 0; start < product->depth; start += product->slab) {
-        ht_hold_rows(&own->x, task->rows, start, kind);
-        if (own->x.block.rows == 0)
-            break;
+        ht_hold_rows(x, task->rows, start, kind);
+        if (x->block.rows == 0)
+            return 0;
         find_next_block(task);
-        fits &= own->x.fits;
-        bool finishes = fits && product->depth - start <= product->slab;
-        ht_panel panel = panel_at(task, task->column, task->columns, start);
-        fits &= HT_KERNELS(ht_product_kernels, product)
-                    ->multiply(sums, start > 0, &own->x.block, &panel, finishes ? epilogue : NULL,
-                               own->kernel_scratch);
+        bool fits = x->fits && sound >= x->block.rows,
+             last = product->depth - start <= product->slab;
+        ht_panel slab;
+        if (product->depth > product->slab)
+            slab = slab_of(panel, start, product->slab);
+        sound = HT_KERNELS(ht_product_kernels, product)
+                    ->multiply(sums, start > 0, &x->block,
+                               product->depth > product->slab ? &slab : panel,
+                               fits && last ? epilogue : NULL, task->own->kernel_scratch);
+        sound = fits ? sound : 0;
     }
-    return fits;
+    return sound;
 }
 
 /* What int16 cannot hold has made its sums NaN, and sums of codes may have overflowed. Only those
  * are replaced, so that the others do not depend on their neighbours. */
-static void redo_in_f32(const part *task)
+static void redo_in_f32(const part *task, const ht_panel *panel, int64_t first)
 {
     worker *own = task->own;
-    multiply_block(task, own->plain_sums, HT_F32_WORDS, NULL);
-    for (int64_t row = 0; row < own->x.block.rows; row++)
-        for (int64_t at = row * task->product->width, i = 0; i < task->columns; i++, at++)
+    multiply_panel(task, own->plain_sums, panel, HT_F32_WORDS, NULL);
+    for (int64_t row = first; row < own->x.block.rows; row++)
+        for (int64_t at = row * task->product->sums_pitch, i = 0; i < task->columns; i++, at++)
             own->sums[at] = isfinite(own->sums[at]) ? own->sums[at] : own->plain_sums[at];
 }
 
-/* Returns whether it has also finished the sums, which it does while they are fresh if it can. */
-static bool multiply_tiles(const part *task, const ht_sums *sums, int64_t offset)
+/* The result's row that holds the first of the task's batch. */
+static int64_t first_result(const part *task)
 {
-    const ht_product *product = task->product;
-    int64_t rows = task->rows.end - task->rows.first;
-    ht_epilogue epilogue;
-    ht_place_epilogue(&epilogue, product->result, sums, offset + task->rows.first, rows);
-    bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
-                    !(product->layer && product->layer->wanted);
-    if (multiply_block(task, sums->values, product->kind, finishes ? &epilogue : NULL))
-        return finishes;
-    redo_in_f32(task);
-    return false;
+    return task->product->layer ? 0 : task->rows.batch * task->product->rows;
 }
 
-static void multiply_few_rows(const part *task)
+static void finish_from(const part *task, ht_sums sums, int64_t skipped)
+{
+    sums.values += skipped * sums.pitch;
+    for (int64_t row = task->rows.first + skipped, rows;
+         (rows = ht_next_run(task->product, &row, task->rows.end)) > 0; row += rows)
+        ht_finish_rows(task->product->result, &sums, first_result(task) + row, rows);
+}
+
+static void move_epilogue(ht_epilogue *epilogue, int64_t columns)
+{
+    epilogue->out.data += columns * epilogue->out.column_stride;
+    epilogue->add.data =
+        epilogue->add.data ? epilogue->add.data + columns * epilogue->add.column_stride : NULL;
+    epilogue->bias = epilogue->bias ? epilogue->bias + columns : NULL;
+    epilogue->encoding.position += (uint64_t)columns;
+}
+
+/* Panel by panel. Sums are finished while they are fresh, if the result's layout allows. */
+static void multiply_tiles(part task, ht_sums sums, ht_panel *panel)
+{
+    const ht_product *product = task.product;
+    int64_t width = product->sums_pitch, rows = task.rows.end - task.rows.first;
+    int64_t step = panel->is_packed ? product->w->panel_bytes : width * panel->w.row_stride;
+    ht_epilogue epilogue;
+    ht_place_epilogue(&epilogue, product->result, &sums, first_result(&task) + task.rows.first,
+                      rows);
+    bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
+                    !(product->layer && product->layer->wanted);
+    for (int64_t end = task.column + task.columns;; task.column += width) {
+        task.columns = sums.columns = panel->w.rows = epilogue.out.columns =
+            ht_min(end - task.column, width);
+        panel->next = task.column + width < product->columns ? panel->w.data + step : NULL;
+        int64_t sound =
+            multiply_panel(&task, sums.values, panel, product->kind, finishes ? &epilogue : NULL);
+        if (sound < task.own->x.block.rows)
+            redo_in_f32(&task, panel, sound);
+        if (!finishes || sound < rows)
+            finish_from(&task, sums, finishes ? sound : 0);
+        if (task.column + width >= end)
+            return;
+        panel->w.data += step;
+        if (panel->w.scales.data)
+            panel->w.scales.data += ht_advance_scales(&panel->w.scales.rows, width);
+        move_epilogue(&epilogue, width);
+        sums.column += width;
+        sums.bias = epilogue.bias;
+    }
+}
+
+static void multiply_few_rows(const part *task, const ht_panel *panel)
 {
     const ht_product *product = task->product;
     worker *own = task->own;
@@ -146,11 +195,13 @@ static void multiply_few_rows(const part *task)
         ht_hold_rows(&own->x, task->rows, start, HT_F32_WORDS);
         float *sums = start == 0 ? own->sums : own->plain_sums;
         for (int64_t done = 0; done < task->columns; done += step) {
-            ht_panel panel =
-                panel_at(task, task->column + done, ht_min(task->columns - done, step), start);
+            ht_matrix w = ht_submatrix(&panel->w, done, ht_min(task->columns - done, step), start,
+                                       ht_min(product->depth - start, product->slab));
+            if (done)
+                w.data += done / step * product->w->panel_bytes - done * w.row_stride;
             (product->x_is_bf16 ? kernels->multiply_bf16 : kernels->multiply)(
                 sums + done, product->width, (const float *)own->x.block.words, own->x.block.pitch,
-                own->x.block.rows, &panel.w, own->kernel_scratch);
+                own->x.block.rows, &w, own->kernel_scratch);
         }
         for (int64_t row = 0; start > 0 && row < own->x.block.rows; row++)
             for (int64_t at = row * product->width, i = 0; i < task->columns; i++, at++)
@@ -162,31 +213,36 @@ static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_product *product = job;
     int64_t index[3];
-    ht_unravel(index, number, 3, (int64_t[]){product->batches, product->blocks, product->panels});
-    part task = {product, scratch, .rows = {index[0], index[1] * product->block_rows, 0},
-                 .column = index[2] * product->width};
-    task.rows.end = ht_min(task.rows.first + product->block_rows, product->rows);
-    task.columns = ht_min(product->columns - task.column, product->width);
+    ht_unravel(index, number, 3, (int64_t[]){product->batches, product->blocks, product->bands});
+    int64_t first = index[1] * product->block_rows, column = index[2] * product->width;
+    part task = {product,
+                 scratch,
+                 {index[0], first, ht_min(first + product->block_rows, product->rows)},
+                 column,
+                 ht_min(product->columns - column, product->width)};
     worker *own = task.own;
 
-    int64_t column = task.column + (product->layer ? task.rows.batch * product->columns : 0);
-    int64_t offset = product->layer ? 0 : task.rows.batch * product->rows;
-    ht_sums sums = {own->sums, product->width, column, task.columns,
+    column += product->layer ? task.rows.batch * product->columns : 0;
+    ht_sums sums = {own->sums, product->sums_pitch, column, task.columns,
                     ht_read_bias(product->result, own->bias, column, task.columns)};
-    if (product->depth == 0)
-        memset(own->sums, 0, (size_t)(product->block_rows * product->width) * sizeof(float));
-    else if (product->few_rows)
-        multiply_few_rows(&task);
-    else if (multiply_tiles(&task, &sums, offset))
+    if (product->depth == 0) {
+        memset(own->sums, 0, (size_t)(product->block_rows * sums.pitch) * sizeof(float));
+        finish_from(&task, sums, 0);
         return;
-    for (int64_t row = task.rows.first, rows;
-         (rows = ht_next_run(product, &row, task.rows.end)) > 0; row += rows)
-        ht_finish_rows(product->result, &sums, offset + row, rows);
+    }
+    ht_panel panel;
+    place_weights(&panel, &task);
+    if (product->few_rows) {
+        multiply_few_rows(&task, &panel);
+        finish_from(&task, sums, 0);
+    } else {
+        multiply_tiles(task, sums, &panel);
+    }
 }
 
 void ht_run_product(const ht_call *call, const ht_product *product)
 {
     for (int i = 0; i < call->workers; i++)
         lay_out_worker(product, ht_worker_scratch(call, i));
-    ht_parallel(call, product->batches * product->blocks * product->panels, run_task, product);
+    ht_parallel(call, product->batches * product->blocks * product->bands, run_task, product);
 }

@@ -2,7 +2,7 @@
  *
  *     result[rows][columns] = x[rows][depth] times the transpose of w[columns][depth]
  *
- * A task multiplies a block of rows by a panel of w, and writes that part of the result. No sum
+ * A task multiplies a block of rows by a band of w, and writes that part of the result. No sum
  * depends on where the blocks begin or end. */
 #ifndef HT_OPS_PRODUCT_H
 #define HT_OPS_PRODUCT_H
@@ -26,7 +26,9 @@ typedef struct ht_product {
     bool few_rows, x_is_bf16;
     ht_panel_use use;
     ht_words kind;
-    int64_t block_rows, blocks, width, panels, slab;
+    int64_t block_rows, blocks, slab;
+    int64_t width, bands; /* of columns, in a task: whole panels */
+    int64_t sums_pitch;
     size_t worker_bytes;
 } ht_product;
 

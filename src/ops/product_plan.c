@@ -12,6 +12,8 @@ enum {
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
     BLOCK_BYTES = 4 << 20,    /* it is read in order, so it need not fit a near cache */
     TASKS_PER_WORKER = 4,
+    TASK_STEPS = 16384, /* of one row and one panel */
+    MOST_BAND_PANELS = 32,
     NEAR_WEIGHT_BYTES = 256 << 10,
     NEAR_BLOCK_BYTES = 24 << 10, /* beside such weights, a block stays in the first cache */
     FEW_ROWS_TASK_BYTES = 1 << 20,
@@ -57,7 +59,7 @@ static void plan_few_rows(ht_product *product, int workers)
         across ? WIDEST_FEW_ROWS_TASK : ht_min(task_bytes / row_bytes, WIDEST_FEW_ROWS_TASK);
     int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
     tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
-    product->width *= ht_ceil_div(panels, tasks);
+    product->sums_pitch = product->width *= ht_ceil_div(panels, tasks);
 }
 
 static ht_panel_use use_of_weights(const ht_product *product)
@@ -84,11 +86,24 @@ static void plan_blocks(ht_product *product, int workers)
     product->block_rows = ht_ceil_div(strips, blocks) * HT_STRIP_ROWS;
 }
 
+/* Panels that are little work share a task, and the cost of starting it. */
+static void plan_bands(ht_product *product, int workers)
+{
+    int64_t panels = ht_ceil_div(product->columns, product->width);
+    if (panels == 1 || product->depth == 0 || product->depth > product->slab)
+        return;
+    int64_t most =
+        ht_clamp(TASK_STEPS / (product->block_rows * (product->depth + 8)), 1, MOST_BAND_PANELS);
+    int64_t others = product->batches * ht_ceil_div(product->rows, product->block_rows);
+    int64_t bands = ht_round_up(ht_ceil_div(panels, most), ht_ceil_div(workers, others));
+    product->width *= ht_ceil_div(panels, bands);
+}
+
 void ht_plan_product(const ht_call *call, ht_product *product)
 {
     const ht_weights *w = product->w;
     product->target = call->target;
-    product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
+    product->sums_pitch = product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
     product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
     product->kind =
         w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
@@ -106,9 +121,14 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     double work = (double)product->batches * (double)(product->rows + 4) *
                   (double)product->columns * (double)(product->depth + 32);
     int workers = ht_workers_for(call, INT64_MAX, work / 120);
-    (product->few_rows ? plan_few_rows : plan_blocks)(product, workers);
+    if (product->few_rows) {
+        plan_few_rows(product, workers);
+    } else {
+        plan_blocks(product, workers);
+        plan_bands(product, workers);
+    }
     product->blocks = ht_ceil_div(product->rows, product->block_rows);
-    product->panels = ht_ceil_div(product->columns, product->width);
-    product->workers = (int)ht_min(workers, product->batches * product->blocks * product->panels);
+    product->bands = ht_ceil_div(product->columns, product->width);
+    product->workers = (int)ht_min(workers, product->batches * product->blocks * product->bands);
     product->worker_bytes = ht_product_worker_bytes(product);
 }

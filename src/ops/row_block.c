@@ -24,11 +24,11 @@ void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words wid
         ht_clear_line_cache(product->layer, held->lines);
 }
 
-static ht_matrix rows_of_x(const ht_held_rows *held, int64_t row, int64_t rows)
+static void place_rows_of_x(ht_matrix *run, const ht_held_rows *held, int64_t row, int64_t rows)
 {
     const ht_product *product = held->product;
-    return ht_run_of_rows(product->x, held->range.batch * product->rows + row, rows, held->start,
-                          product->slab);
+    ht_place_rows(run, product->x, held->range.batch * product->rows + row, rows, held->start,
+                  product->slab);
 }
 
 /* `pitch` is in elements. `scales` is where the rows' scales go, if they are left out. */
@@ -42,7 +42,8 @@ static void read_rows(const ht_held_rows *held, char *to, int64_t pitch, float *
         return;
     }
     for (int64_t done = 0; done < rows;) {
-        ht_matrix run = rows_of_x(held, row + done, rows - done);
+        ht_matrix run;
+        place_rows_of_x(&run, held, row + done, rows - done);
         ht_read_elements(&reader, to + done * pitch * ht_reader_bytes(&reader), &run);
         if (scales)
             HT_KERNELS(ht_words_kernels, product)->read_row_scales(scales + done, &run);
@@ -77,7 +78,7 @@ static void append_quantized(ht_held_rows *held, int64_t row, int64_t rows, int6
 
 static void pad_block(const ht_row_block *block, int64_t depth)
 {
-    size_t rows = (size_t)(ht_round_up(block->rows, HT_STRIP_ROWS) - block->rows);
+    size_t rows = (size_t)(HT_LEAST_STRIP_ROWS - block->rows);
     memset(block->words + block->rows * block->pitch, 0, rows * (size_t)block->pitch * 4);
     int64_t sets = block->kind == HT_I16_PAIRS ? ht_ceil_div(depth, HT_I16_BLOCK) : 1;
     for (int64_t set = 0; block->scales && set < sets; set++)
@@ -90,12 +91,14 @@ static bool borrow_rows(ht_held_rows *held)
     const ht_product *product = held->product;
     ht_row_block *block = &held->block;
     const ht_tensor *x = product->x;
-    if (product->layer || (product->panels > MOST_BORROWING_PANELS && !product->few_rows) ||
+    if (product->layer ||
+        (product->columns > MOST_BORROWING_PANELS * product->sums_pitch && !product->few_rows) ||
         x->dtype != (block->kind == HT_F32_WORDS ? HT_F32 : HT_BF16) || x->scales.data)
         return false;
     int64_t rows = held->range.end - held->range.first;
-    int64_t touched = product->few_rows ? rows : ht_round_up(rows, HT_STRIP_ROWS);
-    ht_matrix run = rows_of_x(held, held->range.first, touched);
+    int64_t touched = product->few_rows ? rows : ht_max(rows, HT_LEAST_STRIP_ROWS);
+    ht_matrix run;
+    place_rows_of_x(&run, held, held->range.first, touched);
     int64_t bytes = ht_element_bytes(run.dtype);
     if (run.rows < touched || run.column_stride != bytes ||
         ((uintptr_t)run.data | (uintptr_t)run.row_stride | (uintptr_t)(run.columns * bytes)) % 4 !=
@@ -128,6 +131,6 @@ void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_word
     for (int64_t row = range.first, rows; (rows = ht_next_run(product, &row, range.end)) > 0;
          row += rows)
         (kind == HT_I16_PAIRS ? append_quantized : append_rows)(held, row, rows, depth);
-    if (!product->few_rows)
+    if (!product->few_rows && held->block.rows < HT_LEAST_STRIP_ROWS)
         pad_block(&held->block, depth);
 }

@@ -78,16 +78,17 @@ void ht_merge_rows(ht_tensor *tensor)
     ht_merge_axes(tensor, 0, tensor->rank - 2);
 }
 
-ht_matrix ht_run_of_rows(const ht_tensor *tensor, int64_t first, int64_t rows, int64_t column,
-                         int64_t columns)
+void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
+                   int64_t column, int64_t columns)
 {
     int64_t index[HT_MAX_RANK];
-    ht_unravel(index, first, tensor->rank - 1, tensor->shape);
+    index[0] = first;
+    if (tensor->rank > 2)
+        ht_unravel(index, first, tensor->rank - 1, tensor->shape);
     index[tensor->rank - 1] = column;
-    ht_matrix run = ht_matrix_at(tensor, index, tensor->rank - 2, tensor->rank - 1);
-    run.rows = ht_min(run.rows, rows);
-    run.columns = ht_min(run.columns, columns);
-    return run;
+    ht_place_matrix(run, tensor, index, tensor->rank - 2, tensor->rank - 1);
+    run->rows = ht_min(run->rows, rows);
+    run->columns = ht_min(run->columns, columns);
 }
 
 ht_status ht_check_product_result(const ht_call *call, ht_result *result, const ht_tensor *out,
@@ -141,10 +142,10 @@ void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_
     epilogue->activation = result->activation;
     epilogue->encoding = ht_encoding_at(result->encoding, first, sums->column);
     epilogue->add.data = NULL;
-    epilogue->out = ht_run_of_rows(&result->out, first, rows, sums->column, sums->columns);
+    ht_place_rows(&epilogue->out, &result->out, first, rows, sums->column, sums->columns);
     if (result->add.data) {
-        epilogue->add =
-            ht_run_of_rows(&result->add, first, epilogue->out.rows, sums->column, sums->columns);
+        ht_place_rows(&epilogue->add, &result->add, first, epilogue->out.rows, sums->column,
+                      sums->columns);
         epilogue->out.rows = epilogue->add.rows;
     }
 }

@@ -13,8 +13,8 @@ void ht_insert_axis(ht_tensor *tensor, int axis);
 /* Gives a tensor at least two axes, and as few before the last as it can have. */
 void ht_merge_rows(ht_tensor *tensor);
 /* As many of `rows` rows, from row-major row `first` on, as are evenly spaced. */
-ht_matrix ht_run_of_rows(const ht_tensor *tensor, int64_t first, int64_t rows, int64_t column,
-                         int64_t columns);
+void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
+                   int64_t column, int64_t columns);
 
 typedef struct ht_result {
     int target;

@@ -13,9 +13,9 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * LANES
 };
 
-/* The same registers may be laid out as a wider and shorter tile. */
+/* The same registers may be laid out as a wider or a taller tile. */
 enum {
-    MOST_TILE_ROWS = 8,
+    MOST_TILE_ROWS = 12,
     MOST_TILE_VECTORS = 4
 };
 
