@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from .. import problems as p
 from ..case import PYTORCH, Case, Group, Ourselves, case
-from ..data import FP8, WHOLE, WIDE, Form
+from ..data import FP8, HALVES, WHOLE, WIDE, Form
 
 CACHED = 256, 1024  # 2^18 elements
 LARGE = 8192, 4096  # 2^25
-HALVES = ["f16", "bf16"]
 BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 32)]
 DENSE = Ourselves("dense", lambda row: row.laid_out("dense"))
 
@@ -27,7 +26,7 @@ def _to_nearest(row: Case) -> Case:
 
 def casts() -> list[Group]:
     listed = [(wide, narrow) for wide in WIDE for narrow in FP8[:2]]
-    listed += [("f32", "e4m3fnuz"), ("f16", "e5m2fnuz")]
+    fnuz = [("f32", "e4m3fnuz"), ("f16", "e5m2fnuz")]
     laid_out = [cast(Form("f32", "pitched"), "e4m3"), cast(Form("e4m3", "pitched"), "f16")]
     laid_out += [cast(Form("e4m3", block=block), "bf16") for block in BLOCKS]
     wide_pairs = [cast(source, target) for source in WIDE for target in WIDE if source != target]
@@ -43,13 +42,14 @@ def casts() -> list[Group]:
         for dtype in ("f32", "bf16")
     ]
     return [
-        Group("Cast to FP8", [cast(*pair) for pair in listed], ratio=3.0, charted=True),
+        Group("Cast to FP8", [cast(*pair) for pair in listed + fnuz], ratio=3.0, charted=True),
         Group(
             "Cast from FP8",
             [cast(narrow, wide) for wide, narrow in listed],
             ratio=3.0,
             charted=True,
         ),
+        Group("Cast from FP8, fnuz", [cast(narrow, wide) for wide, narrow in fnuz], ratio=3.0),
         Group("Cast, FP8 with a pitch or scales, against a plain cast", laid_out, ratio=3.0),
         Group("Cast between wider types", wide_pairs, ratio=2.0, share=0.8),
         Group("Quantize", quantized, ratio=3.0),

@@ -99,35 +99,55 @@ typedef struct {
     uintptr_t first, last; /* the addresses of the lowest and the highest byte */
 } byte_range;
 
-static byte_range bytes_of(const ht_tensor *tensor)
+static inline byte_range bytes_of(const ht_tensor *tensor)
 {
-    int64_t size = ht_element_bytes(tensor->dtype);
-    byte_range range = {(uintptr_t)tensor->data, (uintptr_t)tensor->data + (uintptr_t)size - 1};
+    int64_t size = ht_element_bytes(tensor->dtype), below = 0, reach = 0;
     for (int axis = 0; axis < tensor->rank; axis++) {
-        int64_t step = (tensor->shape[axis] - 1) * tensor->strides[axis] * size;
-        *(step < 0 ? &range.first : &range.last) += (uintptr_t)step;
+        int64_t step = (tensor->shape[axis] - 1) * tensor->strides[axis];
+        below += ht_min(step, 0);
+        reach += step;
     }
-    return range;
+    uintptr_t data = (uintptr_t)tensor->data;
+    return (byte_range){data + (uintptr_t)(below * size),
+                        data + (uintptr_t)((reach - below + 1) * size - 1)};
 }
 
-static verdict compare(const ht_tensor *a, const ht_tensor *b)
+/* Walks up from a's lowest byte and down from b's highest, `distance` above it, until they meet. */
+static __attribute__((noinline)) verdict compare_interleaved(const ht_tensor *a, const ht_tensor *b,
+                                                             int64_t distance)
 {
-    byte_range in_a = bytes_of(a), in_b = bytes_of(b);
-    if (in_a.last < in_b.first || in_b.last < in_a.first || ht_element_count(a) == 0 ||
-        ht_element_count(b) == 0)
+    if (ht_element_count(a) == 0 || ht_element_count(b) == 0)
         return APART;
-
-    /* Walk up from a's lowest byte and down from b's highest, until they meet. */
     knapsack sum = {.steps_left = SEARCH_STEPS};
     add_axes(&sum, a);
     add_axes(&sum, b);
     fuse_terms(&sum);
-    int64_t distance = (int64_t)(in_b.last - in_a.first);
     int64_t slack = ht_element_bytes(a->dtype) + ht_element_bytes(b->dtype) - 2;
     return search(&sum, 0, distance - slack, distance);
 }
 
-static verdict compare_with_itself(const ht_tensor *tensor)
+static inline verdict compare(const ht_tensor *a, const ht_tensor *b)
+{
+    byte_range in_a = bytes_of(a), in_b = bytes_of(b);
+    if (in_a.last < in_b.first || in_b.last < in_a.first)
+        return APART;
+    return compare_interleaved(a, b, (int64_t)(in_b.last - in_a.first));
+}
+
+/* Whether each axis steps past all of the later ones, as in any slice of a row-major array. */
+static bool is_nested(const ht_tensor *tensor)
+{
+    int64_t reach = 0;
+    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
+        int64_t stride = ht_abs(tensor->strides[axis]);
+        if (tensor->shape[axis] > 1 && stride <= reach)
+            return false;
+        reach += (tensor->shape[axis] - 1) * stride;
+    }
+    return true;
+}
+
+static __attribute__((noinline)) verdict compare_with_itself(const ht_tensor *tensor)
 {
     if (ht_element_count(tensor) == 0)
         return APART;
@@ -167,6 +187,8 @@ static ht_status report(verdict found, const char *operation, const char *name, 
 
 ht_status ht_check_no_self_overlap(const char *operation, const char *name, const ht_tensor *tensor)
 {
+    if (is_nested(tensor))
+        return HT_OK;
     return report(compare_with_itself(tensor), operation, name, "itself", "");
 }
 

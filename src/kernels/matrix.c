@@ -1,11 +1,12 @@
 #include "kernels/matrix.h"
 
 #include "kernels/flip.h"
+#include "kernels/rescale.h"
 #include "simd/simd.h"
 
 #include <stdalign.h>
 
-/* Elements that are gathered or scattered, or whose scales are spread out, at a time. */
+/* Elements that are gathered or scattered at a time. */
 enum {
     STRIP = 512
 };
@@ -75,13 +76,6 @@ static void read_gathered(float *to, int64_t pitch, const ht_matrix *from)
         }
 }
 
-/* It may write up to a vector past the end. */
-INLINE void fill_loosely(float *to, int64_t count, float value)
-{
-    for (int64_t i = 0; i < count; i += LANES)
-        store(to + i, splat(value));
-}
-
 /* Each row is one value. */
 static void read_repeated(float *to, int64_t pitch, const ht_matrix *from)
 {
@@ -93,7 +87,8 @@ static void read_repeated(float *to, int64_t pitch, const ht_matrix *from)
         (ht_has_dense_rows(&column) ? read_dense : read_gathered)(values, 0, &column);
         for (int64_t i = 0; i < column.columns; i++) {
             float *row = to + (first + i) * pitch;
-            fill_loosely(row, whole, values[i]);
+            for (int64_t at = 0; at < whole; at += LANES)
+                store(row + at, splat(values[i]));
             if (whole < from->columns)
                 store_first(row + whole, splat(values[i]), from->columns - whole);
         }
@@ -112,75 +107,6 @@ static void read_unscaled(float *to, int64_t pitch, const ht_matrix *from)
         read_gathered(to, pitch, from);
 }
 
-/* Whether a shift finds each vector's scale. Other scales are spread out, one to an element. */
-static bool is_regular(ht_scale_axis axis)
-{
-    bool power_of_two = (axis.block & (axis.block - 1)) == 0;
-    return axis.stride == 0 || axis.block == 1 ||
-           (power_of_two && axis.block >= LANES && axis.origin % LANES == 0);
-}
-
-static void spread_row(float *to, const float *scales, ht_scale_axis axis, int64_t columns)
-{
-    for (int64_t i = 0, begin = 0, end; begin < columns; i++, begin = end) {
-        end = ht_elements_before(axis, i + 1, columns);
-        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): a kernel has read every scale used
-        fill_loosely(to + begin, end - begin, scales[i]);
-    }
-}
-
-/* For a part with at most STRIP scales, once they are spread out. */
-static void rescale_part(const ht_destination *to, const ht_rows *from, const ht_matrix *part,
-                         ht_scaling scaling)
-{
-    ht_scale_axis down = part->scales.rows, across = part->scales.columns;
-    ht_matrix scales = ht_scales_of(part);
-    int64_t rows = scales.rows, columns = scales.columns;
-    float values[STRIP], spread[STRIP + LANES];
-    scales = ht_in_one_row(&scales);
-    read_unscaled(values, scales.columns, &scales);
-
-    ht_scale_grid grid = {.values = values,
-                          .pitch = down.stride ? columns : 0,
-                          .row_block = down.block,
-                          .row_origin = down.origin,
-                          .scaling = scaling};
-    if (columns == 1) {
-        grid.column_shift = 62;
-    } else if (is_regular(across)) {
-        grid.column_shift = __builtin_ctzll((uint64_t)across.block);
-        grid.column_origin = across.origin;
-    } else {
-        for (int64_t row = 0; row < rows; row++)
-            spread_row(spread + row * part->columns, values + row * columns, across, part->columns);
-        grid.values = spread;
-        grid.pitch = down.stride ? part->columns : 0;
-    }
-    HT_HERE(ht_cast_kernels).rescale(to, from, &grid);
-}
-
-static void rescale(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
-                    ht_scaling scaling)
-{
-    for (int64_t column = 0, width; column < to->columns; column += width) {
-        ht_matrix band = ht_submatrix(scaled, 0, to->rows, column, to->columns - column);
-        ht_scale_axis across = band.scales.columns;
-        bool regular = is_regular(across);
-        width =
-            regular ? ht_elements_before(across, STRIP, band.columns) : ht_min(band.columns, STRIP);
-        int64_t scale_rows = STRIP / ht_max(regular ? ht_scales_used(across, width) : width, 1);
-        for (int64_t row = 0; row < to->rows;) {
-            ht_matrix part = ht_submatrix(&band, row, to->rows - row, 0, width);
-            part.rows = ht_elements_before(part.scales.rows, scale_rows, part.rows);
-            ht_destination here = {ht_rows_at(&to->at, row, column), part.rows, width,
-                                   ht_encoding_at(to->encoding, row, column)};
-            ht_rows source = ht_rows_at(from, row, column);
-            rescale_part(&here, &source, &part, scaling);
-            row += part.rows;
-        }
-    }
-}
-
 static void read_matrix(float *to, int64_t pitch, const ht_matrix *from)
 {
     if (from->rows == 0 || from->columns == 0)
@@ -193,7 +119,7 @@ static void read_matrix(float *to, int64_t pitch, const ht_matrix *from)
     ht_destination floats = {
         .at = ht_f32_rows(to, pitch), .rows = from->rows, .columns = from->columns};
     ht_rows source = in_one_pass ? ht_rows_of(from) : floats.at;
-    rescale(&floats, &source, from, HT_MULTIPLY);
+    HT_HERE(ht_rescale_kernels).rescale(&floats, &source, from, HT_MULTIPLY);
 }
 
 static void write_dense(const ht_matrix *to, const float *from, int64_t pitch,
@@ -249,5 +175,4 @@ static void write_matrix(const ht_matrix *to, const float *from, int64_t pitch,
         write_scattered(to, from, pitch, encoding);
 }
 
-const ht_matrix_kernels HT_HERE(ht_matrix_kernels) = {
-    .read = read_matrix, .write = write_matrix, .rescale = rescale};
+const ht_matrix_kernels HT_HERE(ht_matrix_kernels) = {.read = read_matrix, .write = write_matrix};

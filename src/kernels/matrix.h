@@ -28,9 +28,6 @@ typedef struct ht_matrix_kernels {
     /* Ignores any scales of `to`. */
     void (*write)(const ht_matrix *to, const float *from, int64_t pitch,
                   const ht_encoding *encoding);
-    /* Casts `from` through the scales of `scaled`, whose elements are not looked at. */
-    void (*rescale)(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
-                    ht_scaling scaling);
 } ht_matrix_kernels;
 HT_DECLARE_KERNELS(ht_matrix_kernels);
 

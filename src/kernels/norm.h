@@ -1,4 +1,4 @@
-/* Layer norm and RMS norm: measure each row, in one or more chunks, and then normalize it. */
+/* Layer norm and RMS norm. */
 #ifndef HT_KERNELS_NORM_H
 #define HT_KERNELS_NORM_H
 
@@ -8,6 +8,7 @@
 typedef struct ht_norm {
     bool centred; /* false for RMS norm, whose mean is 0 */
     float eps;
+    ht_rows weight, bias; /* one row each, or with NULL data */
 } ht_norm;
 
 /* The squares of any f32 fit a double. */
@@ -18,9 +19,9 @@ typedef struct ht_moments {
 typedef struct ht_norm_kernels {
     void (*measure)(ht_moments *moments, const ht_rows *x, int64_t rows, int64_t columns,
                     const ht_norm *norm);
-    /* `weight` and `bias` are one row each, or have NULL data. */
-    void (*normalize)(const ht_destination *to, const ht_rows *x, const ht_rows *weight,
-                      const ht_rows *bias, const ht_moments *moments, const ht_norm *norm);
+    /* With NULL `moments` the rows are whole, and it measures them itself. */
+    void (*normalize)(const ht_destination *to, const ht_rows *x, const ht_moments *moments,
+                      const ht_norm *norm);
 } ht_norm_kernels;
 HT_DECLARE_KERNELS(ht_norm_kernels);
 

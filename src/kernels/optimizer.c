@@ -102,26 +102,23 @@ INLINE void sgd_span(void *state, int64_t column, span extent)
     write_span(&step->after[HT_PARAMETER], column, parameter, extent);
 }
 
-/* With `usual`, every tensor is bf16 and is rounded stochastically, and the code has no others. */
+/* `usual` is the type of every tensor, if all are rounded stochastically, or HT_NO_TYPE. */
 INLINE void step_rows(void (*body)(void *state, int64_t column, span extent),
-                      const ht_step_rows *rows, const ht_step_factors *factors, bool usual)
+                      const ht_step_rows *rows, const ht_step_factors *factors, ht_dtype usual)
 {
     stepper step = {.count = rows->count, .factors = *factors};
-    step.gradient.type = make_decoder(usual ? HT_BF16 : rows->gradient.dtype);
+    step.gradient.type = make_decoder_as(usual, rows->gradient.dtype);
     UNROLLED_FOR (i, HT_MOST_UPDATED) {
         int tensor = i < rows->count ? i : HT_PARAMETER;
-        ht_destination to = rows->after[tensor];
-        if (usual)
-            to.encoding = (ht_encoding){.stochastic = true, .seed = to.encoding.seed};
-        step.before[i].type = make_decoder(usual ? HT_BF16 : rows->before[tensor].dtype);
-        step.after[i] = make_typed_writer(&to, usual ? HT_BF16 : to.at.dtype);
+        step.before[i].type = make_decoder_as(usual, rows->before[tensor].dtype);
+        step.after[i] = make_writer_as(usual, true, &rows->after[tensor]);
     }
     for (int64_t row = 0; row < rows->after->rows; row++) {
         step.gradient.row = ht_row(&rows->gradient, row);
         UNROLLED_FOR (i, HT_MOST_UPDATED) {
             int tensor = i < rows->count ? i : HT_PARAMETER;
             step.before[i].row = ht_row(&rows->before[tensor], row);
-            seek_row(&step.after[i], &rows->after[tensor], row);
+            seek_row(&step.after[i], row);
         }
         for_each_span(body, &step, rows->after->columns);
     }
@@ -130,25 +127,22 @@ INLINE void step_rows(void (*body)(void *state, int64_t column, span extent),
 static bool is_usual(const ht_step_rows *rows)
 {
     bool usual = rows->gradient.dtype == HT_BF16;
-    for (int i = 0; i < rows->count; i++) {
-        const ht_destination *to = &rows->after[i];
-        usual &= to->at.dtype == HT_BF16 && to->encoding.stochastic &&
-                 to->encoding.saturate != HT_SATURATE_ON;
-    }
+    for (int i = 0; i < rows->count; i++)
+        usual &= rows->after[i].at.dtype == HT_BF16 && is_rounded(&rows->after[i], true);
     return usual;
 }
 
 static void adamw(const ht_step_rows *rows, const ht_step_factors *factors)
 {
     if (is_usual(rows))
-        step_rows(adamw_span, rows, factors, true);
+        step_rows(adamw_span, rows, factors, HT_BF16);
     else
-        step_rows(adamw_span, rows, factors, false);
+        step_rows(adamw_span, rows, factors, HT_NO_TYPE);
 }
 
 static void sgd(const ht_step_rows *rows, const ht_step_factors *factors)
 {
-    step_rows(sgd_span, rows, factors, false);
+    step_rows(sgd_span, rows, factors, HT_NO_TYPE);
 }
 
 const ht_optimizer_kernels HT_HERE(ht_optimizer_kernels) = {.adamw = adamw, .sgd = sgd};

@@ -21,8 +21,6 @@ typedef struct {
     const char *row;
     float *maxima; /* where each column has its own */
     i32v top;      /* where they share one */
-    i32v *tops;    /* where a span has several blocks, of 2^shift columns */
-    int shift;
 } finder;
 
 INLINE void find_in_columns(void *state, int64_t column, span extent)
@@ -45,17 +43,6 @@ INLINE void find_in_run(void *state, int64_t column, span extent)
     search->top = max_int(search->top, top);
 }
 
-INLINE void find_in_short_blocks(void *state, int64_t column, span extent)
-{
-    finder *search = state;
-    f32v values[SPAN_VECTORS];
-    decode_span(values, search->row, column, &search->type, extent);
-    UNROLLED_FOR (i, extent.vectors) {
-        i32v *top = &search->tops[(column + i * LANES) >> search->shift];
-        *top = max_int(*top, rank_of(values[i]));
-    }
-}
-
 /* The lanes of neighbouring blocks are folded together, for a fraction of the shuffles. */
 typedef struct {
     i32v tops[LANES];
@@ -65,67 +52,114 @@ typedef struct {
 
 static void flush(block_batch *batch)
 {
-    f32v square[LANES];
-    UNROLLED_FOR (i, LANES) {
-        square[i] = (f32v)batch->tops[i];
-        batch->tops[i] = splat_int(0);
+    i32v top = batch->tops[0];
+    if (batch->count == 1) {
+        top = rank_of(splat(max_lanes((f32v)((u32v)top - RANK_OFFSET))));
+    } else {
+        f32v square[LANES];
+        for (int64_t i = batch->count; i < LANES; i++)
+            batch->tops[i] = top;
+        UNROLLED_FOR (i, LANES)
+            square[i] = (f32v)batch->tops[i];
+        transpose(square);
+        UNROLLED_FOR (i, LANES)
+            top = i ? max_int(top, (i32v)square[i]) : (i32v)square[0];
     }
-    transpose(square);
-    i32v top = (i32v)square[0];
-    UNROLLED_FOR (i, LANES - 1)
-        top = max_int(top, (i32v)square[i + 1]);
     raise_maxima(batch->maxima, top, batch->count);
     batch->maxima += batch->count;
     batch->count = 0;
 }
 
-/* Scans one row of `count` blocks, from the block `first`. */
-INLINE void scan_blocks(i32v *tops, finder *search, const char *row, const ht_matrix *scaled,
-                        int64_t first, int64_t count)
+/* Blocks of one shape, `step` bytes apart. */
+typedef struct {
+    ht_rows first;
+    int64_t count, step, rows, columns;
+} block_line;
+
+/* `vectors` is a constant: how many make a block of one row, or 0 for any block. */
+INLINE void scan_as(int vectors, i32v *tops, decoder type, block_line line)
 {
-    ht_scale_axis across = scaled->scales.columns;
-    int64_t begin = ht_elements_before(across, first, scaled->columns);
-    if (across.stride != 0 && across.origin == 0 &&
-        (across.block == LANES || across.block == 2 * LANES)) {
-        search->row = row + begin * search->type.bytes;
-        search->tops = tops;
-        search->shift = __builtin_ctzll((uint64_t)across.block);
-        for_each_span(find_in_short_blocks, search,
-                      ht_min(count * across.block, scaled->columns - begin));
-        return;
+    for (int64_t i = 0; i < line.count; i++, line.first.data += line.step) {
+        finder search = {.type = type, .row = line.first.data, .top = rank_of(splat(0))};
+        if (vectors)
+            find_in_run(&search, 0, (span){vectors, vectors == 1 ? line.columns : LANES});
+        for (int64_t row = 0; !vectors && row < line.rows; row++, search.row += line.first.pitch)
+            for_each_span(find_in_run, &search, line.columns);
+        tops[i] = search.top;
     }
-    int64_t end = ht_elements_before(across, first + 1, scaled->columns);
-    for (int64_t i = 0; i < count; i++) {
-        search->row = row + begin * search->type.bytes;
-        search->top = tops[i];
-        for_each_span(find_in_run, search, end - begin);
-        tops[i] = search->top;
-        begin = end;
-        end = ht_min(end + across.block, scaled->columns);
+}
+
+INLINE void scan(ht_dtype kind, i32v *tops, block_line line)
+{
+    decoder type = make_decoder_as(kind, line.first.dtype);
+    if (line.rows == 1 && line.columns <= LANES)
+        scan_as(1, tops, type, line);
+    else if (line.rows == 1 && line.columns == 2 * LANES)
+        scan_as(2, tops, type, line);
+    else if (line.rows == 1 && line.columns == SPAN_ELEMENTS)
+        scan_as(SPAN_VECTORS, tops, type, line);
+    else
+        scan_as(0, tops, type, line);
+}
+
+APART void add_blocks(block_batch *batch, block_line line)
+{
+    for (int64_t left = line.count; left > 0; left -= line.count) {
+        line.count = ht_min(left, LANES - batch->count);
+        WITH_CONSTANT_KIND(line.first.dtype, scan, batch->tops + batch->count, line)
+        line.first.data += line.count * line.step;
+        batch->count += line.count;
+        if (batch->count == LANES)
+            flush(batch);
     }
+}
+
+/* An axis has a first block, any whole ones after it, and what is left over. */
+typedef struct {
+    int64_t start, count, length;
+} block_run;
+
+static void cut_axis(block_run runs[3], ht_scale_axis axis, int64_t length)
+{
+    int64_t head = axis.stride == 0 ? length
+                   : axis.origin    ? ht_min(axis.block - axis.origin, length)
+                                    : 0;
+    int64_t whole = head < length ? (length - head) / axis.block : 0,
+            end = head + whole * axis.block;
+    runs[0] = (block_run){0, head > 0, head};
+    runs[1] = (block_run){head, whole, axis.block};
+    runs[2] = (block_run){end, end < length, length - end};
 }
 
 static void find_in_blocks(float *maxima, int64_t pitch, const ht_rows *x, const ht_matrix *scaled)
 {
-    finder search = {.type = make_decoder(x->dtype)};
-    block_batch batch = {.maxima = maxima};
-    int64_t blocks = ht_scales_used(scaled->scales.columns, scaled->columns);
-    for (int64_t i = 0, begin = 0, end; begin < scaled->rows; i++, begin = end) {
-        end = ht_elements_before(scaled->scales.rows, i + 1, scaled->rows);
-        if (batch.count == 0)
-            batch.maxima = maxima + i * pitch;
-        for (int64_t first = 0, count; first < blocks; first += count) {
-            count = ht_min(blocks - first, LANES - batch.count);
-            for (int64_t row = begin; row < end; row++)
-                scan_blocks(batch.tops + batch.count, &search, ht_row(x, row), scaled, first,
-                            count);
-            batch.count += count;
-            if (batch.count == LANES)
+    block_run down[3], across[3];
+    cut_axis(down, scaled->scales.rows, scaled->rows);
+    cut_axis(across, scaled->scales.columns, scaled->columns);
+    int64_t blocks = across[0].count + across[1].count + across[2].count;
+    block_batch batch;
+    batch.count = 0;
+    batch.maxima = maxima;
+    for (const block_run *band = down; band < down + 3; band++) {
+        if (pitch == 1 && band->count > 0)
+            add_blocks(&batch,
+                       (block_line){ht_rows_at(x, band->start, 0), band->count,
+                                    band->length * x->pitch, band->length, scaled->columns});
+        for (int64_t i = 0; pitch > 1 && i < band->count; i++) {
+            for (const block_run *run = across; run < across + 3; run++)
+                if (run->count > 0)
+                    add_blocks(
+                        &batch,
+                        (block_line){ht_rows_at(x, band->start + i * band->length, run->start),
+                                     run->count, run->length * ht_element_bytes(x->dtype),
+                                     band->length, run->length});
+            if (pitch > blocks && batch.count > 0)
                 flush(&batch);
+            batch.maxima += pitch - blocks;
         }
-        if (batch.count > 0 && (pitch != blocks || end == scaled->rows))
-            flush(&batch);
     }
+    if (batch.count > 0)
+        flush(&batch);
 }
 
 static void find_maxima(float *maxima, int64_t pitch, const ht_rows *x, const ht_matrix *scaled)
@@ -167,9 +201,15 @@ static void write_scales(const ht_matrix *scales, float *maxima, ht_scale_rule r
     for (int64_t i = 0; i < count; i += LANES) {
         int64_t lanes = ht_min(count - i, LANES);
         f32v scale = max(load_first(maxima + i, lanes) / rule.largest, splat(FLT_MIN));
+        /* The quotient may have been rounded up, and the largest code must stay finite under it. */
+        scale = blend(is_finite(scale * rule.largest), scale, (f32v)((u32v)scale - 1));
         store_first(maxima + i, round_up(scale, format, rule.power_of_two || exponents), lanes);
     }
     ht_matrix packed = ht_in_one_row(scales);
+    if (scales->dtype == HT_F32 && packed.rows == 1 && ht_has_dense_rows(&packed)) {
+        memcpy(packed.data, maxima, (size_t)count * sizeof *maxima);
+        return;
+    }
     if (!exponents) {
         HT_HERE(ht_matrix_kernels).write(&packed, maxima, packed.columns, &(ht_encoding){0});
         return;

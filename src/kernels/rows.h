@@ -5,6 +5,11 @@
 #include "common.h"
 #include "kernels/format.h"
 
+/* What is read twice stays in the first cache if it has at most this many bytes. */
+enum {
+    HT_REREAD_BYTES = 1 << 14
+};
+
 typedef struct ht_rows {
     char *data;
     int64_t pitch; /* in bytes; 0 repeats one row */
@@ -32,6 +37,13 @@ static inline ht_rows ht_rows_at(const ht_rows *rows, int64_t row, int64_t colum
 {
     return (ht_rows){ht_row(rows, row) + column * ht_element_bytes(rows->dtype), rows->pitch,
                      rows->dtype};
+}
+
+static inline ht_destination ht_destination_part(const ht_destination *to, int64_t row,
+                                                 int64_t rows, int64_t column, int64_t columns)
+{
+    return (ht_destination){ht_rows_at(&to->at, row, column), rows, columns,
+                            ht_encoding_at(to->encoding, row, column)};
 }
 
 #endif

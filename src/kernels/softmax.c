@@ -53,7 +53,7 @@ INLINE void find_in_rows(ht_dtype dtype, float *tops, const ht_rows *scores, int
                          int64_t columns, ht_score_scale scale)
 {
     top_finder state = {
-        .scores = {.type = make_decoder(known_or(dtype, scores->dtype)), .sign = scale.sign}};
+        .scores = {.type = make_decoder_as(dtype, scores->dtype), .sign = scale.sign}};
     for (int64_t row = 0; row < rows; row++) {
         state.scores.row = ht_row(scores, row);
         state.top = splat(tops[row]);
@@ -100,16 +100,16 @@ INLINE void exponentiate_rows(ht_dtype plain, const ht_destination *to, double *
                               const ht_rows *scores, const float *tops, ht_score_scale scale)
 {
     exponentiator state = {
-        .scores = {.type = make_decoder(known_or(plain, scores->dtype)), .sign = scale.sign},
+        .scores = {.type = make_decoder_as(plain, scores->dtype), .sign = scale.sign},
         .next_tile = to->rows * scores->pitch,
         .factor = min(splat(scale.size * (2 * LOG2_E)), splat(FLT_MAX)),
-        .out = make_plain_writer(to, plain)};
+        .out = make_writer_as(plain, false, to)};
     for (int64_t row = 0; row < to->rows; row++) {
         state.scores.row = ht_row(scores, row);
         state.half_top = softmax_shift(splat(tops[row])) * 0.5F;
         state.poisoned = isnan(tops[row]);
         state.sum = splat(0);
-        seek_row(&state.out, to, row);
+        seek_row(&state.out, row);
         for_each_span(exponentiate_span, &state, to->columns);
         sums[row] += sum_lanes(state.sum);
     }
@@ -154,8 +154,30 @@ static void divide(float *weights, const float *totals, int64_t count)
     }
 }
 
+/* For x of at least 1, or NaN: 2 atanh((m - 1) / (m + 1)), where x is m times a power of two. */
+INLINE f32v logarithm(f32v x)
+{
+    static const float series[] = {2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
+    const float ln_2 = 0.693147181F;
+    const int32_t root_half = 0x3F3504F3;
+    i32v exponent = ((i32v)x - root_half) >> 23;
+    f32v m = (f32v)((u32v)x - ((u32v)exponent << 23)), s = (m - 1) / (m + 1);
+    return blend(is_nan(x), x,
+                 fmadd(to_float(exponent), splat(ln_2), s * polynomial(s * s, series, 4)));
+}
+
+static void add_logarithms(float *tops, const float *totals, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES) {
+        int64_t lanes = ht_min(count - i, LANES);
+        f32v total = max(splat(1), load_first(totals + i, lanes));
+        store_first(tops + i, load_first(tops + i, lanes) + logarithm(total), lanes);
+    }
+}
+
 const ht_softmax_kernels HT_HERE(ht_softmax_kernels) = {.find_tops = find_tops,
                                                         .exponentiate = exponentiate,
                                                         .raise = raise_tops,
                                                         .weigh = weigh,
-                                                        .divide = divide};
+                                                        .divide = divide,
+                                                        .add_logarithms = add_logarithms};

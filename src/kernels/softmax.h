@@ -28,6 +28,9 @@ typedef struct ht_softmax_kernels {
                   const float *tops, int64_t count);
     /* weights /= totals. They become HT_ABSENT in a row that has seen no key. */
     void (*divide)(float *weights, const float *totals, int64_t count);
+    /* tops += log(totals), for totals of weights. The top of a row that has seen no key stays -inf.
+     */
+    void (*add_logarithms)(float *tops, const float *totals, int64_t count);
 } ht_softmax_kernels;
 HT_DECLARE_KERNELS(ht_softmax_kernels);
 

@@ -19,31 +19,63 @@ INLINE bool is_absent(const ht_term *term, int64_t row)
     return term->row_weights && ((const uint32_t *)term->row_weights)[row] == SIGN_BIT;
 }
 
+/* A kind of term beside those of span.h: one that repeats. */
+#define REPEATED HT_E8M0
+
 typedef struct {
+    decoder type;
     const char *values;
-    const decoder *type;
-    float weight;
+    float weight, repeated;
 } row_term;
+
+INLINE row_term make_row_term(ht_dtype kind, const ht_term *term)
+{
+    if (kind == REPEATED || (kind == HT_NO_TYPE && term->repeats))
+        return (row_term){.type = {.kind = REPEATED}};
+    return (row_term){.type = make_decoder_as(kind, term->values.dtype)};
+}
+
+APART float first_value(const char *values, ht_dtype dtype)
+{
+    f32v first;
+    decoder type = make_decoder(dtype);
+    decode_span(&first, values, 0, &type, VECTOR_SPAN(1));
+    return first[0];
+}
+
+INLINE void seek_term(row_term *at, const ht_term *term, int64_t row)
+{
+    at->values = ht_row(&term->values, row);
+    at->weight = weight_of(term, row);
+    if (at->type.kind == REPEATED)
+        at->repeated = first_value(at->values, term->values.dtype);
+}
+
+INLINE void read_term(f32v *values, const row_term *term, int64_t column, span extent)
+{
+    if (term->type.kind == REPEATED) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] = splat(term->repeated);
+    } else {
+        decode_span(values, term->values, column, &term->type, extent);
+    }
+}
 
 typedef struct {
     const row_term *first, *unlike, *end;
-    ht_dtype shared; /* of the terms before `unlike`, which is often a wider bias */
+    decoder shared; /* by the terms before `unlike`, which is often a wider bias */
     ht_activation activation;
     bool for_f32;
     writer out;
 } adder;
 
-INLINE void add_terms(ht_dtype shared, f32v *sums, const row_term *first, const row_term *end,
-                      int64_t column, span extent)
+INLINE void add_term(f32v *sums, const row_term *term, int64_t column, span extent)
 {
-    for (const row_term *term = first; term < end; term++) {
-        f32v values[SPAN_VECTORS];
-        decoder type = shared == HT_NO_TYPE ? *term->type : make_decoder(shared);
-        decode_span(values, term->values, column, &type, extent);
-        prefetch_span(term->values, column, PREFETCH_BYTES, &type, extent);
-        UNROLLED_FOR (i, extent.vectors)
-            sums[i] = fmadd(values[i], splat(term->weight), sums[i]);
-    }
+    f32v values[SPAN_VECTORS];
+    read_term(values, term, column, extent);
+    prefetch_span(term->values, column, PREFETCH_BYTES, &term->type, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        sums[i] = fmadd(values[i], splat(term->weight), sums[i]);
 }
 
 INLINE void sum_span(void *state, int64_t column, span extent)
@@ -52,48 +84,68 @@ INLINE void sum_span(void *state, int64_t column, span extent)
     f32v sums[SPAN_VECTORS];
     UNROLLED_FOR (i, extent.vectors)
         sums[i] = splat(-0.0F); /* which changes nothing that is added to it */
-    const row_term *rest = extent.vectors > 1 ? row->unlike : row->first;
-    WITH_CONSTANT_TYPE(row->shared, add_terms, sums, row->first, rest, column, extent)
-    add_terms(HT_NO_TYPE, sums, rest, row->end, column, extent);
+    const row_term *term = row->first;
+    for (; term < row->unlike; term++)
+        add_term(sums, &(row_term){row->shared, term->values, term->weight, 0}, column, extent);
+    for (; term < row->end; term++)
+        add_term(sums, term, column, extent);
     activate_span(sums, row->activation, row->for_f32, extent);
     write_span(&row->out, column, sums, extent);
 }
 
-static void sum_any(const ht_destination *to, const ht_term *terms, int count,
-                    ht_activation activation, bool for_f32)
+/* `kind` is the first term's. Unless it is HT_NO_TYPE, `plain` is the result's type. */
+INLINE void sum_rows(ht_dtype kind, ht_dtype plain, const ht_destination *to, const ht_term *terms,
+                     int count, ht_activation activation, bool for_f32)
 {
-    decoder types[HT_MOST_TERMS];
-    for (int i = 0; i < count; i++)
-        types[i] = make_decoder(terms[i].values.dtype);
-    row_term present[HT_MOST_TERMS];
+    row_term each[HT_MOST_TERMS], present[HT_MOST_TERMS];
+    int alike = 0;
+    for (int i = 0; i < count; i++) {
+        each[i] = make_row_term(HT_NO_TYPE, &terms[i]);
+        alike += alike == i && terms[i].values.dtype == terms->values.dtype && !terms[i].repeats;
+    }
     adder state = {.first = present,
-                   .shared = terms[0].values.dtype,
+                   .shared = make_decoder_as(kind, terms->values.dtype),
                    .activation = activation,
-                   .for_f32 = for_f32,
-                   .out = make_writer(to)};
+                   .for_f32 = plain == HT_NO_TYPE || plain == HT_F32 ? for_f32 : false,
+                   .out = make_writer_as(plain, false, to)};
     for (int64_t row = 0; row < to->rows; row++) {
         row_term *end = present;
-        for (int i = 0; i < count; i++)
-            if (!is_absent(&terms[i], row))
-                *end++ =
-                    (row_term){ht_row(&terms[i].values, row), &types[i], weight_of(&terms[i], row)};
+        state.unlike = present;
+        for (int i = 0; i < count; i++) {
+            if (is_absent(&terms[i], row))
+                continue;
+            end->type = each[i].type;
+            seek_term(end++, &terms[i], row);
+            state.unlike += i < alike;
+        }
         state.end = end;
-        for (state.unlike = present;
-             state.unlike < end && state.unlike->type->dtype == state.shared;)
-            state.unlike++;
-        seek_row(&state.out, to, row);
+        seek_row(&state.out, row);
         if (end > present)
-            for_each_span(sum_span, &state, to->columns);
+            for_each_span(sum_span, &state, state.out.to.columns);
         else
             memset(state.out.row, 0, (size_t)(to->columns * ht_element_bytes(to->at.dtype)));
     }
 }
 
+INLINE void sum_alike(ht_dtype plain, const ht_destination *to, const ht_term *terms, int count,
+                      ht_activation activation, bool for_f32)
+{
+    sum_rows(plain, plain, to, terms, count, activation, for_f32);
+}
+
+APART void sum_any(const ht_destination *to, const ht_term *terms, int count,
+                   ht_activation activation, bool for_f32)
+{
+    if (ht_is_fp8(terms->values.dtype))
+        sum_rows(ANY_FP8, HT_NO_TYPE, to, terms, count, activation, for_f32);
+    else
+        WITH_CONSTANT_TYPE(plain_type(to, &terms->values), sum_alike, to, terms, count, activation,
+                           for_f32)
+}
+
 /* Two terms are so little work that the loop over them, and each branch on a type, would show. */
 typedef struct {
-    decoder x_type, y_type;
-    const char *x, *y;
-    f32v a, b;
+    row_term x, y;
     writer out;
 } pair_adder;
 
@@ -101,46 +153,65 @@ INLINE void pair_span(void *state, int64_t column, span extent)
 {
     pair_adder *row = state;
     f32v x[SPAN_VECTORS], y[SPAN_VECTORS];
-    decode_span(x, row->x, column, &row->x_type, extent);
-    decode_span(y, row->y, column, &row->y_type, extent);
+    read_term(x, &row->x, column, extent);
+    read_term(y, &row->y, column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        x[i] = fmadd(y[i], row->b, x[i] * row->a);
+        x[i] = fmadd(y[i], splat(row->y.weight), x[i] * row->x.weight);
     write_span(&row->out, column, x, extent);
 }
 
-/* `shared` is the type of both terms and of the result, or HT_NO_TYPE. */
-INLINE void sum_pair(ht_dtype shared, const ht_destination *to, const ht_term *terms)
+/* `x_kind` is also the result's. */
+INLINE void sum_pair(ht_dtype y_kind, ht_dtype x_kind, bool stochastic, const ht_destination *to,
+                     const ht_term *terms)
 {
-    pair_adder state = {.x_type = make_decoder(known_or(shared, terms[0].values.dtype)),
-                        .y_type = make_decoder(known_or(shared, terms[1].values.dtype)),
-                        .out = make_typed_writer(to, known_or(shared, to->at.dtype))};
-    for (int64_t row = 0; row < to->rows; row++) {
-        state.x = ht_row(&terms[0].values, row);
-        state.y = ht_row(&terms[1].values, row);
-        state.a = splat(weight_of(&terms[0], row));
-        state.b = splat(weight_of(&terms[1], row));
-        seek_row(&state.out, to, row);
-        for_each_span(pair_span, &state, to->columns);
+    ht_term x = terms[0], y = terms[1];
+    pair_adder state = {.x = make_row_term(x_kind, &x),
+                        .y = make_row_term(y_kind, &y),
+                        .out = make_writer_as(x_kind, stochastic, to)};
+    for (int64_t row = 0; row < state.out.to.rows; row++) {
+        seek_term(&state.x, &x, row);
+        seek_term(&state.y, &y, row);
+        seek_row(&state.out, row);
+        for_each_span(pair_span, &state, state.out.to.columns);
     }
 }
 
-static bool is_whole_pair(const ht_term *terms, int count, int64_t rows)
+INLINE void sum_plain_pair(ht_dtype plain, const ht_destination *to, const ht_term *terms)
 {
-    bool whole = count == 2;
-    for (int64_t row = 0; whole && row < rows; row++)
-        whole = !is_absent(&terms[0], row) && !is_absent(&terms[1], row);
-    return whole;
+    if (plain == HT_NO_TYPE)
+        sum_pair(HT_NO_TYPE, HT_NO_TYPE, false, to, terms);
+    else if (terms[1].repeats)
+        sum_pair(REPEATED, plain, false, to, terms);
+    else
+        WITH_CONSTANT_KIND(terms[1].values.dtype, sum_pair, plain, false, to, terms)
+}
+
+static bool has_absent_row(const ht_term *term, int64_t rows)
+{
+    i32v lowest = {0};
+    for (int64_t row = 0; term->row_weights && row < rows; row += LANES)
+        lowest =
+            min_int(lowest, (i32v)load_first(term->row_weights + row, ht_min(rows - row, LANES)));
+    return any(less_int(lowest, splat_int(INT32_MIN + 1)));
 }
 
 static void sum(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
                 bool for_f32)
 {
-    if (activation != HT_NO_ACTIVATION || !is_whole_pair(terms, count, to->rows)) {
+    if (activation != HT_NO_ACTIVATION || count != 2 || terms[0].repeats ||
+        has_absent_row(&terms[0], to->rows) || has_absent_row(&terms[1], to->rows)) {
         sum_any(to, terms, count, activation, for_f32);
         return;
     }
-    bool same = terms[0].values.dtype == to->at.dtype && terms[1].values.dtype == to->at.dtype;
-    WITH_CONSTANT_TYPE(same ? to->at.dtype : HT_NO_TYPE, sum_pair, to, terms)
+    ht_dtype dtype = to->at.dtype;
+    bool alike =
+        terms[0].values.dtype == dtype && terms[1].values.dtype == dtype && !terms[1].repeats;
+    if (alike && dtype == HT_F16 && is_rounded(to, true))
+        sum_pair(HT_F16, HT_F16, true, to, terms);
+    else if (alike && dtype == HT_BF16 && is_rounded(to, true))
+        sum_pair(HT_BF16, HT_BF16, true, to, terms);
+    else
+        WITH_CONSTANT_TYPE(plain_type(to, &terms[0].values), sum_plain_pair, to, terms)
 }
 
 const ht_sum_kernels HT_HERE(ht_sum_kernels) = {.sum = sum};

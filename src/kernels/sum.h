@@ -14,6 +14,7 @@ enum {
 
 typedef struct ht_term {
     ht_rows values;
+    bool repeats; /* each row's first value serves for all its columns */
     float weight;
     const float *row_weights; /* in place of `weight`, unless NULL; only these can be HT_ABSENT */
 } ht_term;

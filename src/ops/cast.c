@@ -1,5 +1,6 @@
 #include "core/check.h"
 #include "core/overlap.h"
+#include "kernels/rescale.h"
 #include "ops/tile.h"
 
 #include <halftile/elementwise.h>
@@ -14,13 +15,12 @@ static void cast_tile(const void *job, ht_tile *tile)
     const ht_tensor *x = job;
     const ht_walk *walk = tile->walk;
     ht_destination to = ht_open_tile(tile, walk->result, &walk->encoding);
-    if (x->scales.data && ht_runs_along_tiles(walk, x) && tile->fold == 1) {
+    ht_rows codes = ht_read_codes(tile, x);
+    if (x->scales.data) {
         ht_matrix scaled = ht_tile_matrix(tile, x);
-        ht_rows codes = ht_rows_of(&scaled);
-        HT_KERNELS(ht_matrix_kernels, walk->call)->rescale(&to, &codes, &scaled, HT_MULTIPLY);
+        HT_KERNELS(ht_rescale_kernels, walk->call)->rescale(&to, &codes, &scaled, HT_MULTIPLY);
     } else {
-        ht_rows from = ht_read_tile(tile, x);
-        HT_KERNELS(ht_cast_kernels, walk->call)->cast(&to, &from);
+        HT_KERNELS(ht_cast_kernels, walk->call)->cast(&to, &codes);
     }
     ht_finish_tile(tile, walk->result, &walk->encoding, &to);
 }
@@ -38,11 +38,10 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
 
     ht_walk walk;
-    ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &options.rounding);
-    ht_add_operand(&walk, x);
+    ht_start_walk(&walk, call, out, x->scales.data ? HT_BY_BLOCK : HT_BY_ELEMENT,
+                  &options.rounding);
+    ht_add_codes(&walk, x);
     ht_join_axes(&walk);
-    if (x->scales.data && ht_runs_along_tiles(&walk, x) && ht_runs_along_tiles(&walk, out))
-        walk.most_elements = 1 << 15; /* it is staged only if its rows are short */
     HT_TRY(ht_reserve_walk(&walk, 2, 0.03));
     ht_run_walk(&walk, cast_tile, x);
     return HT_OK;

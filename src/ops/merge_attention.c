@@ -69,7 +69,7 @@ static void merge_tile(const void *argument, ht_tile *tile)
     }
     for (size_t i = 0; i < job->count; i++) {
         ht_read_row_values(tile, lses, &job->lses[i]);
-        kernels->weigh(weights[0], totals, lses, NULL, tops, rows);
+        kernels->weigh(weights[i % HT_MOST_TERMS], totals, lses, NULL, tops, rows);
     }
 
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
@@ -78,9 +78,12 @@ static void merge_tile(const void *argument, ht_tile *tile)
         for (size_t i = 0; i < job->count; i++) {
             ht_term *term = ht_add_term(&sum, &job->outs[i]);
             float *weight = weights[term - sum.terms];
-            ht_read_row_values(tile, lses, &job->lses[i]);
-            kernels->weigh(weight, NULL, lses, NULL, tops, rows);
-            kernels->divide(weight, totals, rows);
+            if (job->count > HT_MOST_TERMS) { /* too many to have been kept */
+                ht_read_row_values(tile, lses, &job->lses[i]);
+                kernels->weigh(weight, NULL, lses, NULL, tops, rows);
+            }
+            if (job->count > HT_MOST_TERMS || column == 0)
+                kernels->divide(weight, totals, rows);
             term->row_weights = weight;
         }
         ht_finish_sum(&sum, HT_NO_ACTIVATION);
@@ -88,9 +91,8 @@ static void merge_tile(const void *argument, ht_tile *tile)
 
     if (!job->lse)
         return;
-    for (int64_t row = 0; row < rows; row++)
-        lses[row] = totals[row] == 0 ? -INFINITY : tops[row] + logf(totals[row]);
-    ht_write_row_values(tile, job->lse, lses);
+    kernels->add_logarithms(tops, totals, rows);
+    ht_write_row_values(tile, job->lse, tops);
 }
 
 static ht_status merge_attention(ht_call *call, const merge_job *job,

@@ -18,7 +18,8 @@ ht_norm_options ht_rms_norm_defaults(void)
 
 typedef struct {
     const ht_tensor *x, *weight, *bias;
-    ht_norm norm;
+    bool centred;
+    float eps;
 } norm_job;
 
 static ht_status check_vector(const char *operation, const char *name, const ht_tensor *vector,
@@ -55,47 +56,106 @@ static const ht_tensor *add_vector(ht_walk *walk, ht_tensor *stretched, const ht
     return stretched;
 }
 
-/* Chan's rule, where `later` covers `share` of the elements. */
-static ht_moments join(ht_moments earlier, ht_moments later, double share)
+static int64_t chunks_in_row(const ht_walk *walk)
 {
-    double step = later.mean - earlier.mean;
+    return ht_ceil_div(ht_column_axis(walk)->length, HT_CHUNK);
+}
+
+/* Chan's rule, where `later` is for the chunk at `column`. */
+static ht_moments join(ht_moments earlier, ht_moments later, const ht_walk *walk, int64_t column)
+{
+    int64_t end = ht_min(column + HT_CHUNK, ht_column_axis(walk)->length);
+    double share = (double)(end - column) / (double)end, step = later.mean - earlier.mean;
     return (ht_moments){earlier.mean + step * share,
                         later.variance * share +
                             (earlier.variance + step * step * share) * (1 - share)};
 }
 
-static void normalize_tile(const void *argument, ht_tile *tile)
+static void measure_chunk(const norm_job *job, ht_tile *tile, ht_moments *moments)
 {
-    const norm_job *job = argument;
+    ht_rows x = ht_read_tile(tile, job->x);
+    HT_KERNELS(ht_norm_kernels, tile->walk->call)
+        ->measure(moments, &x, tile->rows, tile->columns,
+                  &(ht_norm){.centred = job->centred, .eps = job->eps});
+}
+
+static void write_chunks(const norm_job *job, ht_tile *tile, const ht_moments *moments)
+{
     const ht_walk *walk = tile->walk;
-    const ht_norm_kernels *kernels = HT_KERNELS(ht_norm_kernels, walk->call);
-    ht_moments moments[HT_TILE_ROWS], later[HT_TILE_ROWS];
-    ht_rows x = {0}, weight = {0}, bias = {0};
-    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
-        x = ht_read_tile(tile, job->x);
-        kernels->measure(column ? later : moments, &x, tile->rows, tile->columns, &job->norm);
-        for (int64_t row = 0; column > 0 && row < tile->rows; row++)
-            moments[row] = join(moments[row], later[row],
-                                (double)tile->columns / (double)(column + tile->columns));
-    }
-    /* Backwards, from the chunk that has just been read. */
-    for (int64_t column = ht_first_column(tile);; x = ht_read_tile(tile, job->x)) {
-        if (job->weight)
-            weight = ht_read_tile(tile, job->weight);
-        if (job->bias)
-            bias = ht_read_tile(tile, job->bias);
+    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+        ht_rows x = ht_read_tile(tile, job->x);
+        ht_norm norm = {job->centred, job->eps,
+                        job->weight ? ht_read_tile(tile, job->weight) : (ht_rows){0},
+                        job->bias ? ht_read_tile(tile, job->bias) : (ht_rows){0}};
         ht_destination to = ht_open_tile(tile, walk->result, &walk->encoding);
-        kernels->normalize(&to, &x, &weight, &bias, moments, &job->norm);
+        HT_KERNELS(ht_norm_kernels, walk->call)->normalize(&to, &x, moments, &norm);
         ht_finish_tile(tile, walk->result, &walk->encoding, &to);
-        if (!ht_seek_chunk(tile, column -= HT_CHUNK))
-            return;
     }
+}
+
+static void normalize_short_rows(const void *job, ht_tile *tile)
+{
+    write_chunks(job, tile, NULL);
+}
+
+static void normalize_long_rows(const void *job, ht_tile *tile)
+{
+    ht_moments moments[HT_TILE_ROWS], later[HT_TILE_ROWS];
+    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+        measure_chunk(job, tile, column ? later : moments);
+        for (int64_t row = 0; column > 0 && row < tile->rows; row++)
+            moments[row] = join(moments[row], later[row], tile->walk, column);
+    }
+    write_chunks(job, tile, moments);
+}
+
+/* Where several tasks share a row. */
+static ht_moments *chunks_of(const ht_tile *tile)
+{
+    return (ht_moments *)tile->walk->call->shared_scratch +
+           tile->row_tile * chunks_in_row(tile->walk);
+}
+
+static void measure_part(const void *job, ht_tile *tile)
+{
+    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK)
+        measure_chunk(job, tile, chunks_of(tile) + column / HT_CHUNK);
+}
+
+/* The chunks are joined in the same order as in a whole row, so the threads change no bit. */
+static void normalize_part(const void *job, ht_tile *tile)
+{
+    const ht_moments *chunks = chunks_of(tile);
+    ht_moments moments = chunks[0];
+    for (int64_t i = 1; i < chunks_in_row(tile->walk); i++)
+        moments = join(moments, chunks[i], tile->walk, i * HT_CHUNK);
+    write_chunks(job, tile, &moments);
+}
+
+static ht_status run(const norm_job *job, ht_walk *walk)
+{
+    bool is_short = ht_column_axis(walk)->length <= HT_CHUNK;
+    int64_t split_rows = ht_split_long_rows(walk);
+    walk->shared_bytes = (size_t)(split_rows * chunks_in_row(walk)) * sizeof(ht_moments);
+    if (is_short)
+        walk->most_rows = INT64_MAX;
+    else
+        walk->most_elements = HT_CHUNK;
+    HT_TRY(ht_reserve_walk(walk, 4, 0.06));
+    if (split_rows)
+        ht_run_walk(walk, measure_part, job);
+    ht_run_walk(walk,
+                split_rows ? normalize_part
+                : is_short ? normalize_short_rows
+                           : normalize_long_rows,
+                job);
+    return HT_OK;
 }
 
 static ht_status normalize(ht_call *call, const ht_tensor *out, norm_job job,
                            const ht_norm_options *given)
 {
-    ht_norm_options options = job.norm.centred ? ht_layer_norm_defaults() : ht_rms_norm_defaults();
+    ht_norm_options options = job.centred ? ht_layer_norm_defaults() : ht_rms_norm_defaults();
     HT_TRY(ht_read_options(call->operation, &options, given));
     HT_TRY(check(call->operation, out, &job, &options));
     if (ht_element_count(out) == 0)
@@ -107,12 +167,9 @@ static ht_status normalize(ht_call *call, const ht_tensor *out, norm_job job,
     ht_add_operand(&walk, job.x);
     job.weight = add_vector(&walk, &weight, job.weight);
     job.bias = add_vector(&walk, &bias, job.bias);
-    job.norm.eps = options.eps;
+    job.eps = options.eps;
     ht_join_axes(&walk);
-    walk.most_elements = HT_REREAD_BYTES / (walk.buffered ? 4 : ht_element_bytes(job.x->dtype));
-    HT_TRY(ht_reserve_walk(&walk, 4, 0.1));
-    ht_run_walk(&walk, normalize_tile, &job);
-    return HT_OK;
+    return run(&job, &walk);
 }
 
 ht_status ht_layer_norm(ht_context *context, const ht_tensor *out, const ht_tensor *x,
@@ -121,7 +178,7 @@ ht_status ht_layer_norm(ht_context *context, const ht_tensor *out, const ht_tens
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    norm_job job = {x, weight, bias, {.centred = true}};
+    norm_job job = {.x = x, .weight = weight, .bias = bias, .centred = true};
     return ht_end(&call, normalize(&call, out, job, options));
 }
 
@@ -130,6 +187,6 @@ ht_status ht_rms_norm(ht_context *context, const ht_tensor *out, const ht_tensor
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    norm_job job = {x, weight, NULL, {.centred = false}};
+    norm_job job = {.x = x, .weight = weight, .centred = false};
     return ht_end(&call, normalize(&call, out, job, options));
 }

@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/view.h"
+#include "kernels/rescale.h"
 #include "ops/tile.h"
 
 #include <halftile/elementwise.h>
@@ -14,7 +15,6 @@ enum {
     LARGEST_TILE = 1 << 16,
     SMALLEST_TILE = 1 << 14,
     NARROWEST_TILE = 256,
-    LONGEST_JOINED_ROW = 128,
     ELEMENTS_PER_MAXIMUM = 16 /* at least, over all workers: it bounds their scratch */
 };
 
@@ -166,26 +166,6 @@ static void choose_in_tile(const quantize_job *job, ht_tile *tile, const ht_rows
     kernels->write_scales(&scales, maxima, job->rule);
 }
 
-static bool runs_on(const ht_rows *rows, int64_t columns)
-{
-    return rows->pitch == columns * ht_element_bytes(rows->dtype);
-}
-
-/* Short rows with a scale each are the blocks of one long row, if nothing lies between them. */
-static void join_rows(ht_destination *to, const ht_rows *x, ht_matrix *scaled)
-{
-    int64_t columns = to->columns;
-    ht_scale_axis down = scaled->scales.rows;
-    if (columns > LONGEST_JOINED_ROW || scaled->scales.columns.stride != 0 || down.block != 1 ||
-        !runs_on(&to->at, columns) || !runs_on(x, columns) ||
-        (to->encoding.stochastic && to->encoding.row_pitch != (uint64_t)columns))
-        return;
-    scaled->scales.columns = (ht_scale_axis){.stride = down.stride, .block = columns};
-    scaled->scales.rows.stride = 0;
-    scaled->columns = to->columns = to->rows * columns;
-    scaled->rows = to->rows = 1;
-}
-
 static void quantize_tile(const void *argument, ht_tile *tile)
 {
     const quantize_job *job = argument;
@@ -193,15 +173,14 @@ static void quantize_tile(const void *argument, ht_tile *tile)
     ht_rows x = ht_read_tile(tile, job->x);
     ht_matrix scaled = ht_tile_matrix(tile, walk->result);
     ht_destination to = ht_open_tile(tile, walk->result, &walk->encoding);
-    join_rows(&to, &x, &scaled);
-    if (job->chooses_in_tile)
-        choose_in_tile(job, tile, &x, &scaled);
     ht_scaling scaling = job->scaling;
-    if (job->chooses_in_tile) /* dividing needs no memory, and the next tile's search needs little
-                                 else */
+    if (job->chooses_in_tile) {
+        choose_in_tile(job, tile, &x, &scaled);
+        /* Dividing needs no memory, and the next tile's search needs little else. */
         scaling.prefetch = walk->column_tiles > 1 ? tile->columns * ht_element_bytes(x.dtype)
                                                   : tile->rows * x.pitch;
-    HT_KERNELS(ht_matrix_kernels, walk->call)->rescale(&to, &x, &scaled, scaling);
+    }
+    HT_KERNELS(ht_rescale_kernels, walk->call)->rescale(&to, &x, &scaled, scaling);
     ht_finish_tile(tile, walk->result, &walk->encoding, &to);
 }
 

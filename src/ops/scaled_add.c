@@ -11,6 +11,7 @@ ht_scaled_add_options ht_scaled_add_defaults(void)
 
 typedef struct {
     ht_tensor y; /* stretched to x's shape */
+    bool y_is_column;
     float a, b;
 } scaled_add_job;
 
@@ -21,7 +22,7 @@ static void add_tile(const void *argument, ht_tile *tile)
     ht_start_sum(&sum, tile, 2);
     if (job->a != 0)
         ht_add_term(&sum, tile->walk->result)->weight = job->a;
-    ht_add_term(&sum, &job->y)->weight = job->b;
+    (job->y_is_column ? ht_add_column_term : ht_add_term)(&sum, &job->y)->weight = job->b;
     ht_finish_sum(&sum, HT_NO_ACTIVATION);
 }
 
@@ -41,7 +42,9 @@ static ht_status scaled_add(ht_call *call, const ht_tensor *x, const ht_tensor *
 
     ht_walk walk;
     ht_start_walk(&walk, call, x, HT_BY_ELEMENT, &options.rounding);
-    ht_add_operand(&walk, &job.y);
+    job.y_is_column = ht_add_column(&walk, &job.y);
+    if (!job.y_is_column)
+        ht_add_operand(&walk, &job.y);
     ht_join_axes(&walk);
     HT_TRY(ht_reserve_sum(&walk, 2, 0));
     ht_run_walk(&walk, add_tile, &job);

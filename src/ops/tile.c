@@ -18,7 +18,7 @@ ht_matrix ht_tile_matrix(const ht_tile *tile, const ht_tensor *tensor)
     return matrix;
 }
 
-static inline ht_rows rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
+inline ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
 {
     int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
     for (int axis = 0; axis < tensor->rank; axis++)
@@ -83,11 +83,12 @@ void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t 
 }
 
 /* Codes that only need to be moved keep their type, which kernels decode for next to nothing. */
-static ht_rows stage(ht_tile *tile, const ht_tensor *tensor)
+static ht_rows stage(ht_tile *tile, const ht_tensor *tensor, bool scaled)
 {
     const ht_walk *walk = tile->walk;
     ht_matrix matrix = ht_tile_matrix(tile, tensor);
-    bool scaled = matrix.scales.data;
+    if (!scaled)
+        matrix.scales.data = NULL;
     bool repeats = matrix.row_stride == 0 && (!scaled || matrix.scales.rows.stride == 0);
     matrix.rows = repeats ? tile->fold : matrix.rows;
     ht_rows buffer = ht_buffer_of(walk, take_bytes(tile), matrix.dtype);
@@ -106,14 +107,19 @@ static ht_rows stage(ht_tile *tile, const ht_tensor *tensor)
     return fold(tile, buffer);
 }
 
-ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor)
+ht_rows ht_read_codes(ht_tile *tile, const ht_tensor *tensor)
 {
-    if (!tensor->scales.data && ht_runs_along_tiles(tile->walk, tensor)) {
-        ht_rows rows = rows_in_place(tile, tensor);
+    if (ht_runs_along_tiles(tile->walk, tensor)) {
+        ht_rows rows = ht_rows_in_place(tile, tensor);
         if (can_fold(tile, &rows))
             return fold(tile, rows);
     }
-    return stage(tile, tensor);
+    return stage(tile, tensor, false);
+}
+
+ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor)
+{
+    return tensor->scales.data ? stage(tile, tensor, true) : ht_read_codes(tile, tensor);
 }
 
 static ht_encoding tile_encoding(const ht_tile *tile, ht_encoding encoding)
@@ -142,7 +148,7 @@ ht_destination ht_open_tile(ht_tile *tile, const ht_tensor *tensor, const ht_enc
 {
     if (!ht_runs_along_tiles(tile->walk, tensor))
         return ht_open_buffer(tile);
-    ht_rows rows = rows_in_place(tile, tensor);
+    ht_rows rows = ht_rows_in_place(tile, tensor);
     if (!can_fold(tile, &rows))
         rows = ht_buffer_of(tile->walk, take_bytes(tile), tensor->dtype);
     return destination(tile, fold(tile, rows), tile_encoding(tile, *encoding));
@@ -152,7 +158,7 @@ void ht_finish_tile(const ht_tile *tile, const ht_tensor *tensor, const ht_encod
                     const ht_destination *written)
 {
     if (ht_runs_along_tiles(tile->walk, tensor)) {
-        ht_rows rows = rows_in_place(tile, tensor);
+        ht_rows rows = ht_rows_in_place(tile, tensor);
         if (can_fold(tile, &rows))
             return;
         ht_rows codes = ht_buffer_of(tile->walk, written->at.data, tensor->dtype);
@@ -168,10 +174,10 @@ void ht_finish_tile(const ht_tile *tile, const ht_tensor *tensor, const ht_encod
 bool ht_seek_chunk(ht_tile *tile, int64_t column)
 {
     const ht_walk_axis *across = ht_column_axis(tile->walk);
-    if (column < 0 || column >= across->length)
+    if (column < tile->begin || column >= tile->end)
         return false;
     tile->index[across->source] = column;
-    tile->columns = ht_min(across->length - column, HT_CHUNK);
+    tile->columns = ht_min(tile->end - column, HT_CHUNK);
     tile->next_buffer = tile->first_buffer;
     return true;
 }
@@ -196,12 +202,12 @@ void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *ten
         matrix_kernels(tile)->read(values, 0, &row);
         return;
     }
-    ht_rows rows = rows_in_place(tile, tensor);
+    ht_rows rows = ht_rows_in_place(tile, tensor);
     copy_floats((char *)values, sizeof *values, rows.data, rows.pitch, tile->rows);
 }
 
 void ht_write_row_values(const ht_tile *tile, const ht_tensor *tensor, const float *values)
 {
-    ht_rows rows = rows_in_place(tile, tensor);
+    ht_rows rows = ht_rows_in_place(tile, tensor);
     copy_floats(rows.data, rows.pitch, (const char *)values, sizeof *values, tile->rows);
 }

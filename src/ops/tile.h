@@ -18,7 +18,12 @@ static inline ht_rows ht_buffer_of(const ht_walk *walk, char *buffer, ht_dtype d
 /* For short rows of one type. */
 void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns);
 
+/* The first element of each of the tile's rows, before any folding. */
+ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor);
+
 ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor);
+/* The same without its scales. */
+ht_rows ht_read_codes(ht_tile *tile, const ht_tensor *tensor);
 
 /* Where a kernel is to write the tile of `tensor`; ht_finish_tile then sees that it gets there.
  * `encoding` is for the tensor's first element: the walk's own, or one like it. */
@@ -35,7 +40,7 @@ static inline int64_t ht_first_column(const ht_tile *tile)
     return tile->index[ht_column_axis(tile->walk)->source];
 }
 
-/* Moves to the chunk that starts at `column` and frees the buffers. False outside the rows. */
+/* Moves to the chunk that starts at `column` and frees the buffers. False outside the task. */
 bool ht_seek_chunk(ht_tile *tile, int64_t column);
 
 /* One value a row, of an f32 tensor that lacks the last axis. */

@@ -13,6 +13,8 @@ enum {
     FEWEST_TRANSPOSED_ROWS = 32,
     FOLDED_COLUMNS = 512,
     FEWEST_FOLDED_ROWS = 8,
+    SHORTEST_REPEAT = 32,
+    SHORTEST_SPLIT_ROW = 1 << 16, /* which repays two rounds of tasks */
 };
 
 static bool is_stochastic(const ht_walk *walk)
@@ -41,7 +43,8 @@ void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_wal
     walk->rounding = rounding;
     walk->kind = kind;
     walk->buffered = false;
-    walk->most_elements = 0;
+    walk->most_elements = walk->task_columns = 0;
+    walk->most_rows = kind == HT_BY_ROW ? HT_TILE_ROWS : INT64_MAX;
     walk->unit_rows = walk->unit_columns = 1;
     walk->shared_bytes = walk->worker_bytes = 0;
     walk->most_workers = call->threads;
@@ -71,11 +74,8 @@ static bool scales_run_on(const ht_scales *scales, int outer, int inner, int64_t
            scales->strides[outer] == inner_length / block * scales->strides[inner];
 }
 
-void ht_add_operand(ht_walk *walk, const ht_tensor *operand)
+static void add_operand(ht_walk *walk, const ht_tensor *operand, bool dense, bool staged)
 {
-    bool has_columns = operand->rank == walk->result->rank;
-    bool dense = !has_columns || ht_runs_along_tiles(walk, operand);
-    bool staged = has_columns && (!dense || operand->scales.data);
     walk->buffered |= staged;
     for (int i = 0; i + 1 < walk->rank; i++) {
         ht_walk_axis *outer = &walk->axes[i], *inner = outer + 1;
@@ -88,6 +88,30 @@ void ht_add_operand(ht_walk *walk, const ht_tensor *operand)
         outer->transposed |=
             !dense && stride == 1 && operand->strides[ht_column_axis(walk)->source] != 0;
     }
+}
+
+void ht_add_operand(ht_walk *walk, const ht_tensor *operand)
+{
+    bool has_columns = operand->rank == walk->result->rank;
+    bool dense = !has_columns || ht_runs_along_tiles(walk, operand);
+    add_operand(walk, operand, dense, has_columns && (!dense || operand->scales.data));
+}
+
+void ht_add_codes(ht_walk *walk, const ht_tensor *operand)
+{
+    bool dense = ht_runs_along_tiles(walk, operand);
+    add_operand(walk, operand, dense, !dense);
+}
+
+bool ht_add_column(ht_walk *walk, const ht_tensor *operand)
+{
+    const ht_walk_axis *across = ht_column_axis(walk);
+    if (across->length < SHORTEST_REPEAT || operand->strides[across->source] != 0 ||
+        operand->scales.data)
+        return false;
+    walk->kind = HT_BY_BLOCK;
+    add_operand(walk, operand, true, false);
+    return true;
 }
 
 /* The rows of a tile are those that a transposed operand is dense along, else a long axis. */
@@ -124,6 +148,25 @@ void ht_join_axes(ht_walk *walk)
     walk->rank = kept;
     if (kept > 2)
         choose_row_axis(walk);
+}
+
+static int64_t count_rows(const ht_walk *walk)
+{
+    int64_t rows = 1;
+    for (int i = 0; i < walk->rank - 1; i++)
+        rows *= walk->axes[i].length;
+    return rows;
+}
+
+int64_t ht_split_long_rows(ht_walk *walk)
+{
+    int64_t rows = count_rows(walk), columns = ht_column_axis(walk)->length;
+    int64_t threads = walk->most_workers;
+    if (rows >= TASKS_PER_WORKER * threads || rows % threads == 0 || columns < SHORTEST_SPLIT_ROW)
+        return 0;
+    walk->most_rows = 1;
+    walk->task_columns = ht_round_up(ht_ceil_div(columns, threads), HT_CHUNK);
+    return rows;
 }
 
 /* How many short rows to hand to kernels as one, so that it is made of whole spans. */
@@ -171,10 +214,13 @@ static void cut_tiles(ht_walk *walk, int64_t area, int workers)
     if (transposed)
         height = ht_round_up(height, FEWEST_TRANSPOSED_ROWS);
     height = ht_round_up(height, walk->unit_rows * walk->fold);
-    walk->tile_rows = ht_min(by_row ? ht_min(height, HT_TILE_ROWS) : height, rows);
+    walk->tile_rows = ht_min(ht_min(height, walk->most_rows), rows);
     walk->tile_columns = width;
     walk->row_tiles = ht_ceil_div(rows, walk->tile_rows);
-    walk->column_tiles = by_row ? 1 : ht_ceil_div(columns, width);
+    if (!by_row)
+        walk->task_columns = width;
+    walk->column_tiles =
+        columns > walk->task_columns ? ht_ceil_div(columns, walk->task_columns) : 1;
 }
 
 /* Without a pitch, folding only stages operands that repeat one row. */
@@ -197,12 +243,13 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
     walk->buffered |= walk->fold > 1 && ht_row_axis(walk)->pitched;
     walk->tile_rows = rows;
     walk->tile_columns = columns;
+    walk->task_columns = walk->task_columns ? walk->task_columns : columns;
     walk->row_tiles = walk->column_tiles = elements > 0;
 
     int workers = ht_workers_for(walk->call, walk->most_workers, (double)elements * nanoseconds);
     int64_t area = choose_area(walk, elements, workers, nanoseconds);
-    if (elements > 0 && (rows * columns > area ||
-                         (walk->kind == HT_BY_ROW && (rows > HT_TILE_ROWS || columns > HT_CHUNK))))
+    if (elements > 0 && (rows * columns > area || rows > walk->most_rows ||
+                         (walk->kind == HT_BY_ROW && columns > HT_CHUNK)))
         cut_tiles(walk, area, workers);
     walk->tasks = matrices * walk->row_tiles * walk->column_tiles;
     return (int)ht_clamp(walk->tasks, 1, workers);
@@ -247,10 +294,14 @@ static void run_tile(const void *argument, int64_t task, void *scratch)
     const walk_job *job = argument;
     const ht_walk *walk = job->walk;
     const ht_walk_axis *down = ht_row_axis(walk), *across = ht_column_axis(walk);
-    int64_t column = next_digit(&task, walk->column_tiles) * walk->tile_columns;
+    int64_t column = next_digit(&task, walk->column_tiles) * walk->task_columns;
+    int64_t row_tile = task;
     int64_t row = next_digit(&task, walk->row_tiles) * walk->tile_rows;
     ht_tile tile = {.walk = walk,
                     .columns = ht_min(across->length - column, walk->tile_columns),
+                    .begin = column,
+                    .end = ht_min(column + walk->task_columns, across->length),
+                    .row_tile = row_tile,
                     .scratch = scratch};
     if (walk->buffer_floats > 0)
         tile.first_buffer = (float *)((char *)scratch + walk->worker_bytes);

@@ -21,15 +21,10 @@ typedef enum ht_walk_kind {
     HT_BY_ROW,     /* a task has whole rows of the last axis, and steps through them in chunks */
 } ht_walk_kind;
 
-/* The most rows, and the most columns in a chunk, with HT_BY_ROW. */
+/* With HT_BY_ROW: the most rows, unless the operation allows more, and the columns in a chunk. */
 enum {
-    HT_TILE_ROWS = 128,
+    HT_TILE_ROWS = 256,
     HT_CHUNK = 4096
-};
-
-/* A tile that is read twice stays in the first cache if it has at most this many bytes. */
-enum {
-    HT_REREAD_BYTES = 1 << 14
 };
 
 typedef struct ht_walk_axis {
@@ -51,12 +46,14 @@ typedef struct ht_walk {
     bool buffered; /* whether tiles need buffers; an operation may set it for its own */
 
     /* An operation may change these before it reserves. */
-    int64_t most_elements;           /* in a tile, unless one unit is more; 0 leaves it open */
+    int64_t most_elements; /* in a tile, unless one unit is more; 0 leaves it open */
+    int64_t most_rows;
     int64_t unit_rows, unit_columns; /* tiles are cut at multiples of these */
     size_t shared_bytes, worker_bytes;
     int most_workers;
 
     int64_t tile_rows, tile_columns, fold, row_tiles, column_tiles, tasks;
+    int64_t task_columns; /* more than a tile's only with HT_BY_ROW */
     int64_t buffer_pitch, buffer_floats;
     ht_encoding encoding;
 } ht_walk;
@@ -65,8 +62,10 @@ typedef struct ht_tile {
     const ht_walk *walk;
     int64_t index[HT_MAX_RANK]; /* of its first element, along the tensors' axes */
     int64_t rows, columns;
-    int64_t fold;  /* kernels see this many rows as one */
-    void *scratch; /* the walk's `worker_bytes` */
+    int64_t begin, end; /* the columns that its task covers */
+    int64_t row_tile;   /* its rows' place among all the walk's */
+    int64_t fold;       /* kernels see this many rows as one */
+    void *scratch;      /* the walk's `worker_bytes` */
     float *first_buffer, *next_buffer;
 } ht_tile;
 
@@ -75,7 +74,15 @@ void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_wal
                    const ht_rounding *rounding);
 /* It has the result's shape; or, with HT_BY_ROW, that shape without its last axis. */
 void ht_add_operand(ht_walk *walk, const ht_tensor *operand);
+/* The same for one whose scales the operation applies itself. */
+void ht_add_codes(ht_walk *walk, const ht_tensor *operand);
+/* The same for one that repeats a value along each row, and is to be read where it lies. It stops
+ * folding. False, with nothing done, for any other operand and where folding is better. */
+bool ht_add_column(ht_walk *walk, const ht_tensor *operand);
 void ht_join_axes(ht_walk *walk);
+/* With HT_BY_ROW, gives each task a part of one row if whole rows are too few for the threads. Then
+ * it returns the number of rows, and otherwise 0. */
+int64_t ht_split_long_rows(ht_walk *walk);
 /* The last step that can fail, so it advances the random stream. `buffers` is the most that a tile
  * holds at once if all its operands are staged, and `nanoseconds` is the cost of an element. */
 ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds);

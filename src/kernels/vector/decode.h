@@ -3,6 +3,7 @@
 #define HT_KERNELS_VECTOR_DECODE_H
 
 #include "kernels/format.h"
+#include "kernels/vector/fp8_table.h"
 #include "kernels/vector/span.h"
 
 #include <math.h>
@@ -13,31 +14,6 @@ INLINE float power_of_two(int exponent)
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
-}
-
-/* Moved into the top of an f16 by `step` and `mask`, an FP8 code is its value over `factor`, unless
- * it has all of `special_bits` set or equals `special_code`. Each word has its pattern repeated. */
-typedef struct {
-    uint32_t step, mask;
-    float factor;
-    uint32_t special_bits, special_code;
-} fp8_as_f16;
-
-typedef struct {
-    ht_dtype dtype;
-    int64_t bytes; /* per element */
-    const fp8_as_f16 *fp8;
-} decoder;
-
-INLINE decoder make_decoder(ht_dtype dtype)
-{
-    static const fp8_as_f16 layouts[] = {
-        [HT_E4M3FN] = {0x00800080, 0xBFFFBFFF, 256, 0x7F7F7F7F, 0x7F7F7F7F},
-        [HT_E5M2] = {0x01000100, 0xFFFFFFFF, 1, 0x7C7C7C7C, 0x7C7C7C7C},
-        [HT_E4M3FNUZ] = {0x00800080, 0xBFFFBFFF, 128, 0x7F7F7F7F, 0x80808080},
-        [HT_E5M2FNUZ] = {0x01000100, 0xFFFFFFFF, 0.5F, 0x7C7C7C7C, 0x80808080},
-    };
-    return (decoder){dtype, ht_element_bytes(dtype), &layouts[ht_is_fp8(dtype) ? dtype : 0]};
 }
 
 /* Codes are one to a lane. It makes no f32 subnormal on the way, which some CPUs are slow over. */
@@ -56,21 +32,66 @@ INLINE f32v decode_fp8(u32v code, const ht_format *format)
     return (f32v)((u32v)value | (code & 0x80) << 24);
 }
 
-INLINE bool has_special_code(u32v codes, const decoder *type)
+#ifdef HAS_BYTE_LOOKUP
+
+typedef struct {
+    const widening_table *table;
+    bool has_negative_zero;
+} fp8_decoder;
+
+INLINE fp8_decoder make_fp8_decoder(ht_dtype dtype)
 {
-    u32v bits = splat_bits(type->fp8->special_bits);
-    return any_byte_equal(codes & bits, bits) ||
-           any_byte_equal(codes, splat_bits(type->fp8->special_code));
+    return (fp8_decoder){bf16_table_of(dtype), ht_formats[dtype].has_negative_zero};
 }
 
-INLINE void decode_fp8_span(f32v *values, const char *from, const decoder *type, span extent)
+INLINE void decode_fp8_span(f32v *values, const char *from, fp8_decoder type, span extent)
+{
+    u8v codes = (u8v)load_bytes(from, (size_t)(extent.vectors * extent.lanes));
+    widened_codes wide = widen_codes(codes, type.table, type.has_negative_zero);
+    UNROLLED_FOR (i, extent.vectors) {
+        i32v first = lane_numbers() + i / 2 * 2 * LANES;
+        u32v pairs = pair_results(wide, first, first + LANES);
+        values[i] = (f32v)(i % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+}
+
+#else
+
+/* Moved into the top of an f16 by `step` and `mask`, an FP8 code is its value over `factor`, unless
+ * it has all of `special_bits` set or equals `special_code`. Each word has its pattern repeated. */
+typedef const struct fp8_as_f16 {
+    ht_dtype dtype;
+    uint32_t step, mask;
+    float factor;
+    uint32_t special_bits, special_code;
+} * fp8_decoder;
+
+INLINE fp8_decoder make_fp8_decoder(ht_dtype dtype)
+{
+    static const struct fp8_as_f16 layouts[] = {
+        {HT_E4M3FN, 0x00800080, 0xBFFFBFFF, 256, 0x7F7F7F7F, 0x7F7F7F7F},
+        {HT_E5M2, 0x01000100, 0xFFFFFFFF, 1, 0x7C7C7C7C, 0x7C7C7C7C},
+        {HT_E4M3FNUZ, 0x00800080, 0xBFFFBFFF, 128, 0x7F7F7F7F, 0x80808080},
+        {HT_E5M2FNUZ, 0x01000100, 0xFFFFFFFF, 0.5F, 0x7C7C7C7C, 0x80808080},
+    };
+    return &layouts[dtype - HT_E4M3FN];
+}
+
+INLINE bool has_special_code(u32v codes, fp8_decoder type)
+{
+    u32v bits = splat_bits(type->special_bits);
+    return any_byte_equal(codes & bits, bits) ||
+           any_byte_equal(codes, splat_bits(type->special_code));
+}
+
+INLINE void decode_fp8_span(f32v *values, const char *from, fp8_decoder type, span extent)
 {
     size_t lanes = (size_t)extent.lanes;
-    u32v codes = load_bytes(from, (size_t)extent.vectors * lanes);
     if (extent.vectors == 1) {
-        values[0] = decode_fp8(widen_u8(codes), &ht_formats[type->dtype]);
+        values[0] = decode_fp8(widen_u8(load_bytes(from, lanes)), &ht_formats[type->dtype]);
         return;
     }
+    u32v codes = load_bytes(from, (size_t)extent.vectors * lanes);
     if (__builtin_expect(has_special_code(codes, type), false)) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] =
@@ -79,22 +100,41 @@ INLINE void decode_fp8_span(f32v *values, const char *from, const decoder *type,
     }
     UNROLLED_FOR (i, extent.vectors / 2) {
         u16v wide = (u16v)widen_half_i8(i == 0 ? codes : second_half(codes));
-        u32v halves = (u32v)(wide * (u16v)splat_bits(type->fp8->step)) & type->fp8->mask;
+        u32v halves = (u32v)(wide * (u16v)splat_bits(type->step)) & type->mask;
         widen_f16_pair(&values[2 * i], halves);
-        values[2 * i] *= type->fp8->factor;
-        values[2 * i + 1] *= type->fp8->factor;
+        values[2 * i] *= type->factor;
+        values[2 * i + 1] *= type->factor;
     }
+}
+
+#endif
+
+typedef struct {
+    ht_dtype kind;
+    int64_t bytes; /* per element */
+    fp8_decoder fp8;
+} decoder;
+
+/* `kind` is that of `dtype` as a constant, or HT_NO_TYPE. */
+INLINE decoder make_decoder_as(ht_dtype kind, ht_dtype dtype)
+{
+    kind = known_or(kind, dtype);
+    return (decoder){kind, ht_element_bytes(kind),
+                     make_fp8_decoder(ht_is_fp8(kind) ? dtype : ANY_FP8)};
+}
+
+INLINE decoder make_decoder(ht_dtype dtype)
+{
+    return make_decoder_as(HT_NO_TYPE, dtype);
 }
 
 /* Asks for the bytes that lie `distance` on from a span, which need not exist. */
 INLINE void prefetch_span(const char *row, int64_t column, int64_t distance, const decoder *type,
                           span extent)
 {
-    uintptr_t start = (uintptr_t)(row + column * type->bytes) + (uintptr_t)distance;
     UNROLLED_FOR (line, extent.vectors * VECTOR_BYTES / HT_CACHE_LINE)
         if (line * HT_CACHE_LINE < SPAN_ELEMENTS * type->bytes)
-            // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            __builtin_prefetch((const void *)(start + (uintptr_t)line * HT_CACHE_LINE));
+            ht_prefetch(row + column * type->bytes, distance + line * HT_CACHE_LINE);
 }
 
 /* The elements of a dense row from `column` on. */
@@ -102,18 +142,18 @@ INLINE void decode_span(f32v *values, const char *row, int64_t column, const dec
                         span extent)
 {
     size_t half = (size_t)extent.lanes * 2;
-    if (type->dtype == HT_F16) {
+    if (type->kind == HT_F16) {
         if (extent.vectors == 1)
             values[0] = widen_f16(load_bytes(row + column * 2, half));
         UNROLLED_FOR (i, extent.vectors / 2)
             load_f16_pair(&values[2 * i], row + column * 2 + i * VECTOR_BYTES);
-    } else if (type->dtype == HT_BF16) {
+    } else if (type->kind == HT_BF16) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] = widen_bf16(load_bytes(row + column * 2 + i * LANES * 2, half));
-    } else if (type->dtype == HT_F32) {
+    } else if (type->kind == HT_F32) {
         load_floats(values, row + column * 4, extent);
     } else {
-        decode_fp8_span(values, row + column, type, extent);
+        decode_fp8_span(values, row + column, type->fp8, extent);
     }
 }
 

@@ -11,7 +11,8 @@ enum {
 };
 
 typedef struct {
-    ht_dtype dtype;
+    ht_dtype kind;
+    const ht_format *format;
     bool stochastic;
     bool clamps_infinity, clamps_finite;
     noise_source noise;
@@ -37,7 +38,8 @@ INLINE encoder make_encoder(ht_dtype dtype, const ht_encoding *encoding)
     uint32_t first_code = (uint32_t)(128 - format->bias + dropped) << kept;
     bool saturates = encoding->saturate == HT_SATURATE_ON;
     return (encoder){
-        .dtype = dtype,
+        .kind = dtype,
+        .format = format,
         .stochastic = encoding->stochastic,
         .clamps_infinity = saturates,
         .clamps_finite = saturates || (encoding->saturate == HT_SATURATE_AUTO && ht_is_fp8(dtype)),
@@ -56,7 +58,7 @@ INLINE encoder make_encoder(ht_dtype dtype, const ht_encoding *encoding)
 /* Gives overflow, infinity and NaN the sizes of the codes that they are to have. */
 INLINE i32v limit_size(i32v size, const encoder *type)
 {
-    const ht_format *format = &ht_formats[type->dtype];
+    const ht_format *format = type->format;
     i32v finite = splat_int(size_of_code(format->largest_code + !type->clamps_finite, format));
     i32v special = blend_int(is_nan((f32v)size), splat_int(size_of_code(format->nan_code, format)),
                              splat_int(size_of_code(format->largest_code + 1, format)));
@@ -167,11 +169,20 @@ INLINE bool has_f16_subnormal(const f32v *values, span extent)
     return any(less_int(lowest, (i32v)splat_bits(smallest_normal * 2 + offset)));
 }
 
+/* Whether all lie in the 32 binades from f16's smallest normal up, which zero does not. */
+INLINE bool are_ordinary_f16(const f32v *values, span extent)
+{
+    u32v binades = {0};
+    UNROLLED_FOR (i, extent.vectors)
+        binades |= (u32v)values[i] - (113U << 23);
+    return !any(less_int(splat_int(0), (i32v)(binades & 0x70000000)));
+}
+
 INLINE void encode_f16_span(char *to, const f32v *values, const u32v *noise, const encoder *type,
                             span extent)
 {
-    if (noise && __builtin_expect(has_f16_subnormal(values, extent) || may_have_nan(values, extent),
-                                  false)) {
+    if (noise && __builtin_expect(!are_ordinary_f16(values, extent), false) &&
+        (has_f16_subnormal(values, extent) || may_have_nan(values, extent))) {
         u32v codes[SPAN_VECTORS];
         encode_sizes(codes, values, noise, type, extent);
         UNROLLED_FOR (i, extent.vectors)
@@ -191,9 +202,9 @@ INLINE void encode_f16_span(char *to, const f32v *values, const u32v *noise, con
 INLINE void encode_narrow_span(char *row, int64_t column, const f32v *values, const u32v *noise,
                                const encoder *type, span extent)
 {
-    if (type->dtype == HT_F16)
+    if (type->kind == HT_F16)
         encode_f16_span(row + column * 2, values, noise, type, extent);
-    else if (type->dtype == HT_BF16)
+    else if (type->kind == HT_BF16)
         encode_bf16_span(row + column * 2, values, noise, extent);
     else
         encode_fp8_span(row + column, values, noise, type, extent);
@@ -207,7 +218,7 @@ INLINE void encode_span(char *row, int64_t column, f32v *values, uint64_t positi
         UNROLLED_FOR (i, extent.vectors)
             values[i] = min(type->largest, max(-type->largest, values[i]));
     }
-    if (type->dtype == HT_F32) {
+    if (type->kind == HT_F32) {
         store_floats(row + column * 4, values, extent);
     } else if (type->stochastic) {
         u32v noise[SPAN_VECTORS];

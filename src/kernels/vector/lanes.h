@@ -16,4 +16,17 @@ INLINE f32v sum_each(const f32v vectors[LANES])
     return sums[0];
 }
 
+/* The same for the first `count`, with the same bits. It spoils the others. */
+INLINE f32v sum_each_of(f32v vectors[LANES], int64_t count)
+{
+    if (count == 1) {
+        UNROLLED_FOR (round, __builtin_ctz(LANES))
+            vectors[0] = add_neighbours(vectors[0], vectors[0]);
+        return vectors[0];
+    }
+    for (int64_t i = count; i < LANES; i++)
+        vectors[i] = vectors[0];
+    return sum_each(vectors);
+}
+
 #endif

@@ -6,6 +6,9 @@
 #include "common.h"
 #include "simd/simd.h"
 
+/* For a function with loops of its own, which are better compiled apart from its caller's. */
+#define APART static __attribute__((noinline))
+
 /* A span of FP8 codes fills one vector. */
 enum {
     SPAN_VECTORS = 4,
@@ -41,6 +44,16 @@ INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent)
     case HT_F16: function(HT_F16, __VA_ARGS__); break;                                             \
     case HT_BF16: function(HT_BF16, __VA_ARGS__); break;                                           \
     default: function(HT_NO_TYPE, __VA_ARGS__); break;                                             \
+    }
+
+/* The kinds of type are those three and ANY_FP8, whose formats differ only in their constants. */
+#define ANY_FP8 HT_E4M3FN
+#define WITH_CONSTANT_KIND(dtype, function, ...)                                                   \
+    switch (dtype) {                                                                               \
+    case HT_F32: function(HT_F32, __VA_ARGS__); break;                                             \
+    case HT_F16: function(HT_F16, __VA_ARGS__); break;                                             \
+    case HT_BF16: function(HT_BF16, __VA_ARGS__); break;                                           \
+    default: function(ANY_FP8, __VA_ARGS__); break;                                                \
     }
 
 INLINE ht_dtype known_or(ht_dtype constant, ht_dtype dtype)

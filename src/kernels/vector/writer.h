@@ -7,39 +7,46 @@
 
 typedef struct {
     encoder type;
+    ht_destination to; /* a copy, which the compiler knows that stores leave alone */
     char *row;
     uint64_t position;
 } writer;
 
-/* `dtype` is that of `to`, apart so that it can be a constant. */
-INLINE writer make_typed_writer(const ht_destination *to, ht_dtype dtype)
-{
-    return (writer){.type = make_encoder(dtype, &to->encoding)};
-}
-
 INLINE writer make_writer(const ht_destination *to)
 {
-    return make_typed_writer(to, to->at.dtype);
+    return (writer){.type = make_encoder(to->at.dtype, &to->encoding), .to = *to};
 }
 
-/* The type of `to` if it is also that of `from` and is rounded in the default way. */
+/* Whether `to` is rounded to nearest, or stochastically, with no more ado. */
+INLINE bool is_rounded(const ht_destination *to, bool stochastically)
+{
+    return to->encoding.stochastic == stochastically && to->encoding.saturate != HT_SATURATE_ON;
+}
+
+/* For constants: the kind of `to`, and how it is_rounded. HT_NO_TYPE leaves both open. */
+INLINE writer make_writer_as(ht_dtype kind, bool stochastic, const ht_destination *to)
+{
+    if (kind == HT_NO_TYPE)
+        return make_writer(to);
+    ht_encoding encoding = to->encoding;
+    encoding.stochastic = stochastic;
+    writer out = {.type = make_encoder(kind == ANY_FP8 ? to->at.dtype : kind, &encoding),
+                  .to = *to};
+    out.type.kind = kind;
+    out.type.clamps_infinity = false;
+    return out;
+}
+
+/* The type of `to` if it is also that of `from` and is rounded to nearest. */
 INLINE ht_dtype plain_type(const ht_destination *to, const ht_rows *from)
 {
-    bool plain = !to->encoding.stochastic && to->encoding.saturate != HT_SATURATE_ON;
-    return plain && to->at.dtype == from->dtype ? from->dtype : HT_NO_TYPE;
+    return is_rounded(to, false) && to->at.dtype == from->dtype ? from->dtype : HT_NO_TYPE;
 }
 
-/* For a constant from plain_type. */
-INLINE writer make_plain_writer(const ht_destination *to, ht_dtype plain)
+INLINE void seek_row(writer *out, int64_t row)
 {
-    return plain == HT_NO_TYPE ? make_writer(to)
-                               : (writer){.type = make_encoder(plain, &(ht_encoding){0})};
-}
-
-INLINE void seek_row(writer *out, const ht_destination *to, int64_t row)
-{
-    out->row = ht_row(&to->at, row);
-    out->position = ht_encoding_at(to->encoding, row, 0).position;
+    out->row = ht_row(&out->to.at, row);
+    out->position = ht_encoding_at(out->to.encoding, row, 0).position;
 }
 
 INLINE void write_span(writer *out, int64_t column, f32v *values, span extent)

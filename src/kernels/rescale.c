@@ -1,0 +1,225 @@
+#include "kernels/rescale.h"
+
+#include "kernels/vector/decode.h"
+#include "kernels/vector/writer.h"
+
+enum {
+    STRIP = 2048,   /* scales that are converted, or spread out, at a time */
+    WHOLE_ROW = 62, /* a shift that leaves nothing of any column */
+    LONGEST_JOINED_ROW = SPAN_ELEMENTS - 1
+};
+
+/* An element's scale is
+ * values[(row + row_origin) / row_block * pitch + ((column + column_origin) >> column_shift)].
+ * Unless the shift is 0, each whole vector of a row has one scale. */
+typedef struct {
+    const float *values;
+    int64_t pitch, row_block, row_origin, column_origin;
+    int column_shift;
+} scale_grid;
+
+typedef struct {
+    decoder type;
+    const char *from;
+    scale_grid scales; /* with `values` at the row's */
+    bool one_for_a_span;
+    ht_scaling scaling;
+    writer out;
+} rescaler;
+
+INLINE void load_scales(f32v *scales, const rescaler *row, int64_t column, span extent)
+{
+    const scale_grid *grid = &row->scales;
+    int64_t at = column + grid->column_origin;
+    if (row->one_for_a_span) {
+        UNROLLED_FOR (i, extent.vectors)
+            scales[i] = splat(grid->values[at >> grid->column_shift]);
+    } else if (grid->column_shift == 0) {
+        load_floats(scales, grid->values + column, extent);
+    } else {
+        UNROLLED_FOR (i, extent.vectors)
+            scales[i] = splat(grid->values[(at + i * LANES) >> grid->column_shift]);
+    }
+}
+
+INLINE void rescale_span(void *state, int64_t column, span extent)
+{
+    rescaler *row = state;
+    f32v values[SPAN_VECTORS], scales[SPAN_VECTORS], limit = splat(row->scaling.limit);
+    decode_span(values, row->from, column, &row->type, extent);
+    if (row->scaling.divides)
+        prefetch_span(row->from, column, row->scaling.prefetch, &row->type, extent);
+    load_scales(scales, row, column, extent);
+    if (!row->scaling.divides) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] *= scales[i];
+    } else if (row->scaling.limit == 0) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] /= scales[i];
+    } else {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] = blend(is_finite(values[i]), min(limit, max(-limit, values[i] / scales[i])),
+                              values[i]);
+    }
+    write_span(&row->out, column, values, extent);
+}
+
+INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destination *to,
+                         const ht_rows *from, const scale_grid *grid, ht_scaling scaling)
+{
+    rescaler state = {.type = make_decoder_as(from_kind, from->dtype),
+                      .scales = *grid,
+                      .one_for_a_span = INT64_C(1) << grid->column_shift >= SPAN_ELEMENTS &&
+                                        grid->column_origin % SPAN_ELEMENTS == 0,
+                      .scaling = scaling,
+                      .out = make_writer_as(to_kind, false, to)};
+    ht_rows source = *from;
+    for (int64_t row = 0; row < state.out.to.rows; row++) {
+        state.from = ht_row(&source, row);
+        seek_row(&state.out, row);
+        for_each_span(rescale_span, &state, state.out.to.columns);
+        if (++state.scales.row_origin == state.scales.row_block) {
+            state.scales.row_origin = 0;
+            state.scales.values += state.scales.pitch;
+        }
+    }
+}
+
+INLINE void multiply_fp8(ht_dtype to_kind, const ht_destination *to, const ht_rows *from,
+                         const scale_grid *grid)
+{
+    rescale_rows(ANY_FP8, to_kind, to, from, grid, HT_MULTIPLY);
+}
+
+static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const scale_grid *grid,
+                            ht_scaling scaling)
+{
+    bool plain = is_rounded(to, false) && scaling.limit == 0;
+    if (plain && !scaling.divides && ht_is_fp8(from->dtype))
+        WITH_CONSTANT_KIND(to->at.dtype, multiply_fp8, to, from, grid)
+    else if (plain && scaling.divides && ht_is_fp8(to->at.dtype))
+        WITH_CONSTANT_KIND(from->dtype, rescale_rows, ANY_FP8, to, from, grid,
+                           (ht_scaling){.divides = true, .prefetch = scaling.prefetch})
+    else if (!scaling.divides && to->at.dtype == HT_F32 && plain)
+        rescale_rows(HT_NO_TYPE, HT_F32, to, from, grid, HT_MULTIPLY);
+    else
+        rescale_rows(HT_NO_TYPE, HT_NO_TYPE, to, from, grid, scaling);
+}
+
+/* Whether a shift finds each vector's scale. Other scales are spread out, one to an element. */
+static bool is_regular(ht_scale_axis axis)
+{
+    bool power_of_two = (axis.block & (axis.block - 1)) == 0;
+    return axis.stride == 0 || axis.block == 1 ||
+           (power_of_two && axis.block >= LANES && axis.origin % LANES == 0);
+}
+
+static scale_grid grid_of(const ht_matrix *scaled, const float *values, int64_t pitch)
+{
+    ht_scale_axis down = scaled->scales.rows, across = scaled->scales.columns;
+    return (scale_grid){.values = values,
+                        .pitch = down.stride ? pitch : 0,
+                        .row_block = down.block,
+                        .row_origin = down.origin,
+                        .column_origin = across.stride ? across.origin : 0,
+                        .column_shift =
+                            across.stride ? __builtin_ctzll((uint64_t)across.block) : WHOLE_ROW};
+}
+
+/* It may write up to a vector past the end. */
+static void spread_row(float *to, const float *scales, ht_scale_axis axis, int64_t columns)
+{
+    for (int64_t begin = 0, end = axis.block - axis.origin; begin < columns;
+         begin = end, end += axis.block) {
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): a kernel has read every scale used
+        f32v scale = splat(*scales++);
+        store(to + begin, scale);
+        for (int64_t i = begin + LANES; i < ht_min(end, columns); i += LANES)
+            store(to + i, scale);
+    }
+}
+
+/* For a part with at most STRIP scales, once they are spread out. */
+static void rescale_part(const ht_destination *to, const ht_rows *from, const ht_matrix *part,
+                         ht_scaling scaling)
+{
+    ht_matrix scales = ht_scales_of(part);
+    int64_t rows = scales.rows, columns = scales.columns;
+    float values[STRIP], spread[STRIP + LANES];
+    scales = ht_in_one_row(&scales);
+    HT_HERE(ht_matrix_kernels).read(values, scales.columns, &scales);
+
+    scale_grid grid = grid_of(part, values, columns);
+    if (columns == 1) {
+        grid.column_shift = WHOLE_ROW;
+        grid.column_origin = 0;
+    } else if (!is_regular(part->scales.columns)) {
+        for (int64_t row = 0; row < rows; row++)
+            spread_row(spread + row * part->columns, values + row * columns, part->scales.columns,
+                       part->columns);
+        grid = grid_of(part, spread, part->columns);
+        grid.column_shift = 0;
+    }
+    rescale_by_grid(to, from, &grid, scaling);
+}
+
+static void rescale_in_parts(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
+                             ht_scaling scaling)
+{
+    for (int64_t column = 0, width; column < to->columns; column += width) {
+        ht_matrix band = ht_submatrix(scaled, 0, to->rows, column, to->columns - column);
+        ht_scale_axis across = band.scales.columns;
+        bool regular = is_regular(across);
+        width =
+            regular ? ht_elements_before(across, STRIP, band.columns) : ht_min(band.columns, STRIP);
+        int64_t scale_rows = STRIP / ht_max(regular ? ht_scales_used(across, width) : width, 1);
+        for (int64_t row = 0; row < to->rows;) {
+            ht_matrix part = ht_submatrix(&band, row, to->rows - row, 0, width);
+            part.rows = ht_elements_before(part.scales.rows, scale_rows, part.rows);
+            ht_destination here = ht_destination_part(to, row, part.rows, column, width);
+            ht_rows source = ht_rows_at(from, row, column);
+            rescale_part(&here, &source, &part, scaling);
+            row += part.rows;
+        }
+    }
+}
+
+static bool can_use_in_place(const ht_matrix *scaled)
+{
+    ht_scale_axis across = scaled->scales.columns;
+    return scaled->scales.dtype == HT_F32 && (uintptr_t)scaled->scales.data % sizeof(float) == 0 &&
+           (across.stride == 0 || (across.stride == sizeof(float) && is_regular(across)));
+}
+
+static bool runs_on(const ht_rows *rows, int64_t columns)
+{
+    return rows->pitch == columns * ht_element_bytes(rows->dtype);
+}
+
+/* Short rows with a scale each are the blocks of one long row, if nothing lies between them. */
+static bool can_join_rows(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled)
+{
+    return to->rows >= LANES && to->columns <= LONGEST_JOINED_ROW &&
+           scaled->scales.columns.stride == 0 && scaled->scales.rows.block == 1 &&
+           runs_on(&to->at, to->columns) && runs_on(from, to->columns) &&
+           (!to->encoding.stochastic || to->encoding.row_pitch == (uint64_t)to->columns);
+}
+
+static void rescale(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
+                    ht_scaling scaling)
+{
+    if (can_join_rows(to, from, scaled)) {
+        ht_destination row = ht_destination_part(to, 0, 1, 0, to->rows * to->columns);
+        ht_matrix blocks = ht_transposed(scaled);
+        blocks.scales.columns.block = to->columns;
+        rescale_in_parts(&row, from, &blocks, scaling);
+    } else if (can_use_in_place(scaled)) {
+        scale_grid grid = grid_of(scaled, (const float *)scaled->scales.data,
+                                  scaled->scales.rows.stride / (int64_t)sizeof(float));
+        rescale_by_grid(to, from, &grid, scaling);
+    } else {
+        rescale_in_parts(to, from, scaled, scaling);
+    }
+}
+
+const ht_rescale_kernels HT_HERE(ht_rescale_kernels) = {.rescale = rescale};
