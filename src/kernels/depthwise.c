@@ -1,232 +1,280 @@
+/* The sums of a strip of neighbouring results stay in registers from the first tap to the outlet.
+ * A branch skips each pixel that is padding, so the image's edges need no code of their own. */
 #include "kernels/depthwise.h"
 
-#include "kernels/vector/weights.h"
+#include "kernels/vector/decode.h"
+#include "kernels/vector/outlet.h"
 
 enum {
     PANEL = SPAN_ELEMENTS,
-    PIXELS = 4,
-    SLIDING_TAPS = 3,
-    VECTORS = SPAN_VECTORS / 2,
-    HALF_PANEL = VECTORS * LANES
+    PIXELS = HT_DEPTHWISE_STRIP,
+    MOST_SLIDING_TAPS = 5,
+    VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 2 : 1
 };
 
-/* Results along an axis that all meet the image with the same taps. */
+/* What a strip's loops are compiled for. */
 typedef struct {
-    int64_t first, end, first_tap, end_tap;
-} stretch;
-
-static stretch stretch_from(const ht_conv_axis *axis, int64_t first)
-{
-    int64_t start = first * axis->stride - axis->before;
-    stretch s = {first, first + 1, ht_places_before(0, start, axis->dilation, axis->taps),
-                 ht_places_before(axis->size, start, axis->dilation, axis->taps)};
-    if (s.end_tap - s.first_tap == axis->taps)
-        s.end = ht_places_before(axis->size, ht_pixels_under(axis, 1) - 1 - axis->before,
-                                 axis->stride, axis->outputs);
-    return s;
-}
+    ht_group_form form;
+    ht_dtype dtype;
+    span extent;
+    bool is_last; /* a vector that may be partly used */
+} strip_shape;
 
 typedef struct {
     const ht_depthwise_window *window;
-    stretch down, across;
-    int64_t steps, origin, line_step, pixel_step; /* the last three in bytes of x */
-    fp8_table table;
-} rectangle;
-
-typedef struct {
-    const char *x[PIXELS];
-    float *sums[PIXELS];
+    int slide; /* 3 or 5 taps share each pixel that they decode, where the stride is 1 or 2 */
+    int64_t sliding_taps;                         /* the first so many of each row of a filter */
+    const ht_depthwise_step *singles, *steps_end; /* the sliding steps come first */
+    int64_t row, column;                          /* of the first result */
+    uintptr_t patch;                              /* its first pixel, which may be padding */
+    int64_t vector_step; /* the bytes of x from one vector of filters to the next */
+    i32v first_words;    /* of each lane's group */
 } strip;
 
-typedef f32v strip_sums[PIXELS][VECTORS];
+typedef f32v strip_sums[PIXELS][2];
 
-INLINE void add_any_taps(strip_sums sums, const rectangle *r, const strip *at, const char *w,
-                         int64_t offset, int64_t count, ht_dtype dtype)
+/* Offsets may lie far out in the padding, where they wrap around harmlessly. */
+INLINE uintptr_t offset_of(const ht_depthwise_window *window, int64_t row, int64_t column)
 {
-    const ht_depthwise_step *step = r->window->steps;
-    for (const ht_depthwise_step *end = step + r->steps; step < end; step++)
-        UNROLLED_FOR (p, PIXELS) {
-            f32v values[VECTORS];
-            decode_weights(values, VECTORS, at->x[p] + offset + step->x, count, dtype, &r->table);
-            UNROLLED_FOR (i, VECTORS)
-                sums[p][i] = fmadd(values[i], load(w + step->w + i * VECTOR_BYTES), sums[p][i]);
-        }
+    return (uintptr_t)row * (uintptr_t)window->line_stride +
+           (uintptr_t)column * (uintptr_t)window->pixel_stride;
 }
 
-/* Neighbours share pixels, so each is decoded once for all the results that meet it. The sums are
- * taken in the same order as above. */
-INLINE void add_sliding_taps(strip_sums sums, const rectangle *r, const char *x, const char *w,
-                             int64_t count, int stride, ht_dtype dtype)
+static ht_depthwise_step *list_taps(ht_depthwise_step *step, const ht_depthwise_window *window,
+                                    ht_range rows, ht_range columns, int together)
 {
-    const ht_depthwise_step *step = r->window->steps;
-    int64_t pixel_stride = r->window->pixel_stride, tap_bytes = r->window->planes * PANEL * 4;
-    for (const ht_depthwise_step *end = step + r->steps; step < end; step += SLIDING_TAPS) {
-        const char *pixel = x + step->x;
-        UNROLLED_FOR (j, (PIXELS - 1) * stride + SLIDING_TAPS) {
-            f32v values[VECTORS];
-            decode_weights(values, VECTORS, pixel + j * pixel_stride, count, dtype, &r->table);
-            UNROLLED_FOR (p, PIXELS) {
-                int tap = j - p * stride;
-                if (tap < 0 || tap >= SLIDING_TAPS)
-                    continue;
-                UNROLLED_FOR (i, VECTORS)
-                    sums[p][i] =
-                        fmadd(values[i], load(w + step->w + tap * tap_bytes + i * VECTOR_BYTES),
-                              sums[p][i]);
-            }
-        }
+    const ht_conv_axis *down = &window->down, *across = &window->across;
+    for (int64_t row = rows.first; row < rows.end; row++)
+        for (int64_t column = columns.first; column < columns.end; column += together)
+            for (int64_t word = 0; word < window->group_words; word++)
+                *step++ = (ht_depthwise_step){
+                    offset_of(window, row * down->dilation, column * across->dilation),
+                    ((row * across->taps + column) * window->group_words + word) * PANEL,
+                    window->inside + column, (int32_t)word};
+    return step;
+}
+
+static void list_steps(strip *s, ht_range rows)
+{
+    const ht_depthwise_window *window = s->window;
+    ht_range sliding = {0, s->sliding_taps}, rest = {s->sliding_taps, window->across.taps};
+    ht_depthwise_step *singles = list_taps(window->steps, window, rows, sliding, s->slide);
+    s->singles = singles;
+    s->steps_end = list_taps(singles, window, rows, rest, 1);
+}
+
+/* For each step's column, a bit for each pixel that it reads, unless that is padding. */
+INLINE void mark_inside(const strip *s, int64_t left)
+{
+    const ht_conv_axis *across = &s->window->across;
+    for (int64_t tap = 0; tap < across->taps; tap += tap < s->sliding_taps ? s->slide : 1) {
+        int64_t first = left + tap * across->dilation;
+        ht_range inside = tap < s->sliding_taps
+                              ? ht_places_within(across, first, 1, 2 * PIXELS + MOST_SLIDING_TAPS)
+                              : ht_places_within(across, first, across->stride, PIXELS);
+        s->window->inside[tap] = (1U << inside.end) - (1U << inside.first);
     }
 }
 
-/* `slide` is the stride of a strip that can slide, and else 0. */
-INLINE void convolve_strip(const rectangle *r, const strip *at, int64_t filter, int64_t count,
-                           int slide, ht_dtype dtype)
+INLINE void read_pixel(f32v *values, const strip *s, uintptr_t at, i32v words, strip_shape shape)
 {
-    const ht_depthwise_window *window = r->window;
-    const char *w = window->w + (uint64_t)filter / PANEL * (uint64_t)window->panel_bytes +
-                    (uint64_t)filter % PANEL * sizeof(float);
-    int64_t offset = filter * ht_element_bytes(dtype);
+    const char *from = (const char *)at; /* NOLINT(performance-no-int-to-ptr) */
+    decoder type = make_decoder(shape.dtype);
+    if (shape.form == HT_OWN_CHANNEL && shape.dtype != HT_BF16) {
+        decode_span(values, from, 0, &type, (span){shape.extent.vectors, LANES});
+        return;
+    }
+    UNROLLED_FOR (i, shape.extent.vectors)
+        values[i] = shape.form == HT_OWN_CHANNEL ? load_bf16(from + i * VECTOR_BYTES / 2)
+                                                 : permute(load(from + i * s->vector_step), words);
+}
+
+INLINE void add_products(f32v *sums, const f32v *x, const f32v *w, strip_shape shape)
+{
+    UNROLLED_FOR (i, shape.extent.vectors) {
+#ifdef HAS_BF16_DOT
+        if (shape.form == HT_BF16_GROUPS) {
+            sums[i] = dot_bf16(sums[i], (u32v)x[i], (u32v)w[i]);
+            continue;
+        }
+#endif
+        sums[i] = fmadd(x[i], w[i], sums[i]);
+    }
+}
+
+/* Some filters, as the steps find them. */
+typedef struct {
+    uintptr_t x, pixel_step;
+    const float *w;
+    int32_t shift; /* the lanes by which a last vector is moved back, to end where x does */
+} operands;
+
+INLINE f32v shift_lanes(f32v values, int32_t shift, strip_shape shape)
+{
+    bool may_shift = shape.form == HT_OWN_CHANNEL && shape.is_last;
+    return may_shift ? permute(values, (lane_numbers() - shift) & (LANES - 1)) : values;
+}
+
+/* Result p and tap t meet the step's pixel p * stride + t. */
+INLINE void add_step(strip_sums sums, const strip *s, const ht_depthwise_step *step, operands from,
+                     int taps, int stride, strip_shape shape)
+{
+    int64_t tap_pitch = (shape.form == HT_OWN_CHANNEL ? 1 : s->window->group_words) * PANEL;
+    f32v weights[MOST_SLIDING_TAPS][VECTORS], values[VECTORS];
+    UNROLLED_FOR (tap, taps)
+        UNROLLED_FOR (i, shape.extent.vectors)
+            weights[tap][i] = shift_lanes(load(from.w + step->w + tap * tap_pitch + i * LANES),
+                                          from.shift, shape);
+    uintptr_t x = from.x + step->x;
+    uint32_t inside = *step->inside;
+    i32v words = s->first_words + step->word;
+    UNROLLED_FOR (last, PIXELS + (taps - 1) / stride) /* the last result that meets the pixel */
+        UNROLLED_FOR (phase, stride) {
+            int pixel = last * stride + phase;
+            if (pixel < (PIXELS - 1) * stride + taps &&
+                __builtin_expect(inside >> pixel & 1, true)) {
+                read_pixel(values, s, x, words, shape);
+                UNROLLED_FOR (back, (taps - phase + stride - 1) / stride)
+                    if (back <= last && last - back < PIXELS)
+                        add_products(sums[last - back], values, weights[phase + back * stride],
+                                     shape);
+            }
+            x += from.pixel_step;
+        }
+}
+
+INLINE void add_steps(strip_sums sums, const strip *s, operands from, int taps, int stride,
+                      strip_shape shape)
+{
+    const ht_depthwise_step *step = taps > 1 ? s->window->steps : s->singles;
+    for (const ht_depthwise_step *end = taps > 1 ? s->singles : s->steps_end; step < end; step++)
+        add_step(sums, s, step, from, taps, stride, shape);
+}
+
+INLINE void convolve_filters(const strip *s, int64_t filter, strip_shape shape)
+{
+    const ht_depthwise_window *window = s->window;
+    const char *panel = window->w + (uint64_t)filter / PANEL * (uint64_t)window->panel_bytes;
+    int64_t shift = window->has_room ? 0 : LANES - shape.extent.lanes;
+    operands from = {s->patch + (uint64_t)filter / LANES * (uint64_t)s->vector_step -
+                         (uint64_t)(shift * ht_element_bytes(shape.dtype)),
+                     (uintptr_t)window->pixel_stride,
+                     (const float *)panel + (uint64_t)filter % PANEL, (int32_t)shift};
     strip_sums sums;
     UNROLLED_FOR (p, PIXELS)
-        UNROLLED_FOR (i, VECTORS)
+        UNROLLED_FOR (i, shape.extent.vectors)
             sums[p][i] = splat(0);
-    if (slide)
-        add_sliding_taps(sums, r, at->x[0] + offset, w, count, slide, dtype);
+    bool is_strided = window->across.stride > 1;
+    if (s->slide == 3 && !is_strided)
+        add_steps(sums, s, from, 3, 1, shape);
+    else if (s->slide == 3)
+        add_steps(sums, s, from, 3, 2, shape);
+    else if (!is_strided)
+        add_steps(sums, s, from, 5, 1, shape);
     else
-        add_any_taps(sums, r, at, w, offset, count, dtype);
+        add_steps(sums, s, from, 5, 2, shape);
+    from.pixel_step *= (uintptr_t)window->across.stride;
+    add_steps(sums, s, from, 1, 1, shape);
+
     UNROLLED_FOR (p, PIXELS)
-        UNROLLED_FOR (i, VECTORS)
-            store(at->sums[p] + filter + i * LANES,
-                  ht_is_fp8(dtype) ? sums[p][i] * fp8_shortfall(dtype) * window->scale
-                                   : sums[p][i]);
-}
-
-INLINE const char *first_pixel(const rectangle *r, int64_t row, int64_t column)
-{
-    return r->window->x + (r->origin + (row - r->down.first) * r->line_step +
-                           (column - r->across.first) * r->pixel_step);
-}
-
-INLINE float *sums_at(const ht_depthwise_window *window, int64_t row, int64_t column)
-{
-    return window->sums + (row * window->across.outputs + column) * window->pitch;
-}
-
-/* The last strip of a line overlaps the one before. */
-INLINE void slide_over(const rectangle *r, int stride, ht_dtype dtype)
-{
-    int64_t filters = r->window->filters;
-    for (int64_t row = r->down.first; row < r->down.end; row++)
-        for (int64_t next = r->across.first; next < r->across.end; next += PIXELS) {
-            int64_t column = ht_min(next, r->across.end - PIXELS), filter = 0;
-            strip at;
-            UNROLLED_FOR (p, PIXELS) {
-                at.x[p] = first_pixel(r, row, column + p);
-                at.sums[p] = sums_at(r->window, row, column + p);
-            }
-            for (; filter + HALF_PANEL <= filters; filter += HALF_PANEL)
-                convolve_strip(r, &at, filter, HALF_PANEL, stride, dtype);
-            if (!ht_is_fp8(dtype) && filters - filter == LANES)
-                convolve_strip(r, &at, filter, LANES, stride, dtype);
-            else if (filter < filters)
-                convolve_strip(r, &at, filter, filters - filter, 0, dtype);
-        }
-}
-
-/* Strips run on from line to line, and repeat a result past the end. */
-INLINE void step_over(const rectangle *r, ht_dtype dtype)
-{
-    int64_t row = r->down.first, column = r->across.first, filters = r->window->filters;
-    while (row < r->down.end) {
-        strip at;
-        UNROLLED_FOR (p, PIXELS) {
-            bool past = p > 0 && row == r->down.end;
-            at.x[p] = past ? at.x[0] : first_pixel(r, row, column);
-            at.sums[p] = past ? at.sums[0] : sums_at(r->window, row, column);
-            if (!past && ++column == r->across.end) {
-                column = r->across.first;
-                row++;
-            }
-        }
-        int64_t filter = 0;
-        for (; filter + HALF_PANEL <= filters; filter += HALF_PANEL)
-            convolve_strip(r, &at, filter, HALF_PANEL, 0, dtype);
-        if (filter < filters)
-            convolve_strip(r, &at, filter, filters - filter, 0, dtype);
+        sums[p][0] = shift_lanes(sums[p][0], -from.shift, shape);
+    if (shape.dtype == HT_BF16 && window->scale != 1) {
+        UNROLLED_FOR (p, PIXELS)
+            UNROLLED_FOR (i, shape.extent.vectors)
+                sums[p][i] *= window->scale;
     }
+    outlet_place at = {s->row, s->column, window->across.outputs - s->column, filter};
+    write_pixels(&window->out, at, sums, PIXELS, shape.extent);
 }
 
-INLINE void convolve_rectangle(const void *state, ht_dtype dtype)
+INLINE void convolve_strip(const strip *s, ht_group_form form, ht_dtype dtype)
 {
-    const rectangle *r = state;
-    const ht_conv_axis *across = &r->window->across;
-    bool slides = r->across.end_tap - r->across.first_tap == SLIDING_TAPS &&
-                  across->dilation == 1 && r->across.end - r->across.first >= PIXELS;
-    if (slides && across->stride == 1)
-        slide_over(r, 1, dtype);
-    else if (slides && across->stride == 2)
-        slide_over(r, 2, dtype);
-    else
-        step_over(r, dtype);
+    int64_t filter = 0, filters = s->window->filters;
+    for (; filter + VECTORS * LANES <= filters; filter += VECTORS * LANES)
+        convolve_filters(s, filter, (strip_shape){form, dtype, {VECTORS, LANES}, false});
+    for (; filter < filters; filter += LANES)
+        convolve_filters(
+            s, filter,
+            (strip_shape){form, dtype, VECTOR_SPAN(ht_min(filters - filter, LANES)), true});
 }
 
-/* Offsets in x are from the first tap that meets the image. */
-static void list_steps(rectangle *r)
+/* Apart, they compile faster and keep their registers. */
+typedef void strip_kernel(const strip *s);
+
+static void convolve_f32(const strip *s)
 {
-    const ht_depthwise_window *window = r->window;
-    r->steps = 0;
-    for (int64_t i = r->down.first_tap; i < r->down.end_tap; i++)
-        for (int64_t plane = 0; plane < window->planes; plane++)
-            for (int64_t j = r->across.first_tap; j < r->across.end_tap; j++)
-                window->steps[r->steps++] = (ht_depthwise_step){
-                    (i - r->down.first_tap) * window->down.dilation * window->line_stride +
-                        (j - r->across.first_tap) * window->across.dilation * window->pixel_stride +
-                        plane * window->plane_stride,
-                    ((i * window->across.taps + j) * window->planes + plane) * PANEL * 4};
+    convolve_strip(s, HT_OWN_CHANNEL, HT_F32);
 }
 
-static void place_rectangle(rectangle *r)
+static void convolve_f16(const strip *s)
 {
-    const ht_conv_axis *down = &r->window->down, *across = &r->window->across;
-    int64_t line = r->steps ? r->window->line_stride : 0,
-            pixel = r->steps ? r->window->pixel_stride : 0;
-    int64_t top = r->down.first * down->stride + r->down.first_tap * down->dilation - down->before;
-    int64_t left =
-        r->across.first * across->stride + r->across.first_tap * across->dilation - across->before;
-    r->origin = top * line + left * pixel;
-    r->line_step = r->down.end - r->down.first > 1 ? down->stride * line : 0;
-    r->pixel_step = r->across.end - r->across.first > 1 ? across->stride * pixel : 0;
+    convolve_strip(s, HT_OWN_CHANNEL, HT_F16);
+}
+
+static void convolve_bf16(const strip *s)
+{
+    convolve_strip(s, HT_OWN_CHANNEL, HT_BF16);
+}
+
+static void convolve_f32_groups(const strip *s)
+{
+    convolve_strip(s, HT_F32_GROUPS, HT_F32);
+}
+
+#ifdef HAS_BF16_DOT
+static void convolve_bf16_groups(const strip *s)
+{
+    convolve_strip(s, HT_BF16_GROUPS, HT_BF16);
+}
+#endif
+
+static strip_kernel *kernel_for(const ht_depthwise_window *window)
+{
+#ifdef HAS_BF16_DOT
+    if (window->form == HT_BF16_GROUPS)
+        return convolve_bf16_groups;
+#endif
+    if (window->form == HT_F32_GROUPS)
+        return convolve_f32_groups;
+    if (window->dtype == HT_F32)
+        return convolve_f32;
+    return window->dtype == HT_F16 ? convolve_f16 : convolve_bf16;
+}
+
+static strip first_strip(const ht_depthwise_window *window)
+{
+    const ht_conv_axis *across = &window->across;
+    strip s = {window, .vector_step = LANES * ht_element_bytes(window->dtype)};
+    s.slide = across->taps % 5 <= across->taps % 3 ? 5 : 3;
+    if (across->stride <= 2 && across->dilation == 1)
+        s.sliding_taps = across->taps / s.slide * s.slide;
+    if (window->form != HT_OWN_CHANNEL) {
+        int32_t filters = (int32_t)window->group_filters, words = (int32_t)window->group_words;
+        int32_t groups = LANES / (filters > words ? filters : words);
+        s.vector_step = 4 * groups * words;
+        s.first_words = min_int(lane_numbers() / filters, splat_int(groups - 1)) * words;
+    }
+    return s;
 }
 
 static void convolve(const ht_depthwise_window *window)
 {
-    rectangle r;
-    r.window = window;
-    fill_fp8_table(&r.table, window->dtype);
-    for (int64_t row = 0; row < window->down.outputs; row = r.down.end) {
-        r.down = stretch_from(&window->down, row);
-        for (int64_t column = 0; column < window->across.outputs; column = r.across.end) {
-            r.across = stretch_from(&window->across, column);
-            list_steps(&r);
-            place_rectangle(&r);
-            with_constant_type(convolve_rectangle, &r, window->dtype);
+    strip_kernel *kernel = kernel_for(window);
+    strip s = first_strip(window);
+    ht_range listed = {-1, -1};
+    for (; s.row < window->down.outputs; s.row++) {
+        ht_range rows = ht_taps_within(&window->down, s.row);
+        if (rows.first != listed.first || rows.end != listed.end)
+            list_steps(&s, rows);
+        listed = rows;
+        for (s.column = 0; s.column < window->across.outputs; s.column += PIXELS) {
+            int64_t left = ht_first_pixel(&window->across, s.column);
+            s.patch = (uintptr_t)window->x +
+                      offset_of(window, ht_first_pixel(&window->down, s.row), left);
+            mark_inside(&s, left);
+            kernel(&s);
         }
     }
 }
 
-/* Each store's excess is overwritten by the next. */
-static void spread(float *planes, int64_t pixel_pitch, int64_t pitch, const float *from,
-                   int64_t pixels, const ht_narrow_groups *given)
-{
-    ht_narrow_groups groups = *given;
-    for (int64_t pixel = 0; pixel < pixels; pixel++, from += groups.count * groups.channels)
-        for (int64_t channel = 0; channel < groups.channels; channel++) {
-            float *to = planes + pixel * pixel_pitch + channel * pitch;
-            store_bytes(to, (u32v)splat(from[channel]), VECTOR_BYTES / 2);
-            for (int64_t group = 1; group < groups.count; group++)
-                store_bytes(to + group * groups.filters - groups.lost,
-                            (u32v)splat(from[group * groups.channels + channel]), VECTOR_BYTES / 2);
-        }
-}
-
-const ht_depthwise_kernels HT_HERE(ht_depthwise_kernels) = {.convolve = convolve, .spread = spread};
+const ht_depthwise_kernels HT_HERE(ht_depthwise_kernels) = {.lanes = LANES, .convolve = convolve};

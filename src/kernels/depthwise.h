@@ -1,61 +1,53 @@
 /* Convolution whose groups are too narrow for the register tile. Each lane is a filter, and meets
- * its own channel. */
+ * the channels of its own group. */
 #ifndef HT_KERNELS_DEPTHWISE_H
 #define HT_KERNELS_DEPTHWISE_H
 
-#include "common.h"
+#include "kernels/conv_axis.h"
+#include "kernels/outlet.h"
 #include "kernels/table.h"
 
-/* Output i meets the pixels at i * stride + tap * dilation - before, among `size`. */
-typedef struct ht_conv_axis {
-    int64_t size, outputs, taps, stride, dilation, before;
-} ht_conv_axis;
+enum {
+    HT_DEPTHWISE_STRIP = 7 /* results side by side, whose sums fill the registers */
+};
 
-static inline int64_t ht_pixels_under(const ht_conv_axis *axis, int64_t outputs)
-{
-    return (outputs - 1) * axis->stride + (axis->taps - 1) * axis->dilation + 1;
-}
+/* How a filter finds its channels. */
+typedef enum ht_group_form {
+    HT_OWN_CHANNEL, /* one of f32, f16 or bf16, in its own lane */
+    HT_F32_GROUPS,
+    HT_BF16_GROUPS /* as pairs, which the weights are too */
+} ht_group_form;
 
-/* How many of `count` places, `step` apart from `first` on, come before `limit`. */
-static inline int64_t ht_places_before(int64_t limit, int64_t first, int64_t step, int64_t count)
-{
-    if (limit <= first)
-        return 0;
-    return ht_min(step == 1 ? limit - first : ht_ceil_div(limit - first, step), count);
-}
-
+/* A tap, or a few side by side, and one word of each group. */
 typedef struct ht_depthwise_step {
-    int64_t x, w; /* offsets in bytes */
+    uintptr_t x; /* bytes from the start of the patch */
+    int64_t w;   /* words from the start of the filter */
+    const uint32_t *inside;
+    int32_t word;
 } ht_depthwise_step;
 
-/* A rectangle of results, and the pixels under it. Each pixel has a plane for each of a group's
- * channels, whose elements lie side by side, one for each filter. */
+/* A rectangle of results, and the pixels under it. Each vector of filters has whole groups, whose
+ * words are within a vector. */
 typedef struct ht_depthwise_window {
     ht_conv_axis down, across;
+    ht_group_form form;
     const char *x;
     ht_dtype dtype;
-    float scale;                                     /* of FP8 codes */
-    int64_t line_stride, pixel_stride, plane_stride; /* in bytes */
-    int64_t planes, filters;
-    const char *w; /* panels of f32 words */
+    bool has_room; /* to read whole vectors; else a pixel has a vector of channels or more */
+    float scale;   /* of the sums */
+    int64_t line_stride, pixel_stride; /* in bytes */
+    int64_t filters, group_filters, group_words;
+    const char *w; /* panels of words, [tap][group_words][panel] */
     int64_t panel_bytes;
-    float *sums; /* [result][pitch], where the pitch is a multiple of half a panel */
-    int64_t pitch;
-    ht_depthwise_step *steps; /* scratch, for each tap of each plane */
+    ht_outlet out;
+    ht_depthwise_step *steps; /* scratch, for each word of a filter */
+    uint32_t *inside;         /* and for each tap across */
 } ht_depthwise_window;
 
-/* The groups of some filters. The first group may have lost some of its own. */
-typedef struct ht_narrow_groups {
-    int64_t count, channels, filters, lost;
-} ht_narrow_groups;
-
 typedef struct ht_depthwise_kernels {
+    int64_t lanes;
     /* Taps that lie in the padding are left out. */
     void (*convolve)(const ht_depthwise_window *window);
-    /* From [pixel][group][channel] to [pixel][channel][filter], where each filter of a group has a
-     * copy. It writes up to half a vector past the end. */
-    void (*spread)(float *to, int64_t pixel_pitch, int64_t pitch, const float *from, int64_t pixels,
-                   const ht_narrow_groups *groups);
 } ht_depthwise_kernels;
 HT_DECLARE_KERNELS(ht_depthwise_kernels);
 

@@ -72,10 +72,11 @@ static ht_status run_depthwise(ht_call *call, convolution *conv)
 {
     ht_packing *packing = &conv->packing;
     if (!conv->packed)
-        ht_plan_packing(packing, call->target, conv->w, 1, HT_F32_WORDS, HT_F32, true);
+        ht_plan_depthwise_packing(packing, call->target, conv->w, conv->layer.groups);
     ht_depthwise plan = {.layer = &conv->layer,
                          .w = conv->packed ? &conv->packed->weights : &packing->weights,
-                         .result = &conv->result};
+                         .result = &conv->result,
+                         .math = conv->math};
     ht_plan_depthwise(call, &plan);
     HT_TRY(ht_reserve(call, plan.workers, packing->bytes,
                       ht_larger(plan.worker_bytes, packing->worker_bytes)));

@@ -1,9 +1,7 @@
 #include "ops/depthwise.h"
 
-#include "kernels/depthwise.h"
 #include "ops/operand.h"
-
-#include <string.h>
+#include "ops/outlet.h"
 
 enum {
     IMAGES,
@@ -13,21 +11,47 @@ enum {
 };
 
 enum {
-    SUMS_FLOATS = 6144,      /* they stay in the first cache */
-    STAGED_FLOATS = 1 << 16, /* and these in the second */
-    MOST_COLUMNS = 64,
+    SUMS_FLOATS = 6144,       /* they stay in the first cache */
+    STAGED_BYTES = 128 << 10, /* and these in the second */
+    MOST_PANELS = 4,
+    FEWEST_COLUMNS = 128,
     TASKS_PER_WORKER = 4
 };
 
+static int64_t lanes_of(int target)
+{
+    return ht_depthwise_kernels_by_target[target]->lanes;
+}
+
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups)
 {
-    int64_t half_vector = ht_product_kernels_by_target[target]->panel_width / 8;
-    return groups > 1 && w_shape[0] / groups <= half_vector && w_shape[3] >= 1 && w_shape[3] <= 16;
+    return groups > 1 && w_shape[0] > 0 && w_shape[3] > 0 &&
+           ht_max(w_shape[0] / groups, w_shape[3]) <= lanes_of(target);
+}
+
+/* Groups that fill vectors share panels. Others get a panel for each vector's worth. 0 for the
+ * first. */
+static int64_t groups_per_panel(int target, int64_t groups, int64_t channels, int64_t filters)
+{
+    int64_t lanes = lanes_of(target), most = lanes / ht_max(channels, filters);
+    if (most * filters == lanes)
+        return 0;
+    while (groups % most != 0)
+        most--;
+    return most;
+}
+
+void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups)
+{
+    int64_t each = groups_per_panel(target, groups, w->shape[3], w->shape[0] / groups);
+    ht_plan_packing(packing, target, w, each ? groups / each : 1, HT_F32_WORDS, HT_F32, true);
 }
 
 typedef struct {
+    char *staged;
+    float *pairs, *sums, *bias;
     ht_depthwise_step *steps;
-    float *staged, *unspread, *sums, *bias;
+    uint32_t *inside;
     size_t bytes;
 } worker;
 
@@ -36,26 +60,49 @@ static int64_t pixels_met(const ht_conv_axis *axis, int64_t outputs)
     return ht_min(ht_pixels_under(axis, outputs), axis->size);
 }
 
-/* Of a staged pixel. The extra cache line keeps neighbours off one cache set. */
-static int64_t pixel_floats(const ht_depthwise *plan)
+static int64_t staged_line_bytes(const ht_depthwise *plan)
 {
-    return plan->layer->channels * plan->pitch + HT_CACHE_LINE / 4;
+    return pixels_met(&plan->layer->across, plan->size[COLUMNS]) * plan->reader.pitch *
+           ht_reader_bytes(&plan->reader);
+}
+
+static int64_t sums_pitch(const ht_depthwise *plan)
+{
+    return ht_round_up(plan->size[FILTERS], HT_CACHE_LINE / 4);
 }
 
 static worker lay_out_worker(const ht_depthwise *plan, char *base)
 {
-    const ht_layer *layer = plan->layer;
-    int64_t lines = plan->stages ? pixels_met(&layer->down, plan->size[ROWS]) : 0;
-    int64_t line_floats = pixels_met(&layer->across, plan->size[COLUMNS]) * pixel_floats(plan);
+    int64_t lines = plan->stages ? pixels_met(&plan->layer->down, plan->size[ROWS]) : 0;
     ht_arena arena = {.base = base};
     worker own;
+    own.staged = ht_take(&arena, lines, (size_t)staged_line_bytes(plan));
+    own.bias = ht_take(&arena, 2 * sums_pitch(plan), sizeof(float)); /* and the groups' overreach */
+    own.pairs = ht_take(&arena, plan->form == HT_BF16_GROUPS, (size_t)plan->w->panel_bytes / 2);
+    own.sums = ht_take(&arena, plan->sum_rows * plan->size[COLUMNS], 4 * (size_t)sums_pitch(plan));
     own.steps = ht_take(&arena, plan->w->tensor.shape[1], sizeof *own.steps);
-    own.staged = ht_take(&arena, line_floats + plan->pitch, (size_t)lines * sizeof(float));
-    own.unspread = ht_take(&arena, plan->stages ? line_floats : 0, sizeof(float));
-    own.sums = ht_take(&arena, plan->rows * plan->size[COLUMNS] * plan->pitch, sizeof(float));
-    own.bias = ht_take(&arena, plan->pitch, sizeof(float));
+    own.inside = ht_take(&arena, plan->layer->across.taps, sizeof *own.inside);
     own.bytes = arena.used;
     return own;
+}
+
+/* FP8 is decoded once, and to bf16 where that is quicker. */
+static void plan_reading(ht_depthwise *plan)
+{
+    const ht_layer *layer = plan->layer;
+    const ht_tensor *x = layer->x;
+    bool suits_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs &&
+                      ht_image_suits_bf16(x) && plan->math != HT_MATH_STRICT;
+    if (layer->channels == 1 && layer->filters == 1)
+        plan->form = HT_OWN_CHANNEL;
+    else if (suits_bf16 && plan->w->are_bf16_values && layer->channels % 2 == 0)
+        plan->form = HT_BF16_GROUPS;
+    else
+        plan->form = HT_F32_GROUPS;
+    plan->stages = plan->form != HT_OWN_CHANNEL || x->strides[3] != 1 || x->scales.data ||
+                   ht_is_fp8(x->dtype) || layer->groups < lanes_of(plan->target);
+    plan->reader =
+        (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0, NULL};
 }
 
 static int64_t even_share(int64_t count, int64_t most)
@@ -63,61 +110,57 @@ static int64_t even_share(int64_t count, int64_t most)
     return ht_ceil_div(count, ht_ceil_div(count, most));
 }
 
-static bool spreads(const ht_layer *layer)
-{
-    return layer->channels > 1 || layer->filters > 1;
-}
-
-static bool needs_staging(const ht_layer *layer)
-{
-    const ht_tensor *x = layer->x;
-    const int64_t *scale_strides = x->scales.strides;
-    bool one_scale =
-        ht_is_fp8(x->dtype) && (scale_strides[1] | scale_strides[2] | scale_strides[3]) == 0;
-    return spreads(layer) || x->strides[3] != 1 || (x->scales.data && !one_scale);
-}
-
 /* Staged pixels serve at least as many results as the filters reach, so few are staged twice. */
-static int64_t least_share(const ht_depthwise *plan, const ht_conv_axis *axis)
+static int64_t least_share(const ht_conv_axis *axis)
 {
-    return plan->stages ? ht_ceil_div(ht_pixels_under(axis, 1), axis->stride) : 1;
+    return ht_ceil_div(ht_pixels_under(axis, 1), axis->stride);
 }
 
-static void plan_window(ht_depthwise *plan, int64_t width)
+static void plan_window(ht_depthwise *plan)
 {
     const ht_layer *layer = plan->layer;
     const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    int64_t filters = layer->groups * layer->filters, *size = plan->size;
-    plan->stages = needs_staging(layer);
-    int64_t panels =
-        spreads(layer) ? 1
-                       : ht_max(SUMS_FLOATS / 2 / width / ht_min(across->outputs, MOST_COLUMNS), 1);
-    if (!spreads(layer) && filters < 3 * width)
-        panels = 3;
-    size[FILTERS] = ht_min(even_share(ht_ceil_div(filters, width), panels) * width, filters);
-    plan->pitch = ht_round_up(size[FILTERS], width / 2);
-    size[COLUMNS] =
-        even_share(across->outputs, ht_max(ht_max(MOST_COLUMNS, SUMS_FLOATS / plan->pitch),
-                                           least_share(plan, across)));
-    plan->rows = even_share(down->outputs, ht_max(SUMS_FLOATS / (size[COLUMNS] * plan->pitch), 2));
-    if (!plan->stages)
+    int64_t *size = plan->size, filters = plan->extents[FILTERS], width = plan->w->width;
+    int64_t each = groups_per_panel(plan->target, layer->groups, layer->channels, layer->filters);
+    plan->panel_filters = each ? each * layer->filters : width;
+    const ht_tensor *out = &plan->result->out;
+    bool transposes = layer->x->strides[3] != 1 || out->strides[out->rank - 1] != 1;
+    int64_t most = plan->form == HT_OWN_CHANNEL && !transposes ? MOST_PANELS : 1;
+    int64_t panels = even_share(ht_ceil_div(filters, plan->panel_filters), most);
+    size[FILTERS] = ht_min(panels * plan->panel_filters, filters);
+    plan->reader.pitch =
+        ht_round_up(size[FILTERS] / layer->filters * layer->channels, lanes_of(plan->target));
+
+    bool has_outlet = ht_has_outlet(plan->result);
+    if (has_outlet && !plan->stages)
         return;
-    int64_t line_floats = pixels_met(across, size[COLUMNS]) * pixel_floats(plan);
-    int64_t rows = STAGED_FLOATS / ht_max(line_floats, 1) / down->stride;
-    size[ROWS] = even_share(down->outputs, ht_max(rows, 2 * least_share(plan, down)));
+    int64_t columns =
+        ht_max(ht_max(SUMS_FLOATS / sums_pitch(plan), FEWEST_COLUMNS), least_share(across));
+    size[COLUMNS] = ht_min(ht_round_up(even_share(across->outputs, columns), HT_DEPTHWISE_STRIP),
+                           across->outputs);
+    if (!has_outlet)
+        plan->sum_rows =
+            even_share(down->outputs, ht_max(SUMS_FLOATS / (size[COLUMNS] * sums_pitch(plan)), 1));
+    if (plan->stages) {
+        int64_t rows = STAGED_BYTES / ht_max(staged_line_bytes(plan), 1) / down->stride;
+        size[ROWS] = even_share(down->outputs, ht_max(rows, 2 * least_share(down)));
+    }
 }
 
 void ht_plan_depthwise(const ht_call *call, ht_depthwise *plan)
 {
     const ht_layer *layer = plan->layer;
-    const int64_t extents[] = {layer->images, layer->down.outputs, layer->across.outputs,
-                               layer->groups * layer->filters};
-    plan->target = call->target;
+    int64_t *extents = plan->extents;
+    extents[IMAGES] = layer->images;
+    extents[ROWS] = plan->size[ROWS] = layer->down.outputs;
+    extents[COLUMNS] = plan->size[COLUMNS] = layer->across.outputs;
+    extents[FILTERS] = layer->groups * layer->filters;
     plan->size[IMAGES] = 1;
-    plan->size[ROWS] = extents[ROWS];
-    plan_window(plan, plan->w->width);
+    plan->target = call->target;
+    plan_reading(plan);
+    plan_window(plan);
 
-    double nanoseconds = (double)(plan->w->tensor.shape[1] + 12) / 100;
+    double nanoseconds = (double)(plan->w->tensor.shape[1] + 4) / 100;
     int64_t tasks = 1;
     for (int axis = 0; axis < 4; axis++) {
         nanoseconds *= (double)extents[axis];
@@ -141,7 +184,7 @@ typedef struct {
 /* The axis as some of its results see it, with the first pixel that they meet. */
 static ht_conv_axis part_of(ht_conv_axis axis, int64_t first, int64_t outputs, int64_t *pixel)
 {
-    int64_t start = first * axis.stride - axis.before;
+    int64_t start = ht_first_pixel(&axis, first);
     *pixel = ht_clamp(start, 0, axis.size);
     axis.size = ht_clamp(start + ht_pixels_under(&axis, outputs), *pixel, axis.size) - *pixel;
     axis.before = *pixel - start;
@@ -149,105 +192,94 @@ static ht_conv_axis part_of(ht_conv_axis axis, int64_t first, int64_t outputs, i
     return axis;
 }
 
-static void stage_pixels(const part *task, ht_depthwise_window *window, int64_t row, int64_t column)
+static void place_pixels(const part *task, ht_depthwise_window *window)
 {
     const ht_depthwise *plan = task->plan;
     const ht_layer *layer = plan->layer;
-    int64_t group = task->first[FILTERS] / layer->filters, pixels = window->across.size;
-    ht_narrow_groups groups = {0, layer->channels, layer->filters,
-                               task->first[FILTERS] - group * layer->filters};
-    groups.count = ht_ceil_div(groups.lost + task->count[FILTERS], layer->filters);
-    int64_t channels = groups.count * layer->channels;
-    ht_row_reader reader = {.target = plan->target,
-                            .pitch = spreads(layer) ? channels : pixel_floats(plan)};
-    int64_t line_floats = pixels * pixel_floats(plan);
-    for (int64_t i = 0; i < window->down.size; i++) {
-        float *to = task->own.staged + i * line_floats;
-        ht_matrix line =
-            ht_input_line(layer, task->first[IMAGES], row + i, group * layer->channels, channels);
-        ht_read_pixels(&reader, spreads(layer) ? task->own.unspread : to, &line, column, 1, pixels);
-        if (spreads(layer))
-            HT_KERNELS(ht_depthwise_kernels, plan)
-                ->spread(to, pixel_floats(plan), plan->pitch, task->own.unspread, pixels, &groups);
-    }
-    window->x = (const char *)task->own.staged;
-    window->dtype = HT_F32;
-    window->plane_stride = 4 * plan->pitch;
-    window->pixel_stride = 4 * pixel_floats(plan);
-    window->line_stride = 4 * line_floats;
-}
-
-static void borrow_pixels(const part *task, ht_depthwise_window *window, int64_t row,
-                          int64_t column)
-{
-    const ht_tensor *x = task->plan->layer->x;
-    ht_matrix pixels =
-        ht_matrix_at(x, (int64_t[]){task->first[IMAGES], row, column, task->first[FILTERS]}, 1, 2);
-    window->x = pixels.data;
-    window->dtype = pixels.dtype;
-    window->line_stride = pixels.row_stride;
-    window->pixel_stride = pixels.column_stride;
-    pixels.rows = 1;
-    if (pixels.scales.data)
-        HT_KERNELS(ht_words_kernels, task->plan)->read_row_scales(&window->scale, &pixels);
-}
-
-static void place_window(const part *task, ht_depthwise_window *window)
-{
-    const ht_depthwise *plan = task->plan;
-    const ht_layer *layer = plan->layer;
-    int64_t row, column;
-    window->down = part_of(layer->down, task->first[ROWS], task->count[ROWS], &row);
-    window->across = part_of(layer->across, task->first[COLUMNS], task->count[COLUMNS], &column);
-    window->x = (const char *)task->own.sums; /* for a window that lies wholly in the padding */
-    window->dtype = HT_F32;
+    ht_region under = {.image = task->first[IMAGES],
+                       .channel = task->first[FILTERS] / layer->filters * layer->channels,
+                       .channels = task->count[FILTERS] / layer->filters * layer->channels};
+    window->down = part_of(layer->down, task->first[ROWS], task->count[ROWS], &under.row);
+    window->across =
+        part_of(layer->across, task->first[COLUMNS], task->count[COLUMNS], &under.column);
+    under.rows = window->down.size;
+    under.columns = window->across.size;
     window->scale = 1;
-    window->line_stride = window->pixel_stride = window->plane_stride = 0;
-    if (window->down.size > 0 && window->across.size > 0)
-        (plan->stages ? stage_pixels : borrow_pixels)(task, window, row, column);
-    window->planes = layer->channels;
-    window->filters = task->count[FILTERS];
-    window->panel_bytes = plan->w->panel_bytes;
-    window->w = plan->w->panels + task->first[FILTERS] / plan->w->width * window->panel_bytes;
-    window->sums = task->own.sums;
-    window->pitch = plan->pitch;
-    window->steps = task->own.steps;
+    window->has_room = plan->stages;
+    if (!plan->stages && under.rows > 0 && under.columns > 0) {
+        const int64_t index[] = {under.image, under.row, under.column, under.channel};
+        ht_matrix pixels = ht_matrix_at(layer->x, index, 1, 2);
+        window->x = pixels.data;
+        window->dtype = pixels.dtype;
+        window->line_stride = pixels.row_stride;
+        window->pixel_stride = pixels.column_stride;
+        return;
+    }
+    window->x = task->own.staged;
+    window->dtype = plan->reader.as_bf16 ? HT_BF16 : HT_F32;
+    window->pixel_stride = plan->stages ? plan->reader.pitch * ht_reader_bytes(&plan->reader) : 0;
+    window->line_stride = under.columns * window->pixel_stride;
+    ht_read_region(layer, &plan->reader, task->own.staged, window->line_stride, &under);
+    if (plan->reader.as_bf16 && layer->x->scales.data)
+        ht_read_image_scale(layer, plan->target, &window->scale, under.image, 1);
 }
 
-static void convolve_rows(const part *task)
+static void place_filters(const part *task, ht_depthwise_window *window)
 {
     const ht_depthwise *plan = task->plan;
-    int64_t filter = task->first[FILTERS], width = plan->layer->across.outputs;
-    int64_t line = task->first[IMAGES] * plan->layer->down.outputs + task->first[ROWS];
-    ht_depthwise_window window;
-    place_window(task, &window);
-    ht_sums sums = {NULL, plan->pitch, filter, window.filters,
-                    ht_read_bias(plan->result, task->own.bias, filter, window.filters)};
-    for (int64_t end = line + task->count[ROWS]; line < end;) {
-        int64_t rows = window.down.outputs = ht_min(end - line, plan->rows);
-        HT_KERNELS(ht_depthwise_kernels, plan)->convolve(&window);
-        window.down.before -= rows * window.down.stride;
-        int64_t together = window.across.outputs == width ? rows : 1;
-        sums.values = window.sums;
-        for (; rows > 0; rows -= together, line += together)
-            ht_finish_rows(plan->result, &sums, line * width + task->first[COLUMNS],
-                           together * window.across.outputs);
+    window->steps = task->own.steps;
+    window->inside = task->own.inside;
+    window->form = plan->form;
+    window->filters = task->count[FILTERS];
+    window->group_filters = plan->layer->filters;
+    window->group_words = plan->layer->channels;
+    window->panel_bytes = plan->w->panel_bytes;
+    window->w = plan->w->panels + task->first[FILTERS] / plan->panel_filters * window->panel_bytes;
+    if (plan->form != HT_BF16_GROUPS)
+        return;
+    HT_KERNELS(ht_pairs_kernels, plan)
+        ->pair_panel(task->own.pairs, NULL, (const float *)window->w, plan->w->tensor.shape[1],
+                     HT_BF16_PAIRS);
+    window->w = (const char *)task->own.pairs;
+    window->group_words /= 2;
+}
+
+static void convolve(const part *task, ht_depthwise_window *window)
+{
+    const ht_depthwise *plan = task->plan;
+    const ht_layer *layer = plan->layer;
+    ht_rectangle results = {task->first[IMAGES] * layer->down.outputs + task->first[ROWS],
+                            task->count[ROWS], task->first[COLUMNS], task->count[COLUMNS]};
+    ht_pixel_writer writer = {
+        plan->result,
+        layer->across.outputs,
+        {task->own.sums, sums_pitch(plan), task->first[FILTERS], task->count[FILTERS], NULL},
+        NULL};
+    ht_start_pixel_writer(&writer, task->own.bias);
+    for (int64_t end = results.line + results.lines; results.line < end;
+         results.line += results.lines) {
+        results.lines = ht_min(end - results.line, plan->sum_rows ? plan->sum_rows : end);
+        window->down.outputs = results.lines;
+        window->out = ht_open_outlet(&writer, results);
+        HT_KERNELS(ht_depthwise_kernels, plan)->convolve(window);
+        ht_close_outlet(&writer, results);
+        window->down.before -= results.lines * window->down.stride;
     }
 }
 
 static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_depthwise *plan = job;
-    const ht_layer *layer = plan->layer;
-    const int64_t extents[] = {layer->images, layer->down.outputs, layer->across.outputs,
-                               layer->groups * layer->filters};
     part task = {.plan = plan, .own = lay_out_worker(plan, scratch)};
     ht_unravel(task.first, number, 4, plan->tasks);
     for (int axis = 0; axis < 4; axis++) {
         task.first[axis] *= plan->size[axis];
-        task.count[axis] = ht_min(extents[axis] - task.first[axis], plan->size[axis]);
+        task.count[axis] = ht_min(plan->extents[axis] - task.first[axis], plan->size[axis]);
     }
-    convolve_rows(&task);
+    ht_depthwise_window window;
+    place_pixels(&task, &window);
+    place_filters(&task, &window);
+    convolve(&task, &window);
 }
 
 void ht_run_depthwise(const ht_call *call, const ht_depthwise *plan)

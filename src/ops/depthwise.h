@@ -1,25 +1,30 @@
-/* Depthwise convolution, and any other whose groups have only a few filters. Its weights are f32
- * panels that ignore the groups. */
+/* Depthwise convolution, and any other whose groups have only a few channels and filters. */
 #ifndef HT_OPS_DEPTHWISE_H
 #define HT_OPS_DEPTHWISE_H
 
-#include "ops/patches.h"
+#include "kernels/depthwise.h"
+#include "ops/layer.h"
 #include "ops/rows.h"
 #include "ops/weights.h"
 
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);
+/* Into f32 panels, which hold as many whole groups as the kernel takes at a time. */
+void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups);
 
 typedef struct ht_depthwise {
     const ht_layer *layer;
     const ht_weights *w;
     const ht_result *result;
+    ht_math math;
 
     /* The plan. A task has `size[i]` of each of: images, rows, columns and filters. */
     int target, workers;
-    int64_t size[4], tasks[4];
-    bool stages;   /* its pixels, as f32, instead of reading them where they lie */
-    int64_t rows;  /* of results, that are finished together */
-    int64_t pitch; /* the floats in a result, and in a plane of a staged pixel */
+    int64_t extents[4], size[4], tasks[4];
+    ht_group_form form;
+    bool stages; /* its pixels, instead of reading them where they lie */
+    ht_row_reader reader;
+    int64_t panel_filters;
+    int64_t sum_rows; /* that wait in scratch for the epilogue; 0 if they need not */
     size_t worker_bytes;
 } ht_depthwise;
 

@@ -2,7 +2,7 @@
 #ifndef HT_OPS_GEOMETRY_H
 #define HT_OPS_GEOMETRY_H
 
-#include "ops/patches.h"
+#include "ops/layer.h"
 
 #include <halftile/products.h>
 

@@ -43,7 +43,7 @@ static void plan_panels(ht_packing *packing, const ht_packed *packed, const ht_t
 {
     const ht_product_kernels *kernels = HT_KERNELS(ht_product_kernels, packed);
     if (ht_depthwise_suits(packed->target, w->shape, packed->options.geometry.groups)) {
-        ht_plan_packing(packing, packed->target, w, 1, HT_F32_WORDS, HT_F32, true);
+        ht_plan_depthwise_packing(packing, packed->target, w, packed->options.geometry.groups);
         return;
     }
     bool is_linear = packed->rank == 2;

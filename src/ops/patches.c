@@ -1,5 +1,6 @@
 #include "ops/patches.h"
 
+#include "kernels/winograd.h"
 #include "ops/operand.h"
 
 #include <string.h>
@@ -29,51 +30,6 @@ int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
             return stop - column;
     }
     return 0;
-}
-
-void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *from)
-{
-    if (reader->as_bf16)
-        HT_KERNELS(ht_words_kernels, reader)->read_bf16(to, reader->pitch, from);
-    else
-        HT_KERNELS(ht_matrix_kernels, reader)->read(to, reader->pitch, from);
-}
-
-ht_matrix ht_input_line(const ht_layer *layer, int64_t image, int64_t row, int64_t channel,
-                        int64_t channels)
-{
-    if (row < 0 || row >= layer->down.size)
-        return (ht_matrix){.columns = channels};
-    ht_matrix line = ht_matrix_at(layer->x, (int64_t[]){image, row, 0, channel}, 2, 3);
-    line.columns = channels;
-    return line;
-}
-
-static void clear_pixels(const ht_row_reader *reader, char *to, int64_t pixels, int64_t channels)
-{
-    int64_t bytes = ht_reader_bytes(reader);
-    for (int64_t i = 0; i < pixels; i++)
-        memset(to + i * reader->pitch * bytes, 0, (size_t)(channels * bytes));
-}
-
-void ht_read_pixels(const ht_row_reader *reader, void *to, const ht_matrix *line, int64_t first,
-                    int64_t step, int64_t count)
-{
-    int64_t pitch = reader->pitch * ht_reader_bytes(reader);
-    int64_t begin = ht_places_before(0, first, step, count);
-    int64_t end = ht_places_before(line->rows, first, step, count);
-    clear_pixels(reader, to, begin, line->columns);
-    clear_pixels(reader, (char *)to + end * pitch, count - end, line->columns);
-
-    /* Blocks of scales along the line cannot be strided. */
-    const ht_scale_axis *along = &line->scales.rows;
-    bool singly = step > 1 && line->scales.data && along->stride != 0 && along->block > 1;
-    for (int64_t pixels = singly ? 1 : end - begin; begin < end; begin += pixels) {
-        ht_matrix some = ht_matrix_rows(line, first + begin * step, pixels);
-        some.row_stride *= pixels > 1 ? step : 1;
-        some.scales.rows.stride *= pixels > 1 ? step : 1;
-        ht_read_elements(reader, (char *)to + begin * pitch, &some);
-    }
 }
 
 /* Each slot holds a line with its padding, as the reader's elements. */
@@ -129,15 +85,15 @@ typedef struct {
     int64_t image, row, column, count, group;
 } result_run;
 
-static ht_matrix line_under(const ht_layer *layer, const ht_row_reader *reader, result_run run,
-                            int64_t tap)
+static ht_region line_under(const ht_layer *layer, result_run run, int64_t tap)
 {
-    int64_t row = run.row * layer->down.stride + tap * layer->down.dilation - layer->down.before;
-    ht_matrix line =
-        ht_input_line(layer, run.image, row, run.group * layer->channels, layer->channels);
-    if (reader->as_bf16)
-        line.scales.data = NULL;
-    return line;
+    return (ht_region){run.image,
+                       ht_first_pixel(&layer->down, run.row) + tap * layer->down.dilation,
+                       1,
+                       ht_first_pixel(&layer->across, run.column),
+                       run.count,
+                       run.group * layer->channels,
+                       layer->channels};
 }
 
 static void read_each_tap(const ht_layer *layer, const ht_row_reader *reader, char *to,
@@ -145,11 +101,11 @@ static void read_each_tap(const ht_layer *layer, const ht_row_reader *reader, ch
 {
     const ht_conv_axis *across = &layer->across;
     for (int64_t i = 0; i < layer->down.taps; i++) {
-        ht_matrix line = line_under(layer, reader, run, i);
-        for (int64_t j = 0; j < across->taps; j++, to += layer->channels * ht_reader_bytes(reader))
-            ht_read_pixels(reader, to, &line,
-                           run.column * across->stride + j * across->dilation - across->before,
-                           across->stride, run.count);
+        ht_region line = line_under(layer, run, i);
+        for (int64_t j = 0; j < across->taps; j++, line.column += across->dilation) {
+            ht_read_spaced_pixels(layer, reader, to, across->stride, &line);
+            to += layer->channels * ht_reader_bytes(reader);
+        }
     }
 }
 
@@ -166,8 +122,10 @@ static void read_through_cache(const ht_layer *layer, const ht_row_reader *reade
                                 run.row * down->stride + i * down->dilation};
         char *pixels = cache->lines + slot * cache->slot_bytes;
         if (memcmp(cache->names + 2 * slot, name, sizeof name) != 0) {
-            ht_matrix line = line_under(layer, reader, run, i);
-            ht_read_pixels(&dense, pixels, &line, -across->before, 1, cache->pixels);
+            ht_region line = line_under(layer, run, i);
+            line.column = -across->before;
+            line.columns = cache->pixels;
+            ht_read_region(layer, &dense, pixels, cache->slot_bytes, &line);
             memcpy(cache->names + 2 * slot, name, sizeof name);
         }
         for (int64_t j = 0; j < across->taps; j += together)
@@ -178,14 +136,6 @@ static void read_through_cache(const ht_layer *layer, const ht_row_reader *reade
         ->gather_runs(to, reader->pitch * ht_reader_bytes(reader), run.count, cache->sources, runs,
                       together * pixel_bytes,
                       across->outputs > 1 ? across->stride * pixel_bytes : 0);
-}
-
-static void read_image_scale(const ht_layer *layer, const ht_row_reader *reader, int64_t image,
-                             int64_t count)
-{
-    ht_matrix pixels = ht_matrix_at(layer->x, (int64_t[]){image, 0, 0, 0}, HT_NO_AXIS, HT_NO_AXIS);
-    pixels.rows = count;
-    HT_KERNELS(ht_words_kernels, reader)->read_row_scales(reader->scales, &pixels);
 }
 
 void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int64_t group,
@@ -204,7 +154,7 @@ void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int6
             read_each_tap(layer, &reader, to, run);
         to = (char *)to + count * reader.pitch * bytes;
         if (reader.scales) {
-            read_image_scale(layer, &reader, at[0], count);
+            ht_read_image_scale(layer, reader.target, reader.scales, at[0], count);
             reader.scales += count;
         }
     }

@@ -111,6 +111,8 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
     (applies_scales || kind == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
     ht_filters_as_matrix(matrix, &codes, false);
     matrix->data = NULL;
+    packing->weights.are_bf16_values =
+        ht_is_exact_in_bf16(w->dtype) && !packing->source.scales.data && kind != HT_I16_PAIRS;
     matrix->dtype = kind == HT_F32_WORDS ? dtype : HT_BF16;
     packing->weights.panel_bytes = (int64_t)array_bytes(
         ht_round_up(depth, kind == HT_F32_WORDS ? 1 : 2), width * ht_element_bytes(matrix->dtype));

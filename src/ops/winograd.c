@@ -178,13 +178,14 @@ static void transform_block(const ht_winograd *plan, worker *own, int64_t first,
     ht_row_reader reader = {.target = plan->target, .pitch = own->pixel_pitch};
     for (int64_t tile = first; tile < end;) {
         tile_run run = run_at(plan, own, tile, end);
-        for (int64_t i = 0; i < HT_TILE_REACH; i++) {
-            ht_matrix line = ht_input_line(layer, run.image, run.row + i - layer->down.before, 0,
-                                           layer->channels);
-            ht_read_pixels(&reader, own->window + i * own->line_pitch, &line,
-                           run.column - layer->across.before, 1,
-                           run.window.tiles * HT_TILE_SIDE + 2);
-        }
+        ht_region under = {run.image,
+                           run.row - layer->down.before,
+                           HT_TILE_REACH,
+                           run.column - layer->across.before,
+                           run.window.tiles * HT_TILE_SIDE + 2,
+                           0,
+                           layer->channels};
+        ht_read_region(layer, &reader, own->window, 4 * own->line_pitch, &under);
         kernels->guard_tiles(own->unsafe + (tile - first), &run.window);
         kernels->transform_tiles(own->points + (tile - first) * own->pixel_pitch, own->point_pitch,
                                  own->pixel_pitch, &run.window);

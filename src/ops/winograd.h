@@ -3,7 +3,8 @@
 #ifndef HT_OPS_WINOGRAD_H
 #define HT_OPS_WINOGRAD_H
 
-#include "ops/patches.h"
+#include "kernels/winograd.h"
+#include "ops/layer.h"
 #include "ops/rows.h"
 
 /* Whether filters of this shape, at a stride and dilation of 1, can ever gain. */

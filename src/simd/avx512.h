@@ -55,6 +55,15 @@ INLINE f32v widen_bf16(u32v x)
     return (f32v)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)(order << 16), (__m512i)x);
 }
 
+/* The load clears the vector's second half, so zeros come from there and need no mask. */
+#define HAS_BF16_LOAD
+INLINE f32v load_bf16(const void *from)
+{
+    i32v order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (f32v)_mm512_permutexvar_epi16((__m512i)(order << 16 | LANES),
+                                          _mm512_zextsi256_si512(_mm256_loadu_si256(from)));
+}
+
 INLINE u32v narrow_high_halves(const u32v v[2])
 {
     i32v order = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

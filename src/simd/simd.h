@@ -37,6 +37,7 @@
  *
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
+ *   HAS_BF16_LOAD: load_bf16(p), as defined below
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
@@ -142,6 +143,13 @@ INLINE void store_f16_pair(char *to, const f32v v[2])
 INLINE u32v pair_middles(u32v low, u32v high)
 {
     return (low >> 8 & 0xFFFF) | (high << 8 & 0xFFFF0000);
+}
+#endif
+
+#ifndef HAS_BF16_LOAD
+INLINE f32v load_bf16(const void *from)
+{
+    return widen_bf16(load_bytes(from, VECTOR_BYTES / 2));
 }
 #endif
 

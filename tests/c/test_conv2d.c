@@ -176,6 +176,40 @@ static void depthwise_layers(void)
     check_layer(random_layer(random_size(80), 1, PICK(1, 1, 1, 2, 3)));
 }
 
+/* Without strides, scales or a random epilogue, so that kernels read x and write the result where
+ * they lie. */
+static void check_dense_layer(layer l)
+{
+    ht_dtype type = PICK(HT_BF16, HT_BF16, HT_F16, HT_F32, random_type());
+    ht_tensor x = dense_input(type, normal_array(l.x, 1));
+    ht_tensor w = dense_input(type, normal_array(l.w, 0.25));
+    ht_tensor out = dense_result(PICK(HT_BF16, HT_F16, HT_F32), place(&l).out);
+    ht_conv2d_options options = options_for(&l);
+    product p = reference_conv(&l, values_of(&x), values_of(&w),
+                               promised_error(&l, HT_MATH_DEFAULT, out.dtype));
+    run_conv(&out, &x, &w, NULL, &options);
+    assert_rounded(&out, p.exact, p.slack, NEAREST);
+}
+
+/* Every width of filter that slides, at both strides, over lines of several strips. */
+static void sliding_depthwise_layers(void)
+{
+    layer l = random_layer(PICK(16, 32, 72, random_size(300)), 1, 1);
+    l.w.n[2] = 1 + case_index % 11;
+    l.x.n[0] = 1;
+    l.x.n[2] = l.w.n[2] + random_size(30);
+    l.geometry.stride[1] = 1 + case_index / 11 % 2;
+    l.geometry.dilation[1] = 1;
+    (one_in(3) ? check_layer : check_dense_layer)(l);
+}
+
+static void narrow_groups(void)
+{
+    int64_t filters = PICK(2, 4, 8, 16, random_size(16));
+    layer l = random_layer(1 + random_size(11), PICK(filters, filters, random_size(16)), filters);
+    (one_in(2) ? check_layer : check_dense_layer)(l);
+}
+
 /* The layers of ResNet, MobileNet and ViT, in small. */
 static void common_layers(void)
 {
@@ -355,6 +389,8 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(random_geometry, 250),
         RANDOM(depthwise_layers, 80),
+        RANDOM(sliding_depthwise_layers, 44),
+        RANDOM(narrow_groups, 60),
         RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
         RANDOM(quiet_patches_beside_loud_ones, 18),

@@ -54,6 +54,7 @@ MODEL __m256i _mm512_extracti64x4_epi64(__m512i x, int half) { return ZMM(x).hal
 MODEL __m128i _mm256_extracti128_si256(__m256i x, int half) { return model_load(&x, 32).quarter[half]; }
 MODEL __m128i _mm256_castsi256_si128(__m256i x) { return _mm256_extracti128_si256(x, 0); }
 MODEL __m256i _mm256_set_m128i(__m128i high, __m128i low) { return (zmm){.quarter = {low, high}}.half[0]; }
+MODEL __m512i _mm512_zextsi256_si512(__m256i x) { return (zmm){.half = {x}}.si; }
 MODEL __m256i _mm256_zextsi128_si256(__m128i x) { return _mm256_set_m128i((__m128i){0}, x); }
 MODEL __m256i _mm256_broadcastsi128_si256(__m128i x) { return _mm256_set_m128i(x, x); }
 

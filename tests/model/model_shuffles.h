@@ -13,6 +13,7 @@ MODEL __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int choices) { LANEWISE(a, b,
 MODEL __m512 _mm512_shuffle_f32x4(__m512 a, __m512 b, int choices) { LANEWISE(a, b, quarter, (i < 2 ? &x : &y)->quarter[model_choice(choices, i)]).ps; }
 MODEL __m512i _mm512_shuffle_epi8(__m512i a, __m512i order) { LANEWISE(a, order, u8, y.i8[i] < 0 ? 0 : x.u8[i / 16 * 16 + y.u8[i] % 16]).si; }
 MODEL __m512i _mm512_permutexvar_epi32(__m512i order, __m512i a) { LANEWISE(a, order, u32, x.u32[y.u32[i] % 16]).si; }
+MODEL __m512i _mm512_permutexvar_epi16(__m512i order, __m512i a) { LANEWISE(a, order, u16, x.u16[y.u16[i] % 32]).si; }
 MODEL __m512i _mm512_maskz_permutexvar_epi16(__mmask32 mask, __m512i order, __m512i a) { LANEWISE(a, order, u16, mask >> i & 1 ? x.u16[y.u16[i] % 32] : 0).si; }
 
 /* Each index picks from the `count` elements of the first operand, and then those of the second. */

@@ -177,6 +177,7 @@ static void widening(void)
     vector a = draw();
     HOLDS(LANES, widen_u8(a.u)[i] == a.u8[i]);
     HOLDS(LANES, ((u32v)widen_bf16(a.u))[i] == (uint32_t)a.u16[i] << 16);
+    HOLDS(LANES, ((u32v)load_bf16(&a))[i] == (uint32_t)a.u16[i] << 16);
     HOLDS(2 * LANES, widen_half_i8(a.u)[i] == (int8_t)a.u8[i]);
 }
 

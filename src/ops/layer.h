@@ -1,0 +1,49 @@
+/* A convolution's shapes, and the reading of its input. */
+#ifndef HT_OPS_LAYER_H
+#define HT_OPS_LAYER_H
+
+#include "kernels/conv_axis.h"
+#include "kernels/product.h"
+
+typedef struct ht_layer {
+    const ht_tensor *x;
+    ht_conv_axis down, across;
+    int64_t images, groups, channels, filters; /* the last two are of one group */
+    /* NULL for all; or, for each of Winograd's tiles, whether its results are to be computed. */
+    const bool *wanted;
+} ht_layer;
+
+/* How rows are read: as f32 values, or as bf16 codes that leave their scales out. */
+typedef struct ht_row_reader {
+    int target;
+    bool as_bf16;
+    int64_t pitch; /* in elements */
+    float *scales; /* NULL, or where ht_read_patches puts each row's scale */
+} ht_row_reader;
+
+static inline int64_t ht_reader_bytes(const ht_row_reader *reader)
+{
+    return reader->as_bf16 ? 2 : 4;
+}
+
+void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *from);
+
+/* Whether a bf16 holds each code of x, and each image has at most one scale, for its sums. */
+bool ht_image_suits_bf16(const ht_tensor *x);
+/* That scale, `count` times over. */
+void ht_read_image_scale(const ht_layer *layer, int target, float *to, int64_t image,
+                         int64_t count);
+
+/* Some pixels of an image. Those outside it are zero. */
+typedef struct ht_region {
+    int64_t image, row, rows, column, columns, channel, channels;
+} ht_region;
+
+/* To lines that are `line_bytes` apart. What lies between the pixels may be cleared. */
+void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to,
+                    int64_t line_bytes, const ht_region *region);
+/* A region of one line, whose pixels are `step` apart. Nothing between them is touched. */
+void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, void *to,
+                           int64_t step, const ht_region *region);
+
+#endif
