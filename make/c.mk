@@ -1,6 +1,7 @@
 # The C library's tests. tests/README.md describes them.
 #
 #   make test-c        the suite, on every instruction set that this CPU runs
+#   make test-huge     tensors past 2^31 elements: minutes, and 9 GB of memory
 #   make test-package  the installed package, as C and C++ programs use it
 #   make test-asan     the suite under AddressSanitizer and UBSan, built by clang
 #   make test-tsan     the tests of threads under ThreadSanitizer, built by clang
@@ -26,15 +27,21 @@ configure_sanitized = $(call configure,$(1),-DCMAKE_C_COMPILER=clang -DHALFTILE_
     -DCMAKE_C_FLAGS='$(addprefix -fsanitize=,$(2)) $(SANITIZED_FLAGS)' \
     -DHALFTILE_TARGETS='$(3)')
 
-.PHONY: test-c test-package test-asan test-tsan sanitizers
+.PHONY: built-tests test-c test-huge test-package test-asan test-tsan sanitizers
 
 test: test-c test-package
 
-test-c: toolchain
+built-tests: toolchain
 	@tools/need $(C_TEST_PACKAGES)
 	$(call configure,$(BUILD),-DHALFTILE_TESTS=ON)
 	cmake --build $(BUILD)
+
+test-c: built-tests
 	$(call run_c_tests,$(BUILD))
+	$(BUILD)/tests/test_huge 'cheap*'
+
+test-huge: built-tests
+	$(BUILD)/tests/test_huge
 
 test-package: all
 	@tools/need g++ pkgconf
@@ -45,7 +52,7 @@ sanitizers: toolchain
 
 test-asan: export HALFTILE_TEST_EFFORT ?= 50
 test-asan: sanitizers
-	$(call configure_sanitized,$(BUILD)-asan,address undefined,$(KEY_TARGETS))
+	$(call configure_sanitized,$(BUILD)-asan,address undefined,$(KEY_TARGETS)) -DHALFTILE_FUZZERS=ON
 	cmake --build $(BUILD)-asan
 	$(call run_c_tests,$(BUILD)-asan)
 

@@ -15,16 +15,11 @@ native_targets = $(shell env -u HALFTILE_ISA $(BUILD)/tests/simd/test_vocabulary
     awk '/^Target/ { print $$2 }')
 modelled_targets = $(sort avx512_bf16 $(filter-out $(native_targets),$(X86_TARGETS)))
 
-.PHONY: test-arm test-old-x86 test-model built-tests arm-tests
+.PHONY: test-arm test-old-x86 test-model arm-tests
 
 test-old-x86: export HALFTILE_TEST_EFFORT ?= 3
 test-arm: export HALFTILE_TEST_EFFORT ?= 10
 test-model: export HALFTILE_TEST_EFFORT ?= 25
-
-built-tests: toolchain
-	@tools/need $(C_TEST_PACKAGES)
-	$(call configure,$(BUILD),-DHALFTILE_TESTS=ON)
-	cmake --build $(BUILD)
 
 ifeq ($(MACHINE),x86_64)
 test: test-model test-old-x86 test-arm

@@ -20,6 +20,10 @@ foreach(source IN LISTS test_sources)
   add_test(NAME ${program} COMMAND ${program})
 endforeach()
 
+# Too large for emulators and sanitizers, so it is not one of CTest's.
+add_executable(test_huge c/huge.c)
+target_link_libraries(test_huge PRIVATE halftile_test_support)
+
 target_sources(test_ipu_vectors PRIVATE ../examples/common/safetensors.c)
 target_include_directories(test_ipu_vectors PRIVATE ../examples/common)
 target_compile_definitions(test_ipu_vectors PRIVATE VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
@@ -34,4 +38,5 @@ get_property(objects GLOBAL PROPERTY halftile_objects)
 target_sources(test_allocator PRIVATE ${objects})
 target_link_options(test_allocator PRIVATE LINKER:--wrap=pthread_create)
 
+add_subdirectory(fuzz)
 add_subdirectory(simd)

@@ -264,11 +264,12 @@ ht_tensor safetensors_tensor(const safetensors *file, const char *name)
     if (!safetensors_find(file, name, &entry))
         return (ht_tensor){.dtype = HT_NO_TYPE};
     ht_dtype dtype = find_type(entry.type)->dtype;
-    if (dtype == HT_NO_TYPE) {
+    ht_tensor tensor = ht_view(entry.data, dtype, entry.rank, entry.shape);
+    if (dtype == HT_NO_TYPE)
         explain(file->path, "tensor %s is %s, which halftile does not take", name, entry.type);
-        return (ht_tensor){.dtype = HT_NO_TYPE};
-    }
-    return ht_view(entry.data, dtype, entry.rank, entry.shape);
+    else if (tensor.dtype == HT_NO_TYPE) /* an empty one, whose other axes overflow */
+        explain(file->path, "tensor %s cannot be viewed (%s)", name, ht_last_error());
+    return tensor;
 }
 
 const char *safetensors_metadata(const safetensors *file, const char *key)

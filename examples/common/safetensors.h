@@ -26,7 +26,7 @@ void safetensors_close(safetensors *file);
 
 /* False if the file has no such tensor. */
 bool safetensors_find(const safetensors *file, const char *name, safetensors_entry *entry);
-/* Of HT_NO_TYPE if the file has no such tensor, or halftile no such type. */
+/* Of HT_NO_TYPE if the file has no such tensor, or halftile cannot view it. */
 ht_tensor safetensors_tensor(const safetensors *file, const char *name);
 /* NULL if the file has no such key. */
 const char *safetensors_metadata(const safetensors *file, const char *key);

@@ -120,6 +120,18 @@ static void bad_options(void)
     assert_sample_refused(s, HT_BAD_VALUE, "options", "defaults");
 }
 
+static void null_options_are_the_defaults(void)
+{
+    sample *s = small_sample(case_index);
+    set_default_options(s);
+    s->arguments[1].missing = s->operation == ATTENTION; /* these two are options */
+    s->arguments[3].missing = s->operation == ADAMW;
+    outcome expected = expected_outcome(s);
+    s->no_options = true;
+    MUST(call_sample(target, s));
+    assert_outcome(s, expected);
+}
+
 static void a_result_that_overlaps_itself(void)
 {
     sample *s = this_sample();
@@ -244,6 +256,7 @@ int main(int argc, char **argv)
         EACH(a_result_with_scales, OPERATIONS),
         EACH(one_axis_too_short, OPERATIONS),
         EACH(bad_options, OPERATIONS),
+        EACH(null_options_are_the_defaults, OPERATIONS),
         EACH(a_result_that_overlaps_itself, OPERATIONS),
         EACH(a_result_that_shares_one_byte_with_another_argument, OPERATIONS),
         RANDOM(views_are_refused_just_when_they_share_bytes, 2000),

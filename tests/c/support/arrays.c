@@ -183,7 +183,7 @@ int64_t *offset_table(extents shape, const int64_t *strides, const int64_t *bloc
 {
     int64_t *table = case_memory((size_t)count_of(shape) * sizeof *table);
     int64_t inner = count_of(shape) > 0;
-    for (int axis = shape.rank - 1; axis >= 0; axis--) {
+    for (int axis = shape.rank - 1; inner && axis >= 0; axis--) {
         /* Downwards, so that the inner axes' table is overwritten last. */
         for (int64_t i = shape.n[axis] - 1; i >= 0; i--) {
             int64_t offset = (blocks ? (i + origins[axis]) / blocks[axis] : i) * strides[axis];

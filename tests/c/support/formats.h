@@ -8,6 +8,7 @@
 #define F32_ROUNDOFF 0x1p-24
 
 #define VALUE_TYPES 7
+#define LAST_ACTIVATION HT_RELU
 
 int type_bytes(ht_dtype type);
 bool is_fp8(ht_dtype type);

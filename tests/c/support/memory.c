@@ -15,9 +15,13 @@ typedef struct allocation {
 
 typedef struct region {
     struct region *next;
-    char *pages, *copy;
-    size_t bytes;
+    char *pages, *watched, *copy;
+    size_t page_bytes, bytes;
 } region;
+
+/* NULL without AddressSanitizer. */
+__attribute__((weak)) void __asan_poison_memory_region(const volatile void *start, size_t bytes);
+__attribute__((weak)) void __asan_unpoison_memory_region(const volatile void *start, size_t bytes);
 
 static allocation *allocations;
 static region *regions;
@@ -40,10 +44,17 @@ char *guarded_memory(size_t bytes, bool flush_with_end)
         (whole > 0 && mprotect(map + GUARD_BYTES, whole, PROT_READ | PROT_WRITE) != 0))
         fail_case("could not map %zu bytes", bytes);
     region *fresh = case_memory(sizeof *fresh);
-    *fresh = (region){.next = regions, .pages = map + GUARD_BYTES, .bytes = whole};
+    char *pages = memset(map + GUARD_BYTES, 0xFF, whole);
+    char *memory = pages + (flush_with_end ? whole - bytes : 0);
+    *fresh = (region){regions, pages, .watched = pages, .page_bytes = whole, .bytes = whole};
     regions = fresh;
-    memset(fresh->pages, 0xFF, whole);
-    return fresh->pages + (flush_with_end ? whole - bytes : 0);
+    if (__asan_poison_memory_region) {
+        __asan_poison_memory_region(pages, whole);
+        __asan_unpoison_memory_region(memory, bytes);
+        fresh->watched = memory;
+        fresh->bytes = bytes;
+    }
+    return memory;
 }
 
 void remember_memory(void)
@@ -51,7 +62,7 @@ void remember_memory(void)
     for (region *r = regions; r; r = r->next) {
         if (!r->copy)
             r->copy = case_memory(r->bytes);
-        memcpy(r->copy, r->pages, r->bytes);
+        memcpy(r->copy, r->watched, r->bytes);
     }
 }
 
@@ -59,18 +70,18 @@ void restore_memory(void)
 {
     for (region *r = regions; r; r = r->next)
         if (r->copy)
-            memcpy(r->pages, r->copy, r->bytes);
+            memcpy(r->watched, r->copy, r->bytes);
 }
 
-static void accept_changes(const region *r, const ht_tensor *result)
+static void accept_changes(char *allowed, const region *r, const ht_tensor *result)
 {
-    uintptr_t start = (uintptr_t)result->data - (uintptr_t)r->pages;
+    uintptr_t start = (uintptr_t)result->data - (uintptr_t)r->watched;
     if (start >= r->bytes)
         return;
     int64_t bytes = type_bytes(result->dtype), count = count_of(shape_of(result));
     const int64_t *offsets = element_offsets(result);
-    char *to = r->copy + start;
-    const char *from = r->pages + start;
+    char *to = allowed + start;
+    const char *from = r->watched + start;
     for (int64_t i = 0; i < count; i++)
         for (int64_t byte = offsets[i] * bytes; byte < (offsets[i] + 1) * bytes; byte++)
             to[byte] = from[byte];
@@ -79,24 +90,28 @@ static void accept_changes(const region *r, const ht_tensor *result)
 void assert_wrote_only(const ht_tensor *const *results)
 {
     for (region *r = regions; r; r = r->next) {
-        if (!r->copy)
+        if (!r->copy || memcmp(r->copy, r->watched, r->bytes) == 0)
             continue;
+        char *allowed = memcpy(case_memory(r->bytes), r->copy, r->bytes);
         for (int i = 0; results[i]; i++)
-            accept_changes(r, results[i]);
-        if (memcmp(r->copy, r->pages, r->bytes) == 0)
+            accept_changes(allowed, r, results[i]);
+        if (memcmp(allowed, r->watched, r->bytes) == 0)
             continue;
         size_t byte = 0;
-        while (r->copy[byte] == r->pages[byte])
+        while (allowed[byte] == r->watched[byte])
             byte++;
         fail_case("the call changed a byte that it must leave alone, at %p",
-                  (void *)(r->pages + byte));
+                  (void *)(r->watched + byte));
     }
 }
 
 void release_case_memory(void)
 {
-    for (; regions; regions = regions->next)
-        munmap(regions->pages - GUARD_BYTES, regions->bytes + 2 * GUARD_BYTES);
+    for (; regions; regions = regions->next) {
+        if (__asan_unpoison_memory_region)
+            __asan_unpoison_memory_region(regions->pages, regions->page_bytes);
+        munmap(regions->pages - GUARD_BYTES, regions->page_bytes + 2 * GUARD_BYTES);
+    }
     while (allocations) {
         allocation *next = allocations->next;
         free(allocations);

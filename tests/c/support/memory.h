@@ -7,7 +7,8 @@
 /* Zeroed. */
 void *case_memory(size_t bytes);
 
-/* Between two regions that fault when touched, and flush against the one after it or before it. */
+/* Between two regions that fault when touched, and flush against the one after it or before it.
+ * AddressSanitizer, where it runs, watches the other side. */
 char *guarded_memory(size_t bytes, bool flush_with_end);
 
 /* Takes a copy of all guarded memory, for the two calls below. */

@@ -4,6 +4,12 @@
 
 static uint64_t state;
 
+static struct {
+    const uint8_t *bytes;
+    size_t left;
+    uint64_t state; /* its own, which the number of values drawn does not move */
+} steering;
+
 /* SplitMix64. */
 static uint64_t next(uint64_t *counter)
 {
@@ -21,6 +27,14 @@ static double open_unit(uint64_t bits)
 void seed_random(uint64_t seed)
 {
     state = next(&seed);
+    steering.state = next(&seed);
+    steering.left = 0;
+}
+
+void steer_random(const uint8_t *bytes, size_t count)
+{
+    steering.bytes = bytes;
+    steering.left = count;
 }
 
 uint64_t random_bits(void)
@@ -30,7 +44,9 @@ uint64_t random_bits(void)
 
 int64_t random_between(int64_t low, int64_t high)
 {
-    return low + (int64_t)(random_bits() % (uint64_t)(high - low + 1));
+    uint64_t bits = steering.left ? next(&steering.state) + *steering.bytes++ : random_bits();
+    steering.left -= steering.left > 0;
+    return low + (int64_t)(bits % (uint64_t)(high - low + 1));
 }
 
 bool one_in(int chances)

@@ -3,11 +3,15 @@
 #define TESTS_RANDOM_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define COUNT_OF(items) ((int)(sizeof(items) / sizeof((items)[0])))
 
 void seed_random(uint64_t seed);
+/* After seed_random. Each byte shifts one of the next calls of random_between, so a fuzzer can
+ * change one choice and keep the rest. */
+void steer_random(const uint8_t *bytes, size_t count);
 uint64_t random_bits(void);
 /* Both ends included. */
 int64_t random_between(int64_t low, int64_t high);

@@ -19,6 +19,8 @@ void note(const char *format, ...)
     va_start(arguments, format);
     int length = vsnprintf(notes + noted, sizeof notes - noted, format, arguments);
     va_end(arguments);
+    if (getenv("HALFTILE_TEST_NOTES"))
+        fputs(notes + noted, stderr);
     if (length > 0 && noted + (size_t)length < sizeof notes)
         noted += (size_t)length;
 }
@@ -122,6 +124,15 @@ static uint64_t hash_text(uint64_t hash, const char *text)
     return hash;
 }
 
+void run_case(void (*body)(void))
+{
+    notes[noted = 0] = '\0';
+    in_case = true;
+    body();
+    in_case = false;
+    release_case_memory();
+}
+
 /* Each target draws cases of its own, so the code that targets share meets more of them. */
 static void run_cases(void **state)
 {
@@ -134,11 +145,7 @@ static void run_cases(void **state)
         if (only_case >= 0 && case_index != only_case)
             continue;
         seed_random(seed + (uint64_t)case_index);
-        notes[noted = 0] = '\0';
-        in_case = true;
-        t->body();
-        in_case = false;
-        release_case_memory();
+        run_case(t->body);
     }
 }
 
@@ -152,7 +159,7 @@ static int report_unfinished_case(void **state)
     return 0;
 }
 
-static ht_context *open_target(const char *isa, int threads)
+ht_context *open_target(const char *isa, int threads)
 {
     ht_context_options options = ht_context_defaults();
     options.isa = isa;

@@ -27,6 +27,10 @@ typedef struct test {
 int run_on_every_target(const test *tests, int count, int argc, char **argv);
 int run_on_one_target(const test *tests, int count, int argc, char **argv);
 
+/* Their parts, for a fuzzer. */
+ht_context *open_target(const char *isa, int threads);
+void run_case(void (*body)(void));
+
 /* Adds to the description that is printed if the case fails or crashes. */
 __attribute__((format(printf, 1, 2))) void note(const char *format, ...);
 __attribute__((format(printf, 1, 2))) _Noreturn void fail_case(const char *format, ...);

@@ -116,20 +116,27 @@ static void scramble_strides(ht_tensor *tensor, bool may_repeat)
     }
 }
 
+footprint footprint_of(const ht_tensor *tensor)
+{
+    int64_t size = type_bytes(tensor->dtype);
+    footprint room = {.bytes = count_of(shape_of(tensor)) > 0 ? size : 0};
+    for (int axis = 0; room.bytes && axis < tensor->rank; axis++) {
+        int64_t reach = (tensor->shape[axis] - 1) * tensor->strides[axis] * size;
+        room.bytes += llabs(reach);
+        room.before_first -= reach < 0 ? reach : 0;
+    }
+    return room;
+}
+
 static void allocate(ht_tensor *tensor, bool flush_with_end, bool misaligned)
 {
-    int64_t lowest = 0, span = count_of(shape_of(tensor)) > 0, bytes = type_bytes(tensor->dtype);
-    for (int axis = 0; span && axis < tensor->rank; axis++) {
-        int64_t reach = (tensor->shape[axis] - 1) * tensor->strides[axis];
-        span += llabs(reach);
-        lowest += reach < 0 ? reach : 0;
-    }
+    footprint room = footprint_of(tensor);
     /* Guarded memory comes as 0xFF, which is NaN in all but the fnuz types. */
-    char *memory = guarded_memory((size_t)(span * bytes + misaligned), flush_with_end);
+    char *memory = guarded_memory((size_t)(room.bytes + misaligned), flush_with_end);
     memory += misaligned && !flush_with_end;
     if (tensor->dtype == HT_E4M3FNUZ || tensor->dtype == HT_E5M2FNUZ)
-        memset(memory, 0x80, (size_t)span);
-    tensor->data = memory - lowest * bytes;
+        memset(memory, 0x80, (size_t)room.bytes);
+    tensor->data = memory + room.before_first;
 }
 
 static ht_tensor random_layout(ht_dtype type, extents shape, bool may_repeat)
@@ -264,7 +271,7 @@ ht_dtype random_scale_type(void)
 
 ht_activation random_activation(void)
 {
-    ht_activation activation = one_in(2) ? HT_NO_ACTIVATION : random_between(HT_GELU_TANH, HT_RELU);
+    ht_activation activation = one_in(2) ? HT_NO_ACTIVATION : random_between(1, LAST_ACTIVATION);
     note("activation %d; ", activation);
     return activation;
 }

@@ -9,6 +9,12 @@ extents shape_of(const ht_tensor *tensor);
 int64_t *element_offsets(const ht_tensor *tensor);
 int64_t *scale_offsets(const ht_tensor *tensor);
 
+/* The bytes from a tensor's lowest to its highest, and how many of them lie before `data`. */
+typedef struct footprint {
+    int64_t bytes, before_first;
+} footprint;
+footprint footprint_of(const ht_tensor *tensor);
+
 /* The exact values, scales applied. */
 array values_of(const ht_tensor *tensor);
 /* The same, broadcast; `absent` everywhere for a NULL tensor. */
