@@ -38,10 +38,10 @@ built-tests: toolchain
 
 test-c: built-tests
 	$(call run_c_tests,$(BUILD))
-	$(BUILD)/tests/test_huge 'cheap*'
+	$(BUILD)/tests/huge 'cheap*'
 
 test-huge: built-tests
-	$(BUILD)/tests/test_huge
+	$(BUILD)/tests/huge
 
 test-package: all
 	@tools/need g++ pkgconf

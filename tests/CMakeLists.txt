@@ -20,9 +20,9 @@ foreach(source IN LISTS test_sources)
   add_test(NAME ${program} COMMAND ${program})
 endforeach()
 
-# Too large for emulators and sanitizers, so it is not one of CTest's.
-add_executable(test_huge c/huge.c)
-target_link_libraries(test_huge PRIVATE halftile_test_support)
+# Too large for emulators and sanitizers, so it is not named or listed as a test.
+add_executable(huge c/huge.c)
+target_link_libraries(huge PRIVATE halftile_test_support)
 
 target_sources(test_ipu_vectors PRIVATE ../examples/common/safetensors.c)
 target_include_directories(test_ipu_vectors PRIVATE ../examples/common)
