@@ -12,7 +12,7 @@ enum {
     HT_KEY_ALIGNMENT = 768
 };
 
-/* Up to this many queries on a key head take the path for few queries. */
+/* The most queries on a key head that the route for few queries can take. */
 enum {
     HT_FEW_QUERIES = 12
 };
@@ -38,6 +38,7 @@ static inline ht_matrix ht_head_rows(const ht_heads *heads, int64_t head, int64_
 typedef struct ht_attention_settings {
     int64_t queries, depth, value_depth; /* L, D and Dv */
     float scale, softcap;
+    bool strict;
     int64_t task_heads, task_queries; /* the most in one task */
     /* Tasks are made of whole juries, whose queries the guard judges together: this many queries
      * of one head, the last jury taking what is left, or all those of this many heads. */

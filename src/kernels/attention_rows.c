@@ -120,13 +120,23 @@ static void fold_row(row_state *state, int64_t row, const float *bias, int64_t c
         store(sums + channel, load(sums + channel) * shrink);
 }
 
-static void add_values(const row_state *state, const float *weights, ht_matrix values)
+static void multiply_values(const row_state *state, const float *weights, ht_matrix values)
 {
     values = ht_transposed(&values);
     FEW_ROWS.multiply(state->product, state->pitch, weights, SCORE_PITCH, state->rows, &values,
                       state->product_scratch);
+}
+
+static void add_product(const row_state *state)
+{
     for (int64_t i = 0; i < state->rows * state->pitch; i += LANES)
         store(state->sums + i, load(state->sums + i) + load(state->product + i));
+}
+
+static void add_values(const row_state *state, const float *weights, ht_matrix values)
+{
+    multiply_values(state, weights, values);
+    add_product(state);
 }
 
 /* For the keys from `offset` in the block, of which some are hidden. */
@@ -146,10 +156,18 @@ static void add_screened_values(const row_state *state, key_range keys, const fl
                           witnesses(bias + offset + key, SCORE_PITCH, state->rows));
 }
 
-/* The path depends on what is hidden and never on what it holds, so that that changes no bit. */
+/* A hidden value does no harm unless it is NaN or infinite. But under strict math the path may
+ * depend only on what is hidden, and not on what it holds. */
 static void add_partly_hidden_values(const row_state *state, key_range keys, const float *bias)
 {
     int64_t count = keys.end - keys.begin, done = 0;
+    if (!state->task->settings->strict) {
+        multiply_values(state, state->scores, ht_matrix_rows(&state->task->v, keys.begin, count));
+        if (all_finite(state->product, state->pitch, state->rows, state->pitch)) {
+            add_product(state);
+            return;
+        }
+    }
     for (int64_t offset = 0; done < count; offset += PIECE_KEYS) {
         if (offset < count && !any_hidden(state, bias + offset, ht_min(count - offset, PIECE_KEYS)))
             continue;

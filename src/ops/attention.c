@@ -10,9 +10,11 @@
 #include <stdatomic.h>
 
 enum {
-    /* Below these, packing for int16 costs more than it saves. */
-    INT16_FEWEST_ROWS = 32, /* of queries on a key head, and of keys */
-    INT16_FEWEST_SCORES = 48 * 48,
+    /* Packing a key for int16 costs what so many queries save on it, packing a query what so many
+     * keys save, and a task's start what so many scores save. */
+    KEY_COST = 20,
+    QUERY_COST = 18,
+    START_COST = 1200,
     INT16_LEAST_DEPTH = 32, /* D + Dv */
     /* With fewer, a channel's results are too often all near zero for the guard. */
     INT16_FEWEST_QUERIES = 8,
@@ -35,8 +37,8 @@ typedef struct {
     const ht_attention_row_kernels *row_kernels;
     ht_attention_settings settings;
     int64_t entries, group; /* in the batch; query heads on each key head */
-    int64_t head_cuts, query_cuts, query_units;
-    int64_t first_key, part_keys, parts;
+    int64_t cuts, head_cuts, query_cuts, query_units;
+    int64_t part_keys, parts;
     int64_t rows;               /* all queries of all heads and entries */
     ht_attention_part partials; /* [parts][rows] */
     ht_encoding encoding;
@@ -54,15 +56,22 @@ static float int16_unit(const attention_job *job)
 {
     const ht_attention_arguments *arguments = job->arguments;
     ht_dtype dtype = arguments->out.dtype;
-    int64_t rows = job->group * arguments->queries, keys = arguments->keys;
+    double rows = (double)(job->group * arguments->queries), keys = (double)arguments->keys;
     bool pays = arguments->queries >= INT16_FEWEST_QUERIES &&
-                ht_min(rows, keys) >= INT16_FEWEST_ROWS &&
-                rows >= ht_ceil_div(INT16_FEWEST_SCORES, keys) &&
+                rows * keys >= keys * KEY_COST + rows * QUERY_COST + START_COST &&
                 ht_min(arguments->depth, arguments->value_depth) > 0 &&
                 arguments->depth + arguments->value_depth >= INT16_LEAST_DEPTH;
     if (!pays || is_strict(arguments))
         return 0;
     return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
+}
+
+/* A tile that is mostly full does better, unless the products are long. */
+static bool has_few_queries(const attention_job *job)
+{
+    const ht_attention_arguments *arguments = job->arguments;
+    bool roomy = arguments->depth + arguments->value_depth >= 192 && arguments->keys >= 64;
+    return job->group * arguments->queries <= (roomy ? HT_FEW_QUERIES : HT_FEW_QUERIES * 2 / 3);
 }
 
 static void choose_route(attention_job *job, const ht_call *call)
@@ -71,14 +80,14 @@ static void choose_route(attention_job *job, const ht_call *call)
     const ht_attention_tile_kernels *tiles = HT_KERNELS(ht_attention_tile_kernels, call);
     float scale = arguments->options.scale;
     job->row_kernels = HT_KERNELS(ht_attention_row_kernels, call);
-    job->route = job->group * arguments->queries <= HT_FEW_QUERIES ? &job->row_kernels->route
-                                                                   : &tiles->route;
+    job->route = has_few_queries(job) ? &job->row_kernels->route : &tiles->route;
     job->settings = (ht_attention_settings){
         .queries = arguments->queries,
         .depth = arguments->depth,
         .value_depth = arguments->value_depth,
         .scale = isnan(scale) ? (float)(1 / sqrt((double)ht_max(arguments->depth, 1))) : scale,
         .softcap = arguments->options.softcap,
+        .strict = is_strict(arguments),
         .unit = tiles->has_int16 ? int16_unit(job) : 0};
 }
 
@@ -96,31 +105,34 @@ static void size_juries(attention_job *job)
         settings->unit > 0 && settings->queries > SHARING_QUERIES ? 1 : job->group;
 }
 
-/* Parts lie at fixed key positions, so that other entries of the batch change no bit. Returns about
- * how many scores there are. */
+/* Parts lie at fixed key positions, so that other entries of the batch change no bit. */
+static int64_t first_part(const attention_job *job, ht_attention_view view)
+{
+    return ht_clamp(view.first_seen, 0, view.keys) / job->part_keys;
+}
+
+/* Returns about how many scores there are. */
 static double split_keys(attention_job *job)
 {
     const ht_attention_arguments *arguments = job->arguments;
-    int64_t queries = arguments->queries, begin = arguments->keys, end = 0;
-    double scores = 0;
-    for (int64_t entry = 0; entry < job->entries; entry++) {
-        int64_t index[HT_MAX_RANK];
-        ht_unravel(index, entry, arguments->batch_rank, arguments->out.shape);
-        ht_attention_view view = ht_attention_view_of(arguments, index);
-        int64_t first = ht_max(view.first_seen, 0),
-                last = ht_min(view.last_seen + queries, view.keys);
-        begin = ht_min(begin, first);
-        end = ht_max(end, last);
-        scores += (double)ht_max(last - first, 1) * (double)(arguments->heads * queries);
-    }
-
+    int64_t queries = arguments->queries;
     job->part_keys = ht_max(arguments->keys, 1);
     if (job->group * queries <= SPLIT_GROUP_QUERIES && job->settings.unit == 0)
         job->part_keys = HT_KEY_ALIGNMENT;
     else if (arguments->heads * queries <= SPLIT_ENTRY_QUERIES)
         job->part_keys = 2 * HT_KEY_ALIGNMENT;
-    job->first_key = begin < end ? begin / job->part_keys * job->part_keys : 0;
-    job->parts = begin < end ? ht_ceil_div(end - job->first_key, job->part_keys) : 1;
+
+    double scores = 0;
+    job->parts = 1;
+    for (int64_t entry = 0; entry < job->entries; entry++) {
+        int64_t index[HT_MAX_RANK];
+        ht_unravel(index, entry, arguments->batch_rank, arguments->out.shape);
+        ht_attention_view view = ht_attention_view_of(arguments, index);
+        int64_t first = ht_max(view.first_seen, 0),
+                end = ht_clamp(view.last_seen + queries, 0, view.keys);
+        job->parts = ht_max(job->parts, ht_ceil_div(end, job->part_keys) - first_part(job, view));
+        scores += (double)ht_max(end - first, 1) * (double)(arguments->heads * queries);
+    }
     return scores;
 }
 
@@ -204,7 +216,7 @@ static void place_operands(ht_attention_task *task, const attention_job *job, in
     task->k.rows = task->v.rows = view.keys;
     task->first_seen = view.first_seen;
     task->last_seen = view.last_seen;
-    task->key_begin = job->first_key + part * job->part_keys;
+    task->key_begin = (first_part(job, view) + part) * job->part_keys;
     task->key_end = ht_min(task->key_begin + job->part_keys, view.keys);
 }
 
@@ -248,7 +260,11 @@ static ht_attention_task make_task(const attention_job *job, int64_t cut, int64_
 static void attend(const void *argument, int64_t number, void *scratch)
 {
     const attention_job *job = argument;
-    ht_attention_task task = make_task(job, number / job->parts, number % job->parts);
+    /* Tasks follow the keys as they lie in memory, where the heads may be interleaved. */
+    const int64_t *strides = job->arguments->k.strides + job->arguments->batch_rank;
+    bool heads_first = ht_abs(strides[0]) < ht_abs(strides[1]);
+    ht_attention_task task = heads_first ? make_task(job, number % job->cuts, number / job->cuts)
+                                         : make_task(job, number / job->parts, number % job->parts);
     ht_attention_report work = job->route->attend(&task, scratch);
     if (job->arguments->options.report) {
         job->work->int16_products += work.int16_products;
@@ -277,8 +293,9 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
     int workers = ht_workers_for(call, INT64_MAX, nanoseconds);
     split_queries(job, workers);
 
-    int64_t cuts = job->entries * arguments->key_heads * job->head_cuts * job->query_cuts, tasks;
-    if (__builtin_mul_overflow(cuts, job->parts, &tasks))
+    job->cuts = job->entries * arguments->key_heads * job->head_cuts * job->query_cuts;
+    int64_t tasks;
+    if (__builtin_mul_overflow(job->cuts, job->parts, &tasks))
         return HT_FAIL(HT_BAD_VALUE, call->operation, "the number of scores overflows");
     HT_TRY(ht_reserve(call, (int)ht_min(workers, tasks), lay_out_partials(job, NULL),
                       job->route->scratch_bytes(&job->settings)));
@@ -289,7 +306,7 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
         ht_flush_subnormals(call);
     ht_parallel(call, tasks, attend, job);
     if (job->parts > 1)
-        ht_parallel(call, cuts, join, job);
+        ht_parallel(call, job->cuts, join, job);
     return HT_OK;
 }
 

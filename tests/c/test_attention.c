@@ -96,6 +96,50 @@ static void few_queries_on_a_long_cache(void)
     check_attention(random_call(s));
 }
 
+static attention_call *short_heads(void)
+{
+    sizes s = random_sizes(2, random_between(6, one_in(4) ? 400 : 70), random_between(40, 260));
+    s.group = s.matrices ? 1 : random_between(2, 900 / s.queries);
+    s.depth = s.width = PICK(32, 64, random_size(80));
+    return random_call(s);
+}
+
+static void short_heads_that_share_their_keys(void)
+{
+    check_attention(short_heads());
+}
+
+static void short_heads_on_any_number_of_threads(void)
+{
+    attention_call *call = short_heads();
+    call->options.rounding.stochastic = NULL;
+    run_attention(call);
+    const char *out = bytes_of(&call->out);
+    ht_context *context = context_with_threads((int)PICK(1, 3, 8, 16));
+    ht_status status =
+        ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options);
+    ht_context_destroy(context);
+    MUST(status);
+    assert_has_bytes(&call->out, out);
+}
+
+/* All the keys are one row, and each entry sees four of them. */
+static void windows_far_apart_cost_only_what_they_see(void)
+{
+    const int64_t keys = INT64_C(1) << 44;
+    array value = integer_array(SHAPE(1, 1, 1, 8), 1, 9);
+    attention_call *call =
+        dense_attention_call(HT_F32, normal_array(SHAPE(2, 1, 1, 8), 1), value, value);
+    call->k.shape[2] = call->v.shape[2] = keys;
+    call->k.strides[2] = call->v.strides[2] = 0;
+    call->q_offsets = dense_input(HT_I64, VECTOR(3, (double)keys - 1));
+    call->options.q_offsets = &call->q_offsets;
+    call->options.window_before = 3;
+    call->options.window_after = 0;
+    run_attention(call);
+    assert_has_bytes(&call->out, bytes_of((ht_tensor[]){dense_input(HT_F32, broadcast(value, SHAPE(2, 1, 1, 8)))}));
+}
+
 static void more_queries_than_one_task_takes(void)
 {
     sizes s = random_sizes(1, random_between(1000, 2300), random_between(50, 250));
@@ -236,6 +280,9 @@ int main(int argc, char **argv)
         RANDOM(many_queries, 100),
         RANDOM(many_queries_on_many_keys, 6),
         RANDOM(few_queries_on_a_long_cache, 24),
+        RANDOM(short_heads_that_share_their_keys, 30),
+        RANDOM(short_heads_on_any_number_of_threads, 30),
+        ONCE(windows_far_apart_cost_only_what_they_see),
         RANDOM(more_queries_than_one_task_takes, 4),
         RANDOM(every_small_query_count, 34),
         RANDOM(wide_heads, 12),

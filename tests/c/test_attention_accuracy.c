@@ -302,6 +302,19 @@ static void mixed_hostile_data_with_options(void)
     check_attention(call);
 }
 
+/* The queries become several heads, which share tiles but must each keep the promise. */
+static void hostile_data_in_short_heads(void)
+{
+    skip_where_qemu_flushes_f16();
+    int64_t heads = random_between(3, 10), queries = random_between(8, 30);
+    data d = gaussian_data(PICK(HT_F16, HT_BF16), heads * queries, random_between(200, 300), 1);
+    apply_hostility(&d, case_index % COUNT_OF(hostilities));
+    d.q = reshaped(d.q, SHAPE(heads, queries, d.depth));
+    d.k = reshaped(d.k, SHAPE(1, d.keys, d.depth));
+    d.v = reshaped(d.v, SHAPE(1, d.keys, d.depth));
+    check_attention(call_on(&d));
+}
+
 static void junk_in_hidden_slots(void)
 {
     enum {
@@ -352,6 +365,7 @@ int main(int argc, char **argv)
         RANDOM(f32_results_are_of_f32_grade, 8),
         RANDOM(ordinary_data_takes_the_fast_route_where_there_is_one, 6),
         RANDOM(hostile_data, 12 * COUNT_OF(hostilities)),
+        RANDOM(hostile_data_in_short_heads, 42),
         RANDOM(mixed_hostile_data_with_options, 80),
         RANDOM(junk_in_hidden_slots, 48),
     };
