@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
-from typing import Any, Generic, final
+from itertools import repeat
+from typing import Any, Generic, NoReturn, final
 
 import numpy as np
 
 from ._builtin import builtin
-from ._slicing import WHOLE_AXIS, Axis, Item, Key, Selection, expand, select
+from ._slicing import WHOLE_AXIS, Axis, Item, Key, expand, select
 from ._types import T, Tensor
 
 Sizes = tuple[int, ...] | None
@@ -108,6 +108,10 @@ class Scaled(Generic[T]):
     def __len__(self) -> int:
         return len(self._data)
 
+    def __array__(self, *args: object, **options: object) -> NoReturn:
+        """NumPy would otherwise make an array with an object for each element."""
+        raise TypeError('a Scaled is not an array; halftile.cast(x, "float32") gives its values')
+
     def __repr__(self) -> str:
         return (
             f"Scaled({_type_name(self._data)}{list(self.shape)}, "
@@ -119,35 +123,31 @@ class Scaled(Generic[T]):
         shape, scale = self._data.shape, self._scale
         if scale.ndim != len(shape):
             scale = scale.reshape((1,) * len(shape))
-        blocks = [1 if size == scales else WHOLE_AXIS for size, scales in zip(shape, scale.shape)]
-        origins = [0] * len(shape)
+        axes = [
+            (1 if size == scales else WHOLE_AXIS, 0) for size, scales in zip(shape, scale.shape)
+        ]
         if self._block:
-            blocks[-len(self._block) :] = self._block
-        if self._origin:
-            origins[-len(self._origin) :] = self._origin
-        return scale, list(map(Axis, shape, blocks, origins))
+            axes[-len(self._block) :] = zip(self._block, self._origin or repeat(0))
+        return scale, axes
 
-    def _view(self, data: T, scale: T, axes: Sequence[Axis | Selection], cut: bool) -> Scaled[T]:
-        if self._block is None:
-            is_single = self._scale.ndim != self._data.ndim
-            return _assemble(data, self._scale if is_single else scale, None, None, cut)
-        while len(axes) > 2 and axes[0].block <= 1:
-            axes = axes[1:]
-        block, origin = tuple(axis.block for axis in axes), tuple(axis.origin for axis in axes)
-        return _assemble(data, scale, block, origin, cut)
+    def _view(self, data: T, scale: T, axes: Sequence[Axis], cut: bool) -> Scaled[T]:
+        view: Scaled[T] = Scaled.__new__(Scaled)
+        view._data, view._scale, view._block, view._origin, view._cut = data, scale, None, None, cut
+        if self._block is not None:
+            while len(axes) > 2 and axes[0][0] <= 1:
+                axes = axes[1:]
+            view._block, view._origin = zip(*axes) if axes else ((), ())
+        elif self._scale.ndim != self._data.ndim:
+            view._scale = self._scale
+        return view
 
     def __getitem__(self, index: Item | tuple[Item, ...]) -> Scaled[T]:
         keys = expand(index, self._data.ndim)
         data = _index(self._data, keys)
         scale, axes = self._axes()
-        remaining = iter(axes)
-        parts = [
-            Selection(None, 1, 0, False) if key is None else select(next(remaining), key)
-            for key in keys
-        ]
-        cut = (self._cut or any(part.cut for part in parts)) and math.prod(data.shape) > 0
-        kept = [part for part in parts if not isinstance(part.key, int)]
-        return self._view(data, _index(scale, [part.key for part in parts]), kept, cut)
+        scale_keys, kept, cut = select(self._data.shape, axes, keys)
+        cut = (self._cut or cut) and 0 not in data.shape
+        return self._view(data, _index(scale, scale_keys), kept, cut)
 
     def swapaxes(self, a: int, b: int) -> Scaled[T]:
         """A view with two axes exchanged.
@@ -192,10 +192,3 @@ def _index(tensor: T, keys: Sequence[Key]) -> T:
     index: Any = (*keys, ...)  # the ellipsis keeps a single element a view
     view: T = tensor[index]
     return view
-
-
-def _assemble(data: T, scale: T, block: Sizes, origin: Sizes, cut: bool) -> Scaled[T]:
-    """A Scaled from parts that are known to fit."""
-    scaled: Scaled[T] = Scaled.__new__(Scaled)
-    scaled.__setstate__((data, scale, block, origin, cut))
-    return scaled

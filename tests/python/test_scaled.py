@@ -197,3 +197,8 @@ def test_what_the_ipu_form_cannot_hold():
         ht.Scaled.from_ipu(fnuz, 256)
     with pytest.raises(TypeError, match="codes"):
         ht.Scaled.from_ipu(fnuz, 0)
+
+
+def test_numpy_does_not_take_it_for_a_list():
+    with pytest.raises(TypeError, match="gives its values"):
+        np.asarray(ht.Scaled(np.ones(2, np.float32), 2))

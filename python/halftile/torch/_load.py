@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
-from pathlib import Path
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._accelerate import accelerate
+from ._files import Files
 from ._frozen import Fp8Tensor
 from ._schemes import read_scheme, take_weights
 from ._state import freeze
 from ._storage import FP8_TYPES, Blocks
-
-HUB_OPTIONS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-)
 
 
 def from_pretrained(
@@ -42,7 +32,7 @@ def from_pretrained(
 
     model_class = model_class or transformers.AutoModelForCausalLM
     options = {key: kwargs.pop(key) for key in ("weights", "skip", "math") if key in kwargs}
-    files = _Files(os.fspath(name_or_folder), {k: kwargs[k] for k in HUB_OPTIONS if k in kwargs})
+    files = Files(os.fspath(name_or_folder), kwargs)
     wants_info = kwargs.pop("output_loading_info", False)
     quantization = files.quantization_config()
     scheme = None if quantization is None else read_scheme(quantization)
@@ -51,78 +41,18 @@ def from_pretrained(
     if scheme is None:
         model, info = model_class.from_pretrained(files.name, output_loading_info=True, **kwargs)
     elif not weights:
-        raise ValueError(
-            f"from_pretrained: {files.name} names a scheme, but has no FP8 safetensors"
-        )
+        raise ValueError(f"from_pretrained: {files.name} names a scheme, but has no FP8 weights")
     else:
         model, info = _build(files, model_class, tensors, weights, kwargs)
     accelerate(model, **options)
     return (model, info) if wants_info else model
 
 
-class _Files:
-    """Those of a folder, or of a repository on the hub."""
-
-    def __init__(self, name: str, hub_options: dict[str, Any]) -> None:
-        self.name, self.hub_options = name, hub_options
-
-    def find(self, file: str) -> str | None:
-        from transformers.utils.hub import cached_file
-
-        return cached_file(
-            self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub_options
-        )
-
-    def read_json(self, file: str) -> Any:
-        path = self.find(file)
-        try:
-            return None if path is None else json.loads(Path(path).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"from_pretrained: {path} is damaged or cut short: {error}") from None
-
-    def quantization_config(self) -> Any:
-        config = self.read_json("config.json") or {}
-        places = config, config.get("text_config") or {}
-        found = (
-            place.get(key)
-            for place in places
-            for key in ("quantization_config", "compression_config")
-        )
-        return next(filter(None, found), None) or self.read_json("hf_quant_config.json")
-
-    def tensors(self, variant: str | None) -> dict[str, Tensor]:
-        """Mapped, and so not yet read."""
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        tag = f".{variant}" if variant else ""
-        shards = [f"model{tag}.safetensors"]
-        if self.find(shards[0]) is None:
-            index = self.read_json(f"model.safetensors.index{tag}.json")
-            shards = sorted(set(index["weight_map"].values())) if index else []
-        tensors: dict[str, Tensor] = {}
-        for shard in shards:
-            path = self.find(shard)
-            if path is None:
-                raise ValueError(
-                    f"from_pretrained: {self.name} lacks {shard}, which its index names"
-                )
-            try:
-                tensors |= load_file(path)
-            except SafetensorError as error:
-                raise ValueError(
-                    f"from_pretrained: {path} is damaged or cut short: {error}"
-                ) from None
-        return tensors
-
-
-def _configure(files: _Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _configure(files: Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The model's own class, and a config that keeps transformers' quantizers away.
 
     Arguments that change the config are taken out of `kwargs`.
     """
-    from copy import deepcopy
-
     from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
     config = deepcopy(kwargs.pop("config", None))
@@ -149,7 +79,7 @@ def _configure(files: _Files, model_class: Any, kwargs: dict[str, Any]) -> tuple
 
 
 def _build(
-    files: _Files,
+    files: Files,
     model_class: Any,
     tensors: dict[str, Tensor],
     weights: dict[str, Blocks],

@@ -83,6 +83,7 @@ def _tied(model: nn.Module) -> set[int]:
     return tied
 
 
+@torch.inference_mode(False)  # or no gradient could ever pass through the layer
 def quantize_weight(module: nn.Module, name: str, dtype: torch.dtype) -> None:
     weight = getattr(module, name).detach()
     scaled = _elementwise.quantize(weight, dtype, block=BLOCK)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ._state import CODES_SUFFIX
 from ._storage import FP8_TYPES, Blocks, count_blocks
 
 Block: TypeAlias = tuple[int, int]
@@ -94,6 +95,13 @@ def _modelopt(config: dict[str, Any]) -> Scheme:
 
 def read_scheme(config: dict[str, Any]) -> Scheme:
     """From a `quantization_config`, or the contents of ModelOpt's own file."""
+    try:
+        return _read_scheme(config)
+    except (AttributeError, TypeError) as error:
+        raise _refuse(f"the quantization config has a value of the wrong kind: {error}") from None
+
+
+def _read_scheme(config: dict[str, Any]) -> Scheme:
     config = config.get("quantization", config)
     method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
     match str(getattr(method, "value", method)).lower():
@@ -122,8 +130,10 @@ def _covers(scale: Tensor, grid: tuple[int, ...]) -> bool:
 def _attach(key: str, codes: Tensor, scale: Tensor, scheme: Scheme) -> Blocks:
     if scale.dtype is torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
-    if scale.dtype not in SCALE_TYPES or not scale.float().isfinite().all():
-        raise _refuse(f"the scales of {key} ({scale.dtype}) are not finite floating-point numbers")
+    if scale.dtype not in SCALE_TYPES:
+        raise _refuse(f"the scales of {key} are {scale.dtype}, not one of {SCALE_TYPES}")
+    if not scale.float().isfinite().all():
+        raise _refuse(f"the scales of {key} are not finite")
     if codes.ndim < 2 or not codes.numel():
         raise _refuse(f"{key} is FP8 with shape {list(codes.shape)}, which is not a matrix's")
     found, grids = {}, []
@@ -167,6 +177,10 @@ def take_weights(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str,
         if f"{layer}.weight" in tensors or key.endswith("_zero_point"):
             del tensors[key]
     keys = [k for k, t in tensors.items() if t.dtype in FP8_TYPES and not k.endswith("_zero_point")]
+    if any(key.endswith(CODES_SUFFIX) for key in keys):
+        raise _refuse(
+            "this is a state_dict, for load_state_dict; save_pretrained writes checkpoints"
+        )
     if scheme is None:
         if keys:
             raise _refuse(f"{keys[0]} is FP8, but the checkpoint does not name its scheme")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ._frozen import Fp8Tensor, frozen_parameter
 from ._storage import FP8_TYPES, Blocks, Storage, count_blocks
@@ -47,13 +47,32 @@ def _split_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: obj
                 state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
 
 
+def _without_repeats(scale: Tensor, like: Blocks) -> Tensor:
+    """`save_pretrained` may repeat each scale over smaller blocks. Others come back as given."""
+    if scale.ndim != len(like.shape) or not scale.numel():
+        return scale
+    sides = tuple(max(size // count, 1) for size, count in zip(like.shape, scale.shape))
+    axes = list(zip(like.shape, like.block, sides))
+    if any(size % side or (own % side and own < size) for size, own, side in axes):
+        return scale
+    firsts = scale.float()[tuple(slice(0, None, -(-own // side)) for _, own, side in axes)]
+    own_scale = firsts.to(like.scale.dtype)
+    if own_scale.shape != like.scale.shape:
+        return scale
+    repeated = Blocks(like.codes, own_scale.float(), like.block).refine(sides).scale
+    return own_scale if repeated.equal(scale.float()) else scale
+
+
 def _take_piece(state: dict[str, Any], name: str, like: Blocks) -> Blocks:
     """An FP8 checkpoint's form is read too: the codes under the name itself, and no block."""
     codes = state.pop(name + CODES_SUFFIX, state.pop(name, None))
     scale, given = state.pop(name + SCALE_SUFFIX, None), state.pop(name + BLOCK_SUFFIX, None)
     if codes is None or scale is None:
         raise RuntimeError(f"halftile.torch: the codes and scales of {name} must come together")
-    block = like.block if given is None else tuple(given.tolist())
+    if given is None:
+        block, scale = like.block, _without_repeats(scale, like)
+    else:
+        block = tuple(given.tolist())
     grid = count_blocks(like.shape, block)
     if (codes.shape, scale.shape) != (like.shape, grid):
         raise RuntimeError(

@@ -237,6 +237,33 @@ def test_saving_over_the_mapped_files(tiny, prompts, tmp_path):
     assert_same_model(htt.from_pretrained(tmp_path), stock, prompts)
 
 
+def as_pickle(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def test_a_checkpoint_in_pytorchs_own_format(tiny, prompts, tmp_path):
+    stock = write(tiny("llama"), tmp_path, FAMILIES["blocks"])
+    as_pickle(tmp_path)
+    assert_same_model(htt.from_pretrained(tmp_path), stock, prompts)
+    set_scheme(tmp_path, None)
+    with pytest.raises(ValueError, match="does not name its scheme"):
+        htt.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", [None, "fbgemm", "oblong blocks", "ue8m0"])
+def test_its_own_checkpoint_loads_as_a_state_dict(tiny, tmp_path, name):
+    """As transformers' Trainer resumes. The file has smaller blocks than the model."""
+    if name:
+        write(tiny("llama"), tmp_path, FAMILIES[name])
+    ours = htt.from_pretrained(tmp_path) if name else htt.accelerate(tiny("llama"), weights=FP8)
+    ours.save_pretrained(tmp_path / "saved")
+    expected = {key: tensor.float().clone() for key, tensor in ours.state_dict().items()}
+    ours.load_state_dict(tiny("llama").state_dict())
+    ours.load_state_dict(load_file(tmp_path / "saved/model.safetensors"))
+    assert_close({key: t.float() for key, t in ours.state_dict().items()}, expected, rtol=0, atol=0)
+
+
 def test_other_fp8_types_are_not_saved_as_a_checkpoint(tiny, tmp_path):
     with pytest.raises(ValueError, match="FP8 checkpoints hold float8_e4m3fn"):
         htt.accelerate(tiny("llama"), weights="float8_e5m2").save_pretrained(tmp_path)
@@ -279,6 +306,17 @@ def lose_a_shard(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def cut_a_pickle_short(folder):
+    as_pickle(folder)
+    file = folder / "pytorch_model.bin"
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def lose_the_map(folder):
+    lose_a_shard(folder)
+    (folder / "model.safetensors.index.json").write_text("{}")
+
+
 def with_scheme(scheme):
     return lambda folder: set_scheme(folder, scheme)
 
@@ -293,6 +331,12 @@ def without(*keys):
 
 DAMAGE = {
     "damaged or cut short": cut_short,
+    "bin is damaged or cut short": cut_a_pickle_short,
+    "has no weight_map": lose_the_map,
+    "holds no JSON object": lambda folder: (folder / "config.json").write_text("[]"),
+    "a value of the wrong kind": with_scheme("fp8"),
+    "are torch.float64, not one of": with_tensor("weight_scale", torch.ones(64, 1).double()),
+    "this is a state_dict": with_tensor("weight_codes", torch.ones(64, 64).to(FP8)),
     "lacks b.safetensors": lose_a_shard,
     "q_proj.weight is FP8, and needs exactly one scale": without(f"{Q_PROJ}.weight_scale"),
     "such as model.norm.weight": without("model.norm.weight"),

@@ -191,6 +191,14 @@ def test_a_model_that_rescales_its_weights(prompts):
         assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
+def test_gradients_pass_a_weight_that_was_quantized_in_inference_mode():
+    layer, x = nn.Linear(4, 2), torch.ones(4, requires_grad=True)
+    with torch.inference_mode():
+        htt.accelerate(layer, weights=FP8)
+    layer(x).sum().backward()
+    assert_close(x.grad, layer.weight.sum(0))
+
+
 def test_it_is_not_quantized_twice(layer):
     before, model = values(layer), nn.Sequential(nn.Linear(4, 4), layer)
     with pytest.raises(ValueError, match=r"1\.weight is torch\.float8_e4m3fn already"):
@@ -282,6 +290,8 @@ def test_codes_need_their_scales(layer):
         layer.load_state_dict(state, strict=False)
     with pytest.raises(RuntimeError, match=r"with scales \[2, 3\]"):
         layer.load_state_dict(state | {"weight_scale_inv": scale.T})
+    with pytest.raises(RuntimeError, match=r"with scales \[75, 25\]"):
+        layer.load_state_dict(as_in_a_checkpoint(state) | {"weight_scale_inv": torch.rand(75, 25)})
 
 
 @torch.no_grad()
