@@ -41,6 +41,10 @@ static inline int64_t ht_round_up(int64_t count, int64_t step)
     return ht_ceil_div(count, step) * step;
 }
 
+typedef struct ht_range {
+    int64_t first, end;
+} ht_range;
+
 /* For a valid type. */
 static inline int64_t ht_element_bytes(ht_dtype dtype)
 {

@@ -24,10 +24,6 @@ static inline int64_t ht_places_before(int64_t limit, int64_t first, int64_t ste
     return step == 1 ? limit - first : ht_ceil_div(limit - first, step);
 }
 
-typedef struct ht_range {
-    int64_t first, end;
-} ht_range;
-
 /* Those of such places that are pixels, and not padding. */
 static inline ht_range ht_places_within(const ht_conv_axis *axis, int64_t first, int64_t step,
                                         int64_t count)

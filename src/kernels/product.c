@@ -100,15 +100,29 @@ static bool read_part(block *b, const ht_panel *part, void *scratch)
     return fits;
 }
 
+static void place_rows(strips *s, const ht_row_block *x, int64_t row)
+{
+    s->x_pitch = x->pitch;
+    s->runs = x->runs;
+    s->x = x->runs.count ? x->words : x->words + row * x->pitch;
+    if (x->runs.count) {
+        s->runs.row_starts += row;
+        s->runs.used = x->runs.used ? x->runs.used + row : NULL;
+    }
+}
+
 static void multiply_group(block *b, float *sums, int64_t row, int64_t rows)
 {
     strips *s = &b->inner;
     s->rows = rows;
-    s->x_pitch = b->x->pitch;
+    place_rows(s, b->x, row);
     s->x_scales = b->x_scales ? b->x_scales + row : NULL;
     for (int64_t segment = 0, step = 0, end = b->first_end; step < b->steps; segment++) {
-        s->x = b->x->words + row * s->x_pitch + b->first_step + step;
+        s->first_step = b->first_step + step;
         s->steps = end - step;
+        if (s->runs.count)
+            s->runs_taken = (ht_range){4 * s->first_step / s->runs.bytes,
+                                       ht_ceil_div(4 * (s->first_step + s->steps), s->runs.bytes)};
         s->accumulate = b->accumulate || segment > 0;
         for (int64_t column = 0; column < b->columns; column += STRIP_COLUMNS) {
             s->sums = sums + column;

@@ -25,6 +25,13 @@ enum {
     HT_PANEL_SCRATCH_BYTES = 288 * 1024
 };
 
+/* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
+typedef struct ht_runs {
+    const int32_t *row_starts, *run_starts; /* in bytes */
+    const ht_range *used; /* NULL; or for each row, the runs beyond which it is all zeros */
+    int64_t count, bytes;
+} ht_runs;
+
 /* Rows are padded with zeros to whole words, and there are at least HT_LEAST_STRIP_ROWS to read. */
 typedef struct ht_row_block {
     ht_words kind;
@@ -35,6 +42,7 @@ typedef struct ht_row_block {
     /* NULL, or the source of the next block, which is fetched early if the weights need not be. */
     const char *next;
     int64_t next_bytes;
+    ht_runs runs; /* of whole words; if there are any, they stand in for the pitch */
 } ht_row_block;
 
 typedef enum ht_panel_use {
@@ -57,10 +65,9 @@ typedef struct ht_words_kernels {
     void (*copy_rows)(void *to, int64_t pitch, bool to_bf16, const ht_matrix *from);
     /* The codes of a matrix, each of which a bf16 holds exactly, to rows `pitch` elements apart. */
     void (*read_bf16)(void *to, int64_t pitch, const ht_matrix *from);
-    /* For each of `count` rows, `pitch` bytes apart: one run of `bytes` from each of the sources,
-     * which move on by `step` bytes a row. It may read and write up to a vector too much. */
-    void (*gather_runs)(char *to, int64_t pitch, int64_t count, const char *const *sources,
-                        int64_t runs, int64_t bytes, int64_t step);
+    /* To rows `pitch` bytes apart. It may read and write up to a vector too much. */
+    void (*gather_runs)(char *to, int64_t pitch, int64_t rows, const char *from,
+                        const ht_runs *runs);
     /* The scale of each row of a matrix whose scales do not change along a row. */
     void (*read_row_scales)(float *to, const ht_matrix *from);
 } ht_words_kernels;

@@ -98,20 +98,24 @@ static void read_bf16(void *to, int64_t pitch, const ht_matrix *from)
         }
 }
 
-static void gather_runs(char *to, int64_t pitch, int64_t count, const char *const *sources,
-                        int64_t runs, int64_t bytes, int64_t step)
+static void gather_runs(char *to, int64_t pitch, int64_t rows, const char *from,
+                        const ht_runs *given)
 {
-    for (int64_t run = 0; run < runs; run++, to += bytes) {
-        const char *from = sources[run];
-        if (bytes <= VECTOR_BYTES / 2) {
-            for (int64_t row = 0; row < count; row++)
-                memcpy(to + row * pitch, from + row * step, VECTOR_BYTES / 2);
-            continue;
+    ht_runs runs = *given;
+    if (runs.bytes <= VECTOR_BYTES / 2) {
+        for (int64_t run = 0; run < runs.count; run++, to += runs.bytes) {
+            const char *first = from + runs.run_starts[run];
+            for (int64_t row = 0; row < rows; row++)
+                memcpy(to + row * pitch, first + runs.row_starts[row], VECTOR_BYTES / 2);
         }
-        for (int64_t row = 0; row < count; row++)
-            for (int64_t at = 0; at < bytes; at += VECTOR_BYTES)
-                store(to + row * pitch + at, load(from + row * step + at));
+        return;
     }
+    for (int64_t row = 0; row < rows; row++, to += pitch)
+        for (int64_t run = 0; run < runs.count; run++) {
+            const char *source = from + runs.row_starts[row] + runs.run_starts[run];
+            for (int64_t at = 0; at < runs.bytes; at += VECTOR_BYTES)
+                store(to + run * runs.bytes + at, load(source + at));
+        }
 }
 
 static void read_row_scales(float *to, const ht_matrix *from)

@@ -101,8 +101,7 @@ static void plan_reading(ht_depthwise *plan)
         plan->form = HT_F32_GROUPS;
     plan->stages = plan->form != HT_OWN_CHANNEL || x->strides[3] != 1 || x->scales.data ||
                    ht_is_fp8(x->dtype) || layer->groups < lanes_of(plan->target);
-    plan->reader =
-        (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0, NULL};
+    plan->reader = (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0};
 }
 
 static int64_t even_share(int64_t count, int64_t most)
@@ -220,8 +219,9 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
     window->pixel_stride = plan->stages ? plan->reader.pitch * ht_reader_bytes(&plan->reader) : 0;
     window->line_stride = under.columns * window->pixel_stride;
     ht_read_region(layer, &plan->reader, task->own.staged, window->line_stride, &under);
+    int64_t result = under.image * layer->down.outputs * layer->across.outputs;
     if (plan->reader.as_bf16 && layer->x->scales.data)
-        ht_read_image_scale(layer, plan->target, &window->scale, under.image, 1);
+        ht_read_image_scales(layer, plan->target, &window->scale, (ht_range){result, result + 1});
 }
 
 static void place_filters(const part *task, ht_depthwise_window *window)

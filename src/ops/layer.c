@@ -25,11 +25,16 @@ bool ht_image_suits_bf16(const ht_tensor *x)
     return ht_is_exact_in_bf16(x->dtype);
 }
 
-void ht_read_image_scale(const ht_layer *layer, int target, float *to, int64_t image, int64_t count)
+void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range results)
 {
-    ht_matrix pixels = ht_matrix_at(layer->x, (int64_t[]){image, 0, 0, 0}, HT_NO_AXIS, HT_NO_AXIS);
-    pixels.rows = count;
-    ht_words_kernels_by_target[target]->read_row_scales(to, &pixels);
+    int64_t area = layer->down.outputs * layer->across.outputs;
+    for (ht_matrix pixels; results.first < results.end; results.first += pixels.rows) {
+        const int64_t index[] = {results.first / area, 0, 0, 0};
+        ht_place_matrix(&pixels, layer->x, index, HT_NO_AXIS, HT_NO_AXIS);
+        pixels.rows = ht_min(results.end - results.first, area - results.first % area);
+        ht_words_kernels_by_target[target]->read_row_scales(to, &pixels);
+        to += pixels.rows;
+    }
 }
 
 /* [pixel][channel], from a place that is some way into the region and within the image. */

@@ -18,7 +18,6 @@ typedef struct ht_row_reader {
     int target;
     bool as_bf16;
     int64_t pitch; /* in elements */
-    float *scales; /* NULL, or where ht_read_patches puts each row's scale */
 } ht_row_reader;
 
 static inline int64_t ht_reader_bytes(const ht_row_reader *reader)
@@ -30,9 +29,8 @@ void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *fr
 
 /* Whether a bf16 holds each code of x, and each image has at most one scale, for its sums. */
 bool ht_image_suits_bf16(const ht_tensor *x);
-/* That scale, `count` times over. */
-void ht_read_image_scale(const ht_layer *layer, int target, float *to, int64_t image,
-                         int64_t count);
+/* That scale, for each of some results, which are counted through all the images. */
+void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range results);
 
 /* Some pixels of an image. Those outside it are zero. */
 typedef struct ht_region {

@@ -110,6 +110,17 @@ static allocation lay_out(const ht_packed *header, const ht_packing *packing, ch
     return parts;
 }
 
+/* For panels of f32 words or bf16 pairs. */
+static bool holds_finite_words(const ht_packing *packing)
+{
+    const ht_weights *w = &packing->weights;
+    const uint32_t *words = (const uint32_t *)w->panels, exponent = 0x7F800000;
+    bool finite = true, pairs = w->kind == HT_BF16_PAIRS;
+    for (int64_t i = 0; i < packing->tasks * w->panel_bytes / 4; i++)
+        finite &= (~words[i] & exponent) && (!pairs || (~words[i] << 16 & exponent));
+    return finite;
+}
+
 /* Leaves `*made` NULL if int16 was tried and cannot hold the values. */
 static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, const ht_tensor *w,
                       ht_packing *packing)
@@ -130,6 +141,8 @@ static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, 
     **made = *header;
     (*made)->bytes = bytes;
     (*made)->weights = packing->weights;
+    (*made)->weights.are_finite = header->shape[1] > 1 && packing->weights.kind != HT_I16_PAIRS &&
+                                  holds_finite_words(packing);
     if (parts.winograd && ht_transform_filters(call, parts.winograd, w))
         (*made)->winograd = parts.winograd;
     if (parts.scales)

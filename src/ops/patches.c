@@ -3,11 +3,10 @@
 #include "kernels/winograd.h"
 #include "ops/operand.h"
 
-#include <string.h>
-
 enum {
-    MOST_CACHED_FLOATS = 1 << 19,
-    FEWEST_DIRECT_CHANNELS = 64
+    MOST_STAGED_FLOATS = 1 << 20,
+    SPARE_BYTES = 64 << 10, /* for later blocks, which then stage only their new pixels */
+    SHORT_LINE = 512        /* pixels, that are staged whole */
 };
 
 int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
@@ -32,130 +31,207 @@ int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
     return 0;
 }
 
-/* Each slot holds a line with its padding, as the reader's elements. */
-typedef struct {
-    int64_t slots, pixels, slot_bytes, *names;
-    const char **sources;
-    char *lines;
-    size_t bytes;
-} line_cache;
-
-static bool gains_from_cache(const ht_layer *layer)
-{
-    const ht_tensor *x = layer->x;
-    bool is_reread =
-        layer->across.taps > layer->across.stride || layer->down.taps > layer->down.stride;
-    return x->strides[3] != 1 ||
-           (layer->channels < FEWEST_DIRECT_CHANNELS && layer->across.taps > 1) ||
-           (is_reread && (ht_is_fp8(x->dtype) || x->scales.data));
-}
-
-static line_cache lay_out_cache(const ht_layer *layer, void *base)
+/* A bound on how far the pixels of some consecutive results reach through the padded images, or 0
+ * if staging them would be more work than reading each tap. */
+static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
 {
     const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    line_cache cache = {.pixels = ht_pixels_under(across, across->outputs)};
-    double floats = (double)down->taps * (double)cache.pixels * (double)layer->channels;
-    if (floats > MOST_CACHED_FLOATS || !gains_from_cache(layer))
-        return cache;
-    ht_arena arena = {.base = base};
-    cache.slots = down->taps;
-    cache.slot_bytes =
-        ht_round_up(4 * cache.pixels * layer->channels, HT_CACHE_LINE) + HT_CACHE_LINE;
-    cache.names = ht_take(&arena, 2 * cache.slots, sizeof *cache.names);
-    cache.sources = ht_take(&arena, down->taps * across->taps, sizeof *cache.sources);
-    cache.lines = ht_take(&arena, cache.slots, (size_t)cache.slot_bytes);
-    cache.bytes = arena.used;
-    return cache;
+    double width = (double)ht_pixels_under(across, across->outputs);
+    double height = (double)ht_pixels_under(down, down->outputs);
+    double taps = (double)down->taps * (double)across->taps;
+    if (taps == 1 || height * width > 2 * taps * (double)(down->outputs * across->outputs))
+        return 0;
+    int64_t new_lines = ht_ceil_div(results - 1, across->outputs);
+    double new_images = (double)ht_min(ht_ceil_div(new_lines, down->outputs), layer->images - 1);
+    double line_gap = down->outputs > 1 ? (double)(down->stride - 1) * width : 0;
+    double pixels = (double)results * (double)(across->outputs > 1 ? across->stride : 0) +
+                    (double)(new_lines + 1) * (double)ht_pixels_under(across, 1) +
+                    (double)new_lines * line_gap +
+                    (new_images + 1) * (double)(ht_pixels_under(down, 1) - 1) * width +
+                    (width <= SHORT_LINE ? 2 * width : 0);
+    return pixels * (double)ht_max(layer->channels, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
 }
 
-size_t ht_line_cache_bytes(const ht_layer *layer)
+bool ht_reads_patches_in_place(const ht_layer *layer, ht_words kind)
 {
-    return lay_out_cache(layer, NULL).bytes;
+    bool are_words = kind == HT_F32_WORDS || (kind == HT_BF16_PAIRS && layer->channels % 2 == 0);
+    return are_words && pixels_to_stage(layer, HT_BLOCK_ROWS) > 0;
 }
 
-void ht_clear_line_cache(const ht_layer *layer, void *cache)
+static int64_t taps_in_run(const ht_layer *layer)
 {
-    line_cache lines = lay_out_cache(layer, cache);
-    for (int64_t i = 0; lines.names && i < 2 * lines.slots; i++)
-        lines.names[i] = -1;
+    return layer->across.dilation == 1 ? layer->across.taps : 1;
 }
 
-/* Some results of one line of one image. */
+void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, int64_t block_rows,
+                        ht_words widest, ht_arena *arena)
+{
+    int64_t pixel_bytes = ht_max(layer->channels, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
+    int64_t least = pixels_to_stage(layer, block_rows);
+    *patches = (ht_patches){.layer = layer, .group = -1};
+    if (least == 0)
+        return;
+    patches->height = ht_pixels_under(&layer->down, layer->down.outputs);
+    patches->width = ht_pixels_under(&layer->across, layer->across.outputs);
+    patches->capacity = least + ht_max(least / 2, SPARE_BYTES / pixel_bytes);
+    patches->runs = layer->down.taps * layer->across.taps / taps_in_run(layer);
+    patches->pixels = ht_take(arena, patches->capacity * pixel_bytes + HT_CACHE_LINE, 1);
+    patches->starts = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->starts);
+    patches->runs_used = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof(ht_range));
+    patches->run_starts = ht_take(arena, patches->runs, sizeof *patches->run_starts);
+}
+
+/* Some results of one line. */
 typedef struct {
-    int64_t image, row, column, count, group;
+    int64_t image, row, column, count;
 } result_run;
 
-static ht_region line_under(const ht_layer *layer, result_run run, int64_t tap)
+static result_run first_run(const ht_layer *layer, ht_range results)
 {
-    return (ht_region){run.image,
-                       ht_first_pixel(&layer->down, run.row) + tap * layer->down.dilation,
-                       1,
-                       ht_first_pixel(&layer->across, run.column),
-                       run.count,
-                       run.group * layer->channels,
-                       layer->channels};
+    int64_t at[3], width = layer->across.outputs;
+    ht_unravel(at, results.first, 3, (int64_t[]){layer->images, layer->down.outputs, width});
+    return (result_run){at[0], at[1], at[2], ht_min(results.end - results.first, width - at[2])};
 }
 
-static void read_each_tap(const ht_layer *layer, const ht_row_reader *reader, char *to,
+/* Where the first patch starts in the padded images. */
+static int64_t corner_of(const ht_patches *patches, result_run run)
+{
+    const ht_layer *layer = patches->layer;
+    return (run.image * patches->height + run.row * layer->down.stride) * patches->width +
+           run.column * layer->across.stride;
+}
+
+static int64_t pixel_bytes_of(const ht_patches *patches)
+{
+    return patches->layer->channels * ht_reader_bytes(&patches->reader);
+}
+
+static ht_range pixels_under(const ht_patches *patches, ht_range results)
+{
+    const ht_layer *layer = patches->layer;
+    int64_t width = patches->width;
+    int64_t reach =
+        (ht_pixels_under(&layer->down, 1) - 1) * width + ht_pixels_under(&layer->across, 1);
+    result_run last = first_run(layer, (ht_range){results.end - 1, results.end});
+    ht_range pixels = {corner_of(patches, first_run(layer, results)),
+                       corner_of(patches, last) + reach};
+    if (width <= SHORT_LINE)
+        return (ht_range){pixels.first / width * width, ht_round_up(pixels.end, width)};
+    return pixels;
+}
+
+static void stage_up_to(ht_patches *patches, int64_t end)
+{
+    const ht_layer *layer = patches->layer;
+    ht_range *staged = &patches->staged;
+    int64_t width = patches->width, bytes = pixel_bytes_of(patches), at[3];
+    while (staged->end < end) {
+        ht_unravel(at, staged->end, 3, (int64_t[]){layer->images, patches->height, width});
+        int64_t columns = ht_min(end - staged->end, width - at[2]);
+        int64_t rows =
+            columns == width ? ht_min((end - staged->end) / width, patches->height - at[1]) : 1;
+        ht_region region = {
+            at[0],   at[1] - layer->down.before,       rows,           at[2] - layer->across.before,
+            columns, patches->group * layer->channels, layer->channels};
+        ht_read_region(layer, &patches->reader,
+                       patches->pixels + (staged->end - staged->first) * bytes, width * bytes,
+                       &region);
+        staged->end += rows * columns;
+    }
+}
+
+static void place_runs(ht_patches *patches)
+{
+    const ht_conv_axis *down = &patches->layer->down, *across = &patches->layer->across;
+    int32_t *start = patches->run_starts;
+    for (int64_t i = 0; i < down->taps; i++)
+        for (int64_t j = 0; j < across->taps; j += taps_in_run(patches->layer))
+            *start++ = (int32_t)((i * down->dilation * patches->width + j * across->dilation) *
+                                 pixel_bytes_of(patches));
+}
+
+void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t group,
+                      ht_range results)
+{
+    bool as_bf16 = kind == HT_BF16_PAIRS;
+    bool is_same = patches->group == group && patches->reader.as_bf16 == as_bf16;
+    patches->group = group;
+    patches->reader = (ht_row_reader){target, as_bf16, patches->layer->channels};
+    if (patches->capacity == 0)
+        return;
+    if (!is_same)
+        place_runs(patches);
+    ht_range needed = pixels_under(patches, results), staged = patches->staged;
+    if (!is_same || needed.first < staged.first || needed.first > staged.end ||
+        needed.end - staged.first > patches->capacity)
+        patches->staged = (ht_range){needed.first, needed.first};
+    stage_up_to(patches, needed.end);
+}
+
+/* The offset in bytes of each of the run's patches. */
+static void find_starts(const ht_patches *patches, int32_t *starts, result_run run)
+{
+    int64_t bytes = pixel_bytes_of(patches);
+    int64_t start = (corner_of(patches, run) - patches->staged.first) * bytes;
+    int64_t step = run.count > 1 ? patches->layer->across.stride * bytes : 0;
+    for (int64_t i = 0; i < run.count; i++)
+        starts[i] = (int32_t)(start + i * step);
+}
+
+static void read_each_tap(const ht_patches *patches, const ht_row_reader *reader, char *to,
                           result_run run)
 {
-    const ht_conv_axis *across = &layer->across;
-    for (int64_t i = 0; i < layer->down.taps; i++) {
-        ht_region line = line_under(layer, run, i);
-        for (int64_t j = 0; j < across->taps; j++, line.column += across->dilation) {
+    const ht_layer *layer = patches->layer;
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    ht_region line = {.image = run.image,
+                      .rows = 1,
+                      .columns = run.count,
+                      .channel = patches->group * layer->channels,
+                      .channels = layer->channels};
+    for (int64_t i = 0; i < down->taps; i++)
+        for (int64_t j = 0; j < across->taps; j++) {
+            line.row = ht_first_pixel(down, run.row) + i * down->dilation;
+            line.column = ht_first_pixel(across, run.column) + j * across->dilation;
             ht_read_spaced_pixels(layer, reader, to, across->stride, &line);
-            to += layer->channels * ht_reader_bytes(reader);
+            to += pixel_bytes_of(patches);
         }
-    }
 }
 
-static void read_through_cache(const ht_layer *layer, const ht_row_reader *reader, char *to,
-                               result_run run, const line_cache *cache)
+void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, void *to,
+                     ht_range results)
 {
-    const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    ht_row_reader dense = {reader->target, reader->as_bf16, layer->channels, NULL};
-    int64_t pixel_bytes = layer->channels * ht_reader_bytes(reader), runs = 0;
-    int64_t together = across->dilation == 1 ? across->taps : 1;
-    int64_t slot = run.row * down->stride / down->dilation % down->taps;
-    for (int64_t i = 0; i < down->taps; i++, slot = slot + 1 < down->taps ? slot + 1 : 0) {
-        const int64_t name[] = {run.image * layer->groups + run.group,
-                                run.row * down->stride + i * down->dilation};
-        char *pixels = cache->lines + slot * cache->slot_bytes;
-        if (memcmp(cache->names + 2 * slot, name, sizeof name) != 0) {
-            ht_region line = line_under(layer, run, i);
-            line.column = -across->before;
-            line.columns = cache->pixels;
-            ht_read_region(layer, &dense, pixels, cache->slot_bytes, &line);
-            memcpy(cache->names + 2 * slot, name, sizeof name);
-        }
-        for (int64_t j = 0; j < across->taps; j += together)
-            cache->sources[runs++] =
-                pixels + (run.column * across->stride + j * across->dilation) * pixel_bytes;
-    }
-    HT_KERNELS(ht_words_kernels, reader)
-        ->gather_runs(to, reader->pitch * ht_reader_bytes(reader), run.count, cache->sources, runs,
-                      together * pixel_bytes,
-                      across->outputs > 1 ? across->stride * pixel_bytes : 0);
-}
-
-void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int64_t group,
-                     int64_t pixel, int64_t count, void *cache)
-{
-    const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    line_cache lines = lay_out_cache(layer, cache);
-    int64_t bytes = ht_reader_bytes(&reader), at[3];
-    for (int64_t end = pixel + count; pixel < end; pixel += count) {
-        ht_unravel(at, pixel, 3, (int64_t[]){layer->images, down->outputs, across->outputs});
-        count = ht_min(end - pixel, across->outputs - at[2]);
-        result_run run = {at[0], at[1], at[2], count, group};
-        if (lines.names)
-            read_through_cache(layer, &reader, to, run, &lines);
+    int64_t pitch = reader->pitch * ht_reader_bytes(reader), rows = 0;
+    for (result_run run; results.first < results.end; results.first += run.count) {
+        run = first_run(patches->layer, results);
+        if (patches->capacity > 0)
+            find_starts(patches, patches->starts + rows, run);
         else
-            read_each_tap(layer, &reader, to, run);
-        to = (char *)to + count * reader.pitch * bytes;
-        if (reader.scales) {
-            ht_read_image_scale(layer, reader.target, reader.scales, at[0], count);
-            reader.scales += count;
-        }
+            read_each_tap(patches, reader, (char *)to + rows * pitch, run);
+        rows += run.count;
+    }
+    ht_runs runs = {patches->starts, patches->run_starts, NULL, patches->runs,
+                    taps_in_run(patches->layer) * pixel_bytes_of(patches)};
+    if (patches->capacity > 0)
+        HT_KERNELS(ht_words_kernels, reader)->gather_runs(to, pitch, rows, patches->pixels, &runs);
+}
+
+void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results)
+{
+    const ht_layer *layer = patches->layer;
+    int64_t runs_across = layer->across.taps / taps_in_run(layer);
+    block->words = (uint32_t *)patches->pixels;
+    block->runs = (ht_runs){patches->starts, patches->run_starts, patches->runs_used, patches->runs,
+                            taps_in_run(layer) * pixel_bytes_of(patches)};
+    for (result_run run; results.first < results.end; results.first += run.count) {
+        run = first_run(layer, results);
+        find_starts(patches, patches->starts + block->rows, run);
+        ht_range taps = ht_taps_within(&layer->down, run.row);
+        for (int64_t i = 0; i < run.count; i++)
+            patches->runs_used[block->rows++] =
+                (ht_range){taps.first * runs_across, taps.end * runs_across};
+    }
+    for (int64_t row = block->rows; row < HT_LEAST_STRIP_ROWS; row++) {
+        patches->starts[row] = patches->starts[0];
+        patches->runs_used[row] = patches->runs_used[0];
     }
 }

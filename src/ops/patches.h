@@ -1,4 +1,8 @@
-/* The patches under a block of results, which are the rows of a convolution's product. */
+/* The patches under a block of results, which are the rows of a convolution's product.
+ *
+ * The pixels under them are staged once, as words and with their padding. There each patch is a few
+ * runs, which the tile reads in place if they are whole words, and which are else copied together.
+ */
 #ifndef HT_OPS_PATCHES_H
 #define HT_OPS_PATCHES_H
 
@@ -7,14 +11,30 @@
 /* Moves `pixel` on to the next wanted result before `end`, and returns how many lie together. */
 int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end);
 
-/* Lines that are slow to read, such as NCHW's, or that have few channels, are read once for all
- * their taps. */
-size_t ht_line_cache_bytes(const ht_layer *layer);
-void ht_clear_line_cache(const ht_layer *layer, void *cache);
+bool ht_reads_patches_in_place(const ht_layer *layer, ht_words kind);
 
-/* One row, [tap][channel], for each of `count` results from row-major `pixel` on. Rows need a
- * cache line to spare. */
-void ht_read_patches(const ht_layer *layer, ht_row_reader reader, void *to, int64_t group,
-                     int64_t pixel, int64_t count, void *cache);
+/* One worker's. */
+typedef struct ht_patches {
+    const ht_layer *layer;
+    int64_t height, width; /* of an image with its padding */
+    int64_t capacity;      /* in pixels; 0 where patches are too sparse to be worth staging */
+    char *pixels;
+    int64_t group, runs;
+    ht_row_reader reader;
+    ht_range staged; /* counted through all the padded images */
+    int32_t *starts, *run_starts;
+    ht_range *runs_used;
+} ht_patches;
+
+void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, int64_t block_rows,
+                        ht_words widest, ht_arena *arena);
+/* Makes a block of results ready for the next two. */
+void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t group,
+                      ht_range results);
+/* One row, [tap][channel], for each result. Rows need a cache line to spare. */
+void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, void *to,
+                     ht_range results);
+/* Appends them to a block where they lie. */
+void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results);
 
 #endif

@@ -23,9 +23,10 @@ enum {
 static bool x_suits_bf16(const ht_product *product)
 {
     const ht_tensor *x = ht_x_of(product);
-    for (int axis = product->layer ? 1 : x->rank - 1; x->scales.data && axis < x->rank; axis++)
-        if (x->scales.strides[axis] != 0)
-            return false;
+    if (product->layer)
+        return ht_image_suits_bf16(x);
+    if (x->scales.data && x->scales.strides[x->rank - 1] != 0)
+        return false;
     return ht_is_exact_in_bf16(x->dtype) && !(x->scales.data && ht_has_f32_range(x->dtype));
 }
 
@@ -79,6 +80,7 @@ static void plan_blocks(ht_product *product, int workers)
     int64_t most = ht_clamp((product->use == HT_NEAR ? NEAR_BLOCK_BYTES : BLOCK_BYTES) / row_bytes /
                                 HT_STRIP_ROWS,
                             4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
+    most = product->in_place ? HT_BLOCK_ROWS / HT_STRIP_ROWS : most;
     int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
     int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
     if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
@@ -115,6 +117,8 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     if (product->few_rows)
         product->kind = HT_F32_WORDS;
 
+    product->in_place = product->layer && !product->few_rows &&
+                        ht_reads_patches_in_place(product->layer, product->kind);
     product->use = use_of_weights(product);
 
     /* Reading a weight costs about as much as four rows, and a result as 32 steps. */

@@ -16,12 +16,11 @@ void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words wid
     held->product = product;
     held->range.first = -1;
     held->block.kind = product->kind;
-    held->words = ht_take(arena, product->block_rows, row_bytes);
+    held->words = ht_take(arena, product->in_place ? 0 : product->block_rows, row_bytes);
     held->unquantized = ht_take(arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
     held->scales = ht_take(arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
-    held->lines = ht_take(arena, 1, product->layer ? ht_line_cache_bytes(product->layer) : 0);
-    if (arena->base && product->layer)
-        ht_clear_line_cache(product->layer, held->lines);
+    if (product->layer)
+        ht_lay_out_patches(&held->patches, product->layer, product->block_rows, widest, arena);
 }
 
 static void place_rows_of_x(ht_matrix *run, const ht_held_rows *held, int64_t row, int64_t rows)
@@ -36,9 +35,9 @@ static void read_rows(const ht_held_rows *held, char *to, int64_t pitch, float *
                       int64_t rows)
 {
     const ht_product *product = held->product;
-    ht_row_reader reader = {product->target, held->block.kind == HT_BF16_PAIRS, pitch, scales};
+    ht_row_reader reader = {product->target, held->block.kind == HT_BF16_PAIRS, pitch};
     if (product->layer) {
-        ht_read_patches(product->layer, reader, to, held->range.batch, row, rows, held->lines);
+        ht_copy_patches(&held->patches, &reader, to, (ht_range){row, row + rows});
         return;
     }
     for (int64_t done = 0; done < rows;) {
@@ -76,10 +75,36 @@ static void append_quantized(ht_held_rows *held, int64_t row, int64_t rows, int6
     }
 }
 
+static void append_copies(ht_held_rows *held, int64_t row, int64_t rows, int64_t depth)
+{
+    (held->block.kind == HT_I16_PAIRS ? append_quantized : append_rows)(held, row, rows, depth);
+}
+
+static void append_patches(ht_held_rows *held, int64_t row, int64_t rows, int64_t depth)
+{
+    const ht_product *product = held->product;
+    ht_row_block *block = &held->block;
+    ht_range results = {row, row + rows};
+    if (block->rows == 0)
+        ht_stage_patches(&held->patches, product->target, block->kind, held->range.batch,
+                         (ht_range){row, held->range.end});
+    if (block->kind == HT_BF16_PAIRS && block->scales)
+        ht_read_image_scales(product->layer, product->target, block->scales + block->rows, results);
+    if (!product->in_place) {
+        append_copies(held, row, rows, depth);
+        return;
+    }
+    ht_lend_patches(&held->patches, block, results);
+    /* Strips leave out what all their rows can, which must not show in the results. */
+    if (!product->w->are_finite || product->w->kind != block->kind)
+        block->runs.used = NULL;
+}
+
 static void pad_block(const ht_row_block *block, int64_t depth)
 {
     size_t rows = (size_t)(HT_LEAST_STRIP_ROWS - block->rows);
-    memset(block->words + block->rows * block->pitch, 0, rows * (size_t)block->pitch * 4);
+    if (block->runs.count == 0)
+        memset(block->words + block->rows * block->pitch, 0, rows * (size_t)block->pitch * 4);
     int64_t sets = block->kind == HT_I16_PAIRS ? ht_ceil_div(depth, HT_I16_BLOCK) : 1;
     for (int64_t set = 0; block->scales && set < sets; set++)
         memset(block->scales + set * HT_BLOCK_ROWS + block->rows, 0, rows * sizeof(float));
@@ -115,8 +140,6 @@ void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_word
     if (held->range.first == range.first && held->range.batch == range.batch &&
         held->start == start && held->block.kind == kind)
         return;
-    if (product->layer && held->block.kind != kind)
-        ht_clear_line_cache(product->layer, held->lines);
     held->range = range;
     held->start = start;
     held->fits = true;
@@ -130,7 +153,7 @@ void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_word
         return;
     for (int64_t row = range.first, rows; (rows = ht_next_run(product, &row, range.end)) > 0;
          row += rows)
-        (kind == HT_I16_PAIRS ? append_quantized : append_rows)(held, row, rows, depth);
-    if (!product->few_rows && held->block.rows < HT_LEAST_STRIP_ROWS)
+        (product->layer ? append_patches : append_copies)(held, row, rows, depth);
+    if (!product->few_rows && held->block.rows > 0 && held->block.rows < HT_LEAST_STRIP_ROWS)
         pad_block(&held->block, depth);
 }

@@ -17,7 +17,7 @@ typedef struct ht_held_rows {
     int64_t start; /* along the depth */
     uint32_t *words;
     float *scales, *unquantized;
-    void *lines;
+    ht_patches patches;
 } ht_held_rows;
 
 /* In words. The padding also keeps rows off one cache set. */

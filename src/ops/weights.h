@@ -13,6 +13,7 @@ typedef struct ht_weights {
     char *panels; /* NULL where the tensor holds the data; each group starts a new panel */
     ht_words kind;
     int64_t width, panel_bytes;
+    bool are_finite;      /* known only of filters that were packed beforehand */
     bool are_bf16_values; /* those in the panels, whatever their words */
 } ht_weights;
 

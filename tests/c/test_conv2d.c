@@ -210,6 +210,18 @@ static void narrow_groups(void)
     (one_in(2) ? check_layer : check_dense_layer)(l);
 }
 
+/* Enough results for several blocks, whose staged pixels run on over lines and images. */
+static void many_patches(void)
+{
+    layer l = random_layer(PICK(1, 1, 2), PICK(2, 3, 4, random_size(9)), 16 + random_size(20));
+    const int64_t shapes[][3] = {{40, 1, 3}, {2, 25, 25}, {2, 0, 600}, {1, 400, 1}};
+    const int64_t *more = shapes[case_index % COUNT_OF(shapes)];
+    l.x.n[0] = more[0];
+    l.x.n[1] += more[1];
+    l.x.n[2] += more[2];
+    (one_in(2) ? check_layer : check_dense_layer)(l);
+}
+
 /* The layers of ResNet, MobileNet and ViT, in small. */
 static void common_layers(void)
 {
@@ -391,6 +403,7 @@ int main(int argc, char **argv)
         RANDOM(depthwise_layers, 80),
         RANDOM(sliding_depthwise_layers, 44),
         RANDOM(narrow_groups, 60),
+        RANDOM(many_patches, 16),
         RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
         RANDOM(quiet_patches_beside_loud_ones, 18),

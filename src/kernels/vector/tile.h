@@ -64,8 +64,9 @@ INLINE void add_dot(tile *sums, dot_kind kind, int row, int i, uint32_t a, u32v 
 #endif
 }
 
-INLINE void multiply_tile(tile *sums, tile_shape shape, tile_operand a, tile_operand b,
-                          int64_t steps)
+/* `starts` is NULL, or has those of a's rows where they are not evenly spaced. */
+INLINE void multiply_uneven_tile(tile *sums, tile_shape shape, tile_operand a,
+                                 const int64_t *starts, tile_operand b, int64_t steps)
 {
     const uint32_t *a_words = a.words, *b_words = b.words;
     for (int64_t step = 0; step < steps; step++, a_words += a.step, b_words += b.step) {
@@ -73,11 +74,17 @@ INLINE void multiply_tile(tile *sums, tile_shape shape, tile_operand a, tile_ope
         UNROLLED_FOR (i, shape.vectors)
             columns[i] = (u32v)load(b_words + i * LANES);
         UNROLLED_FOR (row, shape.rows) {
-            uint32_t word = a_words[row * a.row];
+            uint32_t word = a_words[starts ? starts[row] : row * a.row];
             UNROLLED_FOR (i, shape.vectors)
                 add_dot(sums, shape.kind, row, i, word, columns[i]);
         }
     }
+}
+
+INLINE void multiply_tile(tile *sums, tile_shape shape, tile_operand a, tile_operand b,
+                          int64_t steps)
+{
+    multiply_uneven_tile(sums, shape, a, NULL, b, steps);
 }
 
 INLINE f32v tile_sum(const tile *sums, dot_kind kind, int row, int i)
