@@ -65,8 +65,9 @@ typedef struct ht_words_kernels {
     void (*copy_rows)(void *to, int64_t pitch, bool to_bf16, const ht_matrix *from);
     /* The codes of a matrix, each of which a bf16 holds exactly, to rows `pitch` elements apart. */
     void (*read_bf16)(void *to, int64_t pitch, const ht_matrix *from);
-    /* To rows `pitch` bytes apart. It may read and write up to a vector too much. */
-    void (*gather_runs)(char *to, int64_t pitch, int64_t rows, const char *from,
+    /* To rows `pitch` bytes apart, from rows that are `step` apart, whatever their row_starts. It
+     * may read and write up to a vector too much. */
+    void (*gather_runs)(char *to, int64_t pitch, int64_t rows, const char *from, int64_t step,
                         const ht_runs *runs);
     /* The scale of each row of a matrix whose scales do not change along a row. */
     void (*read_row_scales)(float *to, const ht_matrix *from);

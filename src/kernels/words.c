@@ -98,24 +98,30 @@ static void read_bf16(void *to, int64_t pitch, const ht_matrix *from)
         }
 }
 
-static void gather_runs(char *to, int64_t pitch, int64_t rows, const char *from,
+INLINE void copy_loosely(char *to, int64_t pitch, const char *from, int64_t step, int64_t rows,
+                         size_t bytes)
+{
+    for (; rows >= 4; rows -= 4, to += 4 * pitch, from += 4 * step)
+        UNROLLED_FOR (i, 4)
+            memcpy(to + i * pitch, from + i * step, bytes);
+    for (int64_t i = 0; i < rows; i++)
+        memcpy(to + i * pitch, from + i * step, bytes);
+}
+
+static void gather_runs(char *to, int64_t pitch, int64_t rows, const char *from, int64_t step,
                         const ht_runs *given)
 {
     ht_runs runs = *given;
-    if (runs.bytes <= VECTOR_BYTES / 2) {
-        for (int64_t run = 0; run < runs.count; run++, to += runs.bytes) {
-            const char *first = from + runs.run_starts[run];
-            for (int64_t row = 0; row < rows; row++)
-                memcpy(to + row * pitch, first + runs.row_starts[row], VECTOR_BYTES / 2);
-        }
-        return;
-    }
-    for (int64_t row = 0; row < rows; row++, to += pitch)
-        for (int64_t run = 0; run < runs.count; run++) {
-            const char *source = from + runs.row_starts[row] + runs.run_starts[run];
+    for (int64_t run = 0; run < runs.count; run++, to += runs.bytes) {
+        const char *first = from + runs.run_starts[run];
+        if (runs.bytes <= VECTOR_BYTES / 2)
+            copy_loosely(to, pitch, first, step, rows, VECTOR_BYTES / 2);
+        else if (runs.bytes <= VECTOR_BYTES)
+            copy_loosely(to, pitch, first, step, rows, VECTOR_BYTES);
+        for (int64_t row = 0; runs.bytes > VECTOR_BYTES && row < rows; row++)
             for (int64_t at = 0; at < runs.bytes; at += VECTOR_BYTES)
-                store(to + run * runs.bytes + at, load(source + at));
-        }
+                store(to + row * pitch + at, load(first + row * step + at));
+    }
 }
 
 static void read_row_scales(float *to, const ht_matrix *from)

@@ -36,7 +36,9 @@ static void plan_weights(const ht_call *call, convolution *conv)
 {
     ht_tensor matrix;
     conv->product.w = conv->packed ? &conv->packed->weights : &conv->packing.weights;
-    conv->packs = !conv->packed && !ht_filters_as_matrix(&matrix, conv->w, true);
+    /* Each block of rows would turn a matrix into words again. */
+    bool is_reused = conv->product.rows > 3 * HT_BLOCK_ROWS;
+    conv->packs = !conv->packed && (!ht_filters_as_matrix(&matrix, conv->w, true) || is_reused);
     if (conv->packs) {
         bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
                      ht_choose_words(&conv->product, call->target, &matrix) == HT_BF16_PAIRS;

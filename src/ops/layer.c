@@ -17,12 +17,16 @@ void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *fr
         HT_KERNELS(ht_matrix_kernels, reader)->read(to, reader->pitch, from);
 }
 
-bool ht_image_suits_bf16(const ht_tensor *x)
+/* For each image. */
+static bool has_one_scale(const ht_tensor *x)
 {
     const int64_t *strides = x->scales.strides;
-    if (x->scales.data)
-        return ht_is_fp8(x->dtype) && (strides[1] | strides[2] | strides[3]) == 0;
-    return ht_is_exact_in_bf16(x->dtype);
+    return (strides[1] | strides[2] | strides[3]) == 0;
+}
+
+bool ht_image_suits_bf16(const ht_tensor *x)
+{
+    return x->scales.data ? ht_is_fp8(x->dtype) && has_one_scale(x) : ht_is_exact_in_bf16(x->dtype);
 }
 
 void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range results)
@@ -38,15 +42,14 @@ void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range
 }
 
 /* [pixel][channel], from a place that is some way into the region and within the image. */
-static ht_matrix line_of(const ht_layer *layer, const ht_region *region, int64_t down,
-                         int64_t across, int64_t pixels)
+static void place_line(ht_matrix *line, const ht_layer *layer, const ht_region *region,
+                       int64_t down, int64_t across, int64_t pixels)
 {
     const int64_t index[] = {region->image, region->row + down, region->column + across,
                              region->channel};
-    ht_matrix line = ht_matrix_at(layer->x, index, 2, 3);
-    line.rows = pixels;
-    line.columns = region->channels;
-    return line;
+    ht_place_matrix(line, layer->x, index, 2, 3);
+    line->rows = pixels;
+    line->columns = region->channels;
 }
 
 static void clear(char *line, int64_t first, int64_t end, int64_t pixel_bytes)
@@ -55,34 +58,67 @@ static void clear(char *line, int64_t first, int64_t end, int64_t pixel_bytes)
         memset(line + first * pixel_bytes, 0, (size_t)((end - first) * pixel_bytes));
 }
 
-/* Whether whole lines, one after another, are one matrix. */
-static bool lines_join(const ht_tensor *x)
+/* Each of these tries to read the lines of an image's rectangle in one go, given the first. */
+typedef struct {
+    const ht_tensor *x;
+    const ht_row_reader *reader;
+    char *to;
+    int64_t lines, line_bytes;
+    ht_matrix first;
+} line_copy;
+
+/* Where pixels lie side by side both here and there, each line is a row. */
+static bool read_lines_as_rows(line_copy *copy)
 {
-    const int64_t *scale_strides = x->scales.strides;
-    return x->strides[1] == x->strides[2] * x->shape[2] &&
-           (!x->scales.data || (scale_strides[1] | scale_strides[2]) == 0);
+    const ht_tensor *x = copy->x;
+    ht_matrix *all = &copy->first;
+    if (copy->reader->pitch != all->columns || x->strides[2] != all->columns ||
+        x->strides[3] != 1 || (x->scales.data && !has_one_scale(x)))
+        return false;
+    ht_row_reader reader = *copy->reader;
+    reader.pitch = copy->line_bytes / ht_reader_bytes(&reader);
+    all->columns *= all->rows;
+    all->rows = copy->lines;
+    all->row_stride = x->strides[1] * all->column_stride;
+    ht_read_elements(&reader, copy->to, all);
+    return true;
 }
 
-/* Reads the part of a region that is not padding, to `to` on. Short lines are read in one go, which
- * above all fills the squares of a transposition, and are then moved apart. */
+/* Where each line follows the last, all their pixels are rows. Short lines are worth moving apart
+ * afterwards, if they then fill the squares of a transposition. */
+static bool read_pixels_as_rows(line_copy *copy)
+{
+    const ht_tensor *x = copy->x;
+    ht_matrix *all = &copy->first;
+    int64_t bytes = all->rows * copy->reader->pitch * ht_reader_bytes(copy->reader);
+    bool may_move =
+        all->rows < SHORT_LINE && x->strides[3] != 1 && copy->reader->pitch == all->columns;
+    if ((bytes != copy->line_bytes && !may_move) || x->strides[1] != x->strides[2] * all->rows ||
+        (x->scales.data && !has_one_scale(x)))
+        return false;
+    all->rows *= copy->lines;
+    ht_read_elements(copy->reader, copy->to, all);
+    for (int64_t i = copy->lines - 1; bytes != copy->line_bytes && i > 0; i--)
+        memmove(copy->to + i * copy->line_bytes, copy->to + i * bytes, (size_t)bytes);
+    return true;
+}
+
 static void read_inside(const ht_layer *layer, const ht_row_reader *reader, char *to,
                         int64_t line_bytes, const ht_region *region, ht_range down, ht_range across)
 {
-    int64_t lines = down.end - down.first, pixels = across.end - across.first;
-    int64_t bytes = pixels * reader->pitch * ht_reader_bytes(reader);
-    bool is_cheap = bytes == line_bytes || (pixels < SHORT_LINE && layer->x->strides[3] != 1 &&
-                                            reader->pitch == region->channels);
-    bool joins = is_cheap && pixels == layer->across.size && lines_join(layer->x);
-    for (int64_t i = 0; i < (joins ? 1 : lines); i++) {
-        ht_matrix line =
-            line_of(layer, region, down.first + i, across.first, joins ? lines * pixels : pixels);
-        if (reader->pitch == line.columns && !line.scales.data && line.columns > 1 &&
-            ht_has_dense_rows(&line))
-            line = ht_in_one_row(&line);
-        ht_read_elements(reader, to + i * line_bytes, &line);
+    line_copy copy;
+    copy.x = layer->x;
+    copy.reader = reader;
+    copy.to = to;
+    copy.lines = down.end - down.first;
+    copy.line_bytes = line_bytes;
+    for (int64_t i = 0; i < copy.lines; i++) {
+        place_line(&copy.first, layer, region, down.first + i, across.first,
+                   across.end - across.first);
+        if (i == 0 && (read_lines_as_rows(&copy) || read_pixels_as_rows(&copy)))
+            return;
+        ht_read_elements(reader, to + i * line_bytes, &copy.first);
     }
-    for (int64_t i = lines - 1; joins && bytes != line_bytes && i > 0; i--)
-        memmove(to + i * line_bytes, to + i * bytes, (size_t)bytes);
 }
 
 void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to,
@@ -118,7 +154,8 @@ void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, v
     bool singly = step > 1 && scales->data && scales->strides[2] != 0 && scales->block[2] > 1;
     int64_t pixels = singly ? 1 : inside.end - inside.first;
     for (int64_t i = inside.first; i < inside.end; i += pixels) {
-        ht_matrix some = line_of(layer, region, 0, i * step, pixels);
+        ht_matrix some;
+        place_line(&some, layer, region, 0, i * step, pixels);
         some.row_stride *= pixels > 1 ? step : 1;
         some.scales.rows.stride *= pixels > 1 ? step : 1;
         ht_read_elements(reader, (char *)to + i * pitch, &some);

@@ -6,7 +6,8 @@
 enum {
     MOST_STAGED_FLOATS = 1 << 20,
     SPARE_BYTES = 64 << 10, /* for later blocks, which then stage only their new pixels */
-    SHORT_LINE = 512        /* pixels, that are staged whole */
+    MOST_FETCHED_BYTES = 384 << 10,
+    SHORT_LINE = 512 /* pixels, that are staged whole */
 };
 
 int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
@@ -81,16 +82,26 @@ void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, int64_t bloc
     patches->run_starts = ht_take(arena, patches->runs, sizeof *patches->run_starts);
 }
 
-/* Some results of one line. */
+/* Some results of one line, and how many follow. */
 typedef struct {
-    int64_t image, row, column, count;
+    int64_t image, row, column, count, rest;
 } result_run;
 
 static result_run first_run(const ht_layer *layer, ht_range results)
 {
-    int64_t at[3], width = layer->across.outputs;
+    int64_t at[3], width = layer->across.outputs, all = results.end - results.first;
     ht_unravel(at, results.first, 3, (int64_t[]){layer->images, layer->down.outputs, width});
-    return (result_run){at[0], at[1], at[2], ht_min(results.end - results.first, width - at[2])};
+    int64_t count = ht_min(all, width - at[2]);
+    return (result_run){at[0], at[1], at[2], count, all - count};
+}
+
+static void move_on(const ht_layer *layer, result_run *run)
+{
+    run->row = run->row + 1 < layer->down.outputs ? run->row + 1 : 0;
+    run->image += run->row == 0;
+    run->column = 0;
+    run->count = ht_min(run->rest, layer->across.outputs);
+    run->rest -= run->count;
 }
 
 /* Where the first patch starts in the padded images. */
@@ -168,14 +179,22 @@ void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t gr
     stage_up_to(patches, needed.end);
 }
 
-/* The offset in bytes of each of the run's patches. */
-static void find_starts(const ht_patches *patches, int32_t *starts, result_run run)
+/* The bytes from the first staged pixel to the run's first patch, and from each to the next. */
+static int64_t start_of(const ht_patches *patches, result_run run)
 {
-    int64_t bytes = pixel_bytes_of(patches);
-    int64_t start = (corner_of(patches, run) - patches->staged.first) * bytes;
-    int64_t step = run.count > 1 ? patches->layer->across.stride * bytes : 0;
-    for (int64_t i = 0; i < run.count; i++)
-        starts[i] = (int32_t)(start + i * step);
+    return (corner_of(patches, run) - patches->staged.first) * pixel_bytes_of(patches);
+}
+
+static int64_t step_of(const ht_patches *patches)
+{
+    const ht_conv_axis *across = &patches->layer->across;
+    return across->outputs > 1 ? across->stride * pixel_bytes_of(patches) : 0;
+}
+
+static ht_runs runs_of(const ht_patches *patches)
+{
+    return (ht_runs){patches->starts, patches->run_starts, patches->runs_used, patches->runs,
+                     taps_in_run(patches->layer) * pixel_bytes_of(patches)};
 }
 
 static void read_each_tap(const ht_patches *patches, const ht_row_reader *reader, char *to,
@@ -200,38 +219,60 @@ static void read_each_tap(const ht_patches *patches, const ht_row_reader *reader
 void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, void *to,
                      ht_range results)
 {
-    int64_t pitch = reader->pitch * ht_reader_bytes(reader), rows = 0;
-    for (result_run run; results.first < results.end; results.first += run.count) {
-        run = first_run(patches->layer, results);
+    int64_t pitch = reader->pitch * ht_reader_bytes(reader);
+    ht_runs runs = runs_of(patches);
+    for (result_run run = first_run(patches->layer, results); run.count > 0;
+         move_on(patches->layer, &run)) {
         if (patches->capacity > 0)
-            find_starts(patches, patches->starts + rows, run);
+            HT_KERNELS(ht_words_kernels, reader)
+                ->gather_runs(to, pitch, run.count, patches->pixels + start_of(patches, run),
+                              step_of(patches), &runs);
         else
-            read_each_tap(patches, reader, (char *)to + rows * pitch, run);
-        rows += run.count;
+            read_each_tap(patches, reader, to, run);
+        to = (char *)to + run.count * pitch;
     }
-    ht_runs runs = {patches->starts, patches->run_starts, NULL, patches->runs,
-                    taps_in_run(patches->layer) * pixel_bytes_of(patches)};
-    if (patches->capacity > 0)
-        HT_KERNELS(ht_words_kernels, reader)->gather_runs(to, pitch, rows, patches->pixels, &runs);
 }
 
 void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results)
 {
     const ht_layer *layer = patches->layer;
-    int64_t runs_across = layer->across.taps / taps_in_run(layer);
+    int64_t runs_across = layer->across.taps / taps_in_run(layer), step = step_of(patches);
     block->words = (uint32_t *)patches->pixels;
-    block->runs = (ht_runs){patches->starts, patches->run_starts, patches->runs_used, patches->runs,
-                            taps_in_run(layer) * pixel_bytes_of(patches)};
-    for (result_run run; results.first < results.end; results.first += run.count) {
-        run = first_run(layer, results);
-        find_starts(patches, patches->starts + block->rows, run);
+    block->runs = runs_of(patches);
+    for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
         ht_range taps = ht_taps_within(&layer->down, run.row);
-        for (int64_t i = 0; i < run.count; i++)
-            patches->runs_used[block->rows++] =
-                (ht_range){taps.first * runs_across, taps.end * runs_across};
+        ht_range used = {taps.first * runs_across, taps.end * runs_across};
+        int32_t *starts = patches->starts + block->rows;
+        ht_range *runs_used = patches->runs_used + block->rows;
+        for (int64_t i = 0, start = start_of(patches, run); i < run.count; i++) {
+            starts[i] = (int32_t)(start + i * step);
+            runs_used[i] = used;
+        }
+        block->rows += run.count;
     }
     for (int64_t row = block->rows; row < HT_LEAST_STRIP_ROWS; row++) {
         patches->starts[row] = patches->starts[0];
         patches->runs_used[row] = patches->runs_used[0];
     }
+}
+
+void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range results)
+{
+    const ht_tensor *x = layer->x;
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    int64_t line = across->size * x->shape[3], image = down->size * line;
+    if (layer->groups > 1 || down->stride > down->taps || x->strides[3] != 1 ||
+        x->strides[2] != x->shape[3] || x->strides[1] != line || x->strides[0] != image ||
+        image == 0)
+        return;
+    int64_t ends[2], bytes = ht_element_bytes(x->dtype);
+    for (int i = 0; i < 2; i++) {
+        int64_t end = i == 0 ? results.first : results.end;
+        result_run last = first_run(layer, (ht_range){end - 1, end});
+        int64_t lines = ht_pixels_under(down, last.row + 1) - down->before;
+        ends[i] = last.image * image + ht_clamp(lines, 0, down->size) * line;
+    }
+    block->next_bytes = (ends[1] - ends[0]) * bytes;
+    if (block->next_bytes > 0 && block->next_bytes <= MOST_FETCHED_BYTES)
+        block->next = (const char *)x->data + ends[0] * bytes;
 }

@@ -36,5 +36,8 @@ void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, voi
                      ht_range results);
 /* Appends them to a block where they lie. */
 void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results);
+/* Tells a block of the lines that the results after it will be the first to read, if those are one
+ * run of memory. */
+void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range results);
 
 #endif

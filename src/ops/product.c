@@ -50,9 +50,13 @@ static void find_next_block(const part *task)
     const ht_product *product = task->product;
     ht_row_block *block = &task->own->x.block;
     block->next = NULL;
-    if (product->use != HT_NEAR || product->layer || task->column > 0 ||
-        task->rows.end == product->rows)
+    if (product->use != HT_NEAR || task->column > 0 || task->rows.end == product->rows)
         return;
+    if (product->layer) {
+        int64_t end = ht_min(task->rows.end + product->block_rows, product->rows);
+        ht_find_next_pixels(product->layer, block, (ht_range){task->rows.end, end});
+        return;
+    }
     ht_matrix run;
     ht_place_rows(&run, product->x, task->rows.end, product->block_rows, 0, product->depth);
     block->next_bytes = run.rows * run.columns * ht_element_bytes(run.dtype);
@@ -214,6 +218,11 @@ static void run_task(const void *job, int64_t number, void *scratch)
     const ht_product *product = job;
     int64_t index[3];
     ht_unravel(index, number, 3, (int64_t[]){product->batches, product->blocks, product->bands});
+    if (product->layer && product->batches > 1) { /* whose pixels' cache lines its groups share */
+        int64_t turn = number / product->bands;
+        index[0] = turn % product->batches;
+        index[1] = turn / product->batches;
+    }
     int64_t first = index[1] * product->block_rows, column = index[2] * product->width;
     part task = {product,
                  scratch,

@@ -57,8 +57,8 @@ static void append_rows(ht_held_rows *held, int64_t row, int64_t rows, int64_t d
     bool pairs = block->kind == HT_BF16_PAIRS;
     read_rows(held, (char *)to, block->pitch << pairs,
               block->scales ? block->scales + block->rows : NULL, row, rows);
-    for (int64_t i = 0; pairs && depth % 2 != 0 && i < rows; i++)
-        memset((char *)(to + i * block->pitch) + 2 * depth, 0, 2);
+    for (int64_t i = 0, pitch = block->pitch; pairs && depth % 2 != 0 && i < rows; i++)
+        memset((char *)(to + i * pitch) + 2 * depth, 0, 2);
     block->rows += rows;
 }
 
