@@ -29,18 +29,18 @@ int main(int count, char **arguments)
 
     /* Zero queries weigh all visible keys alike, and each value is its token's position. */
     static float zeros[HEADS][TOKENS][SIZE], values[HEADS][TOKENS], means[HEADS][TOKENS];
-    ht_mpi_shard shard = ht_mpi_even_shard(group, TOKENS);
+    ht_mpi_shard shard = ht_mpi_even_shard(group, TOKENS); /* the tokens that this rank holds */
     int64_t own = 0;
     for (const ht_mpi_span *span = shard.spans; span < shard.spans + 2; span++)
         for (int64_t token = span->first; token < span->first + span->count; token++, own++)
             values[0][own] = values[1][own] = (float)token;
 
-    ht_tensor qk = ht_view3(zeros, HT_F32, HEADS, own, SIZE);
+    ht_tensor q = ht_view3(zeros, HT_F32, HEADS, own, SIZE), k = q;
     ht_tensor v = ht_slice(ht_view3(values, HT_F32, HEADS, TOKENS, 1), 1, 0, own);
     ht_tensor out = ht_slice(ht_view3(means, HT_F32, HEADS, TOKENS, 1), 1, 0, own);
     ht_attention_options options = ht_attention_defaults();
     options.causal = true;
-    check(ht_mpi_ring_attention(group, &out, &qk, &qk, &v, &options));
+    check(ht_mpi_ring_attention(group, &out, &q, &k, &v, &options));
 
     printf("token %.0f sees a mean position of %.1f\n", values[0][own - 1], means[0][own - 1]);
     ht_mpi_destroy(group);

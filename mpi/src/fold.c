@@ -6,7 +6,7 @@
 #define MAX_HEAD_SLICES 8
 /* Long shards of queries go in tiles, so that a part stays small beside the total. Each tile packs
  * the block's keys anew, which is cheap only if tiles are long. */
-#define TILE_ROWS 4096
+#define TILE_ROWS 1024
 /* A window this wide reaches every key from every legal offset. */
 #define WIDEST_WINDOW (INT64_C(1) << 62)
 

@@ -84,7 +84,7 @@ bool ht_mpi_begin(ht_mpi_group *group, operation called);
 /* For a rank that has no way to tell the others. */
 ht_status ht_mpi_refuse_alone(operation called, const char *cause);
 
-/* These note a failure, unless one is noted already. The first returns false, and the second
+/* These note a failure, unless one is noted already. REFUSE is false, and ht_mpi_passed says
  * whether `status`, which comes from halftile, is HT_OK. */
 __attribute__((format(printf, 3, 4))) void ht_mpi_note(ht_mpi_group *group, ht_status status,
                                                        const char *format, ...);
@@ -104,8 +104,7 @@ void ht_mpi_state_rounding(ht_mpi_group *group, ht_rounding rounding);
 ht_status ht_mpi_agree_on_terms(ht_mpi_group *group);
 ht_status ht_mpi_agree(ht_mpi_group *group);
 
-/* Room for `count` things, with its old contents lost; NULL, and a failure noted, if there is none.
- */
+/* Room for `count` things, whose old contents are lost; or NULL, with a failure noted. */
 void *ht_mpi_reserve(ht_mpi_group *group, scratch_use use, int64_t count, size_t size);
 
 /* This rank's place in the sequence, by the gathered statements. */

@@ -146,6 +146,9 @@ ht_mpi_group *new_group(ht_mpi_order order, int64_t block_keys)
     return group;
 }
 
+/* NULL without LeakSanitizer. */
+__attribute__((weak)) void __lsan_do_leak_check(void);
+
 int main(int count, char **arguments)
 {
     ht_mpi_group *early = NULL;
@@ -162,6 +165,8 @@ int main(int count, char **arguments)
     test_attention();
     test_costs();
     start_case("the end", 0);
+    if (__lsan_do_leak_check) /* while Open MPI's plug-ins are loaded, for leaks.supp to name */
+        __lsan_do_leak_check();
     MPI_Finalize();
     return EXIT_SUCCESS;
 }
