@@ -24,6 +24,8 @@ FULL_NAMES = {
 TYPES = tuple(FULL_NAMES)
 WIDE, HALVES, FP8 = TYPES[:3], TYPES[1:3], TYPES[3:]
 WHOLE = -1  # in a block
+BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 32)]  # the usual ones
+PANEL = 16  # columns
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from . import problems as p
 from .case import Case
 from .data import (
     FULL_NAMES,
+    PANEL,
     Array,
     Form,
     channels_first,
@@ -23,7 +24,6 @@ from .data import (
     zeros,
 )
 
-PANEL = 16
 PITCH = 40  # elements between the end of one row and the start of the next
 
 
@@ -104,11 +104,9 @@ def _viewed(view: Callable[[Any], Any], tensor: Any) -> Any:
     return view(tensor)
 
 
-def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
-    """The call, and where its answer will lie."""
+def _bind_streaming(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
     x, *rest = operands
     layout: Any = "panels" if case.forms[0].layout == "panels" else "rows"
-    packed = case.form(1).layout == "packed"
     match problem := case.problem:
         case p.Cast():
             stream = ht.Stream(0) if problem.stochastic else None
@@ -135,27 +133,30 @@ def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]
             return merge, state[0]
         case p.MergeAttention():
             return partial(ht.merge_attention, operands[:2], operands[2:], out=out), out
-        case p.Attention():
-            attend = partial(ht.attention, x, *rest, **_visibility(problem, case.out))
-            return partial(attend, math=case.math, out=out), out
-        case p.Linear():
-            activation: Any = "relu" if problem.fused else None
-            w = ht.pack(rest[0], math=case.math) if packed else rest[0]
-            return partial(
-                ht.linear, x, w, *rest[1:], activation=activation, math=case.math, out=out
-            ), out
-        case p.Matmul():
-            return partial(ht.matmul, *operands, math=case.math, out=out), out
-        case p.Conv():
-            options: dict[str, Any] = {"math": case.math, "groups": problem.groups}
-            options |= {"stride": problem.stride, "padding": problem.padding}
-            options |= {"dilation": problem.dilation}
-            activation = "relu" if problem.fused else None
-            w = ht.pack(rest[0], **options) if packed else rest[0]
-            return partial(
-                ht.conv2d, x, w, *rest[1:], activation=activation, out=out, **options
-            ), out
     raise NotImplementedError(problem)
+
+
+def _bind_product(case: Case, x: Any, w: Any, *rest: Any) -> partial[Any]:
+    options: dict[str, Any] = {"math": case.math}
+    match problem := case.problem:
+        case p.Attention():
+            return partial(ht.attention, x, w, *rest, **options, **_visibility(problem, case.out))
+        case p.Matmul():
+            return partial(ht.matmul, x, w, **options)
+        case p.Conv():
+            options |= {"stride": problem.stride, "padding": problem.padding}
+            options |= {"dilation": problem.dilation, "groups": problem.groups}
+    assert isinstance(problem, p.Linear | p.Conv)
+    layer: Callable[..., Any] = ht.conv2d if isinstance(problem, p.Conv) else ht.linear
+    w = ht.pack(w, **options) if case.form(1).layout == "packed" else w
+    return partial(layer, x, w, *rest, activation="relu" if problem.fused else None, **options)
+
+
+def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
+    """The call, and where its answer will lie."""
+    if isinstance(case.problem, p.Streaming):
+        return _bind_streaming(case, operands, out)
+    return partial(_bind_product(case, *operands), out=out), out
 
 
 def prepare(case: Case, values: list[Array]) -> Prepared:

@@ -8,14 +8,12 @@ from typing import Any
 
 from .. import problems as p
 from ..case import Case, Group, Peers, by_isa, case
-from ..data import FP8, HALVES, TYPES, WHOLE, WIDE, Form, Layout
+from ..data import BLOCKS, FP8, HALVES, PANEL, TYPES, WHOLE, WIDE, Form, Layout
 
 # About ten times what the fixed cases usually have.
 MOST_MULTIPLY_ADDS = 1e10
 MOST_ELEMENTS = 2**25  # of an operand
 MOST_STREAMED = 2**22
-BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 32)]
-PANEL = 16
 
 
 class Dice(Random):

@@ -8,7 +8,7 @@ from ..case import Case, Group, Ourselves, case
 from ..data import WHOLE, Form
 
 TIMES = 10
-# The smaller cases are past the second cache already, or it would be caches that are compared.
+# Past the second cache already. The larger cases leave the third too, which the target allows for.
 TALL, WIDE = (2048, 1024), (16, 2**17)
 
 
