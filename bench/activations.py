@@ -3,7 +3,7 @@
     python -m bench.activations vit bert gpt2 whisper smollm2
 
 Each model gives build/bench-activations/<model>.safetensors. It holds f32 "<layer>.q", ".k" and
-".v" as [heads, length, D], and the metadata "<layer>.scale" and "<layer>.causal".
+".v" as [heads, length, D], and the metadata "<layer>.scale".
 """
 
 import sys
@@ -22,7 +22,6 @@ class Layer:
     k: torch.Tensor
     v: torch.Tensor
     scale: float
-    causal: bool
 
 
 def layers(name: str) -> list[Layer]:
@@ -40,9 +39,8 @@ def layers(name: str) -> list[Layer]:
                 k=file.get_tensor(f"{layer}.k"),
                 v=file.get_tensor(f"{layer}.v"),
                 scale=float(metadata[f"{layer}.scale"]),
-                causal=metadata[f"{layer}.causal"] == "1",
             )
-            for layer in range(len(metadata) // 2)
+            for layer in range(len(file.keys()) // 3)
         ]
 
 

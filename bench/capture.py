@@ -68,7 +68,6 @@ def capture(name: str, path: Path) -> None:
         for letter, tensor in zip("qkv", (q, k, v), strict=True):
             tensors[f"{layer}.{letter}"] = tensor[0].clone(memory_format=torch.contiguous_format)
         metadata[f"{layer}.scale"] = str(options.get("scaling") or q.shape[-1] ** -0.5)
-        metadata[f"{layer}.causal"] = str(int(module.is_causal))
         return sdpa_attention_forward(module, q, k, v, mask, **options)
 
     checkpoint, inputs = MODELS[name]
