@@ -27,7 +27,8 @@ configure_sanitized = $(call configure,$(1),-DCMAKE_C_COMPILER=clang -DHALFTILE_
     -DCMAKE_C_FLAGS='$(addprefix -fsanitize=,$(2)) $(SANITIZED_FLAGS)' \
     -DHALFTILE_TARGETS='$(3)')
 
-.PHONY: built-tests test-c test-huge test-package test-asan test-tsan sanitizers
+.PHONY: built-tests test-c test-huge test-package
+.PHONY: sanitizers built-asan built-tsan test-asan test-tsan
 
 test: test-c test-package
 
@@ -50,15 +51,19 @@ test-package: all
 sanitizers: toolchain
 	@tools/need $(C_TEST_PACKAGES) clang libclang-rt-dev llvm
 
-test-asan: export HALFTILE_TEST_EFFORT ?= 50
-test-asan: sanitizers
+built-asan: sanitizers
 	$(call configure_sanitized,$(BUILD)-asan,address undefined,$(KEY_TARGETS)) -DHALFTILE_FUZZERS=ON
 	cmake --build $(BUILD)-asan
-	$(call run_c_tests,$(BUILD)-asan)
 
 # Threads are run by code that all targets share, so one target is enough.
-test-tsan: export HALFTILE_TEST_EFFORT ?= 50
-test-tsan: sanitizers
+built-tsan: sanitizers
 	$(call configure_sanitized,$(BUILD)-tsan,thread,avx2;neon)
 	cmake --build $(BUILD)-tsan --target test_threads test_allocator
+
+test-asan test-tsan: export HALFTILE_TEST_EFFORT ?= 50
+
+test-asan: built-asan
+	$(call run_c_tests,$(BUILD)-asan)
+
+test-tsan: built-tsan
 	$(call run_c_tests,$(BUILD)-tsan,--tests-regex 'threads|allocator')

@@ -55,14 +55,17 @@ static void read_preprocessing(const char *path, vit_config *config)
     json_t *json = load_json(path);
     json_error_t error;
     double *mean = config->mean, *deviation = config->deviation;
-    int filter = PILLOW_BILINEAR, normalize = true, crop = false;
-    if (json_unpack_ex(json, &error, 0, "{s:[FFF!], s:[FFF!], s?i, s?b, s?b}", "image_mean",
-                       &mean[0], &mean[1], &mean[2], "image_std", &deviation[0], &deviation[1],
-                       &deviation[2], "resample", &filter, "do_normalize", &normalize,
-                       "do_center_crop", &crop))
+    double factor = 1.0 / 255;
+    int filter = PILLOW_BILINEAR, rescale = true, normalize = true, crop = false;
+    if (json_unpack_ex(json, &error, 0, "{s:[FFF!], s:[FFF!], s?i, s?b, s?F, s?b, s?b}",
+                       "image_mean", &mean[0], &mean[1], &mean[2], "image_std", &deviation[0],
+                       &deviation[1], &deviation[2], "resample", &filter, "do_rescale", &rescale,
+                       "rescale_factor", &factor, "do_normalize", &normalize, "do_center_crop",
+                       &crop))
         fail("%s: does not describe a ViT's preprocessing (%s)", path, error.text);
     if (filter != PILLOW_BILINEAR || !normalize || crop)
         fail("%s: asks for other than bilinear resizing and normalization", path);
+    config->pixel_scale = rescale ? factor : 1;
     json_decref(json);
 }
 

@@ -8,7 +8,7 @@ typedef struct vit_config {
     int layers, heads, width, mlp_width;
     int image_side, patch_side;
     double eps;
-    double mean[3], deviation[3]; /* of pixels from 0 to 1 */
+    double pixel_scale, mean[3], deviation[3]; /* the last two are of scaled pixels */
     int classes;
     json_t *labels; /* the caller's to release */
 } vit_config;

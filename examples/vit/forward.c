@@ -51,7 +51,8 @@ static void normalize(const vit *model, const uint8_t *pixels)
     float *image = model->image.data;
     int64_t count = element_count(model->image);
     for (int64_t i = 0; i < count; i++)
-        image[i] = (float)((pixels[i] / 255.0 - config->mean[i % 3]) / config->deviation[i % 3]);
+        image[i] = (float)((pixels[i] * config->pixel_scale - config->mean[i % 3]) /
+                           config->deviation[i % 3]);
 }
 
 /* The tokens after the first, as the convolution's [1, rows, columns, channels]. */

@@ -104,8 +104,7 @@ static void refuse_jpeg(j_common_ptr decoder)
     fail("%s: is not a whole RGB or grey JPEG (%s)", (const char *)decoder->client_data, cause);
 }
 
-/* libjpeg only warns of a cut or damaged file. These two warnings are of cameras' harmless quirks.
- */
+/* libjpeg only warns of a cut or damaged file. These two warnings are cameras' harmless quirks. */
 static void refuse_warnings(j_common_ptr decoder, int level)
 {
     int code = decoder->err->msg_code;

@@ -17,13 +17,14 @@ HT_API ht_softmax_block_options ht_softmax_block_defaults(void);
 
 /* For each row of `scores` [rows, columns], over its visible keys:
  *
- *     row_max = max(scale * scores)    weights = exp(scale * scores - row_max)    row_sum = their
- * sum
+ *     row_max = max(scale * scores)
+ *     weights = exp(scale * scores - row_max)
+ *     row_sum = sum(weights)
  *
  * `scale` is finite, and a score of -inf hides its key whatever it is. Hidden and ignored keys get
  * weight 0, and a row with no visible key has row_max -inf and row_sum 0. `row_max` and `row_sum`
- * are f32 [rows], and the sum is of the weights before rounding. `weights` may be exactly `scores`.
- */
+ * are f32 [rows], and the sum is of the weights before rounding. `weights` may be exactly
+ * `scores`. */
 HT_API ht_status ht_softmax_block(ht_context *context, const ht_tensor *weights,
                                   const ht_tensor *row_max, const ht_tensor *row_sum,
                                   const ht_tensor *scores, float scale,

@@ -1,6 +1,8 @@
 #define _GNU_SOURCE
 #include "core/cpu_count.h"
 
+#include "common.h"
+
 #include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -12,11 +14,6 @@
 enum {
     PATH_BYTES = 4096
 };
-
-static int smaller(int a, int b)
-{
-    return a < b ? a : b;
-}
 
 /* The number at `index` on a file's first line; 0 where there is none, as for the word "max". */
 static long long read_number(const char *folder, const char *name, int index)
@@ -52,7 +49,7 @@ static int group_quota(const char *root, char *group, bool unified)
         *end = '\0';
         char folder[PATH_BYTES];
         if (snprintf(folder, PATH_BYTES, "%s%s%s", root, unified ? "" : "/cpu", group) < PATH_BYTES)
-            cpus = smaller(cpus, folder_quota(folder, unified));
+            cpus = (int)ht_min(cpus, folder_quota(folder, unified));
     }
     return cpus;
 }
@@ -79,7 +76,7 @@ int ht_cpu_quota(const char *membership, const char *root)
             continue;
         bool unified = *controllers == '\0';
         if (unified || lists_cpu(controllers))
-            cpus = smaller(cpus, group_quota(root, group, unified));
+            cpus = (int)ht_min(cpus, group_quota(root, group, unified));
     }
     (void)fclose(file);
     return cpus;
@@ -92,7 +89,7 @@ int ht_usable_cpus(void)
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
         cpus = CPU_COUNT(&allowed);
-    cpus = smaller(cpus, ht_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
+    cpus = (int)ht_min(cpus, ht_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
 #endif
-    return cpus > 1 ? cpus : 1;
+    return (int)ht_max(cpus, 1);
 }

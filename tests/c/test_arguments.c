@@ -120,6 +120,14 @@ static void bad_options(void)
     assert_sample_refused(s, HT_BAD_VALUE, "options", "defaults");
 }
 
+/* One that is added without moving LAST_ACTIVATION would go untested. */
+static void the_tests_know_every_activation(void)
+{
+    sample *s = small_sample(REDUCE);
+    s->options.reduce.activation = LAST_ACTIVATION + 1;
+    assert_sample_refused(s, HT_BAD_VALUE, "activation", NULL);
+}
+
 static void null_options_are_the_defaults(void)
 {
     sample *s = small_sample(case_index);
@@ -256,6 +264,7 @@ int main(int argc, char **argv)
         EACH(a_result_with_scales, OPERATIONS),
         EACH(one_axis_too_short, OPERATIONS),
         EACH(bad_options, OPERATIONS),
+        ONCE(the_tests_know_every_activation),
         EACH(null_options_are_the_defaults, OPERATIONS),
         EACH(a_result_that_overlaps_itself, OPERATIONS),
         EACH(a_result_that_shares_one_byte_with_another_argument, OPERATIONS),

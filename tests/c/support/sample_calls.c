@@ -101,7 +101,8 @@ ht_status call_sample(ht_context *c, sample *s)
     }
 }
 
-uint64_t noise_used(const sample *s)
+/* How far a successful call moves the stream. */
+static uint64_t noise_used(const sample *s)
 {
     if (s->operation == MERGE_BLOCK || !s->options.common.rounding.stochastic)
         return 0;

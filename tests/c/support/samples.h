@@ -90,8 +90,6 @@ ht_status call_sample(ht_context *context, sample *s);
 const ht_tensor *argument_of(const sample *s, int index);
 /* All that a call writes, ended by NULL. */
 void list_results(const sample *s, const ht_tensor *results[MOST_RESULTS + 1]);
-/* How far a successful call moves the stream. */
-uint64_t noise_used(const sample *s);
 
 typedef struct outcome {
     const char *bytes[MOST_RESULTS];

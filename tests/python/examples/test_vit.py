@@ -60,6 +60,12 @@ def test_five_photographs_match_transformers(vit, vit_base, expected, weights, m
     assert np.abs(got - expected).max() <= tolerance
 
 
+def test_make_vit_brings_its_own_photograph(make):
+    result = make("vit")
+    assert result.returncode == 0, result.stderr
+    assert "Egyptian cat" in result.stdout
+
+
 def test_make_vit_prints_the_top_five_and_a_time(make, vit_base, expected, tmp_path):
     photo = shutil.copy(CAT, tmp_path / "Chelsea's $5 photo.png")
     result = make("vit", f"IMAGE={photo}")
@@ -108,6 +114,13 @@ def assert_prepared_as_by_pillow(vit, tiny, photos):
 
 def test_another_architecture_matches_transformers(vit, tiny):
     np.testing.assert_allclose(logits(vit, tiny, *PHOTOS), reference(tiny, PHOTOS), atol=0.01)
+
+
+@pytest.mark.parametrize("keys", [{"rescale_factor": 0.002}, {"do_rescale": False}])
+def test_pixels_are_scaled_as_the_preprocessor_says(vit, tiny, tmp_path, keys):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / PREPROCESSOR).write_bytes(with_keys(**keys)((tiny / PREPROCESSOR).read_bytes()))
+    np.testing.assert_allclose(logits(vit, folder, CAT), reference(folder, [CAT]), atol=0.01)
 
 
 def test_pngs_of_any_mode_and_size(vit, tiny, tmp_path):

@@ -1,0 +1,59 @@
+"""The manual's C samples and shell commands do what its pages say."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+PAGES = [ROOT / "README.md", ROOT / "tests/README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXT = {str(page.relative_to(ROOT)): page.read_text() for page in PAGES}
+SAMPLES = re.findall(r"```c\n(.*?)```\n\n```text\n(.*?)```", TEXT["docs/c.md"], re.DOTALL)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", TEXT[page], re.DOTALL)
+
+
+def shell(script, build, **variables):
+    script = re.sub(r"\bbuild\b", str(build), script)
+    command, environment = ["bash", "-ec", script], os.environ | variables
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+
+def test_every_c_sample_is_checked():
+    counts = {page: len(blocks(page, "c")) for page in TEXT if blocks(page, "c")}
+    assert counts == {"docs/c.md": len(SAMPLES), "docs/mpi.md": 1}
+
+
+@pytest.mark.parametrize(("source", "output"), SAMPLES, ids=range(len(SAMPLES)))
+def test_sample(build, tmp_path, source, output):
+    program = tmp_path / "sample"
+    command = ["cc", "-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", "-xc", "-"]
+    command += [f"-L{build}", f"-Wl,-rpath,{build}", "-lhalftile", "-o", program]
+    subprocess.run(command, input=source, text=True, check=True)
+    assert subprocess.check_output([program], text=True) == output
+
+
+def test_installing_and_linking(build, tmp_path):
+    (script,), (source, output) = blocks("docs/c.md", "sh"), SAMPLES[0]
+    (tmp_path / "program.c").write_text(source)
+    install, use = script.split("\n", 1)
+    assert shell(f"{install}\ncd\n{use}./program", build, HOME=str(tmp_path)).endswith(output)
+
+
+def test_the_mpi_example_prints_what_its_page_says(build):
+    expected = blocks("docs/mpi.md", "text")[0].splitlines()
+    printed = shell(blocks("docs/mpi.md", "sh")[0], build).splitlines()
+    assert sorted(printed[-len(expected) :]) == sorted(expected)
+
+
+def test_every_goal_that_is_named_exists(make):
+    goals = set(
+        re.findall(r"(?:`|^)make ([a-z][a-z0-9-]+)(?=`| +[A-Z#]|$)", "\n".join(TEXT.values()), re.M)
+    )
+    assert {"run", "vit", "fuzz-calls"} <= goals
+    result = make("--dry-run", *sorted(goals))
+    assert result.returncode == 0, result.stderr
