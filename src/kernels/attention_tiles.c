@@ -78,9 +78,7 @@ static void start_tile(const tile_state *state, query_tile *queries, bool on_int
     queries->work = (ht_attention_report){0};
     start_softmax((float *)queries->top, (float *)queries->total, TILE_COLUMNS, state->task,
                   queries->run);
-    for (int64_t channel = 0; channel < ht_round_up(state->channels, LANES); channel++)
-        for (int i = 0; i < queries->vectors; i++)
-            queries->sums[channel][i] = splat(0);
+    memset(queries->sums, 0, (size_t)ht_round_up(state->channels, LANES) * sizeof(per_query));
     if (FAST_I16_DOT && on_int16) {
         memset(queries->noise, 0, sizeof queries->noise);
         memset(queries->live, 0, (size_t)state->pitch * sizeof *queries->live);

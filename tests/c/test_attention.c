@@ -137,7 +137,8 @@ static void windows_far_apart_cost_only_what_they_see(void)
     call->options.window_before = 3;
     call->options.window_after = 0;
     run_attention(call);
-    assert_has_bytes(&call->out, bytes_of((ht_tensor[]){dense_input(HT_F32, broadcast(value, SHAPE(2, 1, 1, 8)))}));
+    assert_has_bytes(&call->out, bytes_of((ht_tensor[]){
+                                     dense_input(HT_F32, broadcast(value, SHAPE(2, 1, 1, 8)))}));
 }
 
 static void more_queries_than_one_task_takes(void)

@@ -66,10 +66,12 @@ INLINE void score_block(tile_state *state, query_tile *queries, strip_range keys
     mask_rows mask;
     if (masked)
         find_mask_rows(&mask, state, queries);
+    bool all_suit = keys_suit_int16(state, queries, state->block.bounds);
     uint64_t strip_work = (uint64_t)(state->depth * TILE_ROWS * queries->run.rows);
     for (int64_t key = keys.begin; key < keys.end; key += TILE_ROWS) {
         prefetch_next_block(state, &task->k, key, key + TILE_ROWS);
-        if (FAST_I16_DOT && queries->on_int16 && strip_suits_int16(state, queries, key)) {
+        if (all_suit ||
+            keys_suit_int16(state, queries, state->block.strip_bounds[key / TILE_ROWS])) {
             score_strip_int16(state, queries, key, top, vectors);
             queries->work.int16_products += strip_work;
         } else {

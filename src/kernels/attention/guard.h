@@ -44,13 +44,14 @@ static inline bool rows_are_quiet(const tile_state *state, const query_tile *que
     for (int i = 0; i < queries->vectors; i++) {
         if (!any(less(splat(0), nan_to_infinity(queries->noise[i]))))
             continue;
-        f32v squares[2] = {0};
-        for (int64_t channel = 0; channel < state->channels; channel += 2)
-            UNROLLED_FOR (j, 2) {
+        f32v squares[4] = {0};
+        for (int64_t channel = 0; channel < state->channels; channel += 4)
+            UNROLLED_FOR (j, 4) {
                 f32v result = queries->sums[channel + j][i];
                 squares[j] = fmadd(result * shares[channel + j], result, squares[j]);
             }
-        f32v excess = nan_to_infinity(queries->noise[i] - (squares[0] + squares[1]) * allowance);
+        f32v excess = nan_to_infinity(
+            queries->noise[i] - (squares[0] + squares[1] + squares[2] + squares[3]) * allowance);
         if (any(less(splat(0), blend(lanes_in_use(queries, i), excess, splat(0)))))
             return false;
     }

@@ -18,10 +18,10 @@ INLINE bool scores_suit_int16(const tile_state *state, row_bounds q, row_bounds 
     return from_q * from_q + from_k * from_k <= 12 * limit * limit;
 }
 
-INLINE bool strip_suits_int16(const tile_state *state, const query_tile *queries, int64_t key)
+INLINE bool keys_suit_int16(const tile_state *state, const query_tile *queries, row_bounds keys)
 {
-    return scores_suit_int16(state, queries->bounds, state->block.bounds[key / TILE_ROWS],
-                             SCORE_ERROR_LIMIT);
+    return FAST_I16_DOT && queries->on_int16 &&
+           scores_suit_int16(state, queries->bounds, keys, SCORE_ERROR_LIMIT);
 }
 
 /* Where even the usual score is far too large, the final check seldom passes either. */

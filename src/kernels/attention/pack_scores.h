@@ -129,6 +129,11 @@ static __attribute__((noinline)) void pack_queries(const tile_state *state, quer
         (row_bounds){max_lanes(widest) * fabsf(scale), max_lanes(longest) * fabsf(scale)};
 }
 
+INLINE row_bounds wider(row_bounds a, row_bounds b)
+{
+    return (row_bounds){a.step > b.step ? a.step : b.step, a.norm > b.norm ? a.norm : b.norm};
+}
+
 static __attribute__((noinline)) void pack_keys(const tile_state *state, key_block *block)
 {
     float norms[BLOCK_KEYS];
@@ -141,14 +146,13 @@ static __attribute__((noinline)) void pack_keys(const tile_state *state, key_blo
         store(block->key_steps + key, piece.step);
         store(norms + key, piece.norm);
     }
+    block->bounds = (row_bounds){0};
     for (int64_t key = 0; key < block->count; key += TILE_ROWS) {
         row_bounds most = {0};
-        UNROLLED_FOR (i, TILE_ROWS) {
-            most.step =
-                block->key_steps[key + i] > most.step ? block->key_steps[key + i] : most.step;
-            most.norm = norms[key + i] > most.norm ? norms[key + i] : most.norm;
-        }
-        block->bounds[key / TILE_ROWS] = most;
+        UNROLLED_FOR (i, TILE_ROWS)
+            most = wider(most, (row_bounds){block->key_steps[key + i], norms[key + i]});
+        block->strip_bounds[key / TILE_ROWS] = most;
+        block->bounds = wider(block->bounds, most);
     }
 }
 

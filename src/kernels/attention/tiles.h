@@ -62,7 +62,7 @@ typedef struct {
     float *key_pairs;   /* [D / 2][BLOCK_KEYS] */
     float *value_pairs; /* [BLOCK_KEYS / 2][pitch] */
     float key_steps[BLOCK_KEYS];
-    row_bounds bounds[BLOCK_STRIPS];
+    row_bounds bounds, strip_bounds[BLOCK_STRIPS];
     float log2_value_steps[BLOCK_KEYS], value_factors[BLOCK_KEYS], weight_dither[BLOCK_KEYS];
     uint32_t key_terms[BLOCK_KEYS]; /* see crossed_tile.h */
     uint32_t *value_terms;          /* [BLOCK_STRIPS + 1][pitch]: of the keys before each strip */
