@@ -6,15 +6,18 @@
 #include <errno.h>
 #include <stdalign.h>
 
-/* Handing work to a spinning thread and hearing back takes about a microsecond. */
+/* Handing work to a spinning thread and hearing back takes about a microsecond, and with an
+ * executor such as OpenMP's more than two. */
 enum {
-    NANOSECONDS_PER_WORKER = 1500
+    NANOSECONDS_PER_WORKER = 1500,
+    NANOSECONDS_PER_EXECUTED_WORKER = 4000
 };
 
 /* In bytes. What one worker writes stays apart from what another reads, whose prefetcher would run
  * on and take the lines. */
 enum {
-    SCRATCH_GAP = 4096,
+    LEAST_SCRATCH_GAP = 1 << 12,
+    MOST_SCRATCH_GAP = 1 << 17, /* it runs further the more there is to stream through */
     PREFETCHER_REACH = 768,
     DESCRIPTION_BYTES = 1280
 };
@@ -57,7 +60,9 @@ void ht_flush_subnormals(ht_call *call)
 int ht_workers_for(const ht_call *call, int64_t tasks, double nanoseconds)
 {
     int64_t most = ht_min(call->threads, tasks);
-    double worthwhile = nanoseconds * (1.0 / NANOSECONDS_PER_WORKER);
+    double worthwhile =
+        nanoseconds * (call->context->executor.parallel_for ? 1.0 / NANOSECONDS_PER_EXECUTED_WORKER
+                                                            : 1.0 / NANOSECONDS_PER_WORKER);
     return (int)ht_max(worthwhile < (double)most ? (int64_t)worthwhile : most, 1);
 }
 
@@ -93,7 +98,8 @@ ht_status ht_reserve(ht_call *call, int workers, size_t shared_bytes, size_t byt
     HT_TRY(reserve_workers(call, workers));
     ht_arena one_worker = {0};
     ht_take(&one_worker, 1, bytes_per_worker);
-    ht_take(&one_worker, call->workers > 1, SCRATCH_GAP);
+    size_t gap = bytes_per_worker < LEAST_SCRATCH_GAP ? LEAST_SCRATCH_GAP : MOST_SCRATCH_GAP;
+    ht_take(&one_worker, call->workers > 1, gap);
     call->worker_bytes = one_worker.used;
 
     size_t bytes = lay_out_scratch(call, NULL, shared_bytes);

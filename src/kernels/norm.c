@@ -46,7 +46,7 @@ INLINE void take_pass(meter *state, int64_t columns, float zoom, float centre)
     state->centre = centre;
     UNROLLED_FOR (i, SPAN_VECTORS)
         state->sums[i] = state->squares[i] = splat(0);
-    for_each_span(measure_span, state, columns);
+    for_each_light_span(measure_span, state, columns);
     if (columns < SPAN_ELEMENTS)
         return;
     f32v *sums = state->sums, *squares = state->squares;
@@ -161,7 +161,7 @@ static void map_whole_rows(row_maps *maps, const ht_rows *x, int64_t rows, int64
         f32v mean = load(sums.values + first) / (float)columns;
         f32v square = load(sums.squares + first) / (float)columns;
         f32v padded = fmadd(-mean, mean, square) + norm->eps;
-        f32v factor = blend(less(square, 2 * mean * mean), splat(0), 1 / square_root(padded));
+        f32v factor = blend(less(square, 2 * times(mean, mean)), splat(0), 1 / square_root(padded));
         factor = blend(less(splat(LEAST_SQUARE), padded), factor, splat(0));
         factor = blend(less(padded, splat(MOST_SQUARE / 2)), factor, splat(0));
         store(maps->zoom + first, splat(1));
@@ -195,7 +195,7 @@ INLINE void normalize_span(void *state, int64_t column, span extent)
     if (row->weight) {
         decode_span(operand, row->weight, column, &row->weight_type, extent);
         UNROLLED_FOR (i, extent.vectors)
-            values[i] *= operand[i];
+            values[i] = times(values[i], operand[i]);
     }
     if (row->bias) {
         decode_span(operand, row->bias, column, &row->bias_type, extent);
@@ -223,7 +223,7 @@ INLINE void write_rows_as(ht_dtype plain, ht_dtype vector_kind, const ht_destina
         state.factor = splat(maps->factor[row]);
         state.shift = splat(maps->shift[row]);
         seek_row(&state.out, row);
-        for_each_span(normalize_span, &state, state.out.to.columns);
+        for_each_light_span(normalize_span, &state, state.out.to.columns);
     }
 }
 

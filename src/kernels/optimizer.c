@@ -32,7 +32,8 @@ INLINE void update(stepper *step, int tensor, ht_average weights, f32v *values, 
     f32v old[SPAN_VECTORS];
     read_span(old, &step->before[tensor], column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        values[i] = old[i] = fmadd(splat(weights.keep), old[i], weights.take * values[i]);
+        values[i] = old[i] =
+            fmadd(splat(weights.keep), old[i], times(splat(weights.take), values[i]));
     write_span(&step->after[tensor], column, old, extent);
 }
 
@@ -50,17 +51,19 @@ INLINE void adamw_span(void *state, int64_t column, span extent)
     stepper *step = state;
     const ht_adamw_factors *factors = &step->factors.adamw;
     f32v direction[SPAN_VECTORS], squares[SPAN_VECTORS];
+    /* Roots and quotients of subnormals are slow, and such a root is lost beside any usual eps. */
+    f32v least = splat(factors->eps < 0x1p-38F ? 0 : FLT_MIN);
     read_span(direction, &step->gradient, column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        squares[i] = direction[i] * direction[i];
+        squares[i] = times(direction[i], direction[i]);
     update(step, HT_MEAN_SQUARE, factors->mean_square, squares, column, extent);
     if (step->count > HT_MAX_MEAN_SQUARE)
         keep_largest(step, squares, column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        squares[i] = square_root(squares[i]) + factors->eps;
+        squares[i] = 1 / (square_root(max(least, squares[i])) + factors->eps);
     update(step, HT_MEAN, factors->mean, direction, column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        direction[i] /= squares[i];
+        direction[i] = times(direction[i], squares[i]);
     update(step, HT_PARAMETER, factors->parameter, direction, column, extent);
 }
 
@@ -73,8 +76,8 @@ INLINE void add_momentum(stepper *step, f32v *direction, int64_t column, span ex
     if (!factors->first) {
         read_span(old, &step->before[HT_VELOCITY], column, extent);
         UNROLLED_FOR (i, extent.vectors)
-            velocity[i] =
-                fmadd(splat(factors->velocity.keep), old[i], factors->velocity.take * velocity[i]);
+            velocity[i] = fmadd(splat(factors->velocity.keep), old[i],
+                                times(splat(factors->velocity.take), velocity[i]));
     }
     UNROLLED_FOR (i, extent.vectors)
         direction[i] = factors->nesterov

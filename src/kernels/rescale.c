@@ -2,6 +2,7 @@
 
 #include "kernels/vector/decode.h"
 #include "kernels/vector/writer.h"
+#include "kernels/widen.h"
 
 enum {
     STRIP = 2048,   /* scales that are converted, or spread out, at a time */
@@ -22,7 +23,7 @@ typedef struct {
     decoder type;
     const char *from;
     scale_grid scales; /* with `values` at the row's */
-    bool one_for_a_span;
+    bool one_for_a_span, lifts;
     ht_scaling scaling;
     writer out;
 } rescaler;
@@ -42,6 +43,16 @@ INLINE void load_scales(f32v *scales, const rescaler *row, int64_t column, span 
     }
 }
 
+/* Moves a division out of the subnormals, which are slow, and leaves its nearest FP8 code as it is:
+ * only a quotient below 2^-37 changes, and it keeps its sign. */
+INLINE void lift(f32v *x, f32v *scale)
+{
+    f32v zoom = blend(less(absolute(*scale), splat(0x1p-64F)), splat(0x1p64F), splat(1));
+    *scale *= zoom;
+    f32v nudge = min(absolute(*scale), splat(1)) * 0x1p-62F;
+    *x = fmadd(*x, zoom, (f32v)((u32v)nudge | ((u32v)*x & SIGN_BIT)));
+}
+
 INLINE void rescale_span(void *state, int64_t column, span extent)
 {
     rescaler *row = state;
@@ -50,9 +61,13 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
     if (row->scaling.divides)
         prefetch_span(row->from, column, row->scaling.prefetch, &row->type, extent);
     load_scales(scales, row, column, extent);
+    if (row->lifts) {
+        UNROLLED_FOR (i, extent.vectors)
+            lift(&values[i], &scales[i]);
+    }
     if (!row->scaling.divides) {
         UNROLLED_FOR (i, extent.vectors)
-            values[i] *= scales[i];
+            values[i] = times(values[i], scales[i]);
     } else if (row->scaling.limit == 0) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] /= scales[i];
@@ -65,12 +80,14 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
 }
 
 INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destination *to,
-                         const ht_rows *from, const scale_grid *grid, ht_scaling scaling)
+                         const ht_rows *from, const scale_grid *grid, ht_scaling scaling,
+                         bool lifts)
 {
     rescaler state = {.type = make_decoder_as(from_kind, from->dtype),
                       .scales = *grid,
                       .one_for_a_span = INT64_C(1) << grid->column_shift >= SPAN_ELEMENTS &&
                                         grid->column_origin % SPAN_ELEMENTS == 0,
+                      .lifts = lifts,
                       .scaling = scaling,
                       .out = make_writer_as(to_kind, false, to)};
     ht_rows source = *from;
@@ -88,22 +105,59 @@ INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destinat
 INLINE void multiply_fp8(ht_dtype to_kind, const ht_destination *to, const ht_rows *from,
                          const scale_grid *grid)
 {
-    rescale_rows(ANY_FP8, to_kind, to, from, grid, HT_MULTIPLY);
+    rescale_rows(ANY_FP8, to_kind, to, from, grid, HT_MULTIPLY, false);
 }
 
-static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const scale_grid *grid,
-                            ht_scaling scaling)
+/* A flood of subnormals shows in any sample. */
+static bool starts_with_subnormal(const ht_rows *rows, int64_t columns)
 {
-    bool plain = is_rounded(to, false) && scaling.limit == 0;
+    if (!ht_has_f32_range(rows->dtype))
+        return false;
+    f32v sample;
+    decoder type = make_decoder(rows->dtype);
+    decode_span(&sample, rows->data, 0, &type, VECTOR_SPAN(ht_min(columns, LANES)));
+    sample = blend(equal(sample, splat(0)), splat(1), absolute(sample));
+    return any(less(sample, splat(FLT_MIN)));
+}
+
+static void rescale_each(const ht_destination *to, const ht_rows *from, const scale_grid *grid,
+                         ht_scaling scaling)
+{
+    bool lifts = scaling.divides && ht_is_fp8(to->at.dtype) && !to->encoding.stochastic &&
+                 starts_with_subnormal(from, to->columns);
+    bool plain = is_rounded(to, false) && scaling.limit == 0 && !lifts;
     if (plain && !scaling.divides && ht_is_fp8(from->dtype))
         WITH_CONSTANT_KIND(to->at.dtype, multiply_fp8, to, from, grid)
     else if (plain && scaling.divides && ht_is_fp8(to->at.dtype))
         WITH_CONSTANT_KIND(from->dtype, rescale_rows, ANY_FP8, to, from, grid,
-                           (ht_scaling){.divides = true, .prefetch = scaling.prefetch})
+                           (ht_scaling){.divides = true, .prefetch = scaling.prefetch}, false)
     else if (!scaling.divides && to->at.dtype == HT_F32 && plain)
-        rescale_rows(HT_NO_TYPE, HT_F32, to, from, grid, HT_MULTIPLY);
+        rescale_rows(HT_NO_TYPE, HT_F32, to, from, grid, HT_MULTIPLY, false);
     else
-        rescale_rows(HT_NO_TYPE, HT_NO_TYPE, to, from, grid, scaling);
+        rescale_rows(HT_NO_TYPE, HT_NO_TYPE, to, from, grid, scaling, lifts);
+}
+
+/* Rows of FP8 codes that share one scale may be worth a table of their 16-bit results. Narrower
+ * blocks are not, as memory is slow to read down them. */
+static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const scale_grid *grid,
+                            ht_scaling scaling)
+{
+    int64_t height = grid->pitch ? grid->row_block : grid->row_origin + to->rows;
+    if (!WIDENS_BY_TABLE || scaling.divides || !ht_is_fp8(from->dtype) ||
+        ht_element_bytes(to->at.dtype) != 2 || grid->column_shift != WHOLE_ROW ||
+        ht_min(height, to->rows) * to->columns < HT_WORTH_A_TABLE) {
+        rescale_each(to, from, grid, scaling);
+        return;
+    }
+    scale_grid band = {.values = grid->values, .column_shift = WHOLE_ROW};
+    for (int64_t top = 0, bottom = height - grid->row_origin; top < to->rows;
+         top = bottom, bottom += height, band.values += grid->pitch) {
+        ht_destination part =
+            ht_destination_part(to, top, ht_min(bottom, to->rows) - top, 0, to->columns);
+        ht_rows codes = ht_rows_at(from, top, 0);
+        if (!HT_HERE(ht_widen_kernels).widen(&part, &codes, *band.values))
+            rescale_each(&part, &codes, &band, scaling);
+    }
 }
 
 /* Whether a shift finds each vector's scale. Other scales are spread out, one to an element. */
@@ -191,18 +245,12 @@ static bool can_use_in_place(const ht_matrix *scaled)
            (across.stride == 0 || (across.stride == sizeof(float) && is_regular(across)));
 }
 
-static bool runs_on(const ht_rows *rows, int64_t columns)
-{
-    return rows->pitch == columns * ht_element_bytes(rows->dtype);
-}
-
 /* Short rows with a scale each are the blocks of one long row, if nothing lies between them. */
 static bool can_join_rows(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled)
 {
     return to->rows >= LANES && to->columns <= LONGEST_JOINED_ROW &&
            scaled->scales.columns.stride == 0 && scaled->scales.rows.block == 1 &&
-           runs_on(&to->at, to->columns) && runs_on(from, to->columns) &&
-           (!to->encoding.stochastic || to->encoding.row_pitch == (uint64_t)to->columns);
+           ht_can_join_rows(to, from);
 }
 
 static void rescale(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,

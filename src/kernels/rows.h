@@ -46,4 +46,17 @@ static inline ht_destination ht_destination_part(const ht_destination *to, int64
                             ht_encoding_at(to->encoding, row, column)};
 }
 
+/* Whether nothing lies between the rows. */
+static inline bool ht_runs_on(const ht_rows *rows, int64_t columns)
+{
+    return rows->pitch == columns * ht_element_bytes(rows->dtype);
+}
+
+/* Whether a kernel can take all the rows as one. */
+static inline bool ht_can_join_rows(const ht_destination *to, const ht_rows *from)
+{
+    return ht_runs_on(&to->at, to->columns) && ht_runs_on(from, to->columns) &&
+           (!to->encoding.stochastic || to->encoding.row_pitch == (uint64_t)to->columns);
+}
+
 #endif

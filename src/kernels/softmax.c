@@ -59,7 +59,8 @@ INLINE void find_in_rows(ht_dtype dtype, float *tops, const ht_rows *scores, int
         state.top = splat(tops[row]);
         state.size = (i32v)absolute(state.top);
         for_each_span(find_in_span, &state, columns);
-        tops[row] = any(is_nan((f32v)state.size)) ? NAN : max_lanes(state.top);
+        /* Adding zero settles which of the two zeros is the top, in whatever order they come. */
+        tops[row] = any(is_nan((f32v)state.size)) ? NAN : max_lanes(state.top) + 0.0F;
     }
 }
 
@@ -90,7 +91,7 @@ INLINE void exponentiate_span(void *state, int64_t column, span extent)
     } else {
         UNROLLED_FOR (i, extent.vectors)
             values[i] =
-                exp2v(fmadd(values[i], splat(0.5F), -row->half_top) * row->factor, EXP_FULL);
+                exp2v(times(fmadd(values[i], splat(0.5F), -row->half_top), row->factor), EXP_FULL);
     }
     row->sum += extent.vectors == 1 ? values[0] : (values[0] + values[1]) + (values[2] + values[3]);
     write_span(&row->out, column, values, extent);

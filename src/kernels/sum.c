@@ -156,7 +156,7 @@ INLINE void pair_span(void *state, int64_t column, span extent)
     read_term(x, &row->x, column, extent);
     read_term(y, &row->y, column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        x[i] = fmadd(y[i], splat(row->y.weight), x[i] * row->x.weight);
+        x[i] = fmadd(y[i], splat(row->y.weight), times(x[i], splat(row->x.weight)));
     write_span(&row->out, column, x, extent);
 }
 

@@ -56,11 +56,6 @@ static const ht_tensor *add_vector(ht_walk *walk, ht_tensor *stretched, const ht
     return stretched;
 }
 
-static int64_t chunks_in_row(const ht_walk *walk)
-{
-    return ht_ceil_div(ht_column_axis(walk)->length, HT_CHUNK);
-}
-
 /* Chan's rule, where `later` is for the chunk at `column`. */
 static ht_moments join(ht_moments earlier, ht_moments later, const ht_walk *walk, int64_t column)
 {
@@ -109,25 +104,20 @@ static void normalize_long_rows(const void *job, ht_tile *tile)
     write_chunks(job, tile, moments);
 }
 
-/* Where several tasks share a row. */
-static ht_moments *chunks_of(const ht_tile *tile)
-{
-    return (ht_moments *)tile->walk->call->shared_scratch +
-           tile->row_tile * chunks_in_row(tile->walk);
-}
-
+/* Where several tasks share a row, it takes two rounds of them. */
 static void measure_part(const void *job, ht_tile *tile)
 {
+    ht_moments *chunks = ht_chunk_records(tile, sizeof *chunks);
     for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK)
-        measure_chunk(job, tile, chunks_of(tile) + column / HT_CHUNK);
+        measure_chunk(job, tile, &chunks[column / HT_CHUNK]);
 }
 
 /* The chunks are joined in the same order as in a whole row, so the threads change no bit. */
 static void normalize_part(const void *job, ht_tile *tile)
 {
-    const ht_moments *chunks = chunks_of(tile);
+    const ht_moments *chunks = ht_chunk_records(tile, sizeof *chunks);
     ht_moments moments = chunks[0];
-    for (int64_t i = 1; i < chunks_in_row(tile->walk); i++)
+    for (int64_t i = 1; i < ht_chunks_in_row(tile->walk); i++)
         moments = join(moments, chunks[i], tile->walk, i * HT_CHUNK);
     write_chunks(job, tile, &moments);
 }
@@ -135,17 +125,16 @@ static void normalize_part(const void *job, ht_tile *tile)
 static ht_status run(const norm_job *job, ht_walk *walk)
 {
     bool is_short = ht_column_axis(walk)->length <= HT_CHUNK;
-    int64_t split_rows = ht_split_long_rows(walk);
-    walk->shared_bytes = (size_t)(split_rows * chunks_in_row(walk)) * sizeof(ht_moments);
+    bool split = ht_split_long_rows(walk, sizeof(ht_moments));
     if (is_short)
         walk->most_rows = INT64_MAX;
     else
         walk->most_elements = HT_CHUNK;
     HT_TRY(ht_reserve_walk(walk, 4, 0.06));
-    if (split_rows)
+    if (split)
         ht_run_walk(walk, measure_part, job);
     ht_run_walk(walk,
-                split_rows ? normalize_part
+                split      ? normalize_part
                 : is_short ? normalize_short_rows
                            : normalize_long_rows,
                 job);

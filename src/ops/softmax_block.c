@@ -75,34 +75,108 @@ static void write_weights(const softmax_job *job, ht_tile *tile, const ht_rows *
         ht_finish_tile(tile, job->weights, &walk->encoding, &to);
 }
 
-static void softmax_tile(const void *argument, ht_tile *tile)
+static ht_rows find_tops(const softmax_job *job, ht_tile *tile, float *tops)
 {
-    const softmax_job *job = argument;
-    float tops[HT_TILE_ROWS], rounded_sums[HT_TILE_ROWS];
+    ht_rows scores = read_keys(job, tile);
+    HT_KERNELS(ht_softmax_kernels, tile->walk->call)
+        ->find_tops(tops, &scores, tile->rows, keys_in_chunk(job, tile), job->scale);
+    return scores;
+}
+
+static void write_state(const softmax_job *job, const ht_tile *tile, float *tops,
+                        const double *sums)
+{
+    float rounded_sums[HT_TILE_ROWS];
+    for (int64_t row = 0; row < tile->rows; row++) {
+        tops[row] *= job->scale.size;
+        rounded_sums[row] = (float)sums[row];
+    }
+    ht_write_row_values(tile, job->row_max, tops);
+    ht_write_row_values(tile, job->row_sum, rounded_sums);
+}
+
+static void softmax_rows(const void *job, ht_tile *tile)
+{
+    float tops[HT_TILE_ROWS];
     double sums[HT_TILE_ROWS];
-    int64_t rows = tile->rows;
-    for (int64_t row = 0; row < rows; row++) {
+    for (int64_t row = 0; row < tile->rows; row++) {
         tops[row] = -INFINITY;
         sums[row] = 0;
     }
     ht_rows scores = {0};
-    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
-        scores = read_keys(job, tile);
-        HT_KERNELS(ht_softmax_kernels, tile->walk->call)
-            ->find_tops(tops, &scores, rows, keys_in_chunk(job, tile), job->scale);
-    }
+    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK)
+        scores = find_tops(job, tile, tops);
     /* Backwards, from the chunk that has just been read. */
     for (int64_t column = ht_first_column(tile); tile->columns > 0; scores = read_keys(job, tile)) {
         write_weights(job, tile, &scores, tops, sums);
         if (!ht_seek_chunk(tile, column -= HT_CHUNK))
             break;
     }
-    for (int64_t row = 0; row < rows; row++) {
-        tops[row] *= job->scale.size;
-        rounded_sums[row] = (float)sums[row];
+    write_state(job, tile, tops, sums);
+}
+
+/* Where several tasks share a row, it takes three rounds of them. */
+typedef struct {
+    float top;
+    double sum;
+} chunk_state;
+
+static chunk_state *chunks_of(const ht_tile *tile)
+{
+    return ht_chunk_records(tile, sizeof(chunk_state));
+}
+
+static float top_of_row(const ht_tile *tile)
+{
+    float top = -INFINITY;
+    for (int64_t i = 0; i < ht_chunks_in_row(tile->walk); i++) {
+        float next = chunks_of(tile)[i].top;
+        top = isnan(next) || next > top ? next : top;
     }
-    ht_write_row_values(tile, job->row_max, tops);
-    ht_write_row_values(tile, job->row_sum, rounded_sums);
+    return top;
+}
+
+static void survey_part(const void *job, ht_tile *tile)
+{
+    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+        chunk_state *chunk = &chunks_of(tile)[column / HT_CHUNK];
+        *chunk = (chunk_state){.top = -INFINITY};
+        find_tops(job, tile, &chunk->top);
+    }
+}
+
+static void write_part(const void *job, ht_tile *tile)
+{
+    float top = top_of_row(tile);
+    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+        ht_rows scores = read_keys(job, tile);
+        write_weights(job, tile, &scores, &top, &chunks_of(tile)[column / HT_CHUNK].sum);
+    }
+}
+
+/* It adds in the order that a whole row does, so the threads change no bit. */
+static void finish_part(const void *job, ht_tile *tile)
+{
+    if (tile->begin > 0)
+        return;
+    double sum = 0;
+    for (int64_t i = ht_chunks_in_row(tile->walk); i-- > 0;)
+        sum += chunks_of(tile)[i].sum;
+    write_state(job, tile, &(float){top_of_row(tile)}, &sum);
+}
+
+static ht_status run(const softmax_job *job, ht_walk *walk)
+{
+    bool split = ht_split_long_rows(walk, sizeof(chunk_state));
+    walk->most_elements =
+        HT_REREAD_BYTES / (walk->buffered ? 4 : ht_element_bytes(job->scores->dtype));
+    HT_TRY(ht_reserve_walk(walk, 2, 0.15));
+    if (split) {
+        ht_run_walk(walk, survey_part, job);
+        ht_run_walk(walk, write_part, job);
+    }
+    ht_run_walk(walk, split ? finish_part : softmax_rows, job);
+    return HT_OK;
 }
 
 static ht_status softmax_block(ht_call *call, softmax_job job, float scale,
@@ -140,11 +214,7 @@ static ht_status softmax_block(ht_call *call, softmax_job job, float scale,
     ht_add_operand(&walk, job.row_max);
     ht_add_operand(&walk, job.row_sum);
     ht_join_axes(&walk);
-    walk.most_elements =
-        HT_REREAD_BYTES / (walk.buffered ? 4 : ht_element_bytes(job.scores->dtype));
-    HT_TRY(ht_reserve_walk(&walk, 2, 0.15));
-    ht_run_walk(&walk, softmax_tile, &job);
-    return HT_OK;
+    return run(&job, &walk);
 }
 
 ht_status ht_softmax_block(ht_context *context, const ht_tensor *weights, const ht_tensor *row_max,

@@ -31,7 +31,7 @@ inline ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
 /* Whether a kernel can take the rows where they lie. */
 static bool can_fold(const ht_tile *tile, const ht_rows *rows)
 {
-    return tile->fold == 1 || rows->pitch == tile->columns * ht_element_bytes(rows->dtype);
+    return tile->fold == 1 || ht_runs_on(rows, tile->columns);
 }
 
 static ht_rows fold(const ht_tile *tile, ht_rows rows)

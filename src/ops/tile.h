@@ -43,6 +43,13 @@ static inline int64_t ht_first_column(const ht_tile *tile)
 /* Moves to the chunk that starts at `column` and frees the buffers. False outside the task. */
 bool ht_seek_chunk(ht_tile *tile, int64_t column);
 
+/* Those of the tile's row, after ht_split_long_rows. */
+static inline void *ht_chunk_records(const ht_tile *tile, size_t record_bytes)
+{
+    int64_t before = tile->row_tile * ht_chunks_in_row(tile->walk);
+    return (char *)tile->walk->call->shared_scratch + (size_t)before * record_bytes;
+}
+
 /* One value a row, of an f32 tensor that lacks the last axis. */
 void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *tensor);
 void ht_write_row_values(const ht_tile *tile, const ht_tensor *tensor, const float *values);

@@ -158,15 +158,16 @@ static int64_t count_rows(const ht_walk *walk)
     return rows;
 }
 
-int64_t ht_split_long_rows(ht_walk *walk)
+bool ht_split_long_rows(ht_walk *walk, size_t record_bytes)
 {
     int64_t rows = count_rows(walk), columns = ht_column_axis(walk)->length;
     int64_t threads = walk->most_workers;
     if (rows >= TASKS_PER_WORKER * threads || rows % threads == 0 || columns < SHORTEST_SPLIT_ROW)
-        return 0;
+        return false;
     walk->most_rows = 1;
+    walk->shared_bytes = (size_t)(rows * ht_chunks_in_row(walk)) * record_bytes;
     walk->task_columns = ht_round_up(ht_ceil_div(columns, threads), HT_CHUNK);
-    return rows;
+    return true;
 }
 
 /* How many short rows to hand to kernels as one, so that it is made of whole spans. */

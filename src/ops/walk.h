@@ -80,9 +80,9 @@ void ht_add_codes(ht_walk *walk, const ht_tensor *operand);
  * folding. False, with nothing done, for any other operand and where folding is better. */
 bool ht_add_column(ht_walk *walk, const ht_tensor *operand);
 void ht_join_axes(ht_walk *walk);
-/* With HT_BY_ROW, gives each task a part of one row if whole rows are too few for the threads. Then
- * it returns the number of rows, and otherwise 0. */
-int64_t ht_split_long_rows(ht_walk *walk);
+/* With HT_BY_ROW, gives each task a part of one row if whole rows are too few for the threads, and
+ * says so. The shared scratch then has a record for each chunk. */
+bool ht_split_long_rows(ht_walk *walk, size_t record_bytes);
 /* The last step that can fail, so it advances the random stream. `buffers` is the most that a tile
  * holds at once if all its operands are staged, and `nanoseconds` is the cost of an element. */
 ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds);
@@ -98,6 +98,11 @@ static inline const ht_walk_axis *ht_row_axis(const ht_walk *walk)
 static inline const ht_walk_axis *ht_column_axis(const ht_walk *walk)
 {
     return &walk->axes[walk->rank - 1];
+}
+
+static inline int64_t ht_chunks_in_row(const ht_walk *walk)
+{
+    return ht_ceil_div(ht_column_axis(walk)->length, HT_CHUNK);
 }
 
 /* In bytes, for a buffer that holds codes. An odd count of lines spreads rows over the cache. */

@@ -46,6 +46,23 @@ static void every_code_to_every_type(void)
     check_each_saturation(to, &x);
 }
 
+/* Long rows of one scale are looked up in tables, and short ones are not. */
+static void every_fp8_code_through_scales(void)
+{
+    int64_t rows = PICK(1, 2, 40), columns = 256 * PICK(1, 9) + PICK(0, 37);
+    int64_t height = PICK(1, 16, HT_WHOLE_AXIS);
+    ht_tensor codes = dense_result(random_fp8_type(), SHAPE(rows, columns));
+    for (int64_t i = 0; i < rows * columns; i++)
+        ((uint8_t *)codes.data)[i] = (uint8_t)i;
+    array scales = zeros(SHAPE(height == HT_WHOLE_AXIS ? 1 : (rows + height - 1) / height, 1));
+    for (int64_t i = 0; i < scales.count; i++)
+        scales.at[i] = PICK_REAL(1, -0.375, 0.375, 448, 0x1.8p-20, 0x1.8p-125, 0x1.8p90);
+    ht_tensor x =
+        ht_block_scaled(codes, dense_input(PICK(HT_F32, HT_BF16), scales), height, HT_WHOLE_AXIS);
+    x = ht_slice(x, 0, random_between(0, rows - 1), rows);
+    check_each_saturation(PICK(HT_F16, HT_BF16), &x);
+}
+
 /* The f32 values at, just below and just above the middle of each gap, the one past the largest
  * value included. Rounding twice goes wrong at the last two. */
 static void f32_around_every_tie(void)
@@ -200,6 +217,7 @@ int main(int argc, char **argv)
         EACH(every_code_to_every_type, (VALUE_TYPES - 1) * VALUE_TYPES),
         EACH(f32_around_every_tie, VALUE_TYPES - 1),
         EACH(f32_bit_patterns, VALUE_TYPES),
+        RANDOM(every_fp8_code_through_scales, 40),
         ONCE(known_codes),
         RANDOM(random_tensors, 600),
         RANDOM(large_tensors, 6),

@@ -84,6 +84,43 @@ static void large_tensors(void)
     check_shape(SHAPE(rows, 100000 / rows));
 }
 
+static void threads_share_a_long_row_and_change_no_bit(void)
+{
+    extents shape = SHAPE(PICK(1, 2, 4), random_between(70000, 90000));
+    ht_tensor x = random_input("x", random_type(), normal_array(shape, 1));
+    ht_tensor weight =
+        random_input("weight", random_type(), normal_array(SHAPE(last_of(shape)), 1));
+    ht_tensor shared = random_result("out", HT_F32, shape), alone = dense_result(HT_F32, shape);
+    int threads = ht_get_num_threads(target);
+    MUST(ht_set_num_threads(target, 1));
+    MUST(normalize(&alone, &x, &weight, NULL, NULL));
+    MUST(ht_set_num_threads(target, 3));
+    check_norm(&shared, &x, &weight, NULL, NULL);
+    MUST(ht_set_num_threads(target, threads));
+    assert_same_bits(&shared, &alone);
+}
+
+/* Rows are measured in batches, and some of these must be measured again. */
+static void a_row_does_not_depend_on_its_neighbours(void)
+{
+    int64_t rows = random_size(100), columns = random_size(200);
+    array values = normal_array(SHAPE(rows, columns), 1);
+    for (int64_t row = 0; row < rows; row++) {
+        double size = PICK_REAL(1, 1, 1, 0, 1e30), offset = PICK_REAL(0, 0, 0, 100);
+        for (int64_t i = row * columns; i < (row + 1) * columns; i++)
+            values.at[i] = (values.at[i] + offset) * size;
+    }
+    ht_tensor x = dense_input(PICK(HT_F32, HT_BF16), values);
+    ht_tensor together = dense_result(HT_F32, values.shape),
+              apart = dense_result(HT_F32, values.shape);
+    check_norm(&together, &x, NULL, NULL, NULL);
+    for (int64_t row = 0; row < rows; row++) {
+        ht_tensor from = ht_select(x, 0, row), to = ht_select(apart, 0, row);
+        MUST(normalize(&to, &from, NULL, NULL, NULL));
+    }
+    assert_same_bits(&together, &apart);
+}
+
 static void check_plain(ht_dtype type, array values)
 {
     ht_tensor x = dense_input(type, values), out = dense_result(HT_F32, values.shape);
@@ -149,6 +186,8 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(random_tensors, 500),
         RANDOM(large_tensors, 6),
+        RANDOM(threads_share_a_long_row_and_change_no_bit, 4),
+        RANDOM(a_row_does_not_depend_on_its_neighbours, 40),
         RANDOM(squares_beyond_f32, 60),
         EACH(the_default_eps, 2),
         EACH(a_large_mean, 2),

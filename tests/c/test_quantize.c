@@ -113,6 +113,33 @@ static void chosen_scales_of_large_tensors(void)
     check_chosen_scales(SHAPE(rows, 140000 / rows));
 }
 
+/* These are divided in another way, which must keep each code and each zero's sign. */
+static void a_flood_of_subnormals(void)
+{
+    extents shape = SHAPE(random_size(20), random_size(300));
+    array values = normal_array(shape, 1e-39);
+    for (int64_t odd = random_size(values.count); odd > 0; odd--)
+        values.at[random_between(0, values.count - 1)] =
+            PICK_REAL(0, -0.0, INFINITY, random_normal() * exp2(random_uniform(-130, 120)));
+    values.at[0] = 1e-39;
+    ht_tensor x = dense_input(PICK(HT_F32, HT_BF16), values);
+    array scales = zeros(SHAPE(shape.n[0], 1));
+    for (int64_t i = 0; i < scales.count; i++)
+        scales.at[i] = PICK_REAL(-1, 1) * exp2(PICK_REAL(-126, random_uniform(-140, 120)));
+    ht_tensor codes = dense_result(random_fp8_type(), shape);
+    ht_tensor out = ht_scaled(codes, dense_input(HT_F32, scales));
+    ht_quantize_options options = ht_quantize_defaults();
+    options.given_scales = true;
+    RUN(ht_quantize(target, &out, &x, &options), &out);
+
+    array quotients = values_of(&x);
+    for (int64_t i = 0; i < quotients.count; i++)
+        quotients.at[i] = (float)quotients.at[i] / (float)scales.at[i / last_of(shape)];
+    ht_tensor divided = dense_input(HT_F32, quotients), expected = dense_result(codes.dtype, shape);
+    MUST(ht_cast(target, &expected, &divided, NULL));
+    assert_same_bits(&codes, &expected);
+}
+
 static void given_scales(void)
 {
     extents shape = random_shape((int)random_between(0, 4), 4000);
@@ -139,6 +166,7 @@ static void finite_values_come_back(void)
     for (int row = 1; row < ROWS; row++)
         values.at[row * COLUMNS + row % COLUMNS] = exp2(random_uniform(-100, 127));
     values.at[COLUMNS + 1] = 1e-38;
+    values.at[2 * COLUMNS + 2] = FLT_MAX;
     ht_tensor x = dense_input(HT_F32, values), back = dense_result(HT_F32, values.shape);
     ht_tensor scales = dense_result(HT_F32, SHAPE(ROWS, 1));
     ht_tensor out = ht_scaled(dense_result(type, values.shape), scales);
@@ -205,6 +233,7 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(chosen_scales, 400),
         RANDOM(chosen_scales_of_large_tensors, 6),
+        RANDOM(a_flood_of_subnormals, 100),
         RANDOM(given_scales, 150),
         EACH(finite_values_come_back, VALUE_TYPES),
         RANDOM(a_cache_grows_by_slices, 20),

@@ -156,10 +156,14 @@ static void refuses_shapes_and_options_that_do_not_fit(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(random_rows, 300),           RANDOM(random_panels, 150),
-        RANDOM(large_tensors, 4),           EACH(activations_of_every_16_bit_input, 8),
-        EACH(activations_of_f32_inputs, 4), ONCE(gelu_far_out),
-        ONCE(sums_are_f32_and_in_order),    ONCE(refuses_shapes_and_options_that_do_not_fit),
+        RANDOM(random_rows, 300),
+        RANDOM(random_panels, 150),
+        RANDOM(large_tensors, 4),
+        EACH(activations_of_every_16_bit_input, 2 * LAST_ACTIVATION),
+        EACH(activations_of_f32_inputs, LAST_ACTIVATION),
+        ONCE(gelu_far_out),
+        ONCE(sums_are_f32_and_in_order),
+        ONCE(refuses_shapes_and_options_that_do_not_fit),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -46,6 +46,15 @@ static void every_short_length(void)
     check_shape(SHAPE(case_index));
 }
 
+static void y_is_a_column(void)
+{
+    int64_t rows = random_size(40);
+    ht_tensor x =
+        strided_input("x", random_type(), normal_array(SHAPE(rows, random_between(20, 200)), 2));
+    ht_tensor y = strided_input("y", random_type(), normal_array(SHAPE(rows, 1), 2));
+    check_scaled_add(&x, &y);
+}
+
 static void y_may_be_x(void)
 {
     ht_tensor x = strided_input("x", random_type(), normal_array(random_shape(2, 3000), 2));
@@ -90,9 +99,13 @@ static void non_finite_values_pass_through(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(random_tensors, 600),          RANDOM(large_tensors, 6),
-        EACH(every_short_length, 131),        RANDOM(y_may_be_x, 30),
-        ONCE(a_zero_factor_does_not_read_x),  ONCE(factors_and_products_are_not_rounded_to_16_bits),
+        RANDOM(random_tensors, 600),
+        RANDOM(large_tensors, 6),
+        EACH(every_short_length, 131),
+        RANDOM(y_may_be_x, 30),
+        RANDOM(y_is_a_column, 60),
+        ONCE(a_zero_factor_does_not_read_x),
+        ONCE(factors_and_products_are_not_rounded_to_16_bits),
         ONCE(non_finite_values_pass_through),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);

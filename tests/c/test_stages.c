@@ -109,6 +109,26 @@ static void softmax_of_large_blocks(void)
     check_softmax(SHAPE(rows), 80000 / rows, case_index % 2 ? HT_PANELS : HT_ROWS);
 }
 
+static void threads_share_a_long_softmax_and_change_no_bit(void)
+{
+    extents rows = SHAPE(PICK(1, 2)), shape = joined(rows, SHAPE(random_between(70000, 90000)));
+    array values = normal_array(shape, 3);
+    values.at[random_between(0, values.count - 1)] = PICK_REAL(-INFINITY, 20, NAN);
+    ht_tensor scores = strided_input("scores", PICK(HT_F32, HT_F16), values), results[2][3];
+    for (int i = 0; i < 2; i++) {
+        ht_tensor *to = results[i];
+        to[0] = dense_result(HT_F32, shape);
+        to[1] = dense_result(HT_F32, rows);
+        to[2] = dense_result(HT_F32, rows);
+        ht_context *context = context_with_threads(i ? 3 : 1);
+        MUST(ht_softmax_block(context, &to[0], &to[1], &to[2], &scores, 0.5F, NULL));
+        ht_context_destroy(context);
+    }
+    for (int i = 0; i < 3; i++)
+        assert_same_bits(&results[1][i], &results[0][i]);
+    check_softmax(rows, last_of(shape), PICK(HT_ROWS, HT_PANELS));
+}
+
 static void softmax_keeps_a_visible_nan(void)
 {
     array values = normal_array(SHAPE(3, 40), 1);
@@ -332,6 +352,7 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(softmax_of_random_blocks, 300),
         RANDOM(softmax_of_large_blocks, 4),
+        RANDOM(threads_share_a_long_softmax_and_change_no_bit, 4),
         EACH(softmax_keeps_a_visible_nan, 14),
         RANDOM(merge_of_random_blocks, 150),
         RANDOM(merge_of_large_blocks, 2),

@@ -17,7 +17,7 @@
 INLINE f32v logistic_tail(f32v t, f32v exponent, bool for_f32)
 {
     f32v e = for_f32 ? exp2v(exponent, EXP_FULL) : exp2v(exponent, EXP_COARSE);
-    return t * e / fmadd(e, splat(GATE_UNBIAS), splat(1));
+    return times(t, e) / fmadd(e, splat(GATE_UNBIAS), splat(1));
 }
 
 INLINE f32v silu_tail(f32v t, bool for_f32)
@@ -36,13 +36,13 @@ INLINE f32v gelu_tanh_tail(f32v t, bool for_f32)
 {
     const float linear = -2.30220820F, cubic = -0.102943240F;
     if (!for_f32) {
-        f32v slope = fmadd(t * t, splat(cubic), splat(linear));
+        f32v slope = fmadd(times(t, t), splat(cubic), splat(linear));
         return logistic_tail(t, fmadd(t, slope, splat(GATE_BIAS)), false);
     }
     const float cubic_high = -53.0F / 512, cubic_low = 5.72385420e-4F;
-    f32v high = leading_bits(t), cube = high * high * high;
-    f32v rest = (t - high) * fmadd(t, t + high, high * high);
-    f32v small = fmadd(t, splat(linear), fmadd(rest, splat(cubic), cube * cubic_low));
+    f32v high = leading_bits(t), square = times(high, high), cube = times(square, high);
+    f32v rest = times(t - high, fmadd(t, t + high, square));
+    f32v small = fmadd(t, splat(linear), fmadd(rest, splat(cubic), times(cube, splat(cubic_low))));
     return logistic_tail(t, fmadd(cube, splat(cubic_high), splat(GATE_BIAS)) + small, true);
 }
 
@@ -55,30 +55,27 @@ INLINE f32v gelu_tail(f32v t, bool for_f32)
     static const float mills_ratio[] = {165.296036F, -152.088577F, 3.86840725F, 19.8480186F,
                                         5.5052228F,  3.35466719F,  1.18909764F, 0.399085522F};
     if (!for_f32)
-        return t * exp2v(polynomial(t, logarithm, 8), EXP_COARSE);
+        return times(t, exp2v(polynomial(t, logarithm, 8), EXP_COARSE));
     const float square_high = -739.0F / 1024, square_low = 3.32167056e-4F;
-    f32v high = leading_bits(t), square = high * high, s = 1 / (t + 3);
-    f32v small = fmadd((t - high) * (t + high), splat(-LOG2_E / 2), square * square_low);
+    f32v high = leading_bits(t), square = times(high, high), s = 1 / (t + 3);
+    f32v small =
+        fmadd(times(t - high, t + high), splat(-LOG2_E / 2), times(square, splat(square_low)));
     f32v gaussian = exp2v(fmadd(square, splat(square_high), splat(GATE_BIAS)) + small, EXP_FULL);
-    return t * (gaussian * s * polynomial(s, mills_ratio, 7));
+    return times(t, gaussian * s * polynomial(s, mills_ratio, 7));
 }
 
 /* With `for_f32` it is within 1e-5, relative; without, within 1 ulp once rounded to 16 bits. */
 INLINE f32v activate(f32v x, ht_activation activation, bool for_f32)
 {
-    if (activation == HT_NO_ACTIVATION)
-        return x;
-    if (activation == HT_RELU)
-        return max(splat(0), x);
-
     /* Past these limits the tail rounds to zero. */
-    f32v t = absolute(x), tail;
-    if (activation == HT_GELU_TANH)
-        tail = gelu_tanh_tail(min(t, splat(11)), for_f32);
-    else if (activation == HT_GELU)
-        tail = gelu_tail(min(t, splat(14.5F)), for_f32);
-    else
-        tail = silu_tail(min(t, splat(110)), for_f32);
+    f32v t = absolute(x), tail = t;
+    switch (activation) {
+    case HT_NO_ACTIVATION: return x;
+    case HT_RELU: return max(splat(0), x);
+    case HT_GELU_TANH: tail = gelu_tanh_tail(min(t, splat(11)), for_f32); break;
+    case HT_GELU: tail = gelu_tail(min(t, splat(14.5F)), for_f32); break;
+    case HT_SILU: tail = silu_tail(min(t, splat(110)), for_f32); break;
+    }
     return fmadd(tail, splat(-GATE_UNBIAS), max(splat(-0.0F), x));
 }
 

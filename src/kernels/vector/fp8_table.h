@@ -10,11 +10,13 @@
 
 #include <stdalign.h>
 
+#define WIDENS_BY_TABLE true
+
 /* The two bytes of each magnitude's result. */
 typedef struct {
     alignas(VECTOR_BYTES) uint8_t low[128];
     uint8_t high[128];
-    uint16_t sign_alone; /* the result for the code 0x80, which is NaN in some types */
+    uint16_t nan; /* the result for the code 0x80, where that is not -0 */
 } widening_table;
 
 #define LEADING_BIT(code) (((code) > 1) + ((code) > 3))
@@ -43,8 +45,8 @@ typedef struct {
 INLINE const widening_table *bf16_table_of(ht_dtype dtype)
 {
     static const widening_table tables[] = {
-        {{BYTES_128(E4M3FN_BF16, 0)}, {BYTES_128(E4M3FN_BF16, 8)}, 0x8000},
-        {{BYTES_128(E5M2_BF16, 0)}, {BYTES_128(E5M2_BF16, 8)}, 0x8000},
+        {{BYTES_128(E4M3FN_BF16, 0)}, {BYTES_128(E4M3FN_BF16, 8)}, 0xFFC0},
+        {{BYTES_128(E5M2_BF16, 0)}, {BYTES_128(E5M2_BF16, 8)}, 0xFFC0},
         {{BYTES_128(E4M3FNUZ_BF16, 0)}, {BYTES_128(E4M3FNUZ_BF16, 8)}, 0xFFC0},
         {{BYTES_128(E5M2FNUZ_BF16, 0)}, {BYTES_128(E5M2FNUZ_BF16, 8)}, 0xFFC0},
     };
@@ -62,8 +64,8 @@ INLINE widened_codes widen_codes(u8v codes, const widening_table *table, bool ha
     if (!has_negative_zero &&
         __builtin_expect(any_byte_equal((u32v)codes, splat_bits(0x80808080)), false)) {
         u8v nan = (u8v)(codes == 0x80);
-        wide.low |= nan & (uint8_t)table->sign_alone;
-        wide.high |= nan & (uint8_t)(table->sign_alone >> 8);
+        wide.low |= nan & (uint8_t)table->nan;
+        wide.high |= nan & (uint8_t)(table->nan >> 8);
     }
     return wide;
 }
@@ -75,6 +77,8 @@ INLINE u32v pair_results(widened_codes wide, i32v first, i32v second)
     return (u32v)look_up_bytes((const uint8_t *)&wide, (u8v)places);
 }
 
+#else
+#define WIDENS_BY_TABLE false
 #endif
 
 #endif

@@ -35,6 +35,25 @@ INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent)
         body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
 }
 
+/* The same for a body so light that masking the tail's whole vectors would show. */
+INLINE void for_each_light_span(void (*body)(void *state, int64_t column, span extent), void *state,
+                                int64_t columns)
+{
+    int64_t column = 0, whole = columns & -(int64_t)LANES;
+    for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
+        body(state, column, FULL_SPAN);
+    for (; column < whole; column += LANES)
+        body(state, column, VECTOR_SPAN(LANES));
+    if (whole < columns)
+        body(state, whole, VECTOR_SPAN(columns - whole));
+}
+
+/* a * b. Zen takes a slow path over a product that underflows, but not over a fused one. */
+INLINE f32v times(f32v a, f32v b)
+{
+    return fmadd(a, b, splat(-0.0F));
+}
+
 /* Calls an INLINE `function` whose first argument is a constant: `dtype` if that is f32, f16 or
  * bf16, and HT_NO_TYPE otherwise. It is for loops so light that the branches on a type would show.
  */

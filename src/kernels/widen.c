@@ -1,0 +1,101 @@
+#include "kernels/widen.h"
+
+#include "kernels/vector/decode.h"
+#include "kernels/vector/writer.h"
+
+#ifdef HAS_BYTE_LOOKUP
+
+static void fill_table(widening_table *table, const ht_destination *to, ht_dtype from, float scale)
+{
+    alignas(VECTOR_BYTES) uint8_t results[2 * sizeof table->low];
+    decoder type = make_decoder_as(ANY_FP8, from);
+    encoder result = make_encoder(to->at.dtype, &(ht_encoding){.saturate = to->encoding.saturate});
+    u8v numbers = (u8v)(lane_numbers() * 0x04040404 + 0x03020100);
+    for (int first = 0; first < (int)sizeof table->low; first += SPAN_ELEMENTS) {
+        f32v values[SPAN_VECTORS];
+        u8v codes = numbers + (uint8_t)first;
+        decode_span(values, (const char *)&codes, 0, &type, FULL_SPAN);
+        UNROLLED_FOR (i, SPAN_VECTORS)
+            values[i] *= scale;
+        encode_span((char *)results, first, values, 0, &result, FULL_SPAN);
+        store(table->low + first, (f32v)look_up_bytes(results + 2 * first, numbers * 2));
+        store(table->high + first, (f32v)look_up_bytes(results + 2 * first, numbers * 2 + 1));
+    }
+    table->nan = (uint16_t)(0x8000 | ht_formats[to->at.dtype].nan_code);
+}
+
+INLINE void widen_span(char *to, const char *from, int64_t count, fp8_decoder type)
+{
+    u8v codes = (u8v)load_bytes(from, (size_t)count);
+    widened_codes wide = widen_codes(codes, type.table, type.has_negative_zero);
+    UNROLLED_FOR (i, 2) {
+        i32v first = lane_numbers() * 2 + i * 2 * LANES;
+        store_bytes(to + i * VECTOR_BYTES, pair_results(wide, first, first + 1),
+                    (size_t)ht_clamp(2 * count - i * VECTOR_BYTES, 0, VECTOR_BYTES));
+    }
+}
+
+static void widen_rows(ht_rows to, ht_rows from, int64_t rows, int64_t columns, fp8_decoder type)
+{
+    for (int64_t row = 0; row < rows; row++) {
+        const char *codes = ht_row(&from, row);
+        char *results = ht_row(&to, row);
+        int64_t i = 0;
+        for (; i + SPAN_ELEMENTS <= columns; i += SPAN_ELEMENTS)
+            widen_span(results + 2 * i, codes + i, SPAN_ELEMENTS, type);
+        if (i < columns)
+            widen_span(results + 2 * i, codes + i, columns - i, type);
+    }
+}
+
+static bool widen(const ht_destination *to, const ht_rows *from, float scale)
+{
+    if (!ht_is_fp8(from->dtype) || ht_element_bytes(to->at.dtype) != 2)
+        return false;
+    fp8_decoder type = make_fp8_decoder(from->dtype);
+    widening_table table;
+    if (scale != 1 || to->at.dtype != HT_BF16 || to->encoding.saturate == HT_SATURATE_ON) {
+        if (to->rows * to->columns < HT_WORTH_A_TABLE || to->encoding.stochastic ||
+            !(scale > 0 && scale <= FLT_MAX))
+            return false;
+        fill_table(&table, to, from->dtype, scale);
+        type.table = &table;
+    }
+    widen_rows(to->at, *from, to->rows, to->columns, type);
+    return true;
+}
+
+#else
+
+typedef struct {
+    decoder type;
+    const char *from;
+    char *to;
+} widener;
+
+INLINE void widen_span(void *state, int64_t column, span extent)
+{
+    widener *row = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, row->from, column, &row->type, extent);
+    store_high_halves(row->to + column * 2, (const u32v *)values, extent);
+}
+
+/* Without tables, bf16 still has nothing to round. */
+static bool widen(const ht_destination *to, const ht_rows *from, float scale)
+{
+    if (!ht_is_fp8(from->dtype) || scale != 1 || to->at.dtype != HT_BF16 ||
+        to->encoding.saturate == HT_SATURATE_ON)
+        return false;
+    widener state = {.type = make_decoder_as(ANY_FP8, from->dtype)};
+    for (int64_t row = 0, columns = to->columns; row < to->rows; row++) {
+        state.from = ht_row(from, row);
+        state.to = ht_row(&to->at, row);
+        for_each_span(widen_span, &state, columns);
+    }
+    return true;
+}
+
+#endif
+
+const ht_widen_kernels HT_HERE(ht_widen_kernels) = {.widen = widen};

@@ -1,0 +1,19 @@
+/* From FP8 to 16 bits by a table of results, where the instruction set can look bytes up. */
+#ifndef HT_KERNELS_WIDEN_H
+#define HT_KERNELS_WIDEN_H
+
+#include "kernels/rows.h"
+#include "kernels/table.h"
+
+/* Elements that repay the making of a table. */
+enum {
+    HT_WORTH_A_TABLE = 2048
+};
+
+typedef struct ht_widen_kernels {
+    /* Casts `from` times `scale`. False, with nothing written, where a table would not serve. */
+    bool (*widen)(const ht_destination *to, const ht_rows *from, float scale);
+} ht_widen_kernels;
+HT_DECLARE_KERNELS(ht_widen_kernels);
+
+#endif
