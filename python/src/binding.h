@@ -88,6 +88,8 @@ bool refuse(const py_call *call, PyObject *exception, const char *format, ...);
 /* Raises a TypeError: "<name> must be <wanted>, not <the object's type>". */
 bool refuse_type(const py_call *call, PyObject *object, const char *name, const char *wanted);
 bool refuse_rank(const py_call *call, const char *name, int rank);
+/* Consumes the answer to a question about an argument, and refuses the argument if that is True. */
+bool check_false(py_call *call, PyObject *answer, const char *name, const char *complaint);
 /* Raises the library's last error unless `status` is HT_OK. */
 bool succeeded(ht_status status);
 /* Takes over a new reference until the call ends. NULL passes through. */
@@ -95,7 +97,7 @@ PyObject *hold(py_call *call, PyObject *object);
 void count_elements(py_call *call, const ht_tensor *tensor);
 /* Chooses call->context, and releases the GIL unless the call is small. */
 bool begin(py_call *call);
-/* Takes the GIL back, and gives a new reference to `result` or raises. */
+/* Takes the GIL back if it must, and gives a new reference to `result` or raises. */
 PyObject *finish(py_call *call, ht_status status, PyObject *result);
 
 /* options.c */
@@ -129,6 +131,7 @@ bool is_empty(const ht_tensor *tensor);
 bool has_one_element(const ht_tensor *tensor);
 /* Sets what is read of a tensor before it is filled in: no memory, type or scales. */
 void clear_tensor(ht_tensor *tensor);
+/* Empty torch tensors have no address, and to the library scales without one are no scales. */
 void give_an_address(ht_tensor *tensor);
 /* Raises a TypeError that names the tensor's type. */
 bool refuse_values(py_call *call, PyObject *object, const char *name);
@@ -209,6 +212,8 @@ ht_dtype numpy_dtype(PyObject *object);
 
 /* torch.c */
 
+/* A new reference to the attribute of torch at a dotted path. */
+PyObject *torch_find(const char *path);
 bool torch_is_plain(PyObject *object); /* quick, but misses subclasses and the first tensor */
 bool torch_is_tensor(PyObject *object);
 bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
@@ -216,6 +221,13 @@ bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use us
 PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes);
 ht_dtype torch_dtype(PyObject *object);
 bool torch_mark_written(py_call *call);
+
+/* torch_dlpack.c */
+
+bool torch_dlpack_load(void);
+bool torch_dlpack_view(py_call *call, PyObject *object, const char *name, ht_tensor *tensor);
+/* NULL, with nothing raised, if there is no memory. */
+PyObject *torch_dlpack_empty(ht_tensor *tensor, PyObject *dtype);
 
 /* torch_handles.c */
 

@@ -46,6 +46,13 @@ bool refuse_rank(const py_call *call, const char *name, int rank)
                   HT_MAX_RANK);
 }
 
+bool check_false(py_call *call, PyObject *answer, const char *name, const char *complaint)
+{
+    bool yes = answer == Py_True;
+    Py_XDECREF(answer);
+    return answer && (!yes || refuse(call, PyExc_ValueError, "%s %s", name, complaint));
+}
+
 bool succeeded(ht_status status)
 {
     if (status == HT_OK)

@@ -9,8 +9,8 @@
 typedef struct function {
     PyMethodDef method;
     const operation *operation;
-    Py_ssize_t positional, required; /* `required` counts up to the last that has no default */
-    PyObject *names[MAX_PARAMETERS], *defaults[MAX_PARAMETERS];
+    Py_ssize_t positional;
+    PyObject *names[MAX_PARAMETERS], *defaults[MAX_PARAMETERS]; /* NULL for no default */
 } function;
 
 static Py_ssize_t find_parameter(const function *called, PyObject *name)
@@ -31,7 +31,8 @@ static bool match_arguments(py_call *call, const function *called, PyObject *con
     if (positional > called->positional)
         return refuse(call, PyExc_TypeError, "takes at most %zd positional arguments, not %zd",
                       called->positional, positional);
-    for (Py_ssize_t i = 0; i < called->operation->parameters; i++)
+    Py_ssize_t parameters = called->operation->parameters;
+    for (Py_ssize_t i = 0; i < parameters; i++)
         args[i] = i < positional ? given[i] : called->defaults[i];
     for (Py_ssize_t i = 0, count = keywords ? PyTuple_Size(keywords) : 0; i < count; i++) {
         PyObject *name = PyTuple_GetItem(keywords, i);
@@ -43,7 +44,7 @@ static bool match_arguments(py_call *call, const function *called, PyObject *con
                           name);
         args[place] = given[positional + i];
     }
-    for (Py_ssize_t i = positional; i < called->required; i++)
+    for (Py_ssize_t i = positional; i < parameters; i++)
         if (!args[i])
             return refuse(call, PyExc_TypeError, "missing required argument %R", called->names[i]);
     return true;
@@ -71,8 +72,6 @@ static bool read_parameters(function *made, PyObject *names, PyObject *defaults)
     for (Py_ssize_t i = 0; i < count; i++) {
         made->names[i] = Py_NewRef(PyTuple_GetItem(names, i));
         made->defaults[i] = Py_XNewRef(PyDict_GetItem(defaults, made->names[i]));
-        if (!made->defaults[i])
-            made->required = i + 1;
     }
     return true;
 }

@@ -48,7 +48,6 @@ bool has_one_element(const ht_tensor *tensor)
     return true;
 }
 
-/* Empty torch tensors have no address, and to the library scales without one are no scales. */
 void give_an_address(ht_tensor *tensor)
 {
     static int64_t nothing;

@@ -5,42 +5,15 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
-/* What is used of DLPack 1's C exchange API, the cheapest public way to a tensor's memory. */
-enum {
-    DL_CPU = 1
-};
-
-typedef struct dl_tensor {
-    char *data;
-    int32_t device_type, device_index;
-    int32_t rank;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} dl_tensor;
-
-typedef struct dl_exchange {
-    uint32_t major, minor;
-    void *previous, *allocate, *export_owned, *import_owned;
-    int (*view)(void *object, dl_tensor *tensor);
-} dl_exchange;
-
-static const struct {
-    uint8_t code, bits;
-} dl_types[DTYPE_COUNT] = {{2, 32}, {2, 16}, {4, 16}, {10, 8}, {12, 8}, {11, 8},
-                           {13, 8}, {14, 8}, {6, 8},  {0, 32}, {0, 64}};
-
 static struct {
     PyObject *module, *tensor, *dtypes[DTYPE_COUNT];
-    const dl_exchange *exchange; /* set last */
+    bool loaded;
     bool (*grad_enabled)(void);
-    PyObject *parameter, *plain_dispatch, *is_neg, *empty_strided, *increment_version, *forward_ad;
+    PyObject *parameter, *increment_version, *forward_ad;
     PyObject *requires_grad, *dual_level; /* names */
 } torch;
 
-/* A new reference to the attribute of torch at a dotted path. */
-static PyObject *find(const char *path)
+PyObject *torch_find(const char *path)
 {
     PyObject *module = PyErr_Occurred() ? NULL : PyImport_ImportModule("operator");
     PyObject *getter = module ? PyObject_CallMethod(module, "attrgetter", "s", path) : NULL;
@@ -72,7 +45,7 @@ static bool is_imported(void)
 
 static bool load_symbols(PyObject *sample)
 {
-    PyObject *file = find("_C.__file__");
+    PyObject *file = torch_find("_C.__file__");
     PyObject *path = file ? PyUnicode_EncodeFSDefault(file) : NULL;
     void *library = path ? dlopen(PyBytes_AsString(path), RTLD_LAZY | RTLD_NOLOAD) : NULL;
     Py_XDECREF(path);
@@ -89,21 +62,14 @@ static bool load(py_call *call, PyObject *sample)
 {
     torch.requires_grad = PyUnicode_InternFromString("requires_grad");
     torch.dual_level = PyUnicode_InternFromString("_current_level");
-    torch.parameter = find("nn.Parameter");
-    torch.plain_dispatch = find("Tensor.__torch_dispatch__");
-    torch.is_neg = find("Tensor.is_neg");
-    torch.forward_ad = find("autograd.forward_ad");
-    torch.increment_version = find("autograd.graph.increment_version");
-    PyObject *capsule = find("Tensor.__dlpack_c_exchange_api__");
-    const dl_exchange *exchange =
-        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-    Py_XDECREF(capsule);
-    if (exchange && exchange->major == 1 && load_symbols(sample)) {
-        torch.exchange = exchange;
+    torch.parameter = torch_find("nn.Parameter");
+    torch.forward_ad = torch_find("autograd.forward_ad");
+    torch.increment_version = torch_find("autograd.graph.increment_version");
+    torch.loaded = torch_dlpack_load() && load_symbols(sample);
+    if (torch.loaded)
         return true;
-    }
     PyErr_Clear();
-    PyObject *version = hold(call, find("__version__"));
+    PyObject *version = hold(call, torch_find("__version__"));
     return version &&
            refuse(call, PyExc_TypeError,
                   "torch %S lacks the C interface that halftile uses, which came in 2.10", version);
@@ -132,21 +98,13 @@ ht_dtype torch_dtype(PyObject *object)
 
 static bool join_call(py_call *call, PyObject *first)
 {
-    if (!torch.exchange && !load(call, first))
+    if (!torch.loaded && !load(call, first))
         return false;
     PyObject *level = PyDict_GetItemWithError(PyModule_GetDict(torch.forward_ad), torch.dual_level);
     call->tracks_tangents = !level || PyLong_AsLong(level) >= 0;
     call->tracks_gradients = torch.grad_enabled();
     call->uses_torch = true;
     return true;
-}
-
-/* Consumes the answer to a question about a tensor, and refuses the tensor if that is True. */
-static bool check_not(py_call *call, PyObject *answer, const char *name, const char *complaint)
-{
-    bool yes = answer == Py_True;
-    Py_XDECREF(answer);
-    return answer && (!yes || refuse(call, PyExc_ValueError, "%s %s", name, complaint));
 }
 
 static PyObject *has_tangent(py_call *call, PyObject *object)
@@ -161,82 +119,13 @@ static bool check_no_derivative(py_call *call, PyObject *object, const char *nam
     if (call->only_describes)
         return true;
     if (call->tracks_gradients &&
-        !check_not(call, PyObject_GetAttr(object, torch.requires_grad), name,
-                   "requires a gradient, which this call does not compute; use torch.no_grad(), "
-                   "detach() or halftile.torch"))
+        !check_false(call, PyObject_GetAttr(object, torch.requires_grad), name,
+                     "requires a gradient, which this call does not compute; use torch.no_grad(), "
+                     "detach() or halftile.torch"))
         return false;
     return !call->tracks_tangents ||
-           check_not(call, has_tangent(call, object), name,
-                     "has a forward gradient, which this call does not compute; use detach()");
-}
-
-/* A subclass with a dispatcher of its own, such as a fake or distributed tensor, means something
- * other than its memory. */
-static bool check_class(py_call *call, PyObject *object, const char *name)
-{
-    if (torch_is_plain(object))
-        return true;
-    PyObject *type = (PyObject *)Py_TYPE(object);
-    PyObject *dispatch = hold(call, PyObject_GetAttrString(type, "__torch_dispatch__"));
-    return dispatch && (dispatch == torch.plain_dispatch ||
-                        refuse_type(call, object, name, "a tensor that holds its own values"));
-}
-
-static bool refuse_memory(py_call *call, PyObject *object, const char *name)
-{
-    PyErr_Clear();
-    PyObject *device = hold(call, PyObject_GetAttrString(object, "device"));
-    PyObject *kind = device ? hold(call, PyObject_GetAttrString(device, "type")) : NULL;
-    if (!kind)
-        return false;
-    if (!is_word(kind, "cpu"))
-        return refuse(call, PyExc_ValueError, "%s is on device %S, but must be on the CPU", name,
-                      device);
-    return refuse(call, PyExc_TypeError,
-                  "%s is not a strided tensor in memory: it is sparse, nested, quantized, freed or "
-                  "inside a torch.func transform",
-                  name);
-}
-
-/* The address of a tensor without storage is its offset, so only low addresses need the question.
- */
-static bool has_storage(py_call *call, PyObject *object, const dl_tensor *view)
-{
-    uint64_t address = (uintptr_t)view->data + view->byte_offset;
-    if (address >> 40)
-        return true;
-    PyObject *offset = hold(call, PyObject_CallMethod(object, "storage_offset", NULL));
-    return offset && PyLong_AsUnsignedLongLong(offset) * (view->bits / 8) != address;
-}
-
-static void describe(const dl_tensor *view, ht_tensor *tensor)
-{
-    tensor->data = view->data ? view->data + view->byte_offset : NULL;
-    tensor->rank = view->rank;
-    for (int axis = 0; axis < view->rank; axis++) {
-        tensor->shape[axis] = view->shape[axis];
-        tensor->strides[axis] = view->strides[axis];
-    }
-    for (size_t i = 0; i < DTYPE_COUNT && !tensor->dtype; i++)
-        if (dl_types[i].code == view->code && dl_types[i].bits == view->bits)
-            tensor->dtype = all_dtypes[i];
-}
-
-static bool view_through_dlpack(py_call *call, PyObject *object, const char *name,
-                                ht_tensor *tensor)
-{
-    if (!check_class(call, object, name))
-        return false;
-    dl_tensor view;
-    if (torch.exchange->view(object, &view) != 0 || view.device_type != DL_CPU)
-        return refuse_memory(call, object, name);
-    if (view.rank > HT_MAX_RANK)
-        return refuse_rank(call, name, view.rank);
-    describe(&view, tensor);
-    if (!is_empty(tensor) && !has_storage(call, object, &view))
-        return refuse_memory(call, object, name);
-    return check_not(call, PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL), name,
-                     "is lazily negated, so its memory has the wrong sign; use resolve_neg()");
+           check_false(call, has_tangent(call, object), name,
+                       "has a forward gradient, which this call does not compute; use detach()");
 }
 
 bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
@@ -247,7 +136,7 @@ bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use us
     if (use == WRITE)
         call->written[call->written_count++] = object;
     bool is_ordinary = torch_is_plain(object) && torch_handles_view(object, tensor);
-    return (is_ordinary || view_through_dlpack(call, object, name, tensor)) &&
+    return (is_ordinary || torch_dlpack_view(call, object, name, tensor)) &&
            check_no_derivative(call, object, name);
 }
 
@@ -285,35 +174,11 @@ static void ask_for_huge_pages(char *data, size_t bytes)
 #endif
 }
 
-static PyObject *empty_through_python(ht_tensor *tensor)
-{
-    /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
-     * unlike a tensor from DLPack its result can be resized. */
-    if (!torch.empty_strided)
-        torch.empty_strided = find("_C._dynamo.guards._empty_strided_cpu");
-    PyObject *dtype = torch.dtypes[dtype_index(tensor->dtype)];
-    PyObject *shape = torch.empty_strided ? integer_tuple(tensor->shape, tensor->rank) : NULL;
-    PyObject *strides = shape ? integer_tuple(tensor->strides, tensor->rank) : NULL;
-    PyObject *made =
-        strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides, dtype, NULL)
-                : NULL;
-    Py_XDECREF(shape);
-    Py_XDECREF(strides);
-    dl_tensor view;
-    if (!made || torch.exchange->view(made, &view) != 0) {
-        Py_XDECREF(made);
-        PyErr_Clear();
-        return NULL;
-    }
-    tensor->data = view.data; /* a new tensor has no offset */
-    return made;
-}
-
 PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes)
 {
     PyObject *made = torch_handles_empty(tensor);
     if (!made)
-        made = empty_through_python(tensor);
+        made = torch_dlpack_empty(tensor, torch.dtypes[dtype_index(tensor->dtype)]);
     if (made)
         ask_for_huge_pages(tensor->data, bytes);
     else

@@ -169,6 +169,28 @@ def test_a_plain_subclass_is_read_and_written(name):
     assert (out.float().tolist(), out._version) == (x.tolist(), 1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch's stable C calls")
+def test_ordinary_tensors_are_read_without_their_python_methods():
+    """Else small calls would still be right, but take twice as long."""
+    called = []
+
+    class Listener(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args, kwargs=None):
+            called.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    x, tagged = torch.ones(2), torch.ones(2).as_subclass(Tagged)
+    with torch.no_grad(), Listener():
+        ht.cast(x, out=x)
+        assert not called
+        ht.cast(tagged, out=x)
+    assert "is_neg" in called
+
+
+def test_many_partials():
+    assert ht.reduce([torch.ones(2).as_subclass(Tagged)] * 20).tolist() == [20, 20]
+
+
 def test_a_tensor_that_has_lost_its_version_counter():
     with torch.inference_mode():
         x = torch.zeros(2)
