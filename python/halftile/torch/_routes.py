@@ -50,11 +50,12 @@ def _will_be_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
 
 def has_kernel(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors of one type, and no mode gives the call another meaning."""
-    return (_will_be_plain_floats if is_compiling() else _are_plain_floats)(tensors) and not (
+    compiling = is_compiling()
+    return (_will_be_plain_floats if compiling else _are_plain_floats)(tensors) and not (
         torch.is_autocast_enabled("cpu")
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or (not compiling and torch._C._is_tracing())  # torch 2.10 cannot compile the question
     )
 
 

@@ -179,6 +179,25 @@ def test_copies_are_accelerated_and_independent(weights, calls):
     assert calls["linear"] == 12
 
 
+PICKLED = {
+    "_attention_interface": "Attention",
+    "_experts": "Experts",
+    "_frozen": "Fp8Tensor frozen_parameter",
+    "_layers": "CallsAttention Convolution EncoderLayer Linear MultiheadAttention "
+    "TransposedLinear _new_layer",
+    "_pointwise": "Gelu GeluTanh RmsNorm",
+    "_save": "save_pretrained",
+    "_state": "_split_weights gather_weights",
+    "_storage": "Blocks Joined",
+}
+
+
+@pytest.mark.parametrize("module", PICKLED)
+def test_the_names_in_saved_models_stay(module):
+    for name in PICKLED[module].split():
+        assert pickle.loads(f"chalftile.torch.{module}\n{name}\n.".encode()).__name__ == name
+
+
 def test_a_pickle_keeps_the_math():
     model = pickle.loads(pickle.dumps(htt.accelerate(nn.Linear(2, 2), math="fast")))
     assert model.halftile_math == "fast"
