@@ -5,7 +5,8 @@
 
 enum {
     MOST_STAGED_FLOATS = 1 << 20,
-    SPARE_BYTES = 64 << 10, /* for later blocks, which then stage only their new pixels */
+    SPARE_BYTES = 32 << 10, /* for later blocks, which then stage only their new pixels */
+    FEWEST_FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     MOST_FETCHED_BYTES = 384 << 10,
     SHORT_LINE = 512 /* pixels, that are staged whole */
 };
@@ -273,6 +274,6 @@ void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range re
         ends[i] = last.image * image + ht_clamp(lines, 0, down->size) * line;
     }
     block->next_bytes = (ends[1] - ends[0]) * bytes;
-    if (block->next_bytes > 0 && block->next_bytes <= MOST_FETCHED_BYTES)
+    if (block->next_bytes >= FEWEST_FETCHED_BYTES && block->next_bytes <= MOST_FETCHED_BYTES)
         block->next = (const char *)x->data + ends[0] * bytes;
 }

@@ -23,7 +23,7 @@ typedef struct ht_held_rows {
 /* In words. The padding also keeps rows off one cache set. */
 static inline int64_t ht_row_pitch(int64_t depth, ht_words kind)
 {
-    return ht_round_up(kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2), 32) + 16;
+    return ht_round_up(kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2), 16) + 16;
 }
 
 /* With room for words of the product's kind, and for `widest`. */
