@@ -2,8 +2,7 @@
  * A branch skips each pixel that is padding, so the image's edges need no code of their own. */
 #include "kernels/depthwise.h"
 
-#include "kernels/vector/decode.h"
-#include "kernels/vector/outlet.h"
+#include "kernels/vector/pixels.h"
 
 enum {
     PANEL = SPAN_ELEMENTS,
@@ -36,8 +35,8 @@ typedef f32v strip_sums[PIXELS][2];
 /* Offsets may lie far out in the padding, where they wrap around harmlessly. */
 INLINE uintptr_t offset_of(const ht_depthwise_window *window, int64_t row, int64_t column)
 {
-    return (uintptr_t)row * (uintptr_t)window->line_stride +
-           (uintptr_t)column * (uintptr_t)window->pixel_stride;
+    return (uintptr_t)row * (uintptr_t)window->x.line_stride +
+           (uintptr_t)column * (uintptr_t)window->x.pixel_stride;
 }
 
 static ht_depthwise_step *list_taps(ht_depthwise_step *step, const ht_depthwise_window *window,
@@ -79,14 +78,10 @@ INLINE void mark_inside(const strip *s, int64_t left)
 INLINE void read_pixel(f32v *values, const strip *s, uintptr_t at, i32v words, strip_shape shape)
 {
     const char *from = (const char *)at; /* NOLINT(performance-no-int-to-ptr) */
-    decoder type = make_decoder(shape.dtype);
-    if (shape.form == HT_OWN_CHANNEL && shape.dtype != HT_BF16) {
-        decode_span(values, from, 0, &type, (span){shape.extent.vectors, LANES});
-        return;
-    }
     UNROLLED_FOR (i, shape.extent.vectors)
-        values[i] = shape.form == HT_OWN_CHANNEL ? load_bf16(from + i * VECTOR_BYTES / 2)
-                                                 : permute(load(from + i * s->vector_step), words);
+        values[i] = shape.form == HT_OWN_CHANNEL
+                        ? load_wide(from + i * LANES * ht_element_bytes(shape.dtype), shape.dtype)
+                        : permute(load(from + i * s->vector_step), words);
 }
 
 INLINE void add_products(f32v *sums, const f32v *x, const f32v *w, strip_shape shape)
@@ -158,7 +153,7 @@ INLINE void convolve_filters(const strip *s, int64_t filter, strip_shape shape)
     int64_t shift = window->has_room ? 0 : LANES - shape.extent.lanes;
     operands from = {s->patch + (uint64_t)filter / LANES * (uint64_t)s->vector_step -
                          (uint64_t)(shift * ht_element_bytes(shape.dtype)),
-                     (uintptr_t)window->pixel_stride,
+                     (uintptr_t)window->x.pixel_stride,
                      (const float *)panel + (uint64_t)filter % PANEL, (int32_t)shift};
     strip_sums sums;
     UNROLLED_FOR (p, PIXELS)
@@ -236,15 +231,15 @@ static strip_kernel *kernel_for(const ht_depthwise_window *window)
 #endif
     if (window->form == HT_F32_GROUPS)
         return convolve_f32_groups;
-    if (window->dtype == HT_F32)
+    if (window->x.dtype == HT_F32)
         return convolve_f32;
-    return window->dtype == HT_F16 ? convolve_f16 : convolve_bf16;
+    return window->x.dtype == HT_F16 ? convolve_f16 : convolve_bf16;
 }
 
 static strip first_strip(const ht_depthwise_window *window)
 {
     const ht_conv_axis *across = &window->across;
-    strip s = {window, .vector_step = LANES * ht_element_bytes(window->dtype)};
+    strip s = {window, .vector_step = LANES * ht_element_bytes(window->x.dtype)};
     s.slide = across->taps % 5 <= across->taps % 3 ? 5 : 3;
     if (across->stride <= 2 && across->dilation == 1)
         s.sliding_taps = across->taps / s.slide * s.slide;
@@ -269,7 +264,7 @@ static void convolve(const ht_depthwise_window *window)
         listed = rows;
         for (s.column = 0; s.column < window->across.outputs; s.column += PIXELS) {
             int64_t left = ht_first_pixel(&window->across, s.column);
-            s.patch = (uintptr_t)window->x +
+            s.patch = (uintptr_t)window->x.data +
                       offset_of(window, ht_first_pixel(&window->down, s.row), left);
             mark_inside(&s, left);
             kernel(&s);
@@ -277,4 +272,4 @@ static void convolve(const ht_depthwise_window *window)
     }
 }
 
-const ht_depthwise_kernels HT_HERE(ht_depthwise_kernels) = {.lanes = LANES, .convolve = convolve};
+const ht_depthwise_kernels HT_HERE(ht_depthwise_kernels) = {.convolve = convolve};

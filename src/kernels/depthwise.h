@@ -4,7 +4,7 @@
 #define HT_KERNELS_DEPTHWISE_H
 
 #include "kernels/conv_axis.h"
-#include "kernels/outlet.h"
+#include "kernels/pixels.h"
 #include "kernels/table.h"
 
 enum {
@@ -31,11 +31,9 @@ typedef struct ht_depthwise_step {
 typedef struct ht_depthwise_window {
     ht_conv_axis down, across;
     ht_group_form form;
-    const char *x;
-    ht_dtype dtype;
+    ht_pixels x;
     bool has_room; /* to read whole vectors; else a pixel has a vector of channels or more */
     float scale;   /* of the sums */
-    int64_t line_stride, pixel_stride; /* in bytes */
     int64_t filters, group_filters, group_words;
     const char *w; /* panels of words, [tap][group_words][panel] */
     int64_t panel_bytes;
@@ -45,7 +43,6 @@ typedef struct ht_depthwise_window {
 } ht_depthwise_window;
 
 typedef struct ht_depthwise_kernels {
-    int64_t lanes;
     /* Taps that lie in the padding are left out. */
     void (*convolve)(const ht_depthwise_window *window);
 } ht_depthwise_kernels;

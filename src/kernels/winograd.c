@@ -1,7 +1,7 @@
 #include "kernels/winograd.h"
 
 #include "kernels/vector/lanes.h"
-#include "kernels/vector/span.h"
+#include "kernels/vector/pixels.h"
 
 #include <math.h>
 
@@ -69,33 +69,28 @@ static bool transform_filters(float *to, int64_t point_pitch, const float *from,
     return suit;
 }
 
-/* The sum of squares of each pixel, and zeros for a vector past the last. */
-static void measure_line(float *energies, const float *line, int64_t pixels, int64_t pitch)
+/* Each pixel's sum of squares, which are gathered as vectors and then added up many at a time. */
+typedef struct {
+    f32v pending[REACH][LANES];
+    float of[REACH][MOST_PIXELS];
+} energies;
+
+static void add_up_energies(energies *e, int64_t first)
 {
-    for (int64_t first = 0; first < pixels; first += LANES) {
-        f32v squares[LANES] = {0};
-        for (int64_t channel = 0; channel < pitch; channel += LANES)
-            UNROLLED_FOR (i, LANES)
-                if (first + i < pixels) {
-                    f32v values = load(line + (first + i) * pitch + channel);
-                    squares[i] = fmadd(values, values, squares[i]);
-                }
-        store(energies + first, sum_each(squares));
-        store(energies + first + LANES, splat(0));
+    for (int row = 0; row < REACH; row++) {
+        store(e->of[row] + first, sum_each(e->pending[row]));
+        store(e->of[row] + first + LANES, splat(0));
     }
 }
 
-static void guard_tiles(bool *unsafe, const ht_tile_window *window)
+static void guard_tiles(bool *unsafe, const energies *e, const ht_tile_window *window)
 {
-    float energies[REACH][MOST_PIXELS], quietest[MOST_PIXELS], columns[MOST_PIXELS];
+    float quietest[MOST_PIXELS], columns[MOST_PIXELS];
     int64_t pixels = window->tiles * HT_TILE_SIDE + 2;
-    for (int row = 0; row < REACH; row++)
-        measure_line(energies[row], window->pixels + row * window->line_pitch, pixels,
-                     window->pixel_pitch);
     for (int64_t at = 0; at < pixels; at += LANES) {
         f32v threes[REACH], total = splat(0), least = splat(INFINITY);
         UNROLLED_FOR (row, REACH) {
-            const float *line = energies[row] + at;
+            const float *line = e->of[row] + at;
             threes[row] = load(line) + load(line + 1) + load(line + 2);
             total += load(line);
         }
@@ -133,28 +128,78 @@ INLINE void transform_pixels(f32v to[REACH], const f32v d[REACH])
     to[5] = fmadd(d[1], product, fmadd(d[3], sum, d[5]));
 }
 
-/* Downwards first, which neighbouring tiles share. */
-static void transform_tiles(float *to, int64_t point_pitch, int64_t tile_pitch,
-                            const ht_tile_window *window)
+INLINE float *halfway_at(const ht_tile_window *window, int64_t pixel, int row)
 {
-    int64_t line_pitch = window->line_pitch, pitch = window->pixel_pitch, tiles = window->tiles;
-    for (int64_t channel = 0; channel < pitch; channel += LANES) {
-        f32v halfway[MOST_PIXELS][REACH], line[REACH], points[REACH];
-        for (int64_t pixel = 0; pixel < tiles * HT_TILE_SIDE + 2; pixel++) {
-            UNROLLED_FOR (row, REACH)
-                line[row] = load(window->pixels + row * line_pitch + pixel * pitch + channel);
-            transform_pixels(halfway[pixel], line);
-        }
-        for (int64_t row = 0; row < REACH; row++)
-            for (int64_t tile = 0; tile < tiles; tile++) {
-                UNROLLED_FOR (i, REACH)
-                    line[i] = halfway[tile * HT_TILE_SIDE + i][row];
-                transform_pixels(points, line);
-                UNROLLED_FOR (i, REACH)
-                    store(to + (row * REACH + i) * point_pitch + tile * tile_pitch + channel,
-                          points[i]);
-            }
+    return window->halfway + ((pixel * REACH) % HT_HALFWAY_PIXELS + row) * window->channels;
+}
+
+/* Downwards first, which neighbouring tiles share. */
+INLINE void transform_column(const ht_tile_window *window, int64_t pixel, energies *e,
+                             ht_dtype dtype)
+{
+    bool is_inside = pixel >= window->across.first && pixel < window->across.end;
+    const char *from[REACH];
+    f32v squares[REACH], line[REACH], points[REACH];
+    UNROLLED_FOR (row, REACH) {
+        from[row] = is_inside && row >= window->down.first && row < window->down.end
+                        ? window->pixels.data +
+                              (row - window->down.first) * window->pixels.line_stride +
+                              (pixel - window->across.first) * window->pixels.pixel_stride
+                        : (const char *)window->zeros;
+        squares[row] = splat(0);
     }
+    float *to = halfway_at(window, pixel, 0);
+    for (int64_t channel = 0, channels = window->channels; channel < channels; channel += LANES) {
+        UNROLLED_FOR (row, REACH) {
+            line[row] = load_wide(from[row] + channel * ht_element_bytes(dtype), dtype);
+            squares[row] = fmadd(line[row], line[row], squares[row]);
+        }
+        transform_pixels(points, line);
+        UNROLLED_FOR (row, REACH)
+            store(to + row * channels + channel, points[row]);
+    }
+    UNROLLED_FOR (row, REACH)
+        e->pending[row][(uint64_t)pixel % LANES] = squares[row];
+}
+
+static void transform_rows(float *to, int64_t point_pitch, const ht_tile_window *window,
+                           int64_t first)
+{
+    int64_t channels = window->channels;
+    const float *from[REACH];
+    UNROLLED_FOR (i, REACH)
+        from[i] = halfway_at(window, first + i, 0);
+    for (int64_t row = 0; row < REACH; row++, to += REACH * point_pitch)
+        for (int64_t channel = 0; channel < channels; channel += LANES) {
+            f32v line[REACH], points[REACH];
+            UNROLLED_FOR (i, REACH)
+                line[i] = load(from[i] + row * channels + channel);
+            transform_pixels(points, line);
+            UNROLLED_FOR (i, REACH)
+                store(to + i * point_pitch + channel, points[i]);
+        }
+}
+
+static void transform_tiles(float *to, int64_t point_pitch, bool *unsafe,
+                            const ht_tile_window *given)
+{
+    const ht_tile_window window = *given;
+    energies e;
+    memset(e.pending, 0, sizeof e.pending);
+    for (int64_t pixel = 0, last = window.tiles * HT_TILE_SIDE + 1; pixel <= last; pixel++) {
+        if (window.pixels.dtype == HT_F16)
+            transform_column(&window, pixel, &e, HT_F16);
+        else if (window.pixels.dtype == HT_BF16)
+            transform_column(&window, pixel, &e, HT_BF16);
+        else
+            transform_column(&window, pixel, &e, HT_F32);
+        if (pixel % LANES == LANES - 1 || pixel == last)
+            add_up_energies(&e, pixel / LANES * LANES);
+        int64_t first = pixel + 1 - REACH;
+        if (first >= 0 && first % HT_TILE_SIDE == 0)
+            transform_rows(to + first / HT_TILE_SIDE * window.channels, point_pitch, given, first);
+    }
+    guard_tiles(unsafe, &e, given);
 }
 
 INLINE void restore_points(f32v to[HT_TILE_SIDE], const f32v m[REACH])
@@ -168,28 +213,49 @@ INLINE void restore_points(f32v to[HT_TILE_SIDE], const f32v m[REACH])
         fmadd(far_gap, splat(FAR * FAR * FAR), fmadd(near_gap, splat(NEAR * NEAR * NEAR), m[5]));
 }
 
-static void restore_tiles(float *to, int64_t line_pitch, const float *from, int64_t point_pitch,
-                          int64_t tiles)
+INLINE void restore_tile(const ht_outlet *out, outlet_place at, int64_t rows, const float *from,
+                         int64_t point_pitch, span extent)
 {
-    for (int64_t at = 0; at < tiles * PANEL; at += LANES) {
-        f32v across[REACH][HT_TILE_SIDE], points[REACH], results[HT_TILE_SIDE];
-        UNROLLED_FOR (row, REACH) {
-            UNROLLED_FOR (i, REACH)
-                points[i] = load(from + (row * REACH + i) * point_pitch + at);
-            restore_points(across[row], points);
-        }
-        float *corner = to + at / PANEL * (HT_TILE_SIDE - 1) * PANEL + at;
-        UNROLLED_FOR (column, HT_TILE_SIDE) {
-            UNROLLED_FOR (row, REACH)
-                points[row] = across[row][column];
-            restore_points(results, points);
-            UNROLLED_FOR (row, HT_TILE_SIDE)
-                store(corner + row * line_pitch + column * PANEL, results[row]);
-        }
+    f32v down[REACH][HT_TILE_SIDE], points[REACH], results[HT_TILE_SIDE], pixels[HT_TILE_SIDE][2];
+    UNROLLED_FOR (column, REACH) {
+        UNROLLED_FOR (row, REACH)
+            points[row] = load(from + column * point_pitch + row * (REACH * point_pitch));
+        restore_points(down[column], points);
+    }
+    UNROLLED_FOR (row, HT_TILE_SIDE) {
+        UNROLLED_FOR (column, REACH)
+            points[column] = down[column][row];
+        restore_points(results, points);
+        UNROLLED_FOR (column, HT_TILE_SIDE)
+            pixels[column][0] = results[column];
+        at.line = row;
+        if (row < rows)
+            write_pixels(out, at, pixels, HT_TILE_SIDE, extent);
     }
 }
 
+/* Apart from the loops, in which gcc would keep a pointer for each point. */
+static __attribute__((noinline)) void restore_vector(const ht_outlet *given, const outlet_place *at,
+                                                     int64_t rows, int64_t filters,
+                                                     const float *from, int64_t point_pitch)
+{
+    const ht_outlet out = *given;
+    if (filters >= LANES)
+        restore_tile(&out, *at, rows, from, point_pitch, VECTOR_SPAN(LANES));
+    else
+        restore_tile(&out, *at, rows, from, point_pitch, VECTOR_SPAN(filters));
+}
+
+static void restore_tiles(const ht_outlet *out, int64_t filters, const float *from,
+                          int64_t point_pitch, const ht_tile_window *window)
+{
+    for (int64_t pixel = 0; pixel < window->columns; pixel += HT_TILE_SIDE, from += PANEL)
+        for (outlet_place at = {0, pixel, window->columns - pixel, 0}; at.filter < filters;
+             at.filter += LANES)
+            restore_vector(out, &at, window->rows, filters - at.filter, from + at.filter,
+                           point_pitch);
+}
+
 const ht_winograd_kernels HT_HERE(ht_winograd_kernels) = {.transform_filters = transform_filters,
-                                                          .guard_tiles = guard_tiles,
                                                           .transform_tiles = transform_tiles,
                                                           .restore_tiles = restore_tiles};

@@ -4,38 +4,40 @@
 #ifndef HT_KERNELS_WINOGRAD_H
 #define HT_KERNELS_WINOGRAD_H
 
+#include "kernels/pixels.h"
 #include "kernels/table.h"
-
-#include <stdbool.h>
-#include <stdint.h>
 
 enum {
     HT_TILE_SIDE = 4, /* in results */
     HT_TILE_REACH = HT_TILE_SIDE + 2,
     HT_TILE_POINTS = HT_TILE_REACH * HT_TILE_REACH,
-    HT_MOST_TILES = 16 /* in a window */
+    HT_MOST_TILES = 16, /* in a window */
+    HT_HALFWAY_PIXELS = 8 * HT_TILE_REACH
 };
 
-/* Tiles side by side: HT_TILE_REACH lines of pixels, each padded with zeros to whole vectors. */
+/* Tiles side by side, and the HT_TILE_REACH lines of pixels under them. */
 typedef struct ht_tile_window {
-    const float *pixels;
-    int64_t line_pitch, pixel_pitch, tiles;
+    int64_t tiles;
     int64_t rows, columns; /* of results that lie within the image */
+    ht_range down, across; /* the lines and pixels that are not padding */
+    ht_pixels pixels;      /* from the first of those */
+    int64_t channels;      /* whole vectors of them */
+    const float *zeros;    /* as many */
+    float *halfway;        /* scratch, for HT_HALFWAY_PIXELS pixels */
 } ht_tile_window;
 
 typedef struct ht_winograd_kernels {
     /* From [tap][channel][panel] to [point][channel][panel]. False if the filters are huge or not
      * finite, or if one is made of integers, whose sums with integers have to be exact. */
     bool (*transform_filters)(float *to, int64_t point_pitch, const float *from, int64_t channels);
-    /* The transform smears rounding errors over a tile. It is safe if its squares are well within
-     * f32's range, and no patch's mean square is below 1/64 of the tile's. */
-    void (*guard_tiles)(bool *unsafe, const ht_tile_window *window);
-    /* To [point][tile][channel]. */
-    void (*transform_tiles)(float *to, int64_t point_pitch, int64_t tile_pitch,
+    /* To [point][tile][channel]. The transform smears rounding errors over a tile, which is safe if
+     * its squares are well within f32's range, and no patch's mean square is below 1/64 of its own.
+     */
+    void (*transform_tiles)(float *to, int64_t point_pitch, bool *unsafe,
                             const ht_tile_window *window);
-    /* From [point][tile][panel] to [HT_TILE_SIDE][pixel][panel]. */
-    void (*restore_tiles)(float *to, int64_t line_pitch, const float *from, int64_t point_pitch,
-                          int64_t tiles);
+    /* From [point][tile][panel], to the window's rows and columns of some filters. */
+    void (*restore_tiles)(const ht_outlet *out, int64_t filters, const float *from,
+                          int64_t point_pitch, const ht_tile_window *window);
 } ht_winograd_kernels;
 HT_DECLARE_KERNELS(ht_winograd_kernels);
 

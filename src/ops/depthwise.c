@@ -18,22 +18,17 @@ enum {
     TASKS_PER_WORKER = 4
 };
 
-static int64_t lanes_of(int target)
-{
-    return ht_depthwise_kernels_by_target[target]->lanes;
-}
-
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups)
 {
     return groups > 1 && w_shape[0] > 0 && w_shape[3] > 0 &&
-           ht_max(w_shape[0] / groups, w_shape[3]) <= lanes_of(target);
+           ht_max(w_shape[0] / groups, w_shape[3]) <= ht_lanes(target);
 }
 
 /* Groups that fill vectors share panels. Others get a panel for each vector's worth. 0 for the
  * first. */
 static int64_t groups_per_panel(int target, int64_t groups, int64_t channels, int64_t filters)
 {
-    int64_t lanes = lanes_of(target), most = lanes / ht_max(channels, filters);
+    int64_t lanes = ht_lanes(target), most = lanes / ht_max(channels, filters);
     if (most * filters == lanes)
         return 0;
     while (groups % most != 0)
@@ -99,8 +94,8 @@ static void plan_reading(ht_depthwise *plan)
         plan->form = HT_BF16_GROUPS;
     else
         plan->form = HT_F32_GROUPS;
-    plan->stages = plan->form != HT_OWN_CHANNEL || x->strides[3] != 1 || x->scales.data ||
-                   ht_is_fp8(x->dtype) || layer->groups < lanes_of(plan->target);
+    plan->stages = plan->form != HT_OWN_CHANNEL || !ht_has_plain_pixels(x) ||
+                   layer->groups < ht_lanes(plan->target);
     plan->reader = (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0};
 }
 
@@ -128,7 +123,7 @@ static void plan_window(ht_depthwise *plan)
     int64_t panels = even_share(ht_ceil_div(filters, plan->panel_filters), most);
     size[FILTERS] = ht_min(panels * plan->panel_filters, filters);
     plan->reader.pitch =
-        ht_round_up(size[FILTERS] / layer->filters * layer->channels, lanes_of(plan->target));
+        ht_round_up(size[FILTERS] / layer->filters * layer->channels, ht_lanes(plan->target));
 
     bool has_outlet = ht_has_outlet(plan->result);
     if (has_outlet && !plan->stages)
@@ -205,20 +200,8 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
     under.columns = window->across.size;
     window->scale = 1;
     window->has_room = plan->stages;
-    if (!plan->stages && under.rows > 0 && under.columns > 0) {
-        const int64_t index[] = {under.image, under.row, under.column, under.channel};
-        ht_matrix pixels = ht_matrix_at(layer->x, index, 1, 2);
-        window->x = pixels.data;
-        window->dtype = pixels.dtype;
-        window->line_stride = pixels.row_stride;
-        window->pixel_stride = pixels.column_stride;
-        return;
-    }
-    window->x = task->own.staged;
-    window->dtype = plan->reader.as_bf16 ? HT_BF16 : HT_F32;
-    window->pixel_stride = plan->stages ? plan->reader.pitch * ht_reader_bytes(&plan->reader) : 0;
-    window->line_stride = under.columns * window->pixel_stride;
-    ht_read_region(layer, &plan->reader, task->own.staged, window->line_stride, &under);
+    window->x =
+        ht_take_pixels(layer, &under, &plan->reader, plan->stages ? task->own.staged : NULL);
     int64_t result = under.image * layer->down.outputs * layer->across.outputs;
     if (plan->reader.as_bf16 && layer->x->scales.data)
         ht_read_image_scales(layer, plan->target, &window->scale, (ht_range){result, result + 1});

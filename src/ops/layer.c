@@ -161,3 +161,25 @@ void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, v
         ht_read_elements(reader, (char *)to + i * pitch, &some);
     }
 }
+
+bool ht_has_plain_pixels(const ht_tensor *x)
+{
+    return x->strides[3] == 1 && !x->scales.data && !ht_is_fp8(x->dtype);
+}
+
+ht_pixels ht_take_pixels(const ht_layer *layer, const ht_region *region,
+                         const ht_row_reader *reader, char *staged)
+{
+    if (region->rows == 0 || region->columns == 0)
+        return (ht_pixels){.dtype = HT_F32};
+    if (!staged) {
+        ht_matrix line;
+        place_line(&line, layer, region, 0, 0, region->columns);
+        int64_t line_stride = layer->x->strides[1] * ht_element_bytes(line.dtype);
+        return (ht_pixels){line.data, line.dtype, line_stride, line.row_stride};
+    }
+    int64_t pixel_bytes = reader->pitch * ht_reader_bytes(reader);
+    ht_read_region(layer, reader, staged, region->columns * pixel_bytes, region);
+    return (ht_pixels){staged, reader->as_bf16 ? HT_BF16 : HT_F32, region->columns * pixel_bytes,
+                       pixel_bytes};
+}

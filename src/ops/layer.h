@@ -3,6 +3,7 @@
 #define HT_OPS_LAYER_H
 
 #include "kernels/conv_axis.h"
+#include "kernels/pixels.h"
 #include "kernels/product.h"
 
 typedef struct ht_layer {
@@ -12,6 +13,11 @@ typedef struct ht_layer {
     /* NULL for all; or, for each of Winograd's tiles, whether its results are to be computed. */
     const bool *wanted;
 } ht_layer;
+
+static inline int64_t ht_lanes(int target)
+{
+    return ht_product_kernels_by_target[target]->panel_width / 4;
+}
 
 /* How rows are read: as f32 values, or as bf16 codes that leave their scales out. */
 typedef struct ht_row_reader {
@@ -43,5 +49,11 @@ void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to
 /* A region of one line, whose pixels are `step` apart. Nothing between them is touched. */
 void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, void *to,
                            int64_t step, const ht_region *region);
+
+/* Whether kernels can read x where it lies. */
+bool ht_has_plain_pixels(const ht_tensor *x);
+/* A region within the image: copied to `staged`, or else if that is NULL, where it lies. */
+ht_pixels ht_take_pixels(const ht_layer *layer, const ht_region *region,
+                         const ht_row_reader *reader, char *staged);
 
 #endif

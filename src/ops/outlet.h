@@ -3,7 +3,7 @@
 #ifndef HT_OPS_OUTLET_H
 #define HT_OPS_OUTLET_H
 
-#include "kernels/outlet.h"
+#include "kernels/pixels.h"
 #include "ops/rows.h"
 
 /* Whether kernels can write the result itself. */

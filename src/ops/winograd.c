@@ -1,6 +1,7 @@
 #include "ops/winograd.h"
 
 #include "ops/operand.h"
+#include "ops/outlet.h"
 #include "ops/weights.h"
 
 #include <string.h>
@@ -9,9 +10,9 @@ enum {
     FEWEST_CHANNELS = 16,
     CHANNELS_PER_TASK = 32,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
-    SMALL_BLOCK = 2 * HT_STRIP_ROWS,
+    SMALL_BLOCK = 4 * HT_STRIP_ROWS,
     LARGE_BLOCK = 6 * HT_STRIP_ROWS,
-    WINDOW_FLOATS = 16384,
+    WINDOW_BYTES = 32 << 10,
     LINE_FLOATS = HT_CACHE_LINE / 4 /* between points, to keep them off one cache set */
 };
 
@@ -101,34 +102,58 @@ bool ht_transform_filters(const ht_call *call, float *filters, const ht_tensor *
 
 typedef struct {
     int64_t held; /* the block whose points these are */
-    int64_t window_tiles, pixel_pitch, line_pitch, point_pitch, product_pitch;
-    float *window, *points, *products, *results, *bias;
+    int64_t point_pitch, product_pitch;
+    char *staged;
+    float *zeros, *halfway, *points, *products, *results, *bias;
     bool unsafe[LARGE_BLOCK];
     void *kernel_scratch;
 } worker;
 
+static int64_t staged_line_bytes(const ht_winograd *plan)
+{
+    int64_t pixels = plan->window_tiles * HT_TILE_SIDE + 2;
+    return pixels * plan->reader.pitch * ht_reader_bytes(&plan->reader);
+}
+
 static size_t lay_out_worker(const ht_winograd *plan, char *base)
 {
+    int64_t channels = plan->reader.pitch;
+    size_t staged_bytes = plan->stages ? HT_TILE_REACH * (size_t)staged_line_bytes(plan) : 0;
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), made = {.held = -1};
-    made.pixel_pitch = ht_round_up(plan->layer->channels, LINE_FLOATS);
-    made.window_tiles = ht_clamp(WINDOW_FLOATS / (HT_TILE_REACH * HT_TILE_SIDE * made.pixel_pitch),
-                                 4, HT_MOST_TILES);
-    made.line_pitch = (made.window_tiles * HT_TILE_SIDE + 2) * made.pixel_pitch + LINE_FLOATS;
-    made.point_pitch = plan->block_tiles * made.pixel_pitch + LINE_FLOATS;
+    made.point_pitch = plan->block_tiles * channels + LINE_FLOATS;
     made.product_pitch = plan->block_tiles * plan->width + LINE_FLOATS;
-    made.window = ht_take(&arena, HT_TILE_REACH * made.line_pitch, sizeof(float));
+    made.staged = ht_take(&arena, 1, staged_bytes);
+    made.zeros = ht_take(&arena, channels, sizeof(float));
+    made.halfway = ht_take(&arena, channels, HT_HALFWAY_PIXELS * sizeof(float));
     made.points = ht_take(&arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
     made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
     made.results =
-        ht_take(&arena, made.window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->width, 4);
-    made.bias = ht_take(&arena, plan->width, sizeof(float));
+        ht_take(&arena, plan->window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->width, 4);
+    made.bias = ht_take(&arena, 2 * plan->width, sizeof(float));
     made.kernel_scratch = ht_take(&arena, 1, HT_PANEL_SCRATCH_BYTES);
-    if (place)
-        *place = made;
-    if (place && made.pixel_pitch != plan->layer->channels)
-        memset(made.window, 0, (size_t)made.line_pitch * HT_TILE_REACH * sizeof(float));
+    if (!place)
+        return arena.used;
+    *place = made;
+    memset(made.zeros, 0, (size_t)channels * sizeof(float));
+    if (channels != plan->layer->channels)
+        memset(made.staged, 0, staged_bytes);
     return arena.used;
+}
+
+/* The kernel reads whole vectors of a wide type. Other pixels are staged so. */
+static void plan_reading(ht_winograd *plan)
+{
+    const ht_tensor *x = plan->layer->x;
+    bool as_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs && !x->scales.data &&
+                   ht_image_suits_bf16(x);
+    int64_t channels = ht_round_up(plan->layer->channels, ht_lanes(plan->target));
+    plan->reader = (ht_row_reader){plan->target, as_bf16, channels};
+    plan->stages = !ht_has_plain_pixels(x) || channels != plan->layer->channels;
+    int64_t tile_bytes = HT_TILE_REACH * HT_TILE_SIDE * channels * ht_reader_bytes(&plan->reader);
+    plan->window_tiles = plan->stages ? ht_clamp(WINDOW_BYTES / tile_bytes,
+                                                 x->strides[3] == 1 ? 4 : 8, HT_MOST_TILES)
+                                      : HT_MOST_TILES;
 }
 
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
@@ -145,8 +170,12 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     plan->has_near_filters = pairs * HT_TILE_POINTS * 4 <= NEAR_FILTER_BYTES;
     int64_t most = plan->has_near_filters ? SMALL_BLOCK : LARGE_BLOCK;
     int64_t blocks = ht_ceil_div(plan->tiles, most);
-    plan->block_tiles = ht_round_up(ht_ceil_div(plan->tiles, blocks), HT_STRIP_ROWS);
     plan->workers = ht_workers_for(call, blocks * plan->panels, (double)plan->tiles * pairs / 3);
+    if (plan->panels % plan->workers != 0)
+        blocks = ht_round_up(blocks, plan->workers);
+    plan->block_tiles =
+        ht_max(ht_round_up(ht_ceil_div(plan->tiles, blocks), 2), HT_LEAST_STRIP_ROWS);
+    plan_reading(plan);
     plan->worker_bytes = lay_out_worker(plan, NULL);
 }
 
@@ -156,45 +185,58 @@ typedef struct {
     ht_tile_window window;
 } tile_run;
 
-static tile_run run_at(const ht_winograd *plan, const worker *own, int64_t tile, int64_t end)
+static tile_run run_at(const ht_winograd *plan, int64_t tile, int64_t end)
 {
     const ht_layer *layer = plan->layer;
     int64_t at[3];
     ht_unravel(at, tile, 3, (int64_t[]){layer->images, plan->tiles_down, plan->tiles_across});
-    int64_t tiles = ht_min(ht_min(end - tile, plan->tiles_across - at[2]), own->window_tiles);
-    int64_t row = at[1] * HT_TILE_SIDE, column = at[2] * HT_TILE_SIDE;
-    return (tile_run){at[0],
-                      row,
-                      column,
-                      {own->window, own->line_pitch, own->pixel_pitch, tiles,
-                       .rows = ht_min(layer->down.outputs - row, HT_TILE_SIDE),
-                       .columns = ht_min(layer->across.outputs - column, tiles * HT_TILE_SIDE)}};
+    tile_run run;
+    run.image = at[0];
+    run.row = at[1] * HT_TILE_SIDE;
+    run.column = at[2] * HT_TILE_SIDE;
+    run.window.tiles = ht_min(ht_min(end - tile, plan->tiles_across - at[2]), plan->window_tiles);
+    run.window.rows = ht_min(layer->down.outputs - run.row, HT_TILE_SIDE);
+    run.window.columns =
+        ht_min(layer->across.outputs - run.column, run.window.tiles * HT_TILE_SIDE);
+    return run;
+}
+
+static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *run)
+{
+    const ht_layer *layer = plan->layer;
+    ht_tile_window *window = &run->window;
+    int64_t top = ht_first_pixel(&layer->down, run->row),
+            left = ht_first_pixel(&layer->across, run->column);
+    window->down = ht_places_within(&layer->down, top, 1, HT_TILE_REACH);
+    window->across = ht_places_within(&layer->across, left, 1, window->tiles * HT_TILE_SIDE + 2);
+    ht_region inside = {run->image,
+                        top + window->down.first,
+                        window->down.end - window->down.first,
+                        left + window->across.first,
+                        window->across.end - window->across.first,
+                        0,
+                        layer->channels};
+    window->pixels =
+        ht_take_pixels(layer, &inside, &plan->reader, plan->stages ? own->staged : NULL);
+    window->channels = plan->reader.pitch;
+    window->zeros = own->zeros;
+    window->halfway = own->halfway;
 }
 
 static void transform_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end)
 {
-    const ht_layer *layer = plan->layer;
-    const ht_winograd_kernels *kernels = HT_KERNELS(ht_winograd_kernels, plan);
-    ht_row_reader reader = {.target = plan->target, .pitch = own->pixel_pitch};
+    int64_t channels = plan->reader.pitch, missing = HT_LEAST_STRIP_ROWS - (end - first);
     for (int64_t tile = first; tile < end;) {
-        tile_run run = run_at(plan, own, tile, end);
-        ht_region under = {run.image,
-                           run.row - layer->down.before,
-                           HT_TILE_REACH,
-                           run.column - layer->across.before,
-                           run.window.tiles * HT_TILE_SIDE + 2,
-                           0,
-                           layer->channels};
-        ht_read_region(layer, &reader, own->window, 4 * own->line_pitch, &under);
-        kernels->guard_tiles(own->unsafe + (tile - first), &run.window);
-        kernels->transform_tiles(own->points + (tile - first) * own->pixel_pitch, own->point_pitch,
-                                 own->pixel_pitch, &run.window);
+        tile_run run = run_at(plan, tile, end);
+        place_pixels(plan, own, &run);
+        HT_KERNELS(ht_winograd_kernels, plan)
+            ->transform_tiles(own->points + (tile - first) * channels, own->point_pitch,
+                              own->unsafe + (tile - first), &run.window);
         tile += run.window.tiles;
     }
-    size_t padding = (size_t)(ht_round_up(end - first, HT_STRIP_ROWS) - (end - first));
-    for (int64_t point = 0; padding > 0 && point < HT_TILE_POINTS; point++)
-        memset(own->points + point * own->point_pitch + (end - first) * own->pixel_pitch, 0,
-               padding * (size_t)own->pixel_pitch * sizeof(float));
+    for (int64_t point = 0; missing > 0 && point < HT_TILE_POINTS; point++)
+        memset(own->points + point * own->point_pitch + (end - first) * channels, 0,
+               (size_t)(missing * channels) * sizeof(float));
 }
 
 static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles, int64_t panel,
@@ -206,7 +248,7 @@ static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
         ht_matrix steps = ht_f32_matrix(words, channels, filters, plan->width);
         ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true,
                       plan->has_near_filters ? HT_NEAR : HT_REUSED, (const char *)(words + pitch)};
-        ht_row_block x = {HT_F32_WORDS, tiles, own->pixel_pitch,
+        ht_row_block x = {HT_F32_WORDS, tiles, plan->reader.pitch,
                           (uint32_t *)own->points + point * own->point_pitch, .scales = NULL};
         HT_KERNELS(ht_product_kernels, plan)
             ->multiply(own->products + point * own->product_pitch, false, &x, &w, NULL,
@@ -218,21 +260,20 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
                          ht_sums sums)
 {
     const ht_layer *layer = plan->layer;
-    int64_t line_pitch = own->window_tiles * HT_TILE_SIDE * plan->width;
+    ht_pixel_writer writer = {plan->result, layer->across.outputs, sums, NULL};
+    ht_start_pixel_writer(&writer, own->bias);
     for (int64_t tile = first; tile < end;) {
         int64_t safe_end = tile;
         while (safe_end < end && !own->unsafe[safe_end - first])
             safe_end++;
-        tile_run run = run_at(plan, own, tile, safe_end);
+        tile_run run = run_at(plan, tile, safe_end);
+        ht_rectangle results = {run.image * layer->down.outputs + run.row, run.window.rows,
+                                run.column, run.window.columns};
+        ht_outlet out = ht_open_outlet(&writer, results);
         HT_KERNELS(ht_winograd_kernels, plan)
-            ->restore_tiles(own->results, line_pitch, own->products + (tile - first) * plan->width,
-                            own->product_pitch, run.window.tiles);
-        for (int64_t i = 0; i < run.window.rows; i++) {
-            int64_t line = run.image * layer->down.outputs + run.row + i;
-            sums.values = own->results + i * line_pitch;
-            ht_finish_rows(plan->result, &sums, line * layer->across.outputs + run.column,
-                           run.window.columns);
-        }
+            ->restore_tiles(&out, sums.columns, own->products + (tile - first) * plan->width,
+                            own->product_pitch, &run.window);
+        ht_close_outlet(&writer, results);
         tile += ht_max(run.window.tiles, 1);
     }
 }
@@ -253,8 +294,7 @@ static void run_task(const void *job, int64_t task, void *scratch)
         return;
     multiply_points(plan, own, end - first, panel, filters);
     finish_block(plan, own, first, end,
-                 (ht_sums){NULL, plan->width, column, filters,
-                           ht_read_bias(plan->result, own->bias, column, filters)});
+                 (ht_sums){own->results, plan->width, column, filters, NULL});
 }
 
 bool ht_run_winograd(const ht_call *call, const ht_winograd *plan)

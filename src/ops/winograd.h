@@ -24,7 +24,9 @@ typedef struct ht_winograd {
     /* The plan. */
     int target, workers;
     int64_t tiles_down, tiles_across, tiles, block_tiles, width, panels;
-    bool has_near_filters;
+    bool has_near_filters, stages;
+    ht_row_reader reader; /* its pitch is the channels, in whole vectors */
+    int64_t window_tiles;
     size_t worker_bytes;
 
     /* To be set before it runs. */

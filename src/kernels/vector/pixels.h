@@ -1,9 +1,17 @@
-/* Finishes the sums of pixels that lie side by side. */
-#ifndef HT_KERNELS_VECTOR_OUTLET_H
-#define HT_KERNELS_VECTOR_OUTLET_H
+/* How a convolution's kernels read a pixel, and finish the sums of pixels that lie side by side. */
+#ifndef HT_KERNELS_VECTOR_PIXELS_H
+#define HT_KERNELS_VECTOR_PIXELS_H
 
-#include "kernels/outlet.h"
+#include "kernels/pixels.h"
 #include "kernels/vector/encode.h"
+
+/* A vector of f32, f16 or bf16. */
+INLINE f32v load_wide(const char *from, ht_dtype dtype)
+{
+    if (dtype == HT_F16)
+        return widen_f16(load_bytes(from, VECTOR_BYTES / 2));
+    return dtype == HT_BF16 ? load_bf16(from) : load(from);
+}
 
 typedef struct {
     int64_t line, pixel, pixels, filter;
