@@ -10,7 +10,9 @@ static struct {
     bool loaded;
     bool (*grad_enabled)(void);
     PyObject *parameter, *increment_version, *forward_ad;
-    PyObject *requires_grad, *dual_level; /* names */
+    PyObject *dual_level;    /* a name */
+    PyObject *requires_grad; /* a descriptor, which is quicker to ask than the tensor */
+    descrgetfunc get;
 } torch;
 
 PyObject *torch_find(const char *path)
@@ -60,12 +62,14 @@ static bool load_symbols(PyObject *sample)
 
 static bool load(py_call *call, PyObject *sample)
 {
-    torch.requires_grad = PyUnicode_InternFromString("requires_grad");
+    torch.requires_grad = torch_find("Tensor.requires_grad");
+    if (torch.requires_grad)
+        *(void **)&torch.get = PyType_GetSlot(Py_TYPE(torch.requires_grad), Py_tp_descr_get);
     torch.dual_level = PyUnicode_InternFromString("_current_level");
     torch.parameter = torch_find("nn.Parameter");
     torch.forward_ad = torch_find("autograd.forward_ad");
     torch.increment_version = torch_find("autograd.graph.increment_version");
-    torch.loaded = torch_dlpack_load() && load_symbols(sample);
+    torch.loaded = torch.get && torch_dlpack_load() && load_symbols(sample);
     if (torch.loaded)
         return true;
     PyErr_Clear();
@@ -119,7 +123,7 @@ static bool check_no_derivative(py_call *call, PyObject *object, const char *nam
     if (call->only_describes)
         return true;
     if (call->tracks_gradients &&
-        !check_false(call, PyObject_GetAttr(object, torch.requires_grad), name,
+        !check_false(call, torch.get(torch.requires_grad, object, NULL), name,
                      "requires a gradient, which this call does not compute; use torch.no_grad(), "
                      "detach() or halftile.torch"))
         return false;

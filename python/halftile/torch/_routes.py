@@ -35,7 +35,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 @builtin
-def _are_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
+def are_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether those that are not None are plain, of a rank that fits, and of one of FLOAT_TYPES."""
 
 
@@ -51,7 +51,7 @@ def _will_be_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
 def has_kernel(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors of one type, and no mode gives the call another meaning."""
     compiling = is_compiling()
-    return (_will_be_plain_floats if compiling else _are_plain_floats)(tensors) and not (
+    return (_will_be_plain_floats if compiling else are_plain_floats)(tensors) and not (
         torch.is_autocast_enabled("cpu")
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()

@@ -24,7 +24,7 @@ from torch._compile import _disable_dynamo
 from .._builtin import builtin
 from .._stream import Stream
 from ._frozen import Fp8Tensor
-from ._routes import FLOAT_TYPES, is_plain
+from ._routes import are_plain_floats
 
 __all__ = ["SGD", "AdamW"]
 
@@ -71,7 +71,7 @@ def _sgd(
 
 
 def _is_ours(parameter: Tensor) -> bool:
-    return is_plain(parameter) and parameter.dtype in FLOAT_TYPES
+    return are_plain_floats((parameter,))
 
 
 def _state_type(parameter: Tensor) -> torch.dtype:
