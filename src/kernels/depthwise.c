@@ -19,6 +19,12 @@ typedef struct {
     bool is_last; /* a vector that may be partly used */
 } strip_shape;
 
+/* Neighbouring filters, whose groups' words lie within one vector of a pixel. */
+typedef struct {
+    int64_t filters, offset; /* the bytes to those words */
+    uint8_t words[LANES];    /* the first of each filter's group, from there */
+} filter_vector;
+
 typedef struct {
     const ht_depthwise_window *window;
     int slide; /* 3 or 5 taps share each pixel that they decode, where the stride is 1 or 2 */
@@ -26,8 +32,7 @@ typedef struct {
     const ht_depthwise_step *singles, *steps_end; /* the sliding steps come first */
     int64_t row, column;                          /* of the first result */
     uintptr_t patch;                              /* its first pixel, which may be padding */
-    int64_t vector_step; /* the bytes of x from one vector of filters to the next */
-    i32v first_words;    /* of each lane's group */
+    const filter_vector *vectors;                 /* for groups */
 } strip;
 
 typedef f32v strip_sums[PIXELS][2];
@@ -75,15 +80,6 @@ INLINE void mark_inside(const strip *s, int64_t left)
     }
 }
 
-INLINE void read_pixel(f32v *values, const strip *s, uintptr_t at, i32v words, strip_shape shape)
-{
-    const char *from = (const char *)at; /* NOLINT(performance-no-int-to-ptr) */
-    UNROLLED_FOR (i, shape.extent.vectors)
-        values[i] = shape.form == HT_OWN_CHANNEL
-                        ? load_wide(from + i * LANES * ht_element_bytes(shape.dtype), shape.dtype)
-                        : permute(load(from + i * s->vector_step), words);
-}
-
 INLINE void add_products(f32v *sums, const f32v *x, const f32v *w, strip_shape shape)
 {
     UNROLLED_FOR (i, shape.extent.vectors) {
@@ -102,7 +98,17 @@ typedef struct {
     uintptr_t x, pixel_step;
     const float *w;
     int32_t shift; /* the lanes by which a last vector is moved back, to end where x does */
+    int64_t gap;   /* for groups: the bytes of x from one vector to the next */
+    i32v words[VECTORS];
 } operands;
+
+INLINE f32v read_vector(const operands *from, uintptr_t x, int i, int32_t word, strip_shape shape)
+{
+    const char *pixel = (const char *)x; /* NOLINT(performance-no-int-to-ptr) */
+    if (shape.form == HT_OWN_CHANNEL)
+        return load_wide(pixel + i * LANES * ht_element_bytes(shape.dtype), shape.dtype);
+    return permute(load(pixel + i * from->gap), from->words[i] + word);
+}
 
 INLINE f32v shift_lanes(f32v values, int32_t shift, strip_shape shape)
 {
@@ -122,13 +128,14 @@ INLINE void add_step(strip_sums sums, const strip *s, const ht_depthwise_step *s
                                           from.shift, shape);
     uintptr_t x = from.x + step->x;
     uint32_t inside = *step->inside;
-    i32v words = s->first_words + step->word;
+    int32_t word = step->word;
     UNROLLED_FOR (last, PIXELS + (taps - 1) / stride) /* the last result that meets the pixel */
         UNROLLED_FOR (phase, stride) {
             int pixel = last * stride + phase;
             if (pixel < (PIXELS - 1) * stride + taps &&
                 __builtin_expect(inside >> pixel & 1, true)) {
-                read_pixel(values, s, x, words, shape);
+                UNROLLED_FOR (i, shape.extent.vectors)
+                    values[i] = read_vector(&from, x, i, word, shape);
                 UNROLLED_FOR (back, (taps - phase + stride - 1) / stride)
                     if (back <= last && last - back < PIXELS)
                         add_products(sums[last - back], values, weights[phase + back * stride],
@@ -146,15 +153,30 @@ INLINE void add_steps(strip_sums sums, const strip *s, operands from, int taps, 
         add_step(sums, s, step, from, taps, stride, shape);
 }
 
-INLINE void convolve_filters(const strip *s, int64_t filter, strip_shape shape)
+INLINE operands find_operands(const strip *s, int64_t filter, const filter_vector *vector,
+                              strip_shape shape)
 {
     const ht_depthwise_window *window = s->window;
     const char *panel = window->w + (uint64_t)filter / PANEL * (uint64_t)window->panel_bytes;
-    int64_t shift = window->has_room ? 0 : LANES - shape.extent.lanes;
-    operands from = {s->patch + (uint64_t)filter / LANES * (uint64_t)s->vector_step -
-                         (uint64_t)(shift * ht_element_bytes(shape.dtype)),
-                     (uintptr_t)window->x.pixel_stride,
-                     (const float *)panel + (uint64_t)filter % PANEL, (int32_t)shift};
+    operands from = {.pixel_step = (uintptr_t)window->x.pixel_stride,
+                     .w = (const float *)panel + (uint64_t)filter % PANEL};
+    if (shape.form == HT_OWN_CHANNEL) {
+        from.shift = window->has_room ? 0 : LANES - (int32_t)shape.extent.lanes;
+        from.x = s->patch + (uintptr_t)((filter - from.shift) * ht_element_bytes(shape.dtype));
+        return from;
+    }
+    from.x = s->patch + (uintptr_t)vector->offset;
+    from.gap = vector[shape.extent.vectors - 1].offset - vector->offset;
+    UNROLLED_FOR (i, shape.extent.vectors)
+        from.words[i] = (i32v)widen_u8(load_bytes(vector[i].words, LANES));
+    return from;
+}
+
+INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector *vector,
+                             strip_shape shape)
+{
+    const ht_depthwise_window *window = s->window;
+    operands from = find_operands(s, filter, vector, shape);
     strip_sums sums;
     UNROLLED_FOR (p, PIXELS)
         UNROLLED_FOR (i, shape.extent.vectors)
@@ -184,13 +206,25 @@ INLINE void convolve_filters(const strip *s, int64_t filter, strip_shape shape)
 
 INLINE void convolve_strip(const strip *s, ht_group_form form, ht_dtype dtype)
 {
-    int64_t filter = 0, filters = s->window->filters;
-    for (; filter + VECTORS * LANES <= filters; filter += VECTORS * LANES)
-        convolve_filters(s, filter, (strip_shape){form, dtype, {VECTORS, LANES}, false});
-    for (; filter < filters; filter += LANES)
-        convolve_filters(
-            s, filter,
-            (strip_shape){form, dtype, VECTOR_SPAN(ht_min(filters - filter, LANES)), true});
+    const filter_vector *vector = s->vectors;
+    for (int64_t filter = 0, end = s->window->filters; filter < end;) {
+        int64_t count = ht_min(end - filter, VECTORS * LANES);
+        if (form != HT_OWN_CHANNEL) {
+            bool are_whole = count == VECTORS * LANES && filter % count == 0 &&
+                             vector[0].filters == LANES && vector[VECTORS - 1].filters == LANES;
+            count = are_whole ? count : vector->filters;
+        }
+        if (count == VECTORS * LANES) {
+            convolve_filters(s, filter, vector,
+                             (strip_shape){form, dtype, {VECTORS, LANES}, false});
+            vector += VECTORS;
+        } else {
+            count = ht_min(count, LANES);
+            convolve_filters(s, filter, vector++,
+                             (strip_shape){form, dtype, VECTOR_SPAN(count), true});
+        }
+        filter += count;
+    }
 }
 
 /* Apart, they compile faster and keep their registers. */
@@ -236,26 +270,31 @@ static strip_kernel *kernel_for(const ht_depthwise_window *window)
     return window->x.dtype == HT_F16 ? convolve_f16 : convolve_bf16;
 }
 
-static strip first_strip(const ht_depthwise_window *window)
+static void list_vectors(filter_vector *vector, const ht_depthwise_window *window)
 {
-    const ht_conv_axis *across = &window->across;
-    strip s = {window, .vector_step = LANES * ht_element_bytes(window->x.dtype)};
-    s.slide = across->taps % 5 <= across->taps % 3 ? 5 : 3;
-    if (across->stride <= 2 && across->dilation == 1)
-        s.sliding_taps = across->taps / s.slide * s.slide;
-    if (window->form != HT_OWN_CHANNEL) {
-        int32_t filters = (int32_t)window->group_filters, words = (int32_t)window->group_words;
-        int32_t groups = LANES / (filters > words ? filters : words);
-        s.vector_step = 4 * groups * words;
-        s.first_words = min_int(lane_numbers() / filters, splat_int(groups - 1)) * words;
+    int64_t words = window->group_words, group_start = 0, place = window->lost_filters;
+    for (int64_t filter = 0; filter < window->filters; vector++) {
+        int64_t start = group_start,
+                most = ht_min(ht_min(window->filters - filter, PANEL - filter % PANEL), LANES);
+        *vector = (filter_vector){.offset = 4 * start};
+        for (; vector->filters < most && group_start + words <= start + LANES; filter++) {
+            vector->words[vector->filters++] = (uint8_t)(group_start - start);
+            place = place + 1 < window->group_filters ? place + 1 : 0;
+            group_start += place == 0 ? words : 0;
+        }
     }
-    return s;
 }
 
 static void convolve(const ht_depthwise_window *window)
 {
+    const ht_conv_axis *across = &window->across;
     strip_kernel *kernel = kernel_for(window);
-    strip s = first_strip(window);
+    filter_vector vectors[HT_MOST_DEPTHWISE_FILTERS];
+    if (window->form != HT_OWN_CHANNEL)
+        list_vectors(vectors, window);
+    strip s = {window, across->taps % 5 <= across->taps % 3 ? 5 : 3, .vectors = vectors};
+    if (across->stride <= 2 && across->dilation == 1)
+        s.sliding_taps = across->taps / s.slide * s.slide;
     ht_range listed = {-1, -1};
     for (; s.row < window->down.outputs; s.row++) {
         ht_range rows = ht_taps_within(&window->down, s.row);

@@ -8,7 +8,8 @@
 #include "kernels/table.h"
 
 enum {
-    HT_DEPTHWISE_STRIP = 7 /* results side by side, whose sums fill the registers */
+    HT_MOST_DEPTHWISE_FILTERS = 256, /* in a window */
+    HT_DEPTHWISE_STRIP = 7           /* results side by side, whose sums fill the registers */
 };
 
 /* How a filter finds its channels. */
@@ -26,16 +27,17 @@ typedef struct ht_depthwise_step {
     int32_t word;
 } ht_depthwise_step;
 
-/* A rectangle of results, and the pixels under it. Each vector of filters has whole groups, whose
- * words are within a vector. */
+/* A rectangle of results of some filters, and the pixels under it from the first one's group on. */
 typedef struct ht_depthwise_window {
     ht_conv_axis down, across;
     ht_group_form form;
     ht_pixels x;
     bool has_room; /* to read whole vectors; else a pixel has a vector of channels or more */
     float scale;   /* of the sums */
-    int64_t filters, group_filters, group_words;
-    const char *w; /* panels of words, [tap][group_words][panel] */
+    int64_t filters, group_filters, group_words; /* a group's words fit in a vector */
+    int64_t lost_filters;                        /* of the first group, which come before these */
+    const char
+        *w; /* panels of words, [tap][group_words][panel]; for groups, with a vector to spare */
     int64_t panel_bytes;
     ht_outlet out;
     ht_depthwise_step *steps; /* scratch, for each word of a filter */

@@ -51,12 +51,13 @@ static void plan_weights(const ht_call *call, convolution *conv)
 
 static void plan_direct(const ht_call *call, convolution *conv)
 {
-    const ht_layer *layer = &conv->layer;
+    ht_layer *layer = &conv->layer;
+    int64_t taps = layer->down.taps * layer->across.taps;
     conv->product =
         (ht_product){.batches = layer->groups,
                      .rows = layer->images * layer->down.outputs * layer->across.outputs,
                      .columns = layer->filters,
-                     .depth = layer->down.taps * layer->across.taps * layer->channels,
+                     .depth = taps * layer->channels,
                      .layer = layer,
                      .result = &conv->result,
                      .math = conv->math};
@@ -67,6 +68,8 @@ static void plan_direct(const ht_call *call, convolution *conv)
         conv->product.layer = NULL;
     }
     plan_weights(call, conv);
+    conv->product.depth = conv->product.w->tensor.shape[1];
+    layer->tap_depth = conv->product.depth / taps;
     ht_plan_product(call, &conv->product);
 }
 
@@ -74,7 +77,7 @@ static ht_status run_depthwise(ht_call *call, convolution *conv)
 {
     ht_packing *packing = &conv->packing;
     if (!conv->packed)
-        ht_plan_depthwise_packing(packing, call->target, conv->w, conv->layer.groups);
+        ht_plan_depthwise_packing(packing, call->target, conv->w);
     ht_depthwise plan = {.layer = &conv->layer,
                          .w = conv->packed ? &conv->packed->weights : &packing->weights,
                          .result = &conv->result,

@@ -3,6 +3,8 @@
 #include "ops/operand.h"
 #include "ops/outlet.h"
 
+#include <string.h>
+
 enum {
     IMAGES,
     ROWS,
@@ -13,38 +15,30 @@ enum {
 enum {
     SUMS_FLOATS = 6144,       /* they stay in the first cache */
     STAGED_BYTES = 128 << 10, /* and these in the second */
-    MOST_PANELS = 4,
+    GROUP_WEIGHT_BYTES = 24 << 10,
+    TRANSPOSED_FILTERS = 64,
     FEWEST_COLUMNS = 128,
     TASKS_PER_WORKER = 4
 };
 
+/* The tile wastes lanes on few filters, and spends its time on copying if they are shallow. */
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups)
 {
-    return groups > 1 && w_shape[0] > 0 && w_shape[3] > 0 &&
-           ht_max(w_shape[0] / groups, w_shape[3]) <= ht_lanes(target);
+    int64_t lanes = ht_lanes(target), depth = w_shape[1] * w_shape[2] * w_shape[3];
+    if (w_shape[0] == 0 || w_shape[3] == 0 || w_shape[3] > lanes)
+        return false;
+    bool is_narrow = w_shape[0] / groups <= lanes;
+    return groups > 1 ? is_narrow || depth <= lanes : is_narrow && depth <= lanes;
 }
 
-/* Groups that fill vectors share panels. Others get a panel for each vector's worth. 0 for the
- * first. */
-static int64_t groups_per_panel(int target, int64_t groups, int64_t channels, int64_t filters)
+void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w)
 {
-    int64_t lanes = ht_lanes(target), most = lanes / ht_max(channels, filters);
-    if (most * filters == lanes)
-        return 0;
-    while (groups % most != 0)
-        most--;
-    return most;
-}
-
-void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups)
-{
-    int64_t each = groups_per_panel(target, groups, w->shape[3], w->shape[0] / groups);
-    ht_plan_packing(packing, target, w, each ? groups / each : 1, HT_F32_WORDS, HT_F32, true);
+    ht_plan_packing(packing, target, w, 1, HT_F32_WORDS, HT_F32, true);
 }
 
 typedef struct {
     char *staged;
-    float *pairs, *sums, *bias;
+    float *group_weights, *sums, *bias;
     ht_depthwise_step *steps;
     uint32_t *inside;
     size_t bytes;
@@ -73,7 +67,9 @@ static worker lay_out_worker(const ht_depthwise *plan, char *base)
     worker own;
     own.staged = ht_take(&arena, lines, (size_t)staged_line_bytes(plan));
     own.bias = ht_take(&arena, 2 * sums_pitch(plan), sizeof(float)); /* and the groups' overreach */
-    own.pairs = ht_take(&arena, plan->form == HT_BF16_GROUPS, (size_t)plan->w->panel_bytes / 2);
+    int64_t panels =
+        plan->form == HT_OWN_CHANNEL ? 0 : ht_ceil_div(plan->size[FILTERS], plan->w->width);
+    own.group_weights = ht_take(&arena, panels, (size_t)plan->w->panel_bytes + HT_CACHE_LINE);
     own.sums = ht_take(&arena, plan->sum_rows * plan->size[COLUMNS], 4 * (size_t)sums_pitch(plan));
     own.steps = ht_take(&arena, plan->w->tensor.shape[1], sizeof *own.steps);
     own.inside = ht_take(&arena, plan->layer->across.taps, sizeof *own.inside);
@@ -110,21 +106,37 @@ static int64_t least_share(const ht_conv_axis *axis)
     return ht_ceil_div(ht_pixels_under(axis, 1), axis->stride);
 }
 
-static void plan_window(ht_depthwise *plan)
+/* The channels that some filters meet. */
+static ht_range channels_of(const ht_layer *layer, int64_t first, int64_t filters)
+{
+    return (ht_range){first / layer->filters * layer->channels,
+                      ht_ceil_div(first + filters, layer->filters) * layer->channels};
+}
+
+static void plan_filters(ht_depthwise *plan)
 {
     const ht_layer *layer = plan->layer;
-    const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    int64_t *size = plan->size, filters = plan->extents[FILTERS], width = plan->w->width;
-    int64_t each = groups_per_panel(plan->target, layer->groups, layer->channels, layer->filters);
-    plan->panel_filters = each ? each * layer->filters : width;
-    const ht_tensor *out = &plan->result->out;
-    bool transposes = layer->x->strides[3] != 1 || out->strides[out->rank - 1] != 1;
-    int64_t most = plan->form == HT_OWN_CHANNEL && !transposes ? MOST_PANELS : 1;
-    int64_t panels = even_share(ht_ceil_div(filters, plan->panel_filters), most);
-    size[FILTERS] = ht_min(panels * plan->panel_filters, filters);
-    plan->reader.pitch =
-        ht_round_up(size[FILTERS] / layer->filters * layer->channels, ht_lanes(plan->target));
+    const ht_tensor *x = layer->x, *out = &plan->result->out;
+    int64_t filters = plan->extents[FILTERS], width = plan->w->width;
+    int64_t most = HT_MOST_DEPTHWISE_FILTERS / width;
+    if (plan->form != HT_OWN_CHANNEL)
+        most = ht_clamp(GROUP_WEIGHT_BYTES / plan->w->panel_bytes, 1, most);
+    if (x->strides[3] != 1 || out->strides[out->rank - 1] != 1)
+        most = ht_max(TRANSPOSED_FILTERS / width, 1);
+    int64_t size = plan->size[FILTERS] =
+        ht_min(even_share(ht_ceil_div(filters, width), most) * width, filters);
 
+    /* Whole pixels are copied fastest as they are. Parts are put on whole vectors. */
+    ht_range channels = channels_of(layer, width % layer->filters ? layer->filters - 1 : 0, size);
+    plan->reader.pitch = size == filters && x->strides[3] == 1
+                             ? x->shape[3]
+                             : ht_round_up(channels.end, ht_lanes(plan->target));
+}
+
+static void plan_window(ht_depthwise *plan)
+{
+    const ht_conv_axis *down = &plan->layer->down, *across = &plan->layer->across;
+    int64_t *size = plan->size;
     bool has_outlet = ht_has_outlet(plan->result);
     if (has_outlet && !plan->stages)
         return;
@@ -152,6 +164,7 @@ void ht_plan_depthwise(const ht_call *call, ht_depthwise *plan)
     plan->size[IMAGES] = 1;
     plan->target = call->target;
     plan_reading(plan);
+    plan_filters(plan);
     plan_window(plan);
 
     double nanoseconds = (double)(plan->w->tensor.shape[1] + 4) / 100;
@@ -190,9 +203,10 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
 {
     const ht_depthwise *plan = task->plan;
     const ht_layer *layer = plan->layer;
+    ht_range channels = channels_of(layer, task->first[FILTERS], task->count[FILTERS]);
     ht_region under = {.image = task->first[IMAGES],
-                       .channel = task->first[FILTERS] / layer->filters * layer->channels,
-                       .channels = task->count[FILTERS] / layer->filters * layer->channels};
+                       .channel = channels.first,
+                       .channels = channels.end - channels.first};
     window->down = part_of(layer->down, task->first[ROWS], task->count[ROWS], &under.row);
     window->across =
         part_of(layer->across, task->first[COLUMNS], task->count[COLUMNS], &under.column);
@@ -207,6 +221,23 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
         ht_read_image_scales(layer, plan->target, &window->scale, (ht_range){result, result + 1});
 }
 
+/* To where they have room after them, and as pairs if need be. */
+static void copy_group_weights(const part *task, ht_depthwise_window *window)
+{
+    const ht_depthwise *plan = task->plan;
+    int64_t panels = ht_ceil_div(window->filters, plan->w->width);
+    if (plan->form == HT_BF16_GROUPS) {
+        HT_KERNELS(ht_pairs_kernels, plan)
+            ->pair_panel(task->own.group_weights, NULL, (const float *)window->w,
+                         panels * plan->w->tensor.shape[1], HT_BF16_PAIRS);
+        window->group_words /= 2;
+        window->panel_bytes /= 2;
+    } else {
+        memcpy(task->own.group_weights, window->w, (size_t)(panels * window->panel_bytes));
+    }
+    window->w = (const char *)task->own.group_weights;
+}
+
 static void place_filters(const part *task, ht_depthwise_window *window)
 {
     const ht_depthwise *plan = task->plan;
@@ -215,16 +246,12 @@ static void place_filters(const part *task, ht_depthwise_window *window)
     window->form = plan->form;
     window->filters = task->count[FILTERS];
     window->group_filters = plan->layer->filters;
+    window->lost_filters = task->first[FILTERS] % plan->layer->filters;
     window->group_words = plan->layer->channels;
     window->panel_bytes = plan->w->panel_bytes;
-    window->w = plan->w->panels + task->first[FILTERS] / plan->panel_filters * window->panel_bytes;
-    if (plan->form != HT_BF16_GROUPS)
-        return;
-    HT_KERNELS(ht_pairs_kernels, plan)
-        ->pair_panel(task->own.pairs, NULL, (const float *)window->w, plan->w->tensor.shape[1],
-                     HT_BF16_PAIRS);
-    window->w = (const char *)task->own.pairs;
-    window->group_words /= 2;
+    window->w = plan->w->panels + task->first[FILTERS] / plan->w->width * window->panel_bytes;
+    if (plan->form != HT_OWN_CHANNEL)
+        copy_group_weights(task, window);
 }
 
 static void convolve(const part *task, ht_depthwise_window *window)

@@ -8,8 +8,8 @@
 #include "ops/weights.h"
 
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);
-/* Into f32 panels, which hold as many whole groups as the kernel takes at a time. */
-void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups);
+/* Into f32 panels that ignore the groups. */
+void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w);
 
 typedef struct ht_depthwise {
     const ht_layer *layer;
@@ -23,7 +23,6 @@ typedef struct ht_depthwise {
     ht_group_form form;
     bool stages; /* its pixels, instead of reading them where they lie */
     ht_row_reader reader;
-    int64_t panel_filters;
     int64_t sum_rows; /* that wait in scratch for the epilogue; 0 if they need not */
     size_t worker_bytes;
 } ht_depthwise;

@@ -42,8 +42,9 @@ static void plan_panels(ht_packing *packing, const ht_packed *packed, const ht_t
                         bool tries_i16)
 {
     const ht_product_kernels *kernels = HT_KERNELS(ht_product_kernels, packed);
-    if (ht_depthwise_suits(packed->target, w->shape, packed->options.geometry.groups)) {
-        ht_plan_depthwise_packing(packing, packed->target, w, packed->options.geometry.groups);
+    if (packed->rank == 4 &&
+        ht_depthwise_suits(packed->target, w->shape, packed->options.geometry.groups)) {
+        ht_plan_depthwise_packing(packing, packed->target, w);
         return;
     }
     bool is_linear = packed->rank == 2;

@@ -3,9 +3,11 @@
 #include "kernels/winograd.h"
 #include "ops/operand.h"
 
+#include <string.h>
+
 enum {
-    MOST_STAGED_FLOATS = 1 << 20,
-    SPARE_BYTES = 32 << 10, /* for later blocks, which then stage only their new pixels */
+    MOST_STAGED_FLOATS = 1 << 21,
+    SPARE_BYTES = 32 << 10,         /* for later blocks, which then stage only their new pixels */
     FEWEST_FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     MOST_FETCHED_BYTES = 384 << 10,
     SHORT_LINE = 512 /* pixels, that are staged whole */
@@ -41,7 +43,11 @@ static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
     double width = (double)ht_pixels_under(across, across->outputs);
     double height = (double)ht_pixels_under(down, down->outputs);
     double taps = (double)down->taps * (double)across->taps;
-    if (taps == 1 || height * width > 2 * taps * (double)(down->outputs * across->outputs))
+    /* Transposing whole lines beats picking pixels from them one by one. */
+    double most_reads = layer->x->strides[2] == 1 && layer->x->strides[3] != 1 ? 8
+                        : taps > 1                                             ? 2
+                                                                               : 0;
+    if (height * width > most_reads * taps * (double)(down->outputs * across->outputs))
         return 0;
     int64_t new_lines = ht_ceil_div(results - 1, across->outputs);
     double new_images = (double)ht_min(ht_ceil_div(new_lines, down->outputs), layer->images - 1);
@@ -51,12 +57,12 @@ static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
                     (double)new_lines * line_gap +
                     (new_images + 1) * (double)(ht_pixels_under(down, 1) - 1) * width +
                     (width <= SHORT_LINE ? 2 * width : 0);
-    return pixels * (double)ht_max(layer->channels, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
+    return pixels * (double)ht_max(layer->tap_depth, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
 }
 
 bool ht_reads_patches_in_place(const ht_layer *layer, ht_words kind)
 {
-    bool are_words = kind == HT_F32_WORDS || (kind == HT_BF16_PAIRS && layer->channels % 2 == 0);
+    bool are_words = kind == HT_F32_WORDS || (kind == HT_BF16_PAIRS && layer->tap_depth % 2 == 0);
     return are_words && pixels_to_stage(layer, HT_BLOCK_ROWS) > 0;
 }
 
@@ -68,7 +74,7 @@ static int64_t taps_in_run(const ht_layer *layer)
 void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, int64_t block_rows,
                         ht_words widest, ht_arena *arena)
 {
-    int64_t pixel_bytes = ht_max(layer->channels, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
+    int64_t pixel_bytes = ht_max(layer->tap_depth, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
     int64_t least = pixels_to_stage(layer, block_rows);
     *patches = (ht_patches){.layer = layer, .group = -1};
     if (least == 0)
@@ -115,7 +121,7 @@ static int64_t corner_of(const ht_patches *patches, result_run run)
 
 static int64_t pixel_bytes_of(const ht_patches *patches)
 {
-    return patches->layer->channels * ht_reader_bytes(&patches->reader);
+    return patches->layer->tap_depth * ht_reader_bytes(&patches->reader);
 }
 
 static ht_range pixels_under(const ht_patches *patches, ht_range results)
@@ -132,6 +138,21 @@ static ht_range pixels_under(const ht_patches *patches, ht_range results)
     return pixels;
 }
 
+static void clear_spare_channel(const ht_patches *patches, char *to, int64_t pitch, int64_t pixels)
+{
+    const ht_layer *layer = patches->layer;
+    if (layer->tap_depth == layer->channels)
+        return;
+    bool as_bf16 = patches->reader.as_bf16;
+    to += layer->channels * ht_reader_bytes(&patches->reader);
+    for (int64_t i = 0; i < pixels; i++) {
+        if (as_bf16)
+            memset(to + i * pitch, 0, 2);
+        else
+            memset(to + i * pitch, 0, 4);
+    }
+}
+
 static void stage_up_to(ht_patches *patches, int64_t end)
 {
     const ht_layer *layer = patches->layer;
@@ -145,9 +166,9 @@ static void stage_up_to(ht_patches *patches, int64_t end)
         ht_region region = {
             at[0],   at[1] - layer->down.before,       rows,           at[2] - layer->across.before,
             columns, patches->group * layer->channels, layer->channels};
-        ht_read_region(layer, &patches->reader,
-                       patches->pixels + (staged->end - staged->first) * bytes, width * bytes,
-                       &region);
+        char *to = patches->pixels + (staged->end - staged->first) * bytes;
+        ht_read_region(layer, &patches->reader, to, width * bytes, &region);
+        clear_spare_channel(patches, to, bytes, rows * columns);
         staged->end += rows * columns;
     }
 }
@@ -168,7 +189,7 @@ void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t gr
     bool as_bf16 = kind == HT_BF16_PAIRS;
     bool is_same = patches->group == group && patches->reader.as_bf16 == as_bf16;
     patches->group = group;
-    patches->reader = (ht_row_reader){target, as_bf16, patches->layer->channels};
+    patches->reader = (ht_row_reader){target, as_bf16, patches->layer->tap_depth};
     if (patches->capacity == 0)
         return;
     if (!is_same)
@@ -213,6 +234,7 @@ static void read_each_tap(const ht_patches *patches, const ht_row_reader *reader
             line.row = ht_first_pixel(down, run.row) + i * down->dilation;
             line.column = ht_first_pixel(across, run.column) + j * across->dilation;
             ht_read_spaced_pixels(layer, reader, to, across->stride, &line);
+            clear_spare_channel(patches, to, reader->pitch * ht_reader_bytes(reader), run.count);
             to += pixel_bytes_of(patches);
         }
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum {
+    FEWEST_PADDED_CHANNELS = 15,
     REORDERED_FLOATS = 4096
 };
 
@@ -96,11 +97,19 @@ static size_t array_bytes(int64_t count, int64_t element_bytes)
     return ht_min((int64_t)(arena.used / 2), INT64_MAX / 4) * 2;
 }
 
+/* With an even number of channels, each tap starts a pair, so that patches can be read in place. */
+static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix, ht_words kind)
+{
+    return kind == HT_BF16_PAIRS && w->shape[1] * w->shape[2] > 1 && w->shape[3] % 2 != 0 &&
+           w->shape[3] >= FEWEST_PADDED_CHANNELS &&
+           (!matrix->scales.data || matrix->scales.strides[1] == 0);
+}
+
 void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups,
                      ht_words kind, ht_dtype dtype, bool applies_scales)
 {
     int64_t width = ht_product_kernels_by_target[target]->panel_width;
-    int64_t taps = w->shape[1] * w->shape[2], depth = taps * w->shape[3];
+    int64_t taps = w->shape[1] * w->shape[2];
     *packing = (ht_packing){.target = target,
                             .source = *w,
                             .weights = {.kind = kind, .width = width},
@@ -111,13 +120,16 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
     (applies_scales || kind == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
     ht_filters_as_matrix(matrix, &codes, false);
     matrix->data = NULL;
+    packing->spare_channels = gains_from_spare_channel(w, matrix, kind);
+    int64_t depth = matrix->shape[1] = taps * (w->shape[3] + packing->spare_channels);
     packing->weights.are_bf16_values =
         ht_is_exact_in_bf16(w->dtype) && !packing->source.scales.data && kind != HT_I16_PAIRS;
     matrix->dtype = kind == HT_F32_WORDS ? dtype : HT_BF16;
     packing->weights.panel_bytes = (int64_t)array_bytes(
         ht_round_up(depth, kind == HT_F32_WORDS ? 1 : 2), width * ht_element_bytes(matrix->dtype));
     packing->bytes = lay_out(packing, NULL);
-    packing->worker_bytes = array_bytes(taps * packing->channels_at_once + 1, width * 4);
+    packing->worker_bytes =
+        array_bytes(taps * (packing->channels_at_once + packing->spare_channels) + 1, width * 4);
 }
 
 /* For at most HT_I16_BLOCK steps. */
@@ -143,6 +155,16 @@ static void store_steps(const ht_packing *packing, char *panel, ht_filter_part p
                scales, (size_t)part.filters * sizeof *scales);
 }
 
+static void add_spare_channel(float *values, int64_t taps, int64_t channels, int64_t width)
+{
+    size_t step_bytes = (size_t)width * sizeof *values;
+    for (int64_t tap = taps - 1; tap >= 0; tap--) {
+        float *to = values + tap * (channels + 1) * width;
+        memmove(to, values + tap * channels * width, (size_t)channels * step_bytes);
+        memset(to + channels * width, 0, step_bytes);
+    }
+}
+
 static void pack_panel(const void *job, int64_t task, void *scratch)
 {
     const ht_packing *packing = job;
@@ -156,9 +178,12 @@ static void pack_panel(const void *job, int64_t task, void *scratch)
     for (; part.channel < source->shape[3]; part.channel += part.channels) {
         part.channels = ht_min(source->shape[3] - part.channel, packing->channels_at_once);
         ht_read_filters(packing->target, values, source, part);
-        for (int64_t step = 0; step < taps * part.channels; step += HT_I16_BLOCK)
+        if (packing->spare_channels)
+            add_spare_channel(values, taps, part.channels, width);
+        int64_t steps = taps * (part.channels + packing->spare_channels);
+        for (int64_t step = 0; step < steps; step += HT_I16_BLOCK)
             store_steps(packing, panel, part, part.channel + step, values + step * width,
-                        ht_min(taps * part.channels - step, HT_I16_BLOCK), scales);
+                        ht_min(steps - step, HT_I16_BLOCK), scales);
     }
 }
 

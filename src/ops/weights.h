@@ -43,6 +43,7 @@ typedef struct ht_packing {
     ht_tensor source;
     ht_weights weights;
     int64_t groups, tasks, channels_at_once;
+    int64_t spare_channels; /* of zeros, after each tap's: 0 or 1 */
     size_t bytes, worker_bytes;
     atomic_bool *misfit; /* set if int16 cannot hold the values */
 } ht_packing;

@@ -205,15 +205,16 @@ static void sliding_depthwise_layers(void)
 
 static void narrow_groups(void)
 {
-    int64_t filters = PICK(2, 4, 8, 16, random_size(16));
-    layer l = random_layer(1 + random_size(11), PICK(filters, filters, random_size(16)), filters);
+    int64_t filters = PICK(2, 4, 8, 16, random_size(16), random_size(40));
+    layer l = random_layer(random_size(PICK(12, 12, 40)), PICK(filters, filters, random_size(16)),
+                           filters);
     (one_in(2) ? check_layer : check_dense_layer)(l);
 }
 
 /* Enough results for several blocks, whose staged pixels run on over lines and images. */
 static void many_patches(void)
 {
-    layer l = random_layer(PICK(1, 1, 2), PICK(2, 3, 4, random_size(9)), 16 + random_size(20));
+    layer l = random_layer(PICK(1, 1, 2), PICK(2, 3, 4, 17, random_size(9)), 16 + random_size(20));
     const int64_t shapes[][3] = {{40, 1, 3}, {2, 25, 25}, {2, 0, 600}, {1, 400, 1}};
     const int64_t *more = shapes[case_index % COUNT_OF(shapes)];
     l.x.n[0] = more[0];
