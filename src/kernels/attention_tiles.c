@@ -1,58 +1,9 @@
 /* Attention for many queries: takes a task's tiles of queries through its blocks of keys. */
 #include "kernels/attention/block_step.h"
 #include "kernels/attention/guard.h"
+#include "kernels/attention/scratch.h"
 
 _Static_assert(HT_KEY_ALIGNMENT % BLOCK_KEYS == 0, "parts start at a block");
-_Static_assert(SAMPLE_ROWS >= LANES, "`rows` also holds a vector of queries, or of keys");
-
-/* Rows a large power of two apart would crowd into a few sets of the cache. */
-static int64_t spread_pitch(int64_t floats)
-{
-    floats = ht_round_up(floats, LANES);
-    return floats % 128 == 0 ? floats + 16 : floats;
-}
-
-static float *take_floats(ht_arena *arena, int64_t count)
-{
-    return ht_take(arena, count, sizeof(float));
-}
-
-static size_t lay_out(tile_state *state, const ht_attention_settings *settings, void *scratch)
-{
-    ht_arena arena = {.base = scratch};
-    state->depth = settings->depth;
-    state->pairs = ht_round_up(settings->depth, 4) / 2;
-    state->key_pitch = spread_pitch(state->depth);
-    state->channels = ht_round_up(settings->value_depth, TILE_ROWS);
-    int64_t pitch = state->pitch = spread_pitch(state->channels);
-    state->row_pitch =
-        spread_pitch(ht_max(ht_max(ht_round_up(state->depth, 2 * LANES), pitch), BLOCK_KEYS));
-    int64_t pairs = settings->unit > 0 ? state->pairs : 0, depth = ht_round_up(state->depth, LANES);
-
-    state->scores = ht_take(&arena, BLOCK_KEYS, sizeof(per_query));
-    state->block.key_pairs = take_floats(&arena, pairs * BLOCK_KEYS);
-    state->block.value_pairs = take_floats(&arena, BLOCK_KEYS / 2 * pitch);
-    state->block.keys = take_floats(&arena, BLOCK_KEYS * state->key_pitch);
-    state->block.value_terms = ht_take(&arena, (BLOCK_STRIPS + 1) * pitch, sizeof(uint32_t));
-    state->block.tallies = ht_take(&arena, pitch / LANES, sizeof(value_tally));
-    state->block.values = take_floats(&arena, BLOCK_KEYS * pitch);
-    state->block.live = take_floats(&arena, pitch);
-    state->rows = take_floats(&arena, SAMPLE_ROWS * state->row_pitch);
-    state->balance = (head_balance){take_floats(&arena, depth), take_floats(&arena, depth),
-                                    take_floats(&arena, depth), take_floats(&arena, pitch)};
-
-    int64_t tiles = ht_ceil_div(settings->task_heads, settings->jury_heads) *
-                    ht_ceil_div(settings->jury_heads * settings->task_queries, TILE_COLUMNS);
-    state->tiles = ht_take(&arena, tiles, sizeof(query_tile));
-    for (int64_t t = 0; t < tiles; t++) {
-        query_tile unplaced, *queries = scratch ? &state->tiles[t] : &unplaced;
-        queries->queries = ht_take(&arena, depth, sizeof(per_query));
-        queries->query_pairs = ht_take(&arena, pairs, sizeof(per_query));
-        queries->sums = ht_take(&arena, ht_round_up(state->channels, LANES), sizeof(per_query));
-        queries->live = take_floats(&arena, pitch);
-    }
-    return arena.used;
-}
 
 static size_t scratch_bytes(const ht_attention_settings *settings)
 {

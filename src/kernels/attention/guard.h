@@ -58,19 +58,6 @@ static inline bool rows_are_quiet(const tile_state *state, const query_tile *que
     return true;
 }
 
-/* A query whose weight is all on one key copies a value, which f32 does exactly. Where nearly all
- * do, the result's own rounding is too small to cover any noise. */
-static inline bool mostly_copies(const tile_state *state, const query_tile *queries)
-{
-    float unit = state->task->settings->unit, fineness = 0x1p-11F / unit;
-    f32v blends = splat(0);
-    for (int i = 0; i < queries->vectors; i++) {
-        f32v total = blend(lanes_in_use(queries, i), queries->total[i], splat(1));
-        blends += blend(less(absolute(total - 1), splat(unit)), splat(0), splat(1));
-    }
-    return 3 * sum_lanes(blends) < fineness * fineness * (float)queries->run.rows;
-}
-
 /* The lanes of a tile that belong to one head. */
 typedef struct {
     int64_t begin, end;
@@ -90,6 +77,32 @@ INLINE f32v within(lane_range lanes, int64_t vector, f32v x)
 {
     x = blend(first_lanes(lanes.end - vector * LANES), x, splat(0));
     return blend(first_lanes(lanes.begin - vector * LANES), splat(0), x);
+}
+
+/* A query whose weight is all on one key copies a value, which f32 does exactly. Where nearly all
+ * of a head's do, the result's own rounding is too small to cover any noise. */
+static inline bool mostly_copies(const tile_state *state, jury tiles, int64_t head)
+{
+    float unit = state->task->settings->unit, fineness = 0x1p-11F / unit;
+    f32v blends = splat(0);
+    int64_t rows = 0;
+    for (const query_tile *queries = tiles.tiles; queries < tiles.tiles + tiles.count; queries++) {
+        lane_range lanes = lanes_of_head(state, queries, head);
+        rows += lanes.end - lanes.begin;
+        for (int64_t i = lanes.begin / LANES; i * LANES < lanes.end; i++) {
+            lanemask copies = less(absolute(queries->total[i] - 1), splat(unit));
+            blends += within(lanes, i, blend(copies, splat(0), splat(1)));
+        }
+    }
+    return 3 * sum_lanes(blends) < fineness * fineness * (float)rows;
+}
+
+static inline void reject_head(const tile_state *state, jury tiles, int64_t head)
+{
+    for (int64_t t = 0; t < tiles.count; t++) {
+        lane_range lanes = lanes_of_head(state, &tiles.tiles[t], head);
+        tiles.tiles[t].rejected |= lanes.begin < lanes.end;
+    }
 }
 
 /* The least sum of a head's squared results in a live channel, over the tiles still standing. */
@@ -158,13 +171,18 @@ static inline void judge(const tile_state *state, query_tile *first, int64_t cou
     bool any_live = false;
     for (int64_t channel = 0; channel < state->channels; channel += LANES)
         any_live |= any(less(splat(0), load(live + channel)));
-    for (int64_t t = 0; t < count && any_live; t++)
-        first[t].rejected = first[t].rejected || mostly_copies(state, &first[t]) ||
-                            !rows_are_quiet(state, &first[t], shares, tiles.allowance);
+    if (!any_live)
+        return;
+    for (int64_t t = 0; t < count; t++)
+        first[t].rejected =
+            first[t].rejected || !rows_are_quiet(state, &first[t], shares, tiles.allowance);
     query_run last = first[count - 1].run;
     last = part_of_run(state->task, last, last.rows - 1, 1);
-    for (int64_t head = first->run.head; head <= last.head; head++)
+    for (int64_t head = first->run.head; head <= last.head; head++) {
+        if (mostly_copies(state, tiles, head))
+            reject_head(state, tiles, head);
         judge_channels(state, tiles, head, live);
+    }
 }
 
 #endif
