@@ -57,7 +57,8 @@ extents draw_lengths(int bits, extents weights)
     }
     if (shape.rank > 0 && one_in(16)) {
         if (one_in(2))
-            shape.n[random_between(0, shape.rank - 1)] = (1LL << 33) + random_between(0, 1);
+            shape.n[random_between(0, shape.rank - 1)] =
+                PICK(1LL << 33, 1LL << 40) + random_between(0, 1);
         shape.n[random_between(0, shape.rank - 1)] = 0;
     }
     return shape;

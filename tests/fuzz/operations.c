@@ -179,8 +179,8 @@ static void draw_positions(draft *d, extents batch, int64_t queries)
     if (optional(add_input(d, "q_offsets", OFFSETS, random_broadcast_shape(batch)), 5))
         return;
     int64_t plain = queries == d->keys && !cut ? HT_OFFSET_UNSET : 0;
-    options->q_offset =
-        draw_integer(d, "q_offset", PICK(plain, HT_OFFSET_END, random_between(-queries, d->keys)));
+    options->q_offset = draw_integer(
+        d, "q_offset", PICK(plain, HT_OFFSET_END, random_between(-2 * queries, 2 * d->keys)));
 }
 
 static void draw_attention(draft *d, sample *s)
