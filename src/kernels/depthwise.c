@@ -80,17 +80,25 @@ INLINE void mark_inside(const strip *s, int64_t left)
     }
 }
 
+INLINE f32v add_product(f32v sum, f32v x, f32v w, ht_group_form form)
+{
+#ifdef HAS_BF16_DOT
+    if (form == HT_BF16_GROUPS)
+        return dot_bf16(sum, (u32v)x, (u32v)w);
+#endif
+    (void)form;
+    return fmadd(x, w, sum);
+}
+
 INLINE void add_products(f32v *sums, const f32v *x, const f32v *w, strip_shape shape)
 {
-    UNROLLED_FOR (i, shape.extent.vectors) {
-#ifdef HAS_BF16_DOT
-        if (shape.form == HT_BF16_GROUPS) {
-            sums[i] = dot_bf16(sums[i], (u32v)x[i], (u32v)w[i]);
-            continue;
-        }
-#endif
-        sums[i] = fmadd(x[i], w[i], sums[i]);
-    }
+    UNROLLED_FOR (i, shape.extent.vectors)
+        sums[i] = add_product(sums[i], x[i], w[i], shape.form);
+}
+
+INLINE const char *pixel_at(uintptr_t x)
+{
+    return (const char *)x; /* NOLINT(performance-no-int-to-ptr) */
 }
 
 /* Some filters, as the steps find them. */
@@ -104,7 +112,7 @@ typedef struct {
 
 INLINE f32v read_vector(const operands *from, uintptr_t x, int i, int32_t word, strip_shape shape)
 {
-    const char *pixel = (const char *)x; /* NOLINT(performance-no-int-to-ptr) */
+    const char *pixel = pixel_at(x);
     if (shape.form == HT_OWN_CHANNEL)
         return load_wide(pixel + i * LANES * ht_element_bytes(shape.dtype), shape.dtype);
     return permute(load(pixel + i * from->gap), from->words[i] + word);
@@ -145,11 +153,29 @@ INLINE void add_step(strip_sums sums, const strip *s, const ht_depthwise_step *s
         }
 }
 
+/* The single steps of one tap, which share their pixels. Padding counts as zeros. */
+INLINE void add_group_words(strip_sums sums, const strip *s, const ht_depthwise_step *step,
+                            operands from, strip_shape shape)
+{
+    UNROLLED_FOR (i, shape.extent.vectors) {
+        f32v pixels[PIXELS];
+        UNROLLED_FOR (p, PIXELS) {
+            uintptr_t x = from.x + step->x + p * from.pixel_step + (uintptr_t)(i * from.gap);
+            pixels[p] = *step->inside >> p & 1 ? load(pixel_at(x)) : splat(0);
+        }
+        for (int32_t word = 0; word < s->window->group_words; word++) {
+            f32v weights = load(from.w + step->w + word * PANEL + i * LANES);
+            UNROLLED_FOR (p, PIXELS)
+                sums[p][i] = add_product(sums[p][i], permute(pixels[p], from.words[i] + word),
+                                         weights, shape.form);
+        }
+    }
+}
+
 INLINE void add_steps(strip_sums sums, const strip *s, operands from, int taps, int stride,
                       strip_shape shape)
 {
-    const ht_depthwise_step *step = taps > 1 ? s->window->steps : s->singles;
-    for (const ht_depthwise_step *end = taps > 1 ? s->singles : s->steps_end; step < end; step++)
+    for (const ht_depthwise_step *step = s->window->steps; step < s->singles; step++)
         add_step(sums, s, step, from, taps, stride, shape);
 }
 
@@ -191,7 +217,13 @@ INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector
     else
         add_steps(sums, s, from, 5, 2, shape);
     from.pixel_step *= (uintptr_t)window->across.stride;
-    add_steps(sums, s, from, 1, 1, shape);
+    for (const ht_depthwise_step *step = s->singles; step < s->steps_end;
+         step += window->group_words) {
+        if (shape.form == HT_OWN_CHANNEL)
+            add_step(sums, s, step, from, 1, 1, shape);
+        else
+            add_group_words(sums, s, step, from, shape);
+    }
 
     UNROLLED_FOR (p, PIXELS)
         sums[p][0] = shift_lanes(sums[p][0], -from.shift, shape);
@@ -296,6 +328,8 @@ static void convolve(const ht_depthwise_window *window)
     if (across->stride <= 2 && across->dilation == 1)
         s.sliding_taps = across->taps / s.slide * s.slide;
     ht_range listed = {-1, -1};
+    int64_t last_interior = across->size - ht_pixels_under(across, PIXELS);
+    bool was_interior = false;
     for (; s.row < window->down.outputs; s.row++) {
         ht_range rows = ht_taps_within(&window->down, s.row);
         if (rows.first != listed.first || rows.end != listed.end)
@@ -305,7 +339,10 @@ static void convolve(const ht_depthwise_window *window)
             int64_t left = ht_first_pixel(&window->across, s.column);
             s.patch = (uintptr_t)window->x.data +
                       offset_of(window, ht_first_pixel(&window->down, s.row), left);
-            mark_inside(&s, left);
+            bool is_interior = left >= 0 && left <= last_interior;
+            if (!is_interior || !was_interior)
+                mark_inside(&s, left);
+            was_interior = is_interior;
             kernel(&s);
         }
     }

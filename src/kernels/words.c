@@ -74,6 +74,22 @@ static __attribute__((noinline)) void copy_rows(void *to, int64_t pitch, bool to
     with_constant_type(copy_rows_of_type, &(row_copy){to, pitch, to_bf16, from}, from->dtype);
 }
 
+/* Moves a square of unscaled codes into `space`. */
+static void make_rows_dense(ht_matrix *square, float space[SIDE * SIDE])
+{
+    if (ht_is_fp8(square->dtype) && ht_has_dense_columns(square)) {
+        ht_rows columns = {square->data, square->column_stride, square->dtype};
+        HT_HERE(ht_flip_kernels)
+            .flip(&(ht_rows){(char *)space, SIDE, square->dtype}, &columns, square->columns,
+                  square->rows);
+        *square = (ht_matrix){(char *)space,   square->dtype, square->rows,
+                              square->columns, SIDE,          .column_stride = 1};
+    } else {
+        HT_HERE(ht_matrix_kernels).read(space, SIDE, square);
+        *square = ht_f32_matrix(space, square->rows, square->columns, SIDE);
+    }
+}
+
 static void read_bf16(void *to, int64_t pitch, const ht_matrix *from)
 {
     if (ht_has_dense_rows(from)) {
@@ -92,8 +108,7 @@ static void read_bf16(void *to, int64_t pitch, const ht_matrix *from)
         for (int64_t row = 0; row < from->rows; row += SIDE) {
             ht_matrix part = ht_submatrix(&codes, row, ht_min(from->rows - row, SIDE), column,
                                           ht_min(from->columns - column, SIDE));
-            HT_HERE(ht_matrix_kernels).read(values, SIDE, &part);
-            part = ht_f32_matrix(values, part.rows, part.columns, SIDE);
+            make_rows_dense(&part, values);
             copy_rows((char *)to + 2 * (row * pitch + column), 2 * pitch, true, &part);
         }
 }

@@ -1,5 +1,6 @@
 #include "ops/patches.h"
 
+#include "core/view.h"
 #include "kernels/winograd.h"
 #include "ops/operand.h"
 
@@ -44,10 +45,9 @@ static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
     double height = (double)ht_pixels_under(down, down->outputs);
     double taps = (double)down->taps * (double)across->taps;
     /* Transposing whole lines beats picking pixels from them one by one. */
-    double most_reads = layer->x->strides[2] == 1 && layer->x->strides[3] != 1 ? 8
-                        : taps > 1                                             ? 2
-                                                                               : 0;
-    if (height * width > most_reads * taps * (double)(down->outputs * across->outputs))
+    bool transposes = layer->x->strides[2] == 1 && layer->x->strides[3] != 1;
+    double reads = taps * (double)(down->outputs * across->outputs);
+    if (transposes ? height * width > 8 * reads : taps == 1 || height * width > 2 * reads)
         return 0;
     int64_t new_lines = ht_ceil_div(results - 1, across->outputs);
     double new_images = (double)ht_min(ht_ceil_div(new_lines, down->outputs), layer->images - 1);
@@ -60,10 +60,36 @@ static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
     return pixels * (double)ht_max(layer->tap_depth, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
 }
 
-bool ht_reads_patches_in_place(const ht_layer *layer, ht_words kind)
+static bool is_dense(const ht_tensor *x)
 {
-    bool are_words = kind == HT_F32_WORDS || (kind == HT_BF16_PAIRS && layer->tap_depth % 2 == 0);
-    return are_words && pixels_to_stage(layer, HT_BLOCK_ROWS) > 0;
+    int64_t stride = 1;
+    for (int axis = 3; axis >= 0; stride *= x->shape[axis--])
+        if (x->strides[axis] != stride && x->shape[axis] != 1)
+            return false;
+    return stride > 0;
+}
+
+static bool is_unpadded(const ht_conv_axis *axis)
+{
+    return axis->before == 0 && ht_pixels_under(axis, axis->outputs) <= axis->size;
+}
+
+static bool can_borrow(const ht_layer *layer, ht_words kind)
+{
+    const ht_tensor *x = layer->x;
+    return x->dtype == (kind == HT_F32_WORDS ? HT_F32 : HT_BF16) && !x->scales.data &&
+           (uintptr_t)x->data % 4 == 0 && is_dense(x) && ht_element_count(x) <= INT32_MAX / 4 &&
+           is_unpadded(&layer->down) && is_unpadded(&layer->across) &&
+           layer->tap_depth == layer->channels && (layer->groups == 1 || layer->across.taps == 1);
+}
+
+ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow)
+{
+    if (kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && layer->tap_depth % 2 != 0))
+        return HT_COPIED_ROWS;
+    if (may_borrow && can_borrow(layer, kind))
+        return HT_BORROWED_PIXELS;
+    return pixels_to_stage(layer, HT_BLOCK_ROWS) > 0 ? HT_STAGED_PIXELS : HT_COPIED_ROWS;
 }
 
 static int64_t taps_in_run(const ht_layer *layer)
@@ -71,19 +97,23 @@ static int64_t taps_in_run(const ht_layer *layer)
     return layer->across.dilation == 1 ? layer->across.taps : 1;
 }
 
-void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, int64_t block_rows,
-                        ht_words widest, ht_arena *arena)
+void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,
+                        int64_t block_rows, ht_words widest, ht_arena *arena)
 {
-    int64_t pixel_bytes = ht_max(layer->tap_depth, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
-    int64_t least = pixels_to_stage(layer, block_rows);
-    *patches = (ht_patches){.layer = layer, .group = -1};
-    if (least == 0)
-        return;
-    patches->height = ht_pixels_under(&layer->down, layer->down.outputs);
-    patches->width = ht_pixels_under(&layer->across, layer->across.outputs);
-    patches->capacity = least + ht_max(least / 2, SPARE_BYTES / pixel_bytes);
+    const ht_tensor *x = layer->x;
+    *patches = (ht_patches){layer, source, x->shape[1], x->shape[2], x->shape[3], .group = -1};
+    if (source != HT_BORROWED_PIXELS) {
+        int64_t pixel_bytes = ht_max(layer->tap_depth, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
+        int64_t least = pixels_to_stage(layer, block_rows);
+        patches->depth = layer->tap_depth;
+        if (least == 0)
+            return;
+        patches->height = ht_pixels_under(&layer->down, layer->down.outputs);
+        patches->width = ht_pixels_under(&layer->across, layer->across.outputs);
+        patches->capacity = least + ht_max(least / 2, SPARE_BYTES / pixel_bytes);
+        patches->pixels = ht_take(arena, patches->capacity * pixel_bytes + HT_CACHE_LINE, 1);
+    }
     patches->runs = layer->down.taps * layer->across.taps / taps_in_run(layer);
-    patches->pixels = ht_take(arena, patches->capacity * pixel_bytes + HT_CACHE_LINE, 1);
     patches->starts = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->starts);
     patches->runs_used = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof(ht_range));
     patches->run_starts = ht_take(arena, patches->runs, sizeof *patches->run_starts);
@@ -121,7 +151,7 @@ static int64_t corner_of(const ht_patches *patches, result_run run)
 
 static int64_t pixel_bytes_of(const ht_patches *patches)
 {
-    return patches->layer->tap_depth * ht_reader_bytes(&patches->reader);
+    return patches->depth * ht_reader_bytes(&patches->reader);
 }
 
 static ht_range pixels_under(const ht_patches *patches, ht_range results)
@@ -190,10 +220,13 @@ void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t gr
     bool is_same = patches->group == group && patches->reader.as_bf16 == as_bf16;
     patches->group = group;
     patches->reader = (ht_row_reader){target, as_bf16, patches->layer->tap_depth};
+    if (!is_same && patches->runs > 0)
+        place_runs(patches);
+    if (patches->source == HT_BORROWED_PIXELS)
+        patches->pixels = (char *)patches->layer->x->data +
+                          group * patches->layer->channels * ht_reader_bytes(&patches->reader);
     if (patches->capacity == 0)
         return;
-    if (!is_same)
-        place_runs(patches);
     ht_range needed = pixels_under(patches, results), staged = patches->staged;
     if (!is_same || needed.first < staged.first || needed.first > staged.end ||
         needed.end - staged.first > patches->capacity)
@@ -216,7 +249,8 @@ static int64_t step_of(const ht_patches *patches)
 static ht_runs runs_of(const ht_patches *patches)
 {
     return (ht_runs){patches->starts, patches->run_starts, patches->runs_used, patches->runs,
-                     taps_in_run(patches->layer) * pixel_bytes_of(patches)};
+                     taps_in_run(patches->layer) * patches->layer->tap_depth *
+                         ht_reader_bytes(&patches->reader)};
 }
 
 static void read_each_tap(const ht_patches *patches, const ht_row_reader *reader, char *to,
@@ -284,9 +318,7 @@ void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range re
     const ht_tensor *x = layer->x;
     const ht_conv_axis *down = &layer->down, *across = &layer->across;
     int64_t line = across->size * x->shape[3], image = down->size * line;
-    if (layer->groups > 1 || down->stride > down->taps || x->strides[3] != 1 ||
-        x->strides[2] != x->shape[3] || x->strides[1] != line || x->strides[0] != image ||
-        image == 0)
+    if (layer->groups > 1 || down->stride > down->taps || !is_dense(x))
         return;
     int64_t ends[2], bytes = ht_element_bytes(x->dtype);
     for (int i = 0; i < 2; i++) {

@@ -11,13 +11,21 @@
 /* Moves `pixel` on to the next wanted result before `end`, and returns how many lie together. */
 int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end);
 
-bool ht_reads_patches_in_place(const ht_layer *layer, ht_words kind);
+/* Where the tile reads patches. */
+typedef enum ht_patch_source {
+    HT_COPIED_ROWS,
+    HT_STAGED_PIXELS,
+    HT_BORROWED_PIXELS /* x itself, which is words and needs no padding */
+} ht_patch_source;
+
+ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow);
 
 /* One worker's. */
 typedef struct ht_patches {
     const ht_layer *layer;
-    int64_t height, width; /* of an image with its padding */
-    int64_t capacity;      /* in pixels; 0 where patches are too sparse to be worth staging */
+    ht_patch_source source;
+    int64_t height, width, depth; /* of an image with its padding */
+    int64_t capacity;             /* in pixels; 0 where none are staged */
     char *pixels;
     int64_t group, runs;
     ht_row_reader reader;
@@ -26,8 +34,8 @@ typedef struct ht_patches {
     ht_range *runs_used;
 } ht_patches;
 
-void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, int64_t block_rows,
-                        ht_words widest, ht_arena *arena);
+void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,
+                        int64_t block_rows, ht_words widest, ht_arena *arena);
 /* Makes a block of results ready for the next two. */
 void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t group,
                       ht_range results);

@@ -24,7 +24,7 @@ typedef struct ht_product {
     /* The plan. */
     int target, workers;
     bool few_rows, x_is_bf16;
-    bool in_place; /* a layer's patches are not copied into rows */
+    ht_patch_source patch_source;
     ht_panel_use use;
     ht_words kind;
     int64_t block_rows, blocks, slab;

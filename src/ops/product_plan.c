@@ -15,7 +15,7 @@ enum {
     TASK_STEPS = 16384, /* of one row and one panel */
     MOST_BAND_PANELS = 32,
     NEAR_WEIGHT_BYTES = 256 << 10,
-    NEAR_BLOCK_BYTES = 24 << 10, /* beside such weights, a block stays in the first cache */
+    NEAR_BLOCK_BYTES = 48 << 10, /* beside such weights; any less, and starting tasks shows */
     FEW_ROWS_TASK_BYTES = 1 << 20,
     WIDEST_FEW_ROWS_TASK = 2048
 };
@@ -80,7 +80,7 @@ static void plan_blocks(ht_product *product, int workers)
     int64_t most = ht_clamp((product->use == HT_NEAR ? NEAR_BLOCK_BYTES : BLOCK_BYTES) / row_bytes /
                                 HT_STRIP_ROWS,
                             4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
-    most = product->in_place ? HT_BLOCK_ROWS / HT_STRIP_ROWS : most;
+    most = product->patch_source != HT_COPIED_ROWS ? HT_BLOCK_ROWS / HT_STRIP_ROWS : most;
     int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
     int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
     if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
@@ -117,8 +117,10 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     if (product->few_rows)
         product->kind = HT_F32_WORDS;
 
-    product->in_place = product->layer && !product->few_rows &&
-                        ht_reads_patches_in_place(product->layer, product->kind);
+    bool may_borrow = ht_gains_from_borrowing(product) && !w->tensor.scales.data;
+    product->patch_source = product->layer && !product->few_rows
+                                ? ht_choose_patch_source(product->layer, product->kind, may_borrow)
+                                : HT_COPIED_ROWS;
     product->use = use_of_weights(product);
 
     /* Reading a weight costs about as much as four rows, and a result as 32 steps. */

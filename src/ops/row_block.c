@@ -16,11 +16,13 @@ void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words wid
     held->product = product;
     held->range.first = -1;
     held->block.kind = product->kind;
-    held->words = ht_take(arena, product->in_place ? 0 : product->block_rows, row_bytes);
+    held->words = ht_take(arena, product->patch_source == HT_COPIED_ROWS ? product->block_rows : 0,
+                          row_bytes);
     held->unquantized = ht_take(arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
     held->scales = ht_take(arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
     if (product->layer)
-        ht_lay_out_patches(&held->patches, product->layer, product->block_rows, widest, arena);
+        ht_lay_out_patches(&held->patches, product->layer, product->patch_source,
+                           product->block_rows, widest, arena);
 }
 
 static void place_rows_of_x(ht_matrix *run, const ht_held_rows *held, int64_t row, int64_t rows)
@@ -90,7 +92,7 @@ static void append_patches(ht_held_rows *held, int64_t row, int64_t rows, int64_
                          (ht_range){row, held->range.end});
     if (block->kind == HT_BF16_PAIRS && block->scales)
         ht_read_image_scales(product->layer, product->target, block->scales + block->rows, results);
-    if (!product->in_place) {
+    if (product->patch_source == HT_COPIED_ROWS) {
         append_copies(held, row, rows, depth);
         return;
     }
@@ -110,14 +112,17 @@ static void pad_block(const ht_row_block *block, int64_t depth)
         memset(block->scales + set * HT_BLOCK_ROWS + block->rows, 0, rows * sizeof(float));
 }
 
-/* Rows that are words already are used where they lie, unless enough panels repay a copy. */
+bool ht_gains_from_borrowing(const ht_product *product)
+{
+    return product->few_rows || product->columns <= MOST_BORROWING_PANELS * product->sums_pitch;
+}
+
 static bool borrow_rows(ht_held_rows *held)
 {
     const ht_product *product = held->product;
     ht_row_block *block = &held->block;
     const ht_tensor *x = product->x;
-    if (product->layer ||
-        (product->columns > MOST_BORROWING_PANELS * product->sums_pitch && !product->few_rows) ||
+    if (product->layer || !ht_gains_from_borrowing(product) ||
         x->dtype != (block->kind == HT_F32_WORDS ? HT_F32 : HT_BF16) || x->scales.data)
         return false;
     int64_t rows = held->range.end - held->range.first;

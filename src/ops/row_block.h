@@ -26,6 +26,9 @@ static inline int64_t ht_row_pitch(int64_t depth, ht_words kind)
     return ht_round_up(kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2), 16) + 16;
 }
 
+/* Rows that are words already are used where they lie, unless enough panels repay a copy. */
+bool ht_gains_from_borrowing(const ht_product *product);
+
 /* With room for words of the product's kind, and for `widest`. */
 void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words widest,
                      ht_arena *arena);

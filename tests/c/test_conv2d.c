@@ -223,6 +223,17 @@ static void many_patches(void)
     (one_in(2) ? check_layer : check_dense_layer)(l);
 }
 
+/* Dense words without padding, which the tile reads from x itself. */
+static void unpadded_layers(void)
+{
+    layer l = random_layer(PICK(1, 1, 3), 16 + 2 * random_size(8), 16 + random_size(60));
+    for (int axis = 0; axis < 2; axis++) {
+        l.geometry.padding[axis][0] = l.geometry.padding[axis][1] = 0;
+        l.x.n[1 + axis] = (l.w.n[1 + axis] - 1) * l.geometry.dilation[axis] + random_size(12);
+    }
+    check_dense_layer(l);
+}
+
 /* The layers of ResNet, MobileNet and ViT, in small. */
 static void common_layers(void)
 {
@@ -405,6 +416,7 @@ int main(int argc, char **argv)
         RANDOM(sliding_depthwise_layers, 44),
         RANDOM(narrow_groups, 60),
         RANDOM(many_patches, 16),
+        RANDOM(unpadded_layers, 30),
         RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
         RANDOM(quiet_patches_beside_loud_ones, 18),
