@@ -83,7 +83,33 @@ static void add_up_energies(energies *e, int64_t first)
     }
 }
 
-static void guard_tiles(bool *unsafe, const energies *e, const ht_tile_window *window)
+/* For a tile whose squares all vanished. */
+static bool has_normal_value(const ht_tile_window *window, int64_t tile)
+{
+    const ht_pixels *x = &window->pixels;
+    int64_t first = ht_max(tile * HT_TILE_SIDE, window->across.first) - window->across.first;
+    int64_t end = ht_min(tile * HT_TILE_SIDE + REACH, window->across.end) - window->across.first;
+    int64_t bytes = ht_element_bytes(x->dtype);
+    u32v bits = {0};
+    for (int64_t row = 0; row < window->down.end - window->down.first; row++)
+        for (int64_t pixel = first; pixel < end; pixel++) {
+            const char *from = x->data + row * x->line_stride + pixel * x->pixel_stride;
+            for (int64_t channel = 0; channel < window->channels; channel += LANES)
+                bits |= (u32v)load_wide(from + channel * bytes, x->dtype);
+        }
+    return any(less_int(splat_int(0), (i32v)bits & INFINITY_BITS));
+}
+
+/* A tile of zeros and subnormals is safe once it is flushed. */
+static void flush_tile(float *points, int64_t point_pitch, int64_t channels)
+{
+    for (int64_t point = 0; point < HT_TILE_POINTS; point++)
+        for (int64_t channel = 0; channel < channels; channel += LANES)
+            store(points + point * point_pitch + channel, splat(0));
+}
+
+static void guard_tiles(float *points, int64_t point_pitch, bool *unsafe, const energies *e,
+                        const ht_tile_window *window)
 {
     float quietest[MOST_PIXELS], columns[MOST_PIXELS];
     int64_t pixels = window->tiles * HT_TILE_SIDE + 2;
@@ -107,7 +133,10 @@ static void guard_tiles(bool *unsafe, const energies *e, const ht_tile_window *w
         bool safe = total > 0x1p-80F && total < 0x1p100F;
         UNROLLED_FOR (i, HT_TILE_SIDE)
             safe &= quietest[tile * HT_TILE_SIDE + i] * (64 * 4) >= total; /* 4 patches' area */
-        unsafe[tile] = !safe;
+        bool is_silent = total == 0 && !has_normal_value(window, tile);
+        if (is_silent)
+            flush_tile(points + tile * window->channels, point_pitch, window->channels);
+        unsafe[tile] = !safe && !is_silent;
     }
 }
 
@@ -199,7 +228,7 @@ static void transform_tiles(float *to, int64_t point_pitch, bool *unsafe,
         if (first >= 0 && first % HT_TILE_SIDE == 0)
             transform_rows(to + first / HT_TILE_SIDE * window.channels, point_pitch, given, first);
     }
-    guard_tiles(unsafe, &e, given);
+    guard_tiles(to, point_pitch, unsafe, &e, given);
 }
 
 INLINE void restore_points(f32v to[HT_TILE_SIDE], const f32v m[REACH])

@@ -176,6 +176,17 @@ static void depthwise_layers(void)
     check_layer(random_layer(random_size(80), 1, PICK(1, 1, 1, 2, 3)));
 }
 
+static void check_plain_conv(const layer *l, const ht_tensor *x, const ht_tensor *w,
+                             ht_dtype out_type)
+{
+    ht_tensor out = dense_result(out_type, place(l).out);
+    ht_conv2d_options options = options_for(l);
+    product p =
+        reference_conv(l, values_of(x), values_of(w), promised_error(l, HT_MATH_DEFAULT, out_type));
+    run_conv(&out, x, w, NULL, &options);
+    assert_rounded(&out, p.exact, p.slack, NEAREST);
+}
+
 /* Without strides, scales or a random epilogue, so that kernels read x and write the result where
  * they lie. */
 static void check_dense_layer(layer l)
@@ -183,12 +194,7 @@ static void check_dense_layer(layer l)
     ht_dtype type = PICK(HT_BF16, HT_BF16, HT_F16, HT_F32, random_type());
     ht_tensor x = dense_input(type, normal_array(l.x, 1));
     ht_tensor w = dense_input(type, normal_array(l.w, 0.25));
-    ht_tensor out = dense_result(PICK(HT_BF16, HT_F16, HT_F32), place(&l).out);
-    ht_conv2d_options options = options_for(&l);
-    product p = reference_conv(&l, values_of(&x), values_of(&w),
-                               promised_error(&l, HT_MATH_DEFAULT, out.dtype));
-    run_conv(&out, &x, &w, NULL, &options);
-    assert_rounded(&out, p.exact, p.slack, NEAREST);
+    check_plain_conv(&l, &x, &w, PICK(HT_BF16, HT_F16, HT_F32));
 }
 
 /* Every width of filter that slides, at both strides, over lines of several strips. */
@@ -311,6 +317,25 @@ static void quiet_patches_beside_loud_ones(void)
     check_values(&l, x, normal_array(l.w, 0.01), false);
 }
 
+/* Their squares vanish in f32, as those of zeros do. */
+static void tiny_and_empty_tiles(void)
+{
+    layer l = winograd_layer();
+    array values = scaled_by(normal_array(l.x, 1), 0x1p-90);
+    scale_rectangle(values, 20, 0);
+    ht_tensor x = strided_input("x", HT_BF16, values);
+    ht_tensor w = dense_input(HT_BF16, normal_array(l.w, 0.1));
+    check_plain_conv(&l, &x, &w, HT_BF16);
+}
+
+static void dense_winograd_layers(void)
+{
+    layer l = winograd_layer();
+    l.x.n[2] = PICK(l.x.n[2], random_between(60, 80));
+    l.w.n[0] = PICK(l.w.n[0], random_between(30, 70));
+    check_dense_layer(l);
+}
+
 static void filters_and_channels_of_very_different_sizes(void)
 {
     layer l = winograd_layer();
@@ -420,6 +445,8 @@ int main(int argc, char **argv)
         RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
         RANDOM(quiet_patches_beside_loud_ones, 18),
+        RANDOM(tiny_and_empty_tiles, 4),
+        RANDOM(dense_winograd_layers, 5),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),
         RANDOM(non_finite_values_reach_only_their_own_outputs, 8),
