@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from .. import problems as p
 from ..case import PYTORCH, Group, Ourselves, Peers, case
-from ..data import Form
+from ..data import WHOLE, Form
 from .linear import BLOCKS, packed
-from .streaming import CACHED, cast
+from .streaming import CACHED, cast, stages
 
 
 def small() -> list[Group]:
@@ -17,6 +17,9 @@ def small() -> list[Group]:
         case(p.Reduce(1, 16, partials=2), "f16"),
         case(p.LayerNorm(1, 16), "f16"),
         case(p.RmsNorm(1, 16), "f16"),
+        case(p.Quantize(1, 16, "e4m3", (1, WHOLE)), "f16"),
+        *stages((1, 16), Form("f16")),
+        case(p.MergeAttention(1, 16), "f16", "f16", "f32"),
         case(p.Linear(1, 4, 4), "f16"),
     ]
     on_tensors = [replace(row, kind="torch") for row in cases]

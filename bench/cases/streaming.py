@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from .. import problems as p
 from ..case import PYTORCH, Case, Group, Ourselves, case
-from ..data import FP8, HALVES, WHOLE, WIDE, Form
+from ..data import BLOCKS, FP8, HALVES, WHOLE, WIDE, Form
 
 CACHED = 256, 1024  # 2^18 elements
 LARGE = 8192, 4096  # 2^25
-BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 32)]
 DENSE = Ourselves("dense", lambda row: row.laid_out("dense"))
 
 

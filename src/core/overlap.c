@@ -95,11 +95,7 @@ static verdict search(knapsack *sum, int first, int64_t low, int64_t high)
     return APART;
 }
 
-typedef struct {
-    uintptr_t first, last; /* the addresses of the lowest and the highest byte */
-} byte_range;
-
-static inline byte_range bytes_of(const ht_tensor *tensor)
+static inline ht_byte_range bytes_of(const ht_tensor *tensor)
 {
     int64_t size = ht_element_bytes(tensor->dtype), below = 0, reach = 0;
     for (int axis = 0; axis < tensor->rank; axis++) {
@@ -108,8 +104,13 @@ static inline byte_range bytes_of(const ht_tensor *tensor)
         reach += step;
     }
     uintptr_t data = (uintptr_t)tensor->data;
-    return (byte_range){data + (uintptr_t)(below * size),
-                        data + (uintptr_t)((reach - below + 1) * size - 1)};
+    return (ht_byte_range){data + (uintptr_t)(below * size),
+                           data + (uintptr_t)((reach - below + 1) * size - 1)};
+}
+
+ht_byte_range ht_range_of(const ht_tensor *tensor)
+{
+    return tensor->scales.data ? (ht_byte_range){0, UINTPTR_MAX} : bytes_of(tensor);
 }
 
 /* Walks up from a's lowest byte and down from b's highest, `distance` above it, until they meet. */
@@ -128,8 +129,8 @@ static __attribute__((noinline)) verdict compare_interleaved(const ht_tensor *a,
 
 static inline verdict compare(const ht_tensor *a, const ht_tensor *b)
 {
-    byte_range in_a = bytes_of(a), in_b = bytes_of(b);
-    if (in_a.last < in_b.first || in_b.last < in_a.first)
+    ht_byte_range in_a = bytes_of(a), in_b = bytes_of(b);
+    if (!ht_ranges_meet(in_a, in_b))
         return APART;
     return compare_interleaved(a, b, (int64_t)(in_b.last - in_a.first));
 }

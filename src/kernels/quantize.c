@@ -16,21 +16,33 @@ INLINE void raise_maxima(float *maxima, i32v ranks, int64_t count)
     store_first(maxima, (f32v)((u32v)raised - RANK_OFFSET), count);
 }
 
+/* Rows in which each column has a maximum of its own. */
 typedef struct {
     decoder type;
-    const char *row;
-    float *maxima; /* where each column has its own */
-    i32v top;      /* where they share one */
-} finder;
+    ht_rows x;
+    int64_t rows;
+    float *maxima;
+} column_finder;
 
 INLINE void find_in_columns(void *state, int64_t column, span extent)
 {
-    finder *search = state;
-    f32v values[SPAN_VECTORS];
-    decode_span(values, search->row, column, &search->type, extent);
+    column_finder *band = state;
+    i32v tops[SPAN_VECTORS] = {0};
+    for (int64_t row = 0; row < band->rows; row++) {
+        f32v values[SPAN_VECTORS];
+        decode_span(values, ht_row(&band->x, row), column, &band->type, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            tops[i] = max_int(tops[i], rank_of(values[i]));
+    }
     UNROLLED_FOR (i, extent.vectors)
-        raise_maxima(search->maxima + column + i * LANES, rank_of(values[i]), extent.lanes);
+        raise_maxima(band->maxima + column + i * LANES, tops[i], extent.lanes);
 }
+
+typedef struct {
+    decoder type;
+    const char *row;
+    i32v top;
+} finder;
 
 INLINE void find_in_run(void *state, int64_t column, span extent)
 {
@@ -168,14 +180,11 @@ static void find_maxima(float *maxima, int64_t pitch, const ht_rows *x, const ht
         find_in_blocks(maxima, pitch, x, scaled);
         return;
     }
-    finder search = {.type = make_decoder(x->dtype)};
-    for (int64_t i = 0, row = 0; row < scaled->rows; i++) {
-        search.maxima = maxima + i * pitch;
-        for (int64_t end = ht_elements_before(scaled->scales.rows, i + 1, scaled->rows); row < end;
-             row++) {
-            search.row = ht_row(x, row);
-            for_each_span(find_in_columns, &search, scaled->columns);
-        }
+    column_finder band = {.type = make_decoder(x->dtype), .maxima = maxima};
+    for (int64_t i = 1, row = 0; row < scaled->rows; i++, row += band.rows, band.maxima += pitch) {
+        band.x = ht_rows_at(x, row, 0);
+        band.rows = ht_elements_before(scaled->scales.rows, i, scaled->rows) - row;
+        for_each_span(find_in_columns, &band, scaled->columns);
     }
 }
 
@@ -193,32 +202,41 @@ INLINE f32v round_up(f32v scale, const ht_format *format, bool to_power_of_two)
                (f32v)((i32v)largest & INFINITY_BITS));
 }
 
+INLINE f32v scale_for(f32v maximum, ht_scale_rule rule, ht_dtype dtype)
+{
+    f32v scale = max(maximum / rule.largest, splat(FLT_MIN));
+    /* The quotient may have been rounded up, and the largest code must stay finite under it. */
+    scale = blend(is_finite(scale * rule.largest), scale, (f32v)((u32v)scale - 1));
+    if (dtype == HT_E8M0)
+        return round_up(scale, &ht_formats[HT_F32], true);
+    return dtype != HT_F32 || rule.power_of_two
+               ? round_up(scale, &ht_formats[dtype], rule.power_of_two)
+               : scale;
+}
+
+static void write_exponents(const ht_matrix *scales, const uint32_t *bits)
+{
+    for (int64_t row = 0; row < scales->rows; row++)
+        for (int64_t column = 0; column < scales->columns; column++)
+            scales->data[row * scales->row_stride + column * scales->column_stride] =
+                (char)(*bits++ >> 23);
+}
+
 static void write_scales(const ht_matrix *scales, float *maxima, ht_scale_rule rule)
 {
-    bool exponents = scales->dtype == HT_E8M0;
-    const ht_format *format = &ht_formats[exponents ? HT_F32 : scales->dtype];
+    ht_matrix packed = ht_in_one_row(scales);
+    bool in_place = scales->dtype == HT_F32 && packed.rows == 1 && ht_has_dense_rows(&packed);
+    char *to = in_place ? packed.data : (char *)maxima;
     int64_t count = scales->rows * scales->columns;
     for (int64_t i = 0; i < count; i += LANES) {
         int64_t lanes = ht_min(count - i, LANES);
-        f32v scale = max(load_first(maxima + i, lanes) / rule.largest, splat(FLT_MIN));
-        /* The quotient may have been rounded up, and the largest code must stay finite under it. */
-        scale = blend(is_finite(scale * rule.largest), scale, (f32v)((u32v)scale - 1));
-        store_first(maxima + i, round_up(scale, format, rule.power_of_two || exponents), lanes);
+        f32v scale = scale_for(load_first(maxima + i, lanes), rule, scales->dtype);
+        store_floats(to + i * (int64_t)sizeof(float), &scale, VECTOR_SPAN(lanes));
     }
-    ht_matrix packed = ht_in_one_row(scales);
-    if (scales->dtype == HT_F32 && packed.rows == 1 && ht_has_dense_rows(&packed)) {
-        memcpy(packed.data, maxima, (size_t)count * sizeof *maxima);
-        return;
-    }
-    if (!exponents) {
+    if (scales->dtype == HT_E8M0)
+        write_exponents(&packed, (const uint32_t *)maxima);
+    else if (!in_place)
         HT_HERE(ht_matrix_kernels).write(&packed, maxima, packed.columns, &(ht_encoding){0});
-        return;
-    }
-    const uint32_t *bits = (const uint32_t *)maxima;
-    for (int64_t row = 0; row < packed.rows; row++)
-        for (int64_t column = 0; column < packed.columns; column++)
-            packed.data[row * packed.row_stride + column * packed.column_stride] =
-                (char)(*bits++ >> 23);
 }
 
 const ht_quantize_kernels HT_HERE(ht_quantize_kernels) = {.find_maxima = find_maxima,

@@ -20,7 +20,7 @@ typedef struct {
 } scale_grid;
 
 typedef struct {
-    decoder type;
+    decoder type, result_type;
     const char *from;
     scale_grid scales; /* with `values` at the row's */
     bool one_for_a_span, lifts;
@@ -53,22 +53,14 @@ INLINE void lift(f32v *x, f32v *scale)
     *x = fmadd(*x, zoom, (f32v)((u32v)nudge | ((u32v)*x & SIGN_BIT)));
 }
 
-INLINE void rescale_span(void *state, int64_t column, span extent)
+INLINE void divide_span(f32v *values, f32v *scales, const rescaler *row, span extent)
 {
-    rescaler *row = state;
-    f32v values[SPAN_VECTORS], scales[SPAN_VECTORS], limit = splat(row->scaling.limit);
-    decode_span(values, row->from, column, &row->type, extent);
-    if (row->scaling.divides)
-        prefetch_span(row->from, column, row->scaling.prefetch, &row->type, extent);
-    load_scales(scales, row, column, extent);
+    f32v limit = splat(row->scaling.limit);
     if (row->lifts) {
         UNROLLED_FOR (i, extent.vectors)
             lift(&values[i], &scales[i]);
     }
-    if (!row->scaling.divides) {
-        UNROLLED_FOR (i, extent.vectors)
-            values[i] = times(values[i], scales[i]);
-    } else if (row->scaling.limit == 0) {
+    if (row->scaling.limit == 0) {
         UNROLLED_FOR (i, extent.vectors)
             values[i] /= scales[i];
     } else {
@@ -76,25 +68,48 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
             values[i] = blend(is_finite(values[i]), min(limit, max(-limit, values[i] / scales[i])),
                               values[i]);
     }
+}
+
+INLINE void rescale_span(void *state, int64_t column, span extent)
+{
+    rescaler *row = state;
+    f32v values[SPAN_VECTORS], scales[SPAN_VECTORS], old[SPAN_VECTORS];
+    decode_span(values, row->from, column, &row->type, extent);
+    load_scales(scales, row, column, extent);
+    if (row->scaling.use == HT_DIVIDING) {
+        prefetch_span(row->from, column, row->scaling.prefetch, &row->type, extent);
+        divide_span(values, scales, row, extent);
+    } else {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] = times(values[i], scales[i]);
+    }
+    if (row->scaling.use == HT_ADDING) {
+        decode_span(old, row->out.row, column, &row->result_type, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] =
+                fmadd(values[i], splat(row->scaling.b), times(old[i], splat(row->scaling.a)));
+    }
     write_span(&row->out, column, values, extent);
 }
 
 INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destination *to,
-                         const ht_rows *from, const scale_grid *grid, ht_scaling scaling,
-                         bool lifts)
+                         ht_rows from, const scale_grid *grid, ht_scaling scaling, bool lifts)
 {
-    rescaler state = {.type = make_decoder_as(from_kind, from->dtype),
+    rescaler state = {.type = make_decoder_as(from_kind, from.dtype),
+                      .result_type = make_decoder_as(to_kind, to->at.dtype),
                       .scales = *grid,
                       .one_for_a_span = INT64_C(1) << grid->column_shift >= SPAN_ELEMENTS &&
                                         grid->column_origin % SPAN_ELEMENTS == 0,
                       .lifts = lifts,
                       .scaling = scaling,
                       .out = make_writer_as(to_kind, false, to)};
-    ht_rows source = *from;
     for (int64_t row = 0; row < state.out.to.rows; row++) {
-        state.from = ht_row(&source, row);
+        state.from = ht_row(&from, row);
         seek_row(&state.out, row);
-        for_each_span(rescale_span, &state, state.out.to.columns);
+        if (from_kind == ANY_FP8 && to_kind != ANY_FP8)
+            for_each_light_span(rescale_span, &state, state.out.to.columns);
+        else
+            for_each_span(rescale_span, &state, state.out.to.columns);
         if (++state.scales.row_origin == state.scales.row_block) {
             state.scales.row_origin = 0;
             state.scales.values += state.scales.pitch;
@@ -102,10 +117,12 @@ INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destinat
     }
 }
 
-INLINE void multiply_fp8(ht_dtype to_kind, const ht_destination *to, const ht_rows *from,
-                         const scale_grid *grid)
+/* `use` is that of `scaling`, as a constant. */
+INLINE void rescale_fp8(ht_dtype to_kind, ht_scale_use use, const ht_destination *to,
+                        const ht_rows *from, const scale_grid *grid, ht_scaling scaling)
 {
-    rescale_rows(ANY_FP8, to_kind, to, from, grid, HT_MULTIPLY, false);
+    scaling.use = use;
+    rescale_rows(ANY_FP8, to_kind, to, *from, grid, scaling, false);
 }
 
 /* A flood of subnormals shows in any sample. */
@@ -123,18 +140,22 @@ static bool starts_with_subnormal(const ht_rows *rows, int64_t columns)
 static void rescale_each(const ht_destination *to, const ht_rows *from, const scale_grid *grid,
                          ht_scaling scaling)
 {
-    bool lifts = scaling.divides && ht_is_fp8(to->at.dtype) && !to->encoding.stochastic &&
-                 starts_with_subnormal(from, to->columns);
+    bool divides = scaling.use == HT_DIVIDING, from_fp8 = ht_is_fp8(from->dtype),
+         to_fp8 = ht_is_fp8(to->at.dtype);
+    bool lifts =
+        divides && to_fp8 && !to->encoding.stochastic && starts_with_subnormal(from, to->columns);
     bool plain = is_rounded(to, false) && scaling.limit == 0 && !lifts;
-    if (plain && !scaling.divides && ht_is_fp8(from->dtype))
-        WITH_CONSTANT_KIND(to->at.dtype, multiply_fp8, to, from, grid)
-    else if (plain && scaling.divides && ht_is_fp8(to->at.dtype))
-        WITH_CONSTANT_KIND(from->dtype, rescale_rows, ANY_FP8, to, from, grid,
-                           (ht_scaling){.divides = true, .prefetch = scaling.prefetch}, false)
-    else if (!scaling.divides && to->at.dtype == HT_F32 && plain)
-        rescale_rows(HT_NO_TYPE, HT_F32, to, from, grid, HT_MULTIPLY, false);
+    if (plain && divides && to_fp8)
+        WITH_CONSTANT_KIND(from->dtype, rescale_rows, ANY_FP8, to, *from, grid,
+                           (ht_scaling){.use = HT_DIVIDING, .prefetch = scaling.prefetch}, false)
+    else if (plain && scaling.use == HT_MULTIPLYING && from_fp8)
+        WITH_CONSTANT_KIND(to->at.dtype, rescale_fp8, HT_MULTIPLYING, to, from, grid, scaling)
+    else if (plain && scaling.use == HT_ADDING && from_fp8)
+        WITH_CONSTANT_KIND(to->at.dtype, rescale_fp8, HT_ADDING, to, from, grid, scaling)
+    else if (plain && scaling.use == HT_MULTIPLYING && to->at.dtype == HT_F32)
+        rescale_rows(HT_NO_TYPE, HT_F32, to, *from, grid, HT_MULTIPLY, false);
     else
-        rescale_rows(HT_NO_TYPE, HT_NO_TYPE, to, from, grid, scaling, lifts);
+        rescale_rows(HT_NO_TYPE, HT_NO_TYPE, to, *from, grid, scaling, lifts);
 }
 
 /* Rows of FP8 codes that share one scale may be worth a table of their 16-bit results. Narrower
@@ -143,7 +164,7 @@ static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const
                             ht_scaling scaling)
 {
     int64_t height = grid->pitch ? grid->row_block : grid->row_origin + to->rows;
-    if (!WIDENS_BY_TABLE || scaling.divides || !ht_is_fp8(from->dtype) ||
+    if (!WIDENS_BY_TABLE || scaling.use != HT_MULTIPLYING || !ht_is_fp8(from->dtype) ||
         ht_element_bytes(to->at.dtype) != 2 || grid->column_shift != WHOLE_ROW ||
         ht_min(height, to->rows) * to->columns < HT_WORTH_A_TABLE) {
         rescale_each(to, from, grid, scaling);
@@ -245,11 +266,11 @@ static bool can_use_in_place(const ht_matrix *scaled)
            (across.stride == 0 || (across.stride == sizeof(float) && is_regular(across)));
 }
 
-/* Short rows with a scale each are the blocks of one long row, if nothing lies between them. */
+/* Short rows that have one scale each make the blocks of one long row, if nothing lies between. */
 static bool can_join_rows(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled)
 {
     return to->rows >= LANES && to->columns <= LONGEST_JOINED_ROW &&
-           scaled->scales.columns.stride == 0 && scaled->scales.rows.block == 1 &&
+           scaled->scales.rows.block <= INT32_MAX && scaled->scales.columns.stride == 0 &&
            ht_can_join_rows(to, from);
 }
 
@@ -259,7 +280,9 @@ static void rescale(const ht_destination *to, const ht_rows *from, const ht_matr
     if (can_join_rows(to, from, scaled)) {
         ht_destination row = ht_destination_part(to, 0, 1, 0, to->rows * to->columns);
         ht_matrix blocks = ht_transposed(scaled);
-        blocks.scales.columns.block = to->columns;
+        ht_scale_axis *across = &blocks.scales.columns;
+        across->block *= to->columns;
+        across->origin *= to->columns;
         rescale_in_parts(&row, from, &blocks, scaling);
     } else if (can_use_in_place(scaled)) {
         scale_grid grid = grid_of(scaled, (const float *)scaled->scales.data,

@@ -4,12 +4,19 @@
 
 #include "kernels/matrix.h"
 
+typedef enum ht_scale_use {
+    HT_MULTIPLYING,
+    HT_DIVIDING,
+    HT_ADDING, /* the result becomes a * itself + b * the product */
+} ht_scale_use;
+
 typedef struct ht_scaling {
-    bool divides;     /* instead of multiplying */
-    float limit;      /* unless 0, the largest magnitude of a finite value's quotient */
-    int64_t prefetch; /* in dividing, the bytes from each element to one that will be read soon */
+    ht_scale_use use;
+    float a, b;
+    float limit; /* in dividing, unless 0: the largest magnitude of a finite value's quotient */
+    int64_t prefetch; /* in dividing: the bytes from each element to one that will be read soon */
 } ht_scaling;
-#define HT_MULTIPLY ((ht_scaling){0})
+#define HT_MULTIPLY ((ht_scaling){.use = HT_MULTIPLYING})
 
 typedef struct ht_rescale_kernels {
     /* `scaled` has the scales, and its elements are not looked at. */

@@ -1,6 +1,5 @@
 #include "kernels/softmax.h"
 
-#include "kernels/sum.h"
 #include "kernels/vector/decode.h"
 #include "kernels/vector/exp.h"
 #include "kernels/vector/writer.h"
@@ -122,63 +121,5 @@ static void exponentiate(const ht_destination *to, double *sums, const ht_rows *
     WITH_CONSTANT_TYPE(plain_type(to, scores), exponentiate_rows, to, sums, scores, tops, scale)
 }
 
-static void raise_tops(float *tops, const float *maxima, int64_t count)
-{
-    for (int64_t i = 0; i < count; i += LANES) {
-        int64_t lanes = ht_min(count - i, LANES);
-        f32v top = load_first(tops + i, lanes);
-        store_first(tops + i, blend(is_nan(top), top, max(top, load_first(maxima + i, lanes))),
-                    lanes);
-    }
-}
-
-static void weigh(float *weights, float *totals, const float *maxima, const float *sums,
-                  const float *tops, int64_t count)
-{
-    for (int64_t i = 0; i < count; i += LANES) {
-        int64_t lanes = ht_min(count - i, LANES);
-        f32v maximum = load_first(maxima + i, lanes);
-        f32v weight = softmax_shrink(maximum, load_first(tops + i, lanes));
-        store_first(weights + i, blend(is_hidden(maximum), splat(HT_ABSENT), weight), lanes);
-        f32v sum = sums ? load_first(sums + i, lanes) : splat(1);
-        if (totals)
-            store_first(totals + i, fmadd(weight, sum, load_first(totals + i, lanes)), lanes);
-    }
-}
-
-static void divide(float *weights, const float *totals, int64_t count)
-{
-    for (int64_t i = 0; i < count; i += LANES) {
-        int64_t lanes = ht_min(count - i, LANES);
-        f32v total = load_first(totals + i, lanes), weight = load_first(weights + i, lanes) / total;
-        store_first(weights + i, blend(equal(total, splat(0)), splat(HT_ABSENT), weight), lanes);
-    }
-}
-
-/* For x of at least 1, or NaN: 2 atanh((m - 1) / (m + 1)), where x is m times a power of two. */
-INLINE f32v logarithm(f32v x)
-{
-    static const float series[] = {2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
-    const float ln_2 = 0.693147181F;
-    const int32_t root_half = 0x3F3504F3;
-    i32v exponent = ((i32v)x - root_half) >> 23;
-    f32v m = (f32v)((u32v)x - ((u32v)exponent << 23)), s = (m - 1) / (m + 1);
-    return blend(is_nan(x), x,
-                 fmadd(to_float(exponent), splat(ln_2), s * polynomial(s * s, series, 4)));
-}
-
-static void add_logarithms(float *tops, const float *totals, int64_t count)
-{
-    for (int64_t i = 0; i < count; i += LANES) {
-        int64_t lanes = ht_min(count - i, LANES);
-        f32v total = max(splat(1), load_first(totals + i, lanes));
-        store_first(tops + i, load_first(tops + i, lanes) + logarithm(total), lanes);
-    }
-}
-
 const ht_softmax_kernels HT_HERE(ht_softmax_kernels) = {.find_tops = find_tops,
-                                                        .exponentiate = exponentiate,
-                                                        .raise = raise_tops,
-                                                        .weigh = weigh,
-                                                        .divide = divide,
-                                                        .add_logarithms = add_logarithms};
+                                                        .exponentiate = exponentiate};

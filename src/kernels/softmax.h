@@ -1,4 +1,4 @@
-/* The softmax of rows of scores, and the weights by which softmax states are joined. */
+/* The softmax of rows of scores. */
 #ifndef HT_KERNELS_SOFTMAX_H
 #define HT_KERNELS_SOFTMAX_H
 
@@ -19,18 +19,6 @@ typedef struct ht_softmax_kernels {
     /* Writes exp(size * (sign * score - top)), and adds each row's sum to `sums`. */
     void (*exponentiate)(const ht_destination *to, double *sums, const ht_rows *scores,
                          const float *tops, ht_score_scale scale);
-
-    /* tops = max(tops, maxima), and NaN where either is. */
-    void (*raise)(float *tops, const float *maxima, int64_t count);
-    /* weights = exp(maxima - tops), or HT_ABSENT where a maximum is -inf. Unless it is NULL,
-     * totals += weights * sums, with NULL `sums` standing for ones. */
-    void (*weigh)(float *weights, float *totals, const float *maxima, const float *sums,
-                  const float *tops, int64_t count);
-    /* weights /= totals. They become HT_ABSENT in a row that has seen no key. */
-    void (*divide)(float *weights, const float *totals, int64_t count);
-    /* tops += log(totals), for totals of weights. The top of a row that has seen no key stays -inf.
-     */
-    void (*add_logarithms)(float *tops, const float *totals, int64_t count);
 } ht_softmax_kernels;
 HT_DECLARE_KERNELS(ht_softmax_kernels);
 

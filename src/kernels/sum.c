@@ -35,20 +35,16 @@ INLINE row_term make_row_term(ht_dtype kind, const ht_term *term)
     return (row_term){.type = make_decoder_as(kind, term->values.dtype)};
 }
 
-APART float first_value(const char *values, ht_dtype dtype)
-{
-    f32v first;
-    decoder type = make_decoder(dtype);
-    decode_span(&first, values, 0, &type, VECTOR_SPAN(1));
-    return first[0];
-}
-
 INLINE void seek_term(row_term *at, const ht_term *term, int64_t row)
 {
     at->values = ht_row(&term->values, row);
     at->weight = weight_of(term, row);
-    if (at->type.kind == REPEATED)
-        at->repeated = first_value(at->values, term->values.dtype);
+    if (at->type.kind == REPEATED) {
+        f32v first;
+        decoder type = make_decoder(term->values.dtype);
+        decode_span(&first, at->values, 0, &type, VECTOR_SPAN(1));
+        at->repeated = first[0];
+    }
 }
 
 INLINE void read_term(f32v *values, const row_term *term, int64_t column, span extent)
@@ -160,6 +156,16 @@ INLINE void pair_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, x, extent);
 }
 
+/* A load waits for any earlier store whose vector it touches, even where that is masked off. So
+ * short rows that are updated in place are taken this many apart. */
+INLINE int64_t row_step(const ht_destination *to, const ht_rows *x)
+{
+    if (to->at.data != x->data || to->rows < LANES || to->columns % LANES == 0 ||
+        to->columns > 2 * SPAN_ELEMENTS)
+        return 1;
+    return 2 + VECTOR_BYTES / ht_abs(x->pitch);
+}
+
 /* `x_kind` is also the result's. */
 INLINE void sum_pair(ht_dtype y_kind, ht_dtype x_kind, bool stochastic, const ht_destination *to,
                      const ht_term *terms)
@@ -168,12 +174,14 @@ INLINE void sum_pair(ht_dtype y_kind, ht_dtype x_kind, bool stochastic, const ht
     pair_adder state = {.x = make_row_term(x_kind, &x),
                         .y = make_row_term(y_kind, &y),
                         .out = make_writer_as(x_kind, stochastic, to)};
-    for (int64_t row = 0; row < state.out.to.rows; row++) {
-        seek_term(&state.x, &x, row);
-        seek_term(&state.y, &y, row);
-        seek_row(&state.out, row);
-        for_each_span(pair_span, &state, state.out.to.columns);
-    }
+    int64_t step = row_step(to, &x.values);
+    for (int64_t first = 0; first < step; first++)
+        for (int64_t row = first; row < state.out.to.rows; row += step) {
+            seek_term(&state.x, &x, row);
+            seek_term(&state.y, &y, row);
+            seek_row(&state.out, row);
+            for_each_light_span(pair_span, &state, state.out.to.columns);
+        }
 }
 
 INLINE void sum_plain_pair(ht_dtype plain, const ht_destination *to, const ht_term *terms)

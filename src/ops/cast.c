@@ -38,8 +38,7 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
 
     ht_walk walk;
-    ht_start_walk(&walk, call, out, x->scales.data ? HT_BY_BLOCK : HT_BY_ELEMENT,
-                  &options.rounding);
+    ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &options.rounding);
     ht_add_codes(&walk, x);
     ht_join_axes(&walk);
     HT_TRY(ht_reserve_walk(&walk, 2, 0.03));

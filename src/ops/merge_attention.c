@@ -1,11 +1,9 @@
 #include "core/check.h"
 #include "core/overlap.h"
-#include "kernels/softmax.h"
+#include "kernels/merge.h"
 #include "ops/sum.h"
 
 #include <halftile/stages.h>
-
-#include <math.h>
 
 ht_merge_attention_options ht_merge_attention_defaults(void)
 {
@@ -18,7 +16,8 @@ typedef struct {
 } merge_job;
 
 static ht_status check_part(const char *operation, const merge_job *job, size_t i,
-                            const char *out_name, const char *lse_name)
+                            const ht_byte_range results[2], const char *out_name,
+                            const char *lse_name)
 {
     const ht_tensor *first = job->outs;
     HT_TRY(ht_check_tensor(operation, out_name, &job->outs[i], HT_VALUE_TYPES));
@@ -26,6 +25,10 @@ static ht_status check_part(const char *operation, const merge_job *job, size_t 
     HT_TRY(ht_check_shape(operation, out_name, &job->outs[i], first->rank, first->shape));
     HT_TRY(ht_check_tensor(operation, lse_name, &job->lses[i], HT_ONLY(HT_F32)));
     HT_TRY(ht_check_shape(operation, lse_name, &job->lses[i], first->rank - 1, first->shape));
+    ht_byte_range out = ht_range_of(&job->outs[i]), lse = ht_range_of(&job->lses[i]);
+    if (!ht_ranges_meet(results[0], out) && !ht_ranges_meet(results[0], lse) &&
+        !ht_ranges_meet(results[1], out) && !ht_ranges_meet(results[1], lse))
+        return HT_OK;
     HT_TRY(ht_check_same_or_apart(operation, "out", job->out, out_name, &job->outs[i]));
     HT_TRY(ht_check_apart(operation, "out", job->out, lse_name, &job->lses[i]));
     HT_TRY(ht_check_same_or_apart(operation, "lse", job->lse, lse_name, &job->lses[i]));
@@ -41,9 +44,11 @@ static ht_status check(const char *operation, const merge_job *job)
     HT_TRY(ht_check_result(operation, "out", job->out, HT_VALUE_TYPES));
     if (job->lse)
         HT_TRY(ht_check_result(operation, "lse", job->lse, HT_ONLY(HT_F32)));
+    const ht_byte_range results[] = {ht_range_of(job->out),
+                                     ht_range_of(job->lse ? job->lse : job->out)};
     for (size_t i = 0; i < job->count; i++)
-        if (check_part(operation, job, i, "", "") != HT_OK)
-            return check_part(operation, job, i, ht_name_item("outs", i).text,
+        if (check_part(operation, job, i, results, "", "") != HT_OK)
+            return check_part(operation, job, i, results, ht_name_item("outs", i).text,
                               ht_name_item("lses", i).text);
     const ht_tensor *first = job->outs;
     HT_TRY(ht_check_shape(operation, "out", job->out, first->rank, first->shape));
@@ -55,22 +60,21 @@ static ht_status check(const char *operation, const merge_job *job)
 static void merge_tile(const void *argument, ht_tile *tile)
 {
     const merge_job *job = argument;
-    const ht_softmax_kernels *kernels = HT_KERNELS(ht_softmax_kernels, tile->walk->call);
-    int64_t rows = tile->rows;
-    float lses[HT_TILE_ROWS], tops[HT_TILE_ROWS], totals[HT_TILE_ROWS];
-    float weights[HT_MOST_TERMS][HT_TILE_ROWS];
-    for (int64_t row = 0; row < rows; row++) {
-        tops[row] = -INFINITY;
-        totals[row] = 0;
+    const ht_merge_kernels *kernels = HT_KERNELS(ht_merge_kernels, tile->walk->call);
+    ht_merge_state state;
+    ht_row_values lses, weights[HT_MOST_TERMS];
+    bool keeps_weights = job->count <= HT_MOST_TERMS;
+    kernels->start(&state, tile->rows);
+    for (size_t i = 0; i < job->count; i++) {
+        ht_read_row_values(tile, lses, &job->lses[i]);
+        kernels->raise(&state, lses);
     }
     for (size_t i = 0; i < job->count; i++) {
         ht_read_row_values(tile, lses, &job->lses[i]);
-        kernels->raise(tops, lses, rows);
+        kernels->weigh(&state, weights[keeps_weights ? i : 0], lses, NULL, true);
     }
-    for (size_t i = 0; i < job->count; i++) {
-        ht_read_row_values(tile, lses, &job->lses[i]);
-        kernels->weigh(weights[i % HT_MOST_TERMS], totals, lses, NULL, tops, rows);
-    }
+    for (size_t i = 0; keeps_weights && i < job->count; i++)
+        kernels->divide(&state, weights[i]);
 
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
         ht_sum sum;
@@ -78,21 +82,20 @@ static void merge_tile(const void *argument, ht_tile *tile)
         for (size_t i = 0; i < job->count; i++) {
             ht_term *term = ht_add_term(&sum, &job->outs[i]);
             float *weight = weights[term - sum.terms];
-            if (job->count > HT_MOST_TERMS) { /* too many to have been kept */
-                ht_read_row_values(tile, lses, &job->lses[i]);
-                kernels->weigh(weight, NULL, lses, NULL, tops, rows);
-            }
-            if (job->count > HT_MOST_TERMS || column == 0)
-                kernels->divide(weight, totals, rows);
             term->row_weights = weight;
+            if (keeps_weights)
+                continue;
+            ht_read_row_values(tile, lses, &job->lses[i]);
+            kernels->weigh(&state, weight, lses, NULL, false);
+            kernels->divide(&state, weight);
         }
         ht_finish_sum(&sum, HT_NO_ACTIVATION);
     }
 
-    if (!job->lse)
-        return;
-    kernels->add_logarithms(tops, totals, rows);
-    ht_write_row_values(tile, job->lse, tops);
+    if (job->lse) {
+        kernels->find_lses(&state, lses);
+        ht_write_row_values(tile, job->lse, lses);
+    }
 }
 
 static ht_status merge_attention(ht_call *call, const merge_job *job,
@@ -112,6 +115,7 @@ static ht_status merge_attention(ht_call *call, const merge_job *job,
         ht_add_operand(&walk, &job->lses[i]);
     }
     ht_join_axes(&walk);
+    walk.most_rows = HT_MERGED_ROWS;
     HT_TRY(ht_reserve_sum(&walk, job->count, 0.05));
     ht_run_walk(&walk, merge_tile, job);
     return HT_OK;

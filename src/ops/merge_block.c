@@ -1,12 +1,10 @@
 #include "core/check.h"
 #include "core/overlap.h"
-#include "kernels/softmax.h"
+#include "kernels/merge.h"
 #include "ops/panels.h"
 #include "ops/sum.h"
 
 #include <halftile/stages.h>
-
-#include <math.h>
 
 ht_merge_block_options ht_merge_block_defaults(void)
 {
@@ -48,47 +46,47 @@ static ht_status check_shape(const char *operation, const merge_job *job, int wh
 
 static ht_status check(const char *operation, const merge_job *job)
 {
+    ht_byte_range ranges[OPERANDS];
     for (int i = 0; i < OPERANDS; i++) {
         const ht_tensor *tensor = job->tensors[i];
         uint64_t types = i == VALUES ? HT_VALUE_TYPES : HT_ONLY(HT_F32);
         HT_TRY(
             (i < VALUES ? ht_check_result : ht_check_tensor)(operation, names[i], tensor, types));
         HT_TRY(check_shape(operation, job, i));
+        ranges[i] = ht_range_of(tensor);
         for (int result = 0; result < i && result < VALUES; result++)
-            HT_TRY(
-                ht_check_apart(operation, names[result], job->tensors[result], names[i], tensor));
+            if (ht_ranges_meet(ranges[result], ranges[i]))
+                HT_TRY(ht_check_apart(operation, names[result], job->tensors[result], names[i],
+                                      tensor));
     }
     return HT_OK;
 }
 
 /* Updates the maxima and the sums, and gives the weights of the old and the new values. */
-static void merge_states(const merge_job *job, const ht_tile *tile, float weights[2][HT_TILE_ROWS])
+static void merge_states(const merge_job *job, const ht_tile *tile, ht_row_values weights[2])
 {
-    const ht_softmax_kernels *kernels = HT_KERNELS(ht_softmax_kernels, tile->walk->call);
-    int64_t rows = tile->rows;
-    float maxima[2][HT_TILE_ROWS], sums[HT_TILE_ROWS], tops[HT_TILE_ROWS], totals[HT_TILE_ROWS];
-    for (int64_t row = 0; row < rows; row++) {
-        tops[row] = -INFINITY;
-        totals[row] = 0;
-    }
+    const ht_merge_kernels *kernels = HT_KERNELS(ht_merge_kernels, tile->walk->call);
+    ht_merge_state state;
+    ht_row_values maxima[2], sums;
+    kernels->start(&state, tile->rows);
     for (int side = job->first; side < 2; side++) {
         ht_read_row_values(tile, maxima[side], job->tensors[side ? ROW_MAX : ACC_MAX]);
-        kernels->raise(tops, maxima[side], rows);
+        kernels->raise(&state, maxima[side]);
     }
     for (int side = job->first; side < 2; side++) {
         ht_read_row_values(tile, sums, job->tensors[side ? ROW_SUM : ACC_SUM]);
-        kernels->weigh(weights[side], totals, maxima[side], sums, tops, rows);
+        kernels->weigh(&state, weights[side], maxima[side], sums, true);
     }
     for (int side = job->first; job->last && side < 2; side++)
-        kernels->divide(weights[side], totals, rows);
-    ht_write_row_values(tile, job->tensors[ACC_MAX], tops);
-    ht_write_row_values(tile, job->tensors[ACC_SUM], totals);
+        kernels->divide(&state, weights[side]);
+    ht_write_row_values(tile, job->tensors[ACC_MAX], state.tops);
+    ht_write_row_values(tile, job->tensors[ACC_SUM], state.totals);
 }
 
 static void merge_tile(const void *argument, ht_tile *tile)
 {
     const merge_job *job = argument;
-    float weights[2][HT_TILE_ROWS];
+    ht_row_values weights[2];
     merge_states(job, tile, weights);
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
         ht_sum sum;
@@ -118,6 +116,7 @@ static ht_status merge_block(ht_call *call, merge_job *job, const ht_merge_block
         else
             ht_add_operand(&walk, job->tensors[i]);
     ht_join_axes(&walk);
+    walk.most_rows = HT_MERGED_ROWS;
     HT_TRY(ht_reserve_sum(&walk, 2, 0.05));
     ht_run_walk(&walk, merge_tile, job);
     return HT_OK;

@@ -199,7 +199,7 @@ static ht_status quantize(ht_call *call, const ht_tensor *out, const ht_tensor *
     quantize_job job = {
         .x = x,
         .rule = {largest, options.power_of_two},
-        .scaling = {.divides = true, .limit = options.given_scales || saturates ? 0 : largest}};
+        .scaling = {.use = HT_DIVIDING, .limit = options.given_scales || saturates ? 0 : largest}};
     ht_walk walk;
     ht_start_walk(&walk, call, out, HT_BY_BLOCK, &options.rounding);
     ht_add_operand(&walk, x);

@@ -1,5 +1,6 @@
 #include "core/check.h"
 #include "core/overlap.h"
+#include "kernels/rescale.h"
 #include "ops/sum.h"
 
 #include <halftile/elementwise.h>
@@ -26,6 +27,18 @@ static void add_tile(const void *argument, ht_tile *tile)
     ht_finish_sum(&sum, HT_NO_ACTIVATION);
 }
 
+/* A scaled `y` need not be staged, where `x` is written in place. */
+static void add_scaled_tile(const void *argument, ht_tile *tile)
+{
+    const scaled_add_job *job = argument;
+    const ht_walk *walk = tile->walk;
+    ht_destination x = ht_open_tile(tile, walk->result, &walk->encoding);
+    ht_rows codes = ht_read_codes(tile, &job->y);
+    ht_matrix scaled = ht_tile_matrix(tile, &job->y);
+    HT_KERNELS(ht_rescale_kernels, walk->call)
+        ->rescale(&x, &codes, &scaled, (ht_scaling){.use = HT_ADDING, .a = job->a, .b = job->b});
+}
+
 static ht_status scaled_add(ht_call *call, const ht_tensor *x, const ht_tensor *y, float a, float b,
                             const ht_scaled_add_options *given)
 {
@@ -42,12 +55,15 @@ static ht_status scaled_add(ht_call *call, const ht_tensor *x, const ht_tensor *
 
     ht_walk walk;
     ht_start_walk(&walk, call, x, HT_BY_ELEMENT, &options.rounding);
+    bool rescales = y->scales.data && a != 0 && ht_runs_along_tiles(&walk, x);
     job.y_is_column = ht_add_column(&walk, &job.y);
-    if (!job.y_is_column)
+    if (rescales)
+        ht_add_codes(&walk, &job.y);
+    else if (!job.y_is_column)
         ht_add_operand(&walk, &job.y);
     ht_join_axes(&walk);
     HT_TRY(ht_reserve_sum(&walk, 2, 0));
-    ht_run_walk(&walk, add_tile, &job);
+    ht_run_walk(&walk, rescales ? add_scaled_tile : add_tile, &job);
     return HT_OK;
 }
 

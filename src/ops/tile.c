@@ -18,16 +18,6 @@ ht_matrix ht_tile_matrix(const ht_tile *tile, const ht_tensor *tensor)
     return matrix;
 }
 
-inline ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
-{
-    int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
-    for (int axis = 0; axis < tensor->rank; axis++)
-        offset += tile->index[axis] * tensor->strides[axis];
-    int down = ht_row_axis(tile->walk)->source;
-    int64_t pitch = down == HT_NO_AXIS ? 0 : tensor->strides[down];
-    return (ht_rows){(char *)tensor->data + offset * bytes, pitch * bytes, tensor->dtype};
-}
-
 /* Whether a kernel can take the rows where they lie. */
 static bool can_fold(const ht_tile *tile, const ht_rows *rows)
 {

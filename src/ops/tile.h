@@ -19,7 +19,15 @@ static inline ht_rows ht_buffer_of(const ht_walk *walk, char *buffer, ht_dtype d
 void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns);
 
 /* The first element of each of the tile's rows, before any folding. */
-ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor);
+static inline ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
+{
+    int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        offset += tile->index[axis] * tensor->strides[axis];
+    int down = ht_row_axis(tile->walk)->source;
+    int64_t pitch = down == HT_NO_AXIS ? 0 : tensor->strides[down];
+    return (ht_rows){(char *)tensor->data + offset * bytes, pitch * bytes, tensor->dtype};
+}
 
 ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor);
 /* The same without its scales. */

@@ -100,6 +100,8 @@ void ht_add_operand(ht_walk *walk, const ht_tensor *operand)
 void ht_add_codes(ht_walk *walk, const ht_tensor *operand)
 {
     bool dense = ht_runs_along_tiles(walk, operand);
+    if (operand->scales.data)
+        walk->kind = HT_BY_BLOCK;
     add_operand(walk, operand, dense, !dense);
 }
 
@@ -171,11 +173,13 @@ bool ht_split_long_rows(ht_walk *walk, size_t record_bytes)
 }
 
 /* How many short rows to hand to kernels as one, so that it is made of whole spans. */
-static int64_t choose_fold(const ht_walk *walk)
+static int64_t choose_fold(const ht_walk *walk, double nanoseconds)
 {
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
-    /* Rows with a pitch must be copied together, which pays only for the shortest. */
-    int64_t longest = ht_row_axis(walk)->pitched ? COLUMN_STEP - 1 : FOLDED_COLUMNS / 2;
+    /* Rows with a pitch must be copied together, which pays only for the shortest, and
+     * for hardly any if the work is little more than a copy. */
+    int64_t longest_copied = nanoseconds < 0.05 ? 11 : COLUMN_STEP - 1;
+    int64_t longest = ht_row_axis(walk)->pitched ? longest_copied : FOLDED_COLUMNS / 2;
     if (walk->kind != HT_BY_ELEMENT || rows < FEWEST_FOLDED_ROWS || columns > longest ||
         (is_stochastic(walk) && ht_row_axis(walk)->position_step != columns))
         return 1;
@@ -204,8 +208,9 @@ static void cut_tiles(ht_walk *walk, int64_t area, int workers)
 {
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
     bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
-    /* Workers that write to the same rows would fight over the cache lines between their tiles. */
-    int64_t wanted_rows = transposed ? ht_clamp(rows / workers, 1, TRANSPOSED_ROWS) : 1;
+    /* Tasks that wrote to the same rows would fight over the cache lines between their tiles. */
+    int64_t bands = workers > 1 ? workers * TASKS_PER_WORKER : 1;
+    int64_t wanted_rows = transposed ? ht_clamp(rows / bands, 1, TRANSPOSED_ROWS) : 1;
     int64_t width =
         ht_round_up(ht_max(area / ht_max(wanted_rows, walk->unit_rows), 1), COLUMN_STEP);
     width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
@@ -240,7 +245,7 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
     for (int i = 0; i < walk->rank - 2; i++)
         matrices *= walk->axes[i].length;
     int64_t elements = matrices * rows * ht_max(columns, walk->kind == HT_BY_ROW);
-    walk->fold = elements ? choose_fold(walk) : 1;
+    walk->fold = elements ? choose_fold(walk, nanoseconds) : 1;
     walk->buffered |= walk->fold > 1 && ht_row_axis(walk)->pitched;
     walk->tile_rows = rows;
     walk->tile_columns = columns;

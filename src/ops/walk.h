@@ -74,7 +74,7 @@ void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_wal
                    const ht_rounding *rounding);
 /* It has the result's shape; or, with HT_BY_ROW, that shape without its last axis. */
 void ht_add_operand(ht_walk *walk, const ht_tensor *operand);
-/* The same for one whose scales the operation applies itself. */
+/* The same for one whose scales the operation applies itself. They stop folding. */
 void ht_add_codes(ht_walk *walk, const ht_tensor *operand);
 /* The same for one that repeats a value along each row, and is to be read where it lies. It stops
  * folding. False, with nothing done, for any other operand and where folding is better. */

@@ -35,7 +35,8 @@ INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent)
         body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
 }
 
-/* The same for a body so light that masking the tail's whole vectors would show. */
+/* The same with no mask on the tail's whole vectors, for a light body or one that works in place.
+ */
 INLINE void for_each_light_span(void (*body)(void *state, int64_t column, span extent), void *state,
                                 int64_t columns)
 {
