@@ -66,12 +66,13 @@ static float int16_unit(const attention_job *job)
     return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
 }
 
-/* A tile that is mostly full does better, unless the products are long. */
+/* A tile that is mostly full does better, unless the heads are wide. The number of keys has no say,
+ * so that padding changes no bit. */
 static bool has_few_queries(const attention_job *job)
 {
     const ht_attention_arguments *arguments = job->arguments;
-    bool roomy = arguments->depth + arguments->value_depth >= 192 && arguments->keys >= 64;
-    return job->group * arguments->queries <= (roomy ? HT_FEW_QUERIES : HT_FEW_QUERIES * 2 / 3);
+    bool wide = arguments->depth + arguments->value_depth >= 192;
+    return job->group * arguments->queries <= (wide ? HT_FEW_QUERIES : HT_FEW_QUERIES * 2 / 3);
 }
 
 static void choose_route(attention_job *job, const ht_call *call)

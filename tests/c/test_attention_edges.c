@@ -96,6 +96,18 @@ static void a_row_that_sees_no_key(void)
     expect_lse(call, -3);
 }
 
+static void a_mask_and_a_position_far_from_every_key(void)
+{
+    attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(2, 6));
+    use_mask(call, key_mask(HT_BOOL, VECTOR(1, 1)));
+    call->options.window_before = call->options.window_after = 5;
+    for (int sign = -1; sign <= 1; sign += 2) {
+        call->options.q_offset = sign * (INT64_C(1) << 30);
+        expect(call, VECTOR(0));
+        expect_lse(call, -INFINITY);
+    }
+}
+
 static void the_lowest_float_is_only_a_bias(void)
 {
     attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(2, 6));
@@ -323,6 +335,7 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         EACH(a_row_that_sees_no_key, VARIANTS),
+        EACH(a_mask_and_a_position_far_from_every_key, VARIANTS),
         EACH(the_lowest_float_is_only_a_bias, VARIANTS),
         EACH(the_first_key_blocks_are_wholly_hidden, VARIANTS),
         EACH(where_the_causal_diagonal_lies, VARIANTS),

@@ -62,7 +62,7 @@ static inline key_range keys_to_sample(const tile_state *state)
     const ht_attention_task *task = state->task;
     int64_t last = task->settings->queries - 1;
     key_range keys = keys_in_view(task, 0, last), seen = {keys.end, keys.begin};
-    if (!task->mask.first.data)
+    if (!task->mask.first.data || keys.begin >= keys.end)
         return keys;
     for (int64_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
         float bias[BLOCK_KEYS];
