@@ -7,8 +7,14 @@
 
 /* For any shape. It must start on a cache line. */
 enum {
-    HT_FEW_ROWS_SCRATCH_BYTES = 136 * 1024
+    HT_FEW_ROWS_SCRATCH_BYTES = 356 * 1024
 };
+
+typedef struct ht_few_rows {
+    const float *values;
+    int64_t pitch, rows;
+    bool is_bf16; /* exactly; then subnormals may flush */
+} ht_few_rows;
 
 typedef struct ht_few_rows_kernels {
     /* sums[rows][w->rows] = x[rows][w->columns] times the transpose of w, in f32. Pitches are in
@@ -16,9 +22,10 @@ typedef struct ht_few_rows_kernels {
      * in other rows, nor on a finite element of w that meets a zero. */
     void (*multiply)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch, int64_t rows,
                      const ht_matrix *w, void *scratch);
-    /* The same for an x whose values a bf16 holds exactly. It may flush subnormals. */
-    void (*multiply_bf16)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch,
-                          int64_t rows, const ht_matrix *w, void *scratch);
+    /* The same, for weights that may be packed: `panel_bytes` is then the stride of their panels,
+     * and else 0. */
+    void (*multiply_weights)(float *sums, int64_t sums_pitch, const ht_few_rows *x,
+                             const ht_matrix *w, int64_t panel_bytes, void *scratch);
 } ht_few_rows_kernels;
 HT_DECLARE_KERNELS(ht_few_rows_kernels);
 

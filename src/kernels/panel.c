@@ -52,22 +52,27 @@ static void transpose_words(float *to, const char *from, int64_t stride, int64_t
 
 #ifdef HAS_BYTE_LOOKUP
 /* For whole spans of FP8, which are transposed four codes at a time and only then decoded. */
-INLINE void transpose_quads(float *to, const ht_matrix *w, bool has_negative_zero)
+INLINE void transpose_quads(float *to, const ht_matrix *w, ht_dtype dtype)
 {
     fp8_table table;
     fill_fp8_table(&table, w->dtype);
     const char *from = w->data;
-    i32v quads = 4 * lane_numbers();
+    /* In each quarter, the first halves of the words come before the second. */
+    i32v lane = lane_numbers(), start = (lane >> 2) * 16 + (lane & 1) * 8 + (lane & 2);
+    u8v halves_apart = (u8v)(start * 0x01010101 + 0x05040100);
     for (int64_t first = 0, stride = w->row_stride, columns = w->columns; first < PANEL;
          first += LANES)
         for (int64_t column = 0; column < columns; column += SPAN_ELEMENTS) {
             f32v square[LANES];
             load_transposed(square, from + first * stride + column, stride, LANES);
             UNROLLED_FOR (i, LANES) {
-                bf16_bytes bytes = look_up_fp8((u8v)square[i], &table, has_negative_zero);
+                u32v pairs[2];
+                look_up_fp8(pairs,
+                            (u32v)look_up_bytes((const uint8_t *)(f32v[]){square[i], square[i]},
+                                                halves_apart),
+                            &table, dtype);
                 UNROLLED_FOR (j, 2)
-                    store(to + (column / 2 + 2 * i + j) * PANEL + first,
-                          (f32v)pair_bf16(&bytes, quads + 2 * j, quads + 2 * j + 1));
+                    store(to + (column / 2 + 2 * i + j) * PANEL + first, (f32v)pairs[j]);
             }
         }
 }
@@ -79,9 +84,9 @@ static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_bf
 #ifdef HAS_BYTE_LOOKUP
     if (to_bf16 && ht_is_fp8(w->dtype) && w->rows == PANEL && w->columns % SPAN_ELEMENTS == 0) {
         if (ht_formats[w->dtype].has_negative_zero)
-            transpose_quads(space->words, w, true);
+            transpose_quads(space->words, w, HT_E4M3FN);
         else
-            transpose_quads(space->words, w, false);
+            transpose_quads(space->words, w, HT_E4M3FNUZ);
         return;
     }
 #endif

@@ -88,10 +88,13 @@ static void place_weights(ht_panel *panel, const part *task)
     }
 }
 
-static ht_panel slab_of(const ht_panel *panel, int64_t start, int64_t slab)
+/* Returns the panel itself if it is all one slab, and else `some`. */
+static const ht_panel *slab_of(ht_panel *some, const ht_panel *panel, int64_t start, int64_t slab)
 {
-    ht_panel some = *panel;
-    some.w =
+    if (panel->w.columns <= slab)
+        return panel;
+    *some = *panel;
+    some->w =
         ht_submatrix(&panel->w, 0, panel->w.rows, start, ht_min(panel->w.columns - start, slab));
     return some;
 }
@@ -112,12 +115,11 @@ static int64_t multiply_panel(const part *task, float *sums, const ht_panel *pan
         bool fits = x->fits && sound >= x->block.rows,
              last = product->depth - start <= product->slab;
         ht_panel slab;
-        if (product->depth > product->slab)
-            slab = slab_of(panel, start, product->slab);
-        sound = HT_KERNELS(ht_product_kernels, product)
-                    ->multiply(sums, start > 0, &x->block,
-                               product->depth > product->slab ? &slab : panel,
-                               fits && last ? epilogue : NULL, task->own->kernel_scratch);
+
+        sound =
+            HT_KERNELS(ht_product_kernels, product)
+                ->multiply(sums, start > 0, &x->block, slab_of(&slab, panel, start, product->slab),
+                           fits && last ? epilogue : NULL, task->own->kernel_scratch);
         sound = fits ? sound : 0;
     }
     return sound;
@@ -193,20 +195,17 @@ static void multiply_few_rows(const part *task, const ht_panel *panel)
 {
     const ht_product *product = task->product;
     worker *own = task->own;
-    const ht_few_rows_kernels *kernels = HT_KERNELS(ht_few_rows_kernels, product);
-    int64_t step = product->w->panels ? product->w->width : task->columns;
+    const ht_row_block *block = &own->x.block;
     for (int64_t start = 0; start < product->depth; start += product->slab) {
         ht_hold_rows(&own->x, task->rows, start, HT_F32_WORDS);
         float *sums = start == 0 ? own->sums : own->plain_sums;
-        for (int64_t done = 0; done < task->columns; done += step) {
-            ht_matrix w = ht_submatrix(&panel->w, done, ht_min(task->columns - done, step), start,
-                                       ht_min(product->depth - start, product->slab));
-            if (done)
-                w.data += done / step * product->w->panel_bytes - done * w.row_stride;
-            (product->x_is_bf16 ? kernels->multiply_bf16 : kernels->multiply)(
-                sums + done, product->width, (const float *)own->x.block.words, own->x.block.pitch,
-                own->x.block.rows, &w, own->kernel_scratch);
-        }
+        ht_few_rows x = {(const float *)block->words, block->pitch, block->rows,
+                         product->x_is_bf16};
+        ht_panel slab;
+        HT_KERNELS(ht_few_rows_kernels, product)
+            ->multiply_weights(sums, product->width, &x,
+                               &slab_of(&slab, panel, start, product->slab)->w,
+                               panel->is_packed ? product->w->panel_bytes : 0, own->kernel_scratch);
         for (int64_t row = 0; start > 0 && row < own->x.block.rows; row++)
             for (int64_t at = row * product->width, i = 0; i < task->columns; i++, at++)
                 own->sums[at] += sums[at];

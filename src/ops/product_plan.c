@@ -3,9 +3,9 @@
 #include "ops/row_block.h"
 
 enum {
-    MOST_FEW_BF16_ROWS = 4,
-    MOST_FEW_ROWS = 8,
-    MOST_FEW_UNPACKED_ROWS = 12, /* in f32, where making words of the weights costs most */
+    MOST_FEW_BF16_ROWS = 16,
+    MOST_FEW_ROWS = 16,
+    MOST_FEW_UNPACKED_ROWS = 16, /* in f32, where making words of the weights costs most */
     MOST_STREAMING_ROWS = 24,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
@@ -16,7 +16,7 @@ enum {
     MOST_BAND_PANELS = 32,
     NEAR_WEIGHT_BYTES = 256 << 10,
     NEAR_BLOCK_BYTES = 48 << 10, /* beside such weights; any less, and starting tasks shows */
-    FEW_ROWS_TASK_BYTES = 1 << 20,
+    FEW_ROWS_TASK_BYTES = 4 << 20,
     WIDEST_FEW_ROWS_TASK = 2048
 };
 
@@ -52,12 +52,11 @@ static void plan_few_rows(ht_product *product, int workers)
     const ht_tensor *w = &product->w->tensor;
     int64_t panels = ht_ceil_div(product->columns, product->width);
     int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
-    /* More rows than share one decoding read the weights again, which should be from a cache. */
-    int64_t task_bytes = product->rows > 4 ? FEW_ROWS_TASK_BYTES / 4 : FEW_ROWS_TASK_BYTES;
+
     /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
     bool across = !product->w->panels && w->strides[w->rank - 2] == 1;
-    int64_t widest =
-        across ? WIDEST_FEW_ROWS_TASK : ht_min(task_bytes / row_bytes, WIDEST_FEW_ROWS_TASK);
+    int64_t widest = across ? WIDEST_FEW_ROWS_TASK
+                            : ht_min(FEW_ROWS_TASK_BYTES / row_bytes, WIDEST_FEW_ROWS_TASK);
     int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
     tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
     product->sums_pitch = product->width *= ht_ceil_div(panels, tasks);

@@ -38,6 +38,17 @@ INLINE u32v second_half(u32v x) { return (u32v)_mm256_castsi128_si256(_mm256_ext
 INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm256_castsi128_si256(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 // clang-format on
 
+#define HAS_BYTE_ARITHMETIC
+INLINE u8v min_u8(u8v a, u8v b)
+{
+    return (u8v)_mm256_min_epu8((__m256i)a, (__m256i)b);
+}
+
+INLINE u16v even_i8_times_128(u8v x)
+{
+    return (u16v)_mm256_maddubs_epi16((__m256i)splat_bits(0x00800080), (__m256i)x);
+}
+
 INLINE float sum_lanes(f32v x)
 {
     x += _mm256_permute2f128_ps(x, x, 1);

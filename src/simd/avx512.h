@@ -190,4 +190,11 @@ INLINE u8v look_up_bytes(const uint8_t table[128], u8v indices)
     return (u8v)_mm512_permutex2var_epi8(_mm512_loadu_si512(table), (__m512i)indices,
                                          _mm512_loadu_si512(table + 64));
 }
+
+INLINE void zip_quarters(u32v v[2], u32v a, u32v b, int bytes)
+{
+    __m512i x = (__m512i)a, y = (__m512i)b;
+    v[0] = (u32v)(bytes == 1 ? _mm512_unpacklo_epi8(x, y) : _mm512_unpacklo_epi16(x, y));
+    v[1] = (u32v)(bytes == 1 ? _mm512_unpackhi_epi8(x, y) : _mm512_unpackhi_epi16(x, y));
+}
 #endif

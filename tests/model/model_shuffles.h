@@ -9,6 +9,10 @@ static inline int model_choice(int choices, int place)
 // clang-format off
 MODEL __m512 _mm512_unpacklo_ps(__m512 a, __m512 b) { LANEWISE(a, b, u32, (i % 2 ? &y : &x)->u32[i / 4 * 4 + i % 4 / 2]).ps; }
 MODEL __m512 _mm512_unpackhi_ps(__m512 a, __m512 b) { LANEWISE(a, b, u32, (i % 2 ? &y : &x)->u32[i / 4 * 4 + i % 4 / 2 + 2]).ps; }
+MODEL __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { LANEWISE(a, b, u8, (i % 2 ? &y : &x)->u8[i / 16 * 16 + i % 16 / 2]).si; }
+MODEL __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { LANEWISE(a, b, u8, (i % 2 ? &y : &x)->u8[i / 16 * 16 + i % 16 / 2 + 8]).si; }
+MODEL __m512i _mm512_unpacklo_epi16(__m512i a, __m512i b) { LANEWISE(a, b, u16, (i % 2 ? &y : &x)->u16[i / 8 * 8 + i % 8 / 2]).si; }
+MODEL __m512i _mm512_unpackhi_epi16(__m512i a, __m512i b) { LANEWISE(a, b, u16, (i % 2 ? &y : &x)->u16[i / 8 * 8 + i % 8 / 2 + 4]).si; }
 MODEL __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int choices) { LANEWISE(a, b, u32, (i % 4 < 2 ? &x : &y)->u32[i / 4 * 4 + model_choice(choices, i)]).ps; }
 MODEL __m512 _mm512_shuffle_f32x4(__m512 a, __m512 b, int choices) { LANEWISE(a, b, quarter, (i < 2 ? &x : &y)->quarter[model_choice(choices, i)]).ps; }
 MODEL __m512i _mm512_shuffle_epi8(__m512i a, __m512i order) { LANEWISE(a, order, u8, y.i8[i] < 0 ? 0 : x.u8[i / 16 * 16 + y.u8[i] % 16]).si; }

@@ -178,6 +178,7 @@ static void widening(void)
     HOLDS(LANES, widen_u8(a.u)[i] == a.u8[i]);
     HOLDS(LANES, ((u32v)widen_bf16(a.u))[i] == (uint32_t)a.u16[i] << 16);
     HOLDS(LANES, ((u32v)load_bf16(&a))[i] == (uint32_t)a.u16[i] << 16);
+    HOLDS(2 * LANES, (int16_t)even_i8_times_128(a.u8)[i] == (int8_t)a.u8[2 * i] * 128);
     HOLDS(2 * LANES, widen_half_i8(a.u)[i] == (int8_t)a.u8[i]);
 }
 
@@ -313,6 +314,15 @@ static void byte_lookup(void)
     vector indices = draw();
     u8v found = look_up_bytes(table, indices.u8);
     HOLDS(VECTOR_BYTES, found[i] == table[indices.u8[i] & 0x7F]);
+
+    vector both[] = {draw(), draw()};
+    u32v bytes[2], halves[2];
+    zip_quarters(bytes, both[0].u, both[1].u, 1);
+    zip_quarters(halves, both[0].u, both[1].u, 2);
+    for (int j = 0; j < 2; j++) {
+        HOLDS(4 * LANES, ((u8v)bytes[j])[i] == both[i % 2].u8[i / 16 * 16 + 8 * j + i % 16 / 2]);
+        HOLDS(2 * LANES, ((u16v)halves[j])[i] == both[i % 2].u16[i / 8 * 8 + 4 * j + i % 8 / 2]);
+    }
 }
 #endif
 

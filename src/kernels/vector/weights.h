@@ -46,23 +46,23 @@ INLINE void fill_fp8_table(fp8_table *table, ht_dtype dtype)
     }
 }
 
-/* Word i of the result holds the bf16 of the codes at `first[i]` and `second[i]`, in that order. */
-typedef struct {
-    u8v halves[128 / VECTOR_BYTES];
-} bf16_bytes;
-
-INLINE bf16_bytes look_up_fp8(u8v codes, const fp8_table *table, bool has_negative_zero)
+/* To bf16, in the order of zip_quarters. */
+INLINE void look_up_fp8(u32v pairs[2], u32v bytes, const fp8_table *table, ht_dtype dtype)
 {
+    u8v codes = (u8v)bytes;
+
     u8v low = look_up_bytes((const uint8_t *)table->low, codes);
     u8v high = look_up_bytes((const uint8_t *)table->high, codes) | (codes & 0x80);
-    u8v nan = has_negative_zero ? (u8v){0} : (u8v)(codes == 0x80);
-    return (bf16_bytes){{low | nan, high | nan}};
+    u8v nan = ht_formats[dtype].has_negative_zero ? (u8v){0} : (u8v)(codes == 0x80);
+    zip_quarters(pairs, (u32v)(low | nan), (u32v)(high | nan), 1);
 }
 
-INLINE u32v pair_bf16(const bf16_bytes *bytes, i32v first, i32v second)
+/* The order of words that comes out as it was after one zip of quarters, or after two. */
+INLINE u32v deal_words(u32v words, int zips)
 {
-    i32v places = (first + (second << 16)) * 0x101 + (VECTOR_BYTES << 8) * 0x10001;
-    return (u32v)look_up_bytes((const uint8_t *)bytes, (u8v)places);
+    i32v lane = lane_numbers(), quarter = lane >> 2, word = lane & 3;
+    i32v order = zips == 1 ? (word >> 1) * 8 + quarter * 2 + (word & 1) : word * 4 + quarter;
+    return (u32v)permute((f32v)words, order);
 }
 
 INLINE float fp8_shortfall(ht_dtype dtype)
@@ -74,14 +74,10 @@ INLINE float fp8_shortfall(ht_dtype dtype)
 INLINE void decode_fp8_weights(f32v *values, int vectors, const char *from, int64_t count,
                                ht_dtype dtype, const fp8_table *table)
 {
-    u8v codes = (u8v)load_bytes(from, (size_t)count);
-    bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
-    UNROLLED_FOR (i, vectors / 2) {
-        i32v first = lane_numbers() + 2 * i * LANES;
-        u32v pairs = pair_bf16(&bytes, first, first + LANES);
-        values[2 * i] = (f32v)(pairs << 16);
-        values[2 * i + 1] = (f32v)(pairs & 0xFFFF0000);
-    }
+    u32v pairs[2];
+    look_up_fp8(pairs, deal_words(load_bytes(from, (size_t)count), 2), table, dtype);
+    UNROLLED_FOR (i, vectors / 2)
+        zip_quarters((u32v *)values + 2 * i, splat_bits(0), pairs[i], 2);
 }
 
 #else
@@ -102,8 +98,6 @@ INLINE float fp8_shortfall(ht_dtype dtype)
     bool narrow_exponent = ht_formats[dtype].mantissa_bits == 3;
     return narrow_exponent ? power_of_two(15 - ht_formats[dtype].bias) : 1;
 }
-
-typedef uint16_t u16v __attribute__((vector_size(VECTOR_BYTES)));
 
 /* From sign-extended codes. */
 INLINE u16v fp8_to_f16(u16v codes, ht_dtype dtype)
@@ -169,12 +163,7 @@ INLINE void decode_to_bf16(u32v pairs[2], const char *from, int64_t count, ht_dt
     }
 #ifdef HAS_BYTE_LOOKUP
     if (ht_is_fp8(dtype)) {
-        u8v codes = (u8v)load_bytes(from, (size_t)count);
-        bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
-        UNROLLED_FOR (i, 2) {
-            i32v first = 2 * (lane_numbers() + i * LANES);
-            pairs[i] = pair_bf16(&bytes, first, first + 1);
-        }
+        look_up_fp8(pairs, deal_words(load_bytes(from, (size_t)count), 1), table, dtype);
         return;
     }
 #endif
@@ -192,15 +181,20 @@ INLINE void interleave_to_bf16(u32v *pairs, int vectors, const char *first, cons
                                int64_t count, ht_dtype dtype, const fp8_table *table)
 {
 #ifdef HAS_BYTE_LOOKUP
+    u32v both[2];
     if (ht_is_fp8(dtype)) {
-        bf16_bytes both = {
-            {(u8v)load_bytes(first, (size_t)count), (u8v)load_bytes(second, (size_t)count)}};
-        UNROLLED_FOR (half, vectors / 2) {
-            i32v lanes = lane_numbers(), from = lanes + 2 * half * LANES;
-            u8v codes = (u8v)pair_bf16(&both, from, from + LANES);
-            bf16_bytes bytes = look_up_fp8(codes, table, ht_formats[dtype].has_negative_zero);
-            UNROLLED_FOR (i, 2)
-                pairs[2 * half + i] = pair_bf16(&bytes, 4 * lanes + 2 * i, 4 * lanes + 2 * i + 1);
+        zip_quarters(both, deal_words(load_bytes(first, (size_t)count), 2),
+                     deal_words(load_bytes(second, (size_t)count), 2), 1);
+        UNROLLED_FOR (i, vectors / 2)
+            look_up_fp8(pairs + 2 * i, both[i], table, dtype);
+        return;
+    }
+    if (dtype == HT_BF16) {
+        UNROLLED_FOR (i, vectors / 2) {
+            size_t bytes = 2 * piece_of(count, 2 * i * LANES, 2 * LANES);
+            both[0] = deal_words(load_bytes(first + i * VECTOR_BYTES, bytes), 1);
+            both[1] = deal_words(load_bytes(second + i * VECTOR_BYTES, bytes), 1);
+            zip_quarters(pairs + 2 * i, both[0], both[1], 2);
         }
         return;
     }

@@ -1,0 +1,111 @@
+/* Where the columns of w are dense, each lane has a sum of its own. x lies row by row, and scales
+ * as [segment][row of w]. Pairs need an even number of columns. */
+#ifndef HT_KERNELS_VECTOR_FEW_ROWS_SWEEPS_H
+#define HT_KERNELS_VECTOR_FEW_ROWS_SWEEPS_H
+
+#include "kernels/vector/few_rows_part.h"
+
+enum {
+    SWEEP_BYTES = 4096,       /* that the passes take turns on, and that are fetched ahead */
+    FEWEST_SWEPT_COLUMNS = 8, /* each of which may be a stream for the memory system */
+    MOST_SWEPT_COLUMNS = 128
+};
+
+/* Some columns of w, in one segment. */
+typedef struct {
+    int64_t column, columns;
+    const float *scales;
+    run_cursor ahead;
+    weight_decoder type;
+} sweep;
+
+INLINE int vectors_of(variant v)
+{
+    return v.rows * SPAN_VECTORS <= SUMS ? SPAN_VECTORS : SPAN_VECTORS / 2;
+}
+
+/* For `count` rows of w from `first` on, and the rows of x from `x_row` on. */
+INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, int64_t count,
+                        variant v)
+{
+    int64_t stride = p->w->column_stride, x_pitch = p->x_pitch;
+    int64_t bytes = ht_element_bytes(v.dtype), step = 1 << v.pairs;
+    int lines = (int)ht_ceil_div(step * vectors_of(v) * LANES * bytes, HT_CACHE_LINE);
+    const char *from = p->w->data + s->column * stride +
+                       (int64_t)((uint64_t)first / SPAN_ELEMENTS) * p->span_stride +
+                       (first & (SPAN_ELEMENTS - 1)) * bytes;
+    const uint32_t *x = p->x + x_row * x_pitch + (s->column >> v.pairs);
+    f32v sums[PASS_ROWS][SPAN_VECTORS];
+    UNROLLED_FOR (row, v.rows)
+        UNROLLED_FOR (i, vectors_of(v))
+            sums[row][i] = splat(0);
+    for (int64_t column = 0; column < s->columns; column += step, from += step * stride, x++) {
+        f32v values[SPAN_VECTORS];
+        UNROLLED_FOR (line, lines)
+            fetch_line(s->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
+        move_cursor(&s->ahead, lines);
+        if (v.pairs)
+            interleave_to_bf16((u32v *)values, vectors_of(v), from, from + stride, count, v.dtype,
+                               &s->type.table);
+        else
+            decode_part(values, vectors_of(v), from, count, &s->type, v);
+        UNROLLED_FOR (row, v.rows) {
+            f32v word = (f32v)splat_bits(x[row * x_pitch]);
+            UNROLLED_FOR (i, vectors_of(v))
+                sums[row][i] = multiply_add(sums[row][i], word, values[i], v);
+        }
+    }
+    float *totals = p->totals + x_row * p->totals_pitch + first;
+    int64_t pitch = p->totals_pitch;
+    UNROLLED_FOR (i, vectors_of(v)) {
+        f32v scale = s->scales ? load(s->scales + first + i * LANES) : splat(1);
+        UNROLLED_FOR (row, v.rows) {
+            float *total = totals + row * pitch + i * LANES;
+            store(total, fmadd(sums[row][i], scale, load(total)));
+        }
+    }
+}
+
+INLINE int64_t swept_columns(const ht_matrix *w)
+{
+    return 2 * ht_clamp(SWEEP_BYTES / 2 / ht_max(ht_abs(w->column_stride), 1),
+                        FEWEST_SWEPT_COLUMNS / 2, MOST_SWEPT_COLUMNS / 2);
+}
+
+/* The runs that come a sweep later. Panels follow each other as one run. */
+INLINE run_cursor cursor_after(const part *p, const sweep *s, int64_t distance, variant v)
+{
+    const ht_matrix *w = p->w;
+    int64_t bytes = ht_element_bytes(v.dtype), stride = w->column_stride;
+    bool is_one_run = stride == SPAN_ELEMENTS * bytes;
+    return start_cursor((uintptr_t)w->data + (uintptr_t)(s->column + distance) * (uintptr_t)stride,
+                        is_one_run ? stride : w->rows * bytes, stride,
+                        (vectors_of(v) * LANES << v.pairs) * bytes, p->passes);
+}
+
+INLINE bool sweep_columns(const part *p, variant v)
+{
+    const ht_matrix *w = p->w;
+    int64_t most = swept_columns(w), step = vectors_of(v) * LANES, x_rows = p->passes * v.rows;
+    ht_scale_axis along = p->scales ? w->scales.columns : (ht_scale_axis){0};
+    sweep s;
+    start_decoder(&s.type, p, v);
+    s.column = 0;
+    for (int64_t segment = 0; s.column < w->columns; segment++) {
+        s.scales = p->scales ? p->scales + segment * p->scales_pitch : NULL;
+        for (int64_t end = ht_elements_before(along, segment + 1, w->columns); s.column < end;
+             s.column += s.columns) {
+            s.columns = ht_min(end - s.column, most);
+            s.ahead = cursor_after(p, &s, most, v);
+            int64_t first = 0;
+            for (; first + step <= w->rows; first += step)
+                for (int64_t row = 0; row < x_rows; row += v.rows)
+                    add_columns(p, &s, row, first, step, v);
+            for (int64_t row = 0; first < w->rows && row < x_rows; row += v.rows)
+                add_columns(p, &s, row, first, w->rows - first, v);
+        }
+    }
+    return has_seen_nan(s.type.watch);
+}
+
+#endif
