@@ -5,13 +5,15 @@
 
 enum {
     PANEL = SPAN_ELEMENTS,
-    DEPTH = HT_I16_BLOCK
+    DEPTH = HT_I16_BLOCK,
+    MOST_SEGMENTS = DEPTH / HT_FINEST_PAIR_SEGMENT + 1
 };
 
 typedef struct {
     float words[(DEPTH + 1) * PANEL];
-    float staged[(DEPTH + 1) * PANEL];
-    float scales[(DEPTH / HT_FINEST_PAIR_SEGMENT + 1) * PANEL];
+    float staged[LANES * (DEPTH + LANES)];
+
+    float scales[MOST_SEGMENTS * PANEL];
 } panel_scratch;
 _Static_assert(sizeof(panel_scratch) <= HT_PANEL_SCRATCH_BYTES, "the scratch is too small");
 
@@ -31,84 +33,109 @@ static void unpair_panel(float *to, const ht_panel *from)
     }
 }
 
-INLINE void load_transposed(f32v square[LANES], const char *from, int64_t stride, int64_t rows)
-{
-    UNROLLED_FOR (i, LANES)
-        square[i] = i < rows ? load(from + i * stride) : splat(0);
-    transpose(square);
-}
-
-/* From at most LANES rows of words, padded to whole squares, to the lanes of a panel's steps. */
-static void transpose_words(float *to, const char *from, int64_t stride, int64_t rows,
-                            int64_t steps)
-{
-    for (int64_t step = 0; step < steps; step += LANES) {
-        f32v square[LANES];
-        load_transposed(square, from + 4 * step, stride, rows);
-        UNROLLED_FOR (i, LANES)
-            store(to + (step + i) * PANEL, square[i]);
-    }
-}
-
-#ifdef HAS_BYTE_LOOKUP
-/* For whole spans of FP8, which are transposed four codes at a time and only then decoded. */
-INLINE void transpose_quads(float *to, const ht_matrix *w, ht_dtype dtype)
-{
-    fp8_table table;
-    fill_fp8_table(&table, w->dtype);
-    const char *from = w->data;
-    /* In each quarter, the first halves of the words come before the second. */
-    i32v lane = lane_numbers(), start = (lane >> 2) * 16 + (lane & 1) * 8 + (lane & 2);
-    u8v halves_apart = (u8v)(start * 0x01010101 + 0x05040100);
-    for (int64_t first = 0, stride = w->row_stride, columns = w->columns; first < PANEL;
-         first += LANES)
-        for (int64_t column = 0; column < columns; column += SPAN_ELEMENTS) {
-            f32v square[LANES];
-            load_transposed(square, from + first * stride + column, stride, LANES);
-            UNROLLED_FOR (i, LANES) {
-                u32v pairs[2];
-                look_up_fp8(pairs,
-                            (u32v)look_up_bytes((const uint8_t *)(f32v[]){square[i], square[i]},
-                                                halves_apart),
-                            &table, dtype);
-                UNROLLED_FOR (j, 2)
-                    store(to + (column / 2 + 2 * i + j) * PANEL + first, (f32v)pairs[j]);
-            }
-        }
-}
-#endif
-
-/* For dense rows, which are first decoded along their length. */
-static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_bf16)
-{
-#ifdef HAS_BYTE_LOOKUP
-    if (to_bf16 && ht_is_fp8(w->dtype) && w->rows == PANEL && w->columns % SPAN_ELEMENTS == 0) {
-        if (ht_formats[w->dtype].has_negative_zero)
-            transpose_quads(space->words, w, HT_E4M3FN);
-        else
-            transpose_quads(space->words, w, HT_E4M3FNUZ);
-        return;
-    }
-#endif
-    int64_t steps = to_bf16 ? ht_ceil_div(w->columns, 2) : w->columns;
-    int64_t bytes = w->columns * (to_bf16 ? 2 : 4), pitch = ht_round_up(bytes, VECTOR_BYTES);
-    bool ready = w->dtype == (to_bf16 ? HT_BF16 : HT_F32) && bytes == pitch;
-    for (int64_t first = 0; first < w->rows; first += LANES) {
-        ht_matrix rows = ht_matrix_rows(w, first, ht_min(w->rows - first, LANES));
-        if (!ready) {
-            for (int64_t row = 1; bytes < pitch && row <= rows.rows; row++)
-                store((char *)space->staged + row * pitch - VECTOR_BYTES, splat(0));
-            HT_HERE(ht_words_kernels).copy_rows(space->staged, pitch, to_bf16, &rows);
-        }
-        transpose_words(space->words + first, ready ? rows.data : (char *)space->staged,
-                        ready ? rows.row_stride : pitch, rows.rows, steps);
-    }
-}
-
 typedef struct {
     float *to;
     const ht_matrix *w;
+    bool to_pairs;
 } panel_copy;
+
+/* Stores a vector of bf16 pairs as one step, or as two of f32. */
+INLINE void store_pairs(float *to, u32v pairs, bool to_pairs)
+{
+    store(to, (f32v)(to_pairs ? pairs : pairs << 16));
+    if (!to_pairs)
+        store(to + PANEL, (f32v)(pairs & 0xFFFF0000));
+}
+
+/* Stores the steps in a vector that has a word of codes from each row. */
+INLINE void store_steps(float *to, f32v words, bool to_pairs, ht_dtype dtype,
+                        const fp8_table *table)
+{
+#ifdef HAS_BYTE_LOOKUP
+    if (ht_is_fp8(dtype)) {
+        /* In each quarter, the first halves of the words come before the second. */
+        i32v lane = lane_numbers(), start = (lane >> 2) * 16 + (lane & 1) * 8 + (lane & 2);
+        u8v apart = look_up_bytes((const uint8_t *)(f32v[]){words, words},
+                                  (u8v)(start * 0x01010101 + 0x05040100));
+        u32v pairs[2];
+        look_up_fp8(pairs, (u32v)apart, table, dtype);
+        UNROLLED_FOR (i, 2)
+            store_pairs(to + (i * PANEL << !to_pairs), pairs[i], to_pairs);
+        return;
+    }
+#endif
+    (void)table;
+    if (dtype == HT_BF16)
+        store_pairs(to, (u32v)words, to_pairs);
+    else
+        store(to, words);
+}
+
+/* f16 is decoded before it is transposed, and the other types after. */
+INLINE int square_columns(ht_dtype dtype)
+{
+    return dtype == HT_F16 ? LANES : VECTOR_BYTES / (int)ht_element_bytes(dtype);
+}
+
+INLINE void load_square(f32v square[LANES], const char *from, int64_t stride, int64_t rows,
+                        int64_t columns, ht_dtype dtype)
+{
+    UNROLLED_FOR (i, LANES) {
+        u32v codes = load_bytes(from + ht_min(i, rows - 1) * stride,
+                                (size_t)(columns * ht_element_bytes(dtype)));
+        square[i] = dtype == HT_F16 ? widen_f16(codes) : (f32v)codes;
+    }
+}
+
+/* From dense rows to a panel's steps, which are written in whole
+ * squares. The last row fills the lanes that are left. */
+INLINE void transpose_rows_as(const void *state, ht_dtype dtype)
+{
+    const panel_copy *copy = state;
+    if (ht_is_fp8(dtype) && !FP8_BY_TABLE)
+        return;
+    fp8_table table;
+    if (ht_is_fp8(dtype))
+        fill_fp8_table(&table, copy->w->dtype);
+    ht_matrix w = *copy->w;
+    int shift = HAS_BF16_PAIRS && copy->to_pairs && dtype != HT_F16 && dtype != HT_F32;
+    int64_t width = square_columns(dtype), word_pitch = (width / LANES >> shift) * PANEL;
+    for (int64_t first = 0; first < w.rows; first += LANES)
+        for (int64_t column = 0; column < w.columns; column += width) {
+            const char *from = w.data + first * w.row_stride + column * ht_element_bytes(dtype);
+            float *to = copy->to + (column >> shift) * PANEL + first;
+            f32v square[LANES];
+            if (w.rows - first >= LANES && w.columns - column >= width)
+                load_square(square, from, w.row_stride, LANES, width, dtype);
+            else
+                load_square(square, from, w.row_stride, w.rows - first,
+                            ht_min(w.columns - column, width), dtype);
+            transpose(square);
+            UNROLLED_FOR (i, LANES)
+                store_steps(to + i * word_pitch, square[i], shift, dtype, &table);
+        }
+}
+
+static __attribute__((noinline)) void transpose_rows(panel_copy copy)
+{
+    with_constant_type(transpose_rows_as, &copy, copy.w->dtype);
+}
+
+/* FP8 that has no table is first decoded along its rows. */
+static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_pairs)
+{
+    if (FP8_BY_TABLE || !ht_is_fp8(w->dtype)) {
+        transpose_rows((panel_copy){space->words, w, to_pairs});
+        return;
+    }
+    for (int64_t first = 0; first < w->rows; first += LANES) {
+        ht_matrix rows = ht_matrix_rows(w, first, ht_min(w->rows - first, LANES));
+        ht_matrix staged = ht_f32_matrix(space->staged, rows.rows, rows.columns, DEPTH + LANES);
+        staged.dtype = to_pairs ? HT_BF16 : HT_F32;
+        HT_HERE(ht_words_kernels).copy_rows(space->staged, staged.row_stride, to_pairs, &rows);
+        transpose_rows((panel_copy){space->words + first, &staged, to_pairs});
+    }
+}
 
 INLINE void interleave_steps(float *to, const ht_matrix *w, int64_t count, ht_dtype dtype,
                              const fp8_table *table)
@@ -139,29 +166,108 @@ INLINE void interleave_panel(const void *state, ht_dtype dtype)
         interleave_steps(copy->to, copy->w, copy->w->rows, dtype, &table);
 }
 
-/* A panel's codes as f32 words, without its scales. */
-static void decode_panel(panel_scratch *space, const ht_panel *from)
+/* Steps of f32 words, whose values are still to be multiplied by `shortfall` and their scales. */
+INLINE void store_step(float *to, f32v values[SPAN_VECTORS], float shortfall, const float *scales)
 {
-    ht_matrix codes = without_scales(&from->w), steps = ht_transposed(&codes);
-    bool fp8 = ht_is_fp8(codes.dtype);
-    if (from->kind != HT_F32_WORDS)
-        unpair_panel(space->words, from);
-    else if (fp8 && ht_has_dense_rows(&steps))
-        HT_HERE(ht_words_kernels).copy_rows(space->words, 4 * PANEL, false, &steps);
-    else if (fp8 && ht_has_dense_rows(&codes))
-        transpose_panel(space, &codes, false);
-    else
-        read_f32(space->words, PANEL, &steps);
+    UNROLLED_FOR (i, SPAN_VECTORS) {
+        f32v value = values[i] * shortfall;
+        store(to + i * LANES, scales ? value * load(scales + i * LANES) : value);
+    }
 }
 
-static void scale_panel(float *words, const ht_matrix *w)
+/* Steps whose elements are dense, and their scales: NULL, or [segment][PANEL]. */
+typedef struct {
+    float *to;
+    const ht_matrix *w;
+    const float *scales;
+} step_copy;
+
+INLINE void decode_steps_of(const step_copy *copy, int64_t count, ht_dtype dtype,
+                            const fp8_table *table)
 {
-    ht_matrix in_place = ht_transposed(w);
+    const ht_matrix *w = copy->w;
+    ht_scale_axis along = copy->scales ? w->scales.columns : (ht_scale_axis){0};
+    const char *from = w->data;
+    float *to = copy->to;
+    for (int64_t segment = 0, step = 0, stride = w->column_stride; step < w->columns; segment++) {
+        const float *scales = copy->scales ? copy->scales + segment * PANEL : NULL;
+        for (int64_t end = ht_elements_before(along, segment + 1, w->columns); step < end; step++) {
+            f32v values[SPAN_VECTORS];
+            decode_weights(values, SPAN_VECTORS, from + step * stride, count, dtype, table);
+            store_step(to + step * PANEL, values, ht_is_fp8(dtype) ? fp8_shortfall(dtype) : 1,
+                       scales);
+        }
+    }
+}
+
+INLINE void decode_steps_as(const void *state, ht_dtype dtype)
+{
+    const step_copy *copy = state;
+    fp8_table table;
+    if (ht_is_fp8(dtype))
+        fill_fp8_table(&table, copy->w->dtype);
+    if (copy->w->rows == PANEL)
+        decode_steps_of(copy, PANEL, dtype, &table);
+    else
+        decode_steps_of(copy, copy->w->rows, dtype, &table);
+}
+
+static __attribute__((noinline)) void decode_steps(step_copy copy)
+{
+    with_constant_type(decode_steps_as, &copy, copy.w->dtype);
+}
+
+/* The words as a matrix that has w's scales. */
+static ht_matrix words_of(float *words, const ht_matrix *w)
+{
+    ht_matrix in_place = *w;
     in_place.data = (char *)words;
     in_place.dtype = HT_F32;
-    in_place.row_stride = 4 * PANEL;
-    in_place.column_stride = 4;
-    read_f32(words, PANEL, &in_place);
+    in_place.row_stride = 4;
+    in_place.column_stride = 4 * PANEL;
+    return in_place;
+}
+
+/* A panel as f32 words, times `scales` if it is not NULL.  */
+static void decode_panel(panel_scratch *space, const ht_panel *from, const float *scales)
+{
+    const ht_matrix *w = &from->w;
+    int64_t bytes = ht_element_bytes(w->dtype);
+    if (from->kind == HT_F32_WORDS && w->row_stride == bytes) {
+        decode_steps((step_copy){space->words, w, scales});
+        return;
+    }
+    if (from->kind != HT_F32_WORDS) {
+        unpair_panel(space->words, from);
+    } else if (w->column_stride == bytes) {
+        transpose_panel(space, w, false);
+    } else {
+        ht_matrix codes = without_scales(w), steps = ht_transposed(&codes);
+        memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
+        read_f32(space->words, PANEL, &steps);
+    }
+    if (scales) {
+        ht_matrix words = words_of(space->words, w);
+        decode_steps((step_copy){space->words, &words, scales});
+    }
+}
+
+/* For scales too fine to list. */
+static void scale_panel(float *words, const ht_matrix *w)
+{
+    ht_matrix in_place = words_of(words, w), steps = ht_transposed(&in_place);
+    read_f32(words, PANEL, &steps);
+}
+
+static const float *list_scales(panel_scratch *space, const ht_matrix *w)
+{
+    int64_t segments = w->scales.data ? ht_scales_used(w->scales.columns, w->columns) : 0;
+    if (segments == 0 || segments > MOST_SEGMENTS)
+        return NULL;
+    if (w->rows < PANEL)
+        memset(space->scales, 0, (size_t)segments * PANEL * sizeof(float));
+    read_segment_scales(space->scales, PANEL, w);
+    return space->scales;
 }
 
 static const uint32_t *read_panel(void *scratch, const float **scales, const ht_panel *from,
@@ -169,34 +275,29 @@ static const uint32_t *read_panel(void *scratch, const float **scales, const ht_
 {
     panel_scratch *space = scratch;
     const ht_matrix *w = &from->w;
-    bool keeps_scales = w->scales.data && kind != HT_F32_WORDS &&
-                        (kind == HT_BF16_PAIRS || from->kind == HT_I16_PAIRS);
-    if (keeps_scales && w->rows < PANEL)
-        memset(space->scales, 0, sizeof space->scales);
-    if (keeps_scales)
-        read_segment_scales(space->scales, PANEL, w);
-    *scales = keeps_scales || kind == HT_I16_PAIRS ? space->scales : NULL;
-
     bool plain_words = from->is_packed && w->dtype == HT_F32 && !w->scales.data;
+    bool keeps_scales = kind == HT_BF16_PAIRS || (kind == HT_I16_PAIRS && from->kind == kind);
+    const float *listed = list_scales(space, w);
+    *scales = keeps_scales ? listed : NULL;
     if (from->kind == kind && (kind != HT_F32_WORDS || plain_words))
         return (const uint32_t *)w->data;
 
-    if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && w->row_stride == ht_element_bytes(w->dtype)) {
-        with_constant_type(interleave_panel, &(panel_copy){space->words, w}, w->dtype);
-        return (const uint32_t *)space->words;
-    }
-    if (w->rows < PANEL)
-        memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
-    if (kind == HT_BF16_PAIRS && w->column_stride == ht_element_bytes(w->dtype)) {
+    int64_t bytes = ht_element_bytes(w->dtype);
+    if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && w->row_stride == bytes) {
+        with_constant_type(interleave_panel, &(panel_copy){space->words, w, true}, w->dtype);
+    } else if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && w->column_stride == bytes) {
         transpose_panel(space, w, true);
-        return (const uint32_t *)space->words;
+    } else {
+        if (kind != HT_F32_WORDS && w->rows < PANEL)
+            memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
+        decode_panel(space, from, keeps_scales ? NULL : listed);
+        if (w->scales.data && !listed)
+            scale_panel(space->words, w);
+        if (kind != HT_F32_WORDS)
+            HT_HERE(ht_pairs_kernels)
+                .pair_panel(space->words, space->scales, space->words, w->columns, kind);
+        *scales = kind == HT_I16_PAIRS ? space->scales : *scales;
     }
-    decode_panel(space, from);
-    if (w->scales.data && !keeps_scales)
-        scale_panel(space->words, w);
-    if (kind != HT_F32_WORDS)
-        HT_HERE(ht_pairs_kernels)
-            .pair_panel(space->words, space->scales, space->words, w->columns, kind);
     return (const uint32_t *)space->words;
 }
 

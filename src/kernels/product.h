@@ -22,7 +22,7 @@ enum {
     HT_BLOCK_ROWS = 288, /* the most in a block */
     HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
     HT_FINEST_PAIR_SEGMENT = 32,
-    HT_PANEL_SCRATCH_BYTES = 288 * 1024
+    HT_PANEL_SCRATCH_BYTES = 168 * 1024
 };
 
 /* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
@@ -61,7 +61,8 @@ typedef struct ht_panel {
 } ht_panel;
 
 typedef struct ht_words_kernels {
-    /* The codes of dense rows, to rows `pitch` bytes apart: as bf16, or from FP8 as f32. */
+    /* The codes of dense rows, to rows `pitch` bytes apart: as bf16, or as f32 from FP8 that has no
+     * table. */
     void (*copy_rows)(void *to, int64_t pitch, bool to_bf16, const ht_matrix *from);
     /* The codes of a matrix, each of which a bf16 holds exactly, to rows `pitch` elements apart. */
     void (*read_bf16)(void *to, int64_t pitch, const ht_matrix *from);

@@ -10,57 +10,122 @@ enum {
     STREAMS = 4,
     LONG_ROW_BYTES = 1024,
     STREAM_AHEAD_BYTES = 2048,
-    PIECE_COLUMNS = 1024 /* that the passes take turns on */
+    PIECE_BYTES = 512 /* of each stream, that the passes take turns on */
 };
 
+INLINE int streams_for(int rows)
+{
+    return rows * STREAMS <= SUMS ? STREAMS : STREAMS / 2;
+}
+
+/* The order in which rows are read. Memory is fastest when each stream goes on and on, so long rows
+ * are taken from far-apart sections. */
 typedef struct {
-    const char *rows[STREAMS];
+    int streams;
+    int64_t groups, group_rows, stream_rows;
+    bool in_pieces;
+    int64_t first_end, piece; /* of the columns */
+    run_cursor ahead;         /* counted from each row */
+} dot_plan;
+
+static void plan_dots(dot_plan *plan, const part *p)
+{
+    const ht_matrix *w = p->w;
+    int64_t element_bytes = ht_element_bytes(w->dtype), bytes = w->columns * element_bytes;
+    bool far = bytes >= LONG_ROW_BYTES, by_segment = p->scales && !p->fine;
+    plan->streams = streams_for(p->rows);
+    plan->groups = (w->rows + plan->streams - 1) >> __builtin_ctz((unsigned)plan->streams);
+    plan->group_rows = far ? 1 : plan->streams;
+    plan->stream_rows = far ? plan->groups : 1;
+    plan->in_pieces = by_segment || (p->passes > 1 && far);
+    plan->piece = by_segment ? w->scales.columns.block : PIECE_BYTES >> element_bytes / 2;
+    plan->first_end =
+        plan->in_pieces ? plan->piece - (by_segment ? w->scales.columns.origin : 0) : w->columns;
+
+    uint32_t distance = far ? STREAM_AHEAD_BYTES : STREAM_AHEAD_BYTES / 2;
+    uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
+    uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
+    plan->ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride,
+                               SPAN_ELEMENTS * element_bytes, p->passes);
+    plan->ahead.at += far ? distance - rows_ahead * (uint32_t)bytes : 0;
+}
+
+/* The rows that are read side by side. What they have past a whole span is copied, with zeros. */
+typedef struct {
+    uintptr_t rows[STREAMS];
     const float *scales[STREAMS];
-    run_cursor ahead; /* counted from each row */
+    f32v tails[STREAMS][SPAN_VECTORS];
+} row_group;
+
+INLINE void start_group(row_group *rows, const part *p, const dot_plan *plan, int64_t number,
+                        ht_dtype dtype)
+{
+    static const float one = 1;
+    const ht_matrix *w = p->w;
+    int64_t bytes = ht_element_bytes(dtype), rest = w->columns & (SPAN_ELEMENTS - 1);
+    for (int stream = 0; stream < plan->streams; stream++) {
+        int64_t row = ht_min(number * plan->group_rows + stream * plan->stream_rows, w->rows - 1);
+        const char *from = w->data + row * w->row_stride,
+                   *tail = from + (w->columns - rest) * bytes;
+        rows->rows[stream] = (uintptr_t)from;
+        rows->scales[stream] =
+            p->scales ? p->scales + (ht_scales_used(w->scales.rows, row + 1) - 1) * p->scales_pitch
+                      : &one;
+        if (rest == 0)
+            continue;
+        fetch_line((uintptr_t)tail + plan->ahead.at);
+        UNROLLED_FOR (i, bytes)
+            rows->tails[stream][i] =
+                (f32v)load_bytes(tail + ht_min(i * VECTOR_BYTES, rest * bytes),
+                                 piece_of(rest * bytes, i * VECTOR_BYTES, VECTOR_BYTES));
+    }
+}
+
+typedef struct {
+    const row_group *from;
+    uintptr_t rows[STREAMS];
+    run_cursor ahead;
+    int64_t last_segment;
     weight_decoder type;
     f32v sums[STREAMS][PASS_ROWS];
 } streams;
 
-INLINE int streams_of(variant v)
+INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, variant v)
 {
-    return v.rows * STREAMS <= SUMS ? STREAMS : STREAMS / 2;
-}
-
-INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, int64_t count,
-                          variant v)
-{
-    const char *from = w->rows[stream] + column * ht_element_bytes(v.dtype);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const char *from =
+        (const char *)(w->rows[stream] + (uintptr_t)(column * ht_element_bytes(v.dtype)));
     if (v.pairs) {
-        decode_to_bf16((u32v *)values, from, count, v.dtype, &w->type.table);
+        decode_to_bf16((u32v *)values, from, SPAN_ELEMENTS, v.dtype, &w->type.table);
         return;
     }
-    decode_part(values, SPAN_VECTORS, from, count, &w->type, v);
+    decode_part(values, SPAN_VECTORS, from, SPAN_ELEMENTS, &w->type, v);
     UNROLLED_FOR (i, v.fine * SPAN_VECTORS) {
-        int later = i / 2 * 2 * LANES < count ? i * LANES / FINEST_SEGMENT : 0;
-        values[i] *= w->scales[stream][(uint64_t)column / FINEST_SEGMENT + (uint64_t)later] *
+        int64_t segment = (int64_t)((uint64_t)column / FINEST_SEGMENT) + i * LANES / FINEST_SEGMENT;
+        values[i] *= w->from->scales[stream][i < 2 ? segment : ht_min(segment, w->last_segment)] *
                      fp8_shortfall(v.dtype);
     }
 }
 
-INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, int64_t count, variant v)
+INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
 {
     int lines = (int)ht_ceil_div(SPAN_ELEMENTS * ht_element_bytes(v.dtype), HT_CACHE_LINE);
-    UNROLLED_FOR (stream, streams_of(v))
+    UNROLLED_FOR (stream, streams_for(v.rows))
         UNROLLED_FOR (line, lines)
-            fetch_line((uintptr_t)w->rows[stream] + w->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
+            fetch_line(w->rows[stream] + w->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
     move_cursor(&w->ahead, lines);
 
     int together = STRIP_VECTORS / 2; /* streams that share a load of x */
     int vectors = SPAN_VECTORS >> v.pairs;
-    UNROLLED_FOR (group, streams_of(v) / together) {
+    UNROLLED_FOR (turn, streams_for(v.rows) / together) {
         f32v values[STRIP_VECTORS / 2][SPAN_VECTORS];
         UNROLLED_FOR (j, together)
-            decode_stream(values[j], w, group * together + j, column, count, v);
+            decode_stream(values[j], w, turn * together + j, column, v);
         UNROLLED_FOR (i, vectors)
             UNROLLED_FOR (row, v.rows) {
                 f32v words = load(x + (row * vectors + i) * LANES);
                 UNROLLED_FOR (j, together) {
-                    f32v *sum = &w->sums[group * together + j][row];
+                    f32v *sum = &w->sums[turn * together + j][row];
                     *sum = multiply_add(*sum, words, values[j][i], v);
                 }
             }
@@ -71,91 +136,62 @@ INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, int64_t coun
 
 INLINE void dot_columns(streams *w, const uint32_t *x, int64_t column, int64_t end, variant v)
 {
-    UNROLLED_FOR (stream, streams_of(v))
+    UNROLLED_FOR (stream, streams_for(v.rows))
         UNROLLED_FOR (row, v.rows)
             w->sums[stream][row] = splat(0);
+    UNROLLED_FOR (stream, streams_for(v.rows))
+        w->rows[stream] = w->from->rows[stream];
     x += (column >> v.pairs) * v.rows;
-    for (; column + SPAN_ELEMENTS <= end;
-         column += SPAN_ELEMENTS, x += (SPAN_ELEMENTS >> v.pairs) * v.rows)
-        dot_span(w, x, column, SPAN_ELEMENTS, v);
-    if (column < end)
-        dot_span(w, x, column, end - column, v);
-}
-
-/* The order in which rows are read. Memory is fastest when each stream goes on and on, so long rows
- * are taken from far-apart sections. */
-typedef struct {
-    int64_t groups, group_rows, stream_rows;
-    int64_t first_end, piece; /* of the columns */
-    bool in_pieces;
-    run_cursor ahead;
-} dot_plan;
-
-INLINE dot_plan plan_dots(const part *p, variant v)
-{
-    const ht_matrix *w = p->w;
-    int64_t bytes = w->columns * ht_element_bytes(v.dtype),
-            groups = ht_ceil_div(w->rows, streams_of(v));
-    bool far = bytes >= LONG_ROW_BYTES, by_segment = p->scales && !v.fine;
-    dot_plan plan = {.groups = groups,
-                     .group_rows = far ? 1 : streams_of(v),
-                     .stream_rows = far ? groups : 1,
-                     .piece = by_segment ? w->scales.columns.block : PIECE_COLUMNS,
-                     .in_pieces = by_segment || (p->passes > 1 && w->columns > PIECE_COLUMNS)};
-    plan.first_end =
-        plan.in_pieces ? plan.piece - (by_segment ? w->scales.columns.origin : 0) : w->columns;
-    uint32_t distance = far ? STREAM_AHEAD_BYTES : STREAM_AHEAD_BYTES / 2;
-    uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
-    uintptr_t stride = (uintptr_t)plan.group_rows * (uintptr_t)w->row_stride;
-    plan.ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride,
-                              SPAN_ELEMENTS * ht_element_bytes(v.dtype), p->passes);
-    plan.ahead.at += far ? distance - rows_ahead * (uint32_t)bytes : 0;
-    return plan;
-}
-
-INLINE void start_streams(streams *from, const part *p, const dot_plan *plan, int64_t group,
-                          variant v)
-{
-    const ht_matrix *w = p->w;
-    from->ahead = plan->ahead;
-    UNROLLED_FOR (stream, streams_of(v)) {
-        int64_t row = ht_min(group * plan->group_rows + stream * plan->stream_rows, w->rows - 1);
-        from->rows[stream] = w->data + row * w->row_stride;
-        static const float one = 1;
-        from->scales[stream] =
-            p->scales ? p->scales + (ht_scales_used(w->scales.rows, row + 1) - 1) * p->scales_pitch
-                      : &one;
-    }
-}
-
-/* Adds a vector of partial sums for each row of x and each stream to dots[row * LANES + stream]. */
-INLINE void dot_streams(f32v *dots, streams *from, const part *p, const dot_plan *plan, variant v)
-{
-    int64_t columns = p->w->columns, step = p->scales && !v.fine;
-    for (int64_t segment = 0, column = 0, end = plan->first_end; column < columns;
-         segment += step, column = end, end += plan->piece) {
-        for (int pass = 0; pass < p->passes; pass++) {
-            dot_columns(from, p->x + pass * v.rows * p->x_pitch, column, ht_min(end, columns), v);
-            f32v *to = dots + pass * v.rows * LANES;
-            if (!plan->in_pieces) {
-                UNROLLED_FOR (stream, streams_of(v))
-                    UNROLLED_FOR (row, v.rows)
-                        to[row * LANES + stream] = from->sums[stream][row];
-                continue;
-            }
-            UNROLLED_FOR (stream, streams_of(v)) {
-                f32v scale = splat(v.fine ? 1 : from->scales[stream][segment]);
-                UNROLLED_FOR (row, v.rows)
-                    to[row * LANES + stream] =
-                        fmadd(from->sums[stream][row], scale, to[row * LANES + stream]);
-            }
+    for (; column < end; column += SPAN_ELEMENTS, x += (SPAN_ELEMENTS >> v.pairs) * v.rows) {
+        if (__builtin_expect(end - column < SPAN_ELEMENTS, false)) {
+            UNROLLED_FOR (stream, streams_for(v.rows))
+                w->rows[stream] = (uintptr_t)w->from->tails[stream] -
+                                  (uintptr_t)(column * ht_element_bytes(v.dtype));
         }
+        dot_span(w, x, column, v);
     }
 }
 
-/* For `groups` groups of `count` streams from `first` on. */
+INLINE void add_sums(f32v *dots, const streams *w, int64_t segment, bool accumulates, variant v)
+{
+    if (!accumulates) {
+        UNROLLED_FOR (stream, streams_for(v.rows))
+            UNROLLED_FOR (row, v.rows)
+                dots[row * LANES + stream] = w->sums[stream][row];
+        return;
+    }
+    UNROLLED_FOR (stream, streams_for(v.rows)) {
+        f32v scale = splat(v.fine ? 1 : w->from->scales[stream][segment]);
+        UNROLLED_FOR (row, v.rows)
+            dots[row * LANES + stream] =
+                fmadd(w->sums[stream][row], scale, dots[row * LANES + stream]);
+    }
+}
+
+/* Leaves a vector of partial sums for each row of x and each stream in dots[row * LANES + stream].
+ */
+INLINE void dot_group(f32v *dots, streams *w, const part *p, const dot_plan *plan, variant v)
+{
+    int64_t columns = p->w->columns, step = p->scales != NULL;
+    w->ahead = plan->ahead;
+    for (int64_t segment = 0, column = 0, end = plan->first_end; column < columns;
+         segment += step, column = end, end += plan->piece)
+        for (int pass = 0; pass < p->passes; pass++) {
+            dot_columns(w, p->x + pass * v.rows * p->x_pitch, column, ht_min(end, columns), v);
+            add_sums(dots + pass * v.rows * LANES, w, segment, plan->in_pieces, v);
+        }
+}
+
+static void clear_dots(f32v *dots, const part *p)
+{
+    for (int row = 0; row < p->rows * p->passes; row++)
+        UNROLLED_FOR (i, LANES)
+            dots[row * LANES + i] = splat(0);
+}
+
+/* For `groups` groups from `first` on. */
 static void add_dots(const part *p, const dot_plan *plan, const f32v *dots, int64_t first,
-                     int64_t groups, int count)
+                     int64_t groups)
 {
     int64_t rows = p->w->rows, start = first * plan->group_rows;
     for (int row = 0; row < p->rows * p->passes; row++) {
@@ -166,31 +202,35 @@ static void add_dots(const part *p, const dot_plan *plan, const f32v *dots, int6
                   load(totals + start) + blend(first_lanes(rows - start), sums, splat(0)));
             continue;
         }
-        for (int stream = 0; stream < count; stream++)
-            for (int64_t group = 0, at = start + stream * plan->stream_rows;
-                 group < groups && at < rows; group++, at++)
-                totals[at] += sums[group * count + stream];
+        for (int stream = 0; stream < plan->streams; stream++)
+            for (int64_t i = 0, at = start + stream * plan->stream_rows; i < groups && at < rows;
+                 i++, at++)
+                totals[at] += sums[i * plan->streams + stream];
     }
 }
 
 INLINE bool dot_rows(const part *p, variant v)
 {
     f32v dots[MOST_PASSES * PASS_ROWS * LANES];
-    dot_plan plan = plan_dots(p, v);
-    streams from;
-    start_decoder(&from.type, p, v);
-    for (int64_t first = 0, most = LANES / streams_of(v); first < plan.groups; first += most) {
+    dot_plan plan;
+    plan_dots(&plan, p);
+    row_group rows;
+    streams w;
+    w.from = &rows;
+    w.last_segment = (p->w->columns - 1) / FINEST_SEGMENT;
+    start_decoder(&w.type, p, v);
+    for (int64_t first = 0, most = LANES / streams_for(v.rows); first < plan.groups;
+         first += most) {
         int64_t groups = ht_min(plan.groups - first, most);
-        for (int row = 0; (plan.in_pieces || groups < most) && row < p->passes * v.rows; row++)
-            UNROLLED_FOR (i, LANES)
-                dots[row * LANES + i] = splat(0);
+        if (plan.in_pieces || groups < most)
+            clear_dots(dots, p);
         for (int64_t i = 0; i < groups; i++) {
-            start_streams(&from, p, &plan, first + i, v);
-            dot_streams(dots + i * streams_of(v), &from, p, &plan, v);
+            start_group(&rows, p, &plan, first + i, v.dtype);
+            dot_group(dots + i * streams_for(v.rows), &w, p, &plan, v);
         }
-        add_dots(p, &plan, dots, first, groups, streams_of(v));
+        add_dots(p, &plan, dots, first, groups);
     }
-    return has_seen_nan(from.type.watch);
+    return has_seen_nan(w.type.watch);
 }
 
 #endif
