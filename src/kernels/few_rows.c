@@ -12,8 +12,7 @@ enum {
 };
 
 typedef struct {
-    fp8_table table;
-    _Alignas(HT_CACHE_LINE) uint32_t x[X_WORDS + MOST_ROWS * LANES];
+    uint32_t x[X_WORDS + MOST_ROWS * LANES];
     float totals[MOST_ROWS * (WIDTH + LANES)];
     float scales[MOST_COLUMNS + SPAN_ELEMENTS];
     float staged[STAGED_FLOATS];
@@ -76,7 +75,7 @@ static bool suits_pairs(const ht_matrix *w, route way)
         way.along_rows
             ? along.stride == 0 || along.block >= SPAN_ELEMENTS
             : w->columns % 2 == 0 && (along.stride == 0 || (along.block | along.origin) % 2 == 0);
-    return HAS_BF16_PAIRS && (w->dtype == HT_BF16 || (FP8_BY_TABLE && ht_is_fp8(w->dtype))) &&
+    return HAS_BF16_PAIRS && (w->dtype == HT_BF16 || (WIDENS_BY_TABLE && ht_is_fp8(w->dtype))) &&
            way.in_place && way.scales != ON_X && whole_pairs;
 }
 
@@ -350,9 +349,7 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
                 .x = space->x,
                 .w = w,
                 .span_stride = panel_bytes ? panel_bytes : SPAN_ELEMENTS * w->row_stride,
-                .totals = space->totals,
-                .table = &space->table};
-    fill_fp8_table(&space->table, w->dtype);
+                .totals = space->totals};
 
     for (int64_t first = 0; first < w->rows; first += WIDTH) {
         ht_matrix some;

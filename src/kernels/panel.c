@@ -92,7 +92,7 @@ INLINE void load_square(f32v square[LANES], const char *from, int64_t stride, in
 INLINE void transpose_rows_as(const void *state, ht_dtype dtype)
 {
     const panel_copy *copy = state;
-    if (ht_is_fp8(dtype) && !FP8_BY_TABLE)
+    if (ht_is_fp8(dtype) && !WIDENS_BY_TABLE)
         return;
     fp8_table table;
     if (ht_is_fp8(dtype))
@@ -124,7 +124,7 @@ static __attribute__((noinline)) void transpose_rows(panel_copy copy)
 /* FP8 that has no table is first decoded along its rows. */
 static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_pairs)
 {
-    if (FP8_BY_TABLE || !ht_is_fp8(w->dtype)) {
+    if (WIDENS_BY_TABLE || !ht_is_fp8(w->dtype)) {
         transpose_rows((panel_copy){space->words, w, to_pairs});
         return;
     }

@@ -3,12 +3,12 @@
 #include "kernels/vector/segments.h"
 #include "kernels/vector/strips.h"
 
-/* How much of a panel's depth is multiplied at a time. */
+/* How many steps of a panel are multiplied at a time. */
 enum {
-    DEPTH = 256,
-    PAIRED_DEPTH = 512,
-    READY_DEPTH = 2048, /* where it is pairs already */
-    SHORT_DEPTH = 128 /* where memory sets the pace, and needs the first cache's misses to itself */
+    CLOSE_STEPS = 8192 / PANEL < 256 ? 8192 / PANEL : 256, /* their words stay in the first cache */
+    READY_STEPS = 1024,                                    /* where they are pairs already */
+    STREAMED_STEPS =
+        64 /* where memory sets the pace, and needs the first cache's misses to itself */
 };
 
 /* Rows are finished this many at a time, while their sums are in the first cache. */
@@ -73,19 +73,16 @@ static void find_segments(block *b, const ht_matrix *w, ht_words kind)
     }
 }
 
-/* For f32 it is fixed, so that a row's sums do not depend on how many rows there are. */
 static int64_t block_depth(const ht_row_block *x, const ht_panel *panel)
 {
     if (x->kind == HT_I16_PAIRS)
         return HT_I16_BLOCK;
     if (x->kind == HT_F32_WORDS)
-        return DEPTH;
-    if (!panel->is_packed)
-        return PAIRED_DEPTH;
+        return panel->use == HT_REUSED ? HT_I16_BLOCK : CLOSE_STEPS;
     if (panel->use == HT_STREAMED)
-        return SHORT_DEPTH;
-    return panel->kind == x->kind && segments_of(&panel->w).stride == 0 ? READY_DEPTH
-                                                                        : PAIRED_DEPTH;
+        return 2 * (panel->is_packed ? STREAMED_STEPS : CLOSE_STEPS);
+    return panel->kind == x->kind && segments_of(&panel->w).stride == 0 ? 2 * READY_STEPS
+                                                                        : HT_I16_BLOCK;
 }
 
 /* Returns false if int16 cannot hold some of the weights. */

@@ -60,7 +60,7 @@ INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype)
 INLINE void copy_rows_of_type(const void *state, ht_dtype dtype)
 {
     const row_copy *copy = state;
-    if (!copy->to_bf16 && !FP8_BY_TABLE && ht_is_fp8(dtype))
+    if (!copy->to_bf16 && !WIDENS_BY_TABLE && ht_is_fp8(dtype))
         copy_rows_as(copy, false, dtype);
 #ifdef HAS_BF16_DOT
     if (copy->to_bf16 && dtype != HT_F16)

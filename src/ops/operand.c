@@ -29,10 +29,8 @@ static int64_t length_from(const ht_tensor *tensor, const int64_t *index, int ax
     return axis == HT_NO_AXIS ? 1 : tensor->shape[axis] - (index ? index[axis] : 0);
 }
 
-__attribute__((always_inline)) inline void ht_place_matrix(ht_matrix *matrix,
-                                                           const ht_tensor *tensor,
-                                                           const int64_t *index, int row_axis,
-                                                           int column_axis)
+void ht_place_matrix(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *index, int row_axis,
+                     int column_axis)
 {
     int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
     for (int axis = 0; index && tensor->data && axis < tensor->rank; axis++)
@@ -49,7 +47,8 @@ __attribute__((always_inline)) inline void ht_place_matrix(ht_matrix *matrix,
     matrix->scales.columns = scale_axis_at(tensor, index, column_axis);
 }
 
-ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_axis, int column_axis)
+__attribute__((flatten)) ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index,
+                                                int row_axis, int column_axis)
 {
     ht_matrix matrix;
     ht_place_matrix(&matrix, tensor, index, row_axis, column_axis);

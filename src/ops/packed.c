@@ -66,7 +66,7 @@ static void copy_scales(ht_tensor *w, char *to)
 {
     ht_tensor grid = ht_scales_view(w);
     int64_t bytes = ht_element_bytes(grid.dtype);
-    for (int64_t row = 0; row < grid.shape[0]; row++)
+    for (int64_t row = 0; grid.shape[1] > 0 && row < grid.shape[0]; row++)
         for (int64_t column = 0; column < grid.shape[1]; column++)
             memcpy(to + (column * grid.shape[0] + row) * bytes,
                    (char *)grid.data + (row * grid.strides[0] + column * grid.strides[1]) * bytes,

@@ -3,10 +3,11 @@
 #include "ops/row_block.h"
 
 enum {
-    MOST_FEW_BF16_ROWS = 16,
-    MOST_FEW_ROWS = 16,
-    MOST_FEW_UNPACKED_ROWS = 16, /* in f32, where making words of the weights costs most */
-    MOST_STREAMING_ROWS = 24,
+    MOST_DOTTED_ROWS = 9,      /* where the rows of w are dense */
+    DOTTED_DEPTH_PER_ROW = 32, /* in words, that repays summing the lanes */
+    MOST_SWEPT_ROWS = 12,      /* where its columns are */
+    SWEPT_DEPTH_PER_ROW = 16,
+    MOST_STREAMING_ROWS = 40,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
@@ -44,6 +45,23 @@ ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor 
                                                                                  : HT_F32_WORDS;
 }
 
+static bool has_dense_columns(const ht_weights *w)
+{
+    return w->panels || w->tensor.strides[w->tensor.rank - 2] == 1;
+}
+
+static bool suits_few_rows(const ht_product *product)
+{
+    int64_t rows = product->rows;
+    if (product->math == HT_MATH_STRICT || product->w->kind != HT_F32_WORDS)
+        return false;
+    if (has_dense_columns(product->w))
+        return rows <= 4 ||
+               (rows <= MOST_SWEPT_ROWS && product->depth >= rows * SWEPT_DEPTH_PER_ROW);
+    return rows <= MOST_DOTTED_ROWS &&
+           product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
+}
+
 static void plan_few_rows(ht_product *product, int workers)
 {
     product->block_rows = product->rows;
@@ -54,7 +72,7 @@ static void plan_few_rows(ht_product *product, int workers)
     int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
 
     /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
-    bool across = !product->w->panels && w->strides[w->rank - 2] == 1;
+    bool across = !product->w->panels && has_dense_columns(product->w);
     int64_t widest = across ? WIDEST_FEW_ROWS_TASK
                             : ht_min(FEW_ROWS_TASK_BYTES / row_bytes, WIDEST_FEW_ROWS_TASK);
     int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
@@ -70,7 +88,9 @@ static ht_panel_use use_of_weights(const ht_product *product)
     if (are_words &&
         ht_ceil_div(product->columns, w->width) <= NEAR_WEIGHT_BYTES / ht_max(w->panel_bytes, 1))
         return HT_NEAR;
-    return product->rows <= MOST_STREAMING_ROWS ? HT_STREAMED : HT_REUSED;
+    /* Sums of reused weights are cut differently, which a strict row's bits must not show. */
+    return product->rows <= MOST_STREAMING_ROWS || product->math == HT_MATH_STRICT ? HT_STREAMED
+                                                                                   : HT_REUSED;
 }
 
 static void plan_blocks(ht_product *product, int workers)
@@ -109,10 +129,7 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->kind =
         w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
     product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !ht_x_of(product)->scales.data;
-    int64_t few = w->panels ? MOST_FEW_ROWS : MOST_FEW_UNPACKED_ROWS;
-    few = product->kind == HT_BF16_PAIRS ? MOST_FEW_BF16_ROWS : few;
-    product->few_rows =
-        product->rows <= few && product->math != HT_MATH_STRICT && w->kind == HT_F32_WORDS;
+    product->few_rows = suits_few_rows(product);
     if (product->few_rows)
         product->kind = HT_F32_WORDS;
 

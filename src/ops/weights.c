@@ -110,12 +110,13 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
 {
     int64_t width = ht_product_kernels_by_target[target]->panel_width;
     int64_t taps = w->shape[1] * w->shape[2];
-    *packing = (ht_packing){.target = target,
-                            .source = *w,
-                            .weights = {.kind = kind, .width = width},
-                            .groups = groups,
-                            .tasks = groups * ht_ceil_div(w->shape[0] / groups, width),
-                            .channels_at_once = taps == 1 ? HT_I16_BLOCK : w->shape[3]};
+    *packing = (ht_packing){
+        .target = target,
+        .source = *w,
+        .weights = {.kind = kind, .width = width},
+        .groups = groups,
+        .tasks = w->shape[3] == 0 ? 0 : groups * ht_ceil_div(w->shape[0] / groups, width),
+        .channels_at_once = taps == 1 ? HT_I16_BLOCK : w->shape[3]};
     ht_tensor codes = *w, *matrix = &packing->weights.tensor;
     (applies_scales || kind == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
     ht_filters_as_matrix(matrix, &codes, false);

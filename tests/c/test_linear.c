@@ -124,6 +124,48 @@ static void sums_of_small_integers_are_exact(void)
     check_exact(&x, &w, PICK(HT_F32, HT_F32, HT_F16, HT_BF16));
 }
 
+/* Few rows take w a part at a time: by its width, its depth, and the room for its scales. */
+static void few_rows_are_exact_across_the_parts_of_w(void)
+{
+    const int64_t shapes[][2] = {{2100, 300}, {140, 4300}, {9, 17000}};
+    const int64_t blocks[][2] = {{1, 32}, {128, 128}, {1, 20000}, {3000, 1}, {1, 192}};
+    const int64_t *shape = shapes[case_index % 3], *block = blocks[case_index % 5];
+    int64_t columns = shape[0] + random_size(70), depth = shape[1] + random_size(70);
+    array scales =
+        integer_array(SHAPE((columns - 1) / block[0] + 1, (depth - 1) / block[1] + 1), 1, 2);
+    ht_tensor codes =
+        one_in(2) ? dense_result(random_fp8_type(), SHAPE(columns, depth))
+                  : ht_transpose(dense_result(random_fp8_type(), SHAPE(depth, columns)), 0, 1);
+    set_values(&codes, integer_array(SHAPE(columns, depth), -3, 3));
+    ht_tensor w =
+        ht_block_scaled(codes, dense_input(random_scale_type(), scales), block[0], block[1]);
+    note_tensor("w", &w);
+    ht_tensor x = strided_input("x", PICK(HT_F16, HT_BF16),
+                                integer_array(SHAPE(random_between(1, 12), depth), -3, 3));
+    check_exact(&x, &w, HT_F32);
+}
+
+/* The rows before it are finished by then, and must not have `add` added twice. */
+static void a_late_sum_of_codes_may_overflow(void)
+{
+    int64_t rows = rows_of_any_route(), columns = random_size(150), depth = PICK(64, 700);
+    array values = integer_array(SHAPE(rows, depth), -3, 3);
+    int64_t huge = random_between(rows / 2, rows - 1);
+    for (int64_t i = 0; i < depth; i++)
+        values.at[huge * depth + i] = 0x1p120;
+    ht_tensor x = dense_input(HT_BF16, values);
+    ht_tensor w = ht_scaled(dense_input(HT_E4M3FN, filled(SHAPE(columns, depth), 256)),
+                            dense_input(HT_F32, VECTOR(0x1p-12)));
+    ht_tensor out = dense_input(HT_F32, filled(SHAPE(rows, columns), 1));
+    array exact = reference_product(values, values_of(&w), 0).exact;
+    for (int64_t i = 0; i < exact.count; i++)
+        exact.at[i] += 1;
+    ht_linear_options options = ht_linear_defaults();
+    options.add = &out;
+    run_linear(&out, &x, &w, NULL, &options);
+    assert_values(&out, exact);
+}
+
 static void sums_are_not_kept_in_16_bits(void)
 {
     ht_tensor x = dense_input(HT_BF16, filled(SHAPE(rows_of_any_route(), 600), 1));
@@ -158,7 +200,7 @@ static void times_the_identity_values_come_back(void)
 /* Shortcuts that decode FP8 in registers go wrong at NaN, infinity and subnormals. */
 static void every_fp8_code_as_a_weight(void)
 {
-    int64_t depth = PICK(1, 64, 200), rows = rows_of_any_route();
+    int64_t depth = PICK(1, 64, 200, 530), rows = rows_of_any_route();
     ht_tensor w = dense_input(HT_E4M3FN + case_index % 4, zeros(SHAPE(256, depth)));
     for (int code = 0; code < 256; code++)
         ((uint8_t *)w.data)[code * depth + random_between(0, depth - 1)] = (uint8_t)code;
@@ -241,6 +283,15 @@ static void packed_weights_keep_their_width_and_outlive_their_context(void)
     ht_packed_destroy(NULL);
 }
 
+static void packs_any_number_of_empty_rows_at_once(void)
+{
+    ht_tensor w = ht_view2(NULL, HT_E5M2, (int64_t)1 << 40, 0);
+    ht_packed *packed;
+    MUST(ht_pack(target, &packed, &w, NULL));
+    assert_in_range(ht_packed_bytes(packed), 1, 4096);
+    ht_packed_destroy(packed);
+}
+
 static void refuses_what_does_not_fit(void)
 {
     ht_tensor x = dense_input(HT_F16, zeros(SHAPE(3, 64))), out = dense_result(HT_F16, SHAPE(3, 5));
@@ -307,6 +358,8 @@ int main(int argc, char **argv)
         EACH(empty_shapes, 18),
         RANDOM(scales_as_checkpoints_have_them, 24),
         RANDOM(sums_of_small_integers_are_exact, 24),
+        RANDOM(few_rows_are_exact_across_the_parts_of_w, 15),
+        RANDOM(a_late_sum_of_codes_may_overflow, 12),
         RANDOM(sums_are_not_kept_in_16_bits, 6),
         RANDOM(times_the_identity_values_come_back, 10 * VALUE_TYPES),
         RANDOM(every_fp8_code_as_a_weight, 32),
@@ -315,6 +368,7 @@ int main(int argc, char **argv)
         RANDOM(strict_math_gives_a_row_the_bits_that_it_has_alone, 30),
         EACH(weights_at_an_odd_address, 4),
         EACH(packed_weights_keep_their_width_and_outlive_their_context, VALUE_TYPES),
+        ONCE(packs_any_number_of_empty_rows_at_once),
         ONCE(refuses_what_does_not_fit),
         ONCE(refuses_a_packed_weight_made_for_something_else),
     };

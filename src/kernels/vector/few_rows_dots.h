@@ -25,7 +25,8 @@ typedef struct {
     int64_t groups, group_rows, stream_rows;
     bool in_pieces;
     int64_t first_end, piece; /* of the columns */
-    run_cursor ahead;         /* counted from each row */
+    int64_t tail_start, tail_bytes;
+    run_cursor ahead; /* counted from each row */
 } dot_plan;
 
 static void plan_dots(dot_plan *plan, const part *p)
@@ -42,6 +43,9 @@ static void plan_dots(dot_plan *plan, const part *p)
     plan->first_end =
         plan->in_pieces ? plan->piece - (by_segment ? w->scales.columns.origin : 0) : w->columns;
 
+    plan->tail_bytes = (w->columns & (SPAN_ELEMENTS - 1)) * element_bytes;
+    plan->tail_start = bytes - plan->tail_bytes;
+
     uint32_t distance = far ? STREAM_AHEAD_BYTES : STREAM_AHEAD_BYTES / 2;
     uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
     uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
@@ -52,33 +56,55 @@ static void plan_dots(dot_plan *plan, const part *p)
 
 /* The rows that are read side by side. What they have past a whole span is copied, with zeros. */
 typedef struct {
-    uintptr_t rows[STREAMS];
+    const char *rows[STREAMS];
     const float *scales[STREAMS];
     f32v tails[STREAMS][SPAN_VECTORS];
 } row_group;
 
-INLINE void start_group(row_group *rows, const part *p, const dot_plan *plan, int64_t number,
-                        ht_dtype dtype)
+INLINE int64_t row_of(const part *p, const dot_plan *plan, int64_t group, int stream)
+{
+    return ht_min(group * plan->group_rows + stream * plan->stream_rows, p->w->rows - 1);
+}
+
+static __attribute__((noinline)) void find_scales(row_group *rows, const part *p,
+                                                  const dot_plan *plan, int64_t group)
+{
+    for (int stream = 0; stream < plan->streams; stream++) {
+        int64_t block = ht_scales_used(p->w->scales.rows, row_of(p, plan, group, stream) + 1) - 1;
+        rows->scales[stream] = p->scales + block * p->scales_pitch;
+    }
+}
+
+static __attribute__((noinline)) void copy_tails(row_group *rows, const dot_plan *plan)
+{
+    for (int64_t i = 0, at = 0; at < plan->tail_bytes; i++, at += VECTOR_BYTES)
+        for (int stream = 0; stream < plan->streams; stream++) {
+            const char *from = rows->rows[stream] + plan->tail_start + at;
+            fetch_line((uintptr_t)from + plan->ahead.at);
+            rows->tails[stream][i] =
+                (f32v)load_bytes(from, piece_of(plan->tail_bytes, at, VECTOR_BYTES));
+        }
+}
+
+static void clear_group(row_group *rows)
 {
     static const float one = 1;
-    const ht_matrix *w = p->w;
-    int64_t bytes = ht_element_bytes(dtype), rest = w->columns & (SPAN_ELEMENTS - 1);
-    for (int stream = 0; stream < plan->streams; stream++) {
-        int64_t row = ht_min(number * plan->group_rows + stream * plan->stream_rows, w->rows - 1);
-        const char *from = w->data + row * w->row_stride,
-                   *tail = from + (w->columns - rest) * bytes;
-        rows->rows[stream] = (uintptr_t)from;
-        rows->scales[stream] =
-            p->scales ? p->scales + (ht_scales_used(w->scales.rows, row + 1) - 1) * p->scales_pitch
-                      : &one;
-        if (rest == 0)
-            continue;
-        fetch_line((uintptr_t)tail + plan->ahead.at);
-        UNROLLED_FOR (i, bytes)
-            rows->tails[stream][i] =
-                (f32v)load_bytes(tail + ht_min(i * VECTOR_BYTES, rest * bytes),
-                                 piece_of(rest * bytes, i * VECTOR_BYTES, VECTOR_BYTES));
+    UNROLLED_FOR (stream, STREAMS) {
+        rows->scales[stream] = &one;
+        UNROLLED_FOR (i, SPAN_VECTORS)
+            rows->tails[stream][i] = splat(0);
     }
+}
+
+INLINE void start_group(row_group *rows, const part *p, const dot_plan *plan, int64_t group,
+                        variant v)
+{
+    UNROLLED_FOR (stream, streams_for(v.rows))
+        rows->rows[stream] = p->w->data + row_of(p, plan, group, stream) * p->w->row_stride;
+    if (p->scales)
+        find_scales(rows, p, plan, group);
+    if (plan->tail_bytes > 0)
+        copy_tails(rows, plan);
 }
 
 typedef struct {
@@ -140,7 +166,7 @@ INLINE void dot_columns(streams *w, const uint32_t *x, int64_t column, int64_t e
         UNROLLED_FOR (row, v.rows)
             w->sums[stream][row] = splat(0);
     UNROLLED_FOR (stream, streams_for(v.rows))
-        w->rows[stream] = w->from->rows[stream];
+        w->rows[stream] = (uintptr_t)w->from->rows[stream];
     x += (column >> v.pairs) * v.rows;
     for (; column < end; column += SPAN_ELEMENTS, x += (SPAN_ELEMENTS >> v.pairs) * v.rows) {
         if (__builtin_expect(end - column < SPAN_ELEMENTS, false)) {
@@ -215,6 +241,7 @@ INLINE bool dot_rows(const part *p, variant v)
     dot_plan plan;
     plan_dots(&plan, p);
     row_group rows;
+    clear_group(&rows);
     streams w;
     w.from = &rows;
     w.last_segment = (p->w->columns - 1) / FINEST_SEGMENT;
@@ -225,7 +252,7 @@ INLINE bool dot_rows(const part *p, variant v)
         if (plan.in_pieces || groups < most)
             clear_dots(dots, p);
         for (int64_t i = 0; i < groups; i++) {
-            start_group(&rows, p, &plan, first + i, v.dtype);
+            start_group(&rows, p, &plan, first + i, v);
             dot_group(dots + i * streams_for(v.rows), &w, p, &plan, v);
         }
         add_dots(p, &plan, dots, first, groups);

@@ -25,7 +25,7 @@ INLINE bool with_constant_rows(bool (*loop)(const part *p, variant v), const par
 INLINE bool with_constant_variant(bool (*loop)(const part *p, variant v), const part *p,
                                   ht_dtype dtype)
 {
-    if (HAS_BF16_PAIRS && (dtype == HT_BF16 || (FP8_BY_TABLE && ht_is_fp8(dtype))) && p->pairs)
+    if (HAS_BF16_PAIRS && (dtype == HT_BF16 || (WIDENS_BY_TABLE && ht_is_fp8(dtype))) && p->pairs)
         return with_constant_rows(loop, p, (variant){.pairs = true, .dtype = dtype});
     if (loop == dot_rows && ht_is_fp8(dtype) && (int)FINEST_SEGMENT < (int)SPAN_ELEMENTS && p->fine)
         return with_constant_rows(loop, p, (variant){.fine = true, .dtype = dtype});
@@ -58,11 +58,11 @@ static bool multiply_in_place(const part *p)
         [HT_F16] = {sweep_f16, dots_f16},
         [HT_BF16] = {sweep_bf16, dots_bf16},
         [HT_E4M3FN] = {sweep_e4m3fn, dots_e4m3fn},
-        [HT_E5M2] = {FP8_BY_TABLE ? sweep_e4m3fn : sweep_e5m2,
-                     FP8_BY_TABLE ? dots_e4m3fn : dots_e5m2},
+        [HT_E5M2] = {WIDENS_BY_TABLE ? sweep_e4m3fn : sweep_e5m2,
+                     WIDENS_BY_TABLE ? dots_e4m3fn : dots_e5m2},
         [HT_E4M3FNUZ] = {sweep_e4m3fnuz, dots_e4m3fnuz},
-        [HT_E5M2FNUZ] = {FP8_BY_TABLE ? sweep_e4m3fnuz : sweep_e5m2fnuz,
-                         FP8_BY_TABLE ? dots_e4m3fnuz : dots_e5m2fnuz},
+        [HT_E5M2FNUZ] = {WIDENS_BY_TABLE ? sweep_e4m3fnuz : sweep_e5m2fnuz,
+                         WIDENS_BY_TABLE ? dots_e4m3fnuz : dots_e5m2fnuz},
     };
     return by_type[p->w->dtype][p->along_rows](p);
 }

@@ -27,7 +27,6 @@ typedef struct {
     int64_t scales_pitch;
     float *totals;
     int64_t totals_pitch;
-    const fp8_table *table;
 } part;
 
 /* All are constants once inlined. */
@@ -55,7 +54,7 @@ typedef struct {
 INLINE void start_decoder(weight_decoder *type, const part *p, variant v)
 {
     if (ht_is_fp8(v.dtype))
-        type->table = *p->table;
+        fill_fp8_table(&type->table, p->w->dtype);
     type->watch = start_watch();
 }
 
@@ -87,7 +86,7 @@ INLINE run_cursor start_cursor(uintptr_t run, int64_t bytes, int64_t stride, int
 
 INLINE void fetch_line(uintptr_t address)
 {
-    __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
+    ht_prefetch(NULL, (int64_t)address);
 }
 
 INLINE void move_cursor(run_cursor *ahead, int fetches)

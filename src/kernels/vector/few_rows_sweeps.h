@@ -26,18 +26,18 @@ INLINE int vectors_of(variant v)
 
 /* For `count` rows of w from `first` on, and the rows of x from `x_row` on. */
 INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, int64_t count,
-                        variant v)
+                        int vectors, variant v)
 {
     int64_t stride = p->w->column_stride, x_pitch = p->x_pitch;
     int64_t bytes = ht_element_bytes(v.dtype), step = 1 << v.pairs;
-    int lines = (int)ht_ceil_div(step * vectors_of(v) * LANES * bytes, HT_CACHE_LINE);
+    int lines = (int)ht_ceil_div(step * vectors * LANES * bytes, HT_CACHE_LINE);
     const char *from = p->w->data + s->column * stride +
                        (int64_t)((uint64_t)first / SPAN_ELEMENTS) * p->span_stride +
                        (first & (SPAN_ELEMENTS - 1)) * bytes;
     const uint32_t *x = p->x + x_row * x_pitch + (s->column >> v.pairs);
     f32v sums[PASS_ROWS][SPAN_VECTORS];
     UNROLLED_FOR (row, v.rows)
-        UNROLLED_FOR (i, vectors_of(v))
+        UNROLLED_FOR (i, vectors)
             sums[row][i] = splat(0);
     for (int64_t column = 0; column < s->columns; column += step, from += step * stride, x++) {
         f32v values[SPAN_VECTORS];
@@ -45,19 +45,19 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
             fetch_line(s->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
         move_cursor(&s->ahead, lines);
         if (v.pairs)
-            interleave_to_bf16((u32v *)values, vectors_of(v), from, from + stride, count, v.dtype,
+            interleave_to_bf16((u32v *)values, vectors, from, from + stride, count, v.dtype,
                                &s->type.table);
         else
-            decode_part(values, vectors_of(v), from, count, &s->type, v);
+            decode_part(values, vectors, from, count, &s->type, v);
         UNROLLED_FOR (row, v.rows) {
             f32v word = (f32v)splat_bits(x[row * x_pitch]);
-            UNROLLED_FOR (i, vectors_of(v))
+            UNROLLED_FOR (i, vectors)
                 sums[row][i] = multiply_add(sums[row][i], word, values[i], v);
         }
     }
     float *totals = p->totals + x_row * p->totals_pitch + first;
     int64_t pitch = p->totals_pitch;
-    UNROLLED_FOR (i, vectors_of(v)) {
+    UNROLLED_FOR (i, vectors) {
         f32v scale = s->scales ? load(s->scales + first + i * LANES) : splat(1);
         UNROLLED_FOR (row, v.rows) {
             float *total = totals + row * pitch + i * LANES;
@@ -68,8 +68,9 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
 
 INLINE int64_t swept_columns(const ht_matrix *w)
 {
-    return 2 * ht_clamp(SWEEP_BYTES / 2 / ht_max(ht_abs(w->column_stride), 1),
-                        FEWEST_SWEPT_COLUMNS / 2, MOST_SWEPT_COLUMNS / 2);
+    int64_t bytes = ht_min(ht_abs(w->column_stride), w->rows * ht_element_bytes(w->dtype));
+    return 2 * ht_clamp(SWEEP_BYTES / 2 / ht_max(bytes, 1), FEWEST_SWEPT_COLUMNS / 2,
+                        MOST_SWEPT_COLUMNS / 2);
 }
 
 /* The runs that come a sweep later. Panels follow each other as one run. */
@@ -100,9 +101,10 @@ INLINE bool sweep_columns(const part *p, variant v)
             int64_t first = 0;
             for (; first + step <= w->rows; first += step)
                 for (int64_t row = 0; row < x_rows; row += v.rows)
-                    add_columns(p, &s, row, first, step, v);
-            for (int64_t row = 0; first < w->rows && row < x_rows; row += v.rows)
-                add_columns(p, &s, row, first, w->rows - first, v);
+                    add_columns(p, &s, row, first, step, vectors_of(v), v);
+            for (; first < w->rows; first += 2 * LANES)
+                for (int64_t row = 0; row < x_rows; row += v.rows)
+                    add_columns(p, &s, row, first, ht_min(w->rows - first, 2 * LANES), 2, v);
         }
     }
     return has_seen_nan(s.type.watch);

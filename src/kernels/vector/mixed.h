@@ -8,7 +8,7 @@
 
 INLINE bool decodes_mixed(ht_dtype dtype)
 {
-    return !FP8_BY_TABLE && ht_is_fp8(dtype);
+    return !WIDENS_BY_TABLE && ht_is_fp8(dtype);
 }
 
 /* A byte becomes zero once it meets a NaN that was decoded as a number. */

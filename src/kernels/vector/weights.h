@@ -24,37 +24,19 @@ INLINE size_t piece_of(int64_t count, int64_t before, int64_t size)
 }
 
 #ifdef HAS_BYTE_LOOKUP
-#define FP8_BY_TABLE true
-
-/* The two bytes of each magnitude as a bf16. */
-typedef struct {
-    u8v low[128 / VECTOR_BYTES], high[128 / VECTOR_BYTES];
-} fp8_table;
+/* A copy, which can stay in registers. */
+typedef widening_table fp8_table;
 
 INLINE void fill_fp8_table(fp8_table *table, ht_dtype dtype)
 {
-    for (int code = 0; ht_is_fp8(dtype) && code < 128; code += SPAN_ELEMENTS) {
-        u32v low[SPAN_VECTORS], high[SPAN_VECTORS];
-        UNROLLED_FOR (i, SPAN_VECTORS) {
-            u32v codes = (u32v)lane_numbers() + (uint32_t)(code + i * LANES);
-            u32v bits = (u32v)decode_fp8(codes, &ht_formats[dtype]);
-            low[i] = bits >> 16 & 0xFF;
-            high[i] = bits >> 24;
-        }
-        table->low[code / VECTOR_BYTES] = (u8v)narrow_to_u8(low);
-        table->high[code / VECTOR_BYTES] = (u8v)narrow_to_u8(high);
-    }
+    *table = *bf16_table_of(dtype);
 }
 
 /* To bf16, in the order of zip_quarters. */
-INLINE void look_up_fp8(u32v pairs[2], u32v bytes, const fp8_table *table, ht_dtype dtype)
+INLINE void look_up_fp8(u32v pairs[2], u32v codes, const fp8_table *table, ht_dtype dtype)
 {
-    u8v codes = (u8v)bytes;
-
-    u8v low = look_up_bytes((const uint8_t *)table->low, codes);
-    u8v high = look_up_bytes((const uint8_t *)table->high, codes) | (codes & 0x80);
-    u8v nan = ht_formats[dtype].has_negative_zero ? (u8v){0} : (u8v)(codes == 0x80);
-    zip_quarters(pairs, (u32v)(low | nan), (u32v)(high | nan), 1);
+    widened_codes wide = widen_codes((u8v)codes, table, ht_formats[dtype].has_negative_zero);
+    zip_quarters(pairs, (u32v)wide.low, (u32v)wide.high, 1);
 }
 
 /* The order of words that comes out as it was after one zip of quarters, or after two. */
@@ -81,8 +63,6 @@ INLINE void decode_fp8_weights(f32v *values, int vectors, const char *from, int6
 }
 
 #else
-
-#define FP8_BY_TABLE false
 
 typedef char fp8_table;
 
