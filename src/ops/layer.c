@@ -58,7 +58,7 @@ static void clear(char *line, int64_t first, int64_t end, int64_t pixel_bytes)
         memset(line + first * pixel_bytes, 0, (size_t)((end - first) * pixel_bytes));
 }
 
-/* Each of these tries to read the lines of an image's rectangle in one go, given the first. */
+/* The lines of a region that are within the image. The next two try to read them in one go. */
 typedef struct {
     const ht_tensor *x;
     const ht_row_reader *reader;

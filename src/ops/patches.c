@@ -193,9 +193,13 @@ static void stage_up_to(ht_patches *patches, int64_t end)
         int64_t columns = ht_min(end - staged->end, width - at[2]);
         int64_t rows =
             columns == width ? ht_min((end - staged->end) / width, patches->height - at[1]) : 1;
-        ht_region region = {
-            at[0],   at[1] - layer->down.before,       rows,           at[2] - layer->across.before,
-            columns, patches->group * layer->channels, layer->channels};
+        ht_region region = {.image = at[0],
+                            .row = at[1] - layer->down.before,
+                            .rows = rows,
+                            .column = at[2] - layer->across.before,
+                            .columns = columns,
+                            .channel = patches->group * layer->channels,
+                            .channels = layer->channels};
         char *to = patches->pixels + (staged->end - staged->first) * bytes;
         ht_read_region(layer, &patches->reader, to, width * bytes, &region);
         clear_spare_channel(patches, to, bytes, rows * columns);
@@ -313,21 +317,23 @@ void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range re
     }
 }
 
+/* The bytes of a dense x up to the end of the last line that a result meets. */
+static int64_t bytes_through(const ht_layer *layer, int64_t result)
+{
+    const ht_conv_axis *down = &layer->down;
+    const ht_tensor *x = layer->x;
+    result_run run = first_run(layer, (ht_range){result, result + 1});
+    int64_t lines = ht_clamp(ht_pixels_under(down, run.row + 1) - down->before, 0, down->size);
+    return (run.image * down->size + lines) * x->shape[2] * x->shape[3] *
+           ht_element_bytes(x->dtype);
+}
+
 void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range results)
 {
-    const ht_tensor *x = layer->x;
-    const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    int64_t line = across->size * x->shape[3], image = down->size * line;
-    if (layer->groups > 1 || down->stride > down->taps || !is_dense(x))
+    if (layer->groups > 1 || layer->down.stride > layer->down.taps || !is_dense(layer->x))
         return;
-    int64_t ends[2], bytes = ht_element_bytes(x->dtype);
-    for (int i = 0; i < 2; i++) {
-        int64_t end = i == 0 ? results.first : results.end;
-        result_run last = first_run(layer, (ht_range){end - 1, end});
-        int64_t lines = ht_pixels_under(down, last.row + 1) - down->before;
-        ends[i] = last.image * image + ht_clamp(lines, 0, down->size) * line;
-    }
-    block->next_bytes = (ends[1] - ends[0]) * bytes;
+    int64_t start = bytes_through(layer, results.first - 1);
+    block->next_bytes = bytes_through(layer, results.end - 1) - start;
     if (block->next_bytes >= FEWEST_FETCHED_BYTES && block->next_bytes <= MOST_FETCHED_BYTES)
-        block->next = (const char *)x->data + ends[0] * bytes;
+        block->next = (const char *)layer->x->data + start;
 }

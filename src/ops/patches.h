@@ -1,8 +1,7 @@
 /* The patches under a block of results, which are the rows of a convolution's product.
  *
  * The pixels under them are staged once, as words and with their padding. There each patch is a few
- * runs, which the tile reads in place if they are whole words, and which are else copied together.
- */
+ * runs. The tile reads runs of whole words in place, and others are copied into rows. */
 #ifndef HT_OPS_PATCHES_H
 #define HT_OPS_PATCHES_H
 
@@ -36,7 +35,7 @@ typedef struct ht_patches {
 
 void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,
                         int64_t block_rows, ht_words widest, ht_arena *arena);
-/* Makes a block of results ready for the next two. */
+/* Makes a block of results ready to be copied or lent. */
 void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t group,
                       ht_range results);
 /* One row, [tap][channel], for each result. Rows need a cache line to spare. */
@@ -44,8 +43,8 @@ void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, voi
                      ht_range results);
 /* Appends them to a block where they lie. */
 void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results);
-/* Tells a block of the lines that the results after it will be the first to read, if those are one
- * run of memory. */
+/* Points the block's `next` at the lines that the following `results` are the first to meet, if
+ * they are one run of memory. */
 void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range results);
 
 #endif

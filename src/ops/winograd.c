@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum {
-    FEWEST_CHANNELS = 16,
+    FEWEST_CHANNELS = 6,
     CHANNELS_PER_TASK = 32,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
     SMALL_BLOCK = 4 * HT_STRIP_ROWS,
@@ -36,7 +36,8 @@ bool ht_winograd_pays(const ht_layer *layer, bool against_pairs, bool has_filter
     double tiles = (double)(layer->images * tiles_along(down) * tiles_along(across));
     double pixels = (double)(layer->images * down->outputs * across->outputs);
     double transforms = 400 / (double)layer->filters + 200 / (double)layer->channels;
-    double reading_filters = has_filters ? 150 : 600;
+    double reading_filters =
+        has_filters ? 150 : 700 + 3e6 / (double)(layer->filters * layer->channels);
     return tiles * (HT_TILE_POINTS + transforms) + reading_filters <
            pixels * (against_pairs ? 4.5 : 9);
 }
@@ -109,16 +110,12 @@ typedef struct {
     void *kernel_scratch;
 } worker;
 
-static int64_t staged_line_bytes(const ht_winograd *plan)
-{
-    int64_t pixels = plan->window_tiles * HT_TILE_SIDE + 2;
-    return pixels * plan->reader.pitch * ht_reader_bytes(&plan->reader);
-}
-
 static size_t lay_out_worker(const ht_winograd *plan, char *base)
 {
     int64_t channels = plan->reader.pitch;
-    size_t staged_bytes = plan->stages ? HT_TILE_REACH * (size_t)staged_line_bytes(plan) : 0;
+    int64_t staged_pixels =
+        plan->stages ? HT_TILE_REACH * (plan->window_tiles * HT_TILE_SIDE + 2) : 0;
+    size_t staged_bytes = (size_t)(staged_pixels * channels * ht_reader_bytes(&plan->reader));
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), made = {.held = -1};
     made.point_pitch = plan->block_tiles * channels + LINE_FLOATS;
@@ -151,9 +148,9 @@ static void plan_reading(ht_winograd *plan)
     plan->reader = (ht_row_reader){plan->target, as_bf16, channels};
     plan->stages = !ht_has_plain_pixels(x) || channels != plan->layer->channels;
     int64_t tile_bytes = HT_TILE_REACH * HT_TILE_SIDE * channels * ht_reader_bytes(&plan->reader);
-    plan->window_tiles = plan->stages ? ht_clamp(WINDOW_BYTES / tile_bytes,
-                                                 x->strides[3] == 1 ? 4 : 8, HT_MOST_TILES)
-                                      : HT_MOST_TILES;
+    int64_t fewest = x->strides[3] == 1 ? 4 : 8; /* which fill the squares of a transposition */
+    plan->window_tiles =
+        plan->stages ? ht_clamp(WINDOW_BYTES / tile_bytes, fewest, HT_MOST_TILES) : HT_MOST_TILES;
 }
 
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
@@ -173,6 +170,7 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     plan->workers = ht_workers_for(call, blocks * plan->panels, (double)plan->tiles * pairs / 3);
     if (plan->panels % plan->workers != 0)
         blocks = ht_round_up(blocks, plan->workers);
+    /* Strips of an even height are the quickest. */
     plan->block_tiles =
         ht_max(ht_round_up(ht_ceil_div(plan->tiles, blocks), 2), HT_LEAST_STRIP_ROWS);
     plan_reading(plan);
@@ -205,17 +203,16 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
 {
     const ht_layer *layer = plan->layer;
     ht_tile_window *window = &run->window;
-    int64_t top = ht_first_pixel(&layer->down, run->row),
-            left = ht_first_pixel(&layer->across, run->column);
+    int64_t top = ht_first_pixel(&layer->down, run->row);
+    int64_t left = ht_first_pixel(&layer->across, run->column);
     window->down = ht_places_within(&layer->down, top, 1, HT_TILE_REACH);
     window->across = ht_places_within(&layer->across, left, 1, window->tiles * HT_TILE_SIDE + 2);
-    ht_region inside = {run->image,
-                        top + window->down.first,
-                        window->down.end - window->down.first,
-                        left + window->across.first,
-                        window->across.end - window->across.first,
-                        0,
-                        layer->channels};
+    ht_region inside = {.image = run->image,
+                        .row = top + window->down.first,
+                        .rows = window->down.end - window->down.first,
+                        .column = left + window->across.first,
+                        .columns = window->across.end - window->across.first,
+                        .channels = layer->channels};
     window->pixels =
         ht_take_pixels(layer, &inside, &plan->reader, plan->stages ? own->staged : NULL);
     window->channels = plan->reader.pitch;

@@ -332,7 +332,8 @@ static void dense_winograd_layers(void)
 {
     layer l = winograd_layer();
     l.x.n[2] = PICK(l.x.n[2], random_between(60, 80));
-    l.w.n[0] = PICK(l.w.n[0], random_between(30, 70));
+    l.w.n[0] = PICK(l.w.n[0], random_between(6, 70));
+    l.x.n[3] = l.w.n[3] = PICK(l.w.n[3], random_between(6, 20));
     check_dense_layer(l);
 }
 
@@ -446,7 +447,7 @@ int main(int argc, char **argv)
         EACH(empty_shapes, 12),
         RANDOM(quiet_patches_beside_loud_ones, 18),
         RANDOM(tiny_and_empty_tiles, 4),
-        RANDOM(dense_winograd_layers, 5),
+        RANDOM(dense_winograd_layers, 8),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),
         RANDOM(non_finite_values_reach_only_their_own_outputs, 8),
