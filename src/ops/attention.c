@@ -290,7 +290,8 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
     size_juries(job);
     double scores = split_keys(job), depth = (double)(arguments->depth + arguments->value_depth);
     double reads = scores / (double)(job->group * arguments->queries);
-    double nanoseconds = (scores * 0.01 + reads * 0.1) * (depth + 16) + (double)job->rows * 30;
+    double nanoseconds = (scores * 0.01 + reads * 0.1) * (depth + 16) + (double)job->rows * 30 +
+                         (double)(job->entries * arguments->key_heads) * 250;
     int workers = ht_workers_for(call, INT64_MAX, nanoseconds);
     split_queries(job, workers);
 
