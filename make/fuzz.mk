@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?= $(KEY_TARGETS)
 FUZZ_BUILD = $(BUILD)-fuzz
 
-fuzz_flags.calls = -max_len=400 -len_control=0
+fuzz_flags.calls = -max_len=400 -len_control=0 -entropic=0
 fuzz_flags.safetensors = -max_len=1000 -dict=tests/fuzz/safetensors.dict
 fuzz_seeds.safetensors = tests/fuzz/safetensors
 

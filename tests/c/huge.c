@@ -266,7 +266,8 @@ static void assert_constant_between_runs(const ht_tensor *result, int axis)
         for (int run = 1; run < RUNS; run++) {
             int64_t first = start_of(run - 1, length) + RUN_LENGTH,
                     count = start_of(run, length) - first;
-            if (memcmp(outer + first * step, outer + (first - 1) * step, (size_t)(count * step)))
+            if (memcmp(outer + first * step, outer + (first - 1) * step, (size_t)(count * step)) !=
+                0)
                 fail_case("the result varies between %" PRId64 " and %" PRId64, first,
                           first + count);
         }

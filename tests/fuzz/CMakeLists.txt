@@ -2,7 +2,8 @@
 
 option(HALFTILE_FUZZERS "Build the fuzzers, with clang" OFF)
 
-add_library(halftile_fuzz_cases OBJECT any_call.c any_view.c arguments.c draft.c operations.c)
+add_library(halftile_fuzz_cases OBJECT any_call.c any_query.c any_view.c arguments.c draft.c
+                                       operations.c)
 target_link_libraries(halftile_fuzz_cases PUBLIC halftile_test_support)
 target_compile_options(halftile_fuzz_cases PRIVATE -O2 -fno-sanitize=address,undefined,thread)
 

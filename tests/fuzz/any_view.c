@@ -27,13 +27,6 @@ static array modelled_values(const modelled_view *m)
     return values;
 }
 
-static int64_t mostly_between(int64_t low, int64_t high)
-{
-    if (high < low || one_in(30))
-        return PICK(low - 1, high + 1, extreme_integer());
-    return random_between(low, high);
-}
-
 /* The axis as the helper gets it, and counted from the first; -1 if there is no such axis. */
 static int any_axis(int rank, int *given)
 {
@@ -133,33 +126,10 @@ static bool from_ipu(modelled_view *m)
     return true;
 }
 
-/* No memory lies behind it, so it is only described. */
-static void view_any_shape(void)
-{
-    int rank = (int)mostly_between(0, HT_MAX_RANK);
-    int64_t shape[HT_MAX_RANK];
-    double room = rank >= 0 && rank <= HT_MAX_RANK ? 1 : INFINITY;
-    for (int axis = 0; axis < HT_MAX_RANK; axis++) {
-        shape[axis] = mostly_between(0, 300);
-        room *= axis >= rank ? 1 : shape[axis] < 0 ? INFINITY : fmax((double)shape[axis], 1);
-    }
-    ht_dtype type = (ht_dtype)mostly_between(HT_F32, HT_I64);
-    ht_tensor view = ht_view(shape, type, rank, shape);
-    if (room > 0x1p63)
-        assert_int_equal(view.dtype, HT_NO_TYPE);
-    if (room < 0x1p63)
-        assert_true(view.dtype == type && view.rank == rank);
-    bool known = ht_dtype_size(type) > 0;
-    assert_int_equal(ht_dtype_name(type) != NULL, known);
-    assert_int_equal(ht_dtype_from_name(ht_dtype_name(type)), known ? type : HT_NO_TYPE);
-    ht_transpose(view, 0, -1);
-}
-
 void any_view(void)
 {
     static bool (*const steps[])(modelled_view *) = {slice,     slice,         select_index,
                                                      transpose, attach_scales, from_ipu};
-    view_any_shape();
     extents shape = random_shape((int)random_between(0, one_in(4) ? HT_MAX_RANK : 3), 3000);
     ht_tensor view = random_input("the tensor", random_type(), normal_array(shape, 1));
     modelled_view m = model(view, values_of(&view));

@@ -7,5 +7,7 @@
 void any_call(void);
 /* A chain of the helpers that make views. */
 void any_view(void);
+/* Shapes, types and contexts. */
+void any_query(void);
 
 #endif

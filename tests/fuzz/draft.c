@@ -7,6 +7,13 @@ int64_t extreme_integer(void)
     return one_in(3) ? -size - random_between(0, 2) : size + random_between(-1, 1);
 }
 
+int64_t mostly_between(int64_t low, int64_t high)
+{
+    if (high < low || one_in(30))
+        return PICK(low - 1, high + 1, extreme_integer());
+    return random_between(low, high);
+}
+
 int64_t draw_integer(draft *d, const char *name, int64_t usual)
 {
     bool extreme = one_in(40);

@@ -47,6 +47,8 @@ void make_values_wild(const ht_tensor *tensor);
 
 /* One near a limit of 32 or 64 bits, or of the library. */
 int64_t extreme_integer(void);
+/* Now and then it is just outside, or extreme. */
+int64_t mostly_between(int64_t low, int64_t high);
 
 /* These note an option's value. It is nearly always `usual`, and otherwise extreme or unknown. */
 int64_t draw_integer(draft *d, const char *name, int64_t usual);

@@ -21,7 +21,10 @@ static void any_use(void)
 {
     target = contexts[random_between(0, targets - 1)];
     note("On %s: ", ht_isa(target));
-    (one_in(20) ? any_view : any_call)();
+    if (one_in(12))
+        (one_in(2) ? any_view : any_query)();
+    else
+        any_call();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count)
