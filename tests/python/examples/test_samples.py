@@ -50,6 +50,12 @@ def test_the_mpi_example_prints_what_its_page_says(build):
     assert sorted(printed[-len(expected) :]) == sorted(expected)
 
 
+def test_the_mpi_sample_is_taken_from_the_example():
+    lines = [line.strip() for line in blocks("docs/mpi.md", "c")[0].splitlines()]
+    example = iter(line.strip() for line in (ROOT / "mpi/example.c").read_text().splitlines())
+    assert [line for line in lines if line and line not in example] == []
+
+
 def test_every_goal_that_is_named_exists(make):
     goals = set(
         re.findall(r"(?:`|^)make ([a-z][a-z0-9-]+)(?=`| +[A-Z#]|$)", "\n".join(TEXT.values()), re.M)
