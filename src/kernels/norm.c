@@ -40,13 +40,13 @@ INLINE void measure_span(void *state, int64_t column, span extent)
 }
 
 /* Leaves the lanes of the first sum and of the first square to be added up. */
-INLINE void take_pass(meter *state, int64_t columns, float zoom, float centre)
+INLINE void take_pass(ht_dtype kind, meter *state, int64_t columns, float zoom, float centre)
 {
     state->zoom = zoom;
     state->centre = centre;
     UNROLLED_FOR (i, SPAN_VECTORS)
         state->sums[i] = state->squares[i] = splat(0);
-    for_each_light_span(measure_span, state, columns);
+    for_each_span_of(kind, measure_span, state, columns);
     if (columns < SPAN_ELEMENTS)
         return;
     f32v *sums = state->sums, *squares = state->squares;
@@ -69,7 +69,7 @@ INLINE void sum_rows_as(ht_dtype kind, bool centred, row_sums *sums, ht_rows x, 
         int64_t count = ht_min(rows - first, LANES);
         for (int64_t i = 0; i < count; i++) {
             state.row = ht_row(&x, first + i);
-            take_pass(&state, columns, 1, 0);
+            take_pass(kind, &state, columns, 1, 0);
             values[i] = centred ? state.sums[0] : splat(0);
             squares[i] = state.squares[0];
         }
@@ -108,7 +108,7 @@ static ht_moments settle(const row_sums *sums, const ht_rows *x, int64_t row, in
     for (int passes = 0; passes < 3 && (!in_range || cancels(pass)); passes++, in_range = true) {
         meter state = {.type = make_decoder(x->dtype), .row = ht_row(x, row)};
         centre = in_range ? (float)(centre + pass.offset) : 0;
-        take_pass(&state, columns, zoom, centre);
+        take_pass(HT_NO_TYPE, &state, columns, zoom, centre);
         pass = (estimate){norm->centred ? sum_lanes(state.sums[0]) * share : 0,
                           sum_lanes(state.squares[0]) * share};
     }
@@ -223,7 +223,7 @@ INLINE void write_rows_as(ht_dtype plain, ht_dtype vector_kind, const ht_destina
         state.factor = splat(maps->factor[row]);
         state.shift = splat(maps->shift[row]);
         seek_row(&state.out, row);
-        for_each_light_span(normalize_span, &state, state.out.to.columns);
+        for_each_span_of(plain, normalize_span, &state, state.out.to.columns);
     }
 }
 
@@ -237,8 +237,8 @@ APART void write_rows(const ht_destination *to, const ht_rows *x, const ht_norm 
                       const row_maps *maps)
 {
     ht_dtype plain = plain_type(to, x);
-    if (are_vectors_of(HT_F32, norm))
-        WITH_CONSTANT_TYPE(plain, write_rows_as, HT_F32, to, *x, norm, maps)
+    if (plain != HT_NO_TYPE && are_vectors_of(HT_F32, norm))
+        WITH_WIDE_TYPE(plain, write_rows_as, HT_F32, to, *x, norm, maps)
     else if (plain == HT_F16 && are_vectors_of(HT_F16, norm))
         write_rows_as(HT_F16, HT_F16, to, *x, norm, maps);
     else if (plain == HT_BF16 && are_vectors_of(HT_BF16, norm))

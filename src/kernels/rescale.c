@@ -106,10 +106,8 @@ INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destinat
     for (int64_t row = 0; row < state.out.to.rows; row++) {
         state.from = ht_row(&from, row);
         seek_row(&state.out, row);
-        if (from_kind == ANY_FP8 && to_kind != ANY_FP8)
-            for_each_light_span(rescale_span, &state, state.out.to.columns);
-        else
-            for_each_span(rescale_span, &state, state.out.to.columns);
+        for_each_span_of(from_kind == ANY_FP8 ? to_kind : HT_NO_TYPE, rescale_span, &state,
+                         state.out.to.columns);
         if (++state.scales.row_origin == state.scales.row_block) {
             state.scales.row_origin = 0;
             state.scales.values += state.scales.pitch;
@@ -145,13 +143,13 @@ static void rescale_each(const ht_destination *to, const ht_rows *from, const sc
     bool lifts =
         divides && to_fp8 && !to->encoding.stochastic && starts_with_subnormal(from, to->columns);
     bool plain = is_rounded(to, false) && scaling.limit == 0 && !lifts;
-    if (plain && divides && to_fp8)
-        WITH_CONSTANT_KIND(from->dtype, rescale_rows, ANY_FP8, to, *from, grid,
-                           (ht_scaling){.use = HT_DIVIDING, .prefetch = scaling.prefetch}, false)
-    else if (plain && scaling.use == HT_MULTIPLYING && from_fp8)
-        WITH_CONSTANT_KIND(to->at.dtype, rescale_fp8, HT_MULTIPLYING, to, from, grid, scaling)
-    else if (plain && scaling.use == HT_ADDING && from_fp8)
-        WITH_CONSTANT_KIND(to->at.dtype, rescale_fp8, HT_ADDING, to, from, grid, scaling)
+    if (plain && divides && to_fp8 && !from_fp8)
+        WITH_WIDE_TYPE(from->dtype, rescale_rows, ANY_FP8, to, *from, grid,
+                       (ht_scaling){.use = HT_DIVIDING, .prefetch = scaling.prefetch}, false)
+    else if (plain && scaling.use == HT_MULTIPLYING && from_fp8 && !to_fp8)
+        WITH_WIDE_TYPE(to->at.dtype, rescale_fp8, HT_MULTIPLYING, to, from, grid, scaling)
+    else if (plain && scaling.use == HT_ADDING && from_fp8 && !to_fp8)
+        WITH_WIDE_TYPE(to->at.dtype, rescale_fp8, HT_ADDING, to, from, grid, scaling)
     else if (plain && scaling.use == HT_MULTIPLYING && to->at.dtype == HT_F32)
         rescale_rows(HT_NO_TYPE, HT_F32, to, *from, grid, HT_MULTIPLY, false);
     else

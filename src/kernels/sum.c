@@ -89,9 +89,9 @@ INLINE void sum_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, sums, extent);
 }
 
-/* `kind` is the first term's. Unless it is HT_NO_TYPE, `plain` is the result's type. */
-INLINE void sum_rows(ht_dtype kind, ht_dtype plain, const ht_destination *to, const ht_term *terms,
-                     int count, ht_activation activation, bool for_f32)
+/* `plain` is the type of the first term and of the result, or HT_NO_TYPE. */
+INLINE void sum_rows(ht_dtype plain, const ht_destination *to, const ht_term *terms, int count,
+                     ht_activation activation, bool for_f32)
 {
     row_term each[HT_MOST_TERMS], present[HT_MOST_TERMS];
     int alike = 0;
@@ -100,9 +100,9 @@ INLINE void sum_rows(ht_dtype kind, ht_dtype plain, const ht_destination *to, co
         alike += alike == i && terms[i].values.dtype == terms->values.dtype && !terms[i].repeats;
     }
     adder state = {.first = present,
-                   .shared = make_decoder_as(kind, terms->values.dtype),
+                   .shared = make_decoder_as(plain, terms->values.dtype),
                    .activation = activation,
-                   .for_f32 = plain == HT_NO_TYPE || plain == HT_F32 ? for_f32 : false,
+                   .for_f32 = for_f32,
                    .out = make_writer_as(plain, false, to)};
     for (int64_t row = 0; row < to->rows; row++) {
         row_term *end = present;
@@ -123,20 +123,18 @@ INLINE void sum_rows(ht_dtype kind, ht_dtype plain, const ht_destination *to, co
     }
 }
 
-INLINE void sum_alike(ht_dtype plain, const ht_destination *to, const ht_term *terms, int count,
-                      ht_activation activation, bool for_f32)
-{
-    sum_rows(plain, plain, to, terms, count, activation, for_f32);
-}
-
 APART void sum_any(const ht_destination *to, const ht_term *terms, int count,
                    ht_activation activation, bool for_f32)
 {
-    if (ht_is_fp8(terms->values.dtype))
-        sum_rows(ANY_FP8, HT_NO_TYPE, to, terms, count, activation, for_f32);
+    ht_dtype plain = plain_type(to, &terms->values);
+    if (plain == HT_F16)
+        sum_rows(HT_F16, to, terms, count, activation, false);
+    else if (plain == HT_BF16)
+        sum_rows(HT_BF16, to, terms, count, activation, false);
+    else if (plain == HT_F32)
+        sum_rows(HT_F32, to, terms, count, activation, for_f32);
     else
-        WITH_CONSTANT_TYPE(plain_type(to, &terms->values), sum_alike, to, terms, count, activation,
-                           for_f32)
+        sum_rows(HT_NO_TYPE, to, terms, count, activation, for_f32);
 }
 
 /* Two terms are so little work that the loop over them, and each branch on a type, would show. */
@@ -180,7 +178,8 @@ INLINE void sum_pair(ht_dtype y_kind, ht_dtype x_kind, bool stochastic, const ht
             seek_term(&state.x, &x, row);
             seek_term(&state.y, &y, row);
             seek_row(&state.out, row);
-            for_each_light_span(pair_span, &state, state.out.to.columns);
+            for_each_span_of(stochastic ? HT_NO_TYPE : x_kind, pair_span, &state,
+                             state.out.to.columns);
         }
 }
 

@@ -50,7 +50,7 @@ static void widen_rows(ht_rows to, ht_rows from, int64_t rows, int64_t columns, 
 
 static bool widen(const ht_destination *to, const ht_rows *from, float scale)
 {
-    if (!ht_is_fp8(from->dtype) || ht_element_bytes(to->at.dtype) != 2)
+    if (ht_element_bytes(to->at.dtype) != 2)
         return false;
     fp8_decoder type = make_fp8_decoder(from->dtype);
     widening_table table;
@@ -67,13 +67,15 @@ static bool widen(const ht_destination *to, const ht_rows *from, float scale)
 
 #else
 
+typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
+
 typedef struct {
     decoder type;
     const char *from;
     char *to;
 } widener;
 
-INLINE void widen_span(void *state, int64_t column, span extent)
+INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 {
     widener *row = state;
     f32v values[SPAN_VECTORS];
@@ -81,17 +83,33 @@ INLINE void widen_span(void *state, int64_t column, span extent)
     store_high_halves(row->to + column * 2, (const u32v *)values, extent);
 }
 
-/* Without tables, bf16 still has nothing to round. */
+/* Only a NaN changes more than its place. */
+INLINE void widen_e5m2_to_f16(void *state, int64_t column, span extent)
+{
+    widener *row = state;
+    u32v codes = load_bytes(row->from + column, (size_t)(extent.vectors * extent.lanes));
+    u8v nan = (u8v)((i8v)(codes & 0x7F7F7F7F) > 0x7C);
+    codes = (u32v)(((u8v)codes & ~(nan & 1)) | (nan & 2));
+    UNROLLED_FOR (i, (extent.vectors + 1) / 2)
+        store_pair(row->to + column * 2, i,
+                   (u32v)((u16v)widen_half_i8(i ? second_half(codes) : codes) << 8), extent);
+}
+
+/* With no tables, these are the casts that need no arithmetic. */
 static bool widen(const ht_destination *to, const ht_rows *from, float scale)
 {
-    if (!ht_is_fp8(from->dtype) || scale != 1 || to->at.dtype != HT_BF16 ||
+    bool to_f16 = from->dtype == HT_E5M2 && to->at.dtype == HT_F16;
+    if (scale != 1 || !(to_f16 || to->at.dtype == HT_BF16) ||
         to->encoding.saturate == HT_SATURATE_ON)
         return false;
     widener state = {.type = make_decoder_as(ANY_FP8, from->dtype)};
     for (int64_t row = 0, columns = to->columns; row < to->rows; row++) {
         state.from = ht_row(from, row);
         state.to = ht_row(&to->at, row);
-        for_each_span(widen_span, &state, columns);
+        if (to_f16)
+            for_each_span(widen_e5m2_to_f16, &state, columns);
+        else
+            for_each_span(widen_to_bf16, &state, columns);
     }
     return true;
 }

@@ -1,4 +1,5 @@
-/* From FP8 to 16 bits by a table of results, where the instruction set can look bytes up. */
+/* From FP8 to 16 bits without going through the encoder: by a table of results, where the
+ * instruction set can look bytes up. */
 #ifndef HT_KERNELS_WIDEN_H
 #define HT_KERNELS_WIDEN_H
 
@@ -11,7 +12,7 @@ enum {
 };
 
 typedef struct ht_widen_kernels {
-    /* Casts `from` times `scale`. False, with nothing written, where a table would not serve. */
+    /* Casts FP8 codes times `scale`. False, with nothing written, where it has no quicker way. */
     bool (*widen)(const ht_destination *to, const ht_rows *from, float scale);
 } ht_widen_kernels;
 HT_DECLARE_KERNELS(ht_widen_kernels);

@@ -27,6 +27,11 @@ enum {
     HT_CHUNK = 4096
 };
 
+/* About the length that short rows are folded to. */
+enum {
+    HT_FOLDED_COLUMNS = 512
+};
+
 typedef struct ht_walk_axis {
     int source; /* the innermost of the tensors' axes that it joins, or HT_NO_AXIS */
     int64_t length;
@@ -89,6 +94,11 @@ ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds);
 
 typedef void ht_tile_task(const void *job, ht_tile *tile);
 void ht_run_walk(const ht_walk *walk, ht_tile_task *task, const void *job);
+
+static inline bool ht_is_stochastic(const ht_walk *walk)
+{
+    return walk->rounding && walk->rounding->stochastic;
+}
 
 static inline const ht_walk_axis *ht_row_axis(const ht_walk *walk)
 {

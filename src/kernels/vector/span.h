@@ -20,6 +20,9 @@ typedef struct {
     int64_t lanes; /* in use in each vector */
 } span;
 
+/* A kind of type is f32, f16, bf16 or this, as the FP8 formats differ only in their constants. */
+#define ANY_FP8 HT_E4M3FN
+
 #define FULL_SPAN ((span){SPAN_VECTORS, LANES})
 #define VECTOR_SPAN(lanes) ((span){1, (lanes)})
 
@@ -35,11 +38,15 @@ INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent)
         body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
 }
 
-/* The same with no mask on the tail's whole vectors, for a light body or one that works in place.
- */
-INLINE void for_each_light_span(void (*body)(void *state, int64_t column, span extent), void *state,
-                                int64_t columns)
+/* The same for a body that is light if `kind` is a constant. It then gets a third copy, so that the
+ * tail's whole vectors need no mask, which is slow in place. */
+INLINE void for_each_span_of(ht_dtype kind, void (*body)(void *state, int64_t column, span extent),
+                             void *state, int64_t columns)
 {
+    if (kind == HT_NO_TYPE || kind == ANY_FP8) {
+        for_each_span(body, state, columns);
+        return;
+    }
     int64_t column = 0, whole = columns & -(int64_t)LANES;
     for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
         body(state, column, FULL_SPAN);
@@ -66,8 +73,15 @@ INLINE f32v times(f32v a, f32v b)
     default: function(HT_NO_TYPE, __VA_ARGS__); break;                                             \
     }
 
-/* The kinds of type are those three and ANY_FP8, whose formats differ only in their constants. */
-#define ANY_FP8 HT_E4M3FN
+/* The same for a `dtype` that must be one of those three. */
+#define WITH_WIDE_TYPE(dtype, function, ...)                                                       \
+    switch (dtype) {                                                                               \
+    case HT_F16: function(HT_F16, __VA_ARGS__); break;                                             \
+    case HT_BF16: function(HT_BF16, __VA_ARGS__); break;                                           \
+    default: function(HT_F32, __VA_ARGS__); break;                                                 \
+    }
+
+/* The same for any value type, as its kind. */
 #define WITH_CONSTANT_KIND(dtype, function, ...)                                                   \
     switch (dtype) {                                                                               \
     case HT_F32: function(HT_F32, __VA_ARGS__); break;                                             \

@@ -37,10 +37,11 @@ INLINE writer make_writer_as(ht_dtype kind, bool stochastic, const ht_destinatio
     return out;
 }
 
-/* The type of `to` if it is also that of `from` and is rounded to nearest. */
+/* The type of `to` if it is wide, is also that of `from`, and is rounded to nearest. */
 INLINE ht_dtype plain_type(const ht_destination *to, const ht_rows *from)
 {
-    return is_rounded(to, false) && to->at.dtype == from->dtype ? from->dtype : HT_NO_TYPE;
+    bool alike = to->at.dtype == from->dtype && !ht_is_fp8(from->dtype);
+    return alike && is_rounded(to, false) ? from->dtype : HT_NO_TYPE;
 }
 
 INLINE void seek_row(writer *out, int64_t row)

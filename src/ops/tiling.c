@@ -1,0 +1,194 @@
+/* The second half of a walk: it cuts the joined axes into tasks, and runs them. */
+#include "ops/walk.h"
+
+enum {
+    STAGED_ELEMENTS = 4096, /* a few buffers of this size stay in the first cache */
+    MOST_ELEMENTS = 1 << 17,
+    TASKS_PER_WORKER = 2,
+    SHORT_NANOSECONDS = 15000, /* for each worker: too short for them to help each other */
+    LAG_NANOSECONDS = 400,
+    COLUMN_STEP = 64,      /* whole spans on every instruction set */
+    TRANSPOSED_ROWS = 256, /* long runs on both sides matter more than the first cache */
+    FEWEST_TRANSPOSED_ROWS = 32,
+    FEWEST_FOLDED_ROWS = 8,
+    SHORTEST_SPLIT_ROW = 1 << 16, /* which repays two rounds of tasks */
+};
+
+static int64_t count_rows(const ht_walk *walk)
+{
+    int64_t rows = 1;
+    for (int i = 0; i < walk->rank - 1; i++)
+        rows *= walk->axes[i].length;
+    return rows;
+}
+
+bool ht_split_long_rows(ht_walk *walk, size_t record_bytes)
+{
+    int64_t rows = count_rows(walk), columns = ht_column_axis(walk)->length;
+    int64_t threads = walk->most_workers;
+    if (rows >= TASKS_PER_WORKER * threads || rows % threads == 0 || columns < SHORTEST_SPLIT_ROW)
+        return false;
+    walk->most_rows = 1;
+    walk->shared_bytes = (size_t)(rows * ht_chunks_in_row(walk)) * record_bytes;
+    walk->task_columns = ht_round_up(ht_ceil_div(columns, threads), HT_CHUNK);
+    return true;
+}
+
+/* How many short rows to hand to kernels as one, so that it is made of whole spans. */
+static int64_t choose_fold(const ht_walk *walk, double nanoseconds)
+{
+    int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
+    /* Rows with a pitch must be copied together, which pays only for the shortest, and
+     * for hardly any if the work is little more than a copy. */
+    int64_t longest_copied = nanoseconds < 0.05 ? 11 : COLUMN_STEP - 1;
+    int64_t longest = ht_row_axis(walk)->pitched ? longest_copied : HT_FOLDED_COLUMNS / 2;
+    if (walk->kind != HT_BY_ELEMENT || rows < FEWEST_FOLDED_ROWS || columns > longest ||
+        (ht_is_stochastic(walk) && ht_row_axis(walk)->position_step != columns))
+        return 1;
+    int64_t fold = COLUMN_STEP / ht_min(columns & -columns, COLUMN_STEP);
+    if (fold * columns > STAGED_ELEMENTS / 4)
+        fold = 1;
+    return ht_min(fold * ht_max(HT_FOLDED_COLUMNS / (fold * columns), 1), rows);
+}
+
+static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers, double nanoseconds)
+{
+    if (ht_row_axis(walk)->transposed)
+        return ht_clamp(elements / (ht_max(workers, 2) * TASKS_PER_WORKER), 4 * STAGED_ELEMENTS,
+                        MOST_ELEMENTS);
+    if (walk->most_elements || walk->buffered)
+        return walk->most_elements ? walk->most_elements : STAGED_ELEMENTS;
+    if (workers == 1)
+        return elements;
+    if ((double)elements * nanoseconds > SHORT_NANOSECONDS * workers)
+        return ht_min(elements / (workers * TASKS_PER_WORKER), MOST_ELEMENTS);
+    /* One task each, and less for the last: a thread starts late, and its end is heard of late. */
+    return (elements + (int64_t)(LAG_NANOSECONDS / nanoseconds)) / workers;
+}
+
+static void cut_tiles(ht_walk *walk, int64_t area, int workers)
+{
+    int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
+    bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
+    /* Tasks that wrote to the same rows would fight over the cache lines between their tiles. */
+    int64_t bands = workers > 1 ? workers * TASKS_PER_WORKER : 1;
+    int64_t wanted_rows = transposed ? ht_clamp(rows / bands, 1, TRANSPOSED_ROWS) : 1;
+    int64_t width =
+        ht_round_up(ht_max(area / ht_max(wanted_rows, walk->unit_rows), 1), COLUMN_STEP);
+    width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
+    width = ht_clamp(columns, 1, walk->fold > 1 ? columns : width);
+
+    int64_t height = ht_max(area / width, 1);
+    if (transposed)
+        height = ht_round_up(height, FEWEST_TRANSPOSED_ROWS);
+    height = ht_round_up(height, walk->unit_rows * walk->fold);
+    walk->tile_rows = ht_min(ht_min(height, walk->most_rows), rows);
+    walk->tile_columns = width;
+    walk->row_tiles = ht_ceil_div(rows, walk->tile_rows);
+    if (!by_row)
+        walk->task_columns = width;
+    walk->column_tiles =
+        columns > walk->task_columns ? ht_ceil_div(columns, walk->task_columns) : 1;
+}
+
+/* Without a pitch, folding only stages operands that repeat one row. */
+static void size_buffers(ht_walk *walk)
+{
+    int64_t rows = walk->buffered ? walk->tile_rows : walk->fold > 1 ? walk->fold : 0;
+    walk->buffer_pitch = ht_buffer_pitch(walk, HT_F32) / (int64_t)sizeof(float);
+    walk->buffer_floats =
+        walk->tasks ? ht_round_up(walk->buffer_pitch * rows, HT_CACHE_LINE / sizeof(float)) : 0;
+}
+
+/* Returns how many workers are worth having. */
+static int plan_tasks(ht_walk *walk, double nanoseconds)
+{
+    int64_t matrices = 1, rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
+    for (int i = 0; i < walk->rank - 2; i++)
+        matrices *= walk->axes[i].length;
+    int64_t elements = matrices * rows * ht_max(columns, walk->kind == HT_BY_ROW);
+    walk->fold = elements ? choose_fold(walk, nanoseconds) : 1;
+    walk->buffered |= walk->fold > 1 && ht_row_axis(walk)->pitched;
+    walk->tile_rows = rows;
+    walk->tile_columns = columns;
+    walk->task_columns = walk->task_columns ? walk->task_columns : columns;
+    walk->row_tiles = walk->column_tiles = elements > 0;
+
+    int workers = ht_workers_for(walk->call, walk->most_workers, (double)elements * nanoseconds);
+    int64_t area = choose_area(walk, elements, workers, nanoseconds);
+    if (elements > 0 && (rows * columns > area || rows > walk->most_rows ||
+                         (walk->kind == HT_BY_ROW && columns > HT_CHUNK)))
+        cut_tiles(walk, area, workers);
+    walk->tasks = matrices * walk->row_tiles * walk->column_tiles;
+    return (int)ht_clamp(walk->tasks, 1, workers);
+}
+
+ht_status ht_reserve_walk(ht_walk *walk, int buffers, double nanoseconds)
+{
+    nanoseconds +=
+        0.04 * (walk->buffered + ht_is_stochastic(walk) + ht_is_fp8(walk->result->dtype));
+    int workers = plan_tasks(walk, nanoseconds);
+    size_buffers(walk);
+    walk->worker_bytes = (size_t)ht_round_up((int64_t)walk->worker_bytes, HT_CACHE_LINE);
+    size_t buffer_bytes = (size_t)(buffers * walk->buffer_floats) * sizeof(float);
+    HT_TRY(ht_reserve(walk->call, workers, walk->shared_bytes, walk->worker_bytes + buffer_bytes));
+    walk->encoding =
+        walk->rounding ? ht_start_encoding(walk->rounding, walk->result) : (ht_encoding){0};
+    walk->encoding.row_pitch = (uint64_t)ht_row_axis(walk)->position_step;
+    return HT_OK;
+}
+
+typedef struct {
+    const ht_walk *walk;
+    ht_tile_task *task;
+    const void *job;
+} walk_job;
+
+/* Takes the lowest digit off `number`. */
+static int64_t next_digit(int64_t *number, int64_t base)
+{
+    int64_t digit = *number < base ? *number : *number % base;
+    *number = *number < base ? 0 : *number / base;
+    return digit;
+}
+
+static void place(ht_tile *tile, const ht_walk_axis *axis, int64_t index)
+{
+    if (axis->source != HT_NO_AXIS)
+        tile->index[axis->source] = index;
+}
+
+static void run_tile(const void *argument, int64_t task, void *scratch)
+{
+    const walk_job *job = argument;
+    const ht_walk *walk = job->walk;
+    const ht_walk_axis *down = ht_row_axis(walk), *across = ht_column_axis(walk);
+    int64_t column = next_digit(&task, walk->column_tiles) * walk->task_columns;
+    int64_t row_tile = task;
+    int64_t row = next_digit(&task, walk->row_tiles) * walk->tile_rows;
+    ht_tile tile = {.walk = walk,
+                    .columns = ht_min(across->length - column, walk->tile_columns),
+                    .begin = column,
+                    .end = ht_min(column + walk->task_columns, across->length),
+                    .row_tile = row_tile,
+                    .scratch = scratch};
+    if (walk->buffer_floats > 0)
+        tile.first_buffer = (float *)((char *)scratch + walk->worker_bytes);
+    for (int i = walk->rank - 3; i >= 0; i--)
+        place(&tile, &walk->axes[i], next_digit(&task, walk->axes[i].length));
+    place(&tile, across, column);
+
+    /* Rows left over from folding go second, folded into one. */
+    for (int64_t end = ht_min(row + walk->tile_rows, down->length); row < end; row += tile.rows) {
+        tile.fold = ht_min(walk->fold, end - row);
+        tile.rows = tile.fold == 1 ? end - row : (end - row) / tile.fold * tile.fold;
+        tile.next_buffer = tile.first_buffer;
+        place(&tile, down, row);
+        job->task(job->job, &tile);
+    }
+}
+
+void ht_run_walk(const ht_walk *walk, ht_tile_task *task, const void *job)
+{
+    ht_parallel(walk->call, walk->tasks, run_tile, &(walk_job){walk, task, job});
+}
