@@ -88,12 +88,20 @@ INLINE void cast_rows(ht_dtype from_kind, ht_dtype to_kind, bool stochastic,
     }
 }
 
-INLINE void narrow_f32(ht_dtype to_kind, const ht_destination *to, const ht_rows *from)
+APART void narrow_f32_stochastically(const ht_destination *to, const ht_rows *from)
 {
-    if (to->encoding.stochastic)
-        cast_rows(HT_F32, to_kind, true, to, *from);
+    if (to->at.dtype == HT_F16)
+        cast_rows(HT_F32, HT_F16, true, to, *from);
     else
-        cast_rows(HT_F32, to_kind, false, to, *from);
+        cast_rows(HT_F32, HT_BF16, true, to, *from);
+}
+
+APART void narrow_f32(const ht_destination *to, const ht_rows *from)
+{
+    if (to->at.dtype == HT_F16)
+        cast_rows(HT_F32, HT_F16, false, to, *from);
+    else
+        cast_rows(HT_F32, HT_BF16, false, to, *from);
 }
 
 static void cast(const ht_destination *to, const ht_rows *from)
@@ -108,10 +116,8 @@ static void cast(const ht_destination *to, const ht_rows *from)
     ht_dtype result = to->encoding.saturate == HT_SATURATE_ON ? HT_NO_TYPE : to->at.dtype;
     if (result == HT_F32)
         read_rows(&to->at, from, to->rows, to->columns);
-    else if (result == HT_F16 && from->dtype == HT_F32)
-        narrow_f32(HT_F16, to, from);
-    else if (result == HT_BF16 && from->dtype == HT_F32)
-        narrow_f32(HT_BF16, to, from);
+    else if ((result == HT_F16 || result == HT_BF16) && from->dtype == HT_F32)
+        (to->encoding.stochastic ? narrow_f32_stochastically : narrow_f32)(to, from);
     else if (ht_is_fp8(result) && !to->encoding.stochastic)
         cast_rows(HT_NO_TYPE, ANY_FP8, false, to, *from);
     else

@@ -193,6 +193,15 @@ INLINE void sum_plain_pair(ht_dtype plain, const ht_destination *to, const ht_te
         WITH_CONSTANT_KIND(terms[1].values.dtype, sum_pair, plain, false, to, terms)
 }
 
+/* All three are f16, or all are bf16. */
+APART void sum_pair_stochastically(const ht_destination *to, const ht_term *terms)
+{
+    if (to->at.dtype == HT_F16)
+        sum_pair(HT_F16, HT_F16, true, to, terms);
+    else
+        sum_pair(HT_BF16, HT_BF16, true, to, terms);
+}
+
 static bool has_absent_row(const ht_term *term, int64_t rows)
 {
     i32v lowest = {0};
@@ -213,10 +222,8 @@ static void sum(const ht_destination *to, const ht_term *terms, int count, ht_ac
     ht_dtype dtype = to->at.dtype;
     bool alike =
         terms[0].values.dtype == dtype && terms[1].values.dtype == dtype && !terms[1].repeats;
-    if (alike && dtype == HT_F16 && is_rounded(to, true))
-        sum_pair(HT_F16, HT_F16, true, to, terms);
-    else if (alike && dtype == HT_BF16 && is_rounded(to, true))
-        sum_pair(HT_BF16, HT_BF16, true, to, terms);
+    if (alike && ht_element_bytes(dtype) == 2 && is_rounded(to, true))
+        sum_pair_stochastically(to, terms);
     else
         WITH_CONSTANT_TYPE(plain_type(to, &terms[0].values), sum_plain_pair, to, terms)
 }
