@@ -8,7 +8,8 @@
 
 /* Elements that are gathered or scattered at a time. */
 enum {
-    STRIP = 512
+    STRIP = 512,
+    MOST_INTERLEAVED = 4
 };
 
 /* The side of the blocks of codes that are transposed at a time. */
@@ -76,6 +77,37 @@ static void read_gathered(float *to, int64_t pitch, const ht_matrix *from)
         }
 }
 
+/* Whether a few rows take turns in one dense run, as the channels of an image do. */
+static bool is_interleaved(const ht_matrix *matrix)
+{
+    int64_t bytes = ht_element_bytes(matrix->dtype);
+    return matrix->row_stride == bytes && matrix->column_stride == matrix->rows * bytes &&
+           matrix->rows <= MOST_INTERLEAVED && matrix->columns >= LANES;
+}
+
+static void read_interleaved(float *to, int64_t pitch, const ht_matrix *from)
+{
+    alignas(HT_CACHE_LINE) float run[MOST_INTERLEAVED * STRIP];
+    int32_t rows = (int32_t)from->rows;
+    for (int64_t first = 0; first < from->columns; first += STRIP) {
+        int64_t columns = ht_min(from->columns - first, STRIP);
+        ht_rows codes = {from->data + first * from->column_stride, 0, from->dtype};
+        HT_HERE(ht_cast_kernels).decode(run, 0, &codes, 1, rows * columns);
+        for (int32_t row = 0; row < rows; row++) {
+            i32v places = lane_numbers() * rows + row;
+            for (int64_t column = 0; column < columns; column += LANES) {
+                f32v values = {0};
+                for (int32_t i = 0; i < rows; i++)
+                    values =
+                        blend(less_int(places, splat_int(i * LANES)), values,
+                              permute(load(run + column * rows + i * LANES), places & (LANES - 1)));
+                store_first(to + row * pitch + first + column, values,
+                            ht_min(columns - column, LANES));
+            }
+        }
+    }
+}
+
 /* Each row is one value. */
 static void read_repeated(float *to, int64_t pitch, const ht_matrix *from)
 {
@@ -101,6 +133,8 @@ static void read_unscaled(float *to, int64_t pitch, const ht_matrix *from)
         read_dense(to, pitch, from);
     else if (from->column_stride == 0)
         read_repeated(to, pitch, from);
+    else if (is_interleaved(from))
+        read_interleaved(to, pitch, from);
     else if (ht_has_dense_columns(from))
         read_transposed(to, pitch, from);
     else

@@ -168,6 +168,14 @@ static void large_tensors(void)
     check_random_cast(SHAPE(rows, 150000 / rows));
 }
 
+static void interleaved_channels(void)
+{
+    int64_t pixels = random_size(1200), channels = random_between(2, 5);
+    ht_tensor x =
+        ht_transpose(dense_input(random_type(), normal_array(SHAPE(pixels, channels), 1)), 0, 1);
+    check_cast(random_type(), &x, values_of(&x), HT_SATURATE_AUTO);
+}
+
 static void every_short_length(void)
 {
     check_random_cast(SHAPE(case_index));
@@ -221,6 +229,7 @@ int main(int argc, char **argv)
         ONCE(known_codes),
         RANDOM(random_tensors, 600),
         RANDOM(large_tensors, 6),
+        RANDOM(interleaved_channels, 40),
         EACH(every_short_length, 131),
         RANDOM(in_place, 30),
         ONCE(every_e8m0_scale),
