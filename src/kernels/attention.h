@@ -17,6 +17,9 @@ enum {
     HT_FEW_QUERIES = 12
 };
 
+/* The deviation that the int16 route may add to its sums, in units of the promise's u. */
+#define HT_SUM_ERROR_LIMIT 1.5F
+
 /* One matrix for each head. */
 typedef struct ht_heads {
     ht_matrix first; /* its data is NULL where there is no such tensor */
@@ -53,6 +56,7 @@ typedef struct ht_attention_settings {
 typedef struct ht_attention_part {
     float *sums; /* [rows][Dv]; not set for a row whose total is 0 */
     float *tops, *totals;
+    float *deviations; /* [rows][Dv], of the noise in the sums; NULL unless int16 is allowed */
 } ht_attention_part;
 
 /* Some queries of some of the heads that share a key head, on some of its keys. */
@@ -81,10 +85,15 @@ HT_DECLARE_KERNELS(ht_attention_tile_kernels);
 
 typedef struct ht_attention_row_kernels {
     ht_attention_route route;
-    /* Writes the task's results from `count` parts, the first being its own, each `pitch` rows
-     * after the last. */
-    void (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
 } ht_attention_row_kernels;
 HT_DECLARE_KERNELS(ht_attention_row_kernels);
+
+typedef struct ht_attention_join_kernels {
+    /* Writes the task's results from `count` parts, the first being its own, each `pitch` rows
+     * after the last. Where parts have deviations, the task is one head's share of a jury, and this
+     * returns false if a channel is too noisy. */
+    bool (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
+} ht_attention_join_kernels;
+HT_DECLARE_KERNELS(ht_attention_join_kernels);
 
 #endif

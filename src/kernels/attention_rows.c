@@ -215,13 +215,6 @@ static int64_t attend_block(row_state *state, key_range keys)
     return count;
 }
 
-static void divide_row(float *sums, int64_t width, float total)
-{
-    f32v reciprocal = softmax_reciprocal(splat(total));
-    for (int64_t channel = 0; channel < width; channel += LANES)
-        store(sums + channel, load(sums + channel) * reciprocal);
-}
-
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
     row_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
@@ -247,36 +240,5 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
         .f32_products = (uint64_t)(taken * state.rows * (state.depth + task->v.columns))};
 }
 
-static void join_row(const ht_attention_task *task, query_run run, int64_t count, int64_t pitch)
-{
-    const ht_attention_part *parts = &task->part;
-    int64_t width = task->settings->value_depth;
-    int64_t first = run.head * task->settings->queries + run.query, end = first + count * pitch;
-    float sums[HT_MAX_HEAD_SIZE], top = -INFINITY, total = 0;
-    for (int64_t row = first; row < end; row += pitch)
-        top = parts->tops[row] > top ? parts->tops[row] : top;
-    fill(sums, 0, ht_round_up(width, LANES), 0);
-    for (int64_t row = first; row < end; row += pitch) {
-        if (parts->totals[row] == 0)
-            continue;
-        f32v shrink = softmax_shrink(splat(parts->tops[row]), splat(top));
-        total += parts->totals[row] * shrink[0];
-        for (int64_t channel = 0; channel < width; channel += LANES) {
-            f32v sum =
-                load_first(parts->sums + row * width + channel, ht_min(width - channel, LANES));
-            store(sums + channel, fmadd(sum, shrink, load(sums + channel)));
-        }
-    }
-    divide_row(sums, width, total);
-    write_results(task, run, sums, 0, &top, &total);
-}
-
-static void join(const ht_attention_task *task, int64_t count, int64_t pitch)
-{
-    for (int64_t head = 0; head < task->heads; head++)
-        for (int64_t query = task->query; query < task->query + task->queries; query++)
-            join_row(task, (query_run){head, query, 1}, count, pitch);
-}
-
 const ht_attention_row_kernels HT_HERE(ht_attention_row_kernels) = {
-    .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .join = join};
+    .route = {.scratch_bytes = scratch_bytes, .attend = attend}};

@@ -169,6 +169,24 @@ static void write_tile(const tile_state *state, const query_tile *queries)
     }
 }
 
+/* The guard has seen only this part of the keys, so the join judges the channels again. */
+static void write_deviations(const tile_state *state, const query_tile *queries)
+{
+    int64_t width = state->task->v.columns;
+    int64_t first = queries->run.head * state->task->settings->queries + queries->run.query;
+    float *to = state->task->part.deviations + first * width;
+    for (int64_t row = 0; row < queries->run.rows; row++, to += width) {
+        float noise = queries->on_int16 ? ((const float *)queries->noise)[row] : 0;
+        float deviation = noise > 0 ? sqrtf(noise) : 0;
+        for (int64_t channel = 0; channel < width; channel += LANES) {
+            f32v size = noise > 0 ? load(queries->live + channel) /
+                                        load(state->balance.value_gain + channel)
+                                  : splat(0);
+            store_first(to + channel, size * deviation, ht_min(width - channel, LANES));
+        }
+    }
+}
+
 /* Writes the tiles that stand, and starts the rest again in f32. Returns whether there are any. */
 static bool finish_tiles(const tile_state *state, ht_attention_report *report)
 {
@@ -180,6 +198,8 @@ static bool finish_tiles(const tile_state *state, ht_attention_report *report)
             again = true;
         } else if (!queries->finished) {
             write_tile(state, queries);
+            if (state->task->part.deviations)
+                write_deviations(state, queries);
             report->int16_products += queries->work.int16_products;
             report->f32_products += queries->work.f32_products;
             queries->finished = true;
@@ -197,6 +217,11 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
         FAST_I16_DOT && task->settings->unit > 0 ? keys_to_sample(&state) : (key_range){0};
     bool on_int16 =
         sample.begin < sample.end && head_suits_int16(&state, balance_heads(&state, sample));
+
+    if (on_int16) {
+        draw_dither(state.query_dither, state.depth, QUERY_DITHER);
+        draw_dither(state.key_dither, state.depth, KEY_DITHER);
+    }
 
     ht_attention_report report = {0};
     cut_tiles(&state, on_int16);

@@ -15,7 +15,8 @@ enum {
     KEY_COST = 20,
     QUERY_COST = 18,
     START_COST = 1200,
-    INT16_LEAST_DEPTH = 32, /* D + Dv */
+    /* With fewer, flat attention can cancel in all channels, and leave a floor below the noise. */
+    INT16_FEWEST_CHANNELS = 32,
     /* With fewer, a channel's results are too often all near zero for the guard. */
     INT16_FEWEST_QUERIES = 8,
     /* Heads up to this long share their packed keys. Longer ones are balanced each on its own. */
@@ -34,7 +35,7 @@ typedef struct {
 typedef struct {
     const ht_attention_arguments *arguments;
     const ht_attention_route *route;
-    const ht_attention_row_kernels *row_kernels;
+    const ht_attention_join_kernels *joiner;
     ht_attention_settings settings;
     int64_t entries, group; /* in the batch; query heads on each key head */
     int64_t cuts, head_cuts, query_cuts, query_units;
@@ -59,8 +60,7 @@ static float int16_unit(const attention_job *job)
     double rows = (double)(job->group * arguments->queries), keys = (double)arguments->keys;
     bool pays = arguments->queries >= INT16_FEWEST_QUERIES &&
                 rows * keys >= keys * KEY_COST + rows * QUERY_COST + START_COST &&
-                ht_min(arguments->depth, arguments->value_depth) > 0 &&
-                arguments->depth + arguments->value_depth >= INT16_LEAST_DEPTH;
+                arguments->depth > 0 && arguments->value_depth >= INT16_FEWEST_CHANNELS;
     if (!pays || is_strict(arguments))
         return 0;
     return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
@@ -80,8 +80,9 @@ static void choose_route(attention_job *job, const ht_call *call)
     const ht_attention_arguments *arguments = job->arguments;
     const ht_attention_tile_kernels *tiles = HT_KERNELS(ht_attention_tile_kernels, call);
     float scale = arguments->options.scale;
-    job->row_kernels = HT_KERNELS(ht_attention_row_kernels, call);
-    job->route = has_few_queries(job) ? &job->row_kernels->route : &tiles->route;
+    job->joiner = HT_KERNELS(ht_attention_join_kernels, call);
+    job->route =
+        has_few_queries(job) ? &HT_KERNELS(ht_attention_row_kernels, call)->route : &tiles->route;
     job->settings = (ht_attention_settings){
         .queries = arguments->queries,
         .depth = arguments->depth,
@@ -174,6 +175,9 @@ static size_t lay_out_partials(attention_job *job, void *scratch)
         job->partials.totals = ht_take(&arena, job->parts, row_bytes);
         job->partials.sums =
             ht_take(&arena, job->parts * ht_max(job->settings.value_depth, 1), row_bytes);
+        if (job->settings.unit > 0)
+            job->partials.deviations =
+                ht_take(&arena, job->parts * job->settings.value_depth, row_bytes);
     }
     return arena.used;
 }
@@ -254,8 +258,19 @@ static ht_attention_task make_task(const attention_job *job, int64_t cut, int64_
         task.part = (ht_attention_part){.sums = job->partials.sums + row * settings->value_depth,
                                         .tops = job->partials.tops + row,
                                         .totals = job->partials.totals + row};
+        if (job->partials.deviations)
+            task.part.deviations = job->partials.deviations + row * settings->value_depth;
     }
     return task;
+}
+
+static void run_task(const attention_job *job, const ht_attention_task *task, void *scratch)
+{
+    ht_attention_report work = job->route->attend(task, scratch);
+    if (job->arguments->options.report) {
+        job->work->int16_products += work.int16_products;
+        job->work->f32_products += work.f32_products;
+    }
 }
 
 static void attend(const void *argument, int64_t number, void *scratch)
@@ -266,19 +281,33 @@ static void attend(const void *argument, int64_t number, void *scratch)
     bool heads_first = ht_abs(strides[0]) < ht_abs(strides[1]);
     ht_attention_task task = heads_first ? make_task(job, number % job->cuts, number / job->cuts)
                                          : make_task(job, number / job->parts, number % job->parts);
-    ht_attention_report work = job->route->attend(&task, scratch);
-    if (job->arguments->options.report) {
-        job->work->int16_products += work.int16_products;
-        job->work->f32_products += work.f32_products;
-    }
+    run_task(job, &task, scratch);
 }
 
 static void join(const void *argument, int64_t cut, void *scratch)
 {
-    (void)scratch;
     const attention_job *job = argument;
     ht_attention_task task = make_task(job, cut, 0);
-    job->row_kernels->join(&task, job->parts, job->rows);
+    if (job->joiner->join(&task, job->parts, job->rows))
+        return;
+    ht_attention_settings in_f32 = job->settings;
+    in_f32.unit = 0;
+    task.settings = &in_f32;
+    task.key_end = task.k.rows;
+    task.part = (ht_attention_part){0};
+    run_task(job, &task, scratch);
+}
+
+/* The guard judges a join's queries together, so then their cut cannot follow the thread count. */
+static void join_parts(const ht_call *call, attention_job *job)
+{
+    if (job->settings.unit > 0) {
+        job->settings.task_heads = job->settings.jury_heads = 1;
+        job->head_cuts = job->group;
+        job->query_cuts = job->query_units;
+        job->cuts = job->entries * job->arguments->heads * job->query_cuts;
+    }
+    ht_parallel(call, job->cuts, join, job);
 }
 
 static ht_status plan_and_run(ht_call *call, attention_job *job)
@@ -308,7 +337,7 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
         ht_flush_subnormals(call);
     ht_parallel(call, tasks, attend, job);
     if (job->parts > 1)
-        ht_parallel(call, job->cuts, join, job);
+        join_parts(call, job);
     return HT_OK;
 }
 

@@ -5,7 +5,6 @@
 #define HT_KERNELS_ATTENTION_BALANCE_H
 
 #include "kernels/attention/tiles.h"
-#include "kernels/vector/noise.h"
 
 enum {
     SAMPLE_ROWS = 24
@@ -13,12 +12,6 @@ enum {
 
 /* A mask this low stands for padding, whose keys may be junk. */
 #define PADDING_BIAS (-1000.0F)
-
-/* From 0 to 1 in steps of 1/256, for LANES indices from `first`. Each `use` has its own. */
-INLINE f32v dither(int64_t first, uint64_t use)
-{
-    return to_float((i32v)(hash_positions((uint64_t)first, 0, scramble(use)) >> 24)) * 0x1p-8F;
-}
 
 /* Up to `most` rows spread evenly over a range, away from its start, where sinks are. Returns how
  * many. */
@@ -56,7 +49,8 @@ static inline int64_t sample_queries(const tile_state *state)
     return rows;
 }
 
-/* The keys in view, less the padding at either end of the last query's mask. */
+/* The keys in view, less the padding at either end of the last query's mask, if that leaves
+ * enough. */
 static inline key_range keys_to_sample(const tile_state *state)
 {
     const ht_attention_task *task = state->task;
@@ -75,7 +69,7 @@ static inline key_range keys_to_sample(const tile_state *state)
         if (begin < end)
             seen = (key_range){ht_min(seen.begin, key + begin), key + end};
     }
-    return seen.begin < seen.end ? seen : keys;
+    return seen.end - seen.begin >= SAMPLE_ROWS ? seen : keys;
 }
 
 /* The mean of each column of a sample, or of its distance from `centre`. 0 where it is not tame. */
@@ -134,9 +128,8 @@ static inline float balance_heads(const tile_state *state, key_range keys)
     for (int64_t d = 0; d < state->depth; d += LANES) {
         f32v sizes = load(balance->key_gain + d) * load(balance->query_gain + d);
         norms += blend(first_lanes(state->depth - d), sizes, splat(0));
-        /* Uneven gains keep the equal elements of a row from all rounding the same way. */
         f32v ratio = load(balance->key_gain + d) / load(balance->query_gain + d);
-        f32v gain = square_root(ratio) * (1 + dither(d, 1) * 0.125F);
+        f32v gain = square_root(ratio);
         store(balance->query_gain + d, gain);
         store(balance->key_gain + d, 1 / gain);
     }

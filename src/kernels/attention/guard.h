@@ -79,7 +79,7 @@ INLINE f32v within(lane_range lanes, int64_t vector, f32v x)
     return blend(first_lanes(lanes.begin - vector * LANES), splat(0), x);
 }
 
-/* A query whose weight is all on one key copies a value, which f32 does exactly. Where nearly all
+/* A query whose weight is all on one key copies a value, which f32 does exactly. Where too many
  * of a head's do, the result's own rounding is too small to cover any noise. */
 static inline bool mostly_copies(const tile_state *state, jury tiles, int64_t head)
 {
@@ -163,7 +163,7 @@ static inline void judge_channels(const tile_state *state, jury tiles, int64_t h
 
 static inline void judge(const tile_state *state, query_tile *first, int64_t count)
 {
-    float limit = SUM_ERROR_LIMIT * state->task->settings->unit;
+    float limit = HT_SUM_ERROR_LIMIT * state->task->settings->unit;
     jury tiles = {first, count, limit * limit};
     const float *live = pool_live_channels(state, tiles);
     float *shares = state->rows;

@@ -7,7 +7,6 @@
 #include "kernels/attention/pack_values.h"
 
 #define SCORE_ERROR_LIMIT 1.25F
-#define SUM_ERROR_LIMIT 1.5F
 
 /* Each operand's rounding, of variance 1/12 of its step's square, meets the other's norm. So a
  * score's error is known before the product is taken. */
@@ -46,7 +45,9 @@ INLINE void score_strip_int16(const tile_state *state, const query_tile *queries
         UNROLLED_FOR (i, vectors) {
             f32v step = queries->step[i], offset = queries->offset[i], highest = top[i];
             UNROLLED_FOR (row, shape.rows) {
-                f32v sum = tile_sum(&product, DOT_I16, row, i) * block->key_steps[key + row];
+                f32v sum =
+                    fmadd(tile_sum(&product, DOT_I16, row, i), splat(block->key_steps[key + row]),
+                          splat(block->key_offsets[key + row]));
                 f32v score = fmadd(sum, step, offset);
                 scores[row][i] = score;
                 highest = max(highest, score);
@@ -68,7 +69,7 @@ INLINE f32v block_noise(const tile_state *state, f32v mass, f32v energy, f32v no
     float ratio = state->block.value_norm / state->block.weight_norm;
     float per_energy = (1 + ratio * ratio) / 6;
     f32v harmless = max(mass - norm * state->block.small_root, splat(0)) *
-                    (SMALL_VALUE * SUM_ERROR_LIMIT * state->task->settings->unit);
+                    (SMALL_VALUE * HT_SUM_ERROR_LIMIT * state->task->settings->unit);
     f32v excess = energy * per_energy - harmless * harmless;
     /* What is to spare covers other blocks, unless a channel was passed over for being zero. */
     return state->block.all_live ? excess : max(splat(0), excess);

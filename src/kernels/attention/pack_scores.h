@@ -1,5 +1,8 @@
-/* Queries and keys as pairs of int16, scaled so that no int32 sum can overflow: by the
- * Cauchy-Schwarz inequality, it is at most the product of its operands' 2-norms. */
+/* Queries and keys as pairs of int16, scaled so that no finished sum overflows an int32: by the
+ * Cauchy-Schwarz inequality, it is at most the product of its operands' 2-norms.
+ *
+ * Each channel's dither is added before rounding, and its share is taken out of the scores again.
+ * That makes the channels' errors independent whatever the data, and no larger. */
 #ifndef HT_KERNELS_ATTENTION_PACK_SCORES_H
 #define HT_KERNELS_ATTENTION_PACK_SCORES_H
 
@@ -7,7 +10,7 @@
 #include "kernels/vector/lanes.h"
 
 /* Of a query, and of a key. Its square is just under 2^31, with room for rounding. */
-#define SCORE_NORM 46300.0F
+#define SCORE_NORM 46280.0F
 /* The crossed tile adds a query's elements to a key's. */
 #define LARGEST_ELEMENT (SPARE_ADDERS ? 16382.0F : 32765.0F)
 
@@ -74,34 +77,59 @@ INLINE packed_rows balance_piece(const tile_state *state, ht_rows from, int64_t 
                          .along_mean = of_keys ? splat(0) : sum_each(along_mean)};
 }
 
-/* Rounds the piece in `state->rows` to `pairs` [D / 2][pitch], and returns its own terms. */
-static __attribute__((noinline)) u32v round_piece(const tile_state *state, float *pairs,
-                                                  int64_t pitch, f32v step)
+static inline void draw_dither(channel_dither to, int64_t depth, dither_use use)
 {
+    for (int64_t d = 0; d < depth; d += 2 * LANES) {
+        u32v centred[2];
+        UNROLLED_FOR (j, 2) {
+            f32v drawn = dither(d + j * LANES, use);
+            store(to.addends + d + j * LANES, drawn * 0x1p16F);
+            centred[j] = (u32v)round_to_int((drawn - 0.5F) * 0x1p24F);
+        }
+        store(to.pairs + d / 2, (f32v)narrow_high_halves(centred));
+    }
+}
+
+/* What a row of a piece adds to each of its integer scores. */
+typedef struct {
+    i32v own_terms;    /* if they are crossed */
+    i32v dither_share; /* from the other operand's dither */
+} row_excess;
+
+/* Rounds the piece in `state->rows` to `pairs` [D / 2][pitch]. */
+static __attribute__((noinline)) row_excess round_piece(const tile_state *state, float *pairs,
+                                                        int64_t pitch, f32v step, bool of_keys)
+{
+    const float *addends = (of_keys ? state->key_dither : state->query_dither).addends;
+    const uint32_t *other = (uint32_t *)(of_keys ? state->query_dither : state->key_dither).pairs;
     float factors[LANES];
     store(factors, 0x1p16F / step); /* so the integer is a lane's top half */
-    i32v own_terms = {0};
+    i32v own_terms = {0}, shares[2] = {0};
     for (int64_t pair = 0, end = state->pairs, row_pitch = state->row_pitch; pair < end;
          pair += LANES) {
         const float *from = state->rows + 2 * pair;
-        f32v square[LANES];
+        f32v square[LANES],
+            addend[2] = {load(addends + 2 * pair), load(addends + 2 * pair + LANES)};
         UNROLLED_FOR (i, LANES) {
             u32v whole[2];
             UNROLLED_FOR (j, 2)
-                whole[j] = (u32v)round_to_int(fmadd(load(from + i * row_pitch + j * LANES),
-                                                    splat(factors[i]), splat(0x1p15F)));
+                whole[j] = (u32v)round_to_int(
+                    fmadd(load(from + i * row_pitch + j * LANES), splat(factors[i]), addend[j]));
             square[i] = (f32v)narrow_high_halves(whole);
         }
         transpose(square);
         UNROLLED_FOR (i, LANES / 2)
             if (pair + 2 * i < end) {
-                store(pairs + (pair + 2 * i) * pitch, square[2 * i]);
-                store(pairs + (pair + 2 * i + 1) * pitch, square[2 * i + 1]);
+                UNROLLED_FOR (j, 2) {
+                    int64_t at = pair + 2 * i + j;
+                    store(pairs + at * pitch, square[2 * i + j]);
+                    shares[j] = dot_i16(shares[j], (u32v)square[2 * i + j], splat_bits(other[at]));
+                }
                 if (SPARE_ADDERS)
                     own_terms = dot_i16(own_terms, (u32v)square[2 * i], (u32v)square[2 * i + 1]);
             }
     }
-    return (u32v)own_terms;
+    return (row_excess){own_terms, (shares[0] + shares[1]) >> 8};
 }
 
 static __attribute__((noinline)) void pack_queries(const tile_state *state, query_tile *queries)
@@ -117,9 +145,11 @@ static __attribute__((noinline)) void pack_queries(const tile_state *state, quer
             q = ht_f32_matrix(state->rows, run.rows, q.columns, state->row_pitch);
         }
         packed_rows piece = balance_piece(state, open_piece(state, &q, 0, q.rows), q.rows, false);
-        u32v own_terms =
-            round_piece(state, (float *)&queries->query_pairs[0][i], TILE_COLUMNS, piece.step);
-        queries->start[i] = is_crossed(i, queries->vectors) ? -own_terms : splat_bits(0);
+        row_excess excess = round_piece(state, (float *)&queries->query_pairs[0][i], TILE_COLUMNS,
+                                        piece.step, false);
+        queries->start[i] = -(u32v)excess.dither_share;
+        if (is_crossed(i, queries->vectors))
+            queries->start[i] -= (u32v)excess.own_terms;
         queries->offset[i] = piece.along_mean * scale;
         queries->step[i] = piece.step * scale;
         widest = max(widest, piece.step);
@@ -141,8 +171,10 @@ static __attribute__((noinline)) void pack_keys(const tile_state *state, key_blo
         int64_t rows = ht_clamp(block->count - key, 0, LANES);
         ht_rows from = open_piece(state, &state->task->k, block->begin + key, rows);
         packed_rows piece = balance_piece(state, from, rows, true);
-        store(block->key_terms + key,
-              (f32v)round_piece(state, block->key_pairs + key, BLOCK_KEYS, piece.step));
+        row_excess excess =
+            round_piece(state, block->key_pairs + key, BLOCK_KEYS, piece.step, true);
+        store(block->key_terms + key, (f32v)excess.own_terms);
+        store(block->key_offsets + key, -to_float(excess.dither_share) * piece.step);
         store(block->key_steps + key, piece.step);
         store(norms + key, piece.norm);
     }

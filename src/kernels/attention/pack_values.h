@@ -91,7 +91,7 @@ INLINE void round_values(const tile_state *state, key_block *block, int64_t key,
     const float integer_in_low_bits = 0x1.8p23F - VALUE_SHIFT;
     float factors[LANES], nudges[LANES];
     store(factors, factor);
-    store(nudges, dither(block->begin + key, 2) - (0.5F - 0x1p-9F));
+    store(nudges, dither(block->begin + key, VALUE_DITHER) - (0.5F - 0x1p-9F));
     int64_t pitch = state->pitch, row_pitch = state->row_pitch, channels = state->channels;
     for (int64_t channel = 0; channel < channels; channel += LANES) {
         value_tally tally = block->tallies[channel / LANES];
@@ -120,7 +120,8 @@ INLINE void round_values(const tile_state *state, key_block *block, int64_t key,
     }
 }
 
-/* No int32 sum can overflow: it is at most the product of a channel's norm and the weights'. */
+/* No finished sum overflows an int32: it is at most the product of a channel's norm and the
+ * weights'. */
 static inline void sum_up_values(const tile_state *state, key_block *block)
 {
     float padding = (float)(padded_keys(block->count) - block->count);
@@ -165,7 +166,7 @@ static __attribute__((noinline)) bool pack_values(const tile_state *state, key_b
         f32v factor = exp2v(-log2_step, EXP_FULL);
         store(block->log2_value_steps + key, log2_step);
         store(block->value_factors + key, factor);
-        store(block->weight_dither + key, dither(block->begin + key, 3) + 0x1p15F);
+        store(block->weight_dither + key, dither(block->begin + key, WEIGHT_DITHER) + 0x1p15F);
         round_values(state, block, key, factor * VALUE_PEAK);
     }
     sum_up_values(state, block);

@@ -5,6 +5,20 @@
 
 #include "kernels/attention/tiles.h"
 #include "kernels/vector/decode.h"
+#include "kernels/vector/noise.h"
+
+typedef enum {
+    QUERY_DITHER = 1,
+    VALUE_DITHER,
+    WEIGHT_DITHER,
+    KEY_DITHER
+} dither_use;
+
+/* From 0 to 1 in steps of 1/256, for LANES indices from `first`. */
+INLINE f32v dither(int64_t first, dither_use use)
+{
+    return to_float((i32v)(hash_positions((uint64_t)first, 0, scramble(use)) >> 24)) * 0x1p-8F;
+}
 
 /* The rows where they lie if decode_span can read them there, and in `state->rows` otherwise. Rows
  * of `state->rows` that the piece lacks become zero. */

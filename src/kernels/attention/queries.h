@@ -64,6 +64,13 @@ static inline void start_softmax(float *tops, float *totals, int64_t padded,
         read_run(tops, 1, task, &task->sinks, run, 0, 1);
 }
 
+static inline void divide_row(float *sums, int64_t width, float total)
+{
+    f32v reciprocal = softmax_reciprocal(splat(total));
+    for (int64_t channel = 0; channel < width; channel += LANES)
+        store(sums + channel, load(sums + channel) * reciprocal);
+}
+
 /* `values` are rows that have been divided by their totals. */
 static inline void write_results(const ht_attention_task *task, query_run run, const float *values,
                                  int64_t pitch, const float *tops, const float *totals)

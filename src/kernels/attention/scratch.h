@@ -43,6 +43,12 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
     state->balance = (head_balance){take_floats(&arena, depth), take_floats(&arena, depth),
                                     take_floats(&arena, depth), take_floats(&arena, pitch)};
 
+    int64_t padded = ht_round_up(depth, 2 * LANES);
+    state->query_dither =
+        (channel_dither){take_floats(&arena, padded), take_floats(&arena, padded / 2)};
+    state->key_dither =
+        (channel_dither){take_floats(&arena, padded), take_floats(&arena, padded / 2)};
+
     int64_t tiles = ht_ceil_div(settings->task_heads, settings->jury_heads) *
                     ht_ceil_div(settings->jury_heads * settings->task_queries, TILE_COLUMNS);
     state->tiles = ht_take(&arena, tiles, sizeof(query_tile));

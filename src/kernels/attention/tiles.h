@@ -41,7 +41,7 @@ typedef struct {
     /* The int16 route's. */
     bool on_int16, rejected;
     per_query *query_pairs;   /* [D / 2] */
-    per_query step, offset;   /* a score is its integer * the key's step * step + offset */
+    per_query step, offset;   /* these undo the packing of scores, after the key's own */
     u32v start[TILE_VECTORS]; /* of its integer sums */
     row_bounds bounds;
     per_query noise; /* the variance that rounding has added to each of a query's sums */
@@ -61,7 +61,7 @@ typedef struct {
     /* The int16 route's. */
     float *key_pairs;   /* [D / 2][BLOCK_KEYS] */
     float *value_pairs; /* [BLOCK_KEYS / 2][pitch] */
-    float key_steps[BLOCK_KEYS];
+    float key_steps[BLOCK_KEYS], key_offsets[BLOCK_KEYS];
     row_bounds bounds, strip_bounds[BLOCK_STRIPS];
     float log2_value_steps[BLOCK_KEYS], value_factors[BLOCK_KEYS], weight_dither[BLOCK_KEYS];
     uint32_t key_terms[BLOCK_KEYS]; /* see crossed_tile.h */
@@ -78,6 +78,12 @@ typedef struct {
     float *value_gain;                       /* [pitch] */
 } head_balance;
 
+/* The dither of each channel of the queries, or of the keys. */
+typedef struct {
+    float *addends; /* [D]: from 0 to 1, times 2^16 */
+    float *pairs;   /* [D / 2]: less a half, times 256, as int16 */
+} channel_dither;
+
 typedef struct {
     const ht_attention_task *task;
     int64_t depth, pairs; /* D, and half of it rounded up to even */
@@ -90,6 +96,7 @@ typedef struct {
     int64_t tile_count;
     key_block block;
     head_balance balance;
+    channel_dither query_dither, key_dither;
 } tile_state;
 
 /* The keys of a block that a tile works on, counted from the block's first, in whole strips. */
@@ -144,19 +151,20 @@ INLINE tile_shape strip_shape(dot_kind kind, int vectors)
     return (tile_shape){kind, kind == DOT_I16 ? crossed_tile_rows(vectors) : TILE_ROWS, vectors};
 }
 
-/* Multiplies the rows of `a` from `row` on. Only the crossed tile's sums have a `start`. */
+/* Multiplies the rows of `a` from `row` on. Only integer sums have a `start`. */
 INLINE void multiply_strip(tile *sums, tile_shape shape, strip_operand a, int64_t row,
                            const per_query *columns, const u32v *start, int64_t steps)
 {
     tile_operand b = {columns, TILE_COLUMNS, 0};
     a.words.words = (const uint32_t *)a.words.words + row * a.words.row;
-    if (SPARE_ADDERS && shape.kind == DOT_I16) {
-        start_crossed_tile(sums, shape, a.own_terms + row, start);
-        multiply_crossed_tile(sums, shape, a.words, b, steps);
-    } else {
+    if (shape.kind == DOT_I16)
+        start_crossed_tile(sums, shape, a.own_terms, row, start);
+    else
         clear_tile(sums, shape);
+    if (SPARE_ADDERS && shape.kind == DOT_I16)
+        multiply_crossed_tile(sums, shape, a.words, b, steps);
+    else
         multiply_tile(sums, shape, a.words, b, steps);
-    }
 }
 
 /* How a block's weights, which are in `state->scores`, join a tile's sums. */

@@ -30,12 +30,13 @@ INLINE u32v add_halves(u32v a, u32v b)
 /* Starts each sum at its column's `start`, less its row's own terms if it is crossed. A crossed
  * column's `start` must already lack its own. */
 INLINE void start_crossed_tile(tile *sums, tile_shape shape, const uint32_t *row_terms,
-                               const u32v *start)
+                               int64_t first_row, const u32v *start)
 {
     UNROLLED_FOR (row, shape.rows)
         UNROLLED_FOR (i, shape.vectors)
             sums->ints[row][i] =
-                (i32v)(is_crossed(i, shape.vectors) ? start[i] - row_terms[row] : start[i]);
+                (i32v)(is_crossed(i, shape.vectors) ? start[i] - row_terms[first_row + row]
+                                                    : start[i]);
 }
 
 /* `steps` is even. */
