@@ -1,6 +1,7 @@
 #include "kernels/few_rows.h"
 
-#include "kernels/vector/few_rows_loops.h"
+#include "kernels/vector/few_rows_dots.h"
+#include "kernels/vector/few_rows_sweeps.h"
 
 /* What the workspace holds at a time. */
 enum {
@@ -96,6 +97,11 @@ static ht_matrix some_rows(const part *p, int64_t first, int64_t rows)
     if (is_panels(p))
         some.data = p->w->data + first / SPAN_ELEMENTS * p->span_stride;
     return some;
+}
+
+static bool multiply_in_place(const part *p)
+{
+    return p->along_rows ? dot_rows(p) : sweep_columns(p);
 }
 
 /* Reads w as f32 in the same orientation, a few rows at a time. */

@@ -4,6 +4,7 @@
 
 enum {
     MOST_DOTTED_ROWS = 9,      /* where the rows of w are dense */
+    MOST_SEGMENTED_ROWS = 6,   /* of pairs, where scales change along them too */
     DOTTED_DEPTH_PER_ROW = 32, /* in words, that repays summing the lanes */
     MOST_SWEPT_ROWS = 12,      /* where its columns are */
     SWEPT_DEPTH_PER_ROW = 16,
@@ -58,7 +59,9 @@ static bool suits_few_rows(const ht_product *product)
     if (has_dense_columns(product->w))
         return rows <= 4 ||
                (rows <= MOST_SWEPT_ROWS && product->depth >= rows * SWEPT_DEPTH_PER_ROW);
-    return rows <= MOST_DOTTED_ROWS &&
+    const ht_scales *scales = &product->w->tensor.scales;
+    bool in_segments = scales->data && scales->strides[product->w->tensor.rank - 1] != 0;
+    return rows <= (in_segments && product->x_is_bf16 ? MOST_SEGMENTED_ROWS : MOST_DOTTED_ROWS) &&
            product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
 }
 

@@ -9,8 +9,8 @@
 enum {
     STREAMS = 4,
     LONG_ROW_BYTES = 1024,
-    STREAM_AHEAD_BYTES = 2048,
-    PIECE_BYTES = 512 /* of each stream, that the passes take turns on */
+    AHEAD_BYTES = 2048, /* of each stream */
+    PIECE_BYTES = 512   /* of each stream, that the passes take turns on */
 };
 
 INLINE int streams_for(int rows)
@@ -26,8 +26,29 @@ typedef struct {
     bool in_pieces;
     int64_t first_end, piece; /* of the columns */
     int64_t tail_start, tail_bytes;
-    run_cursor ahead; /* counted from each row */
+    run_cursor ahead; /* of the first stream, counted from its row */
+    uintptr_t fetch_spacing;
 } dot_plan;
+
+/* Short rows that follow each other are fetched in order, as if they were one. */
+static void plan_fetching(dot_plan *plan, const part *p, bool far)
+{
+    const ht_matrix *w = p->w;
+    int64_t span_bytes = SPAN_ELEMENTS * ht_element_bytes(w->dtype),
+            bytes = plan->tail_start + plan->tail_bytes;
+    if (!far && bytes == w->row_stride) {
+        plan->ahead = start_cursor(2 * AHEAD_BYTES, bytes, bytes, span_bytes, p->passes);
+        plan->ahead.pace *= (uintptr_t)plan->streams;
+        plan->fetch_spacing = (uintptr_t)span_bytes;
+        return;
+    }
+    uint32_t distance = far ? AHEAD_BYTES : AHEAD_BYTES / 2;
+    uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
+    uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
+    plan->ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride, span_bytes, p->passes);
+    plan->ahead.at += far ? distance - rows_ahead * (uint32_t)bytes : 0;
+    plan->fetch_spacing = (uintptr_t)plan->stream_rows * (uintptr_t)w->row_stride;
+}
 
 static void plan_dots(dot_plan *plan, const part *p)
 {
@@ -45,72 +66,33 @@ static void plan_dots(dot_plan *plan, const part *p)
 
     plan->tail_bytes = (w->columns & (SPAN_ELEMENTS - 1)) * element_bytes;
     plan->tail_start = bytes - plan->tail_bytes;
-
-    uint32_t distance = far ? STREAM_AHEAD_BYTES : STREAM_AHEAD_BYTES / 2;
-    uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
-    uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
-    plan->ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride,
-                               SPAN_ELEMENTS * element_bytes, p->passes);
-    plan->ahead.at += far ? distance - rows_ahead * (uint32_t)bytes : 0;
+    plan_fetching(plan, p, far);
 }
 
-/* The rows that are read side by side. What they have past a whole span is copied, with zeros. */
+/* The groups of streams whose sums are added up together: at most LANES rows. */
 typedef struct {
-    const char *rows[STREAMS];
-    const float *scales[STREAMS];
-    f32v tails[STREAMS][SPAN_VECTORS];
-} row_group;
+    dot_plan plan;
+    int64_t first_group, count;
+    const char *rows[LANES];
+    const float *scales[LANES];
+    f32v tails[STREAMS][SPAN_VECTORS]; /* what a group has past whole spans, and zeros */
+    f32v dots[MOST_PASSES * PASS_ROWS][LANES];
+} batch;
 
-INLINE int64_t row_of(const part *p, const dot_plan *plan, int64_t group, int stream)
+static __attribute__((noinline)) void copy_tails(batch *b, int64_t first)
 {
-    return ht_min(group * plan->group_rows + stream * plan->stream_rows, p->w->rows - 1);
-}
-
-static __attribute__((noinline)) void find_scales(row_group *rows, const part *p,
-                                                  const dot_plan *plan, int64_t group)
-{
-    for (int stream = 0; stream < plan->streams; stream++) {
-        int64_t block = ht_scales_used(p->w->scales.rows, row_of(p, plan, group, stream) + 1) - 1;
-        rows->scales[stream] = p->scales + block * p->scales_pitch;
-    }
-}
-
-static __attribute__((noinline)) void copy_tails(row_group *rows, const dot_plan *plan)
-{
-    for (int64_t i = 0, at = 0; at < plan->tail_bytes; i++, at += VECTOR_BYTES)
-        for (int stream = 0; stream < plan->streams; stream++) {
-            const char *from = rows->rows[stream] + plan->tail_start + at;
-            fetch_line((uintptr_t)from + plan->ahead.at);
-            rows->tails[stream][i] =
-                (f32v)load_bytes(from, piece_of(plan->tail_bytes, at, VECTOR_BYTES));
-        }
-}
-
-static void clear_group(row_group *rows)
-{
-    static const float one = 1;
-    UNROLLED_FOR (stream, STREAMS) {
-        rows->scales[stream] = &one;
-        UNROLLED_FOR (i, SPAN_VECTORS)
-            rows->tails[stream][i] = splat(0);
-    }
-}
-
-INLINE void start_group(row_group *rows, const part *p, const dot_plan *plan, int64_t group,
-                        variant v)
-{
-    UNROLLED_FOR (stream, streams_for(v.rows))
-        rows->rows[stream] = p->w->data + row_of(p, plan, group, stream) * p->w->row_stride;
-    if (p->scales)
-        find_scales(rows, p, plan, group);
-    if (plan->tail_bytes > 0)
-        copy_tails(rows, plan);
+    for (int64_t i = 0, at = 0; at < b->plan.tail_bytes; i++, at += VECTOR_BYTES)
+        for (int stream = 0; stream < b->plan.streams; stream++)
+            b->tails[stream][i] =
+                (f32v)load_bytes(b->rows[first + stream] + b->plan.tail_start + at,
+                                 piece_of(b->plan.tail_bytes, at, VECTOR_BYTES));
 }
 
 typedef struct {
-    const row_group *from;
     uintptr_t rows[STREAMS];
+    const float *const *scales;
     run_cursor ahead;
+    uintptr_t fetch_spacing;
     int64_t last_segment;
     weight_decoder type;
     f32v sums[STREAMS][PASS_ROWS];
@@ -128,7 +110,7 @@ INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, 
     decode_part(values, SPAN_VECTORS, from, SPAN_ELEMENTS, &w->type, v);
     UNROLLED_FOR (i, v.fine * SPAN_VECTORS) {
         int64_t segment = (int64_t)((uint64_t)column / FINEST_SEGMENT) + i * LANES / FINEST_SEGMENT;
-        values[i] *= w->from->scales[stream][i < 2 ? segment : ht_min(segment, w->last_segment)] *
+        values[i] *= w->scales[stream][i < 2 ? segment : ht_min(segment, w->last_segment)] *
                      fp8_shortfall(v.dtype);
     }
 }
@@ -136,22 +118,25 @@ INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, 
 INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
 {
     int lines = (int)ht_ceil_div(SPAN_ELEMENTS * ht_element_bytes(v.dtype), HT_CACHE_LINE);
+    /* Wide weights leave time to ask for each line twice, which brings them sooner. */
+    int asks = lines > 1 ? 2 * lines : 1;
     UNROLLED_FOR (stream, streams_for(v.rows))
-        UNROLLED_FOR (line, lines)
-            fetch_line(w->rows[stream] + w->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
+        UNROLLED_FOR (line, asks)
+            fetch_line(w->ahead.at + (uintptr_t)stream * w->fetch_spacing +
+                       (uintptr_t)((line + lines - asks) * HT_CACHE_LINE));
     move_cursor(&w->ahead, lines);
 
     int together = STRIP_VECTORS / 2; /* streams that share a load of x */
     int vectors = SPAN_VECTORS >> v.pairs;
-    UNROLLED_FOR (turn, streams_for(v.rows) / together) {
+    UNROLLED_FOR (set, streams_for(v.rows) / together) {
         f32v values[STRIP_VECTORS / 2][SPAN_VECTORS];
         UNROLLED_FOR (j, together)
-            decode_stream(values[j], w, turn * together + j, column, v);
+            decode_stream(values[j], w, set * together + j, column, v);
         UNROLLED_FOR (i, vectors)
             UNROLLED_FOR (row, v.rows) {
                 f32v words = load(x + (row * vectors + i) * LANES);
                 UNROLLED_FOR (j, together) {
-                    f32v *sum = &w->sums[turn * together + j][row];
+                    f32v *sum = &w->sums[set * together + j][row];
                     *sum = multiply_add(*sum, words, values[j][i], v);
                 }
             }
@@ -160,104 +145,152 @@ INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
     }
 }
 
-INLINE void dot_columns(streams *w, const uint32_t *x, int64_t column, int64_t end, variant v)
+/* One pass of x over one piece of a group. */
+typedef struct {
+    int64_t first, pass, segment, column, end;
+} turn;
+
+INLINE void dot_columns(streams *w, const batch *b, const part *p, turn now, variant v)
 {
-    UNROLLED_FOR (stream, streams_for(v.rows))
+    UNROLLED_FOR (stream, streams_for(v.rows)) {
+        w->rows[stream] = (uintptr_t)b->rows[now.first + stream];
         UNROLLED_FOR (row, v.rows)
             w->sums[stream][row] = splat(0);
-    UNROLLED_FOR (stream, streams_for(v.rows))
-        w->rows[stream] = (uintptr_t)w->from->rows[stream];
-    x += (column >> v.pairs) * v.rows;
-    for (; column < end; column += SPAN_ELEMENTS, x += (SPAN_ELEMENTS >> v.pairs) * v.rows) {
+    }
+    w->scales = b->scales + now.first;
+    const uint32_t *x = p->x + (now.pass * p->x_pitch + (now.column >> v.pairs)) * v.rows;
+    int64_t column = now.column, end = ht_min(now.end, p->w->columns);
+    do {
         if (__builtin_expect(end - column < SPAN_ELEMENTS, false)) {
             UNROLLED_FOR (stream, streams_for(v.rows))
-                w->rows[stream] = (uintptr_t)w->from->tails[stream] -
-                                  (uintptr_t)(column * ht_element_bytes(v.dtype));
+                w->rows[stream] =
+                    (uintptr_t)b->tails[stream] - (uintptr_t)(column * ht_element_bytes(v.dtype));
         }
         dot_span(w, x, column, v);
-    }
+        x += (SPAN_ELEMENTS >> v.pairs) * v.rows;
+        column += SPAN_ELEMENTS;
+    } while (column < end);
 }
 
-INLINE void add_sums(f32v *dots, const streams *w, int64_t segment, bool accumulates, variant v)
+INLINE void add_sums(batch *b, const streams *w, turn now, variant v)
 {
-    if (!accumulates) {
+    f32v(*dots)[LANES] = b->dots + now.pass * v.rows;
+    if (!b->plan.in_pieces) {
         UNROLLED_FOR (stream, streams_for(v.rows))
             UNROLLED_FOR (row, v.rows)
-                dots[row * LANES + stream] = w->sums[stream][row];
+                dots[row][now.first + stream] = w->sums[stream][row];
         return;
     }
     UNROLLED_FOR (stream, streams_for(v.rows)) {
-        f32v scale = splat(v.fine ? 1 : w->from->scales[stream][segment]);
+        f32v scale = splat(v.fine ? 1 : w->scales[stream][now.segment]);
         UNROLLED_FOR (row, v.rows)
-            dots[row * LANES + stream] =
-                fmadd(w->sums[stream][row], scale, dots[row * LANES + stream]);
+            dots[row][now.first + stream] =
+                fmadd(w->sums[stream][row], scale, dots[row][now.first + stream]);
     }
 }
 
-/* Leaves a vector of partial sums for each row of x and each stream in dots[row * LANES + stream].
- */
-INLINE void dot_group(f32v *dots, streams *w, const part *p, const dot_plan *plan, variant v)
+INLINE turn start_group(streams *w, batch *b, int64_t first)
 {
-    int64_t columns = p->w->columns, step = p->scales != NULL;
-    w->ahead = plan->ahead;
-    for (int64_t segment = 0, column = 0, end = plan->first_end; column < columns;
-         segment += step, column = end, end += plan->piece)
-        for (int pass = 0; pass < p->passes; pass++) {
-            dot_columns(w, p->x + pass * v.rows * p->x_pitch, column, ht_min(end, columns), v);
-            add_sums(dots + pass * v.rows * LANES, w, segment, plan->in_pieces, v);
+    if (b->plan.tail_bytes > 0)
+        copy_tails(b, first);
+    w->ahead = b->plan.ahead;
+    w->ahead.at += (uintptr_t)b->rows[first];
+    w->ahead.end += w->ahead.end == UINTPTR_MAX ? 0 : (uintptr_t)b->rows[first];
+    return (turn){.first = first, .end = b->plan.first_end};
+}
+
+/* Leaves a vector of partial sums for each row of x and of the batch. It is one loop of turns, as
+ * gcc prepares nested loops at more cost than short ones take. */
+INLINE bool dot_batch(const part *p, void *state, variant v)
+{
+    batch *b = state;
+    streams w;
+    w.fetch_spacing = b->plan.fetch_spacing;
+    w.last_segment = (p->w->columns - 1) / FINEST_SEGMENT;
+    start_decoder(&w.type, p, v);
+    for (turn now = start_group(&w, b, 0); now.first < b->count;) {
+        __asm__("" : "+r"(b), "+r"(p));
+        dot_columns(&w, b, p, now, v);
+        add_sums(b, &w, now, v);
+        if (now.pass + 1 < p->passes)
+            now.pass++;
+        else if (now.end < p->w->columns)
+            now = (turn){now.first, 0, now.segment + (p->scales != NULL), now.end,
+                         now.end + b->plan.piece};
+        else if ((now.first += streams_for(v.rows)) < b->count)
+            now = start_group(&w, b, now.first);
+    }
+    return has_seen_nan(w.type.watch);
+}
+
+// clang-format off
+static bool dots_f32(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_F32, true); }
+static bool dots_f16(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_F16, true); }
+static bool dots_bf16(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_BF16, true); }
+static bool dots_e4m3fn(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_E4M3FN, true); }
+static bool dots_e5m2(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_E5M2, true); }
+static bool dots_e4m3fnuz(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_E4M3FNUZ, true); }
+static bool dots_e5m2fnuz(const part *p, void *b) { return with_constant_variant(dot_batch, p, b, HT_E5M2FNUZ, true); }
+// clang-format on
+
+static void start_batch(batch *b, const part *p, int64_t first_group)
+{
+    static const float one = 1;
+    const ht_matrix *w = p->w;
+    const dot_plan *plan = &b->plan;
+    b->first_group = first_group;
+    b->count = ht_min((plan->groups - first_group) * plan->streams, LANES);
+    for (int64_t first = 0, start = first_group * plan->group_rows; first < b->count;
+         first += plan->streams, start += plan->group_rows)
+        for (int stream = 0; stream < plan->streams; stream++) {
+            int64_t row = ht_min(start + stream * plan->stream_rows, w->rows - 1);
+            b->rows[first + stream] = w->data + row * w->row_stride;
+            b->scales[first + stream] =
+                p->scales
+                    ? p->scales + (ht_scales_used(w->scales.rows, row + 1) - 1) * p->scales_pitch
+                    : &one;
         }
-}
-
-static void clear_dots(f32v *dots, const part *p)
-{
-    for (int row = 0; row < p->rows * p->passes; row++)
+    for (int row = 0; (plan->in_pieces || b->count < LANES) && row < p->rows * p->passes; row++)
         UNROLLED_FOR (i, LANES)
-            dots[row * LANES + i] = splat(0);
+            b->dots[row][i] = splat(0);
 }
 
-/* For `groups` groups from `first` on. */
-static void add_dots(const part *p, const dot_plan *plan, const f32v *dots, int64_t first,
-                     int64_t groups)
+static void add_to_totals(const batch *b, const part *p)
 {
-    int64_t rows = p->w->rows, start = first * plan->group_rows;
+    const dot_plan *plan = &b->plan;
+    int64_t rows = p->w->rows, start = b->first_group * plan->group_rows;
     for (int row = 0; row < p->rows * p->passes; row++) {
         float *totals = p->totals + row * p->totals_pitch;
-        f32v sums = sum_each(dots + row * LANES);
+        f32v sums = sum_each(b->dots[row]);
         if (plan->group_rows > 1) {
             store(totals + start,
                   load(totals + start) + blend(first_lanes(rows - start), sums, splat(0)));
             continue;
         }
         for (int stream = 0; stream < plan->streams; stream++)
-            for (int64_t i = 0, at = start + stream * plan->stream_rows; i < groups && at < rows;
-                 i++, at++)
-                totals[at] += sums[i * plan->streams + stream];
+            for (int64_t i = stream, at = start + stream * plan->stream_rows;
+                 i < b->count && at < rows; i += plan->streams, at++)
+                totals[at] += sums[i];
     }
 }
 
-INLINE bool dot_rows(const part *p, variant v)
+/* Returns whether a NaN among the weights was taken for a number. */
+static bool dot_rows(const part *p)
 {
-    f32v dots[MOST_PASSES * PASS_ROWS * LANES];
-    dot_plan plan;
-    plan_dots(&plan, p);
-    row_group rows;
-    clear_group(&rows);
-    streams w;
-    w.from = &rows;
-    w.last_segment = (p->w->columns - 1) / FINEST_SEGMENT;
-    start_decoder(&w.type, p, v);
-    for (int64_t first = 0, most = LANES / streams_for(v.rows); first < plan.groups;
-         first += most) {
-        int64_t groups = ht_min(plan.groups - first, most);
-        if (plan.in_pieces || groups < most)
-            clear_dots(dots, p);
-        for (int64_t i = 0; i < groups; i++) {
-            start_group(&rows, p, &plan, first + i, v);
-            dot_group(dots + i * streams_for(v.rows), &w, p, &plan, v);
-        }
-        add_dots(p, &plan, dots, first, groups);
+    static typed_loop *const by_type[] = LOOPS_BY_TYPE(dots);
+    batch b;
+    plan_dots(&b.plan, p);
+    for (int stream = 0; b.plan.tail_bytes > 0 && stream < STREAMS; stream++)
+        UNROLLED_FOR (i, SPAN_VECTORS)
+            b.tails[stream][i] = splat(0);
+    bool missed_nan = false;
+    for (int64_t group = 0; group < b.plan.groups;
+         group += LANES >> __builtin_ctz((unsigned)b.plan.streams)) {
+        start_batch(&b, p, group);
+        missed_nan |= by_type[p->w->dtype](p, &b);
+        add_to_totals(&b, p);
     }
-    return has_seen_nan(w.type.watch);
+    return missed_nan;
 }
 
 #endif

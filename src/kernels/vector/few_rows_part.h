@@ -98,4 +98,45 @@ INLINE void move_cursor(run_cursor *ahead, int fetches)
     }
 }
 
+typedef bool inline_loop(const part *p, void *state, variant v);
+
+/* With fewer registers, three rows would wait on their sums for as long as four take. */
+INLINE int pass_rows_for(int64_t rows)
+{
+    return rows == 3 && SUMS < 16 ? PASS_ROWS : (int)rows;
+}
+
+INLINE bool with_constant_rows(inline_loop *loop, const part *p, void *state, variant v)
+{
+    if (p->rows == 1)
+        return loop(p, state, (variant){v.pairs, v.fine, 1, v.dtype});
+    if (p->rows == 2)
+        return loop(p, state, (variant){v.pairs, v.fine, 2, v.dtype});
+    if (pass_rows_for(3) == 3 && p->rows == 3)
+        return loop(p, state, (variant){v.pairs, v.fine, 3, v.dtype});
+    return loop(p, state, (variant){v.pairs, v.fine, PASS_ROWS, v.dtype});
+}
+
+INLINE bool with_constant_variant(inline_loop *loop, const part *p, void *state, ht_dtype dtype,
+                                  bool may_be_fine)
+{
+    if (HAS_BF16_PAIRS && (dtype == HT_BF16 || (WIDENS_BY_TABLE && ht_is_fp8(dtype))) && p->pairs)
+        return with_constant_rows(loop, p, state, (variant){.pairs = true, .dtype = dtype});
+    if (may_be_fine && ht_is_fp8(dtype) && (int)FINEST_SEGMENT < (int)SPAN_ELEMENTS && p->fine)
+        return with_constant_rows(loop, p, state, (variant){.fine = true, .dtype = dtype});
+    return with_constant_rows(loop, p, state, (variant){.dtype = dtype});
+}
+
+/* Each type has a function of its own, as gcc allocates registers badly in one of many loops. */
+typedef bool typed_loop(const part *p, void *state);
+
+/* A table tells the FP8 types apart, but for their NaN. */
+#define LOOPS_BY_TYPE(name)                                                                        \
+    {                                                                                              \
+        [HT_F32] = name##_f32, [HT_F16] = name##_f16, [HT_BF16] = name##_bf16,                     \
+        [HT_E4M3FN] = name##_e4m3fn, [HT_E5M2] = WIDENS_BY_TABLE ? name##_e4m3fn : name##_e5m2,    \
+        [HT_E4M3FNUZ] = name##_e4m3fnuz,                                                           \
+        [HT_E5M2FNUZ] = WIDENS_BY_TABLE ? name##_e4m3fnuz : name##_e5m2fnuz                        \
+    }
+
 #endif

@@ -84,8 +84,9 @@ INLINE run_cursor cursor_after(const part *p, const sweep *s, int64_t distance, 
                         (vectors_of(v) * LANES << v.pairs) * bytes, p->passes);
 }
 
-INLINE bool sweep_columns(const part *p, variant v)
+INLINE bool sweep_all(const part *p, void *unused, variant v)
 {
+    (void)unused;
     const ht_matrix *w = p->w;
     int64_t most = swept_columns(w), step = vectors_of(v) * LANES, x_rows = p->passes * v.rows;
     ht_scale_axis along = p->scales ? w->scales.columns : (ht_scale_axis){0};
@@ -108,6 +109,23 @@ INLINE bool sweep_columns(const part *p, variant v)
         }
     }
     return has_seen_nan(s.type.watch);
+}
+
+// clang-format off
+static bool sweep_f32(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_F32, false); }
+static bool sweep_f16(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_F16, false); }
+static bool sweep_bf16(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_BF16, false); }
+static bool sweep_e4m3fn(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E4M3FN, false); }
+static bool sweep_e5m2(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E5M2, false); }
+static bool sweep_e4m3fnuz(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E4M3FNUZ, false); }
+static bool sweep_e5m2fnuz(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E5M2FNUZ, false); }
+// clang-format on
+
+/* Returns whether a NaN among the weights was taken for a number. */
+static bool sweep_columns(const part *p)
+{
+    static typed_loop *const by_type[] = LOOPS_BY_TYPE(sweep);
+    return by_type[p->w->dtype](p, NULL);
 }
 
 #endif
