@@ -167,9 +167,10 @@ INLINE void interleave_panel(const void *state, ht_dtype dtype)
 }
 
 /* Steps of f32 words, whose values are still to be multiplied by `shortfall` and their scales. */
-INLINE void store_step(float *to, f32v values[SPAN_VECTORS], float shortfall, const float *scales)
+INLINE void store_step(float *to, const f32v *values, int vectors, float shortfall,
+                       const float *scales)
 {
-    UNROLLED_FOR (i, SPAN_VECTORS) {
+    UNROLLED_FOR (i, vectors) {
         f32v value = values[i] * shortfall;
         store(to + i * LANES, scales ? value * load(scales + i * LANES) : value);
     }
@@ -182,7 +183,7 @@ typedef struct {
     const float *scales;
 } step_copy;
 
-INLINE void decode_steps_of(const step_copy *copy, int64_t count, ht_dtype dtype,
+INLINE void decode_steps_of(const step_copy *copy, int vectors, int64_t count, ht_dtype dtype,
                             const fp8_table *table)
 {
     const ht_matrix *w = copy->w;
@@ -193,9 +194,9 @@ INLINE void decode_steps_of(const step_copy *copy, int64_t count, ht_dtype dtype
         const float *scales = copy->scales ? copy->scales + segment * PANEL : NULL;
         for (int64_t end = ht_elements_before(along, segment + 1, w->columns); step < end; step++) {
             f32v values[SPAN_VECTORS];
-            decode_weights(values, SPAN_VECTORS, from + step * stride, count, dtype, table);
-            store_step(to + step * PANEL, values, ht_is_fp8(dtype) ? fp8_shortfall(dtype) : 1,
-                       scales);
+            decode_weights(values, vectors, from + step * stride, count, dtype, table);
+            store_step(to + step * PANEL, values, vectors,
+                       ht_is_fp8(dtype) ? fp8_shortfall(dtype) : 1, scales);
         }
     }
 }
@@ -207,9 +208,11 @@ INLINE void decode_steps_as(const void *state, ht_dtype dtype)
     if (ht_is_fp8(dtype))
         fill_fp8_table(&table, copy->w->dtype);
     if (copy->w->rows == PANEL)
-        decode_steps_of(copy, PANEL, dtype, &table);
+        decode_steps_of(copy, SPAN_VECTORS, PANEL, dtype, &table);
+    else if (copy->w->rows > PANEL / 2)
+        decode_steps_of(copy, SPAN_VECTORS, copy->w->rows, dtype, &table);
     else
-        decode_steps_of(copy, copy->w->rows, dtype, &table);
+        decode_steps_of(copy, SPAN_VECTORS / 2, copy->w->rows, dtype, &table);
 }
 
 static __attribute__((noinline)) void decode_steps(step_copy copy)

@@ -46,6 +46,14 @@ INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype)
         from.rows = 1;
     }
     char *to = copy->to;
+    if (to_bf16 && from.columns <= 2 * LANES) {
+        for (int64_t row = 0; row < from.rows; row++) {
+            u32v pairs[2];
+            decode_to_bf16(pairs, from.data + row * from.row_stride, from.columns, dtype, &table);
+            store_bytes(to + row * pitch, pairs[0], 2 * (size_t)from.columns);
+        }
+        return;
+    }
     for (int64_t row = 0; row < from.rows; row++, to += pitch, from.data += from.row_stride) {
         int64_t at = 0;
         for (; at + SPAN_ELEMENTS <= from.columns; at += SPAN_ELEMENTS)

@@ -17,8 +17,16 @@ ht_matmul_options ht_matmul_defaults(void)
     return (ht_matmul_options){.size = sizeof(ht_matmul_options)};
 }
 
+static void leave_in_place(ht_weights *weights, const ht_tensor *w)
+{
+    weights->tensor = *w;
+    weights->panels = NULL;
+    weights->kind = HT_F32_WORDS;
+    weights->are_finite = weights->are_bf16_values = false;
+}
+
 /* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
-static ht_status multiply(ht_call *call, ht_result *result, ht_tensor *x, const ht_weights *w,
+static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
                           ht_math math)
 {
     int64_t count = ht_element_count(&result->out);
@@ -36,7 +44,12 @@ static ht_status multiply(ht_call *call, ht_result *result, ht_tensor *x, const 
     for (int axis = 0; axis < rank - 2; axis++)
         product.batches *= shape[axis];
     product.rows = count / (product.batches * product.columns);
-    ht_merge_rows(x);
+    ht_tensor merged;
+    if (x->rank != 2) {
+        merged = *x;
+        ht_merge_rows(&merged);
+        product.x = &merged;
+    }
     ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));
     ht_start_result(result);
@@ -75,8 +88,7 @@ static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_product_result(call, &result, out,
                                    &(ht_result_options){bias, options->add, options->activation,
                                                         options->rounding, options->math}));
-    ht_tensor rows = *x;
-    return multiply(call, &result, &rows, w, options->math);
+    return multiply(call, &result, x, w, options->math);
 }
 
 static ht_status linear_as_given(ht_call *call, const ht_tensor *out, const ht_tensor *x,
@@ -89,7 +101,9 @@ static ht_status linear_as_given(ht_call *call, const ht_tensor *out, const ht_t
     if (w->rank != 2)
         return HT_FAIL(HT_BAD_VALUE, call->operation, "w has shape %s but must be [N, K]",
                        ht_shape_text(w->rank, w->shape).text);
-    return linear(call, out, x, w, &(ht_weights){.tensor = *w}, bias, &options);
+    ht_weights weights;
+    leave_in_place(&weights, w);
+    return linear(call, out, x, w, &weights, bias, &options);
 }
 
 ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
@@ -147,9 +161,7 @@ static ht_status check_matrices(const char *operation, matrices *m, const ht_ten
     HT_TRY(check_operand(operation, "b", b));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     m->a = *a;
-    m->b.tensor = *b;
-    m->b.panels = NULL;
-    m->b.kind = HT_F32_WORDS;
+    leave_in_place(&m->b, b);
     m->out = *out;
     if (a->rank == 1)
         ht_insert_axis(&m->a, 0);

@@ -49,16 +49,13 @@ static void find_next_block(const part *task)
 {
     const ht_product *product = task->product;
     ht_row_block *block = &task->own->x.block;
+    int64_t next = task->rows.batch * product->rows + task->rows.end;
     block->next = NULL;
-    if (product->use != HT_NEAR || task->column > 0 || task->rows.end == product->rows)
+    if (product->use != HT_NEAR || product->layer || task->column > 0 ||
+        next == product->batches * product->rows)
         return;
-    if (product->layer) {
-        int64_t end = ht_min(task->rows.end + product->block_rows, product->rows);
-        ht_find_next_pixels(product->layer, block, (ht_range){task->rows.end, end});
-        return;
-    }
     ht_matrix run;
-    ht_place_rows(&run, product->x, task->rows.end, product->block_rows, 0, product->depth);
+    ht_place_rows(&run, product->x, next, product->block_rows, 0, product->depth);
     block->next_bytes = run.rows * run.columns * ht_element_bytes(run.dtype);
     if (ht_has_dense_rows(&run) && run.row_stride == run.columns * run.column_stride)
         block->next = run.data;

@@ -6,6 +6,7 @@ enum {
     MOST_DOTTED_ROWS = 9,      /* where the rows of w are dense */
     MOST_SEGMENTED_ROWS = 6,   /* of pairs, where scales change along them too */
     DOTTED_DEPTH_PER_ROW = 32, /* in words, that repays summing the lanes */
+    DOTTED_COLUMNS = 16,       /* that are summed together */
     MOST_SWEPT_ROWS = 12,      /* where its columns are */
     SWEPT_DEPTH_PER_ROW = 16,
     MOST_STREAMING_ROWS = 40,
@@ -13,6 +14,7 @@ enum {
     FEWEST_I16_COLUMNS = 32,
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
     BLOCK_BYTES = 4 << 20,    /* it is read in order, so it need not fit a near cache */
+    FEWEST_BLOCK_STRIPS = 4,
     TASKS_PER_WORKER = 4,
     TASK_STEPS = 16384, /* of one row and one panel */
     MOST_BAND_PANELS = 32,
@@ -65,62 +67,95 @@ static bool suits_few_rows(const ht_product *product)
            product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
 }
 
+/* Small products would notice the time that a division takes. */
+static int64_t parts_of(int64_t count, int64_t most)
+{
+    return count <= most ? 1 : ht_ceil_div(count, most);
+}
+
 static void plan_few_rows(ht_product *product, int workers)
 {
     product->block_rows = product->rows;
-    if (product->columns <= product->width)
+    if (product->columns <= product->width && workers == 1)
         return;
-    const ht_tensor *w = &product->w->tensor;
-    int64_t panels = ht_ceil_div(product->columns, product->width);
-    int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->dtype);
+    const ht_weights *w = product->w;
+    int64_t unit = has_dense_columns(w) ? product->width : DOTTED_COLUMNS;
+    int64_t units = parts_of(product->columns, unit);
+    int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->tensor.dtype);
 
     /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
-    bool across = !product->w->panels && has_dense_columns(product->w);
-    int64_t widest = across ? WIDEST_FEW_ROWS_TASK
-                            : ht_min(FEW_ROWS_TASK_BYTES / row_bytes, WIDEST_FEW_ROWS_TASK);
-    int64_t tasks = ht_ceil_div(panels, ht_max(widest / product->width, 1));
-    tasks = ht_round_up(tasks, ht_ceil_div(workers, product->batches));
-    product->sums_pitch = product->width *= ht_ceil_div(panels, tasks);
+    bool across = !w->panels && has_dense_columns(w);
+    int64_t widest =
+        across ? WIDEST_FEW_ROWS_TASK
+               : ht_clamp(FEW_ROWS_TASK_BYTES / row_bytes, product->width, WIDEST_FEW_ROWS_TASK);
+    int64_t tasks =
+        ht_round_up(parts_of(units, widest / unit), parts_of(workers, product->batches));
+    product->sums_pitch = product->width = unit * parts_of(units, tasks);
+}
+
+static bool weights_are_words(const ht_product *product)
+{
+    const ht_weights *w = product->w;
+    return w->panels && w->kind == product->kind &&
+           (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
 }
 
 static ht_panel_use use_of_weights(const ht_product *product)
 {
-    const ht_weights *w = product->w;
-    bool are_words = w->panels && w->kind == product->kind &&
-                     (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
-    if (are_words &&
-        ht_ceil_div(product->columns, w->width) <= NEAR_WEIGHT_BYTES / ht_max(w->panel_bytes, 1))
+    double bytes = (double)product->columns * (double)product->depth *
+                   (double)ht_element_bytes(product->w->tensor.dtype);
+    bool are_few = product->rows <= MOST_STREAMING_ROWS;
+    if (bytes <= NEAR_WEIGHT_BYTES && (!are_few || weights_are_words(product)))
         return HT_NEAR;
     /* Sums of reused weights are cut differently, which a strict row's bits must not show. */
-    return product->rows <= MOST_STREAMING_ROWS || product->math == HT_MATH_STRICT ? HT_STREAMED
-                                                                                   : HT_REUSED;
+    return are_few || product->math == HT_MATH_STRICT ? HT_STREAMED : HT_REUSED;
+}
+
+/* Each block makes words of the weights again, unless they are words already. */
+static int64_t most_strips(const ht_product *product)
+{
+    if (product->patch_source != HT_COPIED_ROWS ||
+        product->rows <= FEWEST_BLOCK_STRIPS * HT_STRIP_ROWS)
+        return HT_BLOCK_ROWS / HT_STRIP_ROWS;
+    int64_t strip_bytes =
+        4 * HT_STRIP_ROWS * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
+    int64_t bytes = BLOCK_BYTES, fewest = FEWEST_BLOCK_STRIPS;
+    if (product->use == HT_NEAR) {
+        bytes = weights_are_words(product) ? NEAR_BLOCK_BYTES : NEAR_WEIGHT_BYTES;
+        fewest *= weights_are_words(product) ? 1 : 4;
+    }
+    return ht_clamp(bytes / strip_bytes, fewest, HT_BLOCK_ROWS / HT_STRIP_ROWS);
 }
 
 static void plan_blocks(ht_product *product, int workers)
 {
-    int64_t row_bytes = 4 * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
-    int64_t most = ht_clamp((product->use == HT_NEAR ? NEAR_BLOCK_BYTES : BLOCK_BYTES) / row_bytes /
-                                HT_STRIP_ROWS,
-                            4, HT_BLOCK_ROWS / HT_STRIP_ROWS);
-    most = product->patch_source != HT_COPIED_ROWS ? HT_BLOCK_ROWS / HT_STRIP_ROWS : most;
-    int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS), blocks = ht_ceil_div(strips, most);
-    int64_t others = product->batches * ht_ceil_div(product->columns, product->width);
+    int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS),
+            blocks = parts_of(strips, most_strips(product));
+    int64_t others = product->batches * parts_of(product->columns, product->width);
     if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
         blocks = ht_round_up(blocks, workers);
-    product->block_rows = ht_ceil_div(strips, blocks) * HT_STRIP_ROWS;
+    product->block_rows = parts_of(strips, blocks) * HT_STRIP_ROWS;
 }
 
 /* Panels that are little work share a task, and the cost of starting it. */
 static void plan_bands(ht_product *product, int workers)
 {
-    int64_t panels = ht_ceil_div(product->columns, product->width);
+    int64_t panels = parts_of(product->columns, product->width);
     if (panels == 1 || product->depth == 0 || product->depth > product->slab)
         return;
     int64_t most =
         ht_clamp(TASK_STEPS / (product->block_rows * (product->depth + 8)), 1, MOST_BAND_PANELS);
-    int64_t others = product->batches * ht_ceil_div(product->rows, product->block_rows);
-    int64_t bands = ht_round_up(ht_ceil_div(panels, most), ht_ceil_div(workers, others));
-    product->width *= ht_ceil_div(panels, bands);
+    int64_t others = product->batches * parts_of(product->rows, product->block_rows);
+    int64_t bands = ht_round_up(parts_of(panels, most), parts_of(workers, others));
+    product->width *= parts_of(panels, bands);
+}
+
+/* Reading a weight costs about as much as four rows, a result as 32 steps, and a row as 16 columns.
+ */
+static double nanoseconds_for(const ht_product *product)
+{
+    return (double)product->batches * (double)(product->rows + 4) *
+           (double)(product->columns + 16) * (double)(product->depth + 32) * (1.0 / 120);
 }
 
 void ht_plan_product(const ht_call *call, ht_product *product)
@@ -142,18 +177,15 @@ void ht_plan_product(const ht_call *call, ht_product *product)
                                 : HT_COPIED_ROWS;
     product->use = use_of_weights(product);
 
-    /* Reading a weight costs about as much as four rows, and a result as 32 steps. */
-    double work = (double)product->batches * (double)(product->rows + 4) *
-                  (double)product->columns * (double)(product->depth + 32);
-    int workers = ht_workers_for(call, INT64_MAX, work / 120);
+    int workers = ht_workers_for(call, INT64_MAX, nanoseconds_for(product));
     if (product->few_rows) {
         plan_few_rows(product, workers);
     } else {
         plan_blocks(product, workers);
         plan_bands(product, workers);
     }
-    product->blocks = ht_ceil_div(product->rows, product->block_rows);
-    product->bands = ht_ceil_div(product->columns, product->width);
+    product->blocks = parts_of(product->rows, product->block_rows);
+    product->bands = parts_of(product->columns, product->width);
     product->workers = (int)ht_min(workers, product->batches * product->blocks * product->bands);
     product->worker_bytes = ht_product_worker_bytes(product);
 }

@@ -4,6 +4,7 @@
 
 enum {
     MOST_BORROWING_PANELS = 4,
+    LONGEST_JOINED_ROW = 128,
     QUANTIZED_ROWS = 4 * HT_STRIP_ROWS /* at a time */
 };
 
@@ -139,6 +140,14 @@ static bool borrow_rows(ht_held_rows *held)
     return true;
 }
 
+/* Short rows of x are left as close as they came, so that they can be read as one. */
+static int64_t pitch_of(const ht_product *product, int64_t depth, ht_words kind)
+{
+    if (product->layer || kind == HT_I16_PAIRS || depth > LONGEST_JOINED_ROW)
+        return ht_row_pitch(depth, kind);
+    return kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2);
+}
+
 void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_words kind)
 {
     const ht_product *product = held->product;
@@ -152,7 +161,7 @@ void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_word
     int64_t depth = ht_min(product->depth - start, product->slab);
     bool has_scales = ht_x_of(product)->scales.data;
     bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
-    held->block = (ht_row_block){kind, 0, ht_row_pitch(depth, kind), held->words,
+    held->block = (ht_row_block){kind, 0, pitch_of(product, depth, kind), held->words,
                                  .scales = keeps_scales ? held->scales : NULL};
     if (!keeps_scales && borrow_rows(held))
         return;
