@@ -42,6 +42,15 @@ INLINE u32v second_half(u32v x) { return (u32v)_mm512_castsi256_si512(_mm512_ext
 INLINE u32v narrow_to_f16(f32v x) { return (u32v)_mm512_castsi256_si512(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 // clang-format on
 
+#ifndef HT_MODELLED
+#define HAS_MEMORY_OPERANDS
+INLINE f32v in_register(f32v x)
+{
+    __asm__("" : "+v"(x));
+    return x;
+}
+#endif
+
 INLINE f32v add_neighbours(f32v a, f32v b)
 {
     i32v even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};

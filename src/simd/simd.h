@@ -39,13 +39,14 @@
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BF16_LOAD: load_bf16(p), as defined below
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
+ *     Also zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within
+ *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
- *     and zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within each
- * 16 bytes: v[0] gets those of the first eight, and v[1] the rest HAS_BYTE_ARITHMETIC: min_u8(a, b)
- * and even_i8_times_128(x), as defined below HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and
- * narrow_f16_pair(v[2]), on a whole vector of f16 HAS_WORD_OPERANDS: fmadd_word(a, b, c) and
- * dot_bf16_word(sum, a, b), as defined below HAS_EXPONENT_SCALING: fraction(x) and
- * times_exp2_floor(p, x), as defined below
+ *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
+ *   HAS_MEMORY_OPERANDS: in_register(x), as defined below
+ *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
+ *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
+ *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
  */
 #ifndef HT_SIMD_SIMD_H
 #define HT_SIMD_SIMD_H
@@ -169,6 +170,14 @@ INLINE f32v dot_bf16_word(f32v sum, uint32_t a, u32v b)
     return dot_bf16(sum, splat_bits(a), b);
 }
 #endif
+#endif
+
+#ifndef HAS_MEMORY_OPERANDS
+/* Keeps a compiler from loading x again for each instruction that uses it. */
+INLINE f32v in_register(f32v x)
+{
+    return x;
+}
 #endif
 
 #ifndef HAS_BYTE_ARITHMETIC

@@ -51,6 +51,11 @@ static void small_problems(void)
     check_shape(random_shape((int)random_between(0, 3), 40), random_size(100), random_size(150));
 }
 
+static void tiny_problems(void)
+{
+    check_shape(SHAPE(random_size(4)), random_size(12), random_size(12));
+}
+
 static void every_row_count_up_to_70(void)
 {
     /* A stride prime to 70 spreads a run at low effort over the range. */
@@ -351,6 +356,7 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(small_problems, 400),
+        RANDOM(tiny_problems, 100),
         RANDOM(every_row_count_up_to_70, 140),
         RANDOM(few_rows_on_large_weights, 16),
         RANDOM(large_problems, 9),

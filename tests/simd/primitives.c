@@ -180,6 +180,8 @@ static void widening(void)
     HOLDS(LANES, ((u32v)load_bf16(&a))[i] == (uint32_t)a.u16[i] << 16);
     HOLDS(2 * LANES, (int16_t)even_i8_times_128(a.u8)[i] == (int8_t)a.u8[2 * i] * 128);
     HOLDS(2 * LANES, widen_half_i8(a.u)[i] == (int8_t)a.u8[i]);
+    vector b = draw();
+    HOLDS(4 * LANES, min_u8(a.u8, b.u8)[i] == (a.u8[i] < b.u8[i] ? a.u8[i] : b.u8[i]));
 }
 
 static void narrowing(void)

@@ -134,7 +134,7 @@ INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
             decode_stream(values[j], w, set * together + j, column, v);
         UNROLLED_FOR (i, vectors)
             UNROLLED_FOR (row, v.rows) {
-                f32v words = load(x + (row * vectors + i) * LANES);
+                f32v words = in_register(load(x + (row * vectors + i) * LANES));
                 UNROLLED_FOR (j, together) {
                     f32v *sum = &w->sums[set * together + j][row];
                     *sum = multiply_add(*sum, words, values[j][i], v);
