@@ -200,9 +200,10 @@ static void multiply_few_rows(const part *task, const ht_panel *panel)
                          product->x_is_bf16};
         ht_panel slab;
         HT_KERNELS(ht_few_rows_kernels, product)
-            ->multiply_weights(sums, product->width, &x,
-                               &slab_of(&slab, panel, start, product->slab)->w,
-                               panel->is_packed ? product->w->panel_bytes : 0, own->kernel_scratch);
+            ->multiply_weights(
+                sums, product->width, &x, &slab_of(&slab, panel, start, product->slab)->w,
+                (ht_band){product->columns, panel->is_packed ? product->w->panel_bytes : 0},
+                own->kernel_scratch);
         for (int64_t row = 0; start > 0 && row < own->x.block.rows; row++)
             for (int64_t at = row * product->width, i = 0; i < task->columns; i++, at++)
                 own->sums[at] += sums[at];

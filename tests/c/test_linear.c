@@ -260,6 +260,25 @@ static void strict_math_gives_a_row_the_bits_that_it_has_alone(void)
     assert_same_bits(&alone, &out_row);
 }
 
+/* More threads cut w into narrower bands. */
+static void few_rows_have_the_same_bits_on_any_threads(void)
+{
+    int64_t columns = random_between(130, 400), depth = random_between(1000, 1500);
+    ht_tensor x = dense_input(random_type(), normal_array(SHAPE(random_size(9), depth), 1));
+    ht_tensor w =
+        one_in(2)
+            ? ht_transpose(dense_input(random_type(), normal_array(SHAPE(depth, columns), 1)), 0, 1)
+            : random_input("w", random_type(), normal_array(SHAPE(columns, depth), 1));
+    ht_tensor outs[2];
+    for (int i = 0; i < 2; i++) {
+        ht_context *context = context_with_threads(1 + 3 * i);
+        outs[i] = dense_result(HT_F32, SHAPE(x.shape[0], columns));
+        MUST(ht_linear(context, &outs[i], &x, &w, NULL, NULL));
+        ht_context_destroy(context);
+    }
+    assert_same_bits(&outs[0], &outs[1]);
+}
+
 static void weights_at_an_odd_address(void)
 {
     ht_tensor w = ht_view2(guarded_memory(5, false) + 1, HT_BF16, 1, 2);
@@ -372,6 +391,7 @@ int main(int argc, char **argv)
         RANDOM(non_finite_values_stay_in_their_row_and_column, 60),
         RANDOM(rows_of_very_different_sizes, 30),
         RANDOM(strict_math_gives_a_row_the_bits_that_it_has_alone, 30),
+        RANDOM(few_rows_have_the_same_bits_on_any_threads, 12),
         EACH(weights_at_an_odd_address, 4),
         EACH(packed_weights_keep_their_width_and_outlive_their_context, VALUE_TYPES),
         ONCE(packs_any_number_of_empty_rows_at_once),

@@ -1,9 +1,9 @@
 /* Where the columns of w are dense, each lane has a sum of its own. x lies row by row, and scales
  * as [segment][row of w]. Pairs need an even number of columns. */
-#ifndef HT_KERNELS_VECTOR_FEW_ROWS_SWEEPS_H
-#define HT_KERNELS_VECTOR_FEW_ROWS_SWEEPS_H
+#ifndef HT_KERNELS_FEW_ROWS_SWEEPS_H
+#define HT_KERNELS_FEW_ROWS_SWEEPS_H
 
-#include "kernels/vector/few_rows_part.h"
+#include "kernels/few_rows/part.h"
 
 enum {
     SWEEP_BYTES = 4096,       /* that the passes take turns on, and that are fetched ahead */
@@ -66,9 +66,10 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
     }
 }
 
-INLINE int64_t swept_columns(const ht_matrix *w)
+/* It orders the sums, so it must not depend on how w is cut into bands. */
+INLINE int64_t columns_to_sweep(const ht_matrix *w, int64_t all_rows)
 {
-    int64_t bytes = ht_min(ht_abs(w->column_stride), w->rows * ht_element_bytes(w->dtype));
+    int64_t bytes = ht_min(ht_abs(w->column_stride), all_rows * ht_element_bytes(w->dtype));
     return 2 * ht_clamp(SWEEP_BYTES / 2 / ht_max(bytes, 1), FEWEST_SWEPT_COLUMNS / 2,
                         MOST_SWEPT_COLUMNS / 2);
 }
@@ -88,7 +89,7 @@ INLINE bool sweep_all(const part *p, void *unused, variant v)
 {
     (void)unused;
     const ht_matrix *w = p->w;
-    int64_t most = swept_columns(w), step = vectors_of(v) * LANES, x_rows = p->passes * v.rows;
+    int64_t most = p->swept_columns, step = vectors_of(v) * LANES, x_rows = p->passes * v.rows;
     ht_scale_axis along = p->scales ? w->scales.columns : (ht_scale_axis){0};
     sweep s;
     start_decoder(&s.type, p, v);

@@ -1,9 +1,9 @@
 /* Where the rows of w are dense, the lanes run along the sum, and a few rows are read side by side.
  * Each pass of x lies as [span][row][words], and scales as [block of rows][segment]. */
-#ifndef HT_KERNELS_VECTOR_FEW_ROWS_DOTS_H
-#define HT_KERNELS_VECTOR_FEW_ROWS_DOTS_H
+#ifndef HT_KERNELS_FEW_ROWS_DOTS_H
+#define HT_KERNELS_FEW_ROWS_DOTS_H
 
-#include "kernels/vector/few_rows_part.h"
+#include "kernels/few_rows/part.h"
 #include "kernels/vector/lanes.h"
 
 enum {

@@ -1,10 +1,9 @@
 /* What the two inner loops of few_rows.c share. Each adds the products of a part of w, decoded in
- * registers, to rows of totals. It goes over each short piece of w once for each pass of x's rows.
- */
-#ifndef HT_KERNELS_VECTOR_FEW_ROWS_PART_H
-#define HT_KERNELS_VECTOR_FEW_ROWS_PART_H
+ * registers, to rows of totals. It goes over each short piece of w once for each pass of x. */
+#ifndef HT_KERNELS_FEW_ROWS_PART_H
+#define HT_KERNELS_FEW_ROWS_PART_H
 
-#include "kernels/vector/mixed.h"
+#include "kernels/few_rows/mixed.h"
 #include "kernels/vector/segments.h"
 
 enum {
@@ -23,6 +22,7 @@ typedef struct {
     int64_t x_pitch; /* the words of one row */
     const ht_matrix *w;
     int64_t span_stride; /* from one span of w's rows to the next, where its columns are dense */
+    int64_t swept_columns;
     const float *scales; /* NULL, or those of the segments */
     int64_t scales_pitch;
     float *totals;
@@ -67,8 +67,7 @@ INLINE void decode_part(f32v *values, int vectors, const char *from, int64_t cou
         decode_weights(values, vectors, from, count, v.dtype, &type->table);
 }
 
-/* A place in evenly spaced runs of memory. It moves on with each pass, so that all of them fetch.
- */
+/* A place in evenly spaced runs of memory. Each pass moves it on, so that all of them fetch. */
 typedef struct {
     uintptr_t at, end;
     uintptr_t gap, stride;

@@ -1,8 +1,8 @@
 /* Where there is no table, FP8 is decoded fastest with each two vectors' even elements before their
  * odd ones, and with NaN only watched for. That suits sums, which can be mixed to match and redone.
  */
-#ifndef HT_KERNELS_VECTOR_MIXED_H
-#define HT_KERNELS_VECTOR_MIXED_H
+#ifndef HT_KERNELS_FEW_ROWS_MIXED_H
+#define HT_KERNELS_FEW_ROWS_MIXED_H
 
 #include "kernels/vector/weights.h"
 
