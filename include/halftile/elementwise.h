@@ -26,8 +26,9 @@ HT_API ht_quantize_options ht_quantize_defaults(void);
 /* Writes the scales of `out` and its codes, the cast of the f32 quotient x / scale. A scale is the
  * largest finite |x| that it covers over the largest value of out's type, at least 2^-126, rounded
  * up where the scales are not f32, and at most their largest. Under it a finite value has a finite
- * code. Choosing scales for a slice that shares one with elements outside it is refused, since that
- * would change their values. */
+ * code. Under a scale that was rounded up, a value within a code's step of FLT_MAX may round past
+ * it, and then needs HT_SATURATE_ON to be cast back. Choosing scales for a slice that shares one
+ * with elements outside it is refused, since that would change their values. */
 HT_API ht_status ht_quantize(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                              const ht_quantize_options *options);
 

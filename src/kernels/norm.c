@@ -218,6 +218,7 @@ INLINE void write_rows_as(ht_dtype plain, ht_dtype vector_kind, const ht_destina
                         .out = make_writer_as(plain, false, to)};
     for (int64_t row = 0; row < state.out.to.rows; row++) {
         state.row = ht_row(&x, row);
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): every row has been mapped
         state.zoom = splat(maps->zoom[row]);
         state.mean = splat(maps->mean[row]);
         state.factor = splat(maps->factor[row]);

@@ -68,7 +68,7 @@ INLINE f32v gelu_tail(f32v t, bool for_f32)
 INLINE f32v activate(f32v x, ht_activation activation, bool for_f32)
 {
     /* Past these limits the tail rounds to zero. */
-    f32v t = absolute(x), tail = t;
+    f32v t = absolute(x), tail = {0};
     switch (activation) {
     case HT_NO_ACTIVATION: return x;
     case HT_RELU: return max(splat(0), x);
