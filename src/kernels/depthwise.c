@@ -8,7 +8,7 @@ enum {
     PANEL = SPAN_ELEMENTS,
     PIXELS = HT_DEPTHWISE_STRIP,
     MOST_SLIDING_TAPS = 5,
-    VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 2 : 1
+    VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 2 : 1 /* of filters, as the registers allow */
 };
 
 /* What a strip's loops are compiled for. */
@@ -16,7 +16,7 @@ typedef struct {
     ht_group_form form;
     ht_dtype dtype;
     span extent;
-    bool is_last; /* a vector that may be partly used */
+    bool is_part; /* of a vector, or may be */
 } strip_shape;
 
 /* Neighbouring filters, whose groups' words lie within one vector of a pixel. */
@@ -120,7 +120,7 @@ INLINE f32v read_vector(const operands *from, uintptr_t x, int i, int32_t word, 
 
 INLINE f32v shift_lanes(f32v values, int32_t shift, strip_shape shape)
 {
-    bool may_shift = shape.form == HT_OWN_CHANNEL && shape.is_last;
+    bool may_shift = shape.form == HT_OWN_CHANNEL && shape.is_part;
     return may_shift ? permute(values, (lane_numbers() - shift) & (LANES - 1)) : values;
 }
 
@@ -306,8 +306,8 @@ static void list_vectors(filter_vector *vector, const ht_depthwise_window *windo
 {
     int64_t words = window->group_words, group_start = 0, place = window->lost_filters;
     for (int64_t filter = 0; filter < window->filters; vector++) {
-        int64_t start = group_start,
-                most = ht_min(ht_min(window->filters - filter, PANEL - filter % PANEL), LANES);
+        int64_t start = group_start;
+        int64_t most = ht_min(ht_min(window->filters - filter, PANEL - filter % PANEL), LANES);
         *vector = (filter_vector){.offset = 4 * start};
         for (; vector->filters < most && group_start + words <= start + LANES; filter++) {
             vector->words[vector->filters++] = (uint8_t)(group_start - start);
@@ -317,34 +317,39 @@ static void list_vectors(filter_vector *vector, const ht_depthwise_window *windo
     }
 }
 
+static void convolve_row(strip *s, strip_kernel *kernel)
+{
+    const ht_depthwise_window *window = s->window;
+    const ht_conv_axis *across = &window->across;
+    int64_t top = ht_first_pixel(&window->down, s->row);
+    int64_t last_interior = across->size - ht_pixels_under(across, PIXELS);
+    bool was_interior = false;
+    for (s->column = 0; s->column < across->outputs; s->column += PIXELS) {
+        int64_t left = ht_first_pixel(across, s->column);
+        bool is_interior = left >= 0 && left <= last_interior;
+        if (!is_interior || !was_interior)
+            mark_inside(s, left);
+        was_interior = is_interior;
+        s->patch = (uintptr_t)window->x.data + offset_of(window, top, left);
+        kernel(s);
+    }
+}
+
 static void convolve(const ht_depthwise_window *window)
 {
     const ht_conv_axis *across = &window->across;
-    strip_kernel *kernel = kernel_for(window);
     filter_vector vectors[HT_MOST_DEPTHWISE_FILTERS];
     if (window->form != HT_OWN_CHANNEL)
         list_vectors(vectors, window);
     strip s = {window, across->taps % 5 <= across->taps % 3 ? 5 : 3, .vectors = vectors};
     if (across->stride <= 2 && across->dilation == 1)
         s.sliding_taps = across->taps / s.slide * s.slide;
-    ht_range listed = {-1, -1};
-    int64_t last_interior = across->size - ht_pixels_under(across, PIXELS);
-    bool was_interior = false;
-    for (; s.row < window->down.outputs; s.row++) {
+    for (ht_range listed = {-1, -1}; s.row < window->down.outputs; s.row++) {
         ht_range rows = ht_taps_within(&window->down, s.row);
         if (rows.first != listed.first || rows.end != listed.end)
             list_steps(&s, rows);
         listed = rows;
-        for (s.column = 0; s.column < window->across.outputs; s.column += PIXELS) {
-            int64_t left = ht_first_pixel(&window->across, s.column);
-            s.patch = (uintptr_t)window->x.data +
-                      offset_of(window, ht_first_pixel(&window->down, s.row), left);
-            bool is_interior = left >= 0 && left <= last_interior;
-            if (!is_interior || !was_interior)
-                mark_inside(&s, left);
-            was_interior = is_interior;
-            kernel(&s);
-        }
+        convolve_row(&s, kernel_for(window));
     }
 }
 

@@ -45,7 +45,6 @@ typedef struct ht_depthwise_window {
 } ht_depthwise_window;
 
 typedef struct ht_depthwise_kernels {
-    /* Taps that lie in the padding are left out. */
     void (*convolve)(const ht_depthwise_window *window);
 } ht_depthwise_kernels;
 HT_DECLARE_KERNELS(ht_depthwise_kernels);

@@ -111,7 +111,7 @@ static void flush_tile(float *points, int64_t point_pitch, int64_t channels)
 static void guard_tiles(float *points, int64_t point_pitch, bool *unsafe, const energies *e,
                         const ht_tile_window *window)
 {
-    float quietest[MOST_PIXELS], columns[MOST_PIXELS];
+    float quietest[MOST_PIXELS] = {0}, columns[MOST_PIXELS] = {0};
     int64_t pixels = window->tiles * HT_TILE_SIDE + 2;
     for (int64_t at = 0; at < pixels; at += LANES) {
         f32v threes[REACH], total = splat(0), least = splat(INFINITY);

@@ -215,7 +215,7 @@ static void run_task(const void *job, int64_t number, void *scratch)
     const ht_product *product = job;
     int64_t index[3];
     ht_unravel(index, number, 3, (int64_t[]){product->batches, product->blocks, product->bands});
-    if (product->layer && product->batches > 1) { /* whose pixels' cache lines its groups share */
+    if (product->layer && product->batches > 1) { /* groups share cache lines, so they take turns */
         int64_t turn = number / product->bands;
         index[0] = turn % product->batches;
         index[1] = turn / product->batches;
