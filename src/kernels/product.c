@@ -39,8 +39,21 @@ static fetcher fetch_weights(const ht_panel *panel, const char *data, int64_t co
     int64_t bytes = along_rows ? columns * w->column_stride : lanes * w->row_stride;
     if (!data || bytes <= 0 || bytes > 4 * HT_I16_BLOCK)
         return (fetcher){0};
-    return bytes == stride ? fetch_runs(data, 1, runs * bytes, 0, chances)
-                           : fetch_runs(data, runs, bytes, stride, chances);
+    return fetch_runs(data, runs, bytes, stride, chances);
+}
+
+/* Each part of the depth fetches its share. */
+static fetcher fetch_next_block(const ht_lines *next, int64_t at, int64_t depth, int64_t whole,
+                                int64_t chances)
+{
+    int64_t end = ht_min(at + depth, whole);
+    if (next->count == 1) {
+        int64_t start = next->bytes * at / whole;
+        return fetch_runs(next->data + start, 1, next->bytes * end / whole - start, 0, chances);
+    }
+    int64_t first = next->count * at / whole;
+    return fetch_runs(next->data + first * next->stride, next->count * end / whole - first,
+                      next->bytes, next->stride, chances);
 }
 
 /* For the part of the panel from column `at` on that `b` is about to multiply. */
@@ -48,7 +61,7 @@ static void choose_fetching(block *b, const ht_panel *panel, int64_t at, int64_t
 {
     const ht_row_block *x = b->x;
     b->inner.ahead.pace = 0;
-    if (panel->use == HT_NEAR && (!x->next || at > 0))
+    if (panel->use == HT_NEAR && x->next.count == 0)
         return;
     const ht_matrix *w = &panel->w;
     int64_t tiles = ht_ceil_div(x->rows, w->rows <= LANES ? TALL_ROWS : HT_STRIP_ROWS);
@@ -56,7 +69,7 @@ static void choose_fetching(block *b, const ht_panel *panel, int64_t at, int64_t
         tiles * ht_ceil_div(w->rows, STRIP_COLUMNS) * ht_ceil_div(b->steps, STEPS_PER_FETCH);
     int64_t rest = w->columns - at - depth;
     if (panel->use == HT_NEAR)
-        b->inner.ahead = fetch_runs(x->next, 1, x->next_bytes, 0, chances);
+        b->inner.ahead = fetch_next_block(&x->next, at, depth, w->columns, chances);
     else if (rest > 0)
         b->inner.ahead = fetch_weights(panel, w->data + (at + depth) * w->column_stride,
                                        ht_min(rest, depth), chances);

@@ -32,6 +32,12 @@ typedef struct ht_runs {
     int64_t count, bytes;
 } ht_runs;
 
+/* Evenly spaced stretches of memory. */
+typedef struct ht_lines {
+    const char *data;
+    int64_t count, bytes, stride;
+} ht_lines;
+
 /* Rows are padded with zeros to whole words, and there are at least HT_LEAST_STRIP_ROWS to read. */
 typedef struct ht_row_block {
     ht_words kind;
@@ -39,9 +45,8 @@ typedef struct ht_row_block {
     uint32_t *words;
     /* NULL, or [HT_BLOCK_ROWS]: for int16, one such set for each HT_I16_BLOCK elements. */
     float *scales;
-    /* NULL, or the source of the next block, which is fetched early if the weights need not be. */
-    const char *next;
-    int64_t next_bytes;
+    ht_lines
+        next; /* the source of the next block, which is fetched early if the weights need not be */
     ht_runs runs; /* of whole words; if there are any, they stand in for the pitch */
 } ht_row_block;
 

@@ -333,7 +333,7 @@ void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range re
     if (layer->groups > 1 || layer->down.stride > layer->down.taps || !is_dense(layer->x))
         return;
     int64_t start = bytes_through(layer, results.first - 1);
-    block->next_bytes = bytes_through(layer, results.end - 1) - start;
-    if (block->next_bytes >= FEWEST_FETCHED_BYTES && block->next_bytes <= MOST_FETCHED_BYTES)
-        block->next = (const char *)layer->x->data + start;
+    int64_t bytes = bytes_through(layer, results.end - 1) - start;
+    if (bytes >= FEWEST_FETCHED_BYTES && bytes <= MOST_FETCHED_BYTES)
+        block->next = (ht_lines){(const char *)layer->x->data + start, 1, bytes, 0};
 }

@@ -10,6 +10,7 @@
 
 typedef struct {
     ht_held_rows x;
+
     float *sums, *plain_sums, *bias;
     void *kernel_scratch;
 } worker;
@@ -44,21 +45,23 @@ typedef struct {
     int64_t column, columns;
 } part;
 
-/* Once for each block, where its rows are one run of memory. */
-static void find_next_block(const part *task)
+/* The next slab of the same rows, or else the first of the next; once for each block. */
+static void find_next_block(const part *task, int64_t start)
 {
     const ht_product *product = task->product;
-    ht_row_block *block = &task->own->x.block;
-    int64_t next = task->rows.batch * product->rows + task->rows.end;
-    block->next = NULL;
+    worker *own = task->own;
+    bool goes_on = product->depth - start > product->slab;
+    int64_t row = task->rows.batch * product->rows + (goes_on ? task->rows.first : task->rows.end);
+    own->x.block.next.count = 0;
     if (product->use != HT_NEAR || product->layer || task->column > 0 ||
-        next == product->batches * product->rows)
+        row == product->batches * product->rows)
         return;
     ht_matrix run;
-    ht_place_rows(&run, product->x, next, product->block_rows, 0, product->depth);
-    block->next_bytes = run.rows * run.columns * ht_element_bytes(run.dtype);
-    if (ht_has_dense_rows(&run) && run.row_stride == run.columns * run.column_stride)
-        block->next = run.data;
+    ht_place_rows(&run, product->x, row, product->block_rows, goes_on ? start + product->slab : 0,
+                  product->slab);
+    if (run.column_stride == ht_element_bytes(run.dtype))
+        own->x.block.next =
+            (ht_lines){run.data, run.rows, run.columns * run.column_stride, run.row_stride};
 }
 
 /* The task's columns of w; for panels, the first of them. */
@@ -108,7 +111,7 @@ static int64_t multiply_panel(const part *task, float *sums, const ht_panel *pan
         ht_hold_rows(x, task->rows, start, kind);
         if (x->block.rows == 0)
             return 0;
-        find_next_block(task);
+        find_next_block(task, start);
         bool fits = x->fits && sound >= x->block.rows,
              last = product->depth - start <= product->slab;
         ht_panel slab;

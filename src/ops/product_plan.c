@@ -53,16 +53,25 @@ static bool has_dense_columns(const ht_weights *w)
     return w->panels || w->tensor.strides[w->tensor.rank - 2] == 1;
 }
 
+static bool weights_are_small(const ht_product *product)
+{
+    return (double)product->columns * (double)product->depth *
+               (double)ht_element_bytes(product->w->tensor.dtype) <=
+           NEAR_WEIGHT_BYTES;
+}
+
 static bool suits_few_rows(const ht_product *product)
 {
     int64_t rows = product->rows;
     if (product->math == HT_MATH_STRICT || product->w->kind != HT_F32_WORDS)
         return false;
+    const ht_tensor *w = &product->w->tensor;
+    if (product->w->panels && w->dtype == HT_F32 && !w->scales.data && weights_are_small(product))
+        return rows < HT_LEAST_STRIP_ROWS; /* there is nothing to decode */
     if (has_dense_columns(product->w))
         return rows <= 4 ||
                (rows <= MOST_SWEPT_ROWS && product->depth >= rows * SWEPT_DEPTH_PER_ROW);
-    const ht_scales *scales = &product->w->tensor.scales;
-    bool in_segments = scales->data && scales->strides[product->w->tensor.rank - 1] != 0;
+    bool in_segments = w->scales.data && w->scales.strides[w->rank - 1] != 0;
     return rows <= (in_segments && product->x_is_bf16 ? MOST_SEGMENTED_ROWS : MOST_DOTTED_ROWS) &&
            product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
 }
@@ -100,12 +109,18 @@ static bool weights_are_words(const ht_product *product)
            (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
 }
 
+/* No other panel will want a block of x, so it goes past in slabs that stay in a near cache. */
+static bool streams_x(const ht_product *product)
+{
+    return !product->layer && product->columns <= product->sums_pitch &&
+           product->rows > MOST_STREAMING_ROWS;
+}
+
 static ht_panel_use use_of_weights(const ht_product *product)
 {
-    double bytes = (double)product->columns * (double)product->depth *
-                   (double)ht_element_bytes(product->w->tensor.dtype);
     bool are_few = product->rows <= MOST_STREAMING_ROWS;
-    if (bytes <= NEAR_WEIGHT_BYTES && (!are_few || weights_are_words(product)))
+    if (streams_x(product) ||
+        (weights_are_small(product) && (!are_few || weights_are_words(product))))
         return HT_NEAR;
     /* Sums of reused weights are cut differently, which a strict row's bits must not show. */
     return are_few || product->math == HT_MATH_STRICT ? HT_STREAMED : HT_REUSED;
@@ -121,8 +136,9 @@ static int64_t most_strips(const ht_product *product)
         4 * HT_STRIP_ROWS * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
     int64_t bytes = BLOCK_BYTES, fewest = FEWEST_BLOCK_STRIPS;
     if (product->use == HT_NEAR) {
-        bytes = weights_are_words(product) ? NEAR_BLOCK_BYTES : NEAR_WEIGHT_BYTES;
-        fewest *= weights_are_words(product) ? 1 : 4;
+        bool are_ready = weights_are_words(product) && weights_are_small(product);
+        bytes = are_ready ? NEAR_BLOCK_BYTES : NEAR_WEIGHT_BYTES;
+        fewest *= are_ready ? 1 : 4;
     }
     return ht_clamp(bytes / strip_bytes, fewest, HT_BLOCK_ROWS / HT_STRIP_ROWS);
 }
@@ -163,7 +179,7 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     const ht_weights *w = product->w;
     product->target = call->target;
     product->sums_pitch = product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
-    product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
+
     product->kind =
         w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
     product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !ht_x_of(product)->scales.data;
@@ -176,6 +192,9 @@ void ht_plan_product(const ht_call *call, ht_product *product)
                                 ? ht_choose_patch_source(product->layer, product->kind, may_borrow)
                                 : HT_COPIED_ROWS;
     product->use = use_of_weights(product);
+    product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
+    if (streams_x(product))
+        product->slab = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
 
     int workers = ht_workers_for(call, INT64_MAX, nanoseconds_for(product));
     if (product->few_rows) {

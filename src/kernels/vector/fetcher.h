@@ -15,6 +15,10 @@ typedef struct {
 INLINE fetcher fetch_runs(const char *data, int64_t runs, int64_t bytes, int64_t stride,
                           int64_t chances)
 {
+    if (bytes == stride && runs > 0) {
+        bytes *= runs;
+        runs = 1;
+    }
     uintptr_t run = (uintptr_t)data;
     int64_t lines = runs * ht_ceil_div(bytes + (int64_t)(run % HT_CACHE_LINE), HT_CACHE_LINE);
     return (fetcher){
