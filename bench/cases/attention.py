@@ -4,11 +4,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..case import F32_PEERS, PYTORCH, Case, Group, Ourselves, by_isa, case
-from ..data import WHOLE, Form
+from ..data import HALVES, WHOLE, Form
 from ..problems import Attention, HostileAttention, RealAttention
 
 SHAPES = [(12, 197, 64), (16, 729, 72), (8, 2048, 64), (8, 2048, 128)]
-HALVES = ["f16", "bf16"]
 
 
 def gaussian() -> list[Group]:

@@ -98,10 +98,9 @@ static void choose_route(attention_job *job, const ht_call *call)
 static void size_juries(attention_job *job)
 {
     ht_attention_settings *settings = &job->settings;
-    bool plenty = job->rows >= 16 * HT_QUERY_ALIGNMENT;
-    settings->jury_queries =
-        plenty && settings->unit > 0 ? 2 * HT_QUERY_ALIGNMENT : HT_QUERY_ALIGNMENT;
-    int64_t most_heads = ht_max(2 * HT_QUERY_ALIGNMENT / settings->queries, 1);
+    int64_t rows = (job->rows >= 16 * HT_QUERY_ALIGNMENT ? 2 : 1) * HT_QUERY_ALIGNMENT;
+    settings->jury_queries = settings->unit > 0 ? rows : HT_QUERY_ALIGNMENT;
+    int64_t most_heads = ht_max(rows / settings->queries, 1);
     settings->jury_heads = ht_ceil_div(job->group, ht_ceil_div(job->group, most_heads));
     settings->balanced_heads =
         settings->unit > 0 && settings->queries > SHARING_QUERIES ? 1 : job->group;
