@@ -68,6 +68,23 @@ static void a_sum_that_depends_on_its_order(void)
     check_thread_counts(s);
 }
 
+/* Threads share out the columns of a few rows, which must not move the cuts along the depth. */
+static void a_few_rows_times_dense_weights(void)
+{
+    int64_t rows = random_between(1, 12), depth = random_between(300, 700);
+    int64_t columns = random_between(90, 400);
+    bool along_rows = one_in(3);
+    sample *s = small_sample(MATMUL);
+    s->arguments[0].tensor = dense_result(HT_F32, SHAPE(rows, columns));
+    s->arguments[1].tensor = dense_input(random_type(), normal_array(SHAPE(rows, depth), 1));
+    extents stored = along_rows ? SHAPE(columns, depth) : SHAPE(depth, columns);
+    ht_tensor b = dense_input(random_type(), normal_array(stored, 1));
+    s->arguments[2].tensor = along_rows ? ht_transpose(b, 0, 1) : b;
+    note_tensor("a", &s->arguments[1].tensor);
+    note_tensor("b", &s->arguments[2].tensor);
+    check_thread_counts(s);
+}
+
 static size_t check_executor(sample *s, int threads)
 {
     size_t widest = 0;
@@ -293,6 +310,7 @@ int main(int argc, char **argv)
     const test kernels[] = {
         RANDOM(the_thread_count_changes_no_bit, 5 * OPERATIONS),
         EACH(a_sum_that_depends_on_its_order, 2),
+        RANDOM(a_few_rows_times_dense_weights, 12),
         RANDOM(the_callers_executor_changes_no_bit, 3 * OPERATIONS),
         EACH(one_head_uses_every_thread, 3),
         RANDOM(threads_share_a_packed_weight, 4),
