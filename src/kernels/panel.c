@@ -12,15 +12,9 @@ enum {
 typedef struct {
     float words[(DEPTH + 1) * PANEL];
     float staged[LANES * (DEPTH + LANES)];
-
     float scales[MOST_SEGMENTS * PANEL];
 } panel_scratch;
 _Static_assert(sizeof(panel_scratch) <= HT_PANEL_SCRATCH_BYTES, "the scratch is too small");
-
-static void read_f32(float *to, int64_t pitch, const ht_matrix *from)
-{
-    HT_HERE(ht_matrix_kernels).read(to, pitch, from);
-}
 
 static void unpair_panel(float *to, const ht_panel *from)
 {
@@ -87,16 +81,12 @@ INLINE void load_square(f32v square[LANES], const char *from, int64_t stride, in
     }
 }
 
-/* From dense rows to a panel's steps, which are written in whole
- * squares. The last row fills the lanes that are left. */
-INLINE void transpose_rows_as(const void *state, ht_dtype dtype)
+/* From dense rows, in whole squares. The last row fills the lanes that are left. */
+INLINE void transpose_rows_as(const void *state, ht_dtype dtype, const fp8_table *table)
 {
     const panel_copy *copy = state;
     if (ht_is_fp8(dtype) && !WIDENS_BY_TABLE)
         return;
-    fp8_table table;
-    if (ht_is_fp8(dtype))
-        fill_fp8_table(&table, copy->w->dtype);
     ht_matrix w = *copy->w;
     int shift = HAS_BF16_PAIRS && copy->to_pairs && dtype != HT_F16 && dtype != HT_F32;
     int64_t width = square_columns(dtype), word_pitch = (width / LANES >> shift) * PANEL;
@@ -112,7 +102,7 @@ INLINE void transpose_rows_as(const void *state, ht_dtype dtype)
                             ht_min(w.columns - column, width), dtype);
             transpose(square);
             UNROLLED_FOR (i, LANES)
-                store_steps(to + i * word_pitch, square[i], shift, dtype, &table);
+                store_steps(to + i * word_pitch, square[i], shift, dtype, table);
         }
 }
 
@@ -152,18 +142,15 @@ INLINE void interleave_steps(float *to, const ht_matrix *w, int64_t count, ht_dt
 }
 
 /* For dense columns, to bf16 pairs. */
-INLINE void interleave_panel(const void *state, ht_dtype dtype)
+INLINE void interleave_panel(const void *state, ht_dtype dtype, const fp8_table *table)
 {
     const panel_copy *copy = state;
     if (dtype != HT_BF16 && !ht_is_fp8(dtype))
         return;
-    fp8_table table;
-    if (ht_is_fp8(dtype))
-        fill_fp8_table(&table, copy->w->dtype);
     if (copy->w->rows == PANEL)
-        interleave_steps(copy->to, copy->w, PANEL, dtype, &table);
+        interleave_steps(copy->to, copy->w, PANEL, dtype, table);
     else
-        interleave_steps(copy->to, copy->w, copy->w->rows, dtype, &table);
+        interleave_steps(copy->to, copy->w, copy->w->rows, dtype, table);
 }
 
 /* Steps of f32 words, whose values are still to be multiplied by `shortfall` and their scales. */
@@ -201,18 +188,15 @@ INLINE void decode_steps_of(const step_copy *copy, int vectors, int64_t count, h
     }
 }
 
-INLINE void decode_steps_as(const void *state, ht_dtype dtype)
+INLINE void decode_steps_as(const void *state, ht_dtype dtype, const fp8_table *table)
 {
     const step_copy *copy = state;
-    fp8_table table;
-    if (ht_is_fp8(dtype))
-        fill_fp8_table(&table, copy->w->dtype);
     if (copy->w->rows == PANEL)
-        decode_steps_of(copy, SPAN_VECTORS, PANEL, dtype, &table);
+        decode_steps_of(copy, SPAN_VECTORS, PANEL, dtype, table);
     else if (copy->w->rows > PANEL / 2)
-        decode_steps_of(copy, SPAN_VECTORS, copy->w->rows, dtype, &table);
+        decode_steps_of(copy, SPAN_VECTORS, copy->w->rows, dtype, table);
     else
-        decode_steps_of(copy, SPAN_VECTORS / 2, copy->w->rows, dtype, &table);
+        decode_steps_of(copy, SPAN_VECTORS / 2, copy->w->rows, dtype, table);
 }
 
 static __attribute__((noinline)) void decode_steps(step_copy copy)
@@ -231,7 +215,7 @@ static ht_matrix words_of(float *words, const ht_matrix *w)
     return in_place;
 }
 
-/* A panel as f32 words, times `scales` if it is not NULL.  */
+/* A panel as f32 words, times `scales` if it is not NULL. */
 static void decode_panel(panel_scratch *space, const ht_panel *from, const float *scales)
 {
     const ht_matrix *w = &from->w;
@@ -247,7 +231,7 @@ static void decode_panel(panel_scratch *space, const ht_panel *from, const float
     } else {
         ht_matrix codes = without_scales(w), steps = ht_transposed(&codes);
         memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
-        read_f32(space->words, PANEL, &steps);
+        HT_HERE(ht_matrix_kernels).read(space->words, PANEL, &steps);
     }
     if (scales) {
         ht_matrix words = words_of(space->words, w);
@@ -259,7 +243,7 @@ static void decode_panel(panel_scratch *space, const ht_panel *from, const float
 static void scale_panel(float *words, const ht_matrix *w)
 {
     ht_matrix in_place = words_of(words, w), steps = ht_transposed(&in_place);
-    read_f32(words, PANEL, &steps);
+    HT_HERE(ht_matrix_kernels).read(words, PANEL, &steps);
 }
 
 static const float *list_scales(panel_scratch *space, const ht_matrix *w)

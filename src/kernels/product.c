@@ -5,15 +5,17 @@
 
 /* How many steps of a panel are multiplied at a time. */
 enum {
-    CLOSE_STEPS = 8192 / PANEL < 256 ? 8192 / PANEL : 256, /* their words stay in the first cache */
-    READY_STEPS = 1024,                                    /* where they are pairs already */
-    STREAMED_STEPS =
-        64 /* where memory sets the pace, and needs the first cache's misses to itself */
+    /* Their words stay in the first cache. */
+    CLOSE_STEPS = 8192 / PANEL < 256 ? 8192 / PANEL : 256,
+    /* Where they are pairs already. */
+    READY_STEPS = 1024,
+    /* Where memory sets the pace, and needs the first cache's misses to itself. */
+    STREAMED_STEPS = 64
 };
 
 /* Rows are finished this many at a time, while their sums are in the first cache. */
 enum {
-    GROUP_ROWS = 2 * TALL_ROWS
+    GROUP_ROWS = TALL_ROWS
 };
 
 /* Some steps of a block of rows and of a panel. */
@@ -145,15 +147,6 @@ static void multiply_group(block *b, float *sums, int64_t row, int64_t rows)
     }
 }
 
-/* A panel's part of each row of the result is too short for the processor to fetch ahead. */
-static void fetch_results(const ht_matrix *out, int64_t row, int64_t rows)
-{
-    int64_t bytes = out->columns * out->column_stride;
-    for (int64_t end = row + rows; out->row_stride > 2 * bytes && row < end; row++)
-        for (int64_t at = 0; at < bytes; at += HT_CACHE_LINE)
-            __builtin_prefetch(out->data + row * out->row_stride + at, 1);
-}
-
 /* Returns the number of rows before the first group whose sums are checked and not finite. */
 static int64_t multiply_block(block *b, bool checks, const ht_epilogue *epilogue)
 {
@@ -164,8 +157,6 @@ static int64_t multiply_block(block *b, bool checks, const ht_epilogue *epilogue
         bool finishes = finish && sound == all;
         /* Sums that are made and finished at once reuse the same few cache lines. */
         float *sums = b->sums + (finishes && !b->accumulate ? 0 : row * PANEL);
-        if (finishes)
-            fetch_results(&epilogue->out, row, rows);
         multiply_group(b, sums, row, rows);
         if (checks && sound == all && !are_finite(sums, PANEL, rows, b->columns)) {
             sound = row;

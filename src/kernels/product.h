@@ -53,7 +53,7 @@ typedef struct ht_row_block {
 typedef enum ht_panel_use {
     HT_REUSED,   /* by many rows */
     HT_STREAMED, /* past so few that memory sets the pace */
-    HT_NEAR      /* the weights are small enough to be in a near cache already */
+    HT_NEAR      /* the weights are small beside x, which is fetched early in their place */
 } ht_panel_use;
 
 typedef struct ht_panel {

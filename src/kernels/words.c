@@ -34,11 +34,8 @@ INLINE void copy_span(char *to, const char *from, int64_t count, bool to_bf16, h
                     4 * piece_of(count, i * LANES, LANES));
 }
 
-INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype)
+INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype, const fp8_table *table)
 {
-    fp8_table table;
-    if (ht_is_fp8(dtype))
-        fill_fp8_table(&table, copy->from->dtype);
     ht_matrix from = *copy->from;
     int64_t bytes = ht_element_bytes(dtype), to_bytes = to_bf16 ? 2 : 4, pitch = copy->pitch;
     if (from.row_stride == from.columns * bytes && pitch == from.columns * to_bytes) {
@@ -49,7 +46,7 @@ INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype)
     if (to_bf16 && from.columns <= 2 * LANES) {
         for (int64_t row = 0; row < from.rows; row++) {
             u32v pairs[2];
-            decode_to_bf16(pairs, from.data + row * from.row_stride, from.columns, dtype, &table);
+            decode_to_bf16(pairs, from.data + row * from.row_stride, from.columns, dtype, table);
             store_bytes(to + row * pitch, pairs[0], 2 * (size_t)from.columns);
         }
         return;
@@ -58,21 +55,21 @@ INLINE void copy_rows_as(const row_copy *copy, bool to_bf16, ht_dtype dtype)
         int64_t at = 0;
         for (; at + SPAN_ELEMENTS <= from.columns; at += SPAN_ELEMENTS)
             copy_span(to + at * to_bytes, from.data + at * bytes, SPAN_ELEMENTS, to_bf16, dtype,
-                      &table);
+                      table);
         if (at < from.columns)
             copy_span(to + at * to_bytes, from.data + at * bytes, from.columns - at, to_bf16, dtype,
-                      &table);
+                      table);
     }
 }
 
-INLINE void copy_rows_of_type(const void *state, ht_dtype dtype)
+INLINE void copy_rows_of_type(const void *state, ht_dtype dtype, const fp8_table *table)
 {
     const row_copy *copy = state;
     if (!copy->to_bf16 && !WIDENS_BY_TABLE && ht_is_fp8(dtype))
-        copy_rows_as(copy, false, dtype);
+        copy_rows_as(copy, false, dtype, table);
 #ifdef HAS_BF16_DOT
     if (copy->to_bf16 && dtype != HT_F16)
-        copy_rows_as(copy, true, dtype);
+        copy_rows_as(copy, true, dtype, table);
 #endif
 }
 

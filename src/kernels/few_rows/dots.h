@@ -9,13 +9,17 @@
 enum {
     STREAMS = 4,
     LONG_ROW_BYTES = 1024,
-    AHEAD_BYTES = 2048, /* of each stream */
+    AHEAD_BYTES = 8192, /* of all the streams together */
     PIECE_BYTES = 512   /* of each stream, that the passes take turns on */
 };
 
-INLINE int streams_for(int rows)
+/* Memory is fastest with few streams. More share the loads of x, hide the latency of the sums, and
+ * spread the cost of starting a short row. */
+INLINE int streams_for(int rows, ht_dtype dtype, bool very_long)
 {
-    return rows * STREAMS <= SUMS ? STREAMS : STREAMS / 2;
+    bool is_light =
+        very_long && rows <= 2 && SPAN_ELEMENTS * ht_element_bytes(dtype) > HT_CACHE_LINE;
+    return is_light || rows * STREAMS > SUMS ? STREAMS / 2 : STREAMS;
 }
 
 /* The order in which rows are read. Memory is fastest when each stream goes on and on, so long rows
@@ -37,12 +41,12 @@ static void plan_fetching(dot_plan *plan, const part *p, bool far)
     int64_t span_bytes = SPAN_ELEMENTS * ht_element_bytes(w->dtype),
             bytes = plan->tail_start + plan->tail_bytes;
     if (!far && bytes == w->row_stride) {
-        plan->ahead = start_cursor(2 * AHEAD_BYTES, bytes, bytes, span_bytes, p->passes);
+        plan->ahead = start_cursor(AHEAD_BYTES / 2, bytes, bytes, span_bytes, p->passes);
         plan->ahead.pace *= (uintptr_t)plan->streams;
         plan->fetch_spacing = (uintptr_t)span_bytes;
         return;
     }
-    uint32_t distance = far ? AHEAD_BYTES : AHEAD_BYTES / 2;
+    uint32_t distance = AHEAD_BYTES >> (__builtin_ctz((unsigned)plan->streams) + !far);
     uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
     uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
     plan->ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride, span_bytes, p->passes);
@@ -55,7 +59,7 @@ static void plan_dots(dot_plan *plan, const part *p)
     const ht_matrix *w = p->w;
     int64_t element_bytes = ht_element_bytes(w->dtype), bytes = w->columns * element_bytes;
     bool far = bytes >= LONG_ROW_BYTES, by_segment = p->scales && !p->fine;
-    plan->streams = streams_for(p->rows);
+    plan->streams = streams_for(p->rows, w->dtype, bytes >= 4 * LONG_ROW_BYTES);
     plan->groups = (w->rows + plan->streams - 1) >> __builtin_ctz((unsigned)plan->streams);
     plan->group_rows = far ? 1 : plan->streams;
     plan->stream_rows = far ? plan->groups : 1;
@@ -98,6 +102,12 @@ typedef struct {
     f32v sums[STREAMS][PASS_ROWS];
 } streams;
 
+/* Where registers are spare, each stream has a second set of sums, to hide their latency. */
+INLINE int sets_of(variant v)
+{
+    return v.streams < STREAMS && v.rows * STREAMS <= SUMS ? 2 : 1;
+}
+
 INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, variant v)
 {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -120,7 +130,7 @@ INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
     int lines = (int)ht_ceil_div(SPAN_ELEMENTS * ht_element_bytes(v.dtype), HT_CACHE_LINE);
     /* Wide weights leave time to ask for each line twice, which brings them sooner. */
     int asks = lines > 1 ? 2 * lines : 1;
-    UNROLLED_FOR (stream, streams_for(v.rows))
+    UNROLLED_FOR (stream, v.streams)
         UNROLLED_FOR (line, asks)
             fetch_line(w->ahead.at + (uintptr_t)stream * w->fetch_spacing +
                        (uintptr_t)((line + lines - asks) * HT_CACHE_LINE));
@@ -128,15 +138,15 @@ INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
 
     int together = STRIP_VECTORS / 2; /* streams that share a load of x */
     int vectors = SPAN_VECTORS >> v.pairs;
-    UNROLLED_FOR (set, streams_for(v.rows) / together) {
+    UNROLLED_FOR (some, v.streams / together) {
         f32v values[STRIP_VECTORS / 2][SPAN_VECTORS];
         UNROLLED_FOR (j, together)
-            decode_stream(values[j], w, set * together + j, column, v);
+            decode_stream(values[j], w, some * together + j, column, v);
         UNROLLED_FOR (i, vectors)
             UNROLLED_FOR (row, v.rows) {
                 f32v words = in_register(load(x + (row * vectors + i) * LANES));
                 UNROLLED_FOR (j, together) {
-                    f32v *sum = &w->sums[set * together + j][row];
+                    f32v *sum = &w->sums[i % sets_of(v) * v.streams + some * together + j][row];
                     *sum = multiply_add(*sum, words, values[j][i], v);
                 }
             }
@@ -152,17 +162,17 @@ typedef struct {
 
 INLINE void dot_columns(streams *w, const batch *b, const part *p, turn now, variant v)
 {
-    UNROLLED_FOR (stream, streams_for(v.rows)) {
+    UNROLLED_FOR (stream, v.streams)
         w->rows[stream] = (uintptr_t)b->rows[now.first + stream];
+    UNROLLED_FOR (i, sets_of(v) * v.streams)
         UNROLLED_FOR (row, v.rows)
-            w->sums[stream][row] = splat(0);
-    }
+            w->sums[i][row] = splat(0);
     w->scales = b->scales + now.first;
     const uint32_t *x = p->x + (now.pass * p->x_pitch + (now.column >> v.pairs)) * v.rows;
     int64_t column = now.column, end = ht_min(now.end, p->w->columns);
     do {
         if (__builtin_expect(end - column < SPAN_ELEMENTS, false)) {
-            UNROLLED_FOR (stream, streams_for(v.rows))
+            UNROLLED_FOR (stream, v.streams)
                 w->rows[stream] =
                     (uintptr_t)b->tails[stream] - (uintptr_t)(column * ht_element_bytes(v.dtype));
         }
@@ -170,18 +180,21 @@ INLINE void dot_columns(streams *w, const batch *b, const part *p, turn now, var
         x += (SPAN_ELEMENTS >> v.pairs) * v.rows;
         column += SPAN_ELEMENTS;
     } while (column < end);
+    UNROLLED_FOR (stream, (sets_of(v) - 1) * v.streams)
+        UNROLLED_FOR (row, v.rows)
+            w->sums[stream][row] += w->sums[v.streams + stream][row];
 }
 
 INLINE void add_sums(batch *b, const streams *w, turn now, variant v)
 {
     f32v(*dots)[LANES] = b->dots + now.pass * v.rows;
     if (!b->plan.in_pieces) {
-        UNROLLED_FOR (stream, streams_for(v.rows))
+        UNROLLED_FOR (stream, v.streams)
             UNROLLED_FOR (row, v.rows)
                 dots[row][now.first + stream] = w->sums[stream][row];
         return;
     }
-    UNROLLED_FOR (stream, streams_for(v.rows)) {
+    UNROLLED_FOR (stream, v.streams) {
         f32v scale = splat(v.fine ? 1 : w->scales[stream][now.segment]);
         UNROLLED_FOR (row, v.rows)
             dots[row][now.first + stream] =
@@ -201,9 +214,8 @@ INLINE turn start_group(streams *w, batch *b, int64_t first)
 
 /* Leaves a vector of partial sums for each row of x and of the batch. It is one loop of turns, as
  * gcc prepares nested loops at more cost than short ones take. */
-INLINE bool dot_batch(const part *p, void *state, variant v)
+INLINE bool take_turns(const part *p, batch *b, variant v)
 {
-    batch *b = state;
     streams w;
     w.fetch_spacing = b->plan.fetch_spacing;
     w.last_segment = (p->w->columns - 1) / FINEST_SEGMENT;
@@ -217,10 +229,20 @@ INLINE bool dot_batch(const part *p, void *state, variant v)
         else if (now.end < p->w->columns)
             now = (turn){now.first, 0, now.segment + (p->scales != NULL), now.end,
                          now.end + b->plan.piece};
-        else if ((now.first += streams_for(v.rows)) < b->count)
+        else if ((now.first += v.streams) < b->count)
             now = start_group(&w, b, now.first);
     }
     return has_seen_nan(w.type.watch);
+}
+
+INLINE bool dot_batch(const part *p, void *state, variant v)
+{
+    batch *b = state;
+    v.streams = streams_for(v.rows, v.dtype, false);
+    if (v.streams == streams_for(v.rows, v.dtype, true) || v.streams == b->plan.streams)
+        return take_turns(p, b, v);
+    v.streams = streams_for(v.rows, v.dtype, true);
+    return take_turns(p, b, v);
 }
 
 // clang-format off

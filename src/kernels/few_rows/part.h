@@ -34,6 +34,7 @@ typedef struct {
     bool pairs, fine;
     int rows;
     ht_dtype dtype;
+    int streams; /* for dots */
 } variant;
 
 INLINE f32v multiply_add(f32v sum, f32v x, f32v w, variant v)
@@ -108,12 +109,12 @@ INLINE int pass_rows_for(int64_t rows)
 INLINE bool with_constant_rows(inline_loop *loop, const part *p, void *state, variant v)
 {
     if (p->rows == 1)
-        return loop(p, state, (variant){v.pairs, v.fine, 1, v.dtype});
+        return loop(p, state, (variant){v.pairs, v.fine, 1, v.dtype, 0});
     if (p->rows == 2)
-        return loop(p, state, (variant){v.pairs, v.fine, 2, v.dtype});
+        return loop(p, state, (variant){v.pairs, v.fine, 2, v.dtype, 0});
     if (pass_rows_for(3) == 3 && p->rows == 3)
-        return loop(p, state, (variant){v.pairs, v.fine, 3, v.dtype});
-    return loop(p, state, (variant){v.pairs, v.fine, PASS_ROWS, v.dtype});
+        return loop(p, state, (variant){v.pairs, v.fine, 3, v.dtype, 0});
+    return loop(p, state, (variant){v.pairs, v.fine, PASS_ROWS, v.dtype, 0});
 }
 
 INLINE bool with_constant_variant(inline_loop *loop, const part *p, void *state, ht_dtype dtype,

@@ -188,23 +188,31 @@ INLINE void interleave_to_bf16(u32v *pairs, int vectors, const char *first, cons
                                : (u32v)(low[i] * factor) >> 16 | (u32v)(high[i] * factor);
 }
 
-/* Calls an INLINE `body` with a constant type. */
-INLINE void with_constant_type(void (*body)(const void *state, ht_dtype dtype), const void *state,
-                               ht_dtype dtype)
+typedef void typed_body(const void *state, ht_dtype dtype, const fp8_table *table);
+
+INLINE void with_table(typed_body *body, const void *state, ht_dtype constant, ht_dtype dtype)
+{
+    fp8_table table;
+    fill_fp8_table(&table, dtype);
+    body(state, constant, &table);
+}
+
+/* Calls an INLINE `body` with a constant type, and for FP8 its table. */
+INLINE void with_constant_type(typed_body *body, const void *state, ht_dtype dtype)
 {
     switch (dtype) {
-    case HT_F32: body(state, HT_F32); break;
-    case HT_F16: body(state, HT_F16); break;
-    case HT_BF16: body(state, HT_BF16); break;
+    case HT_F32: body(state, HT_F32, NULL); break;
+    case HT_F16: body(state, HT_F16, NULL); break;
+    case HT_BF16: body(state, HT_BF16, NULL); break;
 #ifdef HAS_BYTE_LOOKUP /* the table tells the rest */
     case HT_E4M3FN:
-    case HT_E5M2: body(state, HT_E4M3FN); break;
+    case HT_E5M2: with_table(body, state, HT_E4M3FN, dtype); break;
 #else
-    case HT_E4M3FN: body(state, HT_E4M3FN); break;
-    case HT_E5M2: body(state, HT_E5M2); break;
-    case HT_E5M2FNUZ: body(state, HT_E5M2FNUZ); break;
+    case HT_E4M3FN: with_table(body, state, HT_E4M3FN, dtype); break;
+    case HT_E5M2: with_table(body, state, HT_E5M2, dtype); break;
+    case HT_E5M2FNUZ: with_table(body, state, HT_E5M2FNUZ, dtype); break;
 #endif
-    default: body(state, HT_E4M3FNUZ);
+    default: with_table(body, state, HT_E4M3FNUZ, dtype);
     }
 }
 
