@@ -72,14 +72,15 @@ INLINE u32v round_to_code(i32v size, const u32v *noise, const encoder *type)
     if (!noise) {
         /* The sum has the steps in its last bits, with an offset that undoes its exponent's. */
         u32v sum = (u32v)fmadd((f32v)binade, type->rounder, (f32v)size);
-        return (sum + (sum >> type->dropped_bits)) & 0xFF;
+        return sum + (sum >> type->dropped_bits);
     }
     u32v steps = (u32v)round_to_int((f32v)size * (f32v)(type->step_exponent - (u32v)binade));
     steps = (steps + (*noise >> (32 - NOISE_BITS))) >> NOISE_BITS;
     return steps + ((u32v)(binade - type->smallest_normal) >> type->dropped_bits);
 }
 
-/* Codes without their signs. `noise` is NULL to round to nearest, which is only for FP8. */
+/* Codes without their signs. `noise` is NULL to round to nearest, which is only for FP8, and leaves
+ * junk above each code's byte. */
 INLINE void encode_sizes(u32v *codes, const f32v *values, const u32v *noise, const encoder *type,
                          span extent)
 {
@@ -100,15 +101,45 @@ INLINE void encode_sizes(u32v *codes, const f32v *values, const u32v *noise, con
 #define WHOLE_SPAN(type, v, extent)                                                                \
     ((extent).vectors == 1 ? (type[]){(v)[0], (v)[0], (v)[0], (v)[0]} : (v))
 
+#ifdef HAS_BYTE_LOOKUP
+/* The byte at `place` in each lane of a span. */
+INLINE u32v pick_bytes(const void *vectors, int place)
+{
+    const uint8_t *bytes = vectors;
+    u8v order = (u8v)((u32v)lane_numbers() * 0x10101010 + 0x0C080400) + (uint8_t)place;
+    return (u32v)blend(first_lanes(LANES / 2), (f32v)look_up_bytes(bytes, order),
+                       (f32v)look_up_bytes(bytes + 2 * VECTOR_BYTES, order));
+}
+
+INLINE u32v low_bytes(const u32v v[SPAN_VECTORS])
+{
+    return pick_bytes(v, 0);
+}
+
+INLINE u32v sign_bytes(const f32v v[SPAN_VECTORS])
+{
+    return pick_bytes(v, 3);
+}
+#else
+INLINE u32v low_bytes(const u32v v[SPAN_VECTORS])
+{
+    return narrow_to_u8((u32v[]){v[0] & 0xFF, v[1] & 0xFF, v[2] & 0xFF, v[3] & 0xFF});
+}
+
+INLINE u32v sign_bytes(const f32v v[SPAN_VECTORS])
+{
+    return narrow_signs(v);
+}
+#endif
+
 INLINE void encode_fp8_span(char *to, const f32v *values, const u32v *noise, const encoder *type,
                             span extent)
 {
     u32v codes[SPAN_VECTORS];
     encode_sizes(codes, values, noise, type, extent);
-    u32v bytes = narrow_to_u8(WHOLE_SPAN(u32v, codes, extent));
+    u32v bytes = low_bytes(WHOLE_SPAN(u32v, codes, extent));
     /* The carry sets the top bit of each code that may have a sign. */
-    bytes |=
-        narrow_signs(WHOLE_SPAN(f32v, values, extent)) & (bytes + type->sign_carry) & 0x80808080;
+    bytes |= sign_bytes(WHOLE_SPAN(f32v, values, extent)) & (bytes + type->sign_carry) & 0x80808080;
     store_bytes(to, bytes, (size_t)(extent.vectors * extent.lanes));
 }
 
