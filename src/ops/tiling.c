@@ -70,8 +70,9 @@ static void cut_tiles(ht_walk *walk, int64_t area, int workers)
 {
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
     bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
-    /* Tasks that wrote to the same rows would fight over the cache lines between their tiles. */
-    int64_t bands = workers > 1 ? workers * TASKS_PER_WORKER : 1;
+    /* Tasks that wrote to the same rows would fight over the cache lines between their tiles,
+     * which matters less than long runs of a wider operand. */
+    int64_t bands = workers > 1 && !ht_row_axis(walk)->wide ? workers * TASKS_PER_WORKER : workers;
     int64_t wanted_rows = transposed ? ht_clamp(rows / bands, 1, TRANSPOSED_ROWS) : 1;
     int64_t width =
         ht_round_up(ht_max(area / ht_max(wanted_rows, walk->unit_rows), 1), COLUMN_STEP);

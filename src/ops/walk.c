@@ -68,8 +68,10 @@ static void add_operand(ht_walk *walk, const ht_tensor *operand, bool dense, boo
                        scales_run_on(&operand->scales, outer->source, inner->source, inner->length);
         outer->apart |= !runs_on;
         outer->pitched |= !runs_on && !staged && stride != 0;
-        outer->transposed |=
-            !dense && stride == 1 && operand->strides[ht_column_axis(walk)->source] != 0;
+        if (!dense && stride == 1 && operand->strides[ht_column_axis(walk)->source] != 0) {
+            outer->transposed = true;
+            outer->wide |= ht_element_bytes(operand->dtype) > ht_element_bytes(walk->result->dtype);
+        }
     }
 }
 

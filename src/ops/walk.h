@@ -39,6 +39,7 @@ typedef struct ht_walk_axis {
     bool apart;            /* some operand does not run on from it into the next axis */
     bool pitched;          /* and that one is neither staged nor repeated along it */
     bool transposed;       /* a staged operand is dense along it */
+    bool wide;             /* and its elements are wider than the result's */
 } ht_walk_axis;
 
 typedef struct ht_walk {
