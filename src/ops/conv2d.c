@@ -7,6 +7,11 @@
 #include "ops/product.h"
 #include "ops/winograd.h"
 
+enum {
+    SHORTEST_DROPPED_LINE = 32,
+    FEWEST_DROPPED_CHANNELS = 32
+};
+
 ht_conv2d_options ht_conv2d_defaults(void)
 {
     return (ht_conv2d_options){.size = sizeof(ht_conv2d_options),
@@ -17,6 +22,7 @@ typedef struct {
     const ht_tensor *w; /* one of these two is NULL */
     const ht_packed *packed;
     ht_math math;
+    ht_tensor x;
     ht_layer layer;
     ht_result result;
 
@@ -134,9 +140,27 @@ static ht_status run_winograd(ht_call *call, convolution *conv, size_t direct_wo
     return HT_OK;
 }
 
+/* Where a single tap strides over pixels, a view can leave them out, so that they are not staged.
+ */
+static void drop_unmet_pixels(ht_tensor *x, int index, ht_conv_axis *axis)
+{
+    if (axis->taps > 1 || axis->before > 0 || axis->stride >= axis->size ||
+        (x->scales.data && x->scales.strides[index] != 0))
+        return;
+    x->shape[index] = axis->size = ht_ceil_div(axis->size, axis->stride);
+    x->strides[index] *= axis->stride;
+    axis->stride = 1;
+}
+
 static ht_status run(ht_call *call, convolution *conv, const int64_t *w_shape)
 {
-    if (ht_depthwise_suits(call->target, w_shape, conv->layer.groups))
+    bool is_depthwise = ht_depthwise_suits(call->target, w_shape, conv->layer.groups);
+    /* Gaps between short lines or thin pixels would cost a copy more than they save. */
+    if (conv->x.strides[3] == 1 ? is_depthwise : conv->x.shape[2] >= SHORTEST_DROPPED_LINE)
+        drop_unmet_pixels(&conv->x, 1, &conv->layer.down);
+    if (is_depthwise && conv->x.strides[3] == 1 && conv->x.shape[3] >= FEWEST_DROPPED_CHANNELS)
+        drop_unmet_pixels(&conv->x, 2, &conv->layer.across);
+    if (is_depthwise)
         return run_depthwise(call, conv);
     plan_direct(call, conv);
     size_t worker_bytes = ht_larger(conv->product.worker_bytes, conv->packing.worker_bytes);
@@ -179,7 +203,8 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     ht_layer *layer = &conv.layer;
     const int64_t *w_shape = packed ? packed->shape : w->shape;
     HT_TRY(ht_place_layer(operation, layer, x->shape, w_shape, &options.geometry));
-    layer->x = x;
+    conv.x = *x;
+    layer->x = &conv.x;
     const int64_t shape[] = {layer->images, layer->down.outputs, layer->across.outputs, w_shape[0]};
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, 4, shape));

@@ -240,6 +240,21 @@ static void unpadded_layers(void)
     check_dense_layer(l);
 }
 
+/* One tap at a stride, which never meets some of the pixels. */
+static void strided_pointwise_layers(void)
+{
+    int64_t groups = PICK(1, 8, 40);
+    layer l = random_layer(groups, groups == 1 ? 20 : PICK(1, 4, 5), random_size(20));
+    for (int axis = 0; axis < 2; axis++) {
+        l.w.n[1 + axis] = 1;
+        l.geometry.stride[axis] = PICK(2, 3);
+        l.geometry.padding[axis][0] = 0;
+        l.geometry.padding[axis][1] = PICK(0, 0, 3);
+        l.x.n[1 + axis] = axis == 0 ? random_size(8) : PICK(random_size(8), random_between(32, 40));
+    }
+    check_layer(l);
+}
+
 /* The layers of ResNet, MobileNet and ViT, in small. */
 static void common_layers(void)
 {
@@ -443,6 +458,7 @@ int main(int argc, char **argv)
         RANDOM(narrow_groups, 60),
         RANDOM(many_patches, 16),
         RANDOM(unpadded_layers, 30),
+        RANDOM(strided_pointwise_layers, 30),
         RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
         RANDOM(quiet_patches_beside_loud_ones, 18),
