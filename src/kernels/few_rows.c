@@ -233,8 +233,7 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
     route way = choose_route(w, space);
     part all = {.along_rows = way.along_rows,
                 .pairs = x->is_bf16 && suits_pairs(w, &way),
-                .fine = way.scales == ON_SEGMENTS && way.along_rows &&
-                        w->scales.columns.block < SPAN_ELEMENTS,
+                .fine = way.scales == ON_SEGMENTS && has_fine_segments(w),
                 .x = space->x,
                 .w = w,
                 .span_stride = band.panel_bytes ? band.panel_bytes : SPAN_ELEMENTS * w->row_stride,

@@ -120,8 +120,10 @@ INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, 
     decode_part(values, SPAN_VECTORS, from, SPAN_ELEMENTS, &w->type, v);
     UNROLLED_FOR (i, v.fine * SPAN_VECTORS) {
         int64_t segment = (int64_t)((uint64_t)column / FINEST_SEGMENT) + i * LANES / FINEST_SEGMENT;
-        values[i] *= w->scales[stream][i < 2 ? segment : ht_min(segment, w->last_segment)] *
-                     fp8_shortfall(v.dtype);
+        values[i] *=
+            w->scales[stream]
+                     [i * LANES < FINEST_SEGMENT ? segment : ht_min(segment, w->last_segment)] *
+            fp8_shortfall(v.dtype);
     }
 }
 

@@ -16,7 +16,7 @@ enum {
 typedef struct {
     bool along_rows; /* which of the two loops */
     bool pairs;      /* x is bf16 */
-    bool fine;       /* segments are shorter than a span, so their scales go on the weights */
+    bool fine;       /* segments are a span at most, so their scales go on the weights */
     int rows, passes;
     const uint32_t *x;
     int64_t x_pitch; /* the words of one row */
@@ -98,6 +98,11 @@ INLINE void move_cursor(run_cursor *ahead, int fetches)
     }
 }
 
+INLINE bool may_be_fine(ht_dtype dtype)
+{
+    return ht_is_fp8(dtype) && (int)FINEST_SEGMENT <= (int)SPAN_ELEMENTS;
+}
+
 typedef bool inline_loop(const part *p, void *state, variant v);
 
 /* With fewer registers, three rows would wait on their sums for as long as four take. */
@@ -118,11 +123,11 @@ INLINE bool with_constant_rows(inline_loop *loop, const part *p, void *state, va
 }
 
 INLINE bool with_constant_variant(inline_loop *loop, const part *p, void *state, ht_dtype dtype,
-                                  bool may_be_fine)
+                                  bool along_rows)
 {
     if (HAS_BF16_PAIRS && (dtype == HT_BF16 || (WIDENS_BY_TABLE && ht_is_fp8(dtype))) && p->pairs)
         return with_constant_rows(loop, p, state, (variant){.pairs = true, .dtype = dtype});
-    if (may_be_fine && ht_is_fp8(dtype) && (int)FINEST_SEGMENT < (int)SPAN_ELEMENTS && p->fine)
+    if (along_rows && may_be_fine(dtype) && p->fine)
         return with_constant_rows(loop, p, state, (variant){.fine = true, .dtype = dtype});
     return with_constant_rows(loop, p, state, (variant){.dtype = dtype});
 }

@@ -41,15 +41,18 @@ typedef struct {
     bool repairs; /* replaces only the sums that are not finite */
 } route;
 
+static bool has_fine_segments(const ht_matrix *w)
+{
+    ht_scale_axis along = w->scales.columns;
+    return may_be_fine(w->dtype) && w->column_stride == 1 && along.block == FINEST_SEGMENT &&
+           along.origin == 0;
+}
+
 static bool has_long_segments(const ht_matrix *w, bool along_rows)
 {
     ht_scale_axis along = w->scales.columns;
-    if (!along_rows)
-        return along.block >= FINEST_SEGMENT;
-    if (along.block == FINEST_SEGMENT && (int)FINEST_SEGMENT < (int)SPAN_ELEMENTS)
-        return along.origin == 0 && ht_is_fp8(w->dtype) && w->column_stride == 1;
-    return along.block >= FINEST_SEGMENT && along.block % SPAN_ELEMENTS == 0 &&
-           along.origin % SPAN_ELEMENTS == 0;
+    bool whole_spans = along.block % SPAN_ELEMENTS == 0 && along.origin % SPAN_ELEMENTS == 0;
+    return along.block >= FINEST_SEGMENT && (!along_rows || whole_spans || has_fine_segments(w));
 }
 
 static route choose_route(const ht_matrix *w, workspace *space)
