@@ -236,7 +236,8 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
                 .fine = way.scales == ON_SEGMENTS && has_fine_segments(w),
                 .x = space->x,
                 .w = w,
-                .span_stride = band.panel_bytes ? band.panel_bytes : SPAN_ELEMENTS * w->row_stride,
+                .span_stride = band.panel_bytes ? band.panel_bytes
+                                                : SPAN_ELEMENTS * ht_element_bytes(w->dtype),
                 .swept_columns = columns_to_sweep(w, band.all_rows),
                 .totals = space->totals};
 

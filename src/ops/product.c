@@ -10,7 +10,6 @@
 
 typedef struct {
     ht_held_rows x;
-
     float *sums, *plain_sums, *bias;
     void *kernel_scratch;
 } worker;
@@ -112,10 +111,9 @@ static int64_t multiply_panel(const part *task, float *sums, const ht_panel *pan
         if (x->block.rows == 0)
             return 0;
         find_next_block(task, start);
-        bool fits = x->fits && sound >= x->block.rows,
-             last = product->depth - start <= product->slab;
+        bool fits = x->fits && sound >= x->block.rows;
+        bool last = product->depth - start <= product->slab;
         ht_panel slab;
-
         sound =
             HT_KERNELS(ht_product_kernels, product)
                 ->multiply(sums, start > 0, &x->block, slab_of(&slab, panel, start, product->slab),
@@ -159,12 +157,17 @@ static void move_epilogue(ht_epilogue *epilogue, int64_t columns)
     epilogue->encoding.position += (uint64_t)columns;
 }
 
+static char *panel_after(const ht_panel *panel, const ht_product *product)
+{
+    return panel->w.data +
+           (panel->is_packed ? product->w->panel_bytes : product->sums_pitch * panel->w.row_stride);
+}
+
 /* Panel by panel. Sums are finished while they are fresh, if the result's layout allows. */
 static void multiply_tiles(part task, ht_sums sums, ht_panel *panel)
 {
     const ht_product *product = task.product;
     int64_t width = product->sums_pitch, rows = task.rows.end - task.rows.first;
-    int64_t step = panel->is_packed ? product->w->panel_bytes : width * panel->w.row_stride;
     ht_epilogue epilogue;
     ht_place_epilogue(&epilogue, product->result, &sums, first_result(&task) + task.rows.first,
                       rows);
@@ -173,7 +176,7 @@ static void multiply_tiles(part task, ht_sums sums, ht_panel *panel)
     for (int64_t end = task.column + task.columns;; task.column += width) {
         task.columns = sums.columns = panel->w.rows = epilogue.out.columns =
             ht_min(end - task.column, width);
-        panel->next = task.column + width < product->columns ? panel->w.data + step : NULL;
+        panel->next = task.column + width < product->columns ? panel_after(panel, product) : NULL;
         int64_t sound =
             multiply_panel(&task, sums.values, panel, product->kind, finishes ? &epilogue : NULL);
         if (sound < task.own->x.block.rows)
@@ -182,7 +185,7 @@ static void multiply_tiles(part task, ht_sums sums, ht_panel *panel)
             finish_from(&task, sums, finishes ? sound : 0);
         if (task.column + width >= end)
             return;
-        panel->w.data += step;
+        panel->w.data = panel_after(panel, product);
         if (panel->w.scales.data)
             panel->w.scales.data += ht_advance_scales(&panel->w.scales.rows, width);
         move_epilogue(&epilogue, width);

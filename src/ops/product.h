@@ -28,7 +28,7 @@ typedef struct ht_product {
     ht_panel_use use;
     ht_words kind;
     int64_t block_rows, blocks, slab;
-    int64_t width, bands; /* of columns, in a task: whole panels */
+    int64_t width, bands; /* of columns, in a task */
     int64_t sums_pitch;
     size_t worker_bytes;
 } ht_product;

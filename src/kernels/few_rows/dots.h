@@ -22,7 +22,7 @@ INLINE int streams_for(int rows, ht_dtype dtype, bool very_long)
     return is_light || rows * STREAMS > SUMS ? STREAMS / 2 : STREAMS;
 }
 
-/* The order in which rows are read. Memory is fastest when each stream goes on and on, so long rows
+/* The order in which rows are read. A stream is fastest when it goes on and on, so long rows
  * are taken from far-apart sections. */
 typedef struct {
     int streams;
@@ -110,9 +110,8 @@ INLINE int sets_of(variant v)
 
 INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, variant v)
 {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    const char *from =
-        (const char *)(w->rows[stream] + (uintptr_t)(column * ht_element_bytes(v.dtype)));
+    uintptr_t address = w->rows[stream] + (uintptr_t)(column * ht_element_bytes(v.dtype));
+    const char *from = (const char *)address; /* NOLINT(performance-no-int-to-ptr) */
     if (v.pairs) {
         decode_to_bf16((u32v *)values, from, SPAN_ELEMENTS, v.dtype, &w->type.table);
         return;
@@ -120,10 +119,8 @@ INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, 
     decode_part(values, SPAN_VECTORS, from, SPAN_ELEMENTS, &w->type, v);
     UNROLLED_FOR (i, v.fine * SPAN_VECTORS) {
         int64_t segment = (int64_t)((uint64_t)column / FINEST_SEGMENT) + i * LANES / FINEST_SEGMENT;
-        values[i] *=
-            w->scales[stream]
-                     [i * LANES < FINEST_SEGMENT ? segment : ht_min(segment, w->last_segment)] *
-            fp8_shortfall(v.dtype);
+        segment = i * LANES < FINEST_SEGMENT ? segment : ht_min(segment, w->last_segment);
+        values[i] *= w->scales[stream][segment] * fp8_shortfall(v.dtype);
     }
 }
 
@@ -311,6 +308,7 @@ static bool dot_rows(const part *p)
     for (int64_t group = 0; group < b.plan.groups;
          group += LANES >> __builtin_ctz((unsigned)b.plan.streams)) {
         start_batch(&b, p, group);
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): every value type has a loop
         missed_nan |= by_type[p->w->dtype](p, &b);
         add_to_totals(&b, p);
     }

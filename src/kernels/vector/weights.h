@@ -5,8 +5,7 @@
 
 #include "kernels/vector/decode.h"
 
-/* Products have wider rows of sums than attention, as layers come in multiples of a power of two.
- */
+/* Wider than attention's rows of sums, as layers come in multiples of a power of two. */
 enum {
     STRIP_VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 4 : 2
 };
