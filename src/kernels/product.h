@@ -102,9 +102,8 @@ typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
     /* Sets sums[rows of x][panel_width], or adds to them, or else finishes them with a dense
-     * epilogue. Returns how many of the first rows are sound: the
-     * others are left as sums, since some of w got a NaN scale as int16, or a sum of scaled bf16
-     * pairs may not be finite. */
+     * epilogue. Returns how many of the first rows are sound. The others are left as sums: some of
+     * w got a NaN scale as int16, or a sum of scaled bf16 pairs is not finite. */
     int64_t (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
                         const ht_epilogue *epilogue, void *scratch);
 } ht_product_kernels;

@@ -69,8 +69,8 @@ static bool suits_few_rows(const ht_product *product)
     if (product->w->panels && w->dtype == HT_F32 && !w->scales.data && weights_are_small(product))
         return rows < HT_LEAST_STRIP_ROWS; /* there is nothing to decode */
     if (has_dense_columns(product->w))
-        return rows <= 4 ||
-               (rows <= MOST_SWEPT_ROWS && product->depth >= rows * SWEPT_DEPTH_PER_ROW);
+        return rows <= 4 || (rows <= MOST_SWEPT_ROWS && product->columns >= product->width &&
+                             product->depth >= rows * SWEPT_DEPTH_PER_ROW);
     bool in_segments = w->scales.data && w->scales.strides[w->rank - 1] != 0;
     return rows <= (in_segments && product->x_is_bf16 ? MOST_SEGMENTED_ROWS : MOST_DOTTED_ROWS) &&
            product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
@@ -112,8 +112,9 @@ static bool weights_are_words(const ht_product *product)
 /* No other panel will want a block of x, so it goes past in slabs that stay in a near cache. */
 static bool streams_x(const ht_product *product)
 {
-    return !product->layer && product->columns <= product->sums_pitch &&
-           product->rows > MOST_STREAMING_ROWS;
+    return !product->layer && !product->few_rows && product->columns <= product->sums_pitch &&
+           product->rows >
+               ht_min(ht_max(2 * product->columns, MOST_SWEPT_ROWS), MOST_STREAMING_ROWS);
 }
 
 static ht_panel_use use_of_weights(const ht_product *product)
