@@ -20,7 +20,7 @@ ht_matmul_options ht_matmul_defaults(void)
 static void leave_in_place(ht_weights *weights, const ht_tensor *w)
 {
     weights->tensor = *w;
-    weights->panels = NULL;
+    weights->in_panels = false;
     weights->kind = HT_F32_WORDS;
     weights->are_finite = weights->are_bf16_values = false;
 }

@@ -76,9 +76,9 @@ static void place_weights(ht_panel *panel, const part *task)
     ht_place_matrix(&panel->w, &w->tensor, index, rank - 2, rank - 1);
     panel->w.rows = task->columns;
     panel->kind = w->kind;
-    panel->is_packed = w->panels != NULL;
+    panel->is_packed = w->in_panels;
     panel->use = product->use;
-    if (w->panels) {
+    if (w->in_panels) {
         int64_t number =
             task->rows.batch * ht_ceil_div(product->columns, w->width) + task->column / w->width;
         panel->w.row_stride = ht_element_bytes(panel->w.dtype);

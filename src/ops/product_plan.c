@@ -50,7 +50,7 @@ ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor 
 
 static bool has_dense_columns(const ht_weights *w)
 {
-    return w->panels || w->tensor.strides[w->tensor.rank - 2] == 1;
+    return w->in_panels || w->tensor.strides[w->tensor.rank - 2] == 1;
 }
 
 static bool weights_are_small(const ht_product *product)
@@ -66,7 +66,8 @@ static bool suits_few_rows(const ht_product *product)
     if (product->math == HT_MATH_STRICT || product->w->kind != HT_F32_WORDS)
         return false;
     const ht_tensor *w = &product->w->tensor;
-    if (product->w->panels && w->dtype == HT_F32 && !w->scales.data && weights_are_small(product))
+    if (product->w->in_panels && w->dtype == HT_F32 && !w->scales.data &&
+        weights_are_small(product))
         return rows < HT_LEAST_STRIP_ROWS; /* there is nothing to decode */
     if (has_dense_columns(product->w))
         return rows <= 4 || (rows <= MOST_SWEPT_ROWS && product->columns >= product->width &&
@@ -93,7 +94,7 @@ static void plan_few_rows(ht_product *product, int workers)
     int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->tensor.dtype);
 
     /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
-    bool across = !w->panels && has_dense_columns(w);
+    bool across = !w->in_panels && has_dense_columns(w);
     int64_t widest =
         across ? WIDEST_FEW_ROWS_TASK
                : ht_clamp(FEW_ROWS_TASK_BYTES / row_bytes, product->width, WIDEST_FEW_ROWS_TASK);
@@ -105,7 +106,7 @@ static void plan_few_rows(ht_product *product, int workers)
 static bool weights_are_words(const ht_product *product)
 {
     const ht_weights *w = product->w;
-    return w->panels && w->kind == product->kind &&
+    return w->in_panels && w->kind == product->kind &&
            (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
 }
 

@@ -12,7 +12,8 @@ bool ht_is_tiny_product(const ht_product *product)
     int64_t results = product->rows * product->columns;
     return product->depth > 0 && product->depth <= MOST_TERMS && results <= MOST_TERMS &&
            results * product->depth <= MOST_TERMS && product->x->rank == 2 &&
-           product->w->tensor.rank == 2 && !product->w->panels && product->math != HT_MATH_STRICT;
+           product->w->tensor.rank == 2 && !product->w->in_panels &&
+           product->math != HT_MATH_STRICT;
 }
 
 static void read_all(float *to, const ht_tensor *tensor, const ht_result *result)

@@ -113,7 +113,7 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
     *packing = (ht_packing){
         .target = target,
         .source = *w,
-        .weights = {.kind = kind, .width = width},
+        .weights = {.in_panels = true, .kind = kind, .width = width},
         .groups = groups,
         .tasks = w->shape[3] == 0 ? 0 : groups * ht_ceil_div(w->shape[0] / groups, width),
         .channels_at_once = taps == 1 ? HT_I16_BLOCK : w->shape[3]};

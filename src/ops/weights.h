@@ -10,7 +10,8 @@
 typedef struct ht_weights {
     /* [..., N, K], with one matrix for each batch. For panels: the shape, type and scales. */
     ht_tensor tensor;
-    char *panels; /* NULL where the tensor holds the data; each group starts a new panel */
+    bool in_panels; /* or else the tensor holds the data */
+    char *panels;   /* NULL until they are made; each group starts a new one */
     ht_words kind;
     int64_t width, panel_bytes;
     bool are_finite;      /* known only of filters that were packed beforehand */

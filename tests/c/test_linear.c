@@ -279,6 +279,22 @@ static void few_rows_have_the_same_bits_on_any_threads(void)
     assert_same_bits(&outs[0], &outs[1]);
 }
 
+/* Filters in PyTorch's order are copied into panels, but only after the bands have been planned. */
+static void bands_of_few_pixels_start_on_panels(void)
+{
+    ht_tensor x = dense_input(HT_F16, normal_array(SHAPE(1, 3, 3 + case_index, 200), 1));
+    ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(127, 200, 3, 3), 1));
+    w = ht_transpose(ht_transpose(w, 1, 2), 2, 3);
+    ht_tensor outs[2];
+    for (int i = 0; i < 2; i++) {
+        ht_context *context = context_with_threads(1 + 2 * i);
+        outs[i] = dense_result(HT_F32, SHAPE(1, 1, 1 + case_index, 127));
+        MUST(ht_conv2d(context, &outs[i], &x, &w, NULL, NULL));
+        ht_context_destroy(context);
+    }
+    assert_same_bits(&outs[0], &outs[1]);
+}
+
 static void weights_at_an_odd_address(void)
 {
     ht_tensor w = ht_view2(guarded_memory(5, false) + 1, HT_BF16, 1, 2);
@@ -392,6 +408,7 @@ int main(int argc, char **argv)
         RANDOM(rows_of_very_different_sizes, 30),
         RANDOM(strict_math_gives_a_row_the_bits_that_it_has_alone, 30),
         RANDOM(few_rows_have_the_same_bits_on_any_threads, 12),
+        EACH(bands_of_few_pixels_start_on_panels, 3),
         EACH(weights_at_an_odd_address, 4),
         EACH(packed_weights_keep_their_width_and_outlive_their_context, VALUE_TYPES),
         ONCE(packs_any_number_of_empty_rows_at_once),
