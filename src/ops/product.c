@@ -52,9 +52,13 @@ static void find_next_block(const part *task, int64_t start)
     bool goes_on = product->depth - start > product->slab;
     int64_t row = task->rows.batch * product->rows + (goes_on ? task->rows.first : task->rows.end);
     own->x.block.next.count = 0;
-    if (product->use != HT_NEAR || product->layer || task->column > 0 ||
-        row == product->batches * product->rows)
+    if (product->use != HT_NEAR || task->column > 0 || row == product->batches * product->rows)
         return;
+    if (product->layer) {
+        ht_range results = {row, ht_min(row + product->block_rows, product->rows)};
+        ht_find_next_pixels(product->layer, &own->x.block, results);
+        return;
+    }
     ht_matrix run;
     ht_place_rows(&run, product->x, row, product->block_rows, goes_on ? start + product->slab : 0,
                   product->slab);
