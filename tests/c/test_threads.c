@@ -85,6 +85,19 @@ static void a_few_rows_times_dense_weights(void)
     check_thread_counts(s);
 }
 
+/* Filters in PyTorch's order are packed during the call, and a task must start at a panel. */
+static void a_few_pixels_times_filters_that_need_packing(void)
+{
+    int64_t pixels = random_between(1, 3), filters = random_between(200, 900);
+    sample *s = small_sample(CONV2D);
+    ht_tensor w = dense_input(random_type(), normal_array(SHAPE(filters, 32, 3, 3), 1));
+    s->arguments[0].tensor = dense_result(HT_F32, SHAPE(1, 1, pixels, filters));
+    s->arguments[1].tensor = dense_input(HT_F16, normal_array(SHAPE(1, 3, pixels + 2, 32), 1));
+    s->arguments[2].tensor = ht_transpose(ht_transpose(w, 1, 2), 2, 3);
+    s->arguments[3].missing = true;
+    check_thread_counts(s);
+}
+
 static size_t check_executor(sample *s, int threads)
 {
     size_t widest = 0;
@@ -311,6 +324,7 @@ int main(int argc, char **argv)
         RANDOM(the_thread_count_changes_no_bit, 5 * OPERATIONS),
         EACH(a_sum_that_depends_on_its_order, 2),
         RANDOM(a_few_rows_times_dense_weights, 12),
+        RANDOM(a_few_pixels_times_filters_that_need_packing, 4),
         RANDOM(the_callers_executor_changes_no_bit, 3 * OPERATIONS),
         EACH(one_head_uses_every_thread, 3),
         RANDOM(threads_share_a_packed_weight, 4),
