@@ -46,24 +46,32 @@ INLINE void keep_largest(stepper *step, f32v *squares, int64_t column, span exte
     write_span(&step->after[HT_MAX_MEAN_SQUARE], column, top, extent);
 }
 
+/* Roots and quotients of subnormals are slow, and a usual eps lets both be avoided: such a root is
+ * lost beside it, and its reciprocal is finite. */
+INLINE void divide_by_roots(f32v *values, const f32v *squares, float eps, span extent)
+{
+    if (__builtin_expect(eps < 0x1p-38F, false)) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] /= square_root(squares[i]) + eps;
+        return;
+    }
+    UNROLLED_FOR (i, extent.vectors)
+        values[i] = times(values[i], 1 / (square_root(max(splat(FLT_MIN), squares[i])) + eps));
+}
+
 INLINE void adamw_span(void *state, int64_t column, span extent)
 {
     stepper *step = state;
     const ht_adamw_factors *factors = &step->factors.adamw;
     f32v direction[SPAN_VECTORS], squares[SPAN_VECTORS];
-    /* Roots and quotients of subnormals are slow, and such a root is lost beside any usual eps. */
-    f32v least = splat(factors->eps < 0x1p-38F ? 0 : FLT_MIN);
     read_span(direction, &step->gradient, column, extent);
     UNROLLED_FOR (i, extent.vectors)
         squares[i] = times(direction[i], direction[i]);
     update(step, HT_MEAN_SQUARE, factors->mean_square, squares, column, extent);
     if (step->count > HT_MAX_MEAN_SQUARE)
         keep_largest(step, squares, column, extent);
-    UNROLLED_FOR (i, extent.vectors)
-        squares[i] = 1 / (square_root(max(least, squares[i])) + factors->eps);
     update(step, HT_MEAN, factors->mean, direction, column, extent);
-    UNROLLED_FOR (i, extent.vectors)
-        direction[i] = times(direction[i], squares[i]);
+    divide_by_roots(direction, squares, factors->eps, extent);
     update(step, HT_PARAMETER, factors->parameter, direction, column, extent);
 }
 

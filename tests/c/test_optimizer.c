@@ -170,6 +170,19 @@ static void a_nan_is_never_hidden(void)
     assert_values(&t[PARAMETER], filled(SHAPE(70), NAN));
 }
 
+/* The reciprocal of such an eps is infinite. */
+static void a_tiny_eps_leaves_an_idle_parameter_alone(void)
+{
+    ht_tensor p = constant(1), m = constant(0), v = constant(0), g = constant(0);
+    ht_stream stream = {0};
+    ht_adamw_options options = ht_adamw_defaults();
+    options.rounding.stochastic = case_index ? &stream : NULL;
+    options.eps = FLT_MIN;
+    options.weight_decay = 0;
+    MUST(ht_adamw(target, &p, &m, &v, &g, 1, &options));
+    assert_values(&p, filled(SHAPE(70), 1));
+}
+
 static void bad_arguments_are_refused(void)
 {
     ht_tensor p = constant(1), m = constant(1), v = constant(1), g = constant(1);
@@ -198,8 +211,11 @@ static void bad_arguments_are_refused(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(random_tensors, 300),     RANDOM(large_tensors, 3),
-        EACH(every_short_length, 131),   EACH(a_nan_is_never_hidden, 5),
+        RANDOM(random_tensors, 300),
+        RANDOM(large_tensors, 3),
+        EACH(every_short_length, 131),
+        EACH(a_nan_is_never_hidden, 5),
+        EACH(a_tiny_eps_leaves_an_idle_parameter_alone, 2),
         ONCE(bad_arguments_are_refused),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
