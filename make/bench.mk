@@ -37,7 +37,8 @@ bench-build: toolchain $(filter .venv-bench/installed,$(BENCH_VENV)/installed)
 	@cp -rp python/halftile $(BENCH_BUILD)/site
 	@cp $(BENCH_BUILD)/python/_native.abi3.so $(BENCH_BUILD)/site/halftile
 
-lint-bench: $(VENV_READY)
+.SECONDEXPANSION:
+lint-bench: $$(VENV_READY)
 	$(VENV)/bin/mypy --config-file bench/mypy.ini bench
 
 .venv-bench/installed: bench/requirements.txt

@@ -58,6 +58,11 @@ static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, 
     ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));
     ht_start_result(result);
+    /* Under scales, or the factors of FP8 and of fast math, a subnormal can stand for a normal
+     * value. */
+    if (math == HT_MATH_DEFAULT && result->out.dtype != HT_F32 && !x->scales.data &&
+        !w->tensor.scales.data && !ht_is_fp8(w->tensor.dtype))
+        ht_flush_subnormals(call);
     ht_run_product(call, &product);
     return HT_OK;
 }

@@ -196,6 +196,8 @@ static void times_the_identity_values_come_back(void)
             values.at[i] = decode(type, (uint32_t)random_bits() >> (32 - 8 * type_bytes(type)));
         while (!isnormal((float)values.at[i]));
     }
+    if (type == HT_F32 || type == HT_BF16)
+        values.at[0] = 0x1p-126;
     ht_tensor data = strided_input("data", type, values);
     ht_tensor ones = strided_input("identity", PICK(type, random_type()), identity(size));
     bool as_x = one_in(2);
