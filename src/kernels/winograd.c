@@ -8,6 +8,7 @@
 enum {
     PANEL = SPAN_ELEMENTS,
     REACH = HT_TILE_REACH,
+    MOST_REPEATS = 3, /* of a kernel, among the channels that are transformed together */
     MOST_PIXELS = HT_MOST_TILES * HT_TILE_SIDE + 2 * LANES
 };
 
@@ -45,6 +46,16 @@ static bool filters_suit(const float *from, int64_t count)
            !any(less(splat(0), blend(equal(fractions, splat(0)), (f32v)top, splat(0))));
 }
 
+/* Equal terms round the same way, so the errors of a sum over channels would add up. One point that
+ * depends on every tap stands for a channel's whole kernel. */
+static bool repeats_a_kernel(const float *points, int64_t channels)
+{
+    f32v last = absolute(load(points + (channels - 1) * PANEL)), repeats = splat(0);
+    for (int64_t i = 0; i < channels; i++)
+        repeats += blend(equal(absolute(load(points + i * PANEL)), last), splat(1), splat(0));
+    return any(less(splat(MOST_REPEATS), blend(equal(last, splat(0)), last, repeats)));
+}
+
 static bool transform_filters(float *to, int64_t point_pitch, const float *from, int64_t channels)
 {
     for (int64_t at = 0; at < channels * PANEL; at += LANES) {
@@ -65,7 +76,8 @@ static bool transform_filters(float *to, int64_t point_pitch, const float *from,
     }
     bool suit = true;
     for (int64_t first = 0; first < PANEL; first += LANES)
-        suit &= filters_suit(from + first, 9 * channels);
+        suit &= filters_suit(from + first, 9 * channels) &&
+                !repeats_a_kernel(to + (REACH + 3) * point_pitch + first, channels);
     return suit;
 }
 

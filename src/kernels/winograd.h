@@ -28,7 +28,8 @@ typedef struct ht_tile_window {
 
 typedef struct ht_winograd_kernels {
     /* From [tap][channel][panel] to [point][channel][panel]. False if the filters are huge or not
-     * finite, or if one is made of integers, whose sums with integers have to be exact. */
+     * finite, if one repeats a kernel over many channels, or if one is made of integers, whose sums
+     * with integers have to be exact. */
     bool (*transform_filters)(float *to, int64_t point_pitch, const float *from, int64_t channels);
     /* To [point][tile][channel]. The transform smears rounding errors over a tile, which is safe if
      * its squares are well within f32's range, and no patch's mean square is below 1/64 of its own.
