@@ -52,3 +52,12 @@ def test_attention(dtype, size, block, queries):
     k = ht.quantize(gaussian(1 / size, 200, 64), dtype, block=block)
     v = ht.quantize(gaussian(1, 200, 48), dtype, block=block)
     assert_close(ht.attention(q, k, v), ht.attention(q, values(k), values(v)))
+
+
+@pytest.mark.parametrize("addend", ["bias", "add"])
+@pytest.mark.parametrize("rows", [1, 30])
+def test_an_addend_with_a_subnormal_scale(dtype, size, addend, rows):
+    x = ht.cast(np.zeros((rows, 64), np.float32), "bfloat16")
+    w = ht.cast(gaussian(size, 64, 64), "bfloat16")
+    scaled = ht.Scaled(ht.cast(np.full(64, 448, np.float32), dtype), np.float32([2.0**-127]))
+    assert (values(ht.linear(x, w, **{addend: scaled})) == 448 * 2.0**-127).all()
