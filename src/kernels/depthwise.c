@@ -37,6 +37,12 @@ typedef struct {
 
 typedef f32v strip_sums[PIXELS][2];
 
+/* Of a group, side by side in a pixel. */
+INLINE int64_t words_together(const ht_depthwise_window *window)
+{
+    return window->plane_bytes ? 1 : window->group_words;
+}
+
 /* Offsets may lie far out in the padding, where they wrap around harmlessly. */
 INLINE uintptr_t offset_of(const ht_depthwise_window *window, int64_t row, int64_t column)
 {
@@ -52,9 +58,10 @@ static ht_depthwise_step *list_taps(ht_depthwise_step *step, const ht_depthwise_
         for (int64_t column = columns.first; column < columns.end; column += together)
             for (int64_t word = 0; word < window->group_words; word++)
                 *step++ = (ht_depthwise_step){
-                    offset_of(window, row * down->dilation, column * across->dilation),
+                    offset_of(window, row * down->dilation, column * across->dilation) +
+                        (uintptr_t)(word * window->plane_bytes),
                     ((row * across->taps + column) * window->group_words + word) * PANEL,
-                    window->inside + column, (int32_t)word};
+                    window->inside + column, window->plane_bytes ? 0 : (int32_t)word};
     return step;
 }
 
@@ -163,7 +170,7 @@ INLINE void add_group_words(strip_sums sums, const strip *s, const ht_depthwise_
             uintptr_t x = from.x + step->x + p * from.pixel_step + (uintptr_t)(i * from.gap);
             pixels[p] = *step->inside >> p & 1 ? load(pixel_at(x)) : splat(0);
         }
-        for (int32_t word = 0; word < s->window->group_words; word++) {
+        for (int32_t word = 0; word < words_together(s->window); word++) {
             f32v weights = load(from.w + step->w + word * PANEL + i * LANES);
             UNROLLED_FOR (p, PIXELS)
                 sums[p][i] = add_product(sums[p][i], permute(pixels[p], from.words[i] + word),
@@ -218,7 +225,7 @@ INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector
         add_steps(sums, s, from, 5, 2, shape);
     from.pixel_step *= (uintptr_t)window->across.stride;
     for (const ht_depthwise_step *step = s->singles; step < s->steps_end;
-         step += window->group_words) {
+         step += words_together(window)) {
         if (shape.form == HT_OWN_CHANNEL)
             add_step(sums, s, step, from, 1, 1, shape);
         else
@@ -304,7 +311,7 @@ static strip_kernel *kernel_for(const ht_depthwise_window *window)
 
 static void list_vectors(filter_vector *vector, const ht_depthwise_window *window)
 {
-    int64_t words = window->group_words, group_start = 0, place = window->lost_filters;
+    int64_t words = words_together(window), group_start = 0, place = window->lost_filters;
     for (int64_t filter = 0; filter < window->filters; vector++) {
         int64_t start = group_start;
         int64_t most = ht_min(ht_min(window->filters - filter, PANEL - filter % PANEL), LANES);

@@ -34,8 +34,10 @@ typedef struct ht_depthwise_window {
     ht_pixels x;
     bool has_room; /* to read whole vectors; else a pixel has a vector of channels or more */
     float scale;   /* of the sums */
-    int64_t filters, group_filters, group_words; /* a group's words fit in a vector */
-    int64_t lost_filters;                        /* of the first group, which come before these */
+    int64_t filters, group_filters, group_words;
+    /* From one word of a group to the next, or 0 if they lie side by side within a vector. */
+    int64_t plane_bytes;
+    int64_t lost_filters; /* of the first group, which come before these */
     const char
         *w; /* panels of words, [tap][group_words][panel]; for groups, with a vector to spare */
     int64_t panel_bytes;

@@ -79,6 +79,22 @@ static void plan_direct(const ht_call *call, convolution *conv)
     ht_plan_product(call, &conv->product);
 }
 
+static bool has_scales(const ht_tensor *tensor)
+{
+    return tensor->data && tensor->scales.data;
+}
+
+/* A scale, or a code times a weight, can be subnormal where the value that it stands for is not.
+ * The blocks of int16 have scales too. */
+static void flush_if_allowed(ht_call *call, const convolution *conv)
+{
+    const ht_tensor *w = conv->packed ? &conv->packed->weights.tensor : conv->w;
+    const ht_matrix *bias = &conv->result.bias;
+    if (conv->math == HT_MATH_DEFAULT && !has_scales(&conv->x) && !w->scales.data &&
+        !(bias->data && bias->scales.data) && !has_scales(&conv->result.add))
+        ht_flush_subnormals(call);
+}
+
 static ht_status run_depthwise(ht_call *call, convolution *conv)
 {
     ht_packing *packing = &conv->packing;
@@ -88,13 +104,19 @@ static ht_status run_depthwise(ht_call *call, convolution *conv)
                          .w = conv->packed ? &conv->packed->weights : &packing->weights,
                          .result = &conv->result,
                          .math = conv->math};
+    ht_depthwise careful = plan;
+    careful.scales_pixels = true;
     ht_plan_depthwise(call, &plan);
-    HT_TRY(ht_reserve(call, plan.workers, packing->bytes,
-                      ht_larger(plan.worker_bytes, packing->worker_bytes)));
+    if (has_scales(&conv->x))
+        ht_plan_depthwise(call, &careful);
+    HT_TRY(ht_reserve(
+        call, plan.workers, packing->bytes,
+        ht_larger(ht_larger(plan.worker_bytes, careful.worker_bytes), packing->worker_bytes)));
     ht_start_result(&conv->result);
     if (!conv->packed)
         ht_run_packing(call, packing, call->shared_scratch);
-    ht_run_depthwise(call, &plan);
+    flush_if_allowed(call, conv);
+    ht_run_depthwise(call, ht_depthwise_risks_range(&plan) ? &careful : &plan);
     return HT_OK;
 }
 
@@ -107,10 +129,11 @@ static bool takes_winograd(const convolution *conv, const int64_t *w_shape)
            ht_winograd_pays(&conv->layer, conv->product.kind != HT_F32_WORDS, conv->packed);
 }
 
-static void run_direct(const ht_call *call, convolution *conv)
+static void run_direct(ht_call *call, convolution *conv)
 {
     if (conv->packs)
         ht_run_packing(call, &conv->packing, call->shared_scratch);
+    flush_if_allowed(call, conv);
     ht_run_product(call, &conv->product);
 }
 

@@ -1,8 +1,10 @@
 #include "ops/depthwise.h"
 
+#include "kernels/flip.h"
 #include "ops/operand.h"
 #include "ops/outlet.h"
 
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -17,6 +19,9 @@ enum {
     STAGED_BYTES = 128 << 10, /* and these in the second */
     GROUP_WEIGHT_BYTES = 24 << 10,
     TRANSPOSED_FILTERS = 64,
+    MOST_CHANNELS = 16, /* of a group */
+    PLANE_STEPS = 4,    /* multiply-adds that take as long as moving a group's pixel to planes */
+    LEAST_PANEL_WIDTH = 16,
     FEWEST_COLUMNS = 128,
     TASKS_PER_WORKER = 4
 };
@@ -25,8 +30,10 @@ enum {
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups)
 {
     int64_t lanes = ht_lanes(target), depth = w_shape[1] * w_shape[2] * w_shape[3];
-    if (w_shape[0] == 0 || w_shape[3] == 0 || w_shape[3] > lanes)
+    if (w_shape[0] == 0 || w_shape[3] == 0 || w_shape[3] > MOST_CHANNELS)
         return false;
+    if (w_shape[3] > lanes)
+        return groups > 1 && w_shape[0] / groups <= lanes / 2;
     bool is_narrow = w_shape[0] / groups <= lanes;
     return groups > 1 ? is_narrow || depth <= lanes : is_narrow && depth <= lanes;
 }
@@ -37,7 +44,7 @@ void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor 
 }
 
 typedef struct {
-    char *staged;
+    char *staged, *planes;
     float *group_weights, *sums, *bias;
     ht_depthwise_step *steps;
     uint32_t *inside;
@@ -66,6 +73,7 @@ static worker lay_out_worker(const ht_depthwise *plan, char *base)
     ht_arena arena = {.base = base};
     worker own;
     own.staged = ht_take(&arena, lines, (size_t)staged_line_bytes(plan));
+    own.planes = ht_take(&arena, plan->in_planes ? lines : 0, (size_t)staged_line_bytes(plan));
     own.bias = ht_take(&arena, 2 * sums_pitch(plan), sizeof(float)); /* and the groups' overreach */
     int64_t panels =
         plan->form == HT_OWN_CHANNEL ? 0 : ht_ceil_div(plan->size[FILTERS], plan->w->width);
@@ -77,19 +85,40 @@ static worker lay_out_worker(const ht_depthwise *plan, char *base)
     return own;
 }
 
+static int64_t group_words(const ht_depthwise *plan)
+{
+    return plan->layer->channels >> (plan->form == HT_BF16_GROUPS);
+}
+
+/* A vector of a pixel holds few deep groups, whose filters may then fill few of its lanes. */
+static bool needs_planes(const ht_depthwise *plan)
+{
+    const ht_layer *layer = plan->layer;
+    int64_t lanes = ht_lanes(plan->target), words = group_words(plan);
+    if (words == 1 || words > lanes)
+        return words > lanes;
+    int64_t saved_vectors = ht_ceil_div(layer->groups, lanes / words) -
+                            ht_ceil_div(layer->groups * layer->filters, lanes);
+    double taps = (double)layer->down.taps * (double)layer->across.taps;
+    double pixels = (double)layer->down.stride * (double)layer->across.stride;
+    return taps * (double)(words * saved_vectors) > PLANE_STEPS * pixels * (double)layer->groups;
+}
+
 /* FP8 is decoded once, and to bf16 where that is quicker. */
 static void plan_reading(ht_depthwise *plan)
 {
     const ht_layer *layer = plan->layer;
     const ht_tensor *x = layer->x;
     bool suits_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs &&
-                      ht_image_suits_bf16(x) && plan->math != HT_MATH_STRICT;
+                      ht_image_suits_bf16(x) && plan->math != HT_MATH_STRICT &&
+                      !plan->scales_pixels;
     if (layer->channels == 1 && layer->filters == 1)
         plan->form = HT_OWN_CHANNEL;
     else if (suits_bf16 && plan->w->are_bf16_values && layer->channels % 2 == 0)
         plan->form = HT_BF16_GROUPS;
     else
         plan->form = HT_F32_GROUPS;
+    plan->in_planes = needs_planes(plan);
     plan->stages = plan->form != HT_OWN_CHANNEL || !ht_has_plain_pixels(x) ||
                    layer->groups < ht_lanes(plan->target);
     plan->reader = (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0};
@@ -131,6 +160,8 @@ static void plan_filters(ht_depthwise *plan)
     plan->reader.pitch = size == filters && x->strides[3] == 1
                              ? x->shape[3]
                              : ht_round_up(channels.end, ht_lanes(plan->target));
+    if (plan->in_planes)
+        plan->reader.pitch = ht_min(channels.end, x->shape[3]);
 }
 
 static void plan_window(ht_depthwise *plan)
@@ -182,6 +213,21 @@ void ht_plan_depthwise(const ht_call *call, ht_depthwise *plan)
     plan->worker_bytes = lay_out_worker(plan, NULL).bytes;
 }
 
+bool ht_depthwise_risks_range(const ht_depthwise *plan)
+{
+    if (!plan->reader.as_bf16 || !plan->layer->x->scales.data)
+        return false;
+    const float *weights = (const float *)plan->w->panels;
+    int64_t count = ht_ceil_div(plan->extents[FILTERS], plan->w->width) * plan->w->panel_bytes / 4;
+    int risks[LEAST_PANEL_WIDTH] = {0};
+    for (int64_t at = 0; at < count; at += LEAST_PANEL_WIDTH)
+        for (int i = 0; i < LEAST_PANEL_WIDTH; i++) { /* compilers vectorize a fixed count */
+            float size = fabsf(weights[at + i]);
+            risks[i] |= (size > 0x1p64F) | ((size < 0x1p-64F) & (size > 0));
+        }
+    return memcmp(risks, (int[LEAST_PANEL_WIDTH]){0}, sizeof risks) != 0;
+}
+
 typedef struct {
     const ht_depthwise *plan;
     worker own;
@@ -197,6 +243,19 @@ static ht_conv_axis part_of(ht_conv_axis axis, int64_t first, int64_t outputs, i
     axis.before = *pixel - start;
     axis.outputs = outputs;
     return axis;
+}
+
+static void move_to_planes(const part *task, ht_depthwise_window *window)
+{
+    ht_pixels *x = &window->x;
+    int64_t words = group_words(task->plan);
+    x->line_stride /= words;
+    x->pixel_stride /= words;
+    window->plane_bytes = ht_max(window->down.size * x->line_stride, 1);
+    HT_KERNELS(ht_flip_kernels, task->plan)
+        ->flip(&(ht_rows){task->own.planes, window->plane_bytes, HT_F32},
+               &(ht_rows){task->own.staged, 4 * words, HT_F32}, window->plane_bytes / 4, words);
+    x->data = task->own.planes;
 }
 
 static void place_pixels(const part *task, ht_depthwise_window *window)
@@ -216,6 +275,9 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
     window->has_room = plan->stages;
     window->x =
         ht_take_pixels(layer, &under, &plan->reader, plan->stages ? task->own.staged : NULL);
+    window->plane_bytes = 0;
+    if (plan->in_planes)
+        move_to_planes(task, window);
     int64_t result = under.image * layer->down.outputs * layer->across.outputs;
     if (plan->reader.as_bf16 && layer->x->scales.data)
         ht_read_image_scales(layer, plan->target, &window->scale, (ht_range){result, result + 1});
@@ -230,7 +292,6 @@ static void copy_group_weights(const part *task, ht_depthwise_window *window)
         HT_KERNELS(ht_pairs_kernels, plan)
             ->pair_panel(task->own.group_weights, NULL, (const float *)window->w,
                          panels * plan->w->tensor.shape[1], HT_BF16_PAIRS);
-        window->group_words /= 2;
         window->panel_bytes /= 2;
     } else {
         memcpy(task->own.group_weights, window->w, (size_t)(panels * window->panel_bytes));
@@ -247,7 +308,7 @@ static void place_filters(const part *task, ht_depthwise_window *window)
     window->filters = task->count[FILTERS];
     window->group_filters = plan->layer->filters;
     window->lost_filters = task->first[FILTERS] % plan->layer->filters;
-    window->group_words = plan->layer->channels;
+    window->group_words = group_words(plan);
     window->panel_bytes = plan->w->panel_bytes;
     window->w = plan->w->panels + task->first[FILTERS] / plan->w->width * window->panel_bytes;
     if (plan->form != HT_OWN_CHANNEL)

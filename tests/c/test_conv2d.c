@@ -217,6 +217,13 @@ static void narrow_groups(void)
     (one_in(2) ? check_layer : check_dense_layer)(l);
 }
 
+/* Their filters would fill few lanes, were each group's channels left side by side. */
+static void deep_groups_with_few_filters(void)
+{
+    layer l = random_layer(1 + random_size(PICK(8, 70)), random_between(5, 16), random_size(4));
+    (one_in(2) ? check_layer : check_dense_layer)(l);
+}
+
 /* Enough results for several blocks, whose staged pixels run on over lines and images. */
 static void many_patches(void)
 {
@@ -381,6 +388,58 @@ static void non_finite_values_reach_only_their_own_outputs(void)
     check_values(&l, x, w, false);
 }
 
+static void give_one_scale(ht_tensor *tensor, double scale)
+{
+    tensor->scales = (ht_scales){
+        .data = dense_input(HT_F32, VECTOR(scale)).data, .dtype = HT_F32, .block = {1, 1, 1, 1}};
+}
+
+static layer pointwise_groups(int64_t groups, int64_t channels)
+{
+    layer l = plain_layer(SHAPE(1, 4, 9, groups * channels), groups, 1, 1, 0);
+    l.geometry.groups = groups;
+    l.w.n[3] = channels;
+    return l;
+}
+
+static void check_constant_result(const layer *l, const ht_tensor *x, const ht_tensor *w,
+                                  ht_math math, double expected)
+{
+    ht_tensor out = dense_result(HT_F32, place(l).out);
+    ht_conv2d_options options = options_for(l);
+    options.math = math;
+    run_conv(&out, x, w, NULL, &options);
+    assert_values(&out, filled(place(l).out, expected));
+}
+
+/* Codes times weights leave f32's range at either end, and the image's scale brings them back. */
+static void depthwise_sums_that_need_their_scale(void)
+{
+    int64_t channels = 1 + case_index % 3;
+    bool is_large = case_index / 3 % 2;
+    layer l = pointwise_groups(20, channels);
+    ht_tensor x = dense_input(HT_E5M2, filled(l.x, is_large ? 0x1p15 : 0x1p-16));
+    ht_tensor w = dense_input(HT_BF16, filled(l.w, is_large ? 0x1p120 : 0x1p-120));
+    give_one_scale(&x, is_large ? 0x1p-35 : 0x1p36);
+    check_constant_result(&l, &x, &w, HT_MATH_DEFAULT,
+                          (double)channels * (is_large ? 0x1p100 : 0x1p-100));
+}
+
+/* Strict math keeps them, and any math keeps a subnormal scale of normal values. */
+static void subnormals_that_must_count(void)
+{
+    int64_t channels = case_index % 2 ? 1 : 40;
+    layer l = pointwise_groups(3, channels);
+    ht_tensor x = dense_input(HT_F32, filled(l.x, 0x1p-130));
+    ht_tensor w = dense_input(HT_F32, filled(l.w, 0x1p10));
+    check_constant_result(&l, &x, &w, HT_MATH_STRICT, (double)channels * 0x1p-120);
+
+    x = dense_input(HT_F16, filled(l.x, 0x1p10));
+    w = dense_input(HT_F16, filled(l.w, 0x1p10));
+    give_one_scale(case_index / 2 % 2 ? &x : &w, 0x1p-130);
+    check_constant_result(&l, &x, &w, HT_MATH_DEFAULT, (double)channels * 0x1p-110);
+}
+
 static void known_corners(void)
 {
     ht_tensor x = dense_input(HT_F16, reshaped(VECTOR(1, 2, 3, 4), SHAPE(1, 2, 2, 1)));
@@ -456,6 +515,7 @@ int main(int argc, char **argv)
         RANDOM(depthwise_layers, 80),
         RANDOM(sliding_depthwise_layers, 44),
         RANDOM(narrow_groups, 60),
+        RANDOM(deep_groups_with_few_filters, 40),
         RANDOM(many_patches, 16),
         RANDOM(unpadded_layers, 30),
         RANDOM(strided_pointwise_layers, 30),
@@ -467,6 +527,8 @@ int main(int argc, char **argv)
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),
         RANDOM(non_finite_values_reach_only_their_own_outputs, 8),
+        EACH(depthwise_sums_that_need_their_scale, 12),
+        EACH(subnormals_that_must_count, 8),
         ONCE(known_corners),
         ONCE(refuses_a_bad_geometry),
         ONCE(refuses_a_packed_weight_made_for_something_else),
