@@ -145,7 +145,7 @@ static void add_screened_values(const row_state *state, key_range keys, const fl
 {
     int64_t count = ht_min(keys.end - keys.begin - offset, PIECE_KEYS), first = keys.begin + offset;
     ht_matrix values = ht_matrix_rows(&state->task->v, first, count);
-    bool tainted[PIECE_KEYS];
+    bool tainted[PIECE_KEYS] = {0};
     read_values(state->values, state->pitch, &values);
     bool has_taint = quarantine_values(tainted, state->values, state->pitch, &values);
     add_values(state, state->scores + offset,

@@ -22,17 +22,18 @@ static void find_mask_rows(mask_rows *found, const tile_state *state, const quer
 {
     const ht_matrix *mask = &state->task->mask.first;
     int64_t bytes = ht_has_dense_rows(mask) ? state->block.count * mask->column_stride : 0;
+    const char *last = NULL;
     int64_t lane = 0;
     while (lane < queries->run.rows) {
         ht_matrix rows = run_rows(state->task, &state->task->mask, queries->run, lane);
         const char *row = rows.data + state->block.begin * rows.column_stride;
         for (int64_t i = 0; i < rows.rows; i++) {
-            found->rows[lane++] = row + i * rows.row_stride;
+            found->rows[lane++] = last = row + i * rows.row_stride;
             prefetch_bytes(row + i * rows.row_stride, bytes);
         }
     }
     for (; lane < TILE_COLUMNS; lane++)
-        found->rows[lane] = found->rows[lane - 1];
+        found->rows[lane] = last;
 }
 
 /* The bytes are transposed as they are, four keys to a word. */

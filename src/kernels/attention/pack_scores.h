@@ -166,7 +166,7 @@ INLINE row_bounds wider(row_bounds a, row_bounds b)
 
 static __attribute__((noinline)) void pack_keys(const tile_state *state, key_block *block)
 {
-    float norms[BLOCK_KEYS];
+    float norms[BLOCK_KEYS] = {0};
     for (int64_t key = 0; key < padded_keys(block->count); key += LANES) {
         int64_t rows = ht_clamp(block->count - key, 0, LANES);
         ht_rows from = open_piece(state, &state->task->k, block->begin + key, rows);
