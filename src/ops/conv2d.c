@@ -85,13 +85,14 @@ static bool has_scales(const ht_tensor *tensor)
 }
 
 /* A scale, or a code times a weight, can be subnormal where the value that it stands for is not.
- * The blocks of int16 have scales too. */
+ * FP8 weights and the blocks of int16 have factors too. */
 static void flush_if_allowed(ht_call *call, const convolution *conv)
 {
     const ht_tensor *w = conv->packed ? &conv->packed->weights.tensor : conv->w;
     const ht_matrix *bias = &conv->result.bias;
-    if (conv->math == HT_MATH_DEFAULT && !has_scales(&conv->x) && !w->scales.data &&
-        !(bias->data && bias->scales.data) && !has_scales(&conv->result.add))
+    if (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32 && !ht_is_fp8(w->dtype) &&
+        !has_scales(&conv->x) && !w->scales.data && !(bias->data && bias->scales.data) &&
+        !has_scales(&conv->result.add))
         ht_flush_subnormals(call);
 }
 

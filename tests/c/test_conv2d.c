@@ -405,7 +405,7 @@ static layer pointwise_groups(int64_t groups, int64_t channels)
 static void check_constant_result(const layer *l, const ht_tensor *x, const ht_tensor *w,
                                   ht_math math, double expected)
 {
-    ht_tensor out = dense_result(HT_F32, place(l).out);
+    ht_tensor out = dense_result(PICK(HT_BF16, HT_BF16, HT_F32), place(l).out);
     ht_conv2d_options options = options_for(l);
     options.math = math;
     run_conv(&out, x, w, NULL, &options);
