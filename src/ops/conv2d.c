@@ -79,21 +79,10 @@ static void plan_direct(const ht_call *call, convolution *conv)
     ht_plan_product(call, &conv->product);
 }
 
-static bool has_scales(const ht_tensor *tensor)
-{
-    return tensor->data && tensor->scales.data;
-}
-
-/* A scale, or a code times a weight, can be subnormal where the value that it stands for is not.
- * FP8 weights and the blocks of int16 have factors too. */
 static void flush_if_allowed(ht_call *call, const convolution *conv)
 {
     const ht_tensor *w = conv->packed ? &conv->packed->weights.tensor : conv->w;
-    const ht_matrix *bias = &conv->result.bias;
-    if (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32 && !ht_is_fp8(w->dtype) &&
-        !has_scales(&conv->x) && !w->scales.data && !(bias->data && bias->scales.data) &&
-        !has_scales(&conv->result.add))
-        ht_flush_subnormals(call);
+    ht_flush_if_harmless(call, &conv->result, &conv->x, w, conv->math);
 }
 
 static ht_status run_depthwise(ht_call *call, convolution *conv)
@@ -108,7 +97,7 @@ static ht_status run_depthwise(ht_call *call, convolution *conv)
     ht_depthwise careful = plan;
     careful.scales_pixels = true;
     ht_plan_depthwise(call, &plan);
-    if (has_scales(&conv->x))
+    if (conv->x.scales.data)
         ht_plan_depthwise(call, &careful);
     HT_TRY(ht_reserve(
         call, plan.workers, packing->bytes,

@@ -25,12 +25,6 @@ static void leave_in_place(ht_weights *weights, const ht_tensor *w)
     weights->are_finite = weights->are_bf16_values = false;
 }
 
-static bool has_scaled_addend(const ht_result *result)
-{
-    return (result->bias.data && result->bias.scales.data) ||
-           (result->add.data && result->add.scales.data);
-}
-
 /* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
 static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
                           ht_math math)
@@ -64,11 +58,7 @@ static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, 
     ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));
     ht_start_result(result);
-    /* Under scales, or the factors of FP8 and of fast math, a subnormal can stand for a normal
-     * value. */
-    if (math == HT_MATH_DEFAULT && result->out.dtype != HT_F32 && !x->scales.data &&
-        !w->tensor.scales.data && !ht_is_fp8(w->tensor.dtype) && !has_scaled_addend(result))
-        ht_flush_subnormals(call);
+    ht_flush_if_harmless(call, result, x, &w->tensor, math);
     ht_run_product(call, &product);
     return HT_OK;
 }

@@ -126,6 +126,16 @@ void ht_start_result(ht_result *result)
     result->encoding = ht_start_encoding(&result->rounding, &result->out);
 }
 
+void ht_flush_if_harmless(ht_call *call, const ht_result *result, const ht_tensor *x,
+                          const ht_tensor *w, ht_math math)
+{
+    bool scaled = x->scales.data || w->scales.data ||
+                  (result->bias.data && result->bias.scales.data) ||
+                  (result->add.data && result->add.scales.data);
+    if (math == HT_MATH_DEFAULT && result->out.dtype != HT_F32 && !ht_is_fp8(w->dtype) && !scaled)
+        ht_flush_subnormals(call);
+}
+
 const float *ht_read_bias(const ht_result *result, float *to, int64_t column, int64_t columns)
 {
     if (!result->bias.data)
