@@ -132,7 +132,8 @@ void ht_flush_if_harmless(ht_call *call, const ht_result *result, const ht_tenso
     bool scaled = x->scales.data || w->scales.data ||
                   (result->bias.data && result->bias.scales.data) ||
                   (result->add.data && result->add.scales.data);
-    if (math == HT_MATH_DEFAULT && result->out.dtype != HT_F32 && !ht_is_fp8(w->dtype) && !scaled)
+    bool wide_range = ht_has_f32_range(x->dtype) && ht_has_f32_range(w->dtype);
+    if (math == HT_MATH_DEFAULT && result->out.dtype == HT_BF16 && wide_range && !scaled)
         ht_flush_subnormals(call);
 }
 

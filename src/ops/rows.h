@@ -38,8 +38,8 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
                                   const ht_result_options *options);
 /* Advances the stream, so call it only once nothing can fail. */
 void ht_start_result(ht_result *result);
-/* Flushes subnormals for the rest of the call, unless the arithmetic must be plain f32, or one
- * could stand for a normal value: under scales, or the factors of FP8 weights and of fast math. */
+/* Flushes subnormals for the rest of a bf16 product: f16 and FP8 values make none in f32. Under
+ * scales, or the factors of fast math, one could stand for a normal value. */
 void ht_flush_if_harmless(ht_call *call, const ht_result *result, const ht_tensor *x,
                           const ht_tensor *w, ht_math math);
 

@@ -164,6 +164,7 @@ static void a_key_of_the_same_kind(void)
  * first part of the keys, though the query's weight is really all in the last. */
 static void a_channel_that_is_loud_only_before_the_join(void)
 {
+    skip_where_qemu_flushes_f16();
     const int64_t keys = 32 * BLOCK;
     array v = normal_array(SHAPE(keys, 64), 10), bias = zeros(SHAPE(QUERIES, keys));
     for (int64_t key = 0; key < keys; key++) {
