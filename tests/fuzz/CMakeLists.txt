@@ -27,6 +27,8 @@ if(HALFTILE_FUZZERS)
   target_link_libraries(fuzz_calls PRIVATE fuzz_calls_main halftile_fuzz_cases -fsanitize=fuzzer)
   target_link_libraries(fuzz_safetensors PRIVATE fuzz_safetensors_main halftile_fuzz_reader jansson
                                                  -fsanitize=fuzzer)
+  # libFuzzer refuses to start without coverage, which only `make fuzz` gives the library itself.
+  target_compile_options(fuzz_calls_main PRIVATE -fsanitize=fuzzer-no-link)
   target_compile_options(halftile_fuzz_reader PRIVATE -fsanitize=fuzzer-no-link)
 
   file(GLOB headers safetensors/*)
