@@ -38,6 +38,12 @@ static inline const ht_tensor *ht_x_of(const ht_product *product)
     return product->layer ? product->layer->x : product->x;
 }
 
+/* Small products would notice the time that a division takes. */
+static inline int64_t ht_parts_of(int64_t count, int64_t most)
+{
+    return count <= most ? 1 : ht_ceil_div(count, most);
+}
+
 /* The words in which operands of these types and scales are best multiplied. */
 ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w);
 

@@ -1,14 +1,9 @@
 /* Chooses a product's route, and cuts it into tasks. */
-#include "ops/product.h"
+#include "ops/few_rows.h"
 #include "ops/row_block.h"
 
 enum {
-    MOST_DOTTED_ROWS = 9,      /* where the rows of w are dense */
-    MOST_SEGMENTED_ROWS = 6,   /* of pairs, where scales change along them too */
-    DOTTED_DEPTH_PER_ROW = 32, /* in words, that repays summing the lanes */
-    DOTTED_COLUMNS = 16,       /* that are summed together */
-    MOST_SWEPT_ROWS = 12,      /* where its columns are */
-    SWEPT_DEPTH_PER_ROW = 16,
+    FEWEST_STREAMING_ROWS = 12,
     MOST_STREAMING_ROWS = 40,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
@@ -19,9 +14,7 @@ enum {
     TASK_STEPS = 16384, /* of one row and one panel */
     MOST_BAND_PANELS = 32,
     NEAR_WEIGHT_BYTES = 256 << 10,
-    NEAR_BLOCK_BYTES = 48 << 10, /* beside such weights; any less, and starting tasks shows */
-    FEW_ROWS_TASK_BYTES = 4 << 20,
-    WIDEST_FEW_ROWS_TASK = 2048
+    NEAR_BLOCK_BYTES = 48 << 10 /* beside such weights; any less, and starting tasks shows */
 };
 
 static bool x_suits_bf16(const ht_product *product)
@@ -48,59 +41,11 @@ ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor 
                                                                                  : HT_F32_WORDS;
 }
 
-static bool has_dense_columns(const ht_weights *w)
-{
-    return w->in_panels || w->tensor.strides[w->tensor.rank - 2] == 1;
-}
-
 static bool weights_are_small(const ht_product *product)
 {
     return (double)product->columns * (double)product->depth *
                (double)ht_element_bytes(product->w->tensor.dtype) <=
            NEAR_WEIGHT_BYTES;
-}
-
-static bool suits_few_rows(const ht_product *product)
-{
-    int64_t rows = product->rows;
-    if (product->math == HT_MATH_STRICT || product->w->kind != HT_F32_WORDS)
-        return false;
-    const ht_tensor *w = &product->w->tensor;
-    if (product->w->in_panels && w->dtype == HT_F32 && !w->scales.data &&
-        weights_are_small(product))
-        return rows < HT_LEAST_STRIP_ROWS; /* there is nothing to decode */
-    if (has_dense_columns(product->w))
-        return rows <= 4 || (rows <= MOST_SWEPT_ROWS && product->columns >= product->width &&
-                             product->depth >= rows * SWEPT_DEPTH_PER_ROW);
-    bool in_segments = w->scales.data && w->scales.strides[w->rank - 1] != 0;
-    return rows <= (in_segments && product->x_is_bf16 ? MOST_SEGMENTED_ROWS : MOST_DOTTED_ROWS) &&
-           product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
-}
-
-/* Small products would notice the time that a division takes. */
-static int64_t parts_of(int64_t count, int64_t most)
-{
-    return count <= most ? 1 : ht_ceil_div(count, most);
-}
-
-static void plan_few_rows(ht_product *product, int workers)
-{
-    product->block_rows = product->rows;
-    if (product->columns <= product->width && workers == 1)
-        return;
-    const ht_weights *w = product->w;
-    int64_t unit = has_dense_columns(w) ? product->width : DOTTED_COLUMNS;
-    int64_t units = parts_of(product->columns, unit);
-    int64_t row_bytes = ht_max(product->depth, 1) * ht_element_bytes(w->tensor.dtype);
-
-    /* Weights that are dense across the rows need wide tasks, to be read in long runs. */
-    bool across = !w->in_panels && has_dense_columns(w);
-    int64_t widest =
-        across ? WIDEST_FEW_ROWS_TASK
-               : ht_clamp(FEW_ROWS_TASK_BYTES / row_bytes, product->width, WIDEST_FEW_ROWS_TASK);
-    int64_t tasks =
-        ht_round_up(parts_of(units, widest / unit), parts_of(workers, product->batches));
-    product->sums_pitch = product->width = unit * parts_of(units, tasks);
 }
 
 static bool weights_are_words(const ht_product *product)
@@ -113,9 +58,9 @@ static bool weights_are_words(const ht_product *product)
 /* No other panel will want a block of x, so it goes past in slabs that stay in a near cache. */
 static bool streams_x(const ht_product *product)
 {
-    return !product->layer && !product->few_rows && product->columns <= product->sums_pitch &&
+    return !product->layer && product->columns <= product->sums_pitch &&
            product->rows >
-               ht_min(ht_max(2 * product->columns, MOST_SWEPT_ROWS), MOST_STREAMING_ROWS);
+               ht_min(ht_max(2 * product->columns, FEWEST_STREAMING_ROWS), MOST_STREAMING_ROWS);
 }
 
 static ht_panel_use use_of_weights(const ht_product *product)
@@ -148,24 +93,24 @@ static int64_t most_strips(const ht_product *product)
 static void plan_blocks(ht_product *product, int workers)
 {
     int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS),
-            blocks = parts_of(strips, most_strips(product));
-    int64_t others = product->batches * parts_of(product->columns, product->width);
+            blocks = ht_parts_of(strips, most_strips(product));
+    int64_t others = product->batches * ht_parts_of(product->columns, product->width);
     if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
         blocks = ht_round_up(blocks, workers);
-    product->block_rows = parts_of(strips, blocks) * HT_STRIP_ROWS;
+    product->block_rows = ht_parts_of(strips, blocks) * HT_STRIP_ROWS;
 }
 
 /* Panels that are little work share a task, and the cost of starting it. */
 static void plan_bands(ht_product *product, int workers)
 {
-    int64_t panels = parts_of(product->columns, product->width);
+    int64_t panels = ht_parts_of(product->columns, product->width);
     if (panels == 1 || product->depth == 0 || product->depth > product->slab)
         return;
     int64_t most =
         ht_clamp(TASK_STEPS / (product->block_rows * (product->depth + 8)), 1, MOST_BAND_PANELS);
-    int64_t others = product->batches * parts_of(product->rows, product->block_rows);
-    int64_t bands = ht_round_up(parts_of(panels, most), parts_of(workers, others));
-    product->width *= parts_of(panels, bands);
+    int64_t others = product->batches * ht_parts_of(product->rows, product->block_rows);
+    int64_t bands = ht_round_up(ht_parts_of(panels, most), ht_parts_of(workers, others));
+    product->width *= ht_parts_of(panels, bands);
 }
 
 /* Reading a weight costs about as much as four rows, a result as 32 steps, and a row as 16 columns.
@@ -184,13 +129,11 @@ void ht_plan_product(const ht_call *call, ht_product *product)
 
     product->kind =
         w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
-    product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !ht_x_of(product)->scales.data;
-    product->few_rows = suits_few_rows(product);
-    if (product->few_rows)
-        product->kind = HT_F32_WORDS;
+    if (ht_plan_few_rows(call, product))
+        return;
 
     bool may_borrow = ht_gains_from_borrowing(product) && !w->tensor.scales.data;
-    product->patch_source = product->layer && !product->few_rows
+    product->patch_source = product->layer
                                 ? ht_choose_patch_source(product->layer, product->kind, may_borrow)
                                 : HT_COPIED_ROWS;
     product->use = use_of_weights(product);
@@ -199,14 +142,10 @@ void ht_plan_product(const ht_call *call, ht_product *product)
         product->slab = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
 
     int workers = ht_workers_for(call, INT64_MAX, nanoseconds_for(product));
-    if (product->few_rows) {
-        plan_few_rows(product, workers);
-    } else {
-        plan_blocks(product, workers);
-        plan_bands(product, workers);
-    }
-    product->blocks = parts_of(product->rows, product->block_rows);
-    product->bands = parts_of(product->columns, product->width);
+    plan_blocks(product, workers);
+    plan_bands(product, workers);
+    product->blocks = ht_parts_of(product->rows, product->block_rows);
+    product->bands = ht_parts_of(product->columns, product->width);
     product->workers = (int)ht_min(workers, product->batches * product->blocks * product->bands);
     product->worker_bytes = ht_product_worker_bytes(product);
 }
