@@ -9,6 +9,16 @@ enum {
     SHORT_LINE = 32 /* pixels */
 };
 
+void ht_drop_unmet_pixels(ht_tensor *x, int index, ht_conv_axis *axis)
+{
+    if (axis->taps > 1 || axis->before > 0 || axis->stride >= axis->size ||
+        (x->scales.data && x->scales.strides[index] != 0))
+        return;
+    x->shape[index] = axis->size = ht_ceil_div(axis->size, axis->stride);
+    x->strides[index] *= axis->stride;
+    axis->stride = 1;
+}
+
 void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *from)
 {
     if (reader->as_bf16)

@@ -20,6 +20,9 @@ static inline int64_t ht_lanes(int target)
     return ht_product_kernels_by_target[target]->panel_width / 4;
 }
 
+/* Where a single tap strides over pixels, makes axis `index` of x a view that leaves them out. */
+void ht_drop_unmet_pixels(ht_tensor *x, int index, ht_conv_axis *axis);
+
 /* How rows are read: as f32 values, or as bf16 codes that leave their scales out. */
 typedef struct ht_row_reader {
     int target;

@@ -1,0 +1,122 @@
+/* Takes a call of conv2d through the direct route, or Winograd's. */
+#include "core/view.h"
+#include "ops/convolution.h"
+#include "ops/product.h"
+#include "ops/winograd.h"
+
+typedef struct {
+    ht_convolution *conv;
+    ht_tensor pixels;
+    ht_product product;
+    bool packs; /* the weights, for this call */
+    ht_packing packing;
+} dense;
+
+static bool is_pointwise(const ht_conv_axis *axis)
+{
+    return axis->taps == 1 && axis->stride == 1 && axis->outputs == axis->size;
+}
+
+static void plan_weights(const ht_call *call, dense *route)
+{
+    ht_convolution *conv = route->conv;
+    ht_tensor matrix;
+    route->product.w = conv->packed ? &conv->packed->weights : &route->packing.weights;
+    /* Each block of rows would turn a matrix into words again. */
+    bool is_reused = route->product.rows > 3 * HT_BLOCK_ROWS;
+    route->packs = !conv->packed && (!ht_filters_as_matrix(&matrix, conv->w, true) || is_reused);
+    if (route->packs) {
+        bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
+                     ht_choose_words(&route->product, call->target, &matrix) == HT_BF16_PAIRS;
+        ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
+                        pairs ? HT_BF16_PAIRS : HT_F32_WORDS, HT_F32, !pairs);
+    } else if (!conv->packed) {
+        route->packing.weights.tensor = matrix;
+    }
+}
+
+static void plan_direct(const ht_call *call, dense *route)
+{
+    ht_convolution *conv = route->conv;
+    ht_layer *layer = &conv->layer;
+    int64_t taps = layer->down.taps * layer->across.taps;
+    route->product =
+        (ht_product){.batches = layer->groups,
+                     .rows = layer->images * layer->down.outputs * layer->across.outputs,
+                     .columns = layer->filters,
+                     .depth = taps * layer->channels,
+                     .layer = layer,
+                     .result = &conv->result,
+                     .math = conv->math};
+    if (layer->groups == 1 && is_pointwise(&layer->down) && is_pointwise(&layer->across)) {
+        route->pixels = *layer->x;
+        ht_merge_rows(&route->pixels);
+        route->product.x = &route->pixels;
+        route->product.layer = NULL;
+    }
+    plan_weights(call, route);
+    route->product.depth = route->product.w->tensor.shape[1];
+    layer->tap_depth = route->product.depth / taps;
+    ht_plan_product(call, &route->product);
+}
+
+static bool takes_winograd(const dense *route)
+{
+    const ht_convolution *conv = route->conv;
+    bool allowed = conv->math == HT_MATH_FAST ||
+                   (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
+    return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
+           (!conv->packed || conv->packed->winograd) &&
+           ht_winograd_pays(&conv->layer, route->product.kind != HT_F32_WORDS, conv->packed);
+}
+
+static void run_direct(ht_call *call, dense *route)
+{
+    ht_convolution *conv = route->conv;
+    if (route->packs)
+        ht_run_packing(call, &route->packing, call->shared_scratch);
+    ht_flush_for_layer(call, conv);
+    ht_run_product(call, &route->product);
+}
+
+static ht_status run_winograd(ht_call *call, dense *route, size_t direct_worker_bytes)
+{
+    ht_convolution *conv = route->conv;
+    ht_winograd plan = {.layer = &conv->layer, .result = &conv->result};
+    ht_plan_winograd(call, &plan);
+    /* The filters are done with before the direct route packs its own. */
+    ht_arena shared = {0};
+    size_t filter_bytes = conv->w ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
+    ht_take(&shared, 1, ht_larger(filter_bytes, route->packing.bytes));
+    size_t before_tiles = shared.used;
+    ht_take(&shared, plan.tiles, sizeof(bool));
+    HT_TRY(ht_reserve(call, plan.workers, shared.used,
+                      ht_larger(ht_larger(plan.worker_bytes, direct_worker_bytes),
+                                ht_winograd_filter_worker_bytes(call->target))));
+    ht_start_result(&conv->result);
+
+    plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
+    plan.unsafe = (bool *)call->shared_scratch + before_tiles;
+    if (conv->packed || ht_transform_filters(call, call->shared_scratch, conv->w)) {
+        if (!ht_run_winograd(call, &plan))
+            return HT_OK;
+        conv->layer.wanted = plan.unsafe;
+    }
+    run_direct(call, route);
+    return HT_OK;
+}
+
+ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
+{
+    if (conv->x.strides[3] != 1 && conv->x.shape[2] >= HT_SHORTEST_DROPPED_LINE)
+        ht_drop_unmet_pixels(&conv->x, 1, &conv->layer.down);
+    dense route = {.conv = conv};
+    plan_direct(call, &route);
+    size_t worker_bytes = ht_larger(route.product.worker_bytes, route.packing.worker_bytes);
+    if (takes_winograd(&route))
+        return run_winograd(call, &route, worker_bytes);
+    HT_TRY(ht_reserve(call, route.product.workers, route.packing.bytes, worker_bytes));
+    ht_start_result(&conv->result);
+    run_direct(call, &route);
+    return HT_OK;
+}

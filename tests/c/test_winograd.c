@@ -1,0 +1,113 @@
+/* The layers that Winograd's transform takes, and those that its guard hands on. */
+#include "support/layers.h"
+#include "support/support.h"
+
+/* Large enough for Winograd's transform to pay, which smears each value over a tile. */
+static layer winograd_layer(void)
+{
+    extents x = SHAPE(1, random_between(14, 24), random_between(14, 24), PICK(32, 40, 64));
+    return plain_layer(x, PICK(32, 48, 64), 3, 1, PICK(0, 1, 1));
+}
+
+/* With default options, where no bias hides an error, and then with random ones. */
+static void check_values(const layer *l, array x_values, array w_values, bool exact)
+{
+    double size = norm(x_values.at, x_values.count);
+    bool needs_range = isfinite(size) && size > 1e20;
+    ht_dtype type = needs_range ? HT_F32 : PICK(HT_F16, HT_F16, HT_BF16, HT_E5M2);
+    ht_tensor x = strided_input("x", type, x_values), w = strided_input("w", type, w_values);
+    ht_tensor out =
+        dense_result(needs_range || type == HT_BF16 ? HT_BF16 : HT_F16, place_layer(l).out);
+    product p = reference_conv(l, values_of(&x), values_of(&w),
+                               promised_error(l, HT_MATH_DEFAULT, out.dtype));
+    ht_conv2d_options options = options_for(l);
+    run_conv(&out, &x, &w, NULL, &options);
+    assert_rounded(&out, p.exact, scaled_by(p.slack, !exact), NEAREST);
+
+    set_values(&w, w_values);
+    check_conv(l, &x, &w, out.dtype);
+}
+
+static void scale_rectangle(array x, int64_t most, double factor)
+{
+    int64_t height = x.shape.n[1], width = x.shape.n[2], channels = x.shape.n[3];
+    int64_t top = random_between(0, height - 1), left = random_between(0, width - 1);
+    int64_t bottom = top + random_between(1, most), right = left + random_between(1, most);
+    for (int64_t row = top; row < bottom && row < height; row++)
+        for (int64_t column = left; column < right && column < width; column++)
+            for (int64_t channel = 0; channel < channels; channel++)
+                x.at[(row * width + column) * channels + channel] *= factor;
+}
+
+static void quiet_patches_beside_loud_ones(void)
+{
+    layer l = winograd_layer();
+    array x = normal_array(l.x, 1);
+    const double factors[] = {0, 1e-3, 0.1, 3000, 30, 1e37};
+    double factor = factors[case_index % COUNT_OF(factors)];
+    for (int i = 0; i < (factor > 1e4 ? 1 : 8); i++)
+        scale_rectangle(x, factor > 1 ? 1 : 9, factor);
+    check_values(&l, x, normal_array(l.w, 0.01), false);
+}
+
+/* Their squares vanish in f32, as those of zeros do. */
+static void tiny_and_empty_tiles(void)
+{
+    layer l = winograd_layer();
+    array values = scaled_by(normal_array(l.x, 1), 0x1p-90);
+    scale_rectangle(values, 20, 0);
+    ht_tensor x = strided_input("x", HT_BF16, values);
+    ht_tensor w = dense_input(HT_BF16, normal_array(l.w, 0.1));
+    check_plain_conv(&l, &x, &w, HT_BF16);
+}
+
+static void dense_winograd_layers(void)
+{
+    layer l = winograd_layer();
+    l.x.n[2] = PICK(l.x.n[2], random_between(60, 80));
+    l.w.n[0] = PICK(l.w.n[0], random_between(6, 70));
+    l.x.n[3] = l.w.n[3] = PICK(l.w.n[3], random_between(6, 20));
+    check_dense_layer(l);
+}
+
+static void filters_and_channels_of_very_different_sizes(void)
+{
+    layer l = winograd_layer();
+    array x = normal_array(l.x, 1), w = normal_array(l.w, 0.01);
+    int64_t channels = l.x.n[3], loud = random_between(0, channels - 1);
+    for (int64_t i = loud; i < x.count; i += channels)
+        x.at[i] *= 1000;
+    for (int64_t i = 0; i < w.count; i++)
+        w.at[i] *= i / (9 * channels) % 3 == 0 && i / channels % 9 != 0 ? 0 : PICK_REAL(1, 1e-2);
+    check_values(&l, x, w, false);
+}
+
+static void small_integers_give_exact_answers(void)
+{
+    layer l = winograd_layer();
+    check_values(&l, integer_array(l.x, PICK(-4, 0), 4), integer_array(l.w, -2, 2), true);
+}
+
+static void non_finite_values_reach_only_their_own_outputs(void)
+{
+    layer l = winograd_layer();
+    array x = normal_array(l.x, 1), w = normal_array(l.w, 0.1);
+    /* Whether padding times a non-finite weight counts is left open, so those go unpadded. */
+    array spoiled = l.geometry.padding[0][0] == 0 && one_in(2) ? w : x;
+    for (int i = 0; i < 3; i++)
+        spoiled.at[random_between(0, spoiled.count - 1)] = PICK_REAL(NAN, INFINITY, -INFINITY);
+    check_values(&l, x, w, false);
+}
+
+int main(int argc, char **argv)
+{
+    const test tests[] = {
+        RANDOM(quiet_patches_beside_loud_ones, 18),
+        RANDOM(tiny_and_empty_tiles, 4),
+        RANDOM(dense_winograd_layers, 8),
+        RANDOM(filters_and_channels_of_very_different_sizes, 4),
+        RANDOM(small_integers_give_exact_answers, 6),
+        RANDOM(non_finite_values_reach_only_their_own_outputs, 8),
+    };
+    return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
+}
