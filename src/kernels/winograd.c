@@ -8,7 +8,6 @@
 enum {
     PANEL = SPAN_ELEMENTS,
     REACH = HT_TILE_REACH,
-    MOST_REPEATS = 3, /* of a kernel, among the channels that are transformed together */
     MOST_PIXELS = HT_MOST_TILES * HT_TILE_SIDE + 2 * LANES
 };
 
@@ -46,18 +45,28 @@ static bool filters_suit(const float *from, int64_t count)
            !any(less(splat(0), blend(equal(fractions, splat(0)), (f32v)top, splat(0))));
 }
 
-/* Equal terms round the same way, so the errors of a sum over channels would add up. One point that
- * depends on every tap stands for a channel's whole kernel. */
-static bool repeats_a_kernel(const float *points, int64_t channels)
+/* Also undoes the growth that both turns give. */
+static void turn_filters(float *taps, int64_t channels, const float *slopes)
 {
-    f32v last = absolute(load(points + (channels - 1) * PANEL)), repeats = splat(0);
-    for (int64_t i = 0; i < channels; i++)
-        repeats += blend(equal(absolute(load(points + i * PANEL)), last), splat(1), splat(0));
-    return any(less(splat(MOST_REPEATS), blend(equal(last, splat(0)), last, repeats)));
+    for (int64_t channel = 0; channel + 1 < channels; channel += 2) {
+        float slope = slopes[channel], shrinkage = 1 / (1 + slope * slope);
+        for (int64_t tap = 0; tap < 9; tap++)
+            UNROLLED_FOR (i, SPAN_VECTORS) {
+                float *even = taps + (tap * channels + channel) * PANEL + i * LANES;
+                f32v a = load(even) * shrinkage, b = load(even + PANEL) * shrinkage;
+                store(even, fmadd(b, splat(slope), a));
+                store(even + PANEL, fmadd(a, splat(-slope), b));
+            }
+    }
 }
 
-static bool transform_filters(float *to, int64_t point_pitch, const float *from, int64_t channels)
+static bool transform_filters(float *to, int64_t point_pitch, float *from, int64_t channels,
+                              const float *slopes)
 {
+    for (int64_t first = 0; first < PANEL; first += LANES)
+        if (!filters_suit(from + first, 9 * channels))
+            return false;
+    turn_filters(from, channels, slopes);
     for (int64_t at = 0; at < channels * PANEL; at += LANES) {
         f32v across[3][REACH];
         UNROLLED_FOR (row, 3) {
@@ -74,11 +83,7 @@ static bool transform_filters(float *to, int64_t point_pitch, const float *from,
                 store(to + (row * REACH + column) * point_pitch + at, points[row]);
         }
     }
-    bool suit = true;
-    for (int64_t first = 0; first < PANEL; first += LANES)
-        suit &= filters_suit(from + first, 9 * channels) &&
-                !repeats_a_kernel(to + (REACH + 3) * point_pitch + first, channels);
-    return suit;
+    return true;
 }
 
 /* Each pixel's sum of squares, which are gathered as vectors and then added up many at a time. */
@@ -124,6 +129,7 @@ static void guard_tiles(float *points, int64_t point_pitch, bool *unsafe, const 
                         const ht_tile_window *window)
 {
     float quietest[MOST_PIXELS] = {0}, columns[MOST_PIXELS] = {0};
+    float most_ratio = 4 * window->most_contrast; /* a tile has the area of 4 patches */
     int64_t pixels = window->tiles * HT_TILE_SIDE + 2;
     for (int64_t at = 0; at < pixels; at += LANES) {
         f32v threes[REACH], total = splat(0), least = splat(INFINITY);
@@ -144,7 +150,7 @@ static void guard_tiles(float *points, int64_t point_pitch, bool *unsafe, const 
             total += columns[tile * HT_TILE_SIDE + i];
         bool safe = total > 0x1p-80F && total < 0x1p100F;
         UNROLLED_FOR (i, HT_TILE_SIDE)
-            safe &= quietest[tile * HT_TILE_SIDE + i] * (64 * 4) >= total; /* 4 patches' area */
+            safe &= quietest[tile * HT_TILE_SIDE + i] * most_ratio >= total;
         bool is_silent = total == 0 && !has_normal_value(window, tile);
         if (is_silent)
             flush_tile(points + tile * window->channels, point_pitch, window->channels);
@@ -191,9 +197,11 @@ INLINE void transform_column(const ht_tile_window *window, int64_t pixel, energi
     }
     float *to = halfway_at(window, pixel, 0);
     for (int64_t channel = 0, channels = window->channels; channel < channels; channel += LANES) {
+        f32v slopes = load(window->slopes + channel);
         UNROLLED_FOR (row, REACH) {
             line[row] = load_wide(from[row] + channel * ht_element_bytes(dtype), dtype);
             squares[row] = fmadd(line[row], line[row], squares[row]);
+            line[row] = fmadd(permute(line[row], lane_numbers() ^ 1), slopes, line[row]);
         }
         transform_pixels(points, line);
         UNROLLED_FOR (row, REACH)

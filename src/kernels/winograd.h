@@ -1,6 +1,10 @@
 /* Winograd's F(4 x 4, 3 x 3) at the points 0, +-5/8, +-3/2 and infinity, in f32. A tile of 6 x 6
  * pixels and a filter each become 36 points, whose 36 products give 4 x 4 results. Pitches are in
- * floats, and lanes are channels or filters. */
+ * floats, and lanes are channels or filters.
+ *
+ * Equal terms would all round the same way in a sum over channels. So each pair of channels, in the
+ * pixels and in the filters, is first turned through an angle of its own, which keeps its dot
+ * product: each channel gains the other times its `slope`. */
 #ifndef HT_KERNELS_WINOGRAD_H
 #define HT_KERNELS_WINOGRAD_H
 
@@ -23,17 +27,19 @@ typedef struct ht_tile_window {
     ht_pixels pixels;      /* from the first of those */
     int64_t channels;      /* whole vectors of them */
     const float *zeros;    /* as many */
+    const float *slopes;   /* likewise */
+    float most_contrast;   /* of a safe tile's mean square to any of its patches' */
     float *halfway;        /* scratch, for HT_HALFWAY_PIXELS pixels */
 } ht_tile_window;
 
 typedef struct ht_winograd_kernels {
-    /* From [tap][channel][panel] to [point][channel][panel]. False if the filters are huge or not
-     * finite, if one repeats a kernel over many channels, or if one is made of integers, whose sums
-     * with integers have to be exact. */
-    bool (*transform_filters)(float *to, int64_t point_pitch, const float *from, int64_t channels);
+    /* From [tap][channel][panel], which it spoils, to [point][channel][panel]. False if the filters
+     * are huge or not finite, or if one is made of integers, whose sums with integers have to be
+     * exact. */
+    bool (*transform_filters)(float *to, int64_t point_pitch, float *from, int64_t channels,
+                              const float *slopes);
     /* To [point][tile][channel]. The transform smears rounding errors over a tile, which is safe if
-     * its squares are well within f32's range, and no patch's mean square is below 1/64 of its own.
-     */
+     * its squares are well within f32's range, and its contrast is low enough. */
     void (*transform_tiles)(float *to, int64_t point_pitch, bool *unsafe,
                             const ht_tile_window *window);
     /* From [point][tile][panel], to the window's rows and columns of some filters. */

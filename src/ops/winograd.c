@@ -8,6 +8,8 @@
 
 enum {
     FEWEST_CHANNELS = 6,
+    MOST_CHANNELS = 2048,
+    LONGEST_RUN = 64,
     CHANNELS_PER_TASK = 32,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
     SMALL_BLOCK = 4 * HT_STRIP_ROWS,
@@ -19,7 +21,7 @@ enum {
 bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups)
 {
     return groups == 1 && w_shape[1] == 3 && w_shape[2] == 3 && w_shape[0] >= FEWEST_CHANNELS &&
-           w_shape[3] >= FEWEST_CHANNELS;
+           w_shape[3] >= FEWEST_CHANNELS && w_shape[3] <= MOST_CHANNELS;
 }
 
 static int64_t tiles_along(const ht_conv_axis *axis)
@@ -66,6 +68,18 @@ size_t ht_winograd_filter_worker_bytes(int target)
     return (size_t)panel_width(target) * 9 * CHANNELS_PER_TASK * sizeof(float);
 }
 
+/* For `count` channels from an even one on, of a layer that has `channels`. Each is a multiple of
+ * 2^-11 below 1/4, so that one plus its square is exact. */
+static void draw_slopes(float *slopes, int64_t first, int64_t count, int64_t channels)
+{
+    for (int64_t i = 0; i < count; i += 2) {
+        uint32_t bits = (uint32_t)(first + i + 2) * 0x9E3779B9;
+        bits = (bits ^ bits >> 15) * 0x85EBCA6B;
+        slopes[i] = first + i + 1 < channels ? 0x1p-11F * (float)(bits >> 23) : 0;
+        slopes[i + 1] = -slopes[i];
+    }
+}
+
 typedef struct {
     int target;
     float *filters;
@@ -84,10 +98,12 @@ static void transform_part(const void *argument, int64_t task, void *scratch)
     part.filters = ht_min(job->w->shape[0] - part.filter, width);
     part.channels = ht_min(channels - part.channel, CHANNELS_PER_TASK);
     ht_read_filters(job->target, scratch, job->w, part);
+    float slopes[CHANNELS_PER_TASK];
+    draw_slopes(slopes, part.channel, part.channels, channels);
     if (!HT_KERNELS(ht_winograd_kernels, job)
              ->transform_filters(job->filters + panel * HT_TILE_POINTS * pitch +
                                      part.channel * width,
-                                 pitch, scratch, part.channels))
+                                 pitch, scratch, part.channels, slopes))
         *job->unsuited = true;
 }
 
@@ -105,7 +121,7 @@ typedef struct {
     int64_t held; /* the block whose points these are */
     int64_t point_pitch, product_pitch;
     char *staged;
-    float *zeros, *halfway, *points, *products, *results, *bias;
+    float *zeros, *slopes, *halfway, *points, *products, *results, *bias;
     bool unsafe[LARGE_BLOCK];
     void *kernel_scratch;
 } worker;
@@ -122,6 +138,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     made.product_pitch = plan->block_tiles * plan->width + LINE_FLOATS;
     made.staged = ht_take(&arena, 1, staged_bytes);
     made.zeros = ht_take(&arena, channels, sizeof(float));
+    made.slopes = ht_take(&arena, channels, sizeof(float));
     made.halfway = ht_take(&arena, channels, HT_HALFWAY_PIXELS * sizeof(float));
     made.points = ht_take(&arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
     made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
@@ -133,6 +150,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
         return arena.used;
     *place = made;
     memset(made.zeros, 0, (size_t)channels * sizeof(float));
+    draw_slopes(made.slopes, 0, channels, plan->layer->channels);
     if (channels != plan->layer->channels)
         memset(made.staged, 0, staged_bytes);
     return arena.used;
@@ -151,6 +169,16 @@ static void plan_reading(ht_winograd *plan)
     int64_t fewest = x->strides[3] == 1 ? 4 : 8; /* which fill the squares of a transposition */
     plan->window_tiles =
         plan->stages ? ht_clamp(WINDOW_BYTES / tile_bytes, fewest, HT_MOST_TILES) : HT_MOST_TILES;
+}
+
+/* Rounding errors follow the partial sums. Those grow most where the pixels match a filter in every
+ * channel, and then the error's square, over the promise's, is in proportion to the run, the
+ * channels and the contrast. */
+static void plan_guard(ht_winograd *plan)
+{
+    int64_t channels = plan->layer->channels;
+    plan->run = ht_round_up(ht_ceil_div(channels, ht_ceil_div(channels, LONGEST_RUN)), 8);
+    plan->most_contrast = (float)ht_clamp(1536 / channels, 3, 64);
 }
 
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
@@ -173,6 +201,7 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     /* Strips of an even height are the quickest. */
     plan->block_tiles =
         ht_max(ht_round_up(ht_ceil_div(plan->tiles, blocks), 2), HT_LEAST_STRIP_ROWS);
+    plan_guard(plan);
     plan_reading(plan);
     plan->worker_bytes = lay_out_worker(plan, NULL);
 }
@@ -217,6 +246,8 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
         ht_take_pixels(layer, &inside, &plan->reader, plan->stages ? own->staged : NULL);
     window->channels = plan->reader.pitch;
     window->zeros = own->zeros;
+    window->slopes = own->slopes;
+    window->most_contrast = plan->most_contrast;
     window->halfway = own->halfway;
 }
 
@@ -240,17 +271,23 @@ static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
                             int64_t filters)
 {
     int64_t channels = plan->layer->channels, pitch = filter_pitch(plan->target, channels);
-    for (int64_t point = 0; point < HT_TILE_POINTS; point++) {
-        const float *words = plan->filters + (panel * HT_TILE_POINTS + point) * pitch;
-        ht_matrix steps = ht_f32_matrix(words, channels, filters, plan->width);
-        ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true,
-                      plan->has_near_filters ? HT_NEAR : HT_REUSED, (const char *)(words + pitch)};
-        ht_row_block x = {HT_F32_WORDS, tiles, plan->reader.pitch,
-                          (uint32_t *)own->points + point * own->point_pitch, .scales = NULL};
-        HT_KERNELS(ht_product_kernels, plan)
-            ->multiply(own->products + point * own->product_pitch, false, &x, &w, NULL,
-                       own->kernel_scratch);
-    }
+    for (int64_t point = 0; point < HT_TILE_POINTS; point++)
+        for (int64_t first = 0, count; first < channels; first += count) {
+            count = ht_min(channels - first, plan->run);
+            const float *words =
+                plan->filters + (panel * HT_TILE_POINTS + point) * pitch + first * plan->width;
+            const float *next =
+                words + count * plan->width + (first + count < channels ? 0 : LINE_FLOATS);
+            ht_matrix steps = ht_f32_matrix(words, count, filters, plan->width);
+            ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true,
+                          plan->has_near_filters ? HT_NEAR : HT_REUSED, (const char *)next};
+            ht_row_block x = {HT_F32_WORDS, tiles, plan->reader.pitch,
+                              (uint32_t *)own->points + point * own->point_pitch + first,
+                              .scales = NULL};
+            HT_KERNELS(ht_product_kernels, plan)
+                ->multiply(own->products + point * own->product_pitch, first > 0, &x, &w, NULL,
+                           own->kernel_scratch);
+        }
 }
 
 static void finish_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end,

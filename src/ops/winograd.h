@@ -27,6 +27,8 @@ typedef struct ht_winograd {
     bool has_near_filters, stages;
     ht_row_reader reader; /* its pitch is the channels, in whole vectors */
     int64_t window_tiles;
+    int64_t run; /* of channels, that are summed on their own */
+    float most_contrast;
     size_t worker_bytes;
 
     /* To be set before it runs. */
