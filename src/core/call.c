@@ -39,14 +39,14 @@ ht_status ht_end(ht_call *call, ht_status status)
         ht_return_workspace(call->context, call->workspace);
     if (call->has_pool)
         ht_pool_unclaim(&call->context->pool);
-    ht_swap_float_mode(call->caller_mode);
+    ht_change_float_mode(call->mode, call->caller_mode);
     return status;
 }
 
 void ht_flush_subnormals(ht_call *call)
 {
+    ht_change_float_mode(call->mode, HT_FLUSHING_MODE);
     call->mode = HT_FLUSHING_MODE;
-    ht_swap_float_mode(call->mode);
 }
 
 int ht_workers_for(const ht_call *call, int64_t tasks, double nanoseconds)

@@ -5,7 +5,6 @@
 #include "core/view.h"
 
 #include <stdio.h>
-#include <string.h>
 
 static ht_text types_text(uint64_t types)
 {
@@ -22,10 +21,15 @@ static ht_text types_text(uint64_t types)
     return shown;
 }
 
+static bool is_among(ht_dtype dtype, uint64_t types)
+{
+    return (unsigned)dtype < 64 && (types >> dtype & 1);
+}
+
 static ht_status check_type(const char *operation, const char *name, const char *part,
                             ht_dtype dtype, uint64_t types)
 {
-    if ((unsigned)dtype < 64 && (types & HT_ONLY(dtype)))
+    if (is_among(dtype, types))
         return HT_OK;
     const char *given = ht_dtype_name(dtype);
     return HT_FAIL(HT_BAD_TYPE, operation, "%s%s has %s%s, but must be %s", name, part,
@@ -79,8 +83,8 @@ static ht_status check_scales(const char *operation, const char *name, const ht_
     return check_extent(operation, "a tensor of scales", &view);
 }
 
-ht_status ht_check_tensor(const char *operation, const char *name, const ht_tensor *tensor,
-                          uint64_t types)
+static __attribute__((noinline)) ht_status examine(const char *operation, const char *name,
+                                                   const ht_tensor *tensor, uint64_t types)
 {
     if (!tensor)
         return HT_FAIL(HT_BAD_VALUE, operation, "%s is NULL", name);
@@ -95,33 +99,78 @@ ht_status ht_check_tensor(const char *operation, const char *name, const ht_tens
     return tensor->scales.data ? check_scales(operation, name, tensor) : HT_OK;
 }
 
+/* With no number that is negative or has more bits than this, nothing can overflow. */
+enum {
+    MODEST_BITS = 25
+};
+
+/* Whether a tensor is plainly sound, its scales aside. It spares small calls the full examination.
+ */
+static inline bool is_modest(const ht_tensor *tensor, uint64_t types)
+{
+    if (!tensor || !tensor->data || (unsigned)tensor->rank > HT_MAX_RANK ||
+        !is_among(tensor->dtype, types))
+        return false;
+    uint64_t count = 1, bits = 0;
+    for (int64_t axis = 0; axis < tensor->rank; axis++) {
+        count *= (uint64_t)tensor->shape[axis];
+        bits |= count | ((uint64_t)tensor->shape[axis] - 1) | (uint64_t)tensor->strides[axis];
+    }
+    return bits >> MODEST_BITS == 0;
+}
+
+/* An axis then has no more scales than elements. */
+static inline bool has_modest_scales(const ht_tensor *tensor)
+{
+    const ht_scales *scales = &tensor->scales;
+    uint64_t bits = 0;
+    for (int64_t axis = 0; axis < tensor->rank; axis++) {
+        uint64_t block = (uint64_t)scales->block[axis], origin = (uint64_t)scales->origin[axis];
+        bits |= origin | (block - 1 - origin) | (uint64_t)scales->strides[axis];
+    }
+    return bits >> MODEST_BITS == 0 && is_among(tensor->dtype, HT_VALUE_TYPES) &&
+           is_among(scales->dtype, HT_SCALE_TYPES);
+}
+
+ht_status ht_check_tensor(const char *operation, const char *name, const ht_tensor *tensor,
+                          uint64_t types)
+{
+    if (is_modest(tensor, types) && (!tensor->scales.data || has_modest_scales(tensor)))
+        return HT_OK;
+    return examine(operation, name, tensor, types);
+}
+
+static __attribute__((noinline)) ht_status examine_plain(const char *operation, const char *name,
+                                                         const ht_tensor *tensor, uint64_t types,
+                                                         bool is_result)
+{
+    HT_TRY(examine(operation, name, tensor, types));
+    if (tensor->scales.data)
+        return HT_FAIL(HT_BAD_TYPE, operation, "%s cannot have scales", name);
+    return is_result ? ht_check_no_self_overlap(operation, name, tensor) : HT_OK;
+}
+
 ht_status ht_check_plain(const char *operation, const char *name, const ht_tensor *tensor,
                          uint64_t types)
 {
-    HT_TRY(ht_check_tensor(operation, name, tensor, types));
-    if (tensor->scales.data)
-        return HT_FAIL(HT_BAD_TYPE, operation, "%s cannot have scales", name);
-    return HT_OK;
+    if (is_modest(tensor, types) && !tensor->scales.data)
+        return HT_OK;
+    return examine_plain(operation, name, tensor, types, false);
 }
 
 ht_status ht_check_result(const char *operation, const char *name, const ht_tensor *tensor,
                           uint64_t types)
 {
-    HT_TRY(ht_check_plain(operation, name, tensor, types));
-    return ht_check_no_self_overlap(operation, name, tensor);
+    if (is_modest(tensor, types) && !tensor->scales.data)
+        return ht_check_no_self_overlap(operation, name, tensor);
+    return examine_plain(operation, name, tensor, types, true);
 }
 
-ht_status ht_check_shape(const char *operation, const char *name, const ht_tensor *tensor, int rank,
-                         const int64_t *shape)
+void ht_report_shape(const char *operation, const char *name, const ht_tensor *tensor, int rank,
+                     const int64_t *shape)
 {
-    bool same = tensor->rank == rank;
-    for (int axis = 0; same && axis < rank; axis++)
-        same = tensor->shape[axis] == shape[axis];
-    if (same)
-        return HT_OK;
-    return HT_FAIL(HT_BAD_VALUE, operation, "%s has shape %s but must have %s", name,
-                   ht_shape_text(tensor->rank, tensor->shape).text,
-                   ht_shape_text(rank, shape).text);
+    ht_set_error(operation, "%s has shape %s but must have %s", name,
+                 ht_shape_text(tensor->rank, tensor->shape).text, ht_shape_text(rank, shape).text);
 }
 
 ht_status ht_check_broadcast(const char *operation, const char *name, ht_tensor *stretched,
@@ -134,24 +183,4 @@ ht_status ht_check_broadcast(const char *operation, const char *name, ht_tensor 
     return HT_FAIL(HT_BAD_VALUE, operation, "%s has shape %s, which does not broadcast to %s", name,
                    ht_shape_text(tensor->rank, tensor->shape).text,
                    ht_shape_text(rank, shape).text);
-}
-
-ht_status ht_read_options(const char *operation, void *options, const void *given)
-{
-    if (!given)
-        return HT_OK;
-    size_t size = *(const size_t *)options, given_size = *(const size_t *)given;
-    if (given_size != size)
-        return HT_FAIL(HT_BAD_VALUE, operation,
-                       "options has size %zu, not %zu: start from its defaults function",
-                       given_size, size);
-    memcpy(options, given, size);
-    return HT_OK;
-}
-
-ht_status ht_check_choice(const char *operation, const char *name, int value, int last)
-{
-    if (value >= 0 && value <= last)
-        return HT_OK;
-    return HT_FAIL(HT_BAD_VALUE, operation, "%s is %d, which is none of its choices", name, value);
 }

@@ -7,6 +7,8 @@
 
 #include <halftile/tensor.h>
 
+#include <string.h>
+
 /* Sets of types. */
 #define HT_ONLY(dtype) (UINT64_C(1) << (dtype))
 #define HT_VALUE_TYPES (HT_ONLY(HT_LAST_VALUE_TYPE + 1) - HT_ONLY(HT_F32))
@@ -28,17 +30,55 @@ ht_status ht_check_plain(const char *operation, const char *name, const ht_tenso
 ht_status ht_check_result(const char *operation, const char *name, const ht_tensor *tensor,
                           uint64_t types);
 
-ht_status ht_check_shape(const char *operation, const char *name, const ht_tensor *tensor, int rank,
-                         const int64_t *shape);
+static inline bool ht_has_shape(const ht_tensor *tensor, int rank, const int64_t *shape)
+{
+    if (tensor->rank != rank)
+        return false;
+    for (int64_t axis = 0; axis < rank; axis++)
+        if (tensor->shape[axis] != shape[axis])
+            return false;
+    return true;
+}
+
+__attribute__((cold)) void ht_report_shape(const char *operation, const char *name,
+                                           const ht_tensor *tensor, int rank, const int64_t *shape);
+
+static inline ht_status ht_check_shape(const char *operation, const char *name,
+                                       const ht_tensor *tensor, int rank, const int64_t *shape)
+{
+    if (ht_has_shape(tensor, rank, shape))
+        return HT_OK;
+    ht_report_shape(operation, name, tensor, rank, shape);
+    return HT_BAD_VALUE;
+}
+
 /* Checks an input and gives it stretched to a shape. */
 ht_status ht_check_broadcast(const char *operation, const char *name, ht_tensor *stretched,
                              const ht_tensor *tensor, uint64_t types, int rank,
                              const int64_t *shape);
 
 /* `options` holds the defaults. Copies the caller's over them, if any are given. */
-ht_status ht_read_options(const char *operation, void *options, const void *given);
+static inline ht_status ht_read_options(const char *operation, void *options, const void *given)
+{
+    if (!given)
+        return HT_OK;
+    size_t size = *(const size_t *)options, given_size = *(const size_t *)given;
+    if (given_size != size)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "options has size %zu, not %zu: start from its defaults function",
+                       given_size, size);
+    memcpy(options, given, size);
+    return HT_OK;
+}
+
 /* An enumeration's value, from 0 to `last`. */
-ht_status ht_check_choice(const char *operation, const char *name, int value, int last);
+static inline ht_status ht_check_choice(const char *operation, const char *name, int value,
+                                        int last)
+{
+    if (value >= 0 && value <= last)
+        return HT_OK;
+    return HT_FAIL(HT_BAD_VALUE, operation, "%s is %d, which is none of its choices", name, value);
+}
 
 static inline ht_status ht_check_activation(const char *operation, ht_activation activation)
 {

@@ -110,18 +110,19 @@ static struct {
     ht_context context;
 } shared = {.once = PTHREAD_ONCE_INIT};
 
+_Atomic(ht_context *) ht_default_context;
+
 static void configure_shared(void)
 {
     shared.status = configure("the default context", &shared.context, ht_context_defaults());
     memcpy(shared.message, ht_last_error(), sizeof shared.message);
+    if (shared.status == HT_OK)
+        ht_default_context = &shared.context;
 }
 
-ht_status ht_resolve_context(const char *operation, ht_context **context)
+ht_status ht_make_default_context(const char *operation)
 {
-    if (*context)
-        return HT_OK;
     pthread_once(&shared.once, configure_shared);
-    *context = &shared.context;
     return shared.status == HT_OK ? HT_OK : HT_FAIL(shared.status, operation, "%s", shared.message);
 }
 

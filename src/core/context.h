@@ -23,8 +23,19 @@ struct ht_context {
     ht_pool pool;
 };
 
+/* NULL until ht_make_default_context has succeeded. */
+extern __attribute__((visibility("hidden"))) _Atomic(ht_context *) ht_default_context;
+__attribute__((cold)) ht_status ht_make_default_context(const char *operation);
+
 /* Turns NULL into the shared default. */
-ht_status ht_resolve_context(const char *operation, ht_context **context);
+static inline ht_status ht_resolve_context(const char *operation, ht_context **context)
+{
+    if (*context || (*context = ht_default_context))
+        return HT_OK;
+    ht_status status = ht_make_default_context(operation);
+    *context = ht_default_context;
+    return status;
+}
 
 /* NULL when memory has run out. */
 ht_workspace *ht_borrow_workspace(ht_context *context, size_t bytes);

@@ -66,12 +66,18 @@ static inline void ht_set_float_mode(ht_float_mode mode)
 
 #endif
 
-/* Returns the mode that was in force. Setting one is slow, and seldom needed. */
+/* Setting a mode is slow, and seldom needed. */
+static inline void ht_change_float_mode(ht_float_mode old, ht_float_mode mode)
+{
+    if ((old ^ mode) & ~(ht_float_mode)HT_MODE_FLAGS)
+        ht_set_float_mode(mode);
+}
+
+/* Returns the mode that was in force. */
 static inline ht_float_mode ht_swap_float_mode(ht_float_mode mode)
 {
     ht_float_mode old = ht_get_float_mode();
-    if ((old ^ mode) & ~(ht_float_mode)HT_MODE_FLAGS)
-        ht_set_float_mode(mode);
+    ht_change_float_mode(old, mode);
     return old;
 }
 

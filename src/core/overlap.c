@@ -95,17 +95,36 @@ static verdict search(knapsack *sum, int first, int64_t low, int64_t high)
     return APART;
 }
 
+/* `reach` is the sum of the elements' steps to the end of each axis, and `below` that of the
+ * negative ones. */
+static inline ht_byte_range bytes_around(const void *data, ht_dtype dtype, int64_t below,
+                                         int64_t reach)
+{
+    int64_t size = ht_element_bytes(dtype);
+    return (ht_byte_range){(uintptr_t)data + (uintptr_t)(below * size),
+                           (uintptr_t)data + (uintptr_t)((reach - below + 1) * size - 1)};
+}
+
 static inline ht_byte_range bytes_of(const ht_tensor *tensor)
 {
-    int64_t size = ht_element_bytes(tensor->dtype), below = 0, reach = 0;
-    for (int axis = 0; axis < tensor->rank; axis++) {
+    int64_t below = 0, reach = 0;
+    for (int64_t axis = 0; axis < tensor->rank; axis++) {
         int64_t step = (tensor->shape[axis] - 1) * tensor->strides[axis];
         below += ht_min(step, 0);
         reach += step;
     }
-    uintptr_t data = (uintptr_t)tensor->data;
-    return (ht_byte_range){data + (uintptr_t)(below * size),
-                           data + (uintptr_t)((reach - below + 1) * size - 1)};
+    return bytes_around(tensor->data, tensor->dtype, below, reach);
+}
+
+static inline ht_byte_range bytes_of_scales(const ht_tensor *tensor)
+{
+    int64_t below = 0, reach = 0;
+    for (int64_t axis = 0; axis < tensor->rank; axis++) {
+        int64_t step = (ht_scales_along(tensor, axis) - 1) * tensor->scales.strides[axis];
+        below += ht_min(step, 0);
+        reach += step;
+    }
+    return bytes_around(tensor->scales.data, tensor->scales.dtype, below, reach);
 }
 
 ht_byte_range ht_range_of(const ht_tensor *tensor)
@@ -114,8 +133,7 @@ ht_byte_range ht_range_of(const ht_tensor *tensor)
 }
 
 /* Walks up from a's lowest byte and down from b's highest, `distance` above it, until they meet. */
-static __attribute__((noinline)) verdict compare_interleaved(const ht_tensor *a, const ht_tensor *b,
-                                                             int64_t distance)
+static verdict compare_interleaved(const ht_tensor *a, const ht_tensor *b, int64_t distance)
 {
     if (ht_element_count(a) == 0 || ht_element_count(b) == 0)
         return APART;
@@ -127,7 +145,7 @@ static __attribute__((noinline)) verdict compare_interleaved(const ht_tensor *a,
     return search(&sum, 0, distance - slack, distance);
 }
 
-static inline verdict compare(const ht_tensor *a, const ht_tensor *b)
+static verdict compare(const ht_tensor *a, const ht_tensor *b)
 {
     ht_byte_range in_a = bytes_of(a), in_b = bytes_of(b);
     if (!ht_ranges_meet(in_a, in_b))
@@ -193,25 +211,6 @@ ht_status ht_check_no_self_overlap(const char *operation, const char *name, cons
     return report(compare_with_itself(tensor), operation, name, "itself", "");
 }
 
-static ht_status check_scales_apart(const char *operation, const char *result_name,
-                                    const ht_tensor *result, const char *other_name,
-                                    const ht_tensor *other)
-{
-    if (!other->scales.data)
-        return HT_OK;
-    ht_tensor scales = ht_scales_view(other);
-    return report(compare(result, &scales), operation, result_name, other_name, "'s scales");
-}
-
-ht_status ht_check_apart(const char *operation, const char *result_name, const ht_tensor *result,
-                         const char *other_name, const ht_tensor *other)
-{
-    if (!result || !other)
-        return HT_OK;
-    HT_TRY(report(compare(result, other), operation, result_name, other_name, ""));
-    return check_scales_apart(operation, result_name, result, other_name, other);
-}
-
 static bool same_elements(const ht_tensor *a, const ht_tensor *b)
 {
     bool same = a->data == b->data && a->rank == b->rank &&
@@ -222,11 +221,41 @@ static bool same_elements(const ht_tensor *a, const ht_tensor *b)
     return same;
 }
 
+static __attribute__((noinline)) ht_status
+check_closely(const char *operation, const char *result_name, const ht_tensor *result,
+              const char *other_name, const ht_tensor *other, bool may_be_same)
+{
+    if (!may_be_same || !same_elements(result, other))
+        HT_TRY(report(compare(result, other), operation, result_name, other_name, ""));
+    if (!other->scales.data)
+        return HT_OK;
+    ht_tensor scales = ht_scales_view(other);
+    return report(compare(result, &scales), operation, result_name, other_name, "'s scales");
+}
+
+static inline __attribute__((always_inline)) bool are_far_apart(const ht_tensor *result,
+                                                                const ht_tensor *other)
+{
+    if (!result || !other)
+        return true;
+    ht_byte_range written = bytes_of(result);
+    return !ht_ranges_meet(written, bytes_of(other)) &&
+           !(other->scales.data && ht_ranges_meet(written, bytes_of_scales(other)));
+}
+
+ht_status ht_check_apart(const char *operation, const char *result_name, const ht_tensor *result,
+                         const char *other_name, const ht_tensor *other)
+{
+    if (are_far_apart(result, other))
+        return HT_OK;
+    return check_closely(operation, result_name, result, other_name, other, false);
+}
+
 ht_status ht_check_same_or_apart(const char *operation, const char *result_name,
                                  const ht_tensor *result, const char *other_name,
                                  const ht_tensor *other)
 {
-    if (result && other && same_elements(result, other))
-        return check_scales_apart(operation, result_name, result, other_name, other);
-    return ht_check_apart(operation, result_name, result, other_name, other);
+    if (are_far_apart(result, other))
+        return HT_OK;
+    return check_closely(operation, result_name, result, other_name, other, true);
 }

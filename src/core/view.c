@@ -189,11 +189,8 @@ ht_tensor ht_scales_view(const ht_tensor *tensor)
     const ht_scales *scales = &tensor->scales;
     ht_tensor view = {.data = scales->data, .dtype = scales->dtype, .rank = tensor->rank};
     for (int axis = 0; axis < tensor->rank; axis++) {
-        int64_t extent = tensor->shape[axis];
+        view.shape[axis] = ht_scales_along(tensor, axis);
         view.strides[axis] = scales->strides[axis];
-        view.shape[axis] = extent == 0 || scales->strides[axis] == 0
-                               ? ht_min(extent, 1)
-                               : ht_ceil_div(scales->origin[axis] + extent, scales->block[axis]);
     }
     return view;
 }

@@ -20,6 +20,15 @@ static inline int64_t ht_element_count(const ht_tensor *tensor)
     return count;
 }
 
+static inline int64_t ht_scales_along(const ht_tensor *tensor, int64_t axis)
+{
+    const ht_scales *scales = &tensor->scales;
+    int64_t extent = tensor->shape[axis], block = scales->block[axis];
+    if (extent == 0 || scales->strides[axis] == 0)
+        return extent > 0;
+    return block == 1 ? extent : (scales->origin[axis] + extent - 1) / block + 1;
+}
+
 /* The scales that a scaled tensor uses, as a tensor of its rank. */
 ht_tensor ht_scales_view(const ht_tensor *tensor);
 

@@ -1,6 +1,7 @@
 #include "core/check.h"
 #include "core/overlap.h"
 #include "kernels/rescale.h"
+#include "ops/lone_tile.h"
 #include "ops/tile.h"
 
 #include <halftile/elementwise.h>
@@ -10,19 +11,35 @@ ht_cast_options ht_cast_defaults(void)
     return (ht_cast_options){.size = sizeof(ht_cast_options)};
 }
 
+/* `scaled` is NULL for plain codes. */
+static void cast_codes(const ht_call *call, const ht_destination *to, const ht_rows *codes,
+                       const ht_matrix *scaled)
+{
+    if (scaled)
+        HT_KERNELS(ht_rescale_kernels, call)->rescale(to, codes, scaled, HT_MULTIPLY);
+    else
+        HT_KERNELS(ht_cast_kernels, call)->cast(to, codes);
+}
+
 static void cast_tile(const void *job, ht_tile *tile)
 {
     const ht_tensor *x = job;
     const ht_walk *walk = tile->walk;
     ht_destination to = ht_open_tile(tile, walk->result, &walk->encoding);
     ht_rows codes = ht_read_codes(tile, x);
-    if (x->scales.data) {
-        ht_matrix scaled = ht_tile_matrix(tile, x);
-        HT_KERNELS(ht_rescale_kernels, walk->call)->rescale(&to, &codes, &scaled, HT_MULTIPLY);
-    } else {
-        HT_KERNELS(ht_cast_kernels, walk->call)->cast(&to, &codes);
-    }
+    ht_matrix matrix = ht_tile_matrix(tile, x);
+    cast_codes(walk->call, &to, &codes, x->scales.data ? &matrix : NULL);
     ht_finish_tile(tile, walk->result, &walk->encoding, &to);
+}
+
+static bool cast_alone(const ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                       const ht_rounding *rounding)
+{
+    ht_lone_tile tile;
+    if (!ht_open_lone_tile(&tile, call, out, x, rounding))
+        return false;
+    cast_codes(call, &tile.to, &tile.codes, x->scales.data ? &tile.scaled : NULL);
+    return true;
 }
 
 static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
@@ -36,6 +53,8 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
+    if (cast_alone(call, out, x, &options.rounding))
+        return HT_OK;
 
     ht_walk walk;
     ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &options.rounding);

@@ -1,8 +1,5 @@
 #include "ops/operand.h"
 
-#include "core/check.h"
-#include "core/view.h"
-
 #include <stdio.h>
 
 static char *scales_at(const ht_tensor *tensor, const int64_t *index)
@@ -75,23 +72,4 @@ ht_status ht_check_has_rows(const char *operation, const char *name, const ht_te
     if (tensor->rank > 0)
         return HT_OK;
     return HT_FAIL(HT_BAD_VALUE, operation, "%s has rank 0, but must have columns", name);
-}
-
-ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding)
-{
-    return ht_check_choice(operation, "saturate", (int)rounding->saturate, HT_SATURATE_OFF);
-}
-
-ht_encoding ht_start_encoding(const ht_rounding *rounding, const ht_tensor *out)
-{
-    ht_encoding encoding = {.saturate = rounding->saturate,
-                            .row_pitch = out->rank > 0 ? (uint64_t)out->shape[out->rank - 1] : 1};
-    ht_stream *stream = rounding->stochastic;
-    if (stream) {
-        encoding.stochastic = out->dtype != HT_F32;
-        encoding.seed = stream->seed;
-        encoding.position =
-            __atomic_fetch_add(&stream->offset, (uint64_t)ht_element_count(out), __ATOMIC_RELAXED);
-    }
-    return encoding;
 }

@@ -2,6 +2,8 @@
 #ifndef HT_OPS_OPERAND_H
 #define HT_OPS_OPERAND_H
 
+#include "core/check.h"
+#include "core/view.h"
 #include "kernels/matrix.h"
 
 /* Stands for an axis of length 1 that the tensor does not have. */
@@ -37,10 +39,26 @@ typedef struct ht_item_name {
 ht_item_name ht_name_item(const char *list, size_t index);
 
 ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor);
-ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding);
+
+static inline ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding)
+{
+    return ht_check_choice(operation, "saturate", (int)rounding->saturate, HT_SATURATE_OFF);
+}
 
 /* Advances the stream past `out`, so call it only once nothing can fail. The encoding is for out's
  * first element, with rows along its last axis. */
-ht_encoding ht_start_encoding(const ht_rounding *rounding, const ht_tensor *out);
+static inline ht_encoding ht_start_encoding(const ht_rounding *rounding, const ht_tensor *out)
+{
+    ht_encoding encoding = {.saturate = rounding->saturate,
+                            .row_pitch = out->rank > 0 ? (uint64_t)out->shape[out->rank - 1] : 1};
+    ht_stream *stream = rounding->stochastic;
+    if (stream) {
+        encoding.stochastic = out->dtype != HT_F32;
+        encoding.seed = stream->seed;
+        encoding.position =
+            __atomic_fetch_add(&stream->offset, (uint64_t)ht_element_count(out), __ATOMIC_RELAXED);
+    }
+    return encoding;
+}
 
 #endif

@@ -1,6 +1,7 @@
 #include "core/check.h"
 #include "core/overlap.h"
 #include "kernels/rescale.h"
+#include "ops/lone_tile.h"
 #include "ops/sum.h"
 
 #include <halftile/elementwise.h>
@@ -11,7 +12,7 @@ ht_scaled_add_options ht_scaled_add_defaults(void)
 }
 
 typedef struct {
-    ht_tensor y; /* stretched to x's shape */
+    const ht_tensor *y; /* with x's shape */
     bool y_is_column;
     float a, b;
 } scaled_add_job;
@@ -23,8 +24,15 @@ static void add_tile(const void *argument, ht_tile *tile)
     ht_start_sum(&sum, tile, 2);
     if (job->a != 0)
         ht_add_term(&sum, tile->walk->result)->weight = job->a;
-    (job->y_is_column ? ht_add_column_term : ht_add_term)(&sum, &job->y)->weight = job->b;
+    (job->y_is_column ? ht_add_column_term : ht_add_term)(&sum, job->y)->weight = job->b;
     ht_finish_sum(&sum, HT_NO_ACTIVATION);
+}
+
+static void add_scaled(const ht_call *call, const scaled_add_job *job, const ht_destination *x,
+                       const ht_rows *codes, const ht_matrix *scaled)
+{
+    HT_KERNELS(ht_rescale_kernels, call)
+        ->rescale(x, codes, scaled, (ht_scaling){.use = HT_ADDING, .a = job->a, .b = job->b});
 }
 
 /* A scaled `y` need not be staged, where `x` is written in place. */
@@ -33,38 +41,63 @@ static void add_scaled_tile(const void *argument, ht_tile *tile)
     const scaled_add_job *job = argument;
     const ht_walk *walk = tile->walk;
     ht_destination x = ht_open_tile(tile, walk->result, &walk->encoding);
-    ht_rows codes = ht_read_codes(tile, &job->y);
-    ht_matrix scaled = ht_tile_matrix(tile, &job->y);
-    HT_KERNELS(ht_rescale_kernels, walk->call)
-        ->rescale(&x, &codes, &scaled, (ht_scaling){.use = HT_ADDING, .a = job->a, .b = job->b});
+    ht_rows codes = ht_read_codes(tile, job->y);
+    ht_matrix scaled = ht_tile_matrix(tile, job->y);
+    add_scaled(walk->call, job, &x, &codes, &scaled);
 }
 
-static ht_status scaled_add(ht_call *call, const ht_tensor *x, const ht_tensor *y, float a, float b,
-                            const ht_scaled_add_options *given)
+static bool add_alone(const ht_call *call, const ht_tensor *x, const scaled_add_job *job,
+                      const ht_rounding *rounding)
 {
-    const char *operation = call->operation;
-    ht_scaled_add_options options = ht_scaled_add_defaults();
-    scaled_add_job job;
-    job.a = a;
-    job.b = b;
-    HT_TRY(ht_read_options(operation, &options, given));
-    HT_TRY(ht_check_rounding(operation, &options.rounding));
-    HT_TRY(ht_check_result(operation, "x", x, HT_VALUE_TYPES));
-    HT_TRY(ht_check_broadcast(operation, "y", &job.y, y, HT_VALUE_TYPES, x->rank, x->shape));
-    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", &job.y));
+    ht_lone_tile tile;
+    if (job->a == 0 || !ht_open_lone_tile(&tile, call, x, job->y, rounding))
+        return false;
+    if (job->y->scales.data) {
+        add_scaled(call, job, &tile.to, &tile.codes, &tile.scaled);
+        return true;
+    }
+    const ht_term terms[] = {{.values = tile.to.at, .weight = job->a},
+                             {.values = tile.codes, .weight = job->b}};
+    HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false);
+    return true;
+}
 
+static ht_status add_in_tiles(ht_call *call, const ht_tensor *x, scaled_add_job job,
+                              const ht_rounding *rounding)
+{
     ht_walk walk;
-    ht_start_walk(&walk, call, x, HT_BY_ELEMENT, &options.rounding);
-    bool rescales = y->scales.data && a != 0 && ht_runs_along_tiles(&walk, x);
-    job.y_is_column = ht_add_column(&walk, &job.y);
+    ht_start_walk(&walk, call, x, HT_BY_ELEMENT, rounding);
+    bool rescales = job.y->scales.data && job.a != 0 && ht_runs_along_tiles(&walk, x);
+    job.y_is_column = ht_add_column(&walk, job.y);
     if (rescales)
-        ht_add_codes(&walk, &job.y);
+        ht_add_codes(&walk, job.y);
     else if (!job.y_is_column)
-        ht_add_operand(&walk, &job.y);
+        ht_add_operand(&walk, job.y);
     ht_join_axes(&walk);
     HT_TRY(ht_reserve_sum(&walk, 2, 0));
     ht_run_walk(&walk, rescales ? add_scaled_tile : add_tile, &job);
     return HT_OK;
+}
+
+static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job job,
+                            const ht_scaled_add_options *given)
+{
+    const char *operation = call->operation;
+    ht_scaled_add_options options = ht_scaled_add_defaults();
+    HT_TRY(ht_read_options(operation, &options, given));
+    HT_TRY(ht_check_rounding(operation, &options.rounding));
+    HT_TRY(ht_check_result(operation, "x", x, HT_VALUE_TYPES));
+    HT_TRY(ht_check_tensor(operation, "y", job.y, HT_VALUE_TYPES));
+    ht_tensor stretched;
+    if (!ht_has_shape(job.y, x->rank, x->shape)) {
+        HT_TRY(ht_check_broadcast(operation, "y", &stretched, job.y, HT_VALUE_TYPES, x->rank,
+                                  x->shape));
+        job.y = &stretched;
+    }
+    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", job.y));
+    if (add_alone(call, x, &job, &options.rounding))
+        return HT_OK;
+    return add_in_tiles(call, x, job, &options.rounding);
 }
 
 ht_status ht_scaled_add(ht_context *context, const ht_tensor *x, const ht_tensor *y, float a,
@@ -72,5 +105,5 @@ ht_status ht_scaled_add(ht_context *context, const ht_tensor *x, const ht_tensor
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, scaled_add(&call, x, y, a, b, options));
+    return ht_end(&call, scaled_add(&call, x, (scaled_add_job){.y = y, .a = a, .b = b}, options));
 }

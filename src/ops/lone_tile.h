@@ -1,0 +1,23 @@
+/* A small job on one operand is a single tile for the calling thread. It needs no walk, whose
+ * planning would take longer than the work, and no scratch. */
+#ifndef HT_OPS_LONE_TILE_H
+#define HT_OPS_LONE_TILE_H
+
+#include "core/call.h"
+#include "ops/operand.h"
+
+#include <stdalign.h>
+
+typedef struct ht_lone_tile {
+    ht_destination to;
+    ht_rows codes;    /* the operand's, without its scales */
+    ht_matrix scaled; /* set only if it has some */
+    alignas(HT_CACHE_LINE) char buffer[HT_REREAD_BYTES];
+} ht_lone_tile;
+
+/* For checked tensors of one shape. It advances the random stream, and the caller then runs a
+ * kernel. False, with nothing done, for a job that is better walked. */
+bool ht_open_lone_tile(ht_lone_tile *tile, const ht_call *call, const ht_tensor *result,
+                       const ht_tensor *operand, const ht_rounding *rounding);
+
+#endif
