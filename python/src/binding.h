@@ -31,9 +31,10 @@ typedef struct py_call {
     const char *name;
     tensor_kind kind;    /* of the first tensor, and so of new results */
     bool only_describes; /* reads no values, so tensors may need gradients */
+    bool is_light;       /* takes a few instructions for a vector of elements */
     bool uses_torch;
     bool tracks_gradients, tracks_tangents; /* torch's modes, once uses_torch is set */
-    double elements;                        /* of all its tensors */
+    uint64_t elements;                      /* of all its tensors */
     int held_count, written_count;
     PyObject *more_held; /* a list or NULL */
     ht_context *context;
@@ -84,9 +85,11 @@ PyObject *make_function(const operation *wanted, const declaration *declared);
 void open_call(py_call *call, const char *name);
 void close_call(py_call *call);
 /* Raises "ht_<name>: <message>" and gives false. The format is PyUnicode_FromFormat's. */
-bool refuse(const py_call *call, PyObject *exception, const char *format, ...);
+__attribute__((cold)) bool refuse(const py_call *call, PyObject *exception, const char *format,
+                                  ...);
 /* Raises a TypeError: "<name> must be <wanted>, not <the object's type>". */
-bool refuse_type(const py_call *call, PyObject *object, const char *name, const char *wanted);
+__attribute__((cold)) bool refuse_type(const py_call *call, PyObject *object, const char *name,
+                                       const char *wanted);
 bool refuse_rank(const py_call *call, const char *name, int rank);
 /* Consumes the answer to a question about an argument, and refuses the argument if that is True. */
 bool check_false(py_call *call, PyObject *answer, const char *name, const char *complaint);
@@ -134,7 +137,7 @@ void clear_tensor(ht_tensor *tensor);
 /* Empty torch tensors have no address, and to the library scales without one are no scales. */
 void give_an_address(ht_tensor *tensor);
 /* Raises a TypeError that names the tensor's type. */
-bool refuse_values(py_call *call, PyObject *object, const char *name);
+__attribute__((cold)) bool refuse_values(py_call *call, PyObject *object, const char *name);
 /* An array or a torch tensor. A type that the library lacks gives HT_NO_TYPE. */
 bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor);
 /* The same, refusing such a type. */
@@ -181,6 +184,8 @@ PyObject *integer_tuple(const int64_t *integers, int count);
 
 /* scaled.c */
 
+/* Finds the slots of package.scaled. */
+bool scaled_load(void);
 bool is_scaled(PyObject *object);
 /* Views a Scaled, and its scales as a tensor of their own. */
 bool view_scaled(py_call *call, PyObject *object, const char *name, tensor_use data_use,
@@ -204,6 +209,8 @@ bool numpy_load(void);
 bool numpy_is_array(PyObject *object); /* or a NumPy scalar */
 bool numpy_is_dtype(PyObject *object); /* or a scalar type */
 bool numpy_is_bool(PyObject *object);
+/* The quick way to an ordinary array. It raises nothing, and numpy_view takes all others. */
+bool numpy_view_plainly(PyObject *object, tensor_use use, ht_tensor *tensor);
 bool numpy_view(py_call *call, PyObject *object, const char *name, tensor_use use,
                 ht_tensor *tensor);
 PyObject *numpy_empty(ht_tensor *tensor);
@@ -249,7 +256,7 @@ bool torch_threads_catch(void (*function)(void *), void *argument);
 /* The package's classes, and interned names of attributes. */
 extern struct package {
     PyTypeObject *scaled, *stream, *packed, *report;
-    PyObject *data, *scale, *block, *origin, *cut, *state, *handle;
+    PyObject *state, *handle;
 } package;
 
 #endif

@@ -3,8 +3,9 @@
 
 #include <stddef.h>
 
-/* A call on fewer keeps the GIL: letting go and taking it back could cost more than the work. */
-#define SMALL_CALL_ELEMENTS 2048
+/* A call on fewer keeps the GIL: letting go and taking it back would be much of its time. */
+#define SMALL_CALL_ELEMENTS (1U << 14)
+#define SMALL_LIGHT_CALL_ELEMENTS (1U << 18)
 
 void open_call(py_call *call, const char *name)
 {
@@ -79,9 +80,9 @@ PyObject *hold(py_call *call, PyObject *object)
 
 void count_elements(py_call *call, const ht_tensor *tensor)
 {
-    double elements = 1;
+    uint64_t elements = 1; /* if it wraps, the library refuses the tensor */
     for (int axis = 0; axis < tensor->rank; axis++)
-        elements *= (double)tensor->shape[axis];
+        elements *= (uint64_t)tensor->shape[axis];
     call->elements += elements;
 }
 
@@ -92,7 +93,7 @@ bool begin(py_call *call)
         if (!call->context)
             return false;
     }
-    if (call->elements >= SMALL_CALL_ELEMENTS)
+    if (call->elements >= (call->is_light ? SMALL_LIGHT_CALL_ELEMENTS : SMALL_CALL_ELEMENTS))
         call->thread = PyEval_SaveThread();
     return true;
 }

@@ -10,6 +10,7 @@ PyObject *bind_cast(py_call *call, PyObject *const *args)
     };
     ht_tensor x, out;
     ht_cast_options options = ht_cast_defaults();
+    call->is_light = true;
     if (!read_tensor(call, args[X], "x", &x))
         return NULL;
     if (args[DTYPE] == Py_None && args[RESULT + OUT] == Py_None &&
@@ -40,6 +41,7 @@ PyObject *bind_scaled_add(py_call *call, PyObject *const *args)
     ht_tensor x, y;
     float a = 0, b = 0;
     ht_scaled_add_options options = ht_scaled_add_defaults();
+    call->is_light = true;
     if (!view_plain(call, args[X], "x", WRITE, &x) || !read_tensor(call, args[Y], "y", &y) ||
         !read_number(call, args[A], "a", &a) || !read_number(call, args[B], "b", &b) ||
         !read_rounding(call, args[X_STOCHASTIC], args[X_SATURATE], &options.rounding) ||

@@ -4,6 +4,13 @@
 
 #define MAX_PARAMETERS 18
 
+/* Which parameter each of a call's arguments is for. */
+typedef struct matching {
+    Py_ssize_t positional, count; /* of the arguments */
+    PyObject *keywords;           /* the names of the others, or NULL */
+    uint8_t places[MAX_PARAMETERS];
+} matching;
+
 /* The state of a module object that is made for each function: with any other `self`, Python would
  * show and pickle the function as a method. It lives as long as the process. */
 typedef struct function {
@@ -11,6 +18,7 @@ typedef struct function {
     const operation *operation;
     Py_ssize_t positional;
     PyObject *names[MAX_PARAMETERS], *defaults[MAX_PARAMETERS]; /* NULL for no default */
+    matching last; /* a call site always gives the same tuple of names, which this keeps alive */
 } function;
 
 static Py_ssize_t find_parameter(const function *called, PyObject *name)
@@ -25,40 +33,51 @@ static Py_ssize_t find_parameter(const function *called, PyObject *name)
     return -1;
 }
 
-static bool match_arguments(py_call *call, const function *called, PyObject *const *given,
-                            Py_ssize_t positional, PyObject *keywords, PyObject **args)
+static __attribute__((noinline)) bool match_arguments(py_call *call, function *called,
+                                                      Py_ssize_t positional, PyObject *keywords)
 {
     if (positional > called->positional)
         return refuse(call, PyExc_TypeError, "takes at most %zd positional arguments, not %zd",
                       called->positional, positional);
-    Py_ssize_t parameters = called->operation->parameters;
-    for (Py_ssize_t i = 0; i < parameters; i++)
-        args[i] = i < positional ? given[i] : called->defaults[i];
-    for (Py_ssize_t i = 0, count = keywords ? PyTuple_Size(keywords) : 0; i < count; i++) {
-        PyObject *name = PyTuple_GetItem(keywords, i);
-        Py_ssize_t place = find_parameter(called, name);
-        if (place < positional)
+    matching found = {.positional = positional, .keywords = keywords};
+    bool is_given[MAX_PARAMETERS] = {false};
+    for (Py_ssize_t count = positional + (keywords ? PyTuple_Size(keywords) : 0);
+         found.count < count; found.count++) {
+        Py_ssize_t keyword = found.count - positional;
+        PyObject *name = keyword < 0 ? NULL : PyTuple_GetItem(keywords, keyword);
+        Py_ssize_t place = name ? find_parameter(called, name) : found.count;
+        if (place < 0 || is_given[place])
             return refuse(call, PyExc_TypeError,
                           place < 0 ? "got an unexpected keyword argument %R"
                                     : "got multiple values for argument %R",
                           name);
-        args[place] = given[positional + i];
+        is_given[place] = true;
+        found.places[found.count] = (uint8_t)place;
     }
-    for (Py_ssize_t i = positional; i < parameters; i++)
-        if (!args[i])
+    for (Py_ssize_t i = 0; i < called->operation->parameters; i++)
+        if (!is_given[i] && !called->defaults[i])
             return refuse(call, PyExc_TypeError, "missing required argument %R", called->names[i]);
+    hold(call, called->last.keywords); /* releasing it here could run code that calls again */
+    Py_XINCREF(keywords);
+    called->last = found;
     return true;
 }
 
 static PyObject *run(PyObject *self, PyObject *const *given, Py_ssize_t positional,
                      PyObject *keywords)
 {
-    const function *called = PyModule_GetState(self);
+    function *called = PyModule_GetState(self);
+    const matching *last = &called->last;
     py_call call;
     open_call(&call, called->operation->name);
-    PyObject *args[MAX_PARAMETERS], *result = NULL;
-    if (match_arguments(&call, called, given, positional, keywords, args))
-        result = called->operation->bind(&call, args);
+    if ((positional != last->positional || keywords != last->keywords) &&
+        !match_arguments(&call, called, positional, keywords))
+        return NULL;
+    PyObject *args[MAX_PARAMETERS];
+    memcpy(args, called->defaults, sizeof args);
+    for (Py_ssize_t i = 0; i < last->count; i++)
+        args[last->places[i]] = given[i];
+    PyObject *result = called->operation->bind(&call, args);
     close_call(&call);
     return result;
 }
@@ -88,7 +107,8 @@ PyObject *make_function(const operation *wanted, const declaration *declared)
     *made = (function){.method = {wanted->name, (PyCFunction)(void (*)(void))run,
                                   METH_FASTCALL | METH_KEYWORDS, doc},
                        .operation = wanted,
-                       .positional = declared->positional};
+                       .positional = declared->positional,
+                       .last = {.positional = -1}};
     if (!read_parameters(made, declared->names, declared->defaults))
         return NULL;
     return PyCFunction_NewEx(&made->method, self, declared->module);

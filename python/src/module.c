@@ -49,16 +49,11 @@ static PyObject *set_classes(PyObject *Py_UNUSED(module), PyObject *args)
                           &package.report))
         return NULL;
     Py_INCREF(args); /* which keeps them */
-    return Py_NewRef(Py_None);
+    return scaled_load() ? Py_NewRef(Py_None) : NULL;
 }
 
 static bool intern_names(void)
 {
-    package.data = PyUnicode_InternFromString("_data");
-    package.scale = PyUnicode_InternFromString("_scale");
-    package.block = PyUnicode_InternFromString("_block");
-    package.origin = PyUnicode_InternFromString("_origin");
-    package.cut = PyUnicode_InternFromString("_cut");
     package.state = PyUnicode_InternFromString("_state");
     package.handle = PyUnicode_InternFromString("_handle");
     return !PyErr_Occurred();

@@ -6,6 +6,11 @@
 #include <numpy/arrayscalars.h>
 
 static PyArray_Descr *descriptions[DTYPE_COUNT];
+static struct known_type {
+    const PyTypeObject *scalar_type;
+    ht_dtype dtype;
+    int size_bits;
+} known_types[DTYPE_COUNT + 1]; /* the last stands for all others */
 
 bool numpy_load(void)
 {
@@ -17,6 +22,9 @@ bool numpy_load(void)
         PyObject *name = PyUnicode_FromString(ht_dtype_name(all_dtypes[i]));
         loaded = name && PyArray_DescrConverter(name, &descriptions[i]);
         Py_XDECREF(name);
+        if (loaded)
+            known_types[i] = (struct known_type){descriptions[i]->typeobj, all_dtypes[i],
+                                                 __builtin_ctzll(ht_dtype_size(all_dtypes[i]))};
     }
     Py_XDECREF(ml_dtypes);
     return loaded;
@@ -37,25 +45,25 @@ bool numpy_is_bool(PyObject *object)
     return PyArray_IsScalar(object, Bool);
 }
 
-static ht_dtype dtype_of_scalars(const PyTypeObject *scalar_type)
+static const struct known_type *find_type(const PyTypeObject *scalar_type)
 {
-    for (size_t i = 0; i < DTYPE_COUNT; i++)
-        if (descriptions[i]->typeobj == scalar_type)
-            return all_dtypes[i];
-    return HT_NO_TYPE;
+    const struct known_type *type = known_types;
+    while (type < known_types + DTYPE_COUNT && type->scalar_type != scalar_type)
+        type++;
+    return type;
 }
 
 ht_dtype numpy_dtype(PyObject *object)
 {
     if (PyType_Check(object))
-        return dtype_of_scalars((PyTypeObject *)object);
+        return find_type((PyTypeObject *)object)->dtype;
     PyArray_Descr *descr = NULL;
     if (!PyArray_DescrConverter(object, &descr)) {
         PyErr_Clear();
         return HT_NO_TYPE;
     }
     ht_dtype dtype =
-        PyArray_ISNBO(descr->byteorder) ? dtype_of_scalars(descr->typeobj) : HT_NO_TYPE;
+        PyArray_ISNBO(descr->byteorder) ? find_type(descr->typeobj)->dtype : HT_NO_TYPE;
     Py_DECREF((PyObject *)descr);
     return dtype;
 }
@@ -73,17 +81,28 @@ static bool check_unmasked(py_call *call, PyObject *object, const char *name)
 /* False for what an ht_tensor cannot say: swapped bytes, or strides of part of an element. */
 static bool describe(PyArrayObject *array, ht_tensor *tensor)
 {
-    int size_bits = tensor->dtype ? __builtin_ctzll(ht_dtype_size(tensor->dtype)) : 0;
-    npy_intp remainders = 0;
+    struct known_type type = *find_type(PyArray_DESCR(array)->typeobj);
+    const npy_intp *shape = PyArray_DIMS(array), *strides = PyArray_STRIDES(array);
+    npy_intp stride_bits = 0;
+    int rank = PyArray_NDIM(array);
     tensor->data = PyArray_DATA(array);
-    tensor->rank = PyArray_NDIM(array);
-    for (int axis = 0; axis < tensor->rank; axis++) {
-        tensor->shape[axis] = PyArray_DIM(array, axis);
-        tensor->strides[axis] = PyArray_STRIDE(array, axis) >> size_bits;
-        if (tensor->shape[axis] > 1)
-            remainders |= PyArray_STRIDE(array, axis) & ((1 << size_bits) - 1);
+    tensor->dtype = type.dtype;
+    tensor->rank = rank;
+    for (int axis = 0; axis < rank; axis++) {
+        npy_intp extent = shape[axis], stride = strides[axis];
+        tensor->shape[axis] = extent;
+        tensor->strides[axis] = stride >> type.size_bits;
+        stride_bits |= extent > 1 ? stride : 0;
     }
-    return !tensor->dtype || (remainders == 0 && PyArray_ISNOTSWAPPED(array));
+    return !type.dtype ||
+           ((stride_bits & ((1 << type.size_bits) - 1)) == 0 && PyArray_ISNOTSWAPPED(array));
+}
+
+bool numpy_view_plainly(PyObject *object, tensor_use use, ht_tensor *tensor)
+{
+    PyArrayObject *array = (PyArrayObject *)object;
+    return PyArray_CheckExact(object) && PyArray_NDIM(array) <= HT_MAX_RANK &&
+           (use == READ || PyArray_ISWRITEABLE(array)) && describe(array, tensor);
 }
 
 static PyArray_Descr *new_reference_to(ht_dtype dtype)
@@ -107,7 +126,6 @@ bool numpy_view(py_call *call, PyObject *object, const char *name, tensor_use us
         return refuse_rank(call, name, PyArray_NDIM(array));
     if (use == WRITE && !PyArray_ISWRITEABLE(array))
         return refuse(call, PyExc_ValueError, "%s is read-only", name);
-    tensor->dtype = dtype_of_scalars(PyArray_DESCR(array)->typeobj);
     if (describe(array, tensor))
         return true;
 

@@ -1,15 +1,53 @@
 /* Scaled tensors. Their parts are checked at each use, as a tensor's shape can change in place. */
 #include "binding.h"
 
+#include <structmember.h>
+
+enum {
+    DATA_SLOT,
+    SCALE_SLOT,
+    BLOCK_SLOT,
+    ORIGIN_SLOT,
+    CUT_SLOT,
+    SLOTS
+};
+static const char *const slot_names[SLOTS] = {"_data", "_scale", "_block", "_origin", "_cut"};
+static Py_ssize_t slot_offsets[SLOTS]; /* looking attributes up would outlast a small call */
+
+bool scaled_load(void)
+{
+    const PyMemberDef *members = PyType_GetSlot(package.scaled, Py_tp_members);
+    for (int i = 0; i < SLOTS; i++) {
+        const PyMemberDef *member = members;
+        while (member && member->name && strcmp(member->name, slot_names[i]) != 0)
+            member++;
+        if (!member || !member->name || member->type != T_OBJECT_EX)
+            return PyErr_Format(PyExc_TypeError, "Scaled has no slot %s", slot_names[i]);
+        slot_offsets[i] = member->offset;
+    }
+    return true;
+}
+
+static PyObject **slot(PyObject *scaled, int which)
+{
+    return (PyObject **)((char *)scaled + slot_offsets[which]);
+}
+
 bool is_scaled(PyObject *object)
 {
     return Py_IS_TYPE(object, package.scaled);
 }
 
-/* The item for `axis` of a tuple that covers the last axes, or else `missing`. */
+/* None, or a tuple that covers the last axes. */
+static Py_ssize_t axes_covered(PyObject *tuple)
+{
+    return PyTuple_CheckExact(tuple) ? Py_SIZE(tuple) : 0;
+}
+
+/* The item for `axis`, or else `missing`. */
 static int64_t trailing(PyObject *tuple, int rank, int axis, int64_t missing)
 {
-    Py_ssize_t index = tuple == Py_None ? -1 : PyTuple_Size(tuple) - (rank - axis);
+    Py_ssize_t index = axes_covered(tuple) - (rank - axis);
     return index < 0 ? missing : PyLong_AsLongLong(PyTuple_GetItem(tuple, index));
 }
 
@@ -17,7 +55,10 @@ int64_t count_blocks(int64_t size, int64_t block, int64_t origin)
 {
     if (block == HT_WHOLE_AXIS)
         return 1;
-    return size == 0 ? 0 : (int64_t)(((uint64_t)origin + (uint64_t)size - 1) / (uint64_t)block) + 1;
+    if (size == 0 || block == 1)
+        return size;
+    uint64_t last = (uint64_t)origin + (uint64_t)size - 1;
+    return last < (uint64_t)block ? 1 : (int64_t)(last / (uint64_t)block) + 1;
 }
 
 static bool attach_axis(ht_tensor *tensor, int axis, const ht_tensor *scale, PyObject *block,
@@ -45,7 +86,7 @@ bool attach_scales(py_call *call, ht_tensor *tensor, const ht_tensor *scale, PyO
         return refuse(call, PyExc_TypeError,
                       "scale is %s, but must be float32, float16, bfloat16 or float8_e8m0fnu",
                       ht_dtype_name(scale->dtype));
-    if (block != Py_None && PyTuple_Size(block) > tensor->rank)
+    if (axes_covered(block) > tensor->rank)
         return refuse(call, PyExc_ValueError, "block %R has more axes than data of shape %R", block,
                       shape_of(call, tensor));
 
@@ -66,33 +107,28 @@ bool attach_scales(py_call *call, ht_tensor *tensor, const ht_tensor *scale, PyO
                   shape_of(call, scale), block, shape_of(call, tensor));
 }
 
-/* Borrowed: a Scaled is immutable. */
-static PyObject *part(PyObject *scaled, PyObject *name)
-{
-    PyObject *value = PyErr_Occurred() ? NULL : PyObject_GetAttr(scaled, name);
-    Py_XDECREF(value);
-    return value;
-}
-
 bool substitute_scales(py_call *call, PyObject *object, ht_tensor *tensor, const ht_tensor *scale)
 {
-    PyObject *block = part(object, package.block), *origin = part(object, package.origin);
-    return origin && attach_scales(call, tensor, scale, block, origin);
+    return attach_scales(call, tensor, scale, *slot(object, BLOCK_SLOT),
+                         *slot(object, ORIGIN_SLOT));
 }
 
+/* It borrows the parts, as a Scaled is immutable. */
 bool view_scaled(py_call *call, PyObject *object, const char *name, tensor_use data_use,
                  tensor_use scale_use, ht_tensor *tensor, ht_tensor *scale)
 {
-    PyObject *data = part(object, package.data), *scales = part(object, package.scale);
-    PyObject *cut = part(object, package.cut);
-    if (!cut || !view_plain(call, data, name, data_use, tensor) ||
-        !view_plain(call, scales, "scale", scale_use, scale))
+    for (int i = 0; i < SLOTS; i++)
+        if (!*slot(object, i))
+            return refuse(call, PyExc_AttributeError, "%s is a Scaled that has no %s", name,
+                          slot_names[i]);
+    if (!view_plain(call, *slot(object, DATA_SLOT), name, data_use, tensor) ||
+        !view_plain(call, *slot(object, SCALE_SLOT), "scale", scale_use, scale))
         return false;
     /* The library would take an expanded tensor for a scale that is meant to be shared. */
     for (int axis = 0; scale_use == WRITE && !is_empty(scale) && axis < scale->rank; axis++)
         if (scale->shape[axis] > 1 && scale->strides[axis] == 0)
             return refuse(call, PyExc_ValueError, "%s's scales overlap each other", name);
-    tensor->scales.cut = cut == Py_True;
+    tensor->scales.cut = *slot(object, CUT_SLOT) == Py_True;
     return substitute_scales(call, object, tensor, scale);
 }
 
@@ -130,19 +166,22 @@ PyObject *read_block(py_call *call, PyObject *object)
     return hold(call, integer_tuple(sizes, 2));
 }
 
-static bool set_parts(PyObject *scaled, PyObject *data, PyObject *scale, PyObject *block)
+static void set_parts(PyObject *scaled, PyObject *data, PyObject *scale, PyObject *block)
 {
-    return PyObject_SetAttr(scaled, package.data, data) == 0 &&
-           PyObject_SetAttr(scaled, package.scale, scale) == 0 &&
-           PyObject_SetAttr(scaled, package.block, block) == 0 &&
-           PyObject_SetAttr(scaled, package.origin, Py_None) == 0 &&
-           PyObject_SetAttr(scaled, package.cut, Py_False) == 0;
+    PyObject *const parts[SLOTS] = {data, scale, block, Py_None, Py_False};
+    for (int i = 0; i < SLOTS; i++) {
+        PyObject *old = *slot(scaled, i);
+        *slot(scaled, i) = Py_NewRef(parts[i]);
+        Py_XDECREF(old);
+    }
 }
 
 PyObject *make_scaled(py_call *call, PyObject *data, PyObject *scale, PyObject *block)
 {
     PyObject *scaled = hold(call, PyType_GenericAlloc(package.scaled, 0));
-    return scaled && set_parts(scaled, data, scale, block) ? scaled : NULL;
+    if (scaled)
+        set_parts(scaled, data, scale, block);
+    return scaled;
 }
 
 /* Checks the parts of a new Scaled, and sets them. */
@@ -156,14 +195,18 @@ PyObject *bind_scaled(py_call *call, PyObject *const *args)
     };
     ht_tensor data, scale;
     call->only_describes = true;
+    if (!is_scaled(args[SELF])) {
+        refuse_type(call, args[SELF], "self", "a Scaled");
+        return NULL;
+    }
     PyObject *block = read_block(call, args[BLOCK]);
     if (!block || !view_plain(call, args[DATA], "data", READ, &data))
         return NULL;
     PyObject *scales = scale_tensor(call, args[SCALE]);
     if (!scales || !view_plain(call, scales, "scale", READ, &scale) ||
-        !attach_scales(call, &data, &scale, block, Py_None) ||
-        !set_parts(args[SELF], args[DATA], scales, block))
+        !attach_scales(call, &data, &scale, block, Py_None))
         return NULL;
+    set_parts(args[SELF], args[DATA], scales, block);
     return Py_NewRef(Py_None);
 }
 

@@ -64,13 +64,25 @@ void clear_tensor(ht_tensor *tensor)
     memset(tensor->shape, 0, sizeof tensor->shape);
 }
 
+static __attribute__((noinline)) tensor_kind
+view_other(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
+{
+    tensor_kind kind = kind_of(object);
+    if (!kind) {
+        refuse_type(call, object, name, "a NumPy array or a torch tensor");
+        return NO_KIND;
+    }
+    bool viewed = (kind == TORCH_KIND ? torch_view : numpy_view)(call, object, name, use, tensor);
+    return viewed ? kind : NO_KIND;
+}
+
 bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
 {
     clear_tensor(tensor);
-    tensor_kind kind = kind_of(object);
+    tensor_kind kind = numpy_view_plainly(object, use, tensor)
+                           ? NUMPY_KIND
+                           : view_other(call, object, name, use, tensor);
     if (!kind)
-        return refuse_type(call, object, name, "a NumPy array or a torch tensor");
-    if (!(kind == TORCH_KIND ? torch_view : numpy_view)(call, object, name, use, tensor))
         return false;
     if (!call->kind)
         call->kind = kind;
@@ -87,8 +99,8 @@ bool refuse_values(py_call *call, PyObject *object, const char *name)
                            name, dtype);
 }
 
-bool view_plain(py_call *call, PyObject *object, const char *name, tensor_use use,
-                ht_tensor *tensor)
+__attribute__((flatten, noinline)) bool
+view_plain(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
 {
     if (is_scaled(object))
         return refuse(call, PyExc_TypeError, "%s cannot be a Scaled%s", name,
