@@ -12,11 +12,6 @@ enum {
     HT_KEY_ALIGNMENT = 768
 };
 
-/* The most queries on a key head that the route for few queries can take. */
-enum {
-    HT_FEW_QUERIES = 12
-};
-
 /* The deviation that the int16 route may add to its sums, in units of the promise's u. */
 #define HT_SUM_ERROR_LIMIT 1.5F
 
@@ -85,6 +80,8 @@ HT_DECLARE_KERNELS(ht_attention_tile_kernels);
 
 typedef struct ht_attention_row_kernels {
     ht_attention_route route;
+    /* For so many queries on a key head, and D + Dv. If not, the route must not be taken. */
+    bool (*beats_tiles)(int64_t queries, int64_t channels);
 } ht_attention_row_kernels;
 HT_DECLARE_KERNELS(ht_attention_row_kernels);
 

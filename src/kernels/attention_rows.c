@@ -1,30 +1,34 @@
 /* Attention for a few queries, which would leave most lanes of a tile empty. Keys lie in the lanes
  * instead, and the cache is read once for all the heads that share it. */
+#include "kernels/attention/cache.h"
 #include "kernels/attention/quarantine.h"
 #include "kernels/attention/scores.h"
 #include "kernels/few_rows.h"
 
 #define FEW_ROWS HT_HERE(ht_few_rows_kernels)
 
-/* Values that some query must not see go through memory, a piece at a time. */
+/* What cannot be read in place goes through memory, a piece at a time. */
 enum {
     BLOCK_KEYS = HT_KEY_ALIGNMENT,
     SCORE_PITCH = BLOCK_KEYS + 16,
-    PIECE_KEYS = 32
+    PIECE_KEYS = 32,
+    WIDE_HEAD = 128
 };
 enum {
-    STATE_ROWS = (HT_FEW_QUERIES + LANES - 1) / LANES * LANES
+    MOST_QUERIES = 24, /* on a key head */
+    STATE_ROWS = (MOST_QUERIES + LANES - 1) / LANES * LANES
 };
 
 typedef struct {
     const ht_attention_task *task;
     query_run run;
-    int64_t rows, depth, pitch; /* pitch is Dv in whole vectors */
+    int64_t rows, depth, pitch; /* these two are D and Dv in whole vectors */
+    int64_t taken;              /* keys so far */
     float tops[STATE_ROWS], totals[STATE_ROWS];
-    float *queries;        /* [rows][D] */
+    float *queries;        /* [rows][depth] */
     float *scores, *bias;  /* [rows][SCORE_PITCH] */
     float *sums, *product; /* [rows][pitch] */
-    float *values;         /* [PIECE_KEYS][pitch] */
+    float *piece;          /* [PIECE_KEYS][depth or pitch] */
     void *product_scratch;
 } row_state;
 
@@ -32,14 +36,14 @@ static size_t lay_out(row_state *state, const ht_attention_settings *settings, v
 {
     ht_arena arena = {.base = scratch};
     int64_t rows = settings->task_heads * settings->task_queries;
-    state->depth = settings->depth;
+    state->depth = ht_round_up(settings->depth, LANES);
     state->pitch = ht_round_up(settings->value_depth, LANES);
     state->queries = ht_take(&arena, rows * state->depth, sizeof(float));
     state->scores = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
     state->bias = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
     state->sums = ht_take(&arena, rows * state->pitch, sizeof(float));
     state->product = ht_take(&arena, rows * state->pitch, sizeof(float));
-    state->values = ht_take(&arena, PIECE_KEYS * state->pitch, sizeof(float));
+    state->piece = ht_take(&arena, PIECE_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
     state->product_scratch = ht_take(&arena, HT_FEW_ROWS_SCRATCH_BYTES, 1);
     return arena.used;
 }
@@ -52,8 +56,10 @@ static size_t scratch_bytes(const ht_attention_settings *settings)
 
 static void fill(float *row, int64_t begin, int64_t end, float value)
 {
-    for (int64_t i = begin; i < end; i += LANES)
-        store_first(row + i, splat(value), ht_min(end - i, LANES));
+    for (; begin + LANES <= end; begin += LANES)
+        store(row + begin, splat(value));
+    if (begin < end)
+        store_first(row + begin, splat(value), end - begin);
 }
 
 /* The mask and the window as one bias, from the first of `keys`. */
@@ -89,16 +95,16 @@ static bool any_hidden(const row_state *state, const float *bias, int64_t count)
     return any(equal(lowest, splat(-INFINITY)));
 }
 
-/* Turns a row's products into weights, and moves its running state under their maximum. */
-static void fold_row(row_state *state, int64_t row, const float *bias, int64_t count)
+/* Finishes a row's scores, and returns their maximum in some lane. */
+INLINE f32v finish_scores(const row_state *state, int64_t row, const float *bias, int64_t count)
 {
-    const ht_attention_settings *settings = state->task->settings;
+    float scale = state->task->settings->scale, softcap = state->task->settings->softcap;
     float *scores = state->scores + row * SCORE_PITCH;
-    f32v old_top = splat(state->tops[row]), top = old_top, total = splat(0);
+    f32v top = splat(state->tops[row]);
     for (int64_t key = 0; key < count; key += LANES) {
-        f32v score = load(scores + key) * settings->scale;
-        if (settings->softcap != INFINITY)
-            score = cap_score(score, settings->softcap);
+        f32v score = load(scores + key) * scale;
+        if (softcap != INFINITY)
+            score = cap_score(score, softcap);
         if (bias)
             score = add_bias(score, load(bias + row * SCORE_PITCH + key));
         if (key + LANES > count)
@@ -106,34 +112,117 @@ static void fold_row(row_state *state, int64_t row, const float *bias, int64_t c
         store(scores + key, score);
         top = max(score, top);
     }
-    top = splat(max_lanes(top));
-    f32v shift = softmax_shift(top), shrink = softmax_shrink(old_top, top);
+    return top;
+}
+
+/* Returns the weights' sums by lane. */
+INLINE f32v make_weights(float *scores, int64_t count, float top)
+{
+    f32v shift = softmax_shift(splat(top)), total = splat(0);
     for (int64_t key = 0; key < count; key += LANES) {
         f32v weight = softmax_weight(load(scores + key), shift);
         store(scores + key, weight);
         total += weight;
     }
-    state->tops[row] = top[0];
-    state->totals[row] = state->totals[row] * shrink[0] + sum_lanes(total);
-    float *sums = state->sums + row * state->pitch;
-    for (int64_t channel = 0; channel < state->pitch; channel += LANES)
-        store(sums + channel, load(sums + channel) * shrink);
+    return total;
 }
 
-static void multiply_values(const row_state *state, const float *weights, ht_matrix values)
+/* Turns products into weights, and moves the running state under their maximum. Each step goes
+ * over a vector's worth of rows, which hides the latency of short ones. */
+static void fold_rows(row_state *state, const float *bias, int64_t count)
 {
-    values = ht_transposed(&values);
-    FEW_ROWS.multiply(state->product, state->pitch, weights, SCORE_PITCH, state->rows, &values,
-                      state->product_scratch);
+    for (int64_t first = 0; first < state->rows; first += LANES) {
+        int64_t rows = ht_min(state->rows - first, LANES);
+        float *tops = state->tops + first;
+        f32v old_tops = load(tops), totals[LANES];
+        for (int64_t i = 0; i < rows; i++)
+            tops[i] = max_lanes(finish_scores(state, first + i, bias, count));
+        for (int64_t i = 0; i < rows; i++)
+            totals[i] = make_weights(state->scores + (first + i) * SCORE_PITCH, count, tops[i]);
+        f32v shrink = softmax_shrink(old_tops, load(tops));
+        store(state->totals + first,
+              fmadd(load(state->totals + first), shrink, sum_each_of(totals, rows)));
+        for (int64_t i = 0; state->taken > 0 && i < rows; i++) {
+            float *sums = state->sums + (first + i) * state->pitch;
+            for (int64_t channel = 0; channel < state->pitch; channel += LANES)
+                store(sums + channel, load(sums + channel) * shrink[i]);
+        }
+    }
+}
+
+/* few_rows.c decodes FP8 in registers, and draws wide rows from memory faster. Either is most of
+ * the work only for the fewest queries. */
+static bool suits_few_rows(const row_state *state, const ht_matrix *cache)
+{
+    if (cache->columns % SPAN_ELEMENTS != 0 || cache->rows < PIECE_KEYS)
+        return false;
+    return ht_is_fp8(cache->dtype) ? state->rows <= PASS_QUERIES
+                                   : state->rows == 1 && cache->columns >= WIDE_HEAD;
+}
+
+static cache_rows read_piece(const row_state *state, int64_t pitch, const ht_matrix *cache,
+                             int64_t first)
+{
+    ht_matrix some = ht_matrix_rows(cache, first, ht_min(cache->rows - first, PIECE_KEYS));
+    read_values(state->piece, pitch, &some);
+    return (cache_rows){(char *)state->piece, 4 * pitch, 0, some.rows, pitch, HT_F32};
+}
+
+static void multiply_keys(const row_state *state, const ht_matrix *keys)
+{
+    query_rows scores = {state->scores, SCORE_PITCH}, queries = {state->queries, state->depth};
+    if (suits_few_rows(state, keys)) {
+        FEW_ROWS.multiply(state->scores, SCORE_PITCH, state->queries, state->depth, state->rows,
+                          keys, state->product_scratch);
+    } else if (is_read_in_place(keys) &&
+               (keys->rows >= LANES || keys->rows % MOST_DOTTED_KEYS == 0)) {
+        cache_rows rows = rows_in_place(keys);
+        score_keys(scores, queries, state->rows, &rows);
+    } else {
+        for (int64_t key = 0; key < keys->rows; key += PIECE_KEYS) {
+            cache_rows piece = read_piece(state, state->depth, keys, key);
+            fill(state->piece, piece.keys * state->depth,
+                 ht_round_up(piece.keys, MOST_DOTTED_KEYS) * state->depth, 0);
+            score_keys(rows_from(scores, 0, key), queries, state->rows, &piece);
+        }
+    }
+}
+
+static void weigh_by_pieces(const row_state *state, float *sums, float *weights,
+                            const ht_matrix *values)
+{
+    bool in_place = is_read_in_place(values);
+    cache_rows piece = rows_in_place(values);
+    for (int64_t key = 0; key < values->rows; key += PIECE_KEYS) {
+        piece.data = values->data + key * values->row_stride;
+        piece.keys = ht_min(values->rows - key, PIECE_KEYS);
+        if (!in_place)
+            piece = read_piece(state, state->pitch, values, key);
+        weigh_values((query_rows){sums, state->pitch}, (query_rows){weights + key, SCORE_PITCH},
+                     state->rows, &piece);
+    }
+}
+
+static void multiply_values(const row_state *state, float *weights, ht_matrix values)
+{
+    if (suits_few_rows(state, &values)) {
+        values = ht_transposed(&values);
+        FEW_ROWS.multiply(state->product, state->pitch, weights, SCORE_PITCH, state->rows, &values,
+                          state->product_scratch);
+    } else {
+        fill(state->product, 0, state->rows * state->pitch, 0);
+        weigh_by_pieces(state, state->product, weights, &values);
+    }
 }
 
 static void add_product(const row_state *state)
 {
-    for (int64_t i = 0; i < state->rows * state->pitch; i += LANES)
-        store(state->sums + i, load(state->sums + i) + load(state->product + i));
+    float *sums = state->sums, *product = state->product;
+    for (int64_t i = 0, count = state->rows * state->pitch; i < count; i += LANES)
+        store(sums + i, load(sums + i) + load(product + i));
 }
 
-static void add_values(const row_state *state, const float *weights, ht_matrix values)
+static void add_values(const row_state *state, float *weights, ht_matrix values)
 {
     multiply_values(state, weights, values);
     add_product(state);
@@ -146,10 +235,10 @@ static void add_screened_values(const row_state *state, key_range keys, const fl
     int64_t count = ht_min(keys.end - keys.begin - offset, PIECE_KEYS), first = keys.begin + offset;
     ht_matrix values = ht_matrix_rows(&state->task->v, first, count);
     bool tainted[PIECE_KEYS] = {0};
-    read_values(state->values, state->pitch, &values);
-    bool has_taint = quarantine_values(tainted, state->values, state->pitch, &values);
+    read_values(state->piece, state->pitch, &values);
+    bool has_taint = quarantine_values(tainted, state->piece, state->pitch, &values);
     add_values(state, state->scores + offset,
-               ht_f32_matrix(state->values, count, values.columns, state->pitch));
+               ht_f32_matrix(state->piece, count, state->pitch, state->pitch));
     for (int64_t key = 0; has_taint && key < count; key++)
         if (tainted[key])
             release_value(state->sums, state->pitch, 1, &state->task->v, first + key,
@@ -163,7 +252,7 @@ static void add_partly_hidden_values(const row_state *state, key_range keys, con
     int64_t count = keys.end - keys.begin, done = 0;
     if (!state->task->settings->strict) {
         multiply_values(state, state->scores, ht_matrix_rows(&state->task->v, keys.begin, count));
-        if (all_finite(state->product, state->pitch, state->rows, state->pitch)) {
+        if (all_finite(state->product, LANES, state->rows * state->pitch / LANES, LANES)) {
             add_product(state);
             return;
         }
@@ -181,13 +270,12 @@ static void add_partly_hidden_values(const row_state *state, key_range keys, con
     }
 }
 
-/* Returns how many keys it took. */
-static int64_t attend_block(row_state *state, key_range keys)
+static void attend_block(row_state *state, key_range keys)
 {
     const ht_attention_task *task = state->task;
     mask_effect mask = survey_mask(task, state->run, keys);
     if (mask == MASK_HIDES_ALL)
-        return 0;
+        return;
     key_range open = keys_seen_by_all(task, state->run);
     const float *bias = NULL;
     if (mask == MASK_MIXED || keys.begin < open.begin || keys.end > open.end) {
@@ -201,18 +289,16 @@ static int64_t attend_block(row_state *state, key_range keys)
     }
     int64_t count = keys.end - keys.begin;
     if (count == 0)
-        return 0;
+        return;
 
     ht_matrix k = ht_matrix_rows(&task->k, keys.begin, count);
-    FEW_ROWS.multiply(state->scores, SCORE_PITCH, state->queries, state->depth, state->rows, &k,
-                      state->product_scratch);
-    for (int64_t row = 0; row < state->rows; row++)
-        fold_row(state, row, bias, count);
+    multiply_keys(state, &k);
+    fold_rows(state, bias, count);
+    state->taken += count;
     if (bias)
         add_partly_hidden_values(state, keys, bias);
     else
         add_values(state, state->scores, ht_matrix_rows(&task->v, keys.begin, count));
-    return count;
 }
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
@@ -220,16 +306,16 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     row_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
     state.rows = state.run.rows;
     lay_out(&state, task->settings, scratch);
-    read_run(state.queries, state.depth, task, &task->q, state.run, 0, state.depth);
+    if (task->k.columns < state.depth)
+        fill(state.queries, 0, state.rows * state.depth, 0);
+    read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->k.columns);
     start_softmax(state.tops, state.totals, STATE_ROWS, task, state.run);
-    memset(state.sums, 0, (size_t)(state.rows * state.pitch) * sizeof(float));
-    memset(state.product, 0, (size_t)(state.rows * state.pitch) * sizeof(float));
+    fill(state.sums, 0, state.rows * state.pitch, 0);
 
-    int64_t taken = 0;
     key_range seen = keys_seen_by_any(task, state.run);
     for (int64_t key = seen.begin, end; key < seen.end; key = end) {
         end = ht_min((key / BLOCK_KEYS + 1) * BLOCK_KEYS, seen.end);
-        taken += attend_block(&state, (key_range){key, end});
+        attend_block(&state, (key_range){key, end});
     }
 
     for (int64_t row = 0; row < state.rows && !task->part.sums; row++)
@@ -237,8 +323,17 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     (task->part.sums ? write_part : write_results)(task, state.run, state.sums, state.pitch,
                                                    state.tops, state.totals);
     return (ht_attention_report){
-        .f32_products = (uint64_t)(taken * state.rows * (state.depth + task->v.columns))};
+        .f32_products = (uint64_t)(state.taken * state.rows * (task->k.columns + task->v.columns))};
+}
+
+/* Measured: here each query pays for summing lanes, and a tile pays for reading the cache as for
+ * one more vector of queries. */
+static bool beats_tiles(int64_t queries, int64_t channels)
+{
+    int64_t vectors = ht_ceil_div(queries, LANES) + 1;
+    return queries <= MOST_QUERIES &&
+           10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
 }
 
 const ht_attention_row_kernels HT_HERE(ht_attention_row_kernels) = {
-    .route = {.scratch_bytes = scratch_bytes, .attend = attend}};
+    .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .beats_tiles = beats_tiles};

@@ -66,23 +66,17 @@ static float int16_unit(const attention_job *job)
     return dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
 }
 
-/* A tile that is mostly full does better, unless the heads are wide. The number of keys has no say,
- * so that padding changes no bit. */
-static bool has_few_queries(const attention_job *job)
-{
-    const ht_attention_arguments *arguments = job->arguments;
-    bool wide = arguments->depth + arguments->value_depth >= 192;
-    return job->group * arguments->queries <= (wide ? HT_FEW_QUERIES : HT_FEW_QUERIES * 2 / 3);
-}
-
 static void choose_route(attention_job *job, const ht_call *call)
 {
     const ht_attention_arguments *arguments = job->arguments;
     const ht_attention_tile_kernels *tiles = HT_KERNELS(ht_attention_tile_kernels, call);
+    const ht_attention_row_kernels *rows = HT_KERNELS(ht_attention_row_kernels, call);
     float scale = arguments->options.scale;
     job->joiner = HT_KERNELS(ht_attention_join_kernels, call);
-    job->route =
-        has_few_queries(job) ? &HT_KERNELS(ht_attention_row_kernels, call)->route : &tiles->route;
+    /* The number of keys has no say, so that padding changes no bit. */
+    bool few = rows->beats_tiles(job->group * arguments->queries,
+                                 arguments->depth + arguments->value_depth);
+    job->route = few ? &rows->route : &tiles->route;
     job->settings = (ht_attention_settings){
         .queries = arguments->queries,
         .depth = arguments->depth,
@@ -90,7 +84,7 @@ static void choose_route(attention_job *job, const ht_call *call)
         .scale = isnan(scale) ? (float)(1 / sqrt((double)ht_max(arguments->depth, 1))) : scale,
         .softcap = arguments->options.softcap,
         .strict = is_strict(arguments),
-        .unit = tiles->has_int16 ? int16_unit(job) : 0};
+        .unit = tiles->has_int16 && !few ? int16_unit(job) : 0};
 }
 
 /* The guard is content more often with larger juries, and threads with smaller. Short heads share
@@ -298,15 +292,15 @@ static void join(const void *argument, int64_t cut, void *scratch)
 }
 
 /* The guard judges a join's queries together, so then their cut cannot follow the thread count. */
-static void join_parts(const ht_call *call, attention_job *job)
+static attention_job plan_join(attention_job job)
 {
-    if (job->settings.unit > 0) {
-        job->settings.task_heads = job->settings.jury_heads = 1;
-        job->head_cuts = job->group;
-        job->query_cuts = job->query_units;
-        job->cuts = job->entries * job->arguments->heads * job->query_cuts;
+    if (job.settings.unit > 0) {
+        job.settings.task_heads = job.settings.jury_heads = 1;
+        job.head_cuts = job.group;
+        job.query_cuts = job.query_units;
+        job.cuts = job.entries * job.arguments->heads * job.query_cuts;
     }
-    ht_parallel(call, job->cuts, join, job);
+    return job;
 }
 
 static ht_status plan_and_run(ht_call *call, attention_job *job)
@@ -335,8 +329,10 @@ static ht_status plan_and_run(ht_call *call, attention_job *job)
     if (!is_strict(arguments) && !arguments->k.scales.data && !arguments->v.scales.data)
         ht_flush_subnormals(call);
     ht_parallel(call, tasks, attend, job);
-    if (job->parts > 1)
-        join_parts(call, job);
+    if (job->parts > 1) {
+        attention_job joining = plan_join(*job);
+        ht_parallel(call, joining.cuts, join, &joining);
+    }
     return HT_OK;
 }
 

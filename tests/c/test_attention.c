@@ -65,7 +65,7 @@ static sizes random_sizes(int64_t most_heads, int64_t queries, int64_t keys)
     s.batch.rank = s.matrices ? 0 : (int)PICK(0, 1, 1, 2);
     s.key_heads = heads.n[2];
     s.group = heads.n[3];
-    s.depth = PICK(64, 64, 72, 128, random_size(140), random_size(140));
+    s.depth = PICK(64, 64, 72, 128, 16 * random_size(9), random_size(140), random_size(140));
     s.width = one_in(3) ? random_size(140) : s.depth;
     return s;
 }

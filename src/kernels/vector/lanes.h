@@ -4,16 +4,22 @@
 
 #include "simd/simd.h"
 
+/* Goes on from pairs of vectors that add_neighbours has joined, and spoils them. */
+INLINE f32v sum_each_pair(f32v pairs[LANES / 2])
+{
+    UNROLLED_FOR (round, __builtin_ctz(LANES / 2))
+        UNROLLED_FOR (i, LANES / 4 >> round)
+            pairs[i] = add_neighbours(pairs[2 * i], pairs[2 * i + 1]);
+    return pairs[0];
+}
+
 /* Lane i is the sum of the lanes of vectors[i]. */
 INLINE f32v sum_each(const f32v vectors[LANES])
 {
-    f32v sums[LANES / 2];
+    f32v pairs[LANES / 2];
     UNROLLED_FOR (i, LANES / 2)
-        sums[i] = add_neighbours(vectors[2 * i], vectors[2 * i + 1]);
-    UNROLLED_FOR (round, __builtin_ctz(LANES / 2))
-        UNROLLED_FOR (i, LANES / 4 >> round)
-            sums[i] = add_neighbours(sums[2 * i], sums[2 * i + 1]);
-    return sums[0];
+        pairs[i] = add_neighbours(vectors[2 * i], vectors[2 * i + 1]);
+    return sum_each_pair(pairs);
 }
 
 /* The same for the first `count`, with the same bits. It spoils the others. */
