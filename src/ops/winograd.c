@@ -8,7 +8,7 @@
 
 enum {
     FEWEST_CHANNELS = 6,
-    MOST_CHANNELS = 2048,
+    MOST_CHANNELS = 1024,
     LONGEST_RUN = 64,
     CHANNELS_PER_TASK = 32,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
