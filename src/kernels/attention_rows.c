@@ -150,14 +150,16 @@ static void fold_rows(row_state *state, const float *bias, int64_t count)
     }
 }
 
-/* few_rows.c decodes FP8 in registers, and draws wide rows from memory faster. Either is most of
- * the work only for the fewest queries. */
+/* few_rows.c decodes and scales FP8 in registers, and draws wide rows from memory faster. Either is
+ * most of the work only for the fewest queries. */
 static bool suits_few_rows(const row_state *state, const ht_matrix *cache)
 {
-    if (cache->columns % SPAN_ELEMENTS != 0 || cache->rows < PIECE_KEYS)
+    bool in_spans = cache->columns % SPAN_ELEMENTS == 0;
+    if (cache->rows < PIECE_KEYS)
         return false;
-    return ht_is_fp8(cache->dtype) ? state->rows <= PASS_QUERIES
-                                   : state->rows == 1 && cache->columns >= WIDE_HEAD;
+    if (ht_is_fp8(cache->dtype))
+        return state->rows <= PASS_QUERIES && (in_spans || cache->scales.data);
+    return state->rows == 1 && in_spans && cache->columns >= WIDE_HEAD;
 }
 
 static cache_rows read_piece(const row_state *state, int64_t pitch, const ht_matrix *cache,
@@ -188,8 +190,7 @@ static void multiply_keys(const row_state *state, const ht_matrix *keys)
     }
 }
 
-static void weigh_by_pieces(const row_state *state, float *sums, float *weights,
-                            const ht_matrix *values)
+static void weigh_by_pieces(const row_state *state, float *weights, const ht_matrix *values)
 {
     bool in_place = is_read_in_place(values);
     cache_rows piece = rows_in_place(values);
@@ -198,20 +199,20 @@ static void weigh_by_pieces(const row_state *state, float *sums, float *weights,
         piece.keys = ht_min(values->rows - key, PIECE_KEYS);
         if (!in_place)
             piece = read_piece(state, state->pitch, values, key);
-        weigh_values((query_rows){sums, state->pitch}, (query_rows){weights + key, SCORE_PITCH},
-                     state->rows, &piece);
+        weigh_values((query_rows){state->product, state->pitch},
+                     (query_rows){weights + key, SCORE_PITCH}, state->rows, &piece);
     }
 }
 
 static void multiply_values(const row_state *state, float *weights, ht_matrix values)
 {
+    fill(state->product, 0, state->rows * state->pitch, 0);
     if (suits_few_rows(state, &values)) {
         values = ht_transposed(&values);
         FEW_ROWS.multiply(state->product, state->pitch, weights, SCORE_PITCH, state->rows, &values,
                           state->product_scratch);
     } else {
-        fill(state->product, 0, state->rows * state->pitch, 0);
-        weigh_by_pieces(state, state->product, weights, &values);
+        weigh_by_pieces(state, weights, &values);
     }
 }
 
