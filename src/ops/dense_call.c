@@ -20,19 +20,23 @@ static bool is_pointwise(const ht_conv_axis *axis)
 static void plan_weights(const ht_call *call, dense *route)
 {
     ht_convolution *conv = route->conv;
-    ht_tensor matrix;
     route->product.w = conv->packed ? &conv->packed->weights : &route->packing.weights;
-    /* Each block of rows would turn a matrix into words again. */
-    bool is_reused = route->product.rows > 3 * HT_BLOCK_ROWS;
-    route->packs = !conv->packed && (!ht_filters_as_matrix(&matrix, conv->w, true) || is_reused);
-    if (route->packs) {
-        bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
-                     ht_choose_words(&route->product, call->target, &matrix) == HT_BF16_PAIRS;
+    if (conv->packed)
+        return;
+    ht_tensor matrix;
+    bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
+                 ht_choose_words(&route->product, call->target, &matrix) == HT_BF16_PAIRS;
+    /* Each block of rows would turn a matrix into words again, and its patches would have to be
+     * copied if pairs straddled the taps. */
+    bool straddles =
+        pairs && conv->layer.channels % 2 != 0 && matrix.shape[1] > conv->layer.channels;
+    route->packs = route->product.rows > (straddles ? 1 : 3) * HT_BLOCK_ROWS ||
+                   !ht_filters_as_matrix(&matrix, conv->w, true);
+    if (route->packs)
         ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
                         pairs ? HT_BF16_PAIRS : HT_F32_WORDS, HT_F32, !pairs);
-    } else if (!conv->packed) {
+    else
         route->packing.weights.tensor = matrix;
-    }
 }
 
 static void plan_direct(const ht_call *call, dense *route)
@@ -58,6 +62,7 @@ static void plan_direct(const ht_call *call, dense *route)
     route->product.depth = route->product.w->tensor.shape[1];
     layer->tap_depth = route->product.depth / taps;
     ht_plan_product(call, &route->product);
+    route->packing.skips_unused_vectors = !route->product.few_rows;
 }
 
 static bool takes_winograd(const dense *route)

@@ -117,7 +117,7 @@ static bool holds_finite_words(const ht_packing *packing)
     const ht_weights *w = &packing->weights;
     const uint32_t *words = (const uint32_t *)w->panels, exponent = 0x7F800000;
     bool finite = true, pairs = w->kind == HT_BF16_PAIRS;
-    for (int64_t i = 0; i < packing->tasks * w->panel_bytes / 4; i++)
+    for (int64_t i = 0; i < packing->panels * w->panel_bytes / 4; i++)
         finite &= (~words[i] & exponent) && (!pairs || (~words[i] << 16 & exponent));
     return finite;
 }

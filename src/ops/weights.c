@@ -7,7 +7,7 @@
 
 enum {
     FEWEST_PADDED_CHANNELS = 15,
-    REORDERED_FLOATS = 4096
+    STEPS_PER_TASK = 1024
 };
 
 bool ht_scales_suit_pairs(const ht_tensor *w)
@@ -21,65 +21,11 @@ bool ht_scales_suit_pairs(const ht_tensor *w)
             scales->origin[axis] % 2 == 0);
 }
 
-bool ht_filters_as_matrix(ht_tensor *matrix, const ht_tensor *w, bool with_data)
-{
-    *matrix = *w;
-    if (!with_data)
-        memset(matrix->strides, 0, sizeof matrix->strides);
-    ht_merge_axes(matrix, 1, 3);
-    return matrix->rank == 2;
-}
-
-/* PyTorch keeps each channel's taps together, so they are read that way and then sorted. */
-static bool read_by_channel(int target, float *to, const ht_tensor *w, ht_filter_part part)
-{
-    int64_t width = ht_product_kernels_by_target[target]->panel_width;
-    int64_t taps = w->shape[1] * w->shape[2], step = REORDERED_FLOATS / width;
-    if (taps == 1)
-        return false;
-    ht_tensor channels_first = ht_transpose(ht_transpose(*w, 2, 3), 1, 2), merged;
-    if (!ht_filters_as_matrix(&merged, &channels_first, true))
-        return false;
-
-    float unsorted[REORDERED_FLOATS];
-    ht_matrix all = ht_matrix_at(&merged, NULL, 1, 0);
-    for (int64_t done = 0, channel = 0, tap = 0; done < part.channels * taps; done += step) {
-        ht_matrix some =
-            ht_submatrix(&all, part.channel * taps + done,
-                         ht_min(part.channels * taps - done, step), part.filter, part.filters);
-        ht_matrix_kernels_by_target[target]->read(unsorted, width, &some);
-        for (int64_t i = 0; i < some.rows; i++) {
-            memcpy(to + (tap * part.channels + channel) * width, unsorted + i * width,
-                   (size_t)part.filters * sizeof *to);
-            tap = tap + 1 < taps ? tap + 1 : 0;
-            channel += tap == 0;
-        }
-    }
-    return true;
-}
-
-void ht_read_filters(int target, float *to, const ht_tensor *w, ht_filter_part part)
-{
-    int64_t width = ht_product_kernels_by_target[target]->panel_width;
-    int64_t taps = w->shape[1] * w->shape[2];
-    if (part.filters < width)
-        memset(to, 0, (size_t)(taps * part.channels * width) * sizeof *to);
-    if (read_by_channel(target, to, w, part))
-        return;
-    for (int64_t tap = 0; tap < taps; tap++) {
-        const int64_t index[] = {part.filter, tap / w->shape[2], tap % w->shape[2], part.channel};
-        ht_matrix some = ht_matrix_at(w, index, 3, 0);
-        some.rows = part.channels;
-        some.columns = part.filters;
-        ht_matrix_kernels_by_target[target]->read(to + tap * part.channels * width, width, &some);
-    }
-}
-
 static size_t lay_out(ht_packing *packing, char *memory)
 {
     ht_weights *w = &packing->weights;
     ht_arena arena = {.base = memory};
-    w->panels = ht_take(&arena, packing->tasks, (size_t)w->panel_bytes);
+    w->panels = ht_take(&arena, packing->panels, (size_t)w->panel_bytes);
     if (w->kind == HT_I16_PAIRS) {
         int64_t filters = w->tensor.shape[0];
         w->tensor.scales =
@@ -105,6 +51,31 @@ static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix
            (!matrix->scales.data || matrix->scales.strides[1] == 0);
 }
 
+/* Whether steps can go straight to their places, as each tap starts a word that needs no rounding.
+ */
+static bool packs_directly(const ht_packing *packing)
+{
+    const ht_weights *w = &packing->weights;
+    const int64_t *shape = packing->source.shape;
+    if (w->kind != HT_BF16_PAIRS)
+        return w->tensor.dtype == HT_F32;
+    return shape[1] * shape[2] == 1 || (shape[3] + packing->spare_channels) % 2 == 0;
+}
+
+static void plan_tasks(ht_packing *packing, int64_t taps, int64_t channels)
+{
+    packing->worker_bytes = HT_PANEL_SCRATCH_BYTES;
+    if (packs_directly(packing)) {
+        packing->channels_at_once = ht_round_up(ht_ceil_div(STEPS_PER_TASK, taps), 32);
+    } else {
+        packing->channels_at_once = taps == 1 ? HT_I16_BLOCK : ht_max(channels, 1);
+        packing->worker_bytes +=
+            array_bytes(taps * packing->channels_at_once + 1, packing->weights.width * 4);
+    }
+    packing->parts = ht_ceil_div(channels, packing->channels_at_once);
+    packing->tasks = packing->panels * packing->parts;
+}
+
 void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups,
                      ht_words kind, ht_dtype dtype, bool applies_scales)
 {
@@ -115,8 +86,7 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
         .source = *w,
         .weights = {.in_panels = true, .kind = kind, .width = width},
         .groups = groups,
-        .tasks = w->shape[3] == 0 ? 0 : groups * ht_ceil_div(w->shape[0] / groups, width),
-        .channels_at_once = taps == 1 ? HT_I16_BLOCK : w->shape[3]};
+        .panels = w->shape[3] == 0 ? 0 : groups * ht_ceil_div(w->shape[0] / groups, width)};
     ht_tensor codes = *w, *matrix = &packing->weights.tensor;
     (applies_scales || kind == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
     ht_filters_as_matrix(matrix, &codes, false);
@@ -129,8 +99,7 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
     packing->weights.panel_bytes = (int64_t)array_bytes(
         ht_round_up(depth, kind == HT_F32_WORDS ? 1 : 2), width * ht_element_bytes(matrix->dtype));
     packing->bytes = lay_out(packing, NULL);
-    packing->worker_bytes =
-        array_bytes(taps * (packing->channels_at_once + packing->spare_channels) + 1, width * 4);
+    plan_tasks(packing, taps, w->shape[3]);
 }
 
 /* For at most HT_I16_BLOCK steps. */
@@ -156,36 +125,40 @@ static void store_steps(const ht_packing *packing, char *panel, ht_filter_part p
                scales, (size_t)part.filters * sizeof *scales);
 }
 
-static void add_spare_channel(float *values, int64_t taps, int64_t channels, int64_t width)
+static void pack_through_f32(const ht_packing *packing, char *panel, ht_filter_part part,
+                             void *scratch)
 {
-    size_t step_bytes = (size_t)width * sizeof *values;
-    for (int64_t tap = taps - 1; tap >= 0; tap--) {
-        float *to = values + tap * (channels + 1) * width;
-        memmove(to, values + tap * channels * width, (size_t)channels * step_bytes);
-        memset(to + channels * width, 0, step_bytes);
-    }
+    int64_t width = packing->weights.width;
+    int64_t steps = packing->source.shape[1] * packing->source.shape[2] * part.channels;
+    float *scales = (float *)((char *)scratch + HT_PANEL_SCRATCH_BYTES), *values = scales + width;
+    ht_read_filters(packing->target, (ht_filter_steps){values, part.channels, false, width},
+                    &packing->source, part, scratch);
+    for (int64_t step = 0; step < steps; step += HT_I16_BLOCK)
+        store_steps(packing, panel, part, part.channel + step, values + step * width,
+                    ht_min(steps - step, HT_I16_BLOCK), scales);
 }
 
-static void pack_panel(const void *job, int64_t task, void *scratch)
+static void pack_part(const void *job, int64_t task, void *scratch)
 {
     const ht_packing *packing = job;
     const ht_tensor *source = &packing->source;
-    int64_t width = packing->weights.width, taps = source->shape[1] * source->shape[2];
-    int64_t panels = packing->tasks / packing->groups, filters = source->shape[0] / packing->groups;
-    char *panel = packing->weights.panels + task * packing->weights.panel_bytes;
-    float *scales = scratch, *values = scales + width;
-    ht_filter_part part = {.filter = task / panels * filters + task % panels * width,
-                           .filters = ht_min(filters - task % panels * width, width)};
-    for (; part.channel < source->shape[3]; part.channel += part.channels) {
-        part.channels = ht_min(source->shape[3] - part.channel, packing->channels_at_once);
-        ht_read_filters(packing->target, values, source, part);
-        if (packing->spare_channels)
-            add_spare_channel(values, taps, part.channels, width);
-        int64_t steps = taps * (part.channels + packing->spare_channels);
-        for (int64_t step = 0; step < steps; step += HT_I16_BLOCK)
-            store_steps(packing, panel, part, part.channel + step, values + step * width,
-                        ht_min(steps - step, HT_I16_BLOCK), scales);
+    int64_t width = packing->weights.width, channels = source->shape[3],
+            number = task / packing->parts;
+    int64_t panels = packing->panels / packing->groups,
+            filters = source->shape[0] / packing->groups;
+    char *panel = packing->weights.panels + number * packing->weights.panel_bytes;
+    ht_filter_part part = {.filter = number / panels * filters + number % panels * width,
+                           .filters = ht_min(filters - number % panels * width, width),
+                           .channel = task % packing->parts * packing->channels_at_once};
+    part.channels = ht_min(channels - part.channel, packing->channels_at_once);
+    if (!packs_directly(packing)) {
+        pack_through_f32(packing, panel, part, scratch);
+        return;
     }
+    bool pairs = packing->weights.kind == HT_BF16_PAIRS;
+    ht_filter_steps to = {panel + 4 * (part.channel >> pairs) * width, (channels + pairs) >> pairs,
+                          pairs, packing->skips_unused_vectors ? part.filters : width};
+    ht_read_filters(packing->target, to, source, part, scratch);
 }
 
 bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory)
@@ -193,7 +166,7 @@ bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory)
     atomic_bool misfit = false;
     packing->misfit = &misfit;
     lay_out(packing, memory);
-    ht_parallel(call, packing->tasks, pack_panel, packing);
+    ht_parallel(call, packing->tasks, pack_part, packing);
     packing->misfit = NULL;
     return !misfit;
 }

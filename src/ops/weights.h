@@ -3,7 +3,7 @@
 #define HT_OPS_WEIGHTS_H
 
 #include "core/call.h"
-#include "kernels/product.h"
+#include "ops/filters.h"
 
 #include <stdatomic.h>
 
@@ -31,20 +31,15 @@ static inline bool ht_is_exact_in_bf16(ht_dtype dtype)
 /* Whether no scale of a matrix ends within a pair, or too soon to be worth applying to a sum. */
 bool ht_scales_suit_pairs(const ht_tensor *w);
 
-/* The values of some filters of w [O, KH, KW, C], as to[tap][channel][width] with zeros in the
- * unused lanes. */
-typedef struct ht_filter_part {
-    int64_t filter, filters, channel, channels;
-} ht_filter_part;
-void ht_read_filters(int target, float *to, const ht_tensor *w, ht_filter_part part);
-
 /* The copying of w [O, KH, KW, C] into panels. A linear layer's weights have one tap. */
 typedef struct ht_packing {
     int target;
     ht_tensor source;
     ht_weights weights;
-    int64_t groups, tasks, channels_at_once;
-    int64_t spare_channels; /* of zeros, after each tap's: 0 or 1 */
+    int64_t groups, panels, channels_at_once;
+    int64_t parts, tasks;      /* each task has one part of a panel's channels */
+    bool skips_unused_vectors; /* may be set where only the tile will read the panels */
+    int64_t spare_channels;    /* of zeros, after each tap's: 0 or 1 */
     size_t bytes, worker_bytes;
     atomic_bool *misfit; /* set if int16 cannot hold the values */
 } ht_packing;
@@ -55,9 +50,5 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
                      ht_words kind, ht_dtype dtype, bool applies_scales);
 /* Into `bytes` of memory. False if int16 cannot hold the values. */
 bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory);
-
-/* w [O, KH, KW, C] as [O, K], if its strides and scales allow. Without `with_data`, only the scales
- * need to. */
-bool ht_filters_as_matrix(ht_tensor *matrix, const ht_tensor *w, bool with_data);
 
 #endif

@@ -65,7 +65,8 @@ size_t ht_winograd_filter_bytes(int target, const int64_t w_shape[4])
 
 size_t ht_winograd_filter_worker_bytes(int target)
 {
-    return (size_t)panel_width(target) * 9 * CHANNELS_PER_TASK * sizeof(float);
+    return HT_PANEL_SCRATCH_BYTES +
+           (size_t)panel_width(target) * 9 * CHANNELS_PER_TASK * sizeof(float);
 }
 
 /* For `count` channels from an even one on, of a layer that has `channels`. Each is a multiple of
@@ -97,13 +98,15 @@ static void transform_part(const void *argument, int64_t task, void *scratch)
                            .channel = task % job->parts * CHANNELS_PER_TASK};
     part.filters = ht_min(job->w->shape[0] - part.filter, width);
     part.channels = ht_min(channels - part.channel, CHANNELS_PER_TASK);
-    ht_read_filters(job->target, scratch, job->w, part);
+    float *taps = (float *)((char *)scratch + HT_PANEL_SCRATCH_BYTES);
+    ht_read_filters(job->target, (ht_filter_steps){taps, part.channels, false, width}, job->w, part,
+                    scratch);
     float slopes[CHANNELS_PER_TASK];
     draw_slopes(slopes, part.channel, part.channels, channels);
     if (!HT_KERNELS(ht_winograd_kernels, job)
              ->transform_filters(job->filters + panel * HT_TILE_POINTS * pitch +
                                      part.channel * width,
-                                 pitch, scratch, part.channels, slopes))
+                                 pitch, taps, part.channels, slopes))
         *job->unsuited = true;
 }
 
