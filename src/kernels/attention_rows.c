@@ -229,6 +229,19 @@ static void add_values(const row_state *state, float *weights, ht_matrix values)
     add_product(state);
 }
 
+static void release_value(const row_state *state, int64_t key, uint64_t seen)
+{
+    if (!seen)
+        return;
+    float taint[HT_MAX_HEAD_SIZE];
+    read_taint(taint, &state->task->v, key);
+    for (; seen; seen &= seen - 1) {
+        float *sums = state->sums + __builtin_ctzll(seen) * state->pitch;
+        for (int64_t channel = 0; channel < state->pitch; channel += LANES)
+            store(sums + channel, load(sums + channel) + load(taint + channel));
+    }
+}
+
 /* For the keys from `offset` in the block, of which some are hidden. */
 static void add_screened_values(const row_state *state, key_range keys, const float *bias,
                                 int64_t offset)
@@ -242,7 +255,7 @@ static void add_screened_values(const row_state *state, key_range keys, const fl
                ht_f32_matrix(state->piece, count, state->pitch, state->pitch));
     for (int64_t key = 0; has_taint && key < count; key++)
         if (tainted[key])
-            release_value(state->sums, state->pitch, 1, &state->task->v, first + key,
+            release_value(state, first + key,
                           witnesses(bias + offset + key, SCORE_PITCH, state->rows));
 }
 

@@ -114,6 +114,20 @@ INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range 
     add_values(state, queries, keys, weights, DOT_F32, vectors);
 }
 
+static __attribute__((noinline)) void release_value(query_tile *queries, const ht_matrix *v,
+                                                    int64_t key, uint64_t seen)
+{
+    float taint[HT_MAX_HEAD_SIZE];
+    read_taint(taint, v, key);
+    per_query *sums = queries->sums;
+    for (int i = 0; i < queries->vectors; i++, seen >>= LANES) {
+        i32v bits = splat_int((int32_t)(seen & 0xFFFF)) >> lane_numbers() & 1;
+        lanemask sees = less_int(splat_int(0), bits);
+        for (int64_t channel = 0, width = v->columns; channel < width; channel++)
+            sums[channel][i] = blend(sees, sums[channel][i] + taint[channel], sums[channel][i]);
+    }
+}
+
 INLINE void step_vectors(tile_state *state, query_tile *queries, strip_range keys, bool masked,
                          int vectors)
 {
@@ -143,8 +157,7 @@ INLINE void step_vectors(tile_state *state, query_tile *queries, strip_range key
 
     for (int64_t key = keys.begin; key < taint_end; key++)
         if (seen[key])
-            release_value((float *)queries->sums, 1, TILE_COLUMNS, &state->task->v,
-                          block->begin + key, seen[key]);
+            release_value(queries, &state->task->v, block->begin + key, seen[key]);
 }
 
 static __attribute__((noinline)) void step_tile(tile_state *state, query_tile *queries,

@@ -52,17 +52,13 @@ static inline uint64_t witnesses(const float *scores, int64_t query_stride, int6
     return seen;
 }
 
-static __attribute__((noinline, unused)) void release_value(float *sums, int64_t query_stride,
-                                                            int64_t channel_stride,
-                                                            const ht_matrix *v, int64_t key,
-                                                            uint64_t seen)
+/* What the quarantine took from a key's value, with zeros elsewhere, in whole vectors. */
+static inline void read_taint(float taint[HT_MAX_HEAD_SIZE], const ht_matrix *v, int64_t key)
 {
-    float value[HT_MAX_HEAD_SIZE];
     ht_matrix row = ht_matrix_rows(v, key, 1);
-    MATRIX.read(value, 0, &row);
-    for (int64_t channel = 0; channel < row.columns; channel++)
-        for (uint64_t left = isfinite(value[channel]) ? 0 : seen; left; left &= left - 1)
-            sums[__builtin_ctzll(left) * query_stride + channel * channel_stride] += value[channel];
+    read_values(taint, 0, &row);
+    for (int64_t i = 0; i < row.columns; i += LANES)
+        store(taint + i, blend(is_finite(load(taint + i)), splat(0), load(taint + i)));
 }
 
 #endif
