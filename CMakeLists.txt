@@ -31,6 +31,8 @@ function(halftile_add_objects name)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE include src "${PROJECT_BINARY_DIR}/src")
   target_compile_options(${name} PRIVATE -O2 -fno-math-errno)
+  # Else gcc would not inline an exported function, such as an operation's defaults.
+  target_compile_options(${name} PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-semantic-interposition>)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     # gcc would fill and copy small structs with `rep` instructions, which are slow to start.
     target_compile_options(${name} PRIVATE -mstringop-strategy=libcall)
