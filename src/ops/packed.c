@@ -5,6 +5,7 @@
 #include "core/view.h"
 #include "ops/depthwise.h"
 #include "ops/geometry.h"
+#include "ops/operand.h"
 #include "ops/winograd.h"
 
 #include <string.h>
@@ -76,9 +77,46 @@ static void copy_scales(ht_tensor *w, char *to)
     w->scales.strides[1] = grid.strides[1] != 0 ? grid.shape[0] : 0;
 }
 
+/* Linear weights that leave half of their panel empty are kept as dense rows too, for dots. */
+static bool keeps_rows(const ht_packed *header, const ht_weights *w)
+{
+    return header->rank == 2 && header->options.math != HT_MATH_STRICT && w->kind != HT_I16_PAIRS &&
+           2 * header->shape[0] <= w->width;
+}
+
+/* In elements: an odd number of cache lines, so that rows do not compete for one cache set. */
+static int64_t row_pitch(const ht_tensor *w)
+{
+    int64_t line = HT_CACHE_LINE / ht_element_bytes(w->dtype);
+    return (ht_ceil_div(w->shape[1], line) | 1) * line;
+}
+
+static void copy_rows(const ht_call *call, ht_tensor *w, char *to, const ht_tensor *filters)
+{
+    enum {
+        STEP = 128,
+        MOST_ROWS = 32
+    };
+    w->data = to;
+    w->strides[0] = row_pitch(w);
+    w->strides[1] = 1;
+    for (int64_t row = 0; row < w->shape[0]; row += MOST_ROWS)
+        for (int64_t column = 0; column < w->shape[1]; column += STEP) {
+            float values[MOST_ROWS * STEP];
+            ht_matrix codes = ht_matrix_at(filters, (int64_t[]){row, 0, 0, column}, 0, 3);
+            ht_matrix copy = ht_matrix_at(w, (int64_t[]){row, column}, 0, 1);
+            codes.scales.data = NULL;
+            copy.rows = codes.rows = ht_min(codes.rows, MOST_ROWS);
+            copy.columns = codes.columns = ht_min(codes.columns, STEP);
+            HT_KERNELS(ht_matrix_kernels, call)->read(values, STEP, &codes);
+            HT_KERNELS(ht_matrix_kernels, call)
+                ->write(&copy, values, STEP, &(ht_encoding){.saturate = HT_SATURATE_OFF});
+        }
+}
+
 typedef struct {
     ht_packed *packed;
-    char *panels, *scales;
+    char *panels, *rows, *scales;
     float *winograd;
     size_t bytes;
 } allocation;
@@ -99,6 +137,9 @@ static allocation lay_out(const ht_packed *header, const ht_packing *packing, ch
     ht_arena arena = {.base = base};
     allocation parts = {.packed = ht_take(&arena, 1, sizeof(ht_packed))};
     parts.panels = ht_take(&arena, 1, packing->bytes);
+    if (keeps_rows(header, &packing->weights))
+        parts.rows =
+            ht_take(&arena, row_pitch(w), (size_t)(w->shape[0] * ht_element_bytes(w->dtype)));
     if (w->scales.data && packing->weights.kind != HT_I16_PAIRS) {
         ht_tensor grid = ht_scales_view(w);
         parts.scales =
@@ -146,6 +187,8 @@ static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, 
                                   holds_finite_words(packing);
     if (parts.winograd && ht_transform_filters(call, parts.winograd, w))
         (*made)->winograd = parts.winograd;
+    if (parts.rows)
+        copy_rows(call, &(*made)->weights.tensor, parts.rows, w);
     if (parts.scales)
         copy_scales(&(*made)->weights.tensor, parts.scales);
     return HT_OK;

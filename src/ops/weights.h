@@ -8,7 +8,8 @@
 #include <stdatomic.h>
 
 typedef struct ht_weights {
-    /* [..., N, K], with one matrix for each batch. For panels: the shape, type and scales. */
+    /* [..., N, K], with one matrix for each batch. For panels: the shape, type and scales, and
+     * data only if there is a second copy, in dense rows. */
     ht_tensor tensor;
     bool in_panels; /* or else the tensor holds the data */
     char *panels;   /* NULL until they are made; each group starts a new one */

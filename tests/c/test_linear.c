@@ -129,6 +129,35 @@ static void sums_of_small_integers_are_exact(void)
     check_exact(&x, &w, PICK(HT_F32, HT_F32, HT_F16, HT_BF16));
 }
 
+/* Dots take tiles of every shape, in slabs, with each operand in place or copied. */
+static void narrow_products_are_exact(void)
+{
+    int64_t rows = PICK(random_size(9), random_size(40), random_size(600));
+    int64_t columns = rows > 24 ? random_size(13) : random_size(150);
+    int64_t depth = random_between(1, 400000 / (rows + columns + rows * columns / 8));
+    depth = PICK(depth, depth, random_between(1, 70));
+    ht_dtype type = PICK(HT_F32, HT_F16, HT_BF16);
+    array values[] = {integer_array(SHAPE(rows, depth), -3, 3),
+                      integer_array(SHAPE(columns, depth), -3, 3)};
+    ht_tensor x =
+        one_in(4) ? strided_input("x", random_type(), values[0]) : dense_input(type, values[0]);
+    ht_tensor w =
+        one_in(2) ? strided_input("w", random_type(), values[1]) : dense_input(type, values[1]);
+    check_exact(&x, &w, HT_F32);
+}
+
+/* The last step of a dot goes back over elements that it must then leave out. */
+static void an_infinity_counts_once_wherever_it_lies(void)
+{
+    int64_t depth = random_between(33, 100);
+    array values = filled(SHAPE(depth, depth), 1);
+    for (int64_t i = 0; i < depth; i++)
+        values.at[i * depth + i] = INFINITY;
+    ht_tensor many = dense_input(HT_F32 + case_index % 3, values);
+    ht_tensor few = dense_input(many.dtype, filled(SHAPE(random_size(4), depth), 2));
+    check_exact(case_index % 2 ? &many : &few, case_index % 2 ? &few : &many, HT_F32);
+}
+
 /* Few rows take w a part at a time: by its width, its depth, and the room for its scales. */
 static void few_rows_are_exact_across_the_parts_of_w(void)
 {
@@ -265,8 +294,10 @@ static void strict_math_gives_a_row_the_bits_that_it_has_alone(void)
 /* More threads cut w into narrower bands. */
 static void few_rows_have_the_same_bits_on_any_threads(void)
 {
-    int64_t columns = random_between(130, 400), depth = random_between(1000, 1500);
-    ht_tensor x = dense_input(random_type(), normal_array(SHAPE(random_size(9), depth), 1));
+    int64_t columns = case_index % 2 ? random_between(130, 400) : random_between(2, 30);
+    int64_t rows = random_size(case_index % 2 ? 9 : 40),
+            depth = random_between(1000, 1500) * (case_index % 2 ? 1 : 4);
+    ht_tensor x = dense_input(random_type(), normal_array(SHAPE(rows, depth), 1));
     ht_tensor w =
         one_in(2)
             ? ht_transpose(dense_input(random_type(), normal_array(SHAPE(depth, columns), 1)), 0, 1)
@@ -401,6 +432,8 @@ int main(int argc, char **argv)
         EACH(empty_shapes, 18),
         RANDOM(scales_as_checkpoints_have_them, 24),
         RANDOM(sums_of_small_integers_are_exact, 24),
+        RANDOM(narrow_products_are_exact, 80),
+        RANDOM(an_infinity_counts_once_wherever_it_lies, 12),
         RANDOM(few_rows_are_exact_across_the_parts_of_w, 15),
         RANDOM(a_late_sum_of_codes_may_overflow, 12),
         RANDOM(sums_are_not_kept_in_16_bits, 6),
@@ -409,7 +442,7 @@ int main(int argc, char **argv)
         RANDOM(non_finite_values_stay_in_their_row_and_column, 60),
         RANDOM(rows_of_very_different_sizes, 30),
         RANDOM(strict_math_gives_a_row_the_bits_that_it_has_alone, 30),
-        RANDOM(few_rows_have_the_same_bits_on_any_threads, 12),
+        RANDOM(few_rows_have_the_same_bits_on_any_threads, 24),
         EACH(bands_of_few_pixels_start_on_panels, 3),
         EACH(weights_at_an_odd_address, 4),
         EACH(packed_weights_keep_their_width_and_outlive_their_context, VALUE_TYPES),

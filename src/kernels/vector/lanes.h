@@ -2,6 +2,7 @@
 #ifndef HT_KERNELS_VECTOR_LANES_H
 #define HT_KERNELS_VECTOR_LANES_H
 
+#include "common.h"
 #include "simd/simd.h"
 
 /* Goes on from pairs of vectors that add_neighbours has joined, and spoils them. */
@@ -20,6 +21,18 @@ INLINE f32v sum_each(const f32v vectors[LANES])
     UNROLLED_FOR (i, LANES / 2)
         pairs[i] = add_neighbours(vectors[2 * i], vectors[2 * i + 1]);
     return sum_each_pair(pairs);
+}
+
+/* The same for a constant `count`, with the same bits; the other lanes are undefined. */
+INLINE f32v sum_first(const f32v *vectors, int count)
+{
+    f32v sums[LANES];
+    UNROLLED_FOR (i, count)
+        sums[i] = vectors[i];
+    UNROLLED_FOR (round, __builtin_ctz(LANES))
+        UNROLLED_FOR (i, ((count - 1) >> (round + 1)) + 1)
+            sums[i] = add_neighbours(sums[2 * i], sums[ht_min(2 * i + 1, (count - 1) >> round)]);
+    return sums[0];
 }
 
 /* The same for the first `count`, with the same bits. It spoils the others. */
