@@ -4,6 +4,10 @@
 #include "ops/product.h"
 #include "ops/winograd.h"
 
+enum {
+    FEWEST_DROPPED_CHANNELS = 8
+};
+
 typedef struct {
     ht_convolution *conv;
     ht_tensor pixels;
@@ -111,10 +115,21 @@ static ht_status run_winograd(ht_call *call, dense *route, size_t direct_worker_
     return HT_OK;
 }
 
+/* A padded layer's pixels are staged. */
+static void drop_unmet_pixels(ht_convolution *conv)
+{
+    ht_layer *layer = &conv->layer;
+    bool is_planar = conv->x.strides[3] != 1,
+         is_padded = layer->down.before + layer->across.before > 0;
+    if (is_planar ? conv->x.shape[2] >= HT_SHORTEST_DROPPED_LINE : is_padded)
+        ht_drop_unmet_pixels(&conv->x, 1, &layer->down);
+    if (!is_planar && is_padded && layer->channels >= FEWEST_DROPPED_CHANNELS)
+        ht_drop_unmet_pixels(&conv->x, 2, &layer->across);
+}
+
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
 {
-    if (conv->x.strides[3] != 1 && conv->x.shape[2] >= HT_SHORTEST_DROPPED_LINE)
-        ht_drop_unmet_pixels(&conv->x, 1, &conv->layer.down);
+    drop_unmet_pixels(conv);
     dense route = {.conv = conv};
     plan_direct(call, &route);
     size_t worker_bytes = ht_larger(route.product.worker_bytes, route.packing.worker_bytes);

@@ -122,11 +122,16 @@ static void read_inside(const ht_layer *layer, const ht_row_reader *reader, char
     copy.to = to;
     copy.lines = down.end - down.first;
     copy.line_bytes = line_bytes;
+    int64_t pixels = across.end - across.first;
+    place_line(&copy.first, layer, region, down.first, across.first, pixels);
+    if (read_lines_as_rows(&copy) || read_pixels_as_rows(&copy))
+        return;
+    const ht_tensor *x = layer->x;
     for (int64_t i = 0; i < copy.lines; i++) {
-        place_line(&copy.first, layer, region, down.first + i, across.first,
-                   across.end - across.first);
-        if (i == 0 && (read_lines_as_rows(&copy) || read_pixels_as_rows(&copy)))
-            return;
+        if (i > 0 && x->scales.data)
+            place_line(&copy.first, layer, region, down.first + i, across.first, pixels);
+        else if (i > 0)
+            copy.first.data += x->strides[1] * ht_element_bytes(x->dtype);
         ht_read_elements(reader, to + i * line_bytes, &copy.first);
     }
 }

@@ -11,6 +11,7 @@ enum {
     SPARE_BYTES = 32 << 10,         /* for later blocks, which then stage only their new pixels */
     FEWEST_FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     MOST_FETCHED_BYTES = 384 << 10,
+    FEWEST_UNSTAGED_CHANNELS = 64,
     SHORT_LINE = 512 /* pixels, that are staged whole */
 };
 
@@ -97,6 +98,14 @@ static int64_t taps_in_run(const ht_layer *layer)
     return layer->across.dilation == 1 ? layer->across.taps : 1;
 }
 
+/* Long taps are read straight into their rows, unless many patches share each conversion. */
+static bool copies_twice(const ht_layer *layer)
+{
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    return layer->channels < FEWEST_UNSTAGED_CHANNELS || layer->x->strides[3] != 1 ||
+           down->taps > 2 * down->stride || across->taps > 2 * across->stride;
+}
+
 void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,
                         int64_t block_rows, ht_words widest, ht_arena *arena)
 {
@@ -104,7 +113,9 @@ void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_sou
     *patches = (ht_patches){layer, source, x->shape[1], x->shape[2], x->shape[3], .group = -1};
     if (source != HT_BORROWED_PIXELS) {
         int64_t pixel_bytes = ht_max(layer->tap_depth, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
-        int64_t least = pixels_to_stage(layer, block_rows);
+        int64_t least = source == HT_STAGED_PIXELS || copies_twice(layer)
+                            ? pixels_to_stage(layer, block_rows)
+                            : 0;
         patches->depth = layer->tap_depth;
         if (least == 0)
             return;
@@ -202,9 +213,11 @@ static void stage_up_to(ht_patches *patches, int64_t end)
                             .channels = layer->channels};
         char *to = patches->pixels + (staged->end - staged->first) * bytes;
         ht_read_region(layer, &patches->reader, to, width * bytes, &region);
-        clear_spare_channel(patches, to, bytes, rows * columns);
         staged->end += rows * columns;
     }
+    int64_t fresh = ht_max(staged->end - staged->first - patches->cleared, 0);
+    clear_spare_channel(patches, patches->pixels + patches->cleared * bytes, bytes, fresh);
+    patches->cleared += fresh;
 }
 
 static void place_runs(ht_patches *patches)
@@ -222,6 +235,7 @@ void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t gr
 {
     bool as_bf16 = kind == HT_BF16_PAIRS;
     bool is_same = patches->group == group && patches->reader.as_bf16 == as_bf16;
+    patches->cleared = patches->reader.as_bf16 == as_bf16 ? patches->cleared : 0;
     patches->group = group;
     patches->reader = (ht_row_reader){target, as_bf16, patches->layer->tap_depth};
     if (!is_same && patches->runs > 0)

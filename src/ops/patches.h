@@ -28,6 +28,7 @@ typedef struct ht_patches {
     char *pixels;
     int64_t group, runs;
     ht_row_reader reader;
+    int64_t cleared; /* how many pixels have a spare channel of zero, which staging leaves alone */
     ht_range staged; /* counted through all the padded images */
     int32_t *starts, *run_starts;
     ht_range *runs_used;
