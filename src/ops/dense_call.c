@@ -76,7 +76,8 @@ static bool takes_winograd(const dense *route)
                    (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
     return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
            (!conv->packed || conv->packed->winograd) &&
-           ht_winograd_pays(&conv->layer, route->product.kind != HT_F32_WORDS, conv->packed);
+           ht_winograd_pays(&conv->layer, &conv->result, route->product.kind != HT_F32_WORDS,
+                            conv->packed);
 }
 
 static void run_direct(ht_call *call, dense *route)

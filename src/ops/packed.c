@@ -125,7 +125,7 @@ static bool may_take_winograd(const ht_packed *packed)
 {
     const ht_conv_geometry *geometry = &packed->options.geometry;
     for (int axis = 0; axis < 2; axis++)
-        if (geometry->stride[axis] > 1 || geometry->dilation[axis] > 1)
+        if (geometry->stride[axis] > 1)
             return false;
     return packed->options.math != HT_MATH_STRICT &&
            ht_winograd_suits(packed->shape, geometry->groups);

@@ -1,8 +1,8 @@
 #include "ops/patches.h"
 
 #include "core/view.h"
-#include "kernels/winograd.h"
 #include "ops/operand.h"
+#include "ops/tile_axis.h"
 
 #include <string.h>
 
@@ -18,17 +18,17 @@ enum {
 int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
 {
     int64_t height = layer->down.outputs, width = layer->across.outputs;
-    int64_t tiles_down = ht_ceil_div(height, HT_TILE_SIDE);
-    int64_t tiles_across = ht_ceil_div(width, HT_TILE_SIDE);
+    ht_tile_axis down = ht_tile_axis_of(&layer->down), across = ht_tile_axis_of(&layer->across);
     while (*pixel < end) {
         int64_t line = *pixel / width, column = *pixel % width;
-        const bool *wanted = layer->wanted + tiles_across * (line / height * tiles_down +
-                                                             line % height / HT_TILE_SIDE);
+        const bool *wanted =
+            layer->wanted +
+            across.tiles * (line / height * down.tiles + ht_tile_of_result(&down, line % height));
         int64_t limit = ht_min(width, column + end - *pixel);
-        while (column < limit && !wanted[column / HT_TILE_SIDE])
+        while (column < limit && !wanted[ht_tile_of_result(&across, column)])
             column++;
         int64_t stop = column;
-        while (stop < limit && wanted[stop / HT_TILE_SIDE])
+        while (stop < limit && wanted[ht_tile_of_result(&across, stop)])
             stop++;
         *pixel = line * width + column;
         if (stop > column)

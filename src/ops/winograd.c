@@ -24,18 +24,23 @@ bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups)
            w_shape[3] >= FEWEST_CHANNELS && w_shape[3] <= MOST_CHANNELS;
 }
 
-static int64_t tiles_along(const ht_conv_axis *axis)
+static bool is_dilated(const ht_layer *layer)
 {
-    return ht_ceil_div(axis->outputs, HT_TILE_SIDE);
+    return layer->down.dilation > 1 || layer->across.dilation > 1;
 }
 
 /* Costs are in f32 multiply-adds for each pair of a channel and a filter. */
-bool ht_winograd_pays(const ht_layer *layer, bool against_pairs, bool has_filters)
+bool ht_winograd_pays(const ht_layer *layer, const ht_result *result, bool against_pairs,
+                      bool has_filters)
 {
     const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    if (down->stride != 1 || across->stride != 1 || down->dilation != 1 || across->dilation != 1)
+    if (down->stride != 1 || across->stride != 1)
         return false;
-    double tiles = (double)(layer->images * tiles_along(down) * tiles_along(across));
+    /* Pixels that are spaced out would be transposed or finished one at a time. */
+    if (is_dilated(layer) && (layer->x->strides[3] != 1 || !ht_has_outlet(result)))
+        return false;
+    double tiles =
+        (double)(layer->images * ht_tile_axis_of(down).tiles * ht_tile_axis_of(across).tiles);
     double pixels = (double)(layer->images * down->outputs * across->outputs);
     double transforms = 400 / (double)layer->filters + 200 / (double)layer->channels;
     double reading_filters =
@@ -190,9 +195,9 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     plan->target = call->target;
     plan->width = panel_width(call->target);
     plan->panels = ht_ceil_div(layer->filters, plan->width);
-    plan->tiles_down = tiles_along(&layer->down);
-    plan->tiles_across = tiles_along(&layer->across);
-    plan->tiles = layer->images * plan->tiles_down * plan->tiles_across;
+    plan->down = ht_tile_axis_of(&layer->down);
+    plan->across = ht_tile_axis_of(&layer->across);
+    plan->tiles = layer->images * plan->down.tiles * plan->across.tiles;
 
     double pairs = (double)layer->channels * (double)layer->filters;
     plan->has_near_filters = pairs * HT_TILE_POINTS * 4 <= NEAR_FILTER_BYTES;
@@ -215,38 +220,63 @@ typedef struct {
     ht_tile_window window;
 } tile_run;
 
+/* In the same phase, and including it. */
+static int64_t results_from(const ht_conv_axis *axis, int64_t first, int64_t most)
+{
+    return ht_places_before(axis->outputs, first, axis->dilation, most);
+}
+
 static tile_run run_at(const ht_winograd *plan, int64_t tile, int64_t end)
 {
     const ht_layer *layer = plan->layer;
     int64_t at[3];
-    ht_unravel(at, tile, 3, (int64_t[]){layer->images, plan->tiles_down, plan->tiles_across});
+    ht_unravel(at, tile, 3, (int64_t[]){layer->images, plan->down.tiles, plan->across.tiles});
     tile_run run;
     run.image = at[0];
-    run.row = at[1] * HT_TILE_SIDE;
-    run.column = at[2] * HT_TILE_SIDE;
-    run.window.tiles = ht_min(ht_min(end - tile, plan->tiles_across - at[2]), plan->window_tiles);
-    run.window.rows = ht_min(layer->down.outputs - run.row, HT_TILE_SIDE);
-    run.window.columns =
-        ht_min(layer->across.outputs - run.column, run.window.tiles * HT_TILE_SIDE);
+    run.row = ht_first_of_tile(&plan->down, at[1]);
+    run.column = ht_first_of_tile(&plan->across, at[2]);
+    run.window.rows = results_from(&layer->down, run.row, HT_TILE_SIDE);
+    run.window.columns = results_from(&layer->across, run.column,
+                                      ht_min(end - tile, plan->window_tiles) * HT_TILE_SIDE);
+    run.window.tiles = ht_ceil_div(run.window.columns, HT_TILE_SIDE);
     return run;
+}
+
+static ht_pixels take_dilated_pixels(const ht_winograd *plan, ht_region region, char *staged)
+{
+    const ht_layer *layer = plan->layer;
+    if (!staged || region.columns == 0) {
+        ht_pixels pixels = ht_take_pixels(layer, &region, &plan->reader, NULL);
+        pixels.line_stride *= region.rows > 1 ? layer->down.dilation : 1;
+        pixels.pixel_stride *= region.columns > 1 ? layer->across.dilation : 1;
+        return pixels;
+    }
+    int64_t bytes = plan->reader.pitch * ht_reader_bytes(&plan->reader);
+    for (int64_t line = 0; line < region.rows; line++, region.row += layer->down.dilation)
+        ht_read_spaced_pixels(layer, &plan->reader, staged + line * region.columns * bytes,
+                              layer->across.dilation, &region);
+    return (ht_pixels){staged, plan->reader.as_bf16 ? HT_BF16 : HT_F32, region.columns * bytes,
+                       bytes};
 }
 
 static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *run)
 {
     const ht_layer *layer = plan->layer;
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
     ht_tile_window *window = &run->window;
-    int64_t top = ht_first_pixel(&layer->down, run->row);
-    int64_t left = ht_first_pixel(&layer->across, run->column);
-    window->down = ht_places_within(&layer->down, top, 1, HT_TILE_REACH);
-    window->across = ht_places_within(&layer->across, left, 1, window->tiles * HT_TILE_SIDE + 2);
+    int64_t top = ht_first_pixel(down, run->row), left = ht_first_pixel(across, run->column);
+    window->down = ht_places_within(down, top, down->dilation, HT_TILE_REACH);
+    window->across =
+        ht_places_within(across, left, across->dilation, window->tiles * HT_TILE_SIDE + 2);
     ht_region inside = {.image = run->image,
-                        .row = top + window->down.first,
+                        .row = top + window->down.first * down->dilation,
                         .rows = window->down.end - window->down.first,
-                        .column = left + window->across.first,
+                        .column = left + window->across.first * across->dilation,
                         .columns = window->across.end - window->across.first,
                         .channels = layer->channels};
-    window->pixels =
-        ht_take_pixels(layer, &inside, &plan->reader, plan->stages ? own->staged : NULL);
+    char *staged = plan->stages ? own->staged : NULL;
+    window->pixels = is_dilated(layer) ? take_dilated_pixels(plan, inside, staged)
+                                       : ht_take_pixels(layer, &inside, &plan->reader, staged);
     window->channels = plan->reader.pitch;
     window->zeros = own->zeros;
     window->slopes = own->slopes;
@@ -307,6 +337,8 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
         ht_rectangle results = {run.image * layer->down.outputs + run.row, run.window.rows,
                                 run.column, run.window.columns};
         ht_outlet out = ht_open_outlet(&writer, results);
+        out.line_stride *= results.lines > 1 ? layer->down.dilation : 1;
+        out.pixel_stride *= results.columns > 1 ? layer->across.dilation : 1;
         HT_KERNELS(ht_winograd_kernels, plan)
             ->restore_tiles(&out, sums.columns, own->products + (tile - first) * plan->width,
                             own->product_pitch, &run.window);

@@ -6,11 +6,13 @@
 #include "kernels/winograd.h"
 #include "ops/layer.h"
 #include "ops/rows.h"
+#include "ops/tile_axis.h"
 
-/* Whether filters of this shape, at a stride and dilation of 1, can ever gain. */
+/* Whether filters of this shape, at a stride of 1, can ever gain. */
 bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups);
 /* Whether a layer does, against a direct route of f32 words or of pairs. */
-bool ht_winograd_pays(const ht_layer *layer, bool against_pairs, bool has_filters);
+bool ht_winograd_pays(const ht_layer *layer, const ht_result *result, bool against_pairs,
+                      bool has_filters);
 
 size_t ht_winograd_filter_bytes(int target, const int64_t w_shape[4]);
 size_t ht_winograd_filter_worker_bytes(int target);
@@ -23,7 +25,8 @@ typedef struct ht_winograd {
 
     /* The plan. */
     int target, workers;
-    int64_t tiles_down, tiles_across, tiles, block_tiles, width, panels;
+    ht_tile_axis down, across;
+    int64_t tiles, block_tiles, width, panels;
     bool has_near_filters, stages;
     ht_row_reader reader; /* its pitch is the channels, in whole vectors */
     int64_t window_tiles;

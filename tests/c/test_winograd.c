@@ -70,6 +70,24 @@ static void dense_winograd_layers(void)
     check_dense_layer(l);
 }
 
+/* Phases of unequal lengths, and dark pixels whose tiles go to the direct route. */
+static void dilated_winograd_layers(void)
+{
+    layer l =
+        plain_layer(SHAPE(random_size(2), 0, 0, PICK(16, 19, 32)), random_between(30, 70), 3, 1, 0);
+    for (int axis = 0; axis < 2; axis++) {
+        int64_t dilation = l.geometry.dilation[axis] = PICK(1 + axis, 2, 3, 5);
+        l.geometry.padding[axis][0] = PICK(0, dilation, random_size(12));
+        l.geometry.padding[axis][1] = PICK(0, dilation);
+        l.x.n[1 + axis] = random_between(22, 34);
+    }
+    array values = normal_array(l.x, 1);
+    scale_rectangle(values, 16, PICK_REAL(0, 1e-4));
+    ht_tensor x = dense_input(PICK(HT_F16, HT_F16, HT_E4M3FN), values);
+    ht_tensor w = dense_input(HT_F16, normal_array(l.w, 0.25));
+    check_plain_conv(&l, &x, &w, HT_F16);
+}
+
 static void filters_and_channels_of_very_different_sizes(void)
 {
     layer l = winograd_layer();
@@ -105,6 +123,7 @@ int main(int argc, char **argv)
         RANDOM(quiet_patches_beside_loud_ones, 18),
         RANDOM(tiny_and_empty_tiles, 4),
         RANDOM(dense_winograd_layers, 8),
+        RANDOM(dilated_winograd_layers, 10),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),
         RANDOM(non_finite_values_reach_only_their_own_outputs, 8),
