@@ -63,16 +63,6 @@ static void finish_any(const ht_epilogue *e, const float *sums, int64_t pitch, i
     finish_as(e, sums, pitch, first, rows, e->out.dtype == HT_F32);
 }
 
-/* The usual kind: a wide result rounded to nearest, with at most an `add` of its own type and a
- * ReLU. */
-static bool is_plain(const ht_epilogue *e)
-{
-    return !ht_is_fp8(e->out.dtype) && !e->encoding.stochastic &&
-           e->encoding.saturate != HT_SATURATE_ON &&
-           (e->activation == HT_NO_ACTIVATION || e->activation == HT_RELU) &&
-           (!e->add.data || e->add.dtype == e->out.dtype);
-}
-
 /* Some rows of a plain epilogue. */
 typedef struct {
     const ht_epilogue *epilogue;
@@ -146,7 +136,7 @@ static void finish_bf16(const ht_epilogue *e, const float *sums, int64_t pitch, 
 static ht_row_finisher *choose_finisher(const ht_epilogue *e)
 {
     ht_dtype dtype = e->out.dtype;
-    if (!is_plain(e))
+    if (!ht_is_plain_epilogue(e))
         return finish_any;
     if (dtype == HT_F32)
         return finish_f32;

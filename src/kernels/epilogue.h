@@ -9,12 +9,23 @@ typedef struct ht_epilogue {
     const float *bias;  /* likewise */
     ht_activation activation;
     ht_encoding encoding;
+    bool flushes; /* if so, no sum is subnormal */
 } ht_epilogue;
 
 static inline bool ht_is_dense_epilogue(const ht_epilogue *e)
 {
     return ht_has_dense_rows(&e->out) &&
            (!e->add.data || (ht_has_dense_rows(&e->add) && !e->add.scales.data));
+}
+
+/* The usual kind: a wide result rounded to nearest, with at most an `add` of its own type and a
+ * ReLU. */
+static inline bool ht_is_plain_epilogue(const ht_epilogue *e)
+{
+    return !ht_is_fp8(e->out.dtype) && !e->encoding.stochastic &&
+           e->encoding.saturate != HT_SATURATE_ON &&
+           (e->activation == HT_NO_ACTIVATION || e->activation == HT_RELU) &&
+           (!e->add.data || e->add.dtype == e->out.dtype);
 }
 
 /* Finishes `rows` rows of a dense epilogue from `first` on. The sums start with that row. */

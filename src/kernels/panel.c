@@ -14,7 +14,7 @@ typedef struct {
     float staged[LANES * (DEPTH + LANES)];
     float scales[MOST_SEGMENTS * PANEL];
 } panel_scratch;
-_Static_assert(sizeof(panel_scratch) <= HT_PANEL_SCRATCH_BYTES, "the scratch is too small");
+_Static_assert(sizeof(panel_scratch) <= HT_PANEL_WORDS_BYTES, "the scratch is too small");
 
 static void unpair_panel(float *to, const ht_panel *from)
 {

@@ -21,8 +21,10 @@ enum {
     HT_LEAST_STRIP_ROWS = 3,
     HT_BLOCK_ROWS = 288, /* the most in a block */
     HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
+    HT_QUAD = 4,         /* steps, that a folded vector holds of each column */
     HT_FINEST_PAIR_SEGMENT = 32,
-    HT_PANEL_SCRATCH_BYTES = 168 * 1024
+    HT_PANEL_WORDS_BYTES = 168 * 1024,
+    HT_PANEL_SCRATCH_BYTES = HT_PANEL_WORDS_BYTES + 168 * 1024
 };
 
 /* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
@@ -63,6 +65,7 @@ typedef struct ht_panel {
     bool is_packed; /* each step has a whole panel's lanes, and follows the last */
     ht_panel_use use;
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
+    bool folds;       /* its last vector of columns is multiplied four steps at a time */
 } ht_panel;
 
 typedef struct ht_words_kernels {
@@ -101,9 +104,11 @@ HT_DECLARE_KERNELS(ht_panel_kernels);
 typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
+    bool folds;                         /* whether panels may ask for it */
     /* Sets sums[rows of x][panel_width], or adds to them, or else finishes them with a dense
      * epilogue. Returns how many of the first rows are sound. The others are left as sums: some of
-     * w got a NaN scale as int16, or a sum of scaled bf16 pairs is not finite. */
+     * w got a NaN scale as int16, or a sum of scaled bf16 pairs is not to be trusted, and is not
+     * finite. */
     int64_t (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
                         const ht_epilogue *epilogue, void *scratch);
 } ht_product_kernels;

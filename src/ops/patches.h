@@ -19,6 +19,12 @@ typedef enum ht_patch_source {
 
 ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow);
 
+/* The runs that a patch is lent as. */
+static inline int64_t ht_runs_in_patch(const ht_layer *layer)
+{
+    return layer->down.taps * (layer->across.dilation == 1 ? 1 : layer->across.taps);
+}
+
 /* One worker's. */
 typedef struct ht_patches {
     const ht_layer *layer;

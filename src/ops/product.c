@@ -10,6 +10,7 @@ typedef struct {
     ht_held_rows x;
     float *sums, *plain_sums, *bias;
     void *kernel_scratch;
+    bool flushes;
 } worker;
 
 static size_t lay_out_worker(const ht_product *product, char *base)
@@ -113,12 +114,14 @@ static void multiply_tiles(ht_product_task task, worker *own, ht_sums sums, ht_p
     ht_epilogue epilogue;
     ht_place_epilogue(&epilogue, product->result, &sums, ht_first_result(&task) + task.rows.first,
                       rows);
+    epilogue.flushes = own->flushes;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
                     !(product->layer && product->layer->wanted);
     for (int64_t end = task.column + task.columns;; task.column += width) {
         task.columns = sums.columns = panel->w.rows = epilogue.out.columns =
             ht_min(end - task.column, width);
         panel->next = task.column + width < product->columns ? panel_after(panel, product) : NULL;
+        panel->folds = product->folds && task.column + task.columns == product->columns;
         int64_t sound = multiply_panel(&task, own, sums.values, panel, product->kind,
                                        finishes ? &epilogue : NULL);
         if (sound < own->x.block.rows)
@@ -153,7 +156,10 @@ void ht_run_product(const ht_call *call, const ht_product *product)
         ht_run_few_rows(call, product);
         return;
     }
-    for (int i = 0; i < call->workers; i++)
-        lay_out_worker(product, ht_worker_scratch(call, i));
+    for (int i = 0; i < call->workers; i++) {
+        worker *own = ht_worker_scratch(call, i);
+        lay_out_worker(product, (char *)own);
+        own->flushes = call->mode != HT_IEEE_MODE;
+    }
     ht_parallel(call, product->batches * product->blocks * product->bands, run_task, product);
 }

@@ -27,6 +27,7 @@ typedef struct ht_product {
     ht_patch_source patch_source;
     ht_panel_use use;
     ht_words kind;
+    bool folds; /* the last vector of columns */
     int64_t block_rows, blocks, slab;
     int64_t width, bands; /* of columns, in a task */
     int64_t sums_pitch;

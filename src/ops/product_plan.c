@@ -5,6 +5,7 @@
 enum {
     FEWEST_STREAMING_ROWS = 12,
     MOST_STREAMING_ROWS = 40,
+    FOLDING_ROWS = 6, /* take as long to multiply as weights do to fold */
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
@@ -73,6 +74,26 @@ static ht_panel_use use_of_weights(const ht_product *product)
     return are_few || product->math == HT_MATH_STRICT ? HT_STREAMED : HT_REUSED;
 }
 
+/* Folding changes the order of a sum, so the choice may not follow the threads, nor under strict
+ * math the batch. Costs are for one row, in eighths of a cycle. */
+static bool gains_from_folding(const ht_product *product)
+{
+    const ht_tensor *w = &product->w->tensor;
+    bool pairs = product->kind == HT_BF16_PAIRS;
+    if (!HT_KERNELS(ht_product_kernels, product)->folds || product->math == HT_MATH_STRICT ||
+        product->kind == HT_I16_PAIRS ||
+        (pairs && w->scales.data && w->scales.strides[w->rank - 1] != 0))
+        return false;
+    int64_t lanes = product->sums_pitch / 4, before_last = (product->columns - 1) & (4 * lanes - 1);
+    int64_t vectors = (before_last & (lanes - 1)) / HT_QUAD + 1;
+    int64_t runs = product->patch_source == HT_COPIED_ROWS ? 1 : ht_runs_in_patch(product->layer);
+    int64_t steps = (product->depth + pairs) >> pairs, length = runs == 1 ? steps : steps / runs;
+    double each_run = (double)(ht_round_up(length, HT_QUAD) * vectors + (length % HT_QUAD ? 4 : 0));
+    double folded = (double)runs * each_run * (1 + FOLDING_ROWS / (double)product->rows) + 24;
+    /* A tile of one plain vector waits for its loads. */
+    return length >= HT_QUAD && folded < (double)steps * (before_last < lanes ? 4.6 : 3.6);
+}
+
 /* Each block makes words of the weights again, unless they are words already. */
 static int64_t most_strips(const ht_product *product)
 {
@@ -136,6 +157,7 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->patch_source = product->layer
                                 ? ht_choose_patch_source(product->layer, product->kind, may_borrow)
                                 : HT_COPIED_ROWS;
+    product->folds = gains_from_folding(product);
     product->use = use_of_weights(product);
     product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
     if (streams_x(product))

@@ -172,6 +172,19 @@ static void moves(void)
     check_moves(VECTOR_BYTES / 4, false);
 }
 
+#ifdef HAS_MASKED_MOVES
+static void masked_moves(void)
+{
+    vector bytes = draw();
+    int count = (int)case_index % (VECTOR_BYTES / 2 + 1), words = count < 16 ? count / 4 : 4;
+    char *memory = guarded_memory((size_t)count, false);
+    store_half(memory, bytes.u, (size_t)count);
+    assert_memory_equal(memory, &bytes, (size_t)count);
+    u32v quad = load_quad(memory, words), whole = load_quad(&bytes, 4);
+    HOLDS(LANES, quad[i] == (i % 4 < words ? bytes.u[i % 4] : 0) && whole[i] == bytes.u[i % 4]);
+}
+#endif
+
 static void widening(void)
 {
     vector a = draw();
@@ -342,6 +355,9 @@ static const test tests[] = {
     ONCE(f16_subnormals_are_never_flushed),
     EACH(rounding_to_16_bits, 5000),
     EACH(int16_dots, 100),
+#ifdef HAS_MASKED_MOVES
+    EACH(masked_moves, VECTOR_BYTES / 2 + 1),
+#endif
 #ifdef HAS_BF16_DOT
     EACH(bf16_dots, 1000),
 #endif

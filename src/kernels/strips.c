@@ -1,0 +1,303 @@
+#include "kernels/strips.h"
+
+#include "kernels/vector/tile.h"
+
+/* The sums of a tile as floats, with a lane for each column. */
+typedef struct {
+    f32v at[TALL_ROWS][STRIP_VECTORS];
+    int rows, vectors;
+} values;
+
+/* One step, or up to a quad of them. */
+INLINE void add_step(tile *sums, const uint32_t *const *x, int64_t at, const uint32_t *w,
+                     int64_t steps, tile_shape shape, bool folded)
+{
+    u32v columns[STRIP_VECTORS];
+    UNROLLED_FOR (i, shape.vectors)
+        columns[i] = (u32v)in_register(load(w + i * LANES));
+    UNROLLED_FOR (r, shape.rows) {
+#ifdef HAS_MASKED_MOVES
+        if (folded) {
+            u32v quad = load_quad(x[r] + at, steps);
+            UNROLLED_FOR (i, shape.vectors)
+                add_lanewise(sums, shape.kind, r, i, quad, columns[i]);
+            continue;
+        }
+#endif
+        UNROLLED_FOR (i, shape.vectors)
+            add_dot(sums, shape.kind, r, i, x[r][at], columns[i]);
+    }
+    (void)steps, (void)folded;
+}
+
+INLINE void add_piece(tile *sums, strips *s, const uint32_t *const *x, const piece *p,
+                      tile_shape shape, bool folded)
+{
+    const int step = folded ? QUAD : 1;
+    const uint32_t *w = s->w + p->w;
+    int64_t at = p->x, pitch = folded ? shape.vectors * LANES : PANEL;
+    for (int64_t end = at + (p->steps & -step); at < end;) {
+        int64_t stop = end;
+        if (s->ahead.pace) {
+            stop = ht_min(end, at + STEPS_PER_FETCH * step);
+            fetch_some(&s->ahead);
+        }
+        do {
+            add_step(sums, x, at, w, step, shape, folded);
+            w += pitch;
+        } while ((at += step) < stop);
+    }
+    if (p->steps & (step - 1))
+        add_step(sums, x, at, w, p->steps & (step - 1), shape, folded);
+}
+
+static ht_range pieces_used(const strips *s, int64_t row, int rows)
+{
+    ht_range all = s->used[row];
+    for (const ht_range *used = s->used + row; --rows > 0; used++)
+        all = (ht_range){ht_min(all.first, used[1].first), ht_max(all.end, used[1].end)};
+    return (ht_range){ht_max(all.first - s->first_run, 0),
+                      ht_min(all.end - s->first_run, s->piece_count)};
+}
+
+INLINE void find_rows(const uint32_t **x, const strips *s, int64_t row, int rows)
+{
+    if (s->row_starts) {
+        UNROLLED_FOR (r, rows)
+            x[r] = (const uint32_t *)((const char *)s->x + s->row_starts[row + r]);
+    } else {
+        x[0] = s->x + row * s->x_pitch;
+        UNROLLED_FOR (r, rows - 1)
+            x[r + 1] = x[r] + s->x_pitch;
+    }
+}
+
+INLINE void take_sums(values *v, const tile *sums, tile_shape shape, bool folded)
+{
+    v->rows = shape.rows;
+    v->vectors = folded ? 1 : shape.vectors;
+    UNROLLED_FOR (r, shape.rows) {
+        const f32v *quads = sums->floats[r];
+        if (folded) {
+            f32v low = add_neighbours(quads[0], quads[shape.vectors > 1]);
+            f32v high =
+                shape.vectors > 2 ? add_neighbours(quads[2], quads[shape.vectors - 1]) : low;
+            v->at[r][0] = add_neighbours(low, high);
+        } else {
+            UNROLLED_FOR (i, shape.vectors)
+                v->at[r][i] = tile_sum(sums, shape.kind, r, i);
+        }
+    }
+}
+
+INLINE void scale_values(values *v, const float *w_scales, const float *x_scales)
+{
+    if (w_scales) {
+        UNROLLED_FOR (r, v->rows)
+            UNROLLED_FOR (i, v->vectors)
+                v->at[r][i] *= load(w_scales + i * LANES);
+    }
+    if (x_scales) {
+        UNROLLED_FOR (r, v->rows)
+            UNROLLED_FOR (i, v->vectors)
+                v->at[r][i] *= x_scales[r];
+    }
+}
+
+INLINE void add_values(values *v, const float *from, int64_t pitch)
+{
+    UNROLLED_FOR (r, v->rows)
+        UNROLLED_FOR (i, v->vectors)
+            v->at[r][i] += load(from + r * pitch + i * LANES);
+}
+
+INLINE void store_values(float *to, const values *v)
+{
+    UNROLLED_FOR (r, v->rows)
+        UNROLLED_FOR (i, v->vectors)
+            store(to + r * PANEL + i * LANES, v->at[r][i]);
+}
+
+#ifdef HAS_MASKED_MOVES
+/* It may also say so of huge values. */
+INLINE bool has_non_finite(const values *v, int64_t last_lanes)
+{
+    f32v totals[STRIP_VECTORS];
+    UNROLLED_FOR (i, v->vectors) {
+        totals[i] = v->at[0][i];
+        UNROLLED_FOR (r, v->rows - 1)
+            totals[i] += v->at[r + 1][i];
+    }
+    f32v total = blend(first_lanes(last_lanes), totals[v->vectors - 1], splat(0));
+    UNROLLED_FOR (i, v->vectors - 1)
+        total += totals[i];
+    return any(is_nan(total - total));
+}
+
+INLINE bool can_round_to_bf16(const values *v, bool flushes, int64_t last_lanes)
+{
+#ifdef HAS_BF16_NARROWING
+    (void)last_lanes;
+    if (flushes)
+        return true;
+    UNROLLED_FOR (r, v->rows / 2)
+        UNROLLED_FOR (i, v->vectors)
+            if (__builtin_expect(any_subnormal(v->at[2 * r][i], v->at[2 * r + 1][i]), false))
+                return false;
+    return true;
+#else
+    (void)flushes;
+    return !has_non_finite(v, last_lanes);
+#endif
+}
+
+INLINE u32v round_to_bf16(f32v a, f32v b)
+{
+#ifdef HAS_BF16_NARROWING
+    return narrow_to_bf16(a, b);
+#else
+    return narrow_high_halves(
+        (u32v[]){(u32v)a + 0x7FFF + ((u32v)a >> 16 & 1), (u32v)b + 0x7FFF + ((u32v)b >> 16 & 1)});
+#endif
+}
+
+INLINE void write_values(strip_result *result, int64_t row, const values *v, int64_t last_lanes,
+                         ht_dtype dtype)
+{
+    int64_t stride = result->stride;
+    char *to = result->to + row * stride;
+    UNROLLED_FOR (r, v->rows) {
+        const f32v *at = v->at[r];
+        UNROLLED_FOR (i, v->vectors) {
+            size_t lanes = i == v->vectors - 1 ? (size_t)last_lanes : LANES;
+            if (dtype == HT_F32) {
+                store_bytes(to + i * VECTOR_BYTES, (u32v)at[i], 4 * lanes);
+            } else if (dtype == HT_F16) {
+                store_half(to + i * VECTOR_BYTES / 2, narrow_to_f16(at[i]), 2 * lanes);
+            } else if (i % 2 == 1) {
+                store_bytes(to + (i - 1) * VECTOR_BYTES / 2, round_to_bf16(at[i - 1], at[i]),
+                            2 * (LANES + lanes));
+            } else if (i == v->vectors - 1) {
+                store_half(to + i * VECTOR_BYTES / 2, round_to_bf16(at[i], at[i]), 2 * lanes);
+            }
+        }
+        to += stride;
+    }
+}
+
+INLINE void finish_values(strips *s, int64_t row, values *v, dot_kind kind)
+{
+    strip_result *result = &s->result;
+    int64_t last_lanes = s->columns - (v->vectors - 1) * LANES;
+    if (kind == DOT_BF16 && result->checks && has_non_finite(v, last_lanes))
+        result->in_doubt = true;
+    if (result->bias) {
+        f32v bias[STRIP_VECTORS];
+        UNROLLED_FOR (i, v->vectors)
+            bias[i] = load_first(result->bias + i * LANES, i < v->vectors - 1 ? LANES : last_lanes);
+        add_values(v, (const float *)bias, 0);
+    }
+    if (result->relu) {
+        UNROLLED_FOR (r, v->rows)
+            UNROLLED_FOR (i, v->vectors)
+                v->at[r][i] = max(splat(0), v->at[r][i]);
+    }
+    if (result->dtype == HT_F32)
+        write_values(result, row, v, last_lanes, HT_F32);
+    else if (result->dtype == HT_F16)
+        write_values(result, row, v, last_lanes, HT_F16);
+    else if (can_round_to_bf16(v, result->flushes, last_lanes))
+        write_values(result, row, v, last_lanes, HT_BF16);
+    else
+        result->in_doubt = true;
+}
+#endif
+
+INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded)
+{
+    static const float zeros[PANEL];
+    bool has_segments = shape.kind == DOT_BF16 && !folded;
+    ht_range taken =
+        s->used ? pieces_used(s, row, shape.rows) : (ht_range){0, s->pieces->segment_end};
+    const uint32_t *x[TALL_ROWS];
+    find_rows(x, s, row, shape.rows);
+    const float *earlier = s->accumulate ? s->sums + row * PANEL : NULL, *w_scales = s->w_scales;
+    values v;
+    for (;; w_scales += PANEL) {
+        tile sums;
+        clear_tile(&sums, shape);
+        for (; taken.first < taken.end; taken.first++)
+            add_piece(&sums, s, x, s->pieces + taken.first, shape, folded);
+        take_sums(&v, &sums, shape, folded);
+        if (shape.kind != DOT_I16 && s->row_starts)
+            add_values(&v, zeros,
+                       0); /* a run of zeros would have made an underflow's -0 positive */
+        if (shape.kind != DOT_F32)
+            scale_values(&v, w_scales, s->x_scales ? s->x_scales + row : NULL);
+        if (earlier)
+            add_values(&v, earlier, PANEL);
+        if (!has_segments || s->used || taken.end == s->piece_count)
+            break;
+        store_values(s->totals, &v);
+        earlier = s->totals;
+        taken.end = s->pieces[taken.end].segment_end;
+    }
+#ifdef HAS_MASKED_MOVES
+    if (shape.rows >= HT_STRIP_ROWS && s->result.to) {
+        finish_values(s, row, &v, shape.kind);
+        return;
+    }
+#endif
+    store_values(s->sums + row * PANEL, &v);
+}
+
+INLINE void multiply_strips(strips *s, dot_kind kind, int vectors, bool folded)
+{
+    if (vectors > STRIP_VECTORS || (kind == DOT_I16 && !FAST_I16_DOT) ||
+        (kind == DOT_BF16 && !HAS_BF16_PAIRS) || (folded && !MASKS_ARE_CHEAP))
+        return;
+    int64_t row = 0, rows = s->rows;
+    for (;
+         strip_height(kind == DOT_BF16, vectors) == TALL_ROWS && suits_strip(rows - row, TALL_ROWS);
+         row += TALL_ROWS)
+        multiply_strip(s, row, (tile_shape){kind, TALL_ROWS, vectors}, folded);
+    for (; suits_strip(rows - row, HT_STRIP_ROWS); row += HT_STRIP_ROWS)
+        multiply_strip(s, row, (tile_shape){kind, HT_STRIP_ROWS, vectors}, folded);
+    for (; suits_strip(rows - row, 4); row += 4)
+        multiply_strip(s, row, (tile_shape){kind, 4, vectors}, folded);
+    if (rows - row == 5)
+        multiply_strip(s, row, (tile_shape){kind, 5, vectors}, folded);
+    else if (row < rows)
+        multiply_strip(s, row, (tile_shape){kind, HT_LEAST_STRIP_ROWS, vectors}, folded);
+}
+
+/* Apart, as gcc allocates registers badly in a function of many loops. */
+// clang-format off
+static void f32_strips_1(strips *s) { multiply_strips(s, DOT_F32, 1, false); }
+static void f32_strips_2(strips *s) { multiply_strips(s, DOT_F32, 2, false); }
+static void f32_strips_3(strips *s) { multiply_strips(s, DOT_F32, 3, false); }
+static void f32_strips_4(strips *s) { multiply_strips(s, DOT_F32, 4, false); }
+static void i16_strips_1(strips *s) { multiply_strips(s, DOT_I16, 1, false); }
+static void i16_strips_2(strips *s) { multiply_strips(s, DOT_I16, 2, false); }
+static void i16_strips_3(strips *s) { multiply_strips(s, DOT_I16, 3, false); }
+static void i16_strips_4(strips *s) { multiply_strips(s, DOT_I16, 4, false); }
+static void bf16_strips_1(strips *s) { multiply_strips(s, DOT_BF16, 1, false); }
+static void bf16_strips_2(strips *s) { multiply_strips(s, DOT_BF16, 2, false); }
+static void bf16_strips_3(strips *s) { multiply_strips(s, DOT_BF16, 3, false); }
+static void bf16_strips_4(strips *s) { multiply_strips(s, DOT_BF16, 4, false); }
+static void f32_quads_1(strips *s) { multiply_strips(s, DOT_F32, 1, true); }
+static void f32_quads_2(strips *s) { multiply_strips(s, DOT_F32, 2, true); }
+static void f32_quads_3(strips *s) { multiply_strips(s, DOT_F32, 3, true); }
+static void f32_quads_4(strips *s) { multiply_strips(s, DOT_F32, 4, true); }
+static void bf16_quads_1(strips *s) { multiply_strips(s, DOT_BF16, 1, true); }
+static void bf16_quads_2(strips *s) { multiply_strips(s, DOT_BF16, 2, true); }
+static void bf16_quads_3(strips *s) { multiply_strips(s, DOT_BF16, 3, true); }
+static void bf16_quads_4(strips *s) { multiply_strips(s, DOT_BF16, 4, true); }
+// clang-format on
+
+const strip_kernels HT_HERE(ht_strip_kernels) = {
+    .plain = {[HT_F32_WORDS] = {f32_strips_1, f32_strips_2, f32_strips_3, f32_strips_4},
+              [HT_I16_PAIRS] = {i16_strips_1, i16_strips_2, i16_strips_3, i16_strips_4},
+              [HT_BF16_PAIRS] = {bf16_strips_1, bf16_strips_2, bf16_strips_3, bf16_strips_4}},
+    .folded = {[HT_F32_WORDS] = {f32_quads_1, f32_quads_2, f32_quads_3, f32_quads_4},
+               [HT_BF16_PAIRS] = {bf16_quads_1, bf16_quads_2, bf16_quads_3, bf16_quads_4}}};

@@ -1,0 +1,80 @@
+/* The inner loops of product.c: some steps of some rows times a few vectors of a panel's columns.
+ *
+ * Columns that would leave much of a vector empty are folded. A vector of w then holds a quad, four
+ * steps, of each of LANES / 4 columns, and the four sums of a column are added up at the end. */
+#ifndef HT_KERNELS_STRIPS_H
+#define HT_KERNELS_STRIPS_H
+
+#include "kernels/product.h"
+#include "kernels/vector/fetcher.h"
+#include "kernels/vector/weights.h"
+
+enum {
+    PANEL = SPAN_ELEMENTS,
+    STRIP_COLUMNS = STRIP_VECTORS * LANES,
+    TALL_ROWS = 2 * HT_STRIP_ROWS, /* of a narrow tile, which needs them to hide latency */
+    STEPS_PER_FETCH = 8,
+    QUAD = HT_QUAD
+};
+
+/* Without masks, the end of a row or of a run costs more than folding or finishing saves. */
+#ifdef HAS_MASKED_MOVES
+#define MASKS_ARE_CHEAP true
+#else
+#define MASKS_ARE_CHEAP false
+#endif
+
+/* A bf16 dot takes longer to give its result. */
+INLINE int strip_height(bool is_bf16, int64_t vectors)
+{
+    return vectors == 1 || (is_bf16 && 2 * vectors == STRIP_VECTORS) ? TALL_ROWS : HT_STRIP_ROWS;
+}
+
+/* Whether a strip of `height` would leave none of one or two rows, which waits on its own sums. */
+INLINE bool suits_strip(int64_t left, int height)
+{
+    return left == height || left >= height + HT_LEAST_STRIP_ROWS;
+}
+
+/* Steps that lie side by side in each row of x, and have the same scales. */
+typedef struct {
+    int64_t x; /* in words, from the start of a row */
+    int32_t w; /* likewise */
+    int16_t steps;
+    int16_t segment_end; /* in a segment's first piece: the piece after its last */
+} piece;
+
+/* A plain result, which strips of full height write from their registers. */
+typedef struct {
+    char *to; /* NULL to leave sums */
+    int64_t stride;
+    ht_dtype dtype;
+    const float *bias;
+    bool relu, checks, flushes;
+    bool in_doubt; /* set where a sum needs more care than strips take */
+} strip_result;
+
+typedef struct {
+    const uint32_t *x, *w;
+    int64_t rows, columns, x_pitch;
+    const int32_t *row_starts; /* in bytes; NULL where x_pitch serves */
+    const piece *pieces;
+    int64_t piece_count;
+    const ht_range *used; /* NULL; or as in ht_runs, with a piece for each run from `first_run` */
+    int64_t first_run;
+    const float *x_scales, *w_scales; /* for pairs, or NULL; w's are [segment][PANEL] */
+    float *sums, *totals;             /* the second is room for one strip */
+    bool accumulate;
+    strip_result result;
+    fetcher ahead;
+} strips;
+
+typedef void strip_function(strips *s);
+
+typedef struct {
+    /* By the kind of words, and the vectors less one. */
+    strip_function *plain[3][4], *folded[3][4];
+} strip_kernels;
+extern const strip_kernels HT_HERE(ht_strip_kernels);
+
+#endif
