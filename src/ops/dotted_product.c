@@ -99,6 +99,9 @@ static double whole_vectors(const ht_product *product, const traits *t)
 static double cost_of_dots(const ht_product *product, const traits *t)
 {
     double words = t->dots_pairs ? t->vectors / 2 : t->vectors;
+    /* With few registers, tiles are small, and widening in them competes with the arithmetic. */
+    ht_dtype x_type = t->lanes < 16 && !t->dots_pairs ? product->x->dtype : HT_F32;
+    double step = x_type == HT_BF16 ? 1.7 : x_type == HT_F16 ? 1.25 : 1.05;
     double lane_sums = 5.0 * (double)ht_parts_of(product->depth, product->slab);
     double reading_w = t->w_in_place ? 1.6 * t->columns * words : t->columns * (6 * t->vectors + 8);
     if (!t->w_is_dense)
@@ -106,7 +109,7 @@ static double cost_of_dots(const ht_product *product, const traits *t)
             11.5 * words * (product->columns > 4 ? whole_vectors(product, t) : 2 * t->columns) +
             8 * t->columns;
     double reading_x = 0.7 * t->vectors + (product->depth < t->lanes ? 16 : 0);
-    return t->rows * (t->columns * (1.05 * words + lane_sums) + reading_x) + reading_w;
+    return t->rows * (t->columns * (step * words + lane_sums) + reading_x) + reading_w;
 }
 
 static double cost_of_others(const ht_product *product, const traits *t)
