@@ -3,6 +3,7 @@
 #include "kernels/few_rows/dots.h"
 #include "kernels/few_rows/staging.h"
 #include "kernels/few_rows/sweeps.h"
+#include "kernels/few_rows/underflow.h"
 
 static bool is_panels(const part *p)
 {
@@ -212,12 +213,15 @@ static void mark_nans(float *sums, int64_t pitch, int64_t rows, const part *p, f
 static void multiply_safely(float *sums, int64_t pitch, const ht_few_rows *x, part *p,
                             const route *way)
 {
-    p->passes = (int)ht_ceil_div(x->rows, PASS_ROWS);
+    bool in_fives = !p->along_rows && x->rows % MOST_SWEPT_ROWS == 0;
+    p->passes = (int)(in_fives ? x->rows / MOST_SWEPT_ROWS : ht_ceil_div(x->rows, PASS_ROWS));
     p->rows = pass_rows_for(p->passes == 1 ? x->rows : ht_ceil_div(x->rows, p->passes));
     bool may_overflow =
         (way->scales != NO_SCALES && way->scales != ON_READING) || is_mixed(p->w, way);
     if (multiply_block(sums, pitch, x, p, way))
         mark_nans(sums, pitch, x->rows, p, way->space->staged);
+    if (x->may_be_tiny && (way->scales == ON_TOTALS || way->scales == ON_SEGMENTS))
+        mark_underflows(sums, pitch, x, p->w, way->space->staged);
     if (!may_overflow || are_finite(sums, pitch, x->rows, p->w->rows))
         return;
     part plain = *p;
@@ -232,7 +236,8 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
     workspace *space = scratch;
     route way = choose_route(w, space);
     part all = {.along_rows = way.along_rows,
-                .pairs = x->is_bf16 && suits_pairs(w, &way),
+                .pairs = band.is_paired || (x->is_bf16 && suits_pairs(w, &way)),
+                .paired = band.is_paired,
                 .fine = way.scales == ON_SEGMENTS && has_fine_segments(w),
                 .x = space->x,
                 .w = w,
@@ -250,7 +255,7 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
         }
         for (int64_t row = 0; row < x->rows; row += MOST_ROWS) {
             ht_few_rows group = {x->values + row * x->pitch, x->pitch,
-                                 ht_min(x->rows - row, MOST_ROWS), x->is_bf16};
+                                 ht_min(x->rows - row, MOST_ROWS), x->is_bf16, x->may_be_tiny};
             multiply_safely(sums + row * pitch + first, pitch, &group, &all, &way);
         }
     }
@@ -259,8 +264,8 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
 static void multiply(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch, int64_t rows,
                      const ht_matrix *w, void *scratch)
 {
-    multiply_weights(sums, sums_pitch, &(ht_few_rows){x, x_pitch, rows, false}, w,
-                     (ht_band){w->rows, 0}, scratch);
+    multiply_weights(sums, sums_pitch, &(ht_few_rows){x, x_pitch, rows, false, false}, w,
+                     (ht_band){.all_rows = w->rows}, scratch);
 }
 
 const ht_few_rows_kernels HT_HERE(ht_few_rows_kernels) = {.multiply = multiply,

@@ -13,13 +13,15 @@ enum {
 typedef struct ht_few_rows {
     const float *values;
     int64_t pitch, rows;
-    bool is_bf16; /* exactly; then subnormals may flush */
+    bool is_bf16;     /* exactly; then subnormals may flush */
+    bool may_be_tiny; /* so that products with the codes of w could underflow */
 } ht_few_rows;
 
 /* Of weights that w is some rows of. */
 typedef struct ht_band {
     int64_t all_rows;
     int64_t panel_bytes; /* 0 unless they are packed */
+    bool is_paired;      /* as unscaled bf16 pairs, for an x that is bf16 */
 } ht_band;
 
 typedef struct ht_few_rows_kernels {

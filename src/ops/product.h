@@ -32,6 +32,7 @@ typedef struct ht_product {
     int64_t width, bands; /* of columns, in a task */
     int64_t sums_pitch;
     size_t worker_bytes;
+    int64_t slices; /* of the depth, that few rows share out */
 } ht_product;
 
 static inline const ht_tensor *ht_x_of(const ht_product *product)

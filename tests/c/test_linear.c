@@ -179,6 +179,18 @@ static void few_rows_are_exact_across_the_parts_of_w(void)
     check_exact(&x, &w, HT_F32);
 }
 
+/* Few panels are shared out in slices of their depth, some of several slabs. */
+static void slices_of_the_depth_add_up(void)
+{
+    int64_t depth = case_index % 4 ? random_between(1024, 9000) : random_between(33000, 36000);
+    int64_t columns = random_between(33, 1300000 / depth > 500 ? 500 : 1300000 / depth);
+    ht_dtype type = PICK(HT_BF16, random_type());
+    ht_tensor x = dense_input(type, integer_array(SHAPE(PICK(1, 2, 5), depth), -3, 3));
+    ht_tensor w = dense_input(type, integer_array(SHAPE(depth, columns), -3, 3));
+    w = ht_transpose(w, 0, 1);
+    check_exact(&x, &w, HT_F32);
+}
+
 /* The rows before it are finished by then, and must not have `add` added twice. */
 static void a_late_sum_of_codes_may_overflow(void)
 {
@@ -198,6 +210,24 @@ static void a_late_sum_of_codes_may_overflow(void)
     options.add = &out;
     run_linear(&out, &x, &w, NULL, &options);
     assert_values(&out, exact);
+}
+
+/* Each product of x and a code is below f32's range, and the scale brings it back. */
+static void tiny_rows_survive_large_scales(void)
+{
+    int64_t rows = random_size(12), columns = random_between(60, 200), depth = PICK(256, 700, 2000);
+    array values = integer_array(SHAPE(rows, depth), -3, 3);
+    int64_t tiny = random_between(0, rows - 1);
+    for (int64_t i = 0; i < depth; i++)
+        values.at[tiny * depth + i] *= 0x1p-126;
+    ht_tensor x = dense_input(PICK(HT_BF16, HT_BF16, HT_F32), values);
+    array codes = filled(SHAPE(depth, columns), 0x1p-9);
+    ht_tensor w = one_in(2) ? ht_transpose(dense_input(HT_E4M3FN, codes), 0, 1)
+                            : dense_input(HT_E4M3FN, reshaped(codes, SHAPE(columns, depth)));
+    int64_t height = PICK(1, 32, 1000), width = PICK(32, 128, 5000);
+    array scales = filled(SHAPE((columns - 1) / height + 1, (depth - 1) / width + 1), 0x1p60);
+    w = ht_block_scaled(w, dense_input(HT_F32, scales), height, width);
+    check_exact(&x, &w, HT_F32);
 }
 
 static void sums_are_not_kept_in_16_bits(void)
@@ -435,7 +465,9 @@ int main(int argc, char **argv)
         RANDOM(narrow_products_are_exact, 80),
         RANDOM(an_infinity_counts_once_wherever_it_lies, 12),
         RANDOM(few_rows_are_exact_across_the_parts_of_w, 15),
+        RANDOM(slices_of_the_depth_add_up, 8),
         RANDOM(a_late_sum_of_codes_may_overflow, 12),
+        RANDOM(tiny_rows_survive_large_scales, 30),
         RANDOM(sums_are_not_kept_in_16_bits, 6),
         RANDOM(times_the_identity_values_come_back, 10 * VALUE_TYPES),
         RANDOM(every_fp8_code_as_a_weight, 32),

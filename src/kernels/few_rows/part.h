@@ -8,6 +8,7 @@
 
 enum {
     PASS_ROWS = 4, /* of x, that share one decoding of w */
+    MOST_SWEPT_ROWS = STRIP_VECTORS == 4 ? 5 : PASS_ROWS,
     MOST_PASSES = 4,
     SUMS = 4 * STRIP_VECTORS, /* vectors of them, in registers */
     FINEST_SEGMENT = 32
@@ -17,6 +18,7 @@ typedef struct {
     bool along_rows; /* which of the two loops */
     bool pairs;      /* x is bf16 */
     bool fine;       /* segments are a span at most, so their scales go on the weights */
+    bool paired;     /* w is packed as pairs too */
     int rows, passes;
     const uint32_t *x;
     int64_t x_pitch; /* the words of one row */
@@ -111,7 +113,8 @@ INLINE int pass_rows_for(int64_t rows)
     return rows == 3 && SUMS < 16 ? PASS_ROWS : (int)rows;
 }
 
-INLINE bool with_constant_rows(inline_loop *loop, const part *p, void *state, variant v)
+INLINE bool with_constant_rows(inline_loop *loop, const part *p, void *state, variant v,
+                               bool along_rows)
 {
     if (p->rows == 1)
         return loop(p, state, (variant){v.pairs, v.fine, 1, v.dtype, 0});
@@ -119,6 +122,8 @@ INLINE bool with_constant_rows(inline_loop *loop, const part *p, void *state, va
         return loop(p, state, (variant){v.pairs, v.fine, 2, v.dtype, 0});
     if (pass_rows_for(3) == 3 && p->rows == 3)
         return loop(p, state, (variant){v.pairs, v.fine, 3, v.dtype, 0});
+    if (!along_rows && MOST_SWEPT_ROWS > PASS_ROWS && p->rows > PASS_ROWS)
+        return loop(p, state, (variant){v.pairs, v.fine, MOST_SWEPT_ROWS, v.dtype, 0});
     return loop(p, state, (variant){v.pairs, v.fine, PASS_ROWS, v.dtype, 0});
 }
 
@@ -126,10 +131,12 @@ INLINE bool with_constant_variant(inline_loop *loop, const part *p, void *state,
                                   bool along_rows)
 {
     if (HAS_BF16_PAIRS && (dtype == HT_BF16 || (WIDENS_BY_TABLE && ht_is_fp8(dtype))) && p->pairs)
-        return with_constant_rows(loop, p, state, (variant){.pairs = true, .dtype = dtype});
+        return with_constant_rows(loop, p, state, (variant){.pairs = true, .dtype = dtype},
+                                  along_rows);
     if (along_rows && may_be_fine(dtype) && p->fine)
-        return with_constant_rows(loop, p, state, (variant){.fine = true, .dtype = dtype});
-    return with_constant_rows(loop, p, state, (variant){.dtype = dtype});
+        return with_constant_rows(loop, p, state, (variant){.fine = true, .dtype = dtype},
+                                  along_rows);
+    return with_constant_rows(loop, p, state, (variant){.dtype = dtype}, along_rows);
 }
 
 /* Each type has a function of its own, as gcc allocates registers badly in one of many loops. */

@@ -19,9 +19,16 @@ typedef struct {
     weight_decoder type;
 } sweep;
 
+/* Pairs of "f32" are words that were packed as two bf16 weights. */
+INLINE int64_t weight_bytes(variant v)
+{
+    return v.pairs && v.dtype == HT_F32 ? 2 : ht_element_bytes(v.dtype);
+}
+
 INLINE int vectors_of(variant v)
 {
-    return v.rows * SPAN_VECTORS <= SUMS ? SPAN_VECTORS : SPAN_VECTORS / 2;
+    return v.rows * SPAN_VECTORS <= MOST_SWEPT_ROWS * STRIP_VECTORS ? SPAN_VECTORS
+                                                                    : SPAN_VECTORS / 2;
 }
 
 /* For `count` rows of w from `first` on, and the rows of x from `x_row` on. */
@@ -30,12 +37,12 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
 {
     int64_t stride = p->w->column_stride, x_pitch = p->x_pitch;
     int64_t bytes = ht_element_bytes(v.dtype), step = 1 << v.pairs;
-    int lines = (int)ht_ceil_div(step * vectors * LANES * bytes, HT_CACHE_LINE);
+    int lines = (int)ht_ceil_div(step * vectors * LANES * weight_bytes(v), HT_CACHE_LINE);
     const char *from = p->w->data + s->column * stride +
                        (int64_t)((uint64_t)first / SPAN_ELEMENTS) * p->span_stride +
                        (first & (SPAN_ELEMENTS - 1)) * bytes;
     const uint32_t *x = p->x + x_row * x_pitch + (s->column >> v.pairs);
-    f32v sums[PASS_ROWS][SPAN_VECTORS];
+    f32v sums[MOST_SWEPT_ROWS][SPAN_VECTORS];
     UNROLLED_FOR (row, v.rows)
         UNROLLED_FOR (i, vectors)
             sums[row][i] = splat(0);
@@ -44,7 +51,7 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
         UNROLLED_FOR (line, lines)
             fetch_line(s->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
         move_cursor(&s->ahead, lines);
-        if (v.pairs)
+        if (v.pairs && v.dtype != HT_F32)
             interleave_to_bf16((u32v *)values, vectors, from, from + stride, count, v.dtype,
                                &s->type.table);
         else
@@ -78,7 +85,7 @@ INLINE int64_t columns_to_sweep(const ht_matrix *w, int64_t all_rows)
 INLINE run_cursor cursor_after(const part *p, const sweep *s, int64_t distance, variant v)
 {
     const ht_matrix *w = p->w;
-    int64_t bytes = ht_element_bytes(v.dtype), stride = w->column_stride;
+    int64_t bytes = weight_bytes(v), stride = w->column_stride;
     bool is_one_run = stride == SPAN_ELEMENTS * bytes;
     return start_cursor((uintptr_t)w->data + (uintptr_t)(s->column + distance) * (uintptr_t)stride,
                         is_one_run ? stride : w->rows * bytes, stride,
@@ -120,13 +127,14 @@ static bool sweep_e4m3fn(const part *p, void *s) { return with_constant_variant(
 static bool sweep_e5m2(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E5M2, false); }
 static bool sweep_e4m3fnuz(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E4M3FNUZ, false); }
 static bool sweep_e5m2fnuz(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E5M2FNUZ, false); }
+static bool sweep_words(const part *p) { return with_constant_rows(sweep_all, p, NULL, (variant){.pairs = true, .dtype = HT_F32}, false); }
 // clang-format on
 
 /* Returns whether a NaN among the weights was taken for a number. */
 static bool sweep_columns(const part *p)
 {
     static typed_loop *const by_type[] = LOOPS_BY_TYPE(sweep);
-    return by_type[p->w->dtype](p, NULL);
+    return HAS_BF16_PAIRS && p->paired ? sweep_words(p) : by_type[p->w->dtype](p, NULL);
 }
 
 #endif
