@@ -13,7 +13,6 @@ from types import FunctionType
 from typing import TypeVar, get_args
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from .._types import DType, Math
 from . import _layers
@@ -46,7 +45,7 @@ def accelerate(
 
     Args:
         weights: an FP8 type, to which the linear weights are quantized. They are then frozen. The
-            output head and tied weights stay as they are.
+            output head, tied weights and PEFT's adapters stay as they are.
         skip: modules to leave as they are, with all that is in them. Each is a module's name or its
             last parts (`"lm_head"`, `"layers.0"`), and may have shell wildcards.
         math: as for `halftile.linear`.
@@ -60,8 +59,8 @@ def accelerate(
     layers = {m: layer for m in modules if isinstance(layer := _find_layer(m), type)}
 
     if weights is not None:
-        dtype, heads = fp8_type(weights), _output_heads(model)
-        candidates = {m: layer.halftile_weights for m, layer in layers.items() if m not in heads}
+        dtype, wide = fp8_type(weights), _output_heads(model) | _adapters(model)
+        candidates = {m: layer.halftile_weights for m, layer in layers.items() if m not in wide}
         for module, name in choose_weights(model, candidates, dtype):
             quantize_weight(module, name, dtype)
     for module, layer in layers.items():
@@ -114,8 +113,6 @@ def _find_layer(module: nn.Module) -> type[Layer] | str | None:
     layer = _layer_for_class(module)
     if not isinstance(layer, type):
         return layer
-    if parametrize.is_parametrized(module):
-        return "it is parametrized"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy, and has not run yet"
     return "its forward has been replaced" if "forward" in vars(module) else layer
@@ -152,6 +149,17 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
     return heads
 
 
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """PEFT's, which are there to be trained."""
+    return {
+        inner
+        for module in model.modules()
+        for name, child in module.named_children()
+        if name in getattr(module, "adapter_layer_names", ())
+        for inner in child.modules()
+    }
+
+
 @dataclass(frozen=True)
 class Report:
     """By the modules' names: what each is now, or why it was left to PyTorch."""
@@ -170,12 +178,16 @@ def report(model: nn.Module) -> Report:
     """Says which of the model's layers run on halftile, and why the others do not."""
     result = Report({}, {})
     for name, module in model.named_modules():
-        if isinstance(module, Layer):
-            codes = {
-                str(p.codes0.dtype) for p in module.parameters(False) if isinstance(p, Fp8Tensor)
-            }
-            types = sorted(dtype.removeprefix("torch.") for dtype in codes)
-            result.replaced[name] = ", ".join([module.halftile_kind, *types])
-        elif reason := _find_layer(module):
-            result.left[name] = reason if isinstance(reason, str) else "it was skipped"
+        if not isinstance(module, Layer):
+            if reason := _find_layer(module):
+                result.left[name] = reason if isinstance(reason, str) else "it was skipped"
+        elif obstacle := module.halftile_obstacle():
+            result.left[name] = obstacle
+        else:
+            result.replaced[name] = ", ".join([module.halftile_kind, *_code_types(module)])
     return result
+
+
+def _code_types(module: nn.Module) -> list[str]:
+    weights = (p for p in module.parameters(recurse=False) if isinstance(p, Fp8Tensor))
+    return sorted({str(p.codes0.dtype).removeprefix("torch.") for p in weights})

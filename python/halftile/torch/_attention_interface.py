@@ -27,6 +27,14 @@ class Attention(Layer):
     halftile_kind = "attention"
     halftile_unknown_options: tuple[str, ...]  # those that only the model's eager function knows
 
+    def halftile_obstacle(self: Any) -> str | None:
+        current = self.config._attn_implementation
+        return None if current in NAMES.values() else _other_implementation(current)
+
+
+def _other_implementation(name: str | None) -> str:
+    return f"its attention implementation is {name!r}"
+
 
 def _eager_function(module: nn.Module) -> Any:
     return sys.modules[type(module).forward.__module__].eager_attention_forward
@@ -129,7 +137,7 @@ def obstacle(module: Any, names: frozenset[str]) -> str | None:
     current = getattr(getattr(module, "config", None), "_attn_implementation", None)
     stock = {ours: theirs for theirs, ours in NAMES.items()}.get(str(current), current)
     if stock not in NAMES:
-        return f"its attention implementation is {current!r}"
+        return _other_implementation(current)
     home = type(module).forward.__module__
     if re.search(rf'_attn_implementation (==|!=|in|not in) .*"{stock}"', _source(home)):
         return f"the model has code of its own for {stock!r} attention"

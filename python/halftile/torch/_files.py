@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -29,6 +30,8 @@ class Files:
         self.name = name
         self.hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
         self.weights_only = options.get("weights_only", True)
+        self.use_safetensors = options.get("use_safetensors")
+        self.variant = options.get("variant")
 
     def find(self, file: str) -> str | None:
         from transformers.utils.hub import cached_file
@@ -58,26 +61,48 @@ class Files:
         )
         return next(filter(None, found), None) or self.read_json("hf_quant_config.json")
 
-    def _shards(self, variant: str | None) -> list[str]:
-        """In the order in which transformers looks."""
-        tag = f".{variant}" if variant else ""
-        for stem, ending in ("model", "safetensors"), ("pytorch_model", "bin"):
-            if self.find(whole := f"{stem}{tag}.{ending}"):
-                return [whole]
-            if (index := self.read_json(file := f"{stem}.{ending}.index{tag}.json")) is not None:
-                if not isinstance(index.get("weight_map"), dict):
-                    raise _damaged(self.find(file), "it has no weight_map")
-                return sorted(set(index["weight_map"].values()))
-        return []
+    def base_name(self) -> str | None:
+        """Of the model that the PEFT adapter in these files changes. None if they have none."""
+        if (adapter := self.read_json("adapter_config.json")) is None:
+            return None
+        has_base = Path(self.name).is_dir() and self.find("config.json")  # transformers' rule
+        name = self.name if has_base else adapter.get("base_model_name_or_path")
+        if not name or not isinstance(name, str):
+            raise _damaged(self.find("adapter_config.json"), "it names no base model")
+        return name
 
-    def tensors(self, variant: str | None) -> dict[str, Tensor]:
+    def candidates(self) -> list[str]:
+        """The files that may hold or list the tensors, in the order in which transformers looks."""
+        if named := (self.read_json("config.json") or {}).get("transformers_weights"):
+            return [named]
+        tag = f".{self.variant}" if self.variant else ""
+        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+        pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
+        return {None: safe + pickled, True: safe, False: pickled}[self.use_safetensors]
+
+    @cached_property
+    def chosen(self) -> str | None:
+        """The first of the candidates that is there."""
+        return next(filter(self.find, self.candidates()), None)
+
+    def _shards(self) -> list[str]:
+        if self.chosen is None:
+            return []
+        if not self.chosen.endswith(".json"):
+            return [self.chosen]
+        places = (self.read_json(self.chosen) or {}).get("weight_map")
+        if not isinstance(places, dict):
+            raise _damaged(self.find(self.chosen), "it has no weight_map")
+        return sorted(set(places.values()))
+
+    def tensors(self) -> dict[str, Tensor]:
         """Mapped, and so not yet read."""
         from safetensors import SafetensorError
         from safetensors.torch import load_file
         from transformers.modeling_utils import load_state_dict
 
         tensors: dict[str, Tensor] = {}
-        for shard in self._shards(variant):
+        for shard in self._shards():
             if (path := self.find(shard)) is None:
                 raise ValueError(
                     f"from_pretrained: {self.name} lacks {shard}, which its index names"

@@ -64,10 +64,9 @@ class Fp8Tensor(Tensor):
         return Fp8Tensor(_fill(outline, iter(tensors.values())), dtype, is_slice)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        stored = map_tensors(self.stored, Tensor.detach)  # without its caches
         if isinstance(self, Parameter):
-            return frozen_parameter, (stored, self.dtype, self.requires_grad)
-        return Fp8Tensor, (stored, self.dtype, self.is_slice)
+            return frozen_parameter, (self.stored, self.dtype, self.requires_grad)
+        return Fp8Tensor, (self.stored, self.dtype, self.is_slice)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         copy = Fp8Tensor(map_tensors(self.stored, Tensor.clone), self.dtype, self.is_slice)

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .._types import Math
@@ -26,6 +27,10 @@ class Layer(nn.Module):
     halftile_kind: ClassVar[str]
     halftile_weights: ClassVar[tuple[str, ...]] = ()  # the parameters that may be quantized
     halftile_math: Math
+
+    def halftile_obstacle(self) -> str | None:
+        """Why a later change to the model has left all its work to PyTorch."""
+        return None
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _new_layer, type(self).__bases__, self.__getstate__()
@@ -45,9 +50,17 @@ def _new_layer(layer: type, stock: type) -> Layer:
     return object.__new__(_mixed_class(layer, stock))
 
 
+def _class_for(module: nn.Module, layer: type) -> type:
+    own: type = type(module)
+    if not parametrize.is_parametrized(module):
+        return _mixed_class(layer, own)
+    # PyTorch made this class, and goes back to its first base to remove the parametrizations.
+    return type(own.__name__, (_mixed_class(layer, own.__bases__[0]),), dict(vars(own)))
+
+
 def mix_in(module: Any, layer: type, math: Math) -> None:
     if not isinstance(module, Layer):
-        module.__class__ = _mixed_class(layer, module.__class__)
+        module.__class__ = _class_for(module, layer)
     vars(module)["halftile_math"] = math
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from ._schemes import read_scheme, take_weights
 from ._state import freeze
 from ._storage import FP8_TYPES, Blocks
 
+Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # a model, and transformers' loading info
+
 
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], model_class: Any = None, **kwargs: Any
@@ -25,27 +27,48 @@ def from_pretrained(
 
     FP8 weights stay FP8, mapped from their files. `model_class` is by default
     `AutoModelForCausalLM`. `weights`, `skip` and `math` go to `accelerate`, and the other arguments
-    to transformers. A checkpoint that is damaged, incomplete or of an unknown scheme is a
-    `ValueError`.
+    to transformers. A PEFT adapter is loaded onto its base model. An FP8 checkpoint that is
+    damaged, incomplete or of an unknown scheme is a `ValueError`.
     """
     import transformers
 
     model_class = model_class or transformers.AutoModelForCausalLM
     options = {key: kwargs.pop(key) for key in ("weights", "skip", "math") if key in kwargs}
-    files = Files(os.fspath(name_or_folder), kwargs)
     wants_info = kwargs.pop("output_loading_info", False)
-    quantization = files.quantization_config()
-    scheme = None if quantization is None else read_scheme(quantization)
-    tensors = files.tensors(kwargs.get("variant"))
-    weights = take_weights(tensors, scheme)
-    if scheme is None:
-        model, info = model_class.from_pretrained(files.name, output_loading_info=True, **kwargs)
-    elif not weights:
-        raise ValueError(f"from_pretrained: {files.name} names a scheme, but has no FP8 weights")
-    else:
-        model, info = _build(files, model_class, tensors, weights, kwargs)
+    name = os.fspath(name_or_folder)
+    model, info = _open_fp8(name, model_class, dict(kwargs)) or model_class.from_pretrained(
+        name, output_loading_info=True, **kwargs
+    )
     accelerate(model, **options)
     return (model, info) if wants_info else model
+
+
+def _open_fp8(name: str, model_class: Any, kwargs: dict[str, Any]) -> Loaded | None:
+    """None for a checkpoint that is not quantized."""
+    given = Files(name, kwargs)
+    base_name = given.base_name()
+    if base_name not in (None, name):  # these two say where the adapter is
+        kwargs = {key: kwargs[key] for key in kwargs.keys() - {"revision", "subfolder"}}
+    files = Files(base_name or name, kwargs)
+    quantization = files.quantization_config()
+    scheme = None if quantization is None else read_scheme(quantization)
+    tensors = files.tensors()
+    weights = take_weights(tensors, scheme)
+    if not weights:
+        if scheme is None:
+            return None
+        cause = (
+            f"its {files.chosen} has no FP8 weights"
+            if files.chosen
+            else f"has none of {', '.join(files.candidates())}"
+        )
+        raise ValueError(f"from_pretrained: {files.name} names a scheme, but {cause}")
+    adapter_name = kwargs.pop("adapter_name", None)
+    adapter_options = given.hub_options | (kwargs.pop("adapter_kwargs", None) or {})
+    model, info = _build(files, model_class, tensors, weights, kwargs)
+    if base_name is not None:
+        model.load_adapter(name, adapter_name, adapter_kwargs=adapter_options)
+    return model, info
 
 
 def _configure(files: Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -73,9 +96,8 @@ def _configure(files: Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[
         return model_class, config
     with torch.device("meta"):
         outline = model_class.from_config(deepcopy(config), **trust)
-    return type(outline), config if type(config) is type(
-        outline.config
-    ) else config.get_text_config()
+    is_whole = type(config) is type(outline.config)  # or only a larger model's text part
+    return type(outline), config if is_whole else config.get_text_config()
 
 
 def _build(
@@ -84,7 +106,7 @@ def _build(
     tensors: dict[str, Tensor],
     weights: dict[str, Blocks],
     kwargs: dict[str, Any],
-) -> tuple[Any, dict[str, Any]]:
+) -> Loaded:
     """transformers renames, stacks and ties the tensors, as it would those of a 16-bit model."""
     from transformers import GenerationConfig
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._state import CODES_SUFFIX
+from ._state import BLOCK_SUFFIX, CODES_SUFFIX, SCALE_SUFFIX
 from ._storage import FP8_TYPES, Blocks, count_blocks
 
 Block: TypeAlias = tuple[int, int]
@@ -170,17 +170,33 @@ def _take_scale(tensors: dict[str, Tensor], key: str) -> Tensor:
     return tensors.pop(present[0])
 
 
+def _take_from_state_dict(tensors: dict[str, Tensor], key: str) -> Blocks:
+    """transformers saves this form where only a part of its model was given to `accelerate`."""
+    names = [key + suffix for suffix in (CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX)]
+    if missing := [name for name in names if name not in tensors]:
+        raise _refuse(f"{names[0]} comes without {missing[0]}")
+    tensors.pop(key, None)
+    codes, scale, block = map(tensors.pop, names)
+    return _attach(key, codes, scale, _always(_block(block.flatten().tolist()[-2:])))
+
+
 def take_weights(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Blocks]:
     """Takes the FP8 weights and all that belongs to them out of a checkpoint's tensors."""
+    split = [
+        key.removesuffix(CODES_SUFFIX)
+        for key, tensor in tensors.items()
+        if key.endswith(CODES_SUFFIX) and tensor.dtype in FP8_TYPES
+    ]
+    weights = {key: _take_from_state_dict(tensors, key) for key in split}
+    return weights | _take_by_scheme(tensors, scheme)
+
+
+def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Blocks]:
     for key in list(filter(UNUSED.search, tensors) if scheme else ()):
         layer = key.rpartition(".")[0]
         if f"{layer}.weight" in tensors or key.endswith("_zero_point"):
             del tensors[key]
     keys = [k for k, t in tensors.items() if t.dtype in FP8_TYPES and not k.endswith("_zero_point")]
-    if any(key.endswith(CODES_SUFFIX) for key in keys):
-        raise _refuse(
-            "this is a state_dict, for load_state_dict; save_pretrained writes checkpoints"
-        )
     if scheme is None:
         if keys:
             raise _refuse(f"{keys[0]} is FP8, but the checkpoint does not name its scheme")

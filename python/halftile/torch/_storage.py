@@ -37,6 +37,12 @@ class Blocks:
     scale: Tensor
     block: Sizes
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """As bytes, since PyTorch cannot read FP8 tensors back from a plain pickle."""
+        tensors = self.codes.detach(), self.scale.detach()
+        parts = [(t.view(torch.uint8) if t.itemsize == 1 else t, t.dtype) for t in tensors]
+        return _from_bytes, (parts, self.block)
+
     @property
     def shape(self) -> Sizes:
         return tuple(self.codes.shape)
@@ -97,6 +103,11 @@ class Blocks:
         block = list(self.block)
         block[a], block[b] = block[b], block[a]
         return Blocks(self.codes.transpose(a, b), self.scale.transpose(a, b), tuple(block))
+
+
+def _from_bytes(parts: list[tuple[Tensor, torch.dtype]], block: Sizes) -> Blocks:
+    codes, scale = (tensor.view(dtype) for tensor, dtype in parts)
+    return Blocks(codes, scale, block)
 
 
 @dataclass(eq=False)

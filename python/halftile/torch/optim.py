@@ -24,7 +24,7 @@ from torch._compile import _disable_dynamo
 from .._builtin import builtin
 from .._stream import Stream
 from ._frozen import Fp8Tensor
-from ._routes import are_plain_floats
+from ._routes import MAX_RANK, are_plain_floats
 
 __all__ = ["SGD", "AdamW"]
 
@@ -145,9 +145,9 @@ class _Stochastic(torch.optim.Optimizer):
                     others.append(parameter)
                 else:
                     raise TypeError(
-                        "halftile.torch.optim: only plain tensors on the CPU can be rounded "
-                        f"stochastically, not a {type(parameter).__name__} of {parameter.dtype} "
-                        f"on {parameter.device}"
+                        f"halftile.torch.optim: only plain tensors on the CPU, of up to {MAX_RANK} "
+                        f"axes, can be rounded stochastically, not a {type(parameter).__name__} "
+                        f"of {parameter.dtype} with {parameter.ndim} on {parameter.device}"
                     )
             yield group, ours, others
 
