@@ -1,5 +1,6 @@
 """Thread counts, many Python threads, and forked workers."""
 
+import operator
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import halftile as ht
-from calls import NAMES, contents, make_call
+from calls import NAMES, contents, make_call, tensors_in
 from processes import run_code
 
 LARGE = 1500  # enough rows for every operation to use its threads
@@ -41,19 +42,16 @@ def test_many_python_threads():
     def work(job):
         name, convert = job
         ht.set_num_threads(1 + len(name) % 3)
-        with pytest.raises(ValueError, match=f"{len(name)}"):
+        with pytest.raises(ValueError, match=rf"\b{len(name)}\b"):
             ht.linear(np.ones(len(name), np.float32), np.ones((1, 0), np.float32))
-        result = make_call(name, LARGE // 3, convert)()
-        return repr(result) if name == "quantize" else np.asarray(ht.cast(first(result), "float32"))
-
-    def first(result):
-        return result[0] if isinstance(result, tuple) else result
+        results = tensors_in(make_call(name, LARGE // 3, convert)())
+        return contents([np.asarray(ht.cast(result, "float32")) for result in results])
 
     jobs = [(name, convert) for name in NAMES for convert in (np.asarray, torch.from_numpy)]
     expected = list(map(work, jobs))
     with ThreadPoolExecutor(8) as pool:
-        for got, alone in zip(pool.map(work, jobs * 4), expected * 4):
-            np.testing.assert_array_equal(got, alone)
+        same = map(operator.eq, pool.map(work, jobs * 4), expected * 4)
+        assert [job for job, right in zip(jobs * 4, same) if not right] == []
 
 
 def test_threads_share_a_stream_and_packed_weights(rng):

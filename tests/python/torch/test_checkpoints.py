@@ -2,9 +2,6 @@
 
 import copy
 import json
-import math
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -15,105 +12,9 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import halftile.torch as htt
-
-FP8 = torch.float8_e4m3fn
-CLOSE = dict(rtol=1e-4, atol=1e-4)
-Q_PROJ = "model.layers.0.self_attn.q_proj"
-
-
-def compressed(*groups):
-    found = {
-        f"group_{index}": dict(targets=[target], weights=dict(type="float", num_bits=8) | weights)
-        for index, (target, weights) in enumerate(groups)
-    }
-    return dict(quant_method="compressed-tensors", config_groups=found, ignore=["lm_head"])
-
-
-def family(config, block, name="weight_scale", store=lambda scale: scale, own_file=False):
-    """`store` gives the scales as the family keeps them. A side of 0 is the whole axis."""
-    return SimpleNamespace(config=config, block=block, name=name, store=store, own_file=own_file)
-
-
-def e8m0(scale):
-    return (scale.log2() + 127).to(torch.uint8)
-
-
-BLOCKS = dict(quant_method="fp8", weight_block_size=[128, 128])
-MODELOPT = dict(quant_method="modelopt", quant_algo="FP8")
-FAMILIES = {
-    "blocks": family(BLOCKS, (128, 128), "weight_scale_inv"),
-    "oblong blocks": family(
-        BLOCKS | dict(weight_block_size=[24, 40]), (24, 40), "weight_scale_inv", torch.Tensor.half
-    ),
-    "ue8m0": family(BLOCKS | dict(scale_fmt="ue8m0"), (128, 128), "weight_scale_inv", e8m0),
-    "tensor": family(dict(quant_method="fp8"), (0, 0), store=torch.squeeze),
-    "fbgemm": family(dict(quant_method="fbgemm_fp8"), (1, 0)),
-    "modelopt tensor": family(
-        dict(quantization=dict(quant_algo="FP8")), (0, 0), store=torch.squeeze, own_file=True
-    ),
-    "modelopt rows": family(MODELOPT, (1, 0), store=torch.flatten),
-    "modelopt blocks": family(MODELOPT, (128, 128), store=lambda scale: scale[:, None, :, None]),
-    "modelopt mxfp8": family(MODELOPT | dict(quant_algo="MXFP8"), (1, 32), store=e8m0),
-    "mxfp8": family(dict(quant_method="mxfp8"), (1, 32), "weight_scale_inv", e8m0),
-}
-
-
-def write(model, folder, form, shards=1):
-    """Writes the model in FP8, and returns a stock model with the values that were written."""
-    model.save_pretrained(folder / "values")
-    values, tensors = load_file(folder / "values/model.safetensors"), {}
-    for key, weight in values.items():
-        tensors[key] = weight
-        if weight.ndim == 2 and ".layers." in key and ".gate." not in key:
-            sides = [side or size for side, size in zip(form.block, weight.shape)]
-            grid = [math.ceil(size / side) for size, side in zip(weight.shape, sides)]
-            scale = 2.0 ** torch.randint(-9, -5, grid)
-            rows, columns = (torch.arange(size) // side for size, side in zip(weight.shape, sides))
-            full = scale[rows][:, columns]
-            tensors[key] = (weight / full).clamp(-448, 448).to(FP8)
-            tensors[key.removesuffix("weight") + form.name] = form.store(scale).contiguous()
-            tensors[key.removesuffix("weight") + "input_scale"] = torch.tensor(3.0)
-            values[key] = tensors[key].float() * full
-    save_file(values, folder / "values/model.safetensors")
-    files = {key: f"model-{index % shards}.safetensors" for index, key in enumerate(tensors)}
-    if shards == 1:
-        save_file(tensors, folder / "model.safetensors")
-    else:
-        for file in set(files.values()):
-            save_file({key: tensors[key] for key in files if files[key] == file}, folder / file)
-        (folder / "model.safetensors.index.json").write_text(json.dumps(dict(weight_map=files)))
-    model.config.save_pretrained(folder)
-    if form.own_file:
-        (folder / "hf_quant_config.json").write_text(json.dumps(form.config))
-    else:
-        set_scheme(folder, form.config)
-    return AutoModelForCausalLM.from_pretrained(folder / "values")
-
-
-def set_scheme(folder, scheme):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | dict(quantization_config=scheme)))
-
-
-def edit(folder, change):
-    tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def fp8_elements(tensors):
-    return sum(tensor.numel() for tensor in tensors.values() if tensor.dtype is FP8)
-
-
-@torch.no_grad()
-def assert_same_model(ours, stock, prompts):
-    seen = prompts["attention_mask"].bool()
-    assert_close(*(model(**prompts).logits[seen] for model in (ours, stock)), **CLOSE)
-
-
-def assert_still_fp8(model, folder):
-    stored = sum(fp8_elements(load_file(file)) for file in folder.glob("*.safetensors"))
-    assert fp8_elements(model.state_dict()) == stored > 0
+from checkpoints import FAMILIES, FP8, Q_PROJ, as_pickle, assert_still_fp8, set_scheme, write
+from models import CLOSE, assert_same_model
+from processes import run_python
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -237,11 +138,6 @@ def test_saving_over_the_mapped_files(tiny, prompts, tmp_path):
     assert_same_model(htt.from_pretrained(tmp_path), stock, prompts)
 
 
-def as_pickle(folder):
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
-
-
 def test_a_checkpoint_in_pytorchs_own_format(tiny, prompts, tmp_path):
     stock = write(tiny("llama"), tmp_path, FAMILIES["blocks"])
     as_pickle(tmp_path)
@@ -249,6 +145,37 @@ def test_a_checkpoint_in_pytorchs_own_format(tiny, prompts, tmp_path):
     set_scheme(tmp_path, None)
     with pytest.raises(ValueError, match="does not name its scheme"):
         htt.from_pretrained(tmp_path)
+
+
+def test_it_reads_the_file_that_transformers_would(tiny, prompts, tmp_path):
+    stock = write(tiny("llama"), tmp_path, FAMILIES["blocks"])
+    whole, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    torch.save(load_file(whole), tmp_path / "pytorch_model.bin")
+    whole.rename(tmp_path / "model.fp8.safetensors")
+    whole.write_text("an older file")
+    for options in dict(use_safetensors=False), dict(variant="fp8"):
+        assert_same_model(htt.from_pretrained(tmp_path, **options), stock, prompts)
+    named = dict(transformers_weights="model.fp8.safetensors")
+    config.write_text(json.dumps(json.loads(config.read_text()) | named))
+    assert_same_model(htt.from_pretrained(tmp_path), stock, prompts)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss"])
+def test_a_model_of_which_only_a_part_was_accelerated(tiny, prompts, tmp_path, kind):
+    """So transformers' own save_pretrained writes its state_dict."""
+    model = tiny(kind)
+    htt.accelerate(model.base_model, weights=FP8)
+    model.save_pretrained(tmp_path)
+    ours = htt.from_pretrained(tmp_path)
+    assert_same_model(ours, model, prompts)
+    assert_still_fp8(ours, tmp_path)
+
+
+def test_accelerating_the_whole_afterwards_lets_transformers_open_it(tiny, prompts, tmp_path):
+    model = tiny("mixtral")
+    htt.accelerate(model.model.layers[1], weights=FP8)
+    htt.accelerate(model).save_pretrained(tmp_path)
+    assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path), model, prompts)
 
 
 @pytest.mark.parametrize("name", [None, "fbgemm", "oblong blocks", "ue8m0"])
@@ -295,75 +222,6 @@ def test_arguments_reach_transformers_and_accelerate(tiny, prompts, tmp_path):
     assert htt.report(plain).replaced[Q_PROJ] == "linear, float8_e4m3fn"
 
 
-def cut_short(folder):
-    file = folder / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-1])
-
-
-def lose_a_shard(folder):
-    (folder / "model.safetensors").rename(folder / "a.safetensors")
-    index = dict(weight_map=dict(a="a.safetensors", b="b.safetensors"))
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-
-
-def cut_a_pickle_short(folder):
-    as_pickle(folder)
-    file = folder / "pytorch_model.bin"
-    file.write_bytes(file.read_bytes()[:-100])
-
-
-def lose_the_map(folder):
-    lose_a_shard(folder)
-    (folder / "model.safetensors.index.json").write_text("{}")
-
-
-def with_scheme(scheme):
-    return lambda folder: set_scheme(folder, scheme)
-
-
-def with_tensor(name, tensor):
-    return lambda folder: edit(folder, lambda tensors: tensors.update({f"{Q_PROJ}.{name}": tensor}))
-
-
-def without(*keys):
-    return lambda folder: edit(folder, lambda tensors: [tensors.pop(key) for key in keys])
-
-
-DAMAGE = {
-    "damaged or cut short": cut_short,
-    "bin is damaged or cut short": cut_a_pickle_short,
-    "has no weight_map": lose_the_map,
-    "holds no JSON object": lambda folder: (folder / "config.json").write_text("[]"),
-    "a value of the wrong kind": with_scheme("fp8"),
-    "are torch.float64, not one of": with_tensor("weight_scale", torch.ones(64, 1).double()),
-    "this is a state_dict": with_tensor("weight_codes", torch.ones(64, 64).to(FP8)),
-    "lacks b.safetensors": lose_a_shard,
-    "q_proj.weight is FP8, and needs exactly one scale": without(f"{Q_PROJ}.weight_scale"),
-    "such as model.norm.weight": without("model.norm.weight"),
-    "does not name its scheme": with_scheme(None),
-    "unknown quantization scheme 'awq'": with_scheme(dict(quant_method="awq")),
-    "unknown ModelOpt algorithm 'NVFP4'": with_scheme(MODELOPT | dict(quant_algo="NVFP4")),
-    "int8, not FP8": with_scheme(compressed(("Linear", dict(type="int")))),
-    "strategy 'token'": with_scheme(compressed(("Linear", dict(strategy="token")))),
-    "transform_config": with_scheme(compressed() | dict(transform_config=dict(a=1))),
-    "two positive integers": with_scheme(BLOCKS | dict(weight_block_size=[0, 128])),
-    "config asks for scales": with_scheme(BLOCKS),
-    r"with scales \[1, 64\]": with_tensor("weight_scale", torch.ones(1, 64)),
-    "not finite": with_tensor("weight_scale", torch.full((64, 1), torch.nan)),
-    "zero point": with_tensor("weight_zero_point", torch.ones(64, 1)),
-    "pre_quant_scale would change": with_tensor("pre_quant_scale", torch.ones(64)),
-    "not the scale of an FP8 weight": with_tensor("weight", torch.ones(64, 64, dtype=torch.uint8)),
-}
-
-
-@pytest.mark.parametrize("words", DAMAGE)
-def test_a_bad_checkpoint_is_a_clear_error(tiny, tmp_path, words):
-    write(tiny("llama", num_hidden_layers=1), tmp_path, FAMILIES["fbgemm"])
-    DAMAGE[words](tmp_path)
-    with pytest.raises(ValueError, match=words):
-        htt.from_pretrained(tmp_path)
-
-
 PEAK_MEMORY = """
 import re, sys, torch, halftile.torch as htt
 
@@ -386,8 +244,7 @@ def test_peak_memory_is_that_of_the_files(tiny, tmp_path):
             parameter.data.fill_(0.01)
         model.config.num_experts_per_tok = 8
         htt.accelerate(model, weights=FP8).save_pretrained(tmp_path / name)
-    command = [sys.executable, "-c", PEAK_MEMORY, tmp_path / "small", tmp_path / "large"]
-    growth = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    growth = int(run_python("-c", PEAK_MEMORY, tmp_path / "small", tmp_path / "large"))
     assert 0.8 < growth / (tmp_path / "large/model.safetensors").stat().st_size < 1.2
 
 

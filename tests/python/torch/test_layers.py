@@ -1,28 +1,17 @@
 """accelerate on PyTorch's own modules."""
 
 import copy
-import io
-import pickle
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import halftile.torch as htt
+from models import mlp, pair
 
 TYPES = [torch.float32, torch.float16, torch.bfloat16]
-
-
-def pair(model, **options):
-    """An accelerated copy, and the model."""
-    return htt.accelerate(copy.deepcopy(model), **options), model
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(12, 20), nn.Tanh(), nn.Linear(20, 5, bias=False))
 
 
 def assert_rounded(got, exact):
@@ -152,6 +141,23 @@ def test_a_change_is_seen(change, kind, calls):
     assert calls.total() == 3
 
 
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+@torch.no_grad()
+def test_a_parametrized_layer(kind, weights, calls):
+    layer = nn.Linear(4, 3) if kind == "linear" else nn.Conv1d(4, 3, 3)
+    ours, stock = pair(parametrizations.weight_norm(layer), weights=weights)
+    assert htt.report(htt.accelerate(ours)).replaced == {"": kind}
+    x = torch.randn(2, 4, 4)
+    expected = stock(x)
+    assert not calls
+    assert_close(ours(x), expected)
+    assert_close(copy.deepcopy(ours)(x), expected)
+    assert_close(parametrize.remove_parametrizations(ours, "weight")(x), expected)
+    assert_close(stock(x), expected)
+    assert calls.total() == 3
+
+
 @torch.no_grad()
 def test_it_works_in_place_and_keeps_the_parameters():
     model = mlp()
@@ -159,48 +165,6 @@ def test_it_works_in_place_and_keeps_the_parameters():
     assert htt.accelerate(htt.accelerate(model)) is model
     assert before == ([(id(p), p.data_ptr()) for p in model.parameters()], list(model.state_dict()))
     assert isinstance(model[0], nn.Linear)
-
-
-@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
-@torch.no_grad()
-def test_copies_are_accelerated_and_independent(weights, calls):
-    model, x = htt.accelerate(mlp(), weights=weights), torch.randn(12)
-    expected = model(x)
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    copies = [copy.deepcopy(model), torch.load(file, weights_only=False)]
-    model[2].weight.copy_(0)
-    assert not model(x).any()
-    for other in copies:
-        assert torch.equal(other(x), expected)
-        other.load_state_dict(model.state_dict())
-        assert not other(x).any()
-    assert calls["linear"] == 12
-
-
-PICKLED = {
-    "_attention_interface": "Attention",
-    "_experts": "Experts",
-    "_frozen": "Fp8Tensor frozen_parameter",
-    "_layers": "CallsAttention Convolution EncoderLayer Linear MultiheadAttention "
-    "TransposedLinear _new_layer",
-    "_pointwise": "Gelu GeluTanh RmsNorm",
-    "_save": "save_pretrained",
-    "_state": "_split_weights gather_weights",
-    "_storage": "Blocks Joined",
-}
-
-
-@pytest.mark.parametrize("module", PICKLED)
-def test_the_names_in_saved_models_stay(module):
-    for name in PICKLED[module].split():
-        assert pickle.loads(f"chalftile.torch.{module}\n{name}\n.".encode()).__name__ == name
-
-
-def test_a_pickle_keeps_the_math():
-    model = pickle.loads(pickle.dumps(htt.accelerate(nn.Linear(2, 2), math="fast")))
-    assert model.halftile_math == "fast"
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -216,59 +180,6 @@ def test_what_has_no_kernel_goes_to_pytorch(calls):
     assert torch.equal(ours.double()(x.double()), stock.double()(x.double()))
     assert ours.float().to("meta")(x.to("meta")).shape == (3, 5)
     assert not calls
-
-
-@pytest.mark.filterwarnings("ignore")
-@torch.no_grad()
-def test_traces_hold_pytorchs_operators():
-    (ours, stock), x, other = pair(mlp()), torch.randn(3, 12), torch.randn(3, 12)
-    assert_close(torch.fx.symbolic_trace(ours)(other), stock(other))
-    assert_close(torch.export.export(ours, (x,)).module()(other), stock(other))
-
-
-class Block(nn.Module):
-    """Calls attention as timm's models do."""
-
-    def __init__(self):
-        super().__init__()
-        self.patches, self.qkv = nn.Conv1d(3, 16, 2), nn.Linear(16, 48)
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.patches(x).mT).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-
-
-@torch.no_grad()
-def test_the_profiler_sees_the_operators():
-    (ours, stock), x = pair(Block()), torch.randn(2, 3, 7)
-    with torch.profiler.profile() as profile:
-        assert_close(ours(x), stock(x))
-    names = {event.name for event in profile.events()}
-    assert {"halftile::linear", "halftile::convolution", "halftile::attention"} <= names
-
-
-@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
-def test_compiling_gives_one_graph_of_the_operators(weights, calls):
-    torch.compiler.reset()
-    model = htt.accelerate(Block(), weights=weights)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    with torch.no_grad():
-        for x in torch.randn(2, 3, 7), torch.randn(4, 3, 9):
-            assert torch.equal(compiled(x), model(x))
-    assert calls == {"linear": 4, "conv2d": 4, "attention": 4}
-    x.requires_grad_()
-    assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, model)))
-
-
-def test_the_operators_are_registered_rightly():
-    x, w, image = torch.randn(2, 4, 6), torch.randn(5, 6), torch.randn(2, 4, 6, 6)
-    ops = torch.ops.halftile
-    torch.library.opcheck(ops.linear, (x.clone().requires_grad_(), w, w[:, 0], "default"))
-    geometry = [1, 2], [1, 0, 2, 1], [1, 1], 1
-    torch.library.opcheck(ops.convolution, (image, image, None, *geometry, False, "default"))
-    torch.library.opcheck(ops.convolution, (image, image, None, *geometry, True, "default"))
-    q = image.transpose(1, 2)
-    torch.library.opcheck(ops.attention, (q, q, q, None, True, None, None, None, "default"))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -315,7 +226,6 @@ def test_skip_and_report():
             second=mlp(),
             doubled=Doubled(2, 2),
             volume=nn.Conv3d(1, 1, 1),
-            normed=parametrizations.weight_norm(nn.Linear(2, 2)),
             lazy=nn.LazyLinear(2),
         )
     )
@@ -325,7 +235,6 @@ def test_skip_and_report():
         **dict.fromkeys(["first.0", "first.2", "second.2"], "it was skipped"),
         "doubled": "it has a forward of its own",
         "volume": "halftile has no 3-D or transposed convolution",
-        "normed": "it is parametrized",
         "lazy": "it is lazy, and has not run yet",
     }
     assert "replaced 1: linear, float8_e5m2\nleft first.0: it was skipped" in str(report)

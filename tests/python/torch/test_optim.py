@@ -1,5 +1,4 @@
 import copy
-import io
 import re
 import runpy
 from pathlib import Path
@@ -9,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import halftile.torch as htt
+from models import saved_and_loaded
 
 RECIPES = [
     ("AdamW", {}),
@@ -75,11 +75,8 @@ def test_resuming_repeats_the_same_bits(name, options, dtype):
 
     first = make(found := parameters(dtype), seed=5)
     train(first, range(3), size=1e-3)  # float16 could not hold the squares
-    file = io.BytesIO()
-    torch.save(first.state_dict(), file)
-    file.seek(0)
     resumed, copied = make(copy.deepcopy(found), seed=6), copy.deepcopy(first)
-    resumed.load_state_dict(torch.load(file))
+    resumed.load_state_dict(saved_and_loaded(first.state_dict()))
     expected = train(first, range(3, 6), size=1e-3)
     assert torch.equal(train(resumed, range(3, 6), size=1e-3), expected)
     assert torch.equal(train(copied, range(3, 6), size=1e-3), expected)

@@ -1,7 +1,6 @@
 """Weights that accelerate has quantized."""
 
 import copy
-import io
 
 import pytest
 import safetensors.torch
@@ -11,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import halftile.torch as htt
+from models import CLOSE, quantized_pair, saved_and_loaded
 
 FP8 = "float8_e4m3fn"
 
@@ -49,18 +49,6 @@ def test_results_and_gradients_are_those_of_its_values(layer, calls):
     assert calls["linear"] == 2
 
 
-def with_values(ours, stock):
-    with torch.no_grad():
-        for rounded, weight in zip(ours.parameters(), stock.parameters()):
-            weight.copy_(rounded)
-    return ours, stock
-
-
-def saved_and_loaded(thing, **options):
-    torch.save(thing, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), **options)
-
-
 WAYS_TO_RUN = {
     "as it is": lambda layer: layer,
     "copied": copy.deepcopy,
@@ -88,9 +76,7 @@ def test_every_weight_of_a_model_gets_its_gradient(tiny, prompts, kind):
         model.requires_grad_()(ids, labels=ids).loss.backward()
         return {name: p.grad for name, p in model.named_parameters()}
 
-    stock = tiny(kind)
-    models = with_values(htt.accelerate(copy.deepcopy(stock), weights=FP8), stock)
-    assert_close(*map(gradients, models), rtol=1e-4, atol=1e-4)
+    assert_close(*map(gradients, quantized_pair(tiny(kind))), **CLOSE)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, htt.optim.AdamW])
@@ -184,11 +170,11 @@ def test_a_model_that_rescales_its_weights(prompts):
     stock = transformers.RwkvForCausalLM(config)
     for weight in stock.parameters():
         weight.normal_(0, 0.3)
-    ours, stock = with_values(htt.accelerate(copy.deepcopy(stock), weights=FP8), stock)
+    ours, stock = quantized_pair(stock)
     assert FP8 in htt.report(ours).replaced["rwkv.blocks.2.attention.output"]
     for training in False, True, False:
         logits = (model.train(training)(prompts["input_ids"]).logits for model in (ours, stock))
-        assert_close(*logits, rtol=1e-4, atol=1e-4)
+        assert_close(*logits, **CLOSE)
 
 
 def test_gradients_pass_a_weight_that_was_quantized_in_inference_mode():

@@ -8,13 +8,9 @@ import transformers
 from torch.testing import assert_close
 
 import halftile.torch as htt
+from models import CLOSE, pair, quantized_pair
 
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "falcon", "gpt2"]
-CLOSE = dict(rtol=1e-4, atol=1e-4)
-
-
-def pair(model, **options):
-    return htt.accelerate(copy.deepcopy(model), **options), model
 
 
 def generated(model, prompts, **options):
@@ -32,10 +28,11 @@ def test_generation_with_and_without_padding(tiny, prompts, kind, calls):
 
 
 @pytest.mark.parametrize("options", [dict(cache_implementation="static"), dict(num_beams=2)])
-def test_other_ways_to_generate(tiny, prompts, options):
+def test_other_ways_to_generate(tiny, prompts, options, calls):
     models = pair(tiny("llama"))
     for batch in prompts, {key: rows[:1] for key, rows in prompts.items()}:
         assert_close(*(generated(model, batch, **options) for model in models), **CLOSE)
+    assert calls["attention"] == 2 * 4 * 2
 
 
 @torch.no_grad()
@@ -59,11 +56,9 @@ def test_training_with_dropout(tiny, prompts, kind):
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe", "deepseek_v3", "gpt2"])
 def test_quantized_models_compute_with_their_weights_values(tiny, prompts, kind):
-    ours, stock = pair(tiny(kind), weights="float8_e4m3fn")
-    before = copy.deepcopy(stock.state_dict())
-    with torch.no_grad():
-        for rounded, weight in zip(ours.parameters(), stock.parameters()):
-            weight.copy_(rounded)
+    model = tiny(kind)
+    before = copy.deepcopy(model.state_dict())
+    ours, stock = quantized_pair(model)
     changed = [key for key, value in stock.state_dict().items() if not value.equal(before[key])]
     assert sum("mlp" in key for key in changed) >= 4
     assert_close(generated(ours, prompts), generated(stock, prompts), **CLOSE)
@@ -94,6 +89,17 @@ def test_eager_attention_still_gives_its_weights(tiny, prompts):
     got, expected = (m(**prompts, output_attentions=True).attentions for m in pair(model))
     assert len(got) == 2
     assert_close(got, expected, **CLOSE)
+
+
+@torch.no_grad()
+def test_the_report_follows_a_later_choice_of_attention(tiny, prompts, calls):
+    model, name = htt.accelerate(tiny("llama")), "model.layers.0.self_attn"
+    model.set_attn_implementation("sdpa")
+    model(**prompts)
+    assert htt.report(model).left[name] == "its attention implementation is 'sdpa'"
+    assert not calls["attention"]
+    htt.accelerate(model)(**prompts)
+    assert (htt.report(model).replaced[name], calls["attention"]) == ("attention", 2)
 
 
 @torch.no_grad()

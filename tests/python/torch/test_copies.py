@@ -1,0 +1,64 @@
+"""Whole models, copied, pickled and saved."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import halftile.torch as htt
+from checkpoints import FAMILIES, write
+from models import assert_same_model, mlp, saved_and_loaded
+
+
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+@torch.no_grad()
+def test_copies_are_accelerated_and_independent(weights, calls):
+    model, x = htt.accelerate(mlp(), weights=weights), torch.randn(12)
+    expected, saved = model(x), saved_and_loaded(model, weights_only=False)
+    copies = copy.deepcopy(model), saved, pickle.loads(pickle.dumps(model))
+    model[2].weight.copy_(0)
+    assert not model(x).any()
+    for other in copies:
+        assert torch.equal(other(x), expected)
+        other.load_state_dict(model.state_dict())
+        assert not other(x).any()
+    assert calls["linear"] == 16
+
+
+PICKLED = {
+    "_attention_interface": "Attention",
+    "_experts": "Experts",
+    "_frozen": "Fp8Tensor frozen_parameter",
+    "_layers": "CallsAttention Convolution EncoderLayer Linear MultiheadAttention "
+    "TransposedLinear _new_layer",
+    "_pointwise": "Gelu GeluTanh RmsNorm",
+    "_save": "save_pretrained",
+    "_state": "_split_weights gather_weights",
+    "_storage": "Blocks Joined _from_bytes",
+}
+
+
+@pytest.mark.parametrize("module", PICKLED)
+def test_the_names_in_saved_models_stay(module):
+    for name in PICKLED[module].split():
+        assert pickle.loads(f"chalftile.torch.{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_a_pickle_keeps_the_math():
+    model = pickle.loads(pickle.dumps(htt.accelerate(nn.Linear(2, 2), math="fast")))
+    assert model.halftile_math == "fast"
+
+
+def test_a_pickle_of_a_checkpoints_experts(tiny, prompts, tmp_path):
+    """They are stacks of several pieces, and their scales are FP8 too."""
+    stock = write(tiny("mixtral"), tmp_path, FAMILIES["mxfp8"])
+    assert_same_model(pickle.loads(pickle.dumps(htt.from_pretrained(tmp_path))), stock, prompts)
+
+
+@torch.no_grad()
+def test_a_model_that_the_first_release_saved(monkeypatch):
+    model, x = htt.accelerate(mlp(), weights="float8_e4m3fn"), torch.randn(12)
+    monkeypatch.delattr("halftile.torch._storage.Blocks.__reduce__")
+    assert torch.equal(saved_and_loaded(model, weights_only=False)(x), model(x))
