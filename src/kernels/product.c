@@ -25,6 +25,7 @@ typedef struct {
     char panel[HT_PANEL_WORDS_BYTES];
     float totals[TALL_ROWS * PANEL];
     piece pieces[MOST_PIECES], folded_pieces[MOST_PIECES];
+    piece chosen[HT_MOST_SKIPPED_RUNS];
     uint32_t quads[2 * READY_STEPS * LANES]; /* runs of at least a quad are less than doubled */
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_PANEL_SCRATCH_BYTES, "the scratch is too small");
@@ -42,7 +43,7 @@ typedef struct {
     const ht_row_block *x;
     float *sums;
     ht_range steps;
-    const ht_range *used;
+    const uint64_t *used;
     int64_t columns, chances; /* to fetch, in all */
     const float *x_scales, *w_scales;
     bool magnifies;       /* some of those scales are above 1 */
@@ -137,6 +138,11 @@ static void list_pieces(piece *to, block *b, const ht_matrix *w)
     }
     s->piece_count = count;
     b->used = runs->count && !has_segments ? runs->used : NULL;
+    s->gaps = s->ragged = 0;
+    for (int64_t i = 1; b->used && i < count; i++) {
+        s->gaps |= (uint64_t)(to[i].x != to[i - 1].x + to[i - 1].steps) << i;
+        s->ragged |= (uint64_t)(to[i - 1].steps % QUAD != 0) << i;
+    }
 }
 
 static void add_pass(block *b, pass added, bool folded)
@@ -231,6 +237,17 @@ static void spoil_small_sums(const block *b, float *sums, int64_t first, int64_t
     }
 }
 
+static bool has_finite_words(const block *b, const uint32_t *words)
+{
+    u32v carries = {0};
+    for (int64_t column = 0; column < b->columns; column += LANES)
+        for (int64_t step = 0; step < b->steps.end - b->steps.first; step++)
+            carries |= ((u32v)load(words + step * PANEL + column) & 0x7F807F80) + 0x00800080;
+    if (b->x->kind == HT_BF16_PAIRS)
+        carries |= carries << 16;
+    return !any(less_int((i32v)carries, splat_int(0)));
+}
+
 /* Returns false if int16 cannot hold some of the weights. */
 static bool read_part(block *b, const ht_panel *part, workspace *space)
 {
@@ -238,6 +255,9 @@ static bool read_part(block *b, const ht_panel *part, workspace *space)
     const uint32_t *words =
         HT_HERE(ht_panel_kernels).read_panel(space->panel, &b->w_scales, part, kind);
     plan_passes(b, words, part, space);
+    /* Strips leave out what all their rows can, which must not show in the results. */
+    if (b->used && !part->is_finite && !has_finite_words(b, words))
+        b->used = NULL;
     b->magnifies = false;
     if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && (b->x_scales || b->w_scales))
         measure_scales(b, &part->w);
@@ -351,6 +371,7 @@ static int64_t multiply(float *sums, bool accumulate, const ht_row_block *x, con
     b.sums = sums;
     b.columns = w->rows;
     b.inner.totals = space->totals;
+    b.inner.chosen = space->chosen;
     for (int64_t at = 0; at < w->columns; at += depth) {
         int64_t count = ht_min(w->columns - at, depth);
         bool last = at + count == w->columns;

@@ -19,6 +19,7 @@ typedef enum ht_words {
 enum {
     HT_STRIP_ROWS = 6, /* of x, in one tile */
     HT_LEAST_STRIP_ROWS = 3,
+    HT_MOST_SKIPPED_RUNS = 64,
     HT_BLOCK_ROWS = 288, /* the most in a block */
     HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
     HT_QUAD = 4,         /* steps, that a folded vector holds of each column */
@@ -30,7 +31,7 @@ enum {
 /* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
 typedef struct ht_runs {
     const int32_t *row_starts, *run_starts; /* in bytes */
-    const ht_range *used; /* NULL; or for each row, the runs beyond which it is all zeros */
+    const uint64_t *used; /* NULL; or for each row, a bit for each run that is not all zeros */
     int64_t count, bytes;
 } ht_runs;
 
@@ -64,6 +65,7 @@ typedef struct ht_panel {
     ht_words kind;  /* HT_F32_WORDS stands for a plain matrix of any type */
     bool is_packed; /* each step has a whole panel's lanes, and follows the last */
     ht_panel_use use;
+    bool is_finite;   /* known to be, as words */
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
     bool folds;       /* its last vector of columns is multiplied four steps at a time */
 } ht_panel;
@@ -78,6 +80,9 @@ typedef struct ht_words_kernels {
      * may read and write up to a vector too much. */
     void (*gather_runs)(char *to, int64_t pitch, int64_t rows, const char *from, int64_t step,
                         const ht_runs *runs);
+    /* Row i of some sums, [rows][panel_width], goes to row order[i]. */
+    void (*scatter_sums)(float *to, const int16_t *order, const float *from, int64_t rows,
+                         int64_t columns);
     /* The scale of each row of a matrix whose scales do not change along a row. */
     void (*read_row_scales)(float *to, const ht_matrix *from);
 } ht_words_kernels;

@@ -51,13 +51,22 @@ INLINE void add_piece(tile *sums, strips *s, const uint32_t *const *x, const pie
         add_step(sums, x, at, w, p->steps & (step - 1), shape, folded);
 }
 
-static ht_range pieces_used(const strips *s, int64_t row, int rows)
+/* The pieces that some rows use, joined where they can be. */
+APART const piece *choose_pieces(const strips *s, int64_t row, int rows, bool folded)
 {
-    ht_range all = s->used[row];
-    for (const ht_range *used = s->used + row; --rows > 0; used++)
-        all = (ht_range){ht_min(all.first, used[1].first), ht_max(all.end, used[1].end)};
-    return (ht_range){ht_max(all.first - s->first_run, 0),
-                      ht_min(all.end - s->first_run, s->piece_count)};
+    uint64_t used = 0, breaks = s->gaps | (folded ? s->ragged : 0);
+    for (int r = 0; r < rows; r++)
+        used |= s->used[row + r];
+    used = used >> s->first_run & UINT64_MAX >> (64 - s->piece_count);
+    uint64_t firsts = used & (~(used << 1) | breaks), lasts = used & (~(used >> 1) | breaks >> 1);
+    piece *to = s->chosen;
+    for (; firsts; firsts &= firsts - 1, lasts &= lasts - 1, to++) {
+        const piece *last = s->pieces + __builtin_ctzll(lasts);
+        *to = s->pieces[__builtin_ctzll(firsts)];
+        to->steps = (int16_t)(last->x + last->steps - to->x);
+    }
+    s->chosen->segment_end = (int16_t)(to - s->chosen);
+    return s->chosen;
 }
 
 INLINE void find_rows(const uint32_t **x, const strips *s, int64_t row, int rows)
@@ -217,8 +226,8 @@ INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded
 {
     static const float zeros[PANEL];
     bool has_segments = shape.kind == DOT_BF16 && !folded;
-    ht_range taken =
-        s->used ? pieces_used(s, row, shape.rows) : (ht_range){0, s->pieces->segment_end};
+    const piece *pieces = s->used ? choose_pieces(s, row, shape.rows, folded) : s->pieces;
+    ht_range taken = {0, pieces->segment_end};
     const uint32_t *x[TALL_ROWS];
     find_rows(x, s, row, shape.rows);
     const float *earlier = s->accumulate ? s->sums + row * PANEL : NULL, *w_scales = s->w_scales;
@@ -227,7 +236,7 @@ INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded
         tile sums;
         clear_tile(&sums, shape);
         for (; taken.first < taken.end; taken.first++)
-            add_piece(&sums, s, x, s->pieces + taken.first, shape, folded);
+            add_piece(&sums, s, x, pieces + taken.first, shape, folded);
         take_sums(&v, &sums, shape, folded);
         if (shape.kind != DOT_I16 && s->row_starts)
             add_values(&v, zeros,

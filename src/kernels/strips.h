@@ -60,8 +60,11 @@ typedef struct {
     const int32_t *row_starts; /* in bytes; NULL where x_pitch serves */
     const piece *pieces;
     int64_t piece_count;
-    const ht_range *used; /* NULL; or as in ht_runs, with a piece for each run from `first_run` */
+    const uint64_t *used; /* NULL; or as in ht_runs, with a piece for each run from `first_run` */
     int64_t first_run;
+    /* With `used`, a bit for each piece that does not follow the last in x, or start a quad. */
+    uint64_t gaps, ragged;
+    piece *chosen;                    /* room for the pieces of one strip */
     const float *x_scales, *w_scales; /* for pairs, or NULL; w's are [segment][PANEL] */
     float *sums, *totals;             /* the second is room for one strip */
     bool accumulate;

@@ -2,6 +2,7 @@
 
 #include "core/view.h"
 #include "ops/operand.h"
+#include "ops/patch_order.h"
 #include "ops/tile_axis.h"
 
 #include <string.h>
@@ -12,6 +13,7 @@ enum {
     FEWEST_FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     MOST_FETCHED_BYTES = 384 << 10,
     FEWEST_UNSTAGED_CHANNELS = 64,
+    WIDEST_SORTED_LINE = HT_BLOCK_ROWS / HT_STRIP_ROWS,
     SHORT_LINE = 512 /* pixels, that are staged whole */
 };
 
@@ -93,9 +95,27 @@ ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, boo
     return pixels_to_stage(layer, HT_BLOCK_ROWS) > 0 ? HT_STAGED_PIXELS : HT_COPIED_ROWS;
 }
 
+bool ht_gains_from_skipping_across(const ht_layer *layer, int64_t lanes, bool pairs)
+{
+    const ht_conv_axis *across = &layer->across;
+    if (layer->down.taps > HT_MOST_SKIPPED_RUNS / across->taps ||
+        across->outputs > WIDEST_SORTED_LINE || across->taps == 1)
+        return false;
+    int64_t skipped = across->outputs * across->taps;
+    for (int64_t column = 0; column < across->outputs; column++) {
+        ht_range taps = ht_taps_within(across, column);
+        skipped -= taps.end - taps.first;
+    }
+    /* In cycles for each row. Strips that mix rows lose about a third of the gain. */
+    double vectors = (double)ht_ceil_div(layer->filters, HT_QUAD) * HT_QUAD / (double)lanes;
+    double steps = (double)(skipped * layer->down.taps) / (double)across->outputs *
+                   (double)layer->channels / (pairs ? 2 : 1);
+    return steps * vectors / 3 > 20 + 4 * vectors + (double)(layer->down.taps * across->taps) / 2;
+}
+
 static int64_t taps_in_run(const ht_layer *layer)
 {
-    return layer->across.dilation == 1 ? layer->across.taps : 1;
+    return ht_runs_in_patch(layer) == layer->down.taps ? layer->across.taps : 1;
 }
 
 /* Long taps are read straight into their rows, unless many patches share each conversion. */
@@ -126,7 +146,8 @@ void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_sou
     }
     patches->runs = layer->down.taps * layer->across.taps / taps_in_run(layer);
     patches->starts = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->starts);
-    patches->runs_used = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof(ht_range));
+    patches->used = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->used);
+    patches->order = ht_take(arena, block_rows, sizeof *patches->order);
     patches->run_starts = ht_take(arena, patches->runs, sizeof *patches->run_starts);
 }
 
@@ -266,7 +287,7 @@ static int64_t step_of(const ht_patches *patches)
 
 static ht_runs runs_of(const ht_patches *patches)
 {
-    return (ht_runs){patches->starts, patches->run_starts, patches->runs_used, patches->runs,
+    return (ht_runs){patches->starts, patches->run_starts, NULL, patches->runs,
                      taps_in_run(patches->layer) * patches->layer->tap_depth *
                          ht_reader_bytes(&patches->reader)};
 }
@@ -308,26 +329,80 @@ void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, voi
     }
 }
 
+/* One for each tap of an output that meets a pixel, `step` bits apart. */
+static uint64_t bits_of_taps(const ht_conv_axis *axis, int64_t output, int64_t step)
+{
+    uint64_t bits = 0;
+    for (ht_range taps = ht_taps_within(axis, output); taps.first < taps.end; taps.first++)
+        bits |= UINT64_C(1) << taps.first * step;
+    return bits;
+}
+
+static void mark_used_runs(const ht_layer *layer, uint64_t *used, ht_range results)
+{
+    int64_t step = layer->across.taps / taps_in_run(layer);
+    uint64_t line = UINT64_MAX >> (64 - step), across[WIDEST_SORTED_LINE];
+    for (int64_t column = 0; layer->skips_across && column < layer->across.outputs; column++)
+        across[column] = bits_of_taps(&layer->across, column, 1);
+    for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
+        uint64_t down = bits_of_taps(&layer->down, run.row, step);
+        for (int64_t i = 0; i < run.count; i++)
+            *used++ = down * (layer->skips_across ? across[run.column + i] : line);
+    }
+}
+
+static void sort_block(const ht_patches *patches, ht_row_block *block)
+{
+    size_t rows = (size_t)block->rows;
+    int32_t starts[HT_BLOCK_ROWS];
+    uint64_t used[HT_BLOCK_ROWS];
+    float scales[HT_BLOCK_ROWS];
+    memcpy(starts, patches->starts, rows * sizeof *starts);
+    memcpy(used, patches->used, rows * sizeof *used);
+    if (block->scales)
+        memcpy(scales, block->scales, rows * sizeof *scales);
+    ht_order_patches(patches->order, used, block->rows);
+    for (size_t row = 0; row < rows; row++) {
+        patches->starts[row] = starts[patches->order[row]];
+        patches->used[row] = used[patches->order[row]];
+        if (block->scales)
+            block->scales[row] = scales[patches->order[row]];
+    }
+}
+
+/* Padding that can be skipped. All the parts of a block that is only partly wanted must agree. */
+static bool meets_padding(const ht_layer *layer, ht_range results)
+{
+    const ht_conv_axis *down = &layer->down;
+    if (layer->skips_across || layer->wanted || is_unpadded(down))
+        return layer->skips_across || !is_unpadded(down);
+    result_run run = first_run(layer, results);
+    int64_t lines = 1 + ht_ceil_div(run.rest, layer->across.outputs);
+    return ht_first_pixel(down, run.row) < 0 || run.row + lines > down->outputs ||
+           ht_pixels_under(down, run.row + lines) - down->before > down->size;
+}
+
 void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results)
 {
     const ht_layer *layer = patches->layer;
-    int64_t runs_across = layer->across.taps / taps_in_run(layer), step = step_of(patches);
     block->words = (uint32_t *)patches->pixels;
     block->runs = runs_of(patches);
+    if (patches->runs <= HT_MOST_SKIPPED_RUNS && meets_padding(layer, results)) {
+        mark_used_runs(layer, patches->used + block->rows, results);
+        block->runs.used = patches->used;
+    }
+    int64_t step = step_of(patches);
     for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
-        ht_range taps = ht_taps_within(&layer->down, run.row);
-        ht_range used = {taps.first * runs_across, taps.end * runs_across};
         int32_t *starts = patches->starts + block->rows;
-        ht_range *runs_used = patches->runs_used + block->rows;
-        for (int64_t i = 0, start = start_of(patches, run); i < run.count; i++) {
+        for (int64_t i = 0, start = start_of(patches, run); i < run.count; i++)
             starts[i] = (int32_t)(start + i * step);
-            runs_used[i] = used;
-        }
         block->rows += run.count;
     }
+    if (ht_sorts_patches(layer, patches->source))
+        sort_block(patches, block);
     for (int64_t row = block->rows; row < HT_LEAST_STRIP_ROWS; row++) {
         patches->starts[row] = patches->starts[0];
-        patches->runs_used[row] = patches->runs_used[0];
+        patches->used[row] = 0;
     }
 }
 

@@ -19,10 +19,20 @@ typedef enum ht_patch_source {
 
 ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow);
 
-/* The runs that a patch is lent as. */
+/* For a layer's `skips_across`. It follows neither the threads nor the batch. */
+bool ht_gains_from_skipping_across(const ht_layer *layer, int64_t lanes, bool pairs);
+
+/* Whether the rows of a block are lent in an order of their own. */
+static inline bool ht_sorts_patches(const ht_layer *layer, ht_patch_source source)
+{
+    return layer->skips_across && source == HT_STAGED_PIXELS && !layer->wanted;
+}
+
+/* The runs that a patch is lent as: its lines, or else its taps. */
 static inline int64_t ht_runs_in_patch(const ht_layer *layer)
 {
-    return layer->down.taps * (layer->across.dilation == 1 ? 1 : layer->across.taps);
+    bool joins_taps = layer->across.dilation == 1 && !layer->skips_across;
+    return layer->down.taps * (joins_taps ? 1 : layer->across.taps);
 }
 
 /* One worker's. */
@@ -37,7 +47,8 @@ typedef struct ht_patches {
     int64_t cleared; /* how many pixels have a spare channel of zero, which staging leaves alone */
     ht_range staged; /* counted through all the padded images */
     int32_t *starts, *run_starts;
-    ht_range *runs_used;
+    uint64_t *used;
+    int16_t *order; /* of a sorted block: the result in each row, from the block's first */
 } ht_patches;
 
 void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,

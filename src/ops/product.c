@@ -13,6 +13,11 @@ typedef struct {
     bool flushes;
 } worker;
 
+static bool sorts_rows(const ht_product *product)
+{
+    return product->layer && ht_sorts_patches(product->layer, product->patch_source);
+}
+
 static size_t lay_out_worker(const ht_product *product, char *base)
 {
     ht_arena arena = {.base = base};
@@ -22,7 +27,8 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     int64_t rows = product->block_rows;
     ht_lay_out_rows(&made->x, product, may_redo ? HT_F32_WORDS : product->kind, &arena);
     made->sums = ht_take(&arena, rows * product->sums_pitch, sizeof(float));
-    made->plain_sums = ht_take(&arena, may_redo ? rows * product->sums_pitch : 0, sizeof(float));
+    made->plain_sums = ht_take(
+        &arena, may_redo || sorts_rows(product) ? rows * product->sums_pitch : 0, sizeof(float));
     made->bias = ht_take(&arena, product->width, sizeof(float));
     made->kernel_scratch = ht_take(&arena, 1, HT_PANEL_SCRATCH_BYTES);
     return arena.used;
@@ -91,6 +97,15 @@ static void redo_in_f32(const ht_product_task *task, worker *own, const ht_panel
             own->sums[at] = isfinite(own->sums[at]) ? own->sums[at] : own->plain_sums[at];
 }
 
+static void finish_sorted(const ht_product_task *task, worker *own, ht_sums sums)
+{
+    HT_KERNELS(ht_words_kernels, task->product)
+        ->scatter_sums(own->plain_sums, own->x.patches.order, sums.values, own->x.block.rows,
+                       sums.columns);
+    sums.values = own->plain_sums;
+    ht_finish_task(task, sums, 0);
+}
+
 static void move_epilogue(ht_epilogue *epilogue, int64_t columns)
 {
     epilogue->out.data += columns * epilogue->out.column_stride;
@@ -116,7 +131,7 @@ static void multiply_tiles(ht_product_task task, worker *own, ht_sums sums, ht_p
                       rows);
     epilogue.flushes = own->flushes;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
-                    !(product->layer && product->layer->wanted);
+                    !(product->layer && product->layer->wanted) && !sorts_rows(product);
     for (int64_t end = task.column + task.columns;; task.column += width) {
         task.columns = sums.columns = panel->w.rows = epilogue.out.columns =
             ht_min(end - task.column, width);
@@ -126,7 +141,9 @@ static void multiply_tiles(ht_product_task task, worker *own, ht_sums sums, ht_p
                                        finishes ? &epilogue : NULL);
         if (sound < own->x.block.rows)
             redo_in_f32(&task, own, panel, sound);
-        if (!finishes || sound < rows)
+        if (sorts_rows(product))
+            finish_sorted(&task, own, sums);
+        else if (!finishes || sound < rows)
             ht_finish_task(&task, sums, finishes ? sound : 0);
         if (task.column + width >= end)
             return;

@@ -17,6 +17,7 @@ static void place_weights(ht_panel *panel, const ht_product_task *task)
     panel->w.rows = task->columns;
     panel->kind = w->kind;
     panel->is_packed = w->in_panels;
+    panel->is_finite = w->are_finite && !w->tensor.scales.data;
     panel->use = product->use;
     if (w->in_panels) {
         int64_t number =

@@ -93,14 +93,10 @@ static void append_patches(ht_held_rows *held, int64_t row, int64_t rows, int64_
                          (ht_range){row, held->range.end});
     if (block->kind == HT_BF16_PAIRS && block->scales)
         ht_read_image_scales(product->layer, product->target, block->scales + block->rows, results);
-    if (product->patch_source == HT_COPIED_ROWS) {
+    if (product->patch_source == HT_COPIED_ROWS)
         append_copies(held, row, rows, depth);
-        return;
-    }
-    ht_lend_patches(&held->patches, block, results);
-    /* Strips leave out what all their rows can, which must not show in the results. */
-    if (!product->w->are_finite || product->w->kind != block->kind)
-        block->runs.used = NULL;
+    else
+        ht_lend_patches(&held->patches, block, results);
 }
 
 static void pad_block(const ht_row_block *block, int64_t depth)

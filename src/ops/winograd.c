@@ -312,12 +312,8 @@ static void multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
             const float *next =
                 words + count * plan->width + (first + count < channels ? 0 : LINE_FLOATS);
             ht_matrix steps = ht_f32_matrix(words, count, filters, plan->width);
-            ht_panel w = {ht_transposed(&steps),
-                          HT_F32_WORDS,
-                          true,
-                          plan->has_near_filters ? HT_NEAR : HT_REUSED,
-                          (const char *)next,
-                          false};
+            ht_panel w = {ht_transposed(&steps), HT_F32_WORDS, true,
+                          plan->has_near_filters ? HT_NEAR : HT_REUSED, .next = (const char *)next};
             ht_row_block x = {HT_F32_WORDS, tiles, plan->reader.pitch,
                               (uint32_t *)own->points + point * own->point_pitch + first,
                               .scales = NULL};

@@ -30,6 +30,39 @@ static void unpadded_layers(void)
     check_dense_layer(l);
 }
 
+/* So much of each patch is padding that the rows of a block are sorted by what they can skip. */
+static layer small_padded_layer(void)
+{
+    layer l =
+        plain_layer(SHAPE(PICK(1, 2, 20), random_size(9), random_size(9), random_between(40, 70)),
+                    PICK(19, 40, 70), 1, PICK(1, 1, 2), 0);
+    for (int axis = 0; axis < 2; axis++) {
+        int64_t kernel = l.w.n[1 + axis] = PICK(3, 5, 8);
+        l.geometry.dilation[axis] = kernel == 3 ? PICK(1, 2, 6) : 1;
+        l.geometry.padding[axis][0] = l.geometry.padding[axis][1] =
+            kernel / 2 * l.geometry.dilation[axis];
+    }
+    if (l.x.n[0] > 2)
+        l.x.n[1] = l.x.n[2] = 4;
+    return l;
+}
+
+static void small_padded_layers(void)
+{
+    (one_in(2) ? check_layer : check_dense_layer)(small_padded_layer());
+}
+
+/* Whether padding is skipped depends on the tasks, so an infinite weight must meet all of it. */
+static void infinite_weights_meet_all_padding(void)
+{
+    layer l = plain_layer(SHAPE(3, 7, 7, 64), 40, 5, 1, 2);
+    ht_dtype type = case_index % 2 ? HT_BF16 : HT_F32;
+    array weights = normal_array(l.w, 0.25);
+    weights.at[weights.count - 1 - case_index / 2 % 2] = INFINITY;
+    ht_tensor x = dense_input(type, normal_array(l.x, 1)), w = dense_input(type, weights);
+    check_plain_conv(&l, &x, &w, type);
+}
+
 /* One tap at a stride, which never meets some of the pixels. */
 static void strided_pointwise_layers(void)
 {
@@ -110,10 +143,16 @@ static void known_corners(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(random_geometry, 250),        RANDOM(many_patches, 16),
-        RANDOM(unpadded_layers, 30),         RANDOM(strided_pointwise_layers, 30),
-        RANDOM(common_layers, 40),           EACH(empty_shapes, 12),
-        EACH(subnormals_that_must_count, 8), ONCE(known_corners),
+        RANDOM(random_geometry, 250),
+        RANDOM(many_patches, 16),
+        RANDOM(unpadded_layers, 30),
+        RANDOM(small_padded_layers, 24),
+        EACH(infinite_weights_meet_all_padding, 8),
+        RANDOM(strided_pointwise_layers, 30),
+        RANDOM(common_layers, 40),
+        EACH(empty_shapes, 12),
+        EACH(subnormals_that_must_count, 8),
+        ONCE(known_corners),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }
