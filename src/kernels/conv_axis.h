@@ -42,4 +42,16 @@ static inline ht_range ht_taps_within(const ht_conv_axis *axis, int64_t output)
     return ht_places_within(axis, ht_first_pixel(axis, output), axis->dilation, axis->taps);
 }
 
+/* By all the outputs, leaving out the padding. */
+static inline int64_t ht_taps_met(const ht_conv_axis *axis)
+{
+    int64_t met = 0;
+    for (int64_t tap = 0; tap < axis->taps; tap++) {
+        ht_range outputs = ht_places_within(axis, tap * axis->dilation - axis->before, axis->stride,
+                                            axis->outputs);
+        met += outputs.end - outputs.first;
+    }
+    return met;
+}
+
 #endif

@@ -1,12 +1,12 @@
 #include "kernels/winograd.h"
 
+#include "kernels/strips.h"
 #include "kernels/vector/lanes.h"
 #include "kernels/vector/pixels.h"
 
 #include <math.h>
 
 enum {
-    PANEL = SPAN_ELEMENTS,
     REACH = HT_TILE_REACH,
     MOST_PIXELS = HT_MOST_TILES * HT_TILE_SIDE + 2 * LANES
 };
@@ -32,57 +32,62 @@ INLINE void transform_taps(f32v to[REACH], const f32v taps[3])
     to[5] = taps[2];
 }
 
-static bool filters_suit(const float *from, int64_t count)
+static bool filters_suit(const float *from, int64_t tap_pitch, int64_t channels)
 {
     f32v fractions = {0};
     i32v top = {0};
-    for (int64_t i = 0; i < count; i++) {
-        f32v size = absolute(load(from + i * PANEL)), small = min(size, splat(0x1p21F));
-        top = max_int(top, (i32v)size);
-        fractions = max(fractions, small - round_down(small));
-    }
+    for (int64_t tap = 0; tap < 9; tap++)
+        for (int64_t i = 0; i < channels; i++) {
+            f32v size = absolute(load(from + tap * tap_pitch + i * PANEL)),
+                 small = min(size, splat(0x1p21F));
+            top = max_int(top, (i32v)size);
+            fractions = max(fractions, small - round_down(small));
+        }
     return !any(less_int((i32v)splat(0x1p40F), top)) &&
            !any(less(splat(0), blend(equal(fractions, splat(0)), (f32v)top, splat(0))));
 }
 
-/* Also undoes the growth that both turns give. */
-static void turn_filters(float *taps, int64_t channels, const float *slopes)
+/* A channel and the next. This also undoes the growth that both turns give. */
+INLINE void turn_filters(float *taps, int64_t tap_pitch, float slope)
 {
-    for (int64_t channel = 0; channel + 1 < channels; channel += 2) {
-        float slope = slopes[channel], shrinkage = 1 / (1 + slope * slope);
-        for (int64_t tap = 0; tap < 9; tap++)
-            UNROLLED_FOR (i, SPAN_VECTORS) {
-                float *even = taps + (tap * channels + channel) * PANEL + i * LANES;
-                f32v a = load(even) * shrinkage, b = load(even + PANEL) * shrinkage;
-                store(even, fmadd(b, splat(slope), a));
-                store(even + PANEL, fmadd(a, splat(-slope), b));
-            }
+    float shrinkage = 1 / (1 + slope * slope);
+    UNROLLED_FOR (tap, 9) {
+        float *even = taps + tap * tap_pitch;
+        f32v a = load(even) * shrinkage, b = load(even + PANEL) * shrinkage;
+        store(even, fmadd(b, splat(slope), a));
+        store(even + PANEL, fmadd(a, splat(-slope), b));
     }
 }
 
-static bool transform_filters(float *to, int64_t point_pitch, float *from, int64_t channels,
-                              const float *slopes)
+INLINE void transform_kernels(float *to, int64_t point_pitch, const float *from, int64_t tap_pitch)
 {
-    for (int64_t first = 0; first < PANEL; first += LANES)
-        if (!filters_suit(from + first, 9 * channels))
-            return false;
-    turn_filters(from, channels, slopes);
-    for (int64_t at = 0; at < channels * PANEL; at += LANES) {
-        f32v across[3][REACH];
-        UNROLLED_FOR (row, 3) {
-            f32v taps[3];
-            UNROLLED_FOR (i, 3)
-                taps[i] = load(from + (3 * row + i) * channels * PANEL + at);
-            transform_taps(across[row], taps);
-        }
-        UNROLLED_FOR (column, REACH) {
-            f32v points[REACH];
-            transform_taps(points,
-                           (f32v[]){across[0][column], across[1][column], across[2][column]});
-            UNROLLED_FOR (row, REACH)
-                store(to + (row * REACH + column) * point_pitch + at, points[row]);
-        }
+    f32v across[3][REACH];
+    UNROLLED_FOR (row, 3) {
+        f32v taps[3];
+        UNROLLED_FOR (i, 3)
+            taps[i] = load(from + (3 * row + i) * tap_pitch);
+        transform_taps(across[row], taps);
     }
+    UNROLLED_FOR (column, REACH) {
+        f32v points[REACH];
+        transform_taps(points, (f32v[]){across[0][column], across[1][column], across[2][column]});
+        UNROLLED_FOR (row, REACH)
+            store(to + (row * REACH + column) * point_pitch, points[row]);
+    }
+}
+
+static bool transform_filters(float *to, int64_t point_pitch, const ht_filter_taps *from)
+{
+    int64_t channels = from->channels, tap_pitch = from->tap_pitch;
+    for (int64_t first = 0; first < from->filters; first += LANES)
+        if (!filters_suit(from->values + first, tap_pitch, channels))
+            return false;
+    for (int64_t channel = 0; channel < channels; channel++)
+        for (int64_t at = channel * PANEL; at < channel * PANEL + from->filters; at += LANES) {
+            if (channel % 2 == 0 && channel + 1 < channels)
+                turn_filters(from->values + at, tap_pitch, from->slopes[channel]);
+            transform_kernels(to + at, point_pitch, from->values + at, tap_pitch);
+        }
     return true;
 }
 
@@ -251,6 +256,34 @@ static void transform_tiles(float *to, int64_t point_pitch, bool *unsafe,
     guard_tiles(to, point_pitch, unsafe, &e, given);
 }
 
+static void multiply_points(const ht_point_product *p)
+{
+    piece run = {.segment_end = 1};
+    strips s = {.rows = p->tiles, .x_pitch = p->tile_pitch, .pieces = &run, .piece_count = 1};
+    int64_t chances = ht_ceil_div(p->tiles, strip_height(false, ht_ceil_div(p->columns, LANES))) *
+                      ht_ceil_div(p->columns, STRIP_COLUMNS) * ht_ceil_div(p->run, STEPS_PER_FETCH);
+    fetcher ahead = fetch_runs(NULL, p->fetches ? p->run : 0, 4 * ht_round_up(p->columns, LANES),
+                               4 * PANEL, chances);
+    for (int64_t point = 0; point < HT_TILE_POINTS; point++)
+        for (int64_t first = 0; first < p->channels; first += p->run) {
+            const float *filters = p->filters + point * p->filter_pitch + first * PANEL;
+            run.steps = (int16_t)ht_min(p->channels - first, p->run);
+            s.x = (const uint32_t *)p->points + point * p->point_pitch + first;
+            s.accumulate = p->accumulate || first > 0;
+            s.ahead = ahead;
+            s.ahead.at = s.ahead.run =
+                (uintptr_t)filters + 4 * (size_t)(first + p->run < p->channels
+                                                      ? p->run * PANEL
+                                                      : p->filter_pitch - first * PANEL);
+            for (int64_t column = 0; column < p->columns; column += STRIP_COLUMNS) {
+                s.w = (const uint32_t *)filters + column;
+                s.sums = p->products + point * p->product_pitch + column;
+                s.columns = ht_min(p->columns - column, STRIP_COLUMNS);
+                HT_HERE(ht_strip_kernels).plain[HT_F32_WORDS][(s.columns - 1) / LANES](&s);
+            }
+        }
+}
+
 INLINE void restore_points(f32v to[HT_TILE_SIDE], const f32v m[REACH])
 {
     f32v near_sum = m[1] + m[2], near_gap = m[1] - m[2];
@@ -307,4 +340,5 @@ static void restore_tiles(const ht_outlet *out, int64_t filters, const float *fr
 
 const ht_winograd_kernels HT_HERE(ht_winograd_kernels) = {.transform_filters = transform_filters,
                                                           .transform_tiles = transform_tiles,
+                                                          .multiply_points = multiply_points,
                                                           .restore_tiles = restore_tiles};

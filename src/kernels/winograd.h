@@ -16,7 +16,8 @@ enum {
     HT_TILE_REACH = HT_TILE_SIDE + 2,
     HT_TILE_POINTS = HT_TILE_REACH * HT_TILE_REACH,
     HT_MOST_TILES = 16, /* in a window */
-    HT_HALFWAY_PIXELS = 8 * HT_TILE_REACH
+    HT_HALFWAY_PIXELS = 8 * HT_TILE_REACH,
+    HT_POINT_GAP = HT_CACHE_LINE / 4 /* in floats, to keep points off one cache set */
 };
 
 /* Tiles side by side, and the HT_TILE_REACH lines of pixels under them. */
@@ -32,16 +33,33 @@ typedef struct ht_tile_window {
     float *halfway;        /* scratch, for HT_HALFWAY_PIXELS pixels */
 } ht_tile_window;
 
+/* Some channels of a panel's filters, from an even one on. */
+typedef struct ht_filter_taps {
+    float *values; /* [tap][channel][panel] */
+    int64_t tap_pitch, channels, filters;
+    const float *slopes;
+} ht_filter_taps;
+
+/* For each point, some channels of a block of tiles times those of at most a panel's filters. */
+typedef struct ht_point_product {
+    float *products;      /* [point][tile][panel] */
+    const float *points;  /* [point][tile][tile_pitch], for at least HT_LEAST_STRIP_ROWS tiles */
+    const float *filters; /* [point][channel][panel] */
+    int64_t product_pitch, point_pitch, tile_pitch, filter_pitch;
+    int64_t tiles, channels, columns;
+    int64_t run; /* of channels, that are summed on their own */
+    bool accumulate, fetches;
+} ht_point_product;
+
 typedef struct ht_winograd_kernels {
-    /* From [tap][channel][panel], which it spoils, to [point][channel][panel]. False if the filters
-     * are huge or not finite, or if one is made of integers, whose sums with integers have to be
-     * exact. */
-    bool (*transform_filters)(float *to, int64_t point_pitch, float *from, int64_t channels,
-                              const float *slopes);
+    /* To [point][channel][panel]; it spoils the taps. False if the filters are huge or not finite,
+     * or if one is made of integers, whose sums with integers have to be exact. */
+    bool (*transform_filters)(float *to, int64_t point_pitch, const ht_filter_taps *from);
     /* To [point][tile][channel]. The transform smears rounding errors over a tile, which is safe if
      * its squares are well within f32's range, and its contrast is low enough. */
     void (*transform_tiles)(float *to, int64_t point_pitch, bool *unsafe,
                             const ht_tile_window *window);
+    void (*multiply_points)(const ht_point_product *product);
     /* From [point][tile][panel], to the window's rows and columns of some filters. */
     void (*restore_tiles)(const ht_outlet *out, int64_t filters, const float *from,
                           int64_t point_pitch, const ht_tile_window *window);

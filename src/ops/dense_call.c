@@ -14,6 +14,7 @@ typedef struct {
     ht_product product;
     bool packs; /* the weights, for this call */
     ht_packing packing;
+    ht_winograd winograd;
 } dense;
 
 static bool is_pointwise(const ht_conv_axis *axis)
@@ -72,15 +73,14 @@ static void plan_direct(const ht_call *call, dense *route)
     route->packing.skips_unused_vectors = !route->product.few_rows;
 }
 
-static bool takes_winograd(const dense *route)
+static bool takes_winograd(const ht_call *call, const dense *route)
 {
     const ht_convolution *conv = route->conv;
     bool allowed = conv->math == HT_MATH_FAST ||
                    (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
     return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
            (!conv->packed || conv->packed->winograd) &&
-           ht_winograd_pays(&conv->layer, &conv->result, route->product.kind != HT_F32_WORDS,
-                            conv->packed);
+           ht_winograd_pays(call, &route->winograd, route->product.kind != HT_F32_WORDS);
 }
 
 static void run_direct(ht_call *call, dense *route)
@@ -95,25 +95,28 @@ static void run_direct(ht_call *call, dense *route)
 static ht_status run_winograd(ht_call *call, dense *route, size_t direct_worker_bytes)
 {
     ht_convolution *conv = route->conv;
-    ht_winograd plan = {.layer = &conv->layer, .result = &conv->result};
+    ht_winograd plan = route->winograd;
+    atomic_bool unsuited = false;
+    plan.unsuited = &unsuited;
     ht_plan_winograd(call, &plan);
     /* The filters are done with before the direct route packs its own. */
     ht_arena shared = {0};
-    size_t filter_bytes = conv->w ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
+    bool shares_filters = conv->w && !plan.transforms_apart;
+    size_t filter_bytes =
+        shares_filters ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
     ht_take(&shared, 1, ht_larger(filter_bytes, route->packing.bytes));
     size_t before_tiles = shared.used;
     ht_take(&shared, plan.tiles, sizeof(bool));
     HT_TRY(ht_reserve(call, plan.workers, shared.used,
-                      ht_larger(ht_larger(plan.worker_bytes, direct_worker_bytes),
-                                ht_winograd_filter_worker_bytes(call->target))));
+                      ht_larger(plan.worker_bytes, direct_worker_bytes)));
     ht_start_result(&conv->result);
 
     plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
     plan.unsafe = (bool *)call->shared_scratch + before_tiles;
-    if (conv->packed || ht_transform_filters(call, call->shared_scratch, conv->w)) {
+    if (!shares_filters || ht_transform_filters(call, call->shared_scratch, conv->w)) {
         if (!ht_run_winograd(call, &plan))
             return HT_OK;
-        conv->layer.wanted = plan.unsafe;
+        conv->layer.wanted = unsuited ? NULL : plan.unsafe;
     }
     run_direct(call, route);
     return HT_OK;
@@ -134,10 +137,11 @@ static void drop_unmet_pixels(ht_convolution *conv)
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
 {
     drop_unmet_pixels(conv);
-    dense route = {.conv = conv};
+    dense route = {conv,
+                   .winograd = {.layer = &conv->layer, .result = &conv->result, .w = conv->w}};
     plan_direct(call, &route);
     size_t worker_bytes = ht_larger(route.product.worker_bytes, route.packing.worker_bytes);
-    if (takes_winograd(&route))
+    if (takes_winograd(call, &route))
         return run_winograd(call, &route, worker_bytes);
     HT_TRY(ht_reserve(call, route.product.workers, route.packing.bytes, worker_bytes));
     ht_start_result(&conv->result);

@@ -20,7 +20,7 @@ typedef struct ht_filter_steps {
     int64_t lanes; /* the lanes up to here get zeros where there is no filter */
 } ht_filter_steps;
 
-/* `scratch` has HT_PANEL_SCRATCH_BYTES. */
+/* `scratch` has HT_PANEL_WORDS_BYTES. */
 void ht_read_filters(int target, ht_filter_steps to, const ht_tensor *w, ht_filter_part part,
                      void *scratch);
 

@@ -16,6 +16,11 @@ typedef struct ht_layer {
     const bool *wanted;
 } ht_layer;
 
+static inline bool ht_is_dilated(const ht_layer *layer)
+{
+    return layer->down.dilation > 1 || layer->across.dilation > 1;
+}
+
 static inline int64_t ht_lanes(int target)
 {
     return ht_product_kernels_by_target[target]->panel_width / 4;

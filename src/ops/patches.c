@@ -101,11 +101,7 @@ bool ht_gains_from_skipping_across(const ht_layer *layer, int64_t lanes, bool pa
     if (layer->down.taps > HT_MOST_SKIPPED_RUNS / across->taps ||
         across->outputs > WIDEST_SORTED_LINE || across->taps == 1)
         return false;
-    int64_t skipped = across->outputs * across->taps;
-    for (int64_t column = 0; column < across->outputs; column++) {
-        ht_range taps = ht_taps_within(across, column);
-        skipped -= taps.end - taps.first;
-    }
+    int64_t skipped = across->outputs * across->taps - ht_taps_met(across);
     /* In cycles for each row. Strips that mix rows lose about a third of the gain. */
     double vectors = (double)ht_ceil_div(layer->filters, HT_QUAD) * HT_QUAD / (double)lanes;
     double steps = (double)(skipped * layer->down.taps) / (double)across->outputs *

@@ -64,7 +64,7 @@ static bool packs_directly(const ht_packing *packing)
 
 static void plan_tasks(ht_packing *packing, int64_t taps, int64_t channels)
 {
-    packing->worker_bytes = HT_PANEL_SCRATCH_BYTES;
+    packing->worker_bytes = HT_PANEL_WORDS_BYTES;
     if (packs_directly(packing)) {
         packing->channels_at_once = ht_round_up(ht_ceil_div(STEPS_PER_TASK, taps), 32);
     } else {
@@ -130,7 +130,7 @@ static void pack_through_f32(const ht_packing *packing, char *panel, ht_filter_p
 {
     int64_t width = packing->weights.width;
     int64_t steps = packing->source.shape[1] * packing->source.shape[2] * part.channels;
-    float *scales = (float *)((char *)scratch + HT_PANEL_SCRATCH_BYTES), *values = scales + width;
+    float *scales = (float *)((char *)scratch + HT_PANEL_WORDS_BYTES), *values = scales + width;
     ht_read_filters(packing->target, (ht_filter_steps){values, part.channels, false, width},
                     &packing->source, part, scratch);
     for (int64_t step = 0; step < steps; step += HT_I16_BLOCK)
