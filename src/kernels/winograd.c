@@ -105,19 +105,28 @@ static void add_up_energies(energies *e, int64_t first)
     }
 }
 
+INLINE f32v load_channels(const char *pixel, int64_t first, int64_t count, ht_dtype dtype)
+{
+    if (count >= LANES)
+        return load_wide(pixel + first * ht_element_bytes(dtype), dtype);
+    f32v values;
+    decoder type = make_decoder(dtype);
+    decode_span(&values, pixel, first, &type, VECTOR_SPAN(count));
+    return values;
+}
+
 /* For a tile whose squares all vanished. */
 static bool has_normal_value(const ht_tile_window *window, int64_t tile)
 {
     const ht_pixels *x = &window->pixels;
     int64_t first = ht_max(tile * HT_TILE_SIDE, window->across.first) - window->across.first;
     int64_t end = ht_min(tile * HT_TILE_SIDE + REACH, window->across.end) - window->across.first;
-    int64_t bytes = ht_element_bytes(x->dtype);
     u32v bits = {0};
     for (int64_t row = 0; row < window->down.end - window->down.first; row++)
         for (int64_t pixel = first; pixel < end; pixel++) {
             const char *from = x->data + row * x->line_stride + pixel * x->pixel_stride;
             for (int64_t channel = 0; channel < window->channels; channel += LANES)
-                bits |= (u32v)load_wide(from + channel * bytes, x->dtype);
+                bits |= (u32v)load_channels(from, channel, window->channels - channel, x->dtype);
         }
     return any(less_int(splat_int(0), (i32v)bits & INFINITY_BITS));
 }
@@ -158,7 +167,7 @@ static void guard_tiles(float *points, int64_t point_pitch, bool *unsafe, const 
             safe &= quietest[tile * HT_TILE_SIDE + i] * most_ratio >= total;
         bool is_silent = total == 0 && !has_normal_value(window, tile);
         if (is_silent)
-            flush_tile(points + tile * window->channels, point_pitch, window->channels);
+            flush_tile(points + tile * window->pitch, point_pitch, window->pitch);
         unsafe[tile] = !safe && !is_silent;
     }
 }
@@ -182,7 +191,22 @@ INLINE void transform_pixels(f32v to[REACH], const f32v d[REACH])
 
 INLINE float *halfway_at(const ht_tile_window *window, int64_t pixel, int row)
 {
-    return window->halfway + ((pixel * REACH) % HT_HALFWAY_PIXELS + row) * window->channels;
+    return window->halfway + ((pixel * REACH) % HT_HALFWAY_PIXELS + row) * window->pitch;
+}
+
+INLINE void transform_down(float *to, f32v squares[REACH], const char *const from[REACH],
+                           const ht_tile_window *window, int64_t channel, int64_t count,
+                           ht_dtype dtype)
+{
+    f32v slopes = load(window->slopes + channel), line[REACH], points[REACH];
+    UNROLLED_FOR (row, REACH) {
+        line[row] = load_channels(from[row], channel, count, dtype);
+        squares[row] = fmadd(line[row], line[row], squares[row]);
+        line[row] = fmadd(permute(line[row], lane_numbers() ^ 1), slopes, line[row]);
+    }
+    transform_pixels(points, line);
+    UNROLLED_FOR (row, REACH)
+        store(to + row * window->pitch + channel, points[row]);
 }
 
 /* Downwards first, which neighbouring tiles share. */
@@ -191,7 +215,7 @@ INLINE void transform_column(const ht_tile_window *window, int64_t pixel, energi
 {
     bool is_inside = pixel >= window->across.first && pixel < window->across.end;
     const char *from[REACH];
-    f32v squares[REACH], line[REACH], points[REACH];
+    f32v squares[REACH];
     UNROLLED_FOR (row, REACH) {
         from[row] = is_inside && row >= window->down.first && row < window->down.end
                         ? window->pixels.data +
@@ -201,17 +225,11 @@ INLINE void transform_column(const ht_tile_window *window, int64_t pixel, energi
         squares[row] = splat(0);
     }
     float *to = halfway_at(window, pixel, 0);
-    for (int64_t channel = 0, channels = window->channels; channel < channels; channel += LANES) {
-        f32v slopes = load(window->slopes + channel);
-        UNROLLED_FOR (row, REACH) {
-            line[row] = load_wide(from[row] + channel * ht_element_bytes(dtype), dtype);
-            squares[row] = fmadd(line[row], line[row], squares[row]);
-            line[row] = fmadd(permute(line[row], lane_numbers() ^ 1), slopes, line[row]);
-        }
-        transform_pixels(points, line);
-        UNROLLED_FOR (row, REACH)
-            store(to + row * channels + channel, points[row]);
-    }
+    int64_t channel = 0;
+    for (; channel + LANES <= window->channels; channel += LANES)
+        transform_down(to, squares, from, window, channel, LANES, dtype);
+    if (channel < window->channels)
+        transform_down(to, squares, from, window, channel, window->channels % LANES, dtype);
     UNROLLED_FOR (row, REACH)
         e->pending[row][(uint64_t)pixel % LANES] = squares[row];
 }
@@ -219,7 +237,7 @@ INLINE void transform_column(const ht_tile_window *window, int64_t pixel, energi
 static void transform_rows(float *to, int64_t point_pitch, const ht_tile_window *window,
                            int64_t first)
 {
-    int64_t channels = window->channels;
+    int64_t channels = window->pitch;
     const float *from[REACH];
     UNROLLED_FOR (i, REACH)
         from[i] = halfway_at(window, first + i, 0);
@@ -251,7 +269,7 @@ static void transform_tiles(float *to, int64_t point_pitch, bool *unsafe,
             add_up_energies(&e, pixel / LANES * LANES);
         int64_t first = pixel + 1 - REACH;
         if (first >= 0 && first % HT_TILE_SIDE == 0)
-            transform_rows(to + first / HT_TILE_SIDE * window.channels, point_pitch, given, first);
+            transform_rows(to + first / HT_TILE_SIDE * window.pitch, point_pitch, given, first);
     }
     guard_tiles(to, point_pitch, unsafe, &e, given);
 }

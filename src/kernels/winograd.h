@@ -23,14 +23,14 @@ enum {
 /* Tiles side by side, and the HT_TILE_REACH lines of pixels under them. */
 typedef struct ht_tile_window {
     int64_t tiles;
-    int64_t rows, columns; /* of results that lie within the image */
-    ht_range down, across; /* the lines and pixels that are not padding */
-    ht_pixels pixels;      /* from the first of those */
-    int64_t channels;      /* whole vectors of them */
-    const float *zeros;    /* as many */
-    const float *slopes;   /* likewise */
-    float most_contrast;   /* of a safe tile's mean square to any of its patches' */
-    float *halfway;        /* scratch, for HT_HALFWAY_PIXELS pixels */
+    int64_t rows, columns;   /* of results that lie within the image */
+    ht_range down, across;   /* the lines and pixels that are not padding */
+    ht_pixels pixels;        /* from the first of those */
+    int64_t channels, pitch; /* the second is in whole vectors */
+    const float *zeros;      /* a pitch of them */
+    const float *slopes;     /* likewise */
+    float most_contrast;     /* of a safe tile's mean square to any of its patches' */
+    float *halfway;          /* scratch, for HT_HALFWAY_PIXELS pixels */
 } ht_tile_window;
 
 /* Some channels of a panel's filters, from an even one on. */

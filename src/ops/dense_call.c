@@ -1,6 +1,7 @@
 /* Takes a call of conv2d through the direct route, or Winograd's. */
 #include "core/view.h"
 #include "ops/convolution.h"
+#include "ops/patch_order.h"
 #include "ops/product.h"
 #include "ops/winograd.h"
 

@@ -1,12 +1,26 @@
 #include "ops/patch_order.h"
 
-#include "kernels/product.h"
+#include <string.h>
 
 enum {
     SLOT_BITS = 9,
     SLOTS = 1 << SLOT_BITS
 };
 _Static_assert((int)SLOTS > (int)HT_BLOCK_ROWS, "a search must end");
+
+bool ht_gains_from_skipping_across(const ht_layer *layer, int64_t lanes, bool pairs)
+{
+    const ht_conv_axis *across = &layer->across;
+    if (layer->down.taps > HT_MOST_SKIPPED_RUNS / across->taps ||
+        across->outputs > HT_WIDEST_SORTED_LINE || across->taps == 1)
+        return false;
+    int64_t skipped = across->outputs * across->taps - ht_taps_met(across);
+    /* In cycles for each row. Strips that mix rows lose about a third of the gain. */
+    double vectors = (double)ht_ceil_div(layer->filters, HT_QUAD) * HT_QUAD / (double)lanes;
+    double steps = (double)(skipped * layer->down.taps) / (double)across->outputs *
+                   (double)layer->channels / (pairs ? 2 : 1);
+    return steps * vectors / 3 > 20 + 4 * vectors + (double)(layer->down.taps * across->taps) / 2;
+}
 
 /* The rows that use the same runs, and are still to be listed. */
 typedef struct {
@@ -65,7 +79,7 @@ static kind *best_fit(sorter *s, uint64_t used)
     return best;
 }
 
-void ht_order_patches(int16_t *order, const uint64_t *used, int64_t rows)
+static void order_rows(int16_t *order, const uint64_t *used, int64_t rows)
 {
     sorter s;
     s.order = order;
@@ -81,5 +95,24 @@ void ht_order_patches(int16_t *order, const uint64_t *used, int64_t rows)
             taken = ht_min(best->count, room);
             list_rows(&s, best, taken);
         }
+    }
+}
+
+void ht_sort_patches(const ht_patches *patches, ht_row_block *block)
+{
+    size_t rows = (size_t)block->rows;
+    int32_t starts[HT_BLOCK_ROWS];
+    uint64_t used[HT_BLOCK_ROWS];
+    float scales[HT_BLOCK_ROWS];
+    memcpy(starts, patches->starts, rows * sizeof *starts);
+    memcpy(used, patches->used, rows * sizeof *used);
+    if (block->scales)
+        memcpy(scales, block->scales, rows * sizeof *scales);
+    order_rows(patches->order, used, block->rows);
+    for (size_t row = 0; row < rows; row++) {
+        patches->starts[row] = starts[patches->order[row]];
+        patches->used[row] = used[patches->order[row]];
+        if (block->scales)
+            block->scales[row] = scales[patches->order[row]];
     }
 }

@@ -13,7 +13,6 @@ enum {
     FEWEST_FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     MOST_FETCHED_BYTES = 384 << 10,
     FEWEST_UNSTAGED_CHANNELS = 64,
-    WIDEST_SORTED_LINE = HT_BLOCK_ROWS / HT_STRIP_ROWS,
     SHORT_LINE = 512 /* pixels, that are staged whole */
 };
 
@@ -93,20 +92,6 @@ ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, boo
     if (may_borrow && can_borrow(layer, kind))
         return HT_BORROWED_PIXELS;
     return pixels_to_stage(layer, HT_BLOCK_ROWS) > 0 ? HT_STAGED_PIXELS : HT_COPIED_ROWS;
-}
-
-bool ht_gains_from_skipping_across(const ht_layer *layer, int64_t lanes, bool pairs)
-{
-    const ht_conv_axis *across = &layer->across;
-    if (layer->down.taps > HT_MOST_SKIPPED_RUNS / across->taps ||
-        across->outputs > WIDEST_SORTED_LINE || across->taps == 1)
-        return false;
-    int64_t skipped = across->outputs * across->taps - ht_taps_met(across);
-    /* In cycles for each row. Strips that mix rows lose about a third of the gain. */
-    double vectors = (double)ht_ceil_div(layer->filters, HT_QUAD) * HT_QUAD / (double)lanes;
-    double steps = (double)(skipped * layer->down.taps) / (double)across->outputs *
-                   (double)layer->channels / (pairs ? 2 : 1);
-    return steps * vectors / 3 > 20 + 4 * vectors + (double)(layer->down.taps * across->taps) / 2;
 }
 
 static int64_t taps_in_run(const ht_layer *layer)
@@ -337,32 +322,13 @@ static uint64_t bits_of_taps(const ht_conv_axis *axis, int64_t output, int64_t s
 static void mark_used_runs(const ht_layer *layer, uint64_t *used, ht_range results)
 {
     int64_t step = layer->across.taps / taps_in_run(layer);
-    uint64_t line = UINT64_MAX >> (64 - step), across[WIDEST_SORTED_LINE];
+    uint64_t line = UINT64_MAX >> (64 - step), across[HT_WIDEST_SORTED_LINE];
     for (int64_t column = 0; layer->skips_across && column < layer->across.outputs; column++)
         across[column] = bits_of_taps(&layer->across, column, 1);
     for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
         uint64_t down = bits_of_taps(&layer->down, run.row, step);
         for (int64_t i = 0; i < run.count; i++)
             *used++ = down * (layer->skips_across ? across[run.column + i] : line);
-    }
-}
-
-static void sort_block(const ht_patches *patches, ht_row_block *block)
-{
-    size_t rows = (size_t)block->rows;
-    int32_t starts[HT_BLOCK_ROWS];
-    uint64_t used[HT_BLOCK_ROWS];
-    float scales[HT_BLOCK_ROWS];
-    memcpy(starts, patches->starts, rows * sizeof *starts);
-    memcpy(used, patches->used, rows * sizeof *used);
-    if (block->scales)
-        memcpy(scales, block->scales, rows * sizeof *scales);
-    ht_order_patches(patches->order, used, block->rows);
-    for (size_t row = 0; row < rows; row++) {
-        patches->starts[row] = starts[patches->order[row]];
-        patches->used[row] = used[patches->order[row]];
-        if (block->scales)
-            block->scales[row] = scales[patches->order[row]];
     }
 }
 
@@ -395,7 +361,7 @@ void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range re
         block->rows += run.count;
     }
     if (ht_sorts_patches(layer, patches->source))
-        sort_block(patches, block);
+        ht_sort_patches(patches, block);
     for (int64_t row = block->rows; row < HT_LEAST_STRIP_ROWS; row++) {
         patches->starts[row] = patches->starts[0];
         patches->used[row] = 0;

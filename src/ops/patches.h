@@ -19,9 +19,6 @@ typedef enum ht_patch_source {
 
 ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow);
 
-/* For a layer's `skips_across`. It follows neither the threads nor the batch. */
-bool ht_gains_from_skipping_across(const ht_layer *layer, int64_t lanes, bool pairs);
-
 /* Whether the rows of a block are lent in an order of their own. */
 static inline bool ht_sorts_patches(const ht_layer *layer, ht_patch_source source)
 {

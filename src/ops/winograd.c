@@ -48,8 +48,6 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     *place = made;
     memset(made.zeros, 0, (size_t)channels * sizeof(float));
     ht_draw_slopes(made.slopes, 0, channels, plan->layer->channels);
-    if (channels != plan->layer->channels)
-        memset(made.staged, 0, staged_bytes);
     return arena.used;
 }
 
@@ -121,7 +119,8 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
     char *staged = plan->stages ? own->staged : NULL;
     window->pixels = ht_is_dilated(layer) ? take_dilated_pixels(plan, inside, staged)
                                           : ht_take_pixels(layer, &inside, &plan->reader, staged);
-    window->channels = plan->reader.pitch;
+    window->channels = layer->channels;
+    window->pitch = plan->reader.pitch;
     window->zeros = own->zeros;
     window->slopes = own->slopes;
     window->most_contrast = plan->most_contrast;

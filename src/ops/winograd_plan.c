@@ -75,7 +75,7 @@ bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against
            cycles_of_direct(layer, call->target, against_pairs, !plan->w);
 }
 
-/* The kernel reads whole vectors of a wide type. Other pixels are staged so. */
+/* The kernel reads pixels of a wide type. Other pixels are staged so. */
 static void plan_reading(ht_winograd *plan)
 {
     const ht_tensor *x = plan->layer->x;
@@ -83,7 +83,7 @@ static void plan_reading(ht_winograd *plan)
                    ht_image_suits_bf16(x);
     int64_t channels = ht_round_up(plan->layer->channels, ht_lanes(plan->target));
     plan->reader = (ht_row_reader){plan->target, as_bf16, channels};
-    plan->stages = !ht_has_plain_pixels(x) || channels != plan->layer->channels;
+    plan->stages = !ht_has_plain_pixels(x);
     int64_t tile_bytes = HT_TILE_REACH * HT_TILE_SIDE * channels * ht_reader_bytes(&plan->reader);
     int64_t fewest = x->strides[3] == 1 ? 4 : 8; /* which fill the squares of a transposition */
     plan->window_tiles =
