@@ -6,9 +6,17 @@
 
 typedef struct {
     decoder type;
+    ht_rows source, floats;
     const char *from;
     char *to;
 } reader;
+
+INLINE void seek_reader(void *state, int64_t row)
+{
+    reader *at = state;
+    at->from = ht_row(&at->source, row);
+    at->to = ht_row(&at->floats, row);
+}
 
 INLINE f32v decode_non_value(i32v code, ht_dtype dtype)
 {
@@ -35,12 +43,8 @@ INLINE void read_span(void *state, int64_t column, span extent)
 
 INLINE void read_rows_as(ht_dtype kind, ht_rows to, ht_rows from, int64_t rows, int64_t columns)
 {
-    reader state = {.type = make_decoder_as(kind, from.dtype)};
-    for (int64_t row = 0; row < rows; row++) {
-        state.from = ht_row(&from, row);
-        state.to = ht_row(&to, row);
-        for_each_span_of(kind, read_span, &state, columns);
-    }
+    reader state = {.type = make_decoder_as(kind, from.dtype), .source = from, .floats = to};
+    for_each_row_of(kind, (matrix_body){seek_reader, read_span}, &state, rows, columns, 1);
 }
 
 APART void read_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
@@ -63,9 +67,17 @@ static void decode(float *to, int64_t pitch, const ht_rows *from, int64_t rows, 
 
 typedef struct {
     decoder type;
+    ht_rows source;
     const char *from;
     writer out;
 } caster;
+
+INLINE void seek_caster(void *state, int64_t row)
+{
+    caster *at = state;
+    at->from = ht_row(&at->source, row);
+    seek_row(&at->out, row);
+}
 
 INLINE void cast_span(void *state, int64_t column, span extent)
 {
@@ -79,13 +91,10 @@ INLINE void cast_rows(ht_dtype from_kind, ht_dtype to_kind, bool stochastic,
                       const ht_destination *to, ht_rows from)
 {
     caster state = {.type = make_decoder_as(from_kind, from.dtype),
+                    .source = from,
                     .out = make_writer_as(to_kind, stochastic, to)};
-    for (int64_t row = 0; row < state.out.to.rows; row++) {
-        state.from = ht_row(&from, row);
-        seek_row(&state.out, row);
-        for_each_span_of(stochastic ? HT_NO_TYPE : to_kind, cast_span, &state,
-                         state.out.to.columns);
-    }
+    for_each_row_of(stochastic ? HT_NO_TYPE : to_kind, (matrix_body){seek_caster, cast_span},
+                    &state, to->rows, to->columns, 1);
 }
 
 APART void narrow_f32_stochastically(const ht_destination *to, const ht_rows *from)
@@ -96,12 +105,32 @@ APART void narrow_f32_stochastically(const ht_destination *to, const ht_rows *fr
         cast_rows(HT_F32, HT_BF16, true, to, *from);
 }
 
-APART void narrow_f32(const ht_destination *to, const ht_rows *from)
+INLINE void round_to_half(ht_dtype from_kind, const ht_destination *to, const ht_rows *from)
 {
     if (to->at.dtype == HT_F16)
-        cast_rows(HT_F32, HT_F16, false, to, *from);
+        cast_rows(from_kind, HT_F16, false, to, *from);
     else
-        cast_rows(HT_F32, HT_BF16, false, to, *from);
+        cast_rows(from_kind, HT_BF16, false, to, *from);
+}
+
+APART void narrow_f32(const ht_destination *to, const ht_rows *from)
+{
+    round_to_half(HT_F32, to, from);
+}
+
+APART void narrow_any(const ht_destination *to, const ht_rows *from)
+{
+    round_to_half(HT_NO_TYPE, to, from);
+}
+
+APART void round_to_fp8(const ht_destination *to, const ht_rows *from)
+{
+    cast_rows(HT_NO_TYPE, ANY_FP8, false, to, *from);
+}
+
+APART void cast_any(const ht_destination *to, const ht_rows *from)
+{
+    cast_rows(HT_NO_TYPE, HT_NO_TYPE, false, to, *from);
 }
 
 static void cast(const ht_destination *to, const ht_rows *from)
@@ -118,10 +147,10 @@ static void cast(const ht_destination *to, const ht_rows *from)
         read_rows(&to->at, from, to->rows, to->columns);
     else if ((result == HT_F16 || result == HT_BF16) && from->dtype == HT_F32)
         (to->encoding.stochastic ? narrow_f32_stochastically : narrow_f32)(to, from);
-    else if (ht_is_fp8(result) && !to->encoding.stochastic)
-        cast_rows(HT_NO_TYPE, ANY_FP8, false, to, *from);
+    else if (result == HT_NO_TYPE || to->encoding.stochastic)
+        cast_any(to, from);
     else
-        cast_rows(HT_NO_TYPE, HT_NO_TYPE, false, to, *from);
+        (ht_is_fp8(result) ? round_to_fp8 : narrow_any)(to, from);
 }
 
 const ht_cast_kernels HT_HERE(ht_cast_kernels) = {.cast = cast, .decode = decode};

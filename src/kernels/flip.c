@@ -2,7 +2,8 @@
  * 32-bit words, which are then taken apart, so narrow types cost less. */
 #include "kernels/flip.h"
 
-#include "simd/simd.h"
+#include "kernels/vector/span.h"
+#include "kernels/vector/thin_flip.h"
 
 typedef struct {
     char *to;
@@ -28,10 +29,20 @@ INLINE void load_square(f32v square[LANES], block part, int64_t first_row, int64
 /* Element `place` of every word, where `words` has a vector from each square. */
 INLINE u32v pick(const u32v *words, int place, int64_t bytes)
 {
+#ifdef HAS_BYTE_LOOKUP
+    u32v lanes = (u32v)lane_numbers();
+    if (bytes == 2)
+        return shuffle_two(words[0], words[1],
+                           lanes * EACH_BYTE(8) + 0x05040100 + EACH_BYTE(2 * place));
+    u32v order = lanes % 8 * EACH_BYTE(16) + 0x0C080400 + EACH_BYTE(place);
+    return (u32v)blend(first_lanes(LANES / 2), (f32v)shuffle_two(words[0], words[1], order),
+                       (f32v)shuffle_two(words[2], words[3], order));
+#else
     u32v picked[4];
     UNROLLED_FOR (i, 4 / bytes)
         picked[i] = bytes == 1 ? words[i] >> 8 * place & 0xFF : words[i] << 16 * (1 - place);
     return bytes == 1 ? narrow_to_u8(picked) : narrow_high_halves(picked);
+#endif
 }
 
 INLINE void flip_block(block part, int64_t bytes)
@@ -85,7 +96,7 @@ INLINE void flip_sized(const ht_rows *to, const ht_rows *from, int64_t rows, int
         }
 }
 
-static void flip(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
+APART void flip_blocks(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
 {
     int64_t bytes = ht_element_bytes(from->dtype);
     if (bytes == 4)
@@ -96,4 +107,61 @@ static void flip(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t c
         flip_sized(to, from, rows, columns, 1);
 }
 
-const ht_flip_kernels HT_HERE(ht_flip_kernels) = {.flip = flip};
+static void flip(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
+{
+    if (!flip_thin(to, from, rows, columns))
+        flip_blocks(to, from, rows, columns);
+}
+
+/* The last piece of a row may overlap the one before. */
+INLINE void copy_in_pieces(ht_rows to, ht_rows from, int64_t rows, int64_t bytes, int64_t piece)
+{
+    for (int64_t row = 0; row < rows; row++) {
+        char *target = ht_row(&to, row);
+        const char *source = ht_row(&from, row);
+        memcpy(target, source, (size_t)piece);
+        for (int64_t done = piece; piece == 16 && done + piece < bytes; done += piece)
+            memcpy(target + done, source + done, (size_t)piece);
+        memcpy(target + bytes - piece, source + bytes - piece, (size_t)piece);
+    }
+}
+
+/* The same where masks are cheap. */
+INLINE void copy_in_vectors(ht_rows to, ht_rows from, int64_t rows, int64_t whole, size_t rest)
+{
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; row++) {
+        char *target = ht_row(&to, row);
+        const char *source = ht_row(&from, row);
+        for (int64_t done = 0; done < whole; done += VECTOR_BYTES)
+            store(target + done, load(source + done));
+        store_bytes(target + whole, load_bytes(source + whole, rest), rest);
+    }
+}
+
+static void copy(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
+{
+    int64_t bytes = columns * ht_element_bytes(from->dtype);
+    if (bytes == 32)
+        copy_in_pieces(*to, *from, rows, 32, MASKED_MOVES ? 32 : 16);
+    else if (MASKED_MOVES && bytes <= VECTOR_BYTES / 2)
+        copy_in_vectors(*to, *from, rows, 0, (size_t)ht_clamp(bytes, 0, VECTOR_BYTES / 2));
+    else if (MASKED_MOVES && bytes <= VECTOR_BYTES)
+        copy_in_vectors(*to, *from, rows, 0, (size_t)bytes);
+    else if (MASKED_MOVES)
+        copy_in_vectors(*to, *from, rows, (bytes - 1) & -VECTOR_BYTES,
+                        (size_t)(bytes - 1) % VECTOR_BYTES + 1);
+    else if (bytes >= 16)
+        copy_in_pieces(*to, *from, rows, bytes, 16);
+    else if (bytes >= 8)
+        copy_in_pieces(*to, *from, rows, bytes, 8);
+    else if (bytes >= 4)
+        copy_in_pieces(*to, *from, rows, bytes, 4);
+    else if (bytes >= 2)
+        copy_in_pieces(*to, *from, rows, bytes, 2);
+    else
+        copy_in_pieces(*to, *from, rows, 1, 1);
+}
+
+const ht_flip_kernels HT_HERE(ht_flip_kernels) = {
+    .copy = copy, .flip = flip, .fewest_columns = FLIPS_THIN ? 2 : 5};

@@ -5,9 +5,10 @@
 #include "kernels/widen.h"
 
 enum {
-    STRIP = 2048,   /* scales that are converted, or spread out, at a time */
-    WHOLE_ROW = 62, /* a shift that leaves nothing of any column */
-    LONGEST_JOINED_ROW = SPAN_ELEMENTS - 1
+    STRIP = 2048,         /* scales that are converted, or spread out, at a time */
+    SMALLEST_BAND = 2048, /* of elements, that is worth a call and a table of its own */
+    WHOLE_ROW = 62,       /* a shift that leaves nothing of any column */
+    LONGEST_JOINED_ROW = MASKED_MOVES ? LANES : SPAN_ELEMENTS - 1
 };
 
 /* An element's scale is
@@ -17,16 +18,31 @@ typedef struct {
     const float *values;
     int64_t pitch, row_block, row_origin, column_origin;
     int column_shift;
+    bool has_odd_scale; /* see is_ordinary */
 } scale_grid;
 
 typedef struct {
     decoder type, result_type;
+    ht_rows source;
+    scale_grid scales;
+    int row_shift; /* in place of a division by the rows' block, unless negative */
     const char *from;
-    scale_grid scales; /* with `values` at the row's */
-    bool one_for_a_span, lifts;
+    const float *row_scales;
+    bool one_for_a_span, lifts, settles_nan;
     ht_scaling scaling;
     writer out;
 } rescaler;
+
+INLINE void seek_rescaler(void *state, int64_t row)
+{
+    rescaler *at = state;
+    int64_t place = row + at->scales.row_origin;
+    place = __builtin_expect(at->row_shift < 0, false) ? place / at->scales.row_block
+                                                       : place >> at->row_shift;
+    at->row_scales = at->scales.values + place * at->scales.pitch;
+    at->from = ht_row(&at->source, row);
+    seek_row(&at->out, row);
+}
 
 INLINE void load_scales(f32v *scales, const rescaler *row, int64_t column, span extent)
 {
@@ -34,12 +50,13 @@ INLINE void load_scales(f32v *scales, const rescaler *row, int64_t column, span 
     int64_t at = column + grid->column_origin;
     if (row->one_for_a_span) {
         UNROLLED_FOR (i, extent.vectors)
-            scales[i] = splat(grid->values[at >> grid->column_shift]);
+            scales[i] = splat(row->row_scales[at >> grid->column_shift]);
     } else if (grid->column_shift == 0) {
-        load_floats(scales, grid->values + column, extent);
+        load_floats(scales, row->row_scales + column, extent);
     } else {
         UNROLLED_FOR (i, extent.vectors)
-            scales[i] = splat(grid->values[(at + i * LANES) >> grid->column_shift]);
+            scales[i] = splat(row->row_scales[(at + ht_min(i * LANES, span_elements(extent) - 1)) >>
+                                              grid->column_shift]);
     }
 }
 
@@ -70,6 +87,14 @@ INLINE void divide_span(f32v *values, f32v *scales, const rescaler *row, span ex
     }
 }
 
+/* Only a scale that is zero or not finite can make a NaN, or meet one with another. Instruction
+ * sets disagree on the sign and payload that then come out. */
+INLINE lanemask is_ordinary(f32v scales)
+{
+    return less_int((i32v)((u32v)absolute(scales) + (SIGN_BIT - 1)),
+                    splat_int(INT32_MIN + INFINITY_BITS - 1));
+}
+
 INLINE void rescale_span(void *state, int64_t column, span extent)
 {
     rescaler *row = state;
@@ -83,6 +108,11 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
         UNROLLED_FOR (i, extent.vectors)
             values[i] = times(values[i], scales[i]);
     }
+    if (row->settles_nan) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] = blend(is_ordinary(scales[i]), values[i],
+                              blend(is_nan(values[i]), splat(NAN), values[i]));
+    }
     if (row->scaling.use == HT_ADDING) {
         decode_span(old, row->out.row, column, &row->result_type, extent);
         UNROLLED_FOR (i, extent.vectors)
@@ -92,27 +122,30 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, values, extent);
 }
 
+INLINE bool is_power_of_two(int64_t count)
+{
+    return (count & (count - 1)) == 0;
+}
+
 INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destination *to,
                          ht_rows from, const scale_grid *grid, ht_scaling scaling, bool lifts)
 {
     rescaler state = {.type = make_decoder_as(from_kind, from.dtype),
                       .result_type = make_decoder_as(to_kind, to->at.dtype),
+                      .source = from,
                       .scales = *grid,
+                      .row_shift = is_power_of_two(grid->row_block)
+                                       ? __builtin_ctzll((uint64_t)grid->row_block)
+                                       : -1,
                       .one_for_a_span = INT64_C(1) << grid->column_shift >= SPAN_ELEMENTS &&
                                         grid->column_origin % SPAN_ELEMENTS == 0,
                       .lifts = lifts,
+                      .settles_nan = to_kind == HT_NO_TYPE && grid->has_odd_scale,
                       .scaling = scaling,
                       .out = make_writer_as(to_kind, false, to)};
-    for (int64_t row = 0; row < state.out.to.rows; row++) {
-        state.from = ht_row(&from, row);
-        seek_row(&state.out, row);
-        for_each_span_of(from_kind == ANY_FP8 ? to_kind : HT_NO_TYPE, rescale_span, &state,
-                         state.out.to.columns);
-        if (++state.scales.row_origin == state.scales.row_block) {
-            state.scales.row_origin = 0;
-            state.scales.values += state.scales.pitch;
-        }
-    }
+    for_each_row_of(from_kind == HT_NO_TYPE ? HT_NO_TYPE : to_kind,
+                    (matrix_body){seek_rescaler, rescale_span}, &state, to->rows, to->columns,
+                    scaling.use == HT_ADDING ? step_in_place(to) : 1);
 }
 
 /* `use` is that of `scaling`, as a constant. */
@@ -142,7 +175,7 @@ static void rescale_each(const ht_destination *to, const ht_rows *from, const sc
          to_fp8 = ht_is_fp8(to->at.dtype);
     bool lifts =
         divides && to_fp8 && !to->encoding.stochastic && starts_with_subnormal(from, to->columns);
-    bool plain = is_rounded(to, false) && scaling.limit == 0 && !lifts;
+    bool plain = is_rounded(to, false) && scaling.limit == 0 && !lifts && !grid->has_odd_scale;
     if (plain && divides && to_fp8 && !from_fp8)
         WITH_WIDE_TYPE(from->dtype, rescale_rows, ANY_FP8, to, *from, grid,
                        (ht_scaling){.use = HT_DIVIDING, .prefetch = scaling.prefetch}, false)
@@ -164,11 +197,15 @@ static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const
     int64_t height = grid->pitch ? grid->row_block : grid->row_origin + to->rows;
     if (!WIDENS_BY_TABLE || scaling.use != HT_MULTIPLYING || !ht_is_fp8(from->dtype) ||
         ht_element_bytes(to->at.dtype) != 2 || grid->column_shift != WHOLE_ROW ||
-        ht_min(height, to->rows) * to->columns < HT_WORTH_A_TABLE) {
+        ht_min(height, to->rows) * to->columns <
+            (height < to->rows ? SMALLEST_BAND : HT_WORTH_A_TABLE)) {
         rescale_each(to, from, grid, scaling);
         return;
     }
-    scale_grid band = {.values = grid->values, .column_shift = WHOLE_ROW};
+    scale_grid band = {.values = grid->values,
+                       .row_block = 1,
+                       .column_shift = WHOLE_ROW,
+                       .has_odd_scale = grid->has_odd_scale};
     for (int64_t top = 0, bottom = height - grid->row_origin; top < to->rows;
          top = bottom, bottom += height, band.values += grid->pitch) {
         ht_destination part =
@@ -182,12 +219,27 @@ static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const
 /* Whether a shift finds each vector's scale. Other scales are spread out, one to an element. */
 static bool is_regular(ht_scale_axis axis)
 {
-    bool power_of_two = (axis.block & (axis.block - 1)) == 0;
     return axis.stride == 0 || axis.block == 1 ||
-           (power_of_two && axis.block >= LANES && axis.origin % LANES == 0);
+           (is_power_of_two(axis.block) && axis.block >= LANES && axis.origin % LANES == 0);
 }
 
-static scale_grid grid_of(const ht_matrix *scaled, const float *values, int64_t pitch)
+static bool has_odd_scale(const float *values, int64_t pitch, int64_t rows, int64_t columns)
+{
+    if (pitch == columns) {
+        columns *= rows;
+        rows = 1;
+    }
+    f32v odd = splat(0);
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t at = 0; at < columns; at += LANES) {
+            int64_t count = ht_min(columns - at, LANES);
+            f32v scales = load_first(values + row * pitch + at, count);
+            odd = blend(is_ordinary(blend(first_lanes(count), scales, splat(1))), odd, splat(1));
+        }
+    return any(less(splat(0), odd));
+}
+
+INLINE scale_grid grid_of(const ht_matrix *scaled, const float *values, int64_t pitch)
 {
     ht_scale_axis down = scaled->scales.rows, across = scaled->scales.columns;
     return (scale_grid){.values = values,
@@ -202,14 +254,16 @@ static scale_grid grid_of(const ht_matrix *scaled, const float *values, int64_t 
 /* It may write up to a vector past the end. */
 static void spread_row(float *to, const float *scales, ht_scale_axis axis, int64_t columns)
 {
-    for (int64_t begin = 0, end = axis.block - axis.origin; begin < columns;
-         begin = end, end += axis.block) {
-        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): a kernel has read every scale used
+    int64_t begin = 0, end = axis.block - axis.origin;
+    // NOLINTBEGIN(clang-analyzer-core.CallAndMessage): a kernel has read every scale used
+    for (; axis.block <= LANES && begin < columns; begin = end, end += axis.block)
+        store(to + begin, splat(*scales++));
+    for (; begin < columns; begin = end, end += axis.block) {
         f32v scale = splat(*scales++);
-        store(to + begin, scale);
-        for (int64_t i = begin + LANES; i < ht_min(end, columns); i += LANES)
+        for (int64_t i = begin; i < ht_min(end, columns); i += LANES)
             store(to + i, scale);
     }
+    // NOLINTEND(clang-analyzer-core.CallAndMessage)
 }
 
 /* For a part with at most STRIP scales, once they are spread out. */
@@ -233,6 +287,7 @@ static void rescale_part(const ht_destination *to, const ht_rows *from, const ht
         grid = grid_of(part, spread, part->columns);
         grid.column_shift = 0;
     }
+    grid.has_odd_scale = has_odd_scale(values, columns, rows, columns);
     rescale_by_grid(to, from, &grid, scaling);
 }
 
@@ -267,28 +322,34 @@ static bool can_use_in_place(const ht_matrix *scaled)
 /* Short rows that have one scale each make the blocks of one long row, if nothing lies between. */
 static bool can_join_rows(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled)
 {
-    return to->rows >= LANES && to->columns <= LONGEST_JOINED_ROW &&
-           scaled->scales.rows.block <= INT32_MAX && scaled->scales.columns.stride == 0 &&
-           ht_can_join_rows(to, from);
+    bool is_short = to->columns <= LONGEST_JOINED_ROW || to->columns == 2 * LANES;
+    return to->rows >= LANES && is_short && scaled->scales.rows.block <= INT32_MAX &&
+           scaled->scales.columns.stride == 0 && ht_can_join_rows(to, from);
 }
 
 static void rescale(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
                     ht_scaling scaling)
 {
+    ht_destination row;
+    ht_matrix blocks;
     if (can_join_rows(to, from, scaled)) {
-        ht_destination row = ht_destination_part(to, 0, 1, 0, to->rows * to->columns);
-        ht_matrix blocks = ht_transposed(scaled);
-        ht_scale_axis *across = &blocks.scales.columns;
-        across->block *= to->columns;
-        across->origin *= to->columns;
-        rescale_in_parts(&row, from, &blocks, scaling);
-    } else if (can_use_in_place(scaled)) {
-        scale_grid grid = grid_of(scaled, (const float *)scaled->scales.data,
-                                  scaled->scales.rows.stride / (int64_t)sizeof(float));
-        rescale_by_grid(to, from, &grid, scaling);
-    } else {
-        rescale_in_parts(to, from, scaled, scaling);
+        row = ht_destination_part(to, 0, 1, 0, to->rows * to->columns);
+        blocks = ht_transposed(scaled);
+        blocks.scales.columns.block *= to->columns;
+        blocks.scales.columns.origin *= to->columns;
+        to = &row;
+        scaled = &blocks;
     }
+    if (!can_use_in_place(scaled)) {
+        rescale_in_parts(to, from, scaled, scaling);
+        return;
+    }
+    scale_grid grid = grid_of(scaled, (const float *)scaled->scales.data,
+                              scaled->scales.rows.stride / (int64_t)sizeof(float));
+    grid.has_odd_scale =
+        has_odd_scale(grid.values, grid.pitch, ht_scales_used(scaled->scales.rows, to->rows),
+                      ht_scales_used(scaled->scales.columns, to->columns));
+    rescale_by_grid(to, from, &grid, scaling);
 }
 
 const ht_rescale_kernels HT_HERE(ht_rescale_kernels) = {.rescale = rescale};

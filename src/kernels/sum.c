@@ -19,8 +19,9 @@ INLINE bool is_absent(const ht_term *term, int64_t row)
     return term->row_weights && ((const uint32_t *)term->row_weights)[row] == SIGN_BIT;
 }
 
-/* A kind of term beside those of span.h: one that repeats. */
+/* Kinds of term beside those of span.h. */
 #define REPEATED HT_E8M0
+#define CYCLIC HT_BOOL
 
 typedef struct {
     decoder type;
@@ -68,7 +69,13 @@ typedef struct {
 INLINE void add_term(f32v *sums, const row_term *term, int64_t column, span extent)
 {
     f32v values[SPAN_VECTORS];
-    read_term(values, term, column, extent);
+    if (term->type.kind == CYCLIC) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] =
+                load((const float *)term->values + (size_t)(column + i * LANES) % HT_PANEL_WIDTH);
+    } else {
+        read_term(values, term, column, extent);
+    }
     prefetch_span(term->values, column, PREFETCH_BYTES, &term->type, extent);
     UNROLLED_FOR (i, extent.vectors)
         sums[i] = fmadd(values[i], splat(term->weight), sums[i]);
@@ -97,7 +104,9 @@ INLINE void sum_rows(ht_dtype plain, const ht_destination *to, const ht_term *te
     int alike = 0;
     for (int i = 0; i < count; i++) {
         each[i] = make_row_term(HT_NO_TYPE, &terms[i]);
-        alike += alike == i && terms[i].values.dtype == terms->values.dtype && !terms[i].repeats;
+        if (terms[i].cycles)
+            each[i].type = (decoder){.kind = CYCLIC};
+        alike += alike == i && each[i].type.kind == terms->values.dtype;
     }
     adder state = {.first = present,
                    .shared = make_decoder_as(plain, terms->values.dtype),
@@ -139,9 +148,18 @@ APART void sum_any(const ht_destination *to, const ht_term *terms, int count,
 
 /* Two terms are so little work that the loop over them, and each branch on a type, would show. */
 typedef struct {
+    ht_term x_rows, y_rows;
     row_term x, y;
     writer out;
 } pair_adder;
+
+INLINE void seek_pair(void *state, int64_t row)
+{
+    pair_adder *at = state;
+    seek_term(&at->x, &at->x_rows, row);
+    seek_term(&at->y, &at->y_rows, row);
+    seek_row(&at->out, row);
+}
 
 INLINE void pair_span(void *state, int64_t column, span extent)
 {
@@ -154,33 +172,18 @@ INLINE void pair_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, x, extent);
 }
 
-/* A load waits for any earlier store whose vector it touches, even where that is masked off. So
- * short rows that are updated in place are taken this many apart. */
-INLINE int64_t row_step(const ht_destination *to, const ht_rows *x)
-{
-    if (to->at.data != x->data || to->rows < LANES || to->columns % LANES == 0 ||
-        to->columns > 2 * SPAN_ELEMENTS)
-        return 1;
-    return 2 + VECTOR_BYTES / ht_abs(x->pitch);
-}
-
 /* `x_kind` is also the result's. */
 INLINE void sum_pair(ht_dtype y_kind, ht_dtype x_kind, bool stochastic, const ht_destination *to,
                      const ht_term *terms)
 {
-    ht_term x = terms[0], y = terms[1];
-    pair_adder state = {.x = make_row_term(x_kind, &x),
-                        .y = make_row_term(y_kind, &y),
+    pair_adder state = {.x_rows = terms[0],
+                        .y_rows = terms[1],
+                        .x = make_row_term(x_kind, &terms[0]),
+                        .y = make_row_term(y_kind, &terms[1]),
                         .out = make_writer_as(x_kind, stochastic, to)};
-    int64_t step = row_step(to, &x.values);
-    for (int64_t first = 0; first < step; first++)
-        for (int64_t row = first; row < state.out.to.rows; row += step) {
-            seek_term(&state.x, &x, row);
-            seek_term(&state.y, &y, row);
-            seek_row(&state.out, row);
-            for_each_span_of(stochastic ? HT_NO_TYPE : x_kind, pair_span, &state,
-                             state.out.to.columns);
-        }
+    for_each_row_of(stochastic ? HT_NO_TYPE : x_kind, (matrix_body){seek_pair, pair_span}, &state,
+                    to->rows, to->columns,
+                    to->at.data == terms->values.data ? step_in_place(to) : 1);
 }
 
 INLINE void sum_plain_pair(ht_dtype plain, const ht_destination *to, const ht_term *terms)
@@ -214,7 +217,7 @@ static bool has_absent_row(const ht_term *term, int64_t rows)
 static void sum(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
                 bool for_f32)
 {
-    if (activation != HT_NO_ACTIVATION || count != 2 || terms[0].repeats ||
+    if (activation != HT_NO_ACTIVATION || count != 2 || terms[0].repeats || terms[1].cycles ||
         has_absent_row(&terms[0], to->rows) || has_absent_row(&terms[1], to->rows)) {
         sum_any(to, terms, count, activation, for_f32);
         return;

@@ -5,8 +5,10 @@
 #include "kernels/rows.h"
 #include "kernels/table.h"
 
+#include <halftile/base.h>
+
 enum {
-    HT_MOST_TERMS = 8
+    HT_MOST_TERMS = 9 /* eight partials and a bias */
 };
 
 /* A row with this weight, sign and all, is not read. */
@@ -15,6 +17,7 @@ enum {
 typedef struct ht_term {
     ht_rows values;
     bool repeats; /* each row's first value serves for all its columns */
+    bool cycles;  /* or its first HT_PANEL_WIDTH values do, in turn; they are f32 */
     float weight;
     const float *row_weights; /* in place of `weight`, unless NULL; only these can be HT_ABSENT */
 } ht_term;

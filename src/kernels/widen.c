@@ -3,6 +3,26 @@
 #include "kernels/vector/decode.h"
 #include "kernels/vector/writer.h"
 
+typedef struct {
+    decoder type;
+    ht_rows codes, results;
+    const char *from;
+    char *to;
+} widener;
+
+INLINE void seek_widener(void *state, int64_t row)
+{
+    widener *at = state;
+    at->from = ht_row(&at->codes, row);
+    at->to = ht_row(&at->results, row);
+}
+
+INLINE void widen_rows(span_body *body, decoder type, const ht_destination *to, const ht_rows *from)
+{
+    widener state = {.type = type, .codes = *from, .results = to->at};
+    for_each_row_of(ANY_FP8, (matrix_body){seek_widener, body}, &state, to->rows, to->columns, 1);
+}
+
 #ifdef HAS_BYTE_LOOKUP
 
 static void fill_table(widening_table *table, const ht_destination *to, ht_dtype from, float scale)
@@ -24,27 +44,15 @@ static void fill_table(widening_table *table, const ht_destination *to, ht_dtype
     table->nan = (uint16_t)(0x8000 | ht_formats[to->at.dtype].nan_code);
 }
 
-INLINE void widen_span(char *to, const char *from, int64_t count, fp8_decoder type)
+INLINE void widen_span(void *state, int64_t column, span extent)
 {
-    u8v codes = (u8v)load_bytes(from, (size_t)count);
+    widener *row = state;
+    fp8_decoder type = row->type.fp8;
+    u8v codes = (u8v)load_bytes(row->from + column, piece_bytes(extent, 0, SPAN_VECTORS, 1));
     widened_codes wide = widen_codes(codes, type.table, type.has_negative_zero);
-    UNROLLED_FOR (i, 2) {
+    UNROLLED_FOR (i, (extent.vectors + 1) / 2) {
         i32v first = lane_numbers() * 2 + i * 2 * LANES;
-        store_bytes(to + i * VECTOR_BYTES, pair_results(wide, first, first + 1),
-                    (size_t)ht_clamp(2 * count - i * VECTOR_BYTES, 0, VECTOR_BYTES));
-    }
-}
-
-static void widen_rows(ht_rows to, ht_rows from, int64_t rows, int64_t columns, fp8_decoder type)
-{
-    for (int64_t row = 0; row < rows; row++) {
-        const char *codes = ht_row(&from, row);
-        char *results = ht_row(&to, row);
-        int64_t i = 0;
-        for (; i + SPAN_ELEMENTS <= columns; i += SPAN_ELEMENTS)
-            widen_span(results + 2 * i, codes + i, SPAN_ELEMENTS, type);
-        if (i < columns)
-            widen_span(results + 2 * i, codes + i, columns - i, type);
+        store_pair(row->to + column * 2, i, pair_results(wide, first, first + 1), extent);
     }
 }
 
@@ -52,28 +60,22 @@ static bool widen(const ht_destination *to, const ht_rows *from, float scale)
 {
     if (ht_element_bytes(to->at.dtype) != 2)
         return false;
-    fp8_decoder type = make_fp8_decoder(from->dtype);
+    decoder type = make_decoder_as(ANY_FP8, from->dtype);
     widening_table table;
     if (scale != 1 || to->at.dtype != HT_BF16 || to->encoding.saturate == HT_SATURATE_ON) {
         if (to->rows * to->columns < HT_WORTH_A_TABLE || to->encoding.stochastic ||
             !(scale > 0 && scale <= FLT_MAX))
             return false;
         fill_table(&table, to, from->dtype, scale);
-        type.table = &table;
+        type.fp8.table = &table;
     }
-    widen_rows(to->at, *from, to->rows, to->columns, type);
+    widen_rows(widen_span, type, to, from);
     return true;
 }
 
 #else
 
 typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
-
-typedef struct {
-    decoder type;
-    const char *from;
-    char *to;
-} widener;
 
 INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 {
@@ -87,7 +89,7 @@ INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 INLINE void widen_e5m2_to_f16(void *state, int64_t column, span extent)
 {
     widener *row = state;
-    u32v codes = load_bytes(row->from + column, (size_t)(extent.vectors * extent.lanes));
+    u32v codes = load_bytes(row->from + column, (size_t)span_elements(extent));
     u8v nan = (u8v)((i8v)(codes & 0x7F7F7F7F) > 0x7C);
     codes = (u32v)(((u8v)codes & ~(nan & 1)) | (nan & 2));
     UNROLLED_FOR (i, (extent.vectors + 1) / 2)
@@ -102,15 +104,10 @@ static bool widen(const ht_destination *to, const ht_rows *from, float scale)
     if (scale != 1 || !(to_f16 || to->at.dtype == HT_BF16) ||
         to->encoding.saturate == HT_SATURATE_ON)
         return false;
-    widener state = {.type = make_decoder_as(ANY_FP8, from->dtype)};
-    for (int64_t row = 0, columns = to->columns; row < to->rows; row++) {
-        state.from = ht_row(from, row);
-        state.to = ht_row(&to->at, row);
-        if (to_f16)
-            for_each_span(widen_e5m2_to_f16, &state, columns);
-        else
-            for_each_span(widen_to_bf16, &state, columns);
-    }
+    if (to_f16)
+        widen_rows(widen_e5m2_to_f16, make_decoder_as(ANY_FP8, HT_E5M2), to, from);
+    else
+        widen_rows(widen_to_bf16, make_decoder_as(ANY_FP8, from->dtype), to, from);
     return true;
 }
 

@@ -8,7 +8,7 @@
 
 /* Elements that repay the making of a table. */
 enum {
-    HT_WORTH_A_TABLE = 2048
+    HT_WORTH_A_TABLE = 512
 };
 
 typedef struct ht_widen_kernels {

@@ -39,6 +39,7 @@ static bool cast_alone(const ht_call *call, const ht_tensor *out, const ht_tenso
     if (!ht_open_lone_tile(&tile, call, out, x, rounding))
         return false;
     cast_codes(call, &tile.to, &tile.codes, x->scales.data ? &tile.scaled : NULL);
+    ht_close_lone_tile(&tile);
     return true;
 }
 

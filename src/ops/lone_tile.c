@@ -1,12 +1,9 @@
 #include "ops/lone_tile.h"
 
-#include "kernels/flip.h"
-#include "ops/tile.h"
-
 enum {
     MOST_ELEMENTS = 1 << 15, /* too little work for a second thread */
-    SHORT_ROW = 64,
-    MOST_SHORT_ROWS = 64 /* a walk folds more than these, which then repays it */
+    FEWEST_COPIED_ROWS = 12,
+    LONGEST_COPIED_ROW = 27
 };
 
 /* Counts the rows along all but the last axis, and finds the innermost axis that has several. It
@@ -33,17 +30,39 @@ static ht_rows rows_of(const ht_tensor *tensor, int down)
     return (ht_rows){tensor->data, pitch * ht_element_bytes(tensor->dtype), tensor->dtype};
 }
 
-/* For an operand whose columns are dense, `stride` elements apart. */
-static bool flip_codes(ht_lone_tile *tile, const ht_call *call, int64_t stride)
+/* Turns `rows` into dense ones in the buffer, if there is room. */
+static bool move_to_buffer(ht_lone_tile *tile, ht_rows *rows)
 {
-    int64_t bytes = ht_element_bytes(tile->codes.dtype);
-    int64_t rows = tile->to.rows, columns = tile->to.columns;
-    if (tile->codes.pitch != bytes || rows * columns * bytes > (int64_t)sizeof tile->buffer)
+    rows->data = tile->buffer + tile->used;
+    rows->pitch = tile->columns * ht_element_bytes(rows->dtype);
+    tile->used += ht_round_up(tile->rows * rows->pitch, HT_CACHE_LINE);
+    return tile->used <= (int64_t)sizeof tile->buffer;
+}
+
+/* For an operand whose elements lie `stride` apart along a row. */
+static bool flip_codes(ht_lone_tile *tile, int64_t stride)
+{
+    ht_rows columns = tile->codes;
+    int64_t bytes = ht_element_bytes(columns.dtype);
+    if (columns.pitch != bytes || tile->rows < tile->moves->fewest_columns ||
+        !move_to_buffer(tile, &tile->codes))
         return false;
-    ht_rows flipped = {tile->codes.data, stride * bytes, tile->codes.dtype};
-    tile->codes.data = tile->buffer;
-    tile->codes.pitch = columns * bytes;
-    HT_KERNELS(ht_flip_kernels, call)->flip(&tile->codes, &flipped, columns, rows);
+    columns.pitch = stride * bytes;
+    tile->moves->flip(&tile->codes, &columns, tile->columns, tile->rows);
+    return true;
+}
+
+/* Short rows are quicker to copy together than to take one by one. */
+static bool gather_rows(ht_lone_tile *tile)
+{
+    if (!ht_runs_on(&tile->result, tile->columns) && !move_to_buffer(tile, &tile->to.at))
+        return false;
+    if (ht_runs_on(&tile->codes, tile->columns))
+        return true;
+    ht_rows apart = tile->codes;
+    if (!move_to_buffer(tile, &tile->codes))
+        return false;
+    tile->moves->copy(&tile->codes, &apart, tile->rows, tile->columns);
     return true;
 }
 
@@ -61,6 +80,11 @@ static void place_scales(ht_lone_tile *tile, const ht_scales *scales, int down, 
     scaled->scales.columns = ht_scale_axis_of(scales, across);
 }
 
+static bool is_shared_along(const ht_scales *scales, int axis)
+{
+    return !scales->data || axis == HT_NO_AXIS || scales->strides[axis] == 0;
+}
+
 bool ht_open_lone_tile(ht_lone_tile *tile, const ht_call *call, const ht_tensor *result,
                        const ht_tensor *operand, const ht_rounding *rounding)
 {
@@ -71,21 +95,23 @@ bool ht_open_lone_tile(ht_lone_tile *tile, const ht_call *call, const ht_tensor 
     if (rows * columns == 0 || rows * columns > MOST_ELEMENTS)
         return false;
     ht_destination *to = &tile->to;
-    to->at = rows_of(result, down);
-    to->rows = rows;
-    to->columns = columns;
+    tile->moves = HT_KERNELS(ht_flip_kernels, call);
+    tile->rows = to->rows = rows;
+    tile->columns = to->columns = columns;
+    tile->result = to->at = rows_of(result, down);
     tile->codes = rows_of(operand, down);
-    if (operand->strides[across] != 1 && !flip_codes(tile, call, operand->strides[across]))
+    tile->used = 0;
+    if (operand->strides[across] != 1 && !flip_codes(tile, operand->strides[across]))
         return false;
 
     const ht_scales *scales = &operand->scales;
-    bool has_one_scale = !scales->data || (scales->strides[across] == 0 &&
-                                           (down == HT_NO_AXIS || scales->strides[down] == 0));
-    if (has_one_scale && ht_runs_on(&to->at, columns) && ht_runs_on(&tile->codes, columns)) {
+    bool can_join = is_shared_along(scales, across) && is_shared_along(scales, down);
+    if (can_join && rows >= FEWEST_COPIED_ROWS && columns <= LONGEST_COPIED_ROW &&
+        !gather_rows(tile))
+        return false;
+    if (can_join && ht_runs_on(&to->at, columns) && ht_runs_on(&tile->codes, columns)) {
         to->rows = 1;
         to->columns = rows * columns;
-    } else if (!scales->data && columns < SHORT_ROW && rows > MOST_SHORT_ROWS) {
-        return false;
     }
     if (scales->data)
         place_scales(tile, scales, down, across);

@@ -1,5 +1,7 @@
 #include "ops/panels.h"
 
+#include "kernels/flip.h"
+
 ht_status ht_check_panels(const char *operation, const char *name, const ht_tensor *tensor)
 {
     if (tensor->rank == 3 && tensor->shape[2] == HT_PANEL_WIDTH)
@@ -44,8 +46,9 @@ static void copy_panels(const ht_tile *tile, const ht_tensor *panels, const ht_r
     for (int64_t i = 0; i * HT_PANEL_WIDTH < tile->columns; i++) {
         ht_rows panel = {first.data + i * step, first.row_stride, first.dtype};
         ht_rows part = ht_rows_at(rows, 0, i * HT_PANEL_WIDTH);
-        ht_copy_rows(to_panels ? &panel : &part, to_panels ? &part : &panel, tile->rows,
-                     HT_PANEL_WIDTH);
+        HT_KERNELS(ht_flip_kernels, tile->walk->call)
+            ->copy(to_panels ? &panel : &part, to_panels ? &part : &panel, tile->rows,
+                   HT_PANEL_WIDTH);
     }
 }
 

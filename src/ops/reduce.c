@@ -17,6 +17,7 @@ typedef struct {
     const ht_tensor *partials;
     size_t count;
     const ht_tensor *bias; /* stretched to the result's shape, or NULL */
+    bool bias_cycles;      /* a panel is then one row of a tile */
     ht_activation activation;
 } reduce_job;
 
@@ -74,19 +75,33 @@ static void reduce_tile(const void *argument, ht_tile *tile)
     ht_start_sum(&sum, tile, job->count + (job->bias != NULL));
     for (size_t i = 0; i < job->count; i++)
         ht_add_term(&sum, &job->partials[i]);
-    if (job->bias)
+    if (job->bias_cycles)
+        *ht_next_term(&sum) =
+            (ht_term){.values = ht_rows_in_place(tile, job->bias), .cycles = true, .weight = 1};
+    else if (job->bias)
         ht_add_term(&sum, job->bias);
     ht_finish_sum(&sum, job->activation);
 }
 
-/* Whole panels of bias, to be filled in once there is scratch for them. */
-static void shape_panel_bias(ht_tensor *padded, ht_walk *walk)
+/* Whether the rows of a panel run on, in every operand so far. */
+static bool has_dense_panels(const ht_walk *walk)
 {
+    return walk->rank > 1 && ht_column_axis(walk)->source == 2 && ht_row_axis(walk)->source == 1 &&
+           !ht_row_axis(walk)->apart;
+}
+
+/* Whole panels of bias, to be filled in once there is scratch for them. Says if they cycle. */
+static bool add_panel_bias(ht_walk *walk, ht_tensor *padded)
+{
+    bool cycles = has_dense_panels(walk);
     *padded = ht_view(NULL, HT_F32, 3, walk->result->shape);
     padded->strides[0] = HT_PANEL_WIDTH;
     padded->strides[1] = 0;
+    padded->strides[2] = !cycles;
     if (padded->shape[1] > 0)
         walk->shared_bytes = (size_t)padded->shape[0] * HT_PANEL_WIDTH * sizeof(float);
+    (cycles ? ht_add_column : ht_add_operand)(walk, padded);
+    return cycles;
 }
 
 static void fill_panel_bias(ht_tensor *padded, const ht_walk *walk, const ht_tensor *bias)
@@ -120,11 +135,11 @@ static ht_status reduce(ht_call *call, const ht_tensor *out, const ht_tensor *pa
     ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &options.rounding);
     for (size_t i = 0; i < count; i++)
         ht_add_operand(&walk, &partials[i]);
-    if (bias) {
-        if (options.layout == HT_PANELS)
-            shape_panel_bias(&stretched, &walk);
-        else
-            ht_broadcast(&stretched, bias, out->rank, out->shape);
+    reduce_job job = {partials, count, bias ? &stretched : NULL, false, options.activation};
+    if (bias && options.layout == HT_PANELS) {
+        job.bias_cycles = add_panel_bias(&walk, &stretched);
+    } else if (bias) {
+        ht_broadcast(&stretched, bias, out->rank, out->shape);
         ht_add_operand(&walk, &stretched);
     }
     ht_join_axes(&walk);
@@ -133,7 +148,6 @@ static ht_status reduce(ht_call *call, const ht_tensor *out, const ht_tensor *pa
     bool padded = bias && walk.shared_bytes > 0;
     if (padded)
         fill_panel_bias(&stretched, &walk, bias);
-    reduce_job job = {partials, count, bias ? &stretched : NULL, options.activation};
     ht_run_walk(&walk, reduce_tile, &job);
     if (padded && bias->shape[0] % HT_PANEL_WIDTH != 0)
         clear_padding(call, out, bias->shape[0]);

@@ -52,13 +52,15 @@ static bool add_alone(const ht_call *call, const ht_tensor *x, const scaled_add_
     ht_lone_tile tile;
     if (job->a == 0 || !ht_open_lone_tile(&tile, call, x, job->y, rounding))
         return false;
+    ht_read_lone_result(&tile);
     if (job->y->scales.data) {
         add_scaled(call, job, &tile.to, &tile.codes, &tile.scaled);
-        return true;
+    } else {
+        const ht_term terms[] = {{.values = tile.to.at, .weight = job->a},
+                                 {.values = tile.codes, .weight = job->b}};
+        HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false);
     }
-    const ht_term terms[] = {{.values = tile.to.at, .weight = job->a},
-                             {.values = tile.codes, .weight = job->b}};
-    HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false);
+    ht_close_lone_tile(&tile);
     return true;
 }
 
@@ -68,11 +70,11 @@ static ht_status add_in_tiles(ht_call *call, const ht_tensor *x, scaled_add_job 
     ht_walk walk;
     ht_start_walk(&walk, call, x, HT_BY_ELEMENT, rounding);
     bool rescales = job.y->scales.data && job.a != 0 && ht_runs_along_tiles(&walk, x);
-    job.y_is_column = ht_add_column(&walk, job.y);
+    job.y_is_column = ht_is_column(&walk, job.y);
     if (rescales)
         ht_add_codes(&walk, job.y);
-    else if (!job.y_is_column)
-        ht_add_operand(&walk, job.y);
+    else
+        (job.y_is_column ? ht_add_column : ht_add_operand)(&walk, job.y);
     ht_join_axes(&walk);
     HT_TRY(ht_reserve_sum(&walk, 2, 0));
     ht_run_walk(&walk, rescales ? add_scaled_tile : add_tile, &job);

@@ -41,41 +41,11 @@ ht_rows ht_take_buffer(ht_tile *tile)
     return fold(tile, ht_f32_rows((float *)take_bytes(tile), tile->walk->buffer_pitch));
 }
 
-/* The last piece of a row may overlap the one before. */
-static inline void copy_in_pieces(ht_rows to, ht_rows from, int64_t rows, int64_t bytes,
-                                  int64_t piece)
-{
-    for (int64_t row = 0; row < rows; row++) {
-        char *target = ht_row(&to, row);
-        const char *source = ht_row(&from, row);
-        memcpy(target, source, (size_t)piece);
-        for (int64_t done = piece; piece == 16 && done + piece < bytes; done += piece)
-            memcpy(target + done, source + done, (size_t)piece);
-        memcpy(target + bytes - piece, source + bytes - piece, (size_t)piece);
-    }
-}
-
-void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
-{
-    int64_t bytes = columns * ht_element_bytes(from->dtype);
-    if (bytes == 32)
-        copy_in_pieces(*to, *from, rows, 32, 16);
-    else if (bytes >= 16)
-        copy_in_pieces(*to, *from, rows, bytes, 16);
-    else if (bytes >= 8)
-        copy_in_pieces(*to, *from, rows, bytes, 8);
-    else if (bytes >= 4)
-        copy_in_pieces(*to, *from, rows, bytes, 4);
-    else if (bytes >= 2)
-        copy_in_pieces(*to, *from, rows, bytes, 2);
-    else
-        copy_in_pieces(*to, *from, rows, 1, 1);
-}
-
 /* Codes that only need to be moved keep their type, which kernels decode for next to nothing. */
 static ht_rows stage(ht_tile *tile, const ht_tensor *tensor, bool scaled)
 {
     const ht_walk *walk = tile->walk;
+    const ht_flip_kernels *flips = HT_KERNELS(ht_flip_kernels, walk->call);
     ht_matrix matrix = ht_tile_matrix(tile, tensor);
     if (!scaled)
         matrix.scales.data = NULL;
@@ -84,11 +54,11 @@ static ht_rows stage(ht_tile *tile, const ht_tensor *tensor, bool scaled)
     ht_rows buffer = ht_buffer_of(walk, take_bytes(tile), matrix.dtype);
     if (!scaled && ht_runs_along_tiles(walk, tensor)) {
         ht_rows rows = ht_rows_of(&matrix);
-        ht_copy_rows(&buffer, &rows, matrix.rows, matrix.columns);
-    } else if (!scaled && ht_has_dense_columns(&matrix) && matrix.column_stride != 0) {
+        flips->copy(&buffer, &rows, matrix.rows, matrix.columns);
+    } else if (!scaled && matrix.row_stride == ht_element_bytes(matrix.dtype) &&
+               matrix.column_stride != 0 && matrix.rows >= flips->fewest_columns) {
         ht_rows columns = {matrix.data, matrix.column_stride, matrix.dtype};
-        HT_KERNELS(ht_flip_kernels, walk->call)
-            ->flip(&buffer, &columns, matrix.columns, matrix.rows);
+        flips->flip(&buffer, &columns, matrix.columns, matrix.rows);
     } else {
         buffer = ht_buffer_of(walk, buffer.data, HT_F32);
         matrix_kernels(tile)->read((float *)buffer.data, walk->buffer_pitch, &matrix);
@@ -152,7 +122,8 @@ void ht_finish_tile(const ht_tile *tile, const ht_tensor *tensor, const ht_encod
         if (can_fold(tile, &rows))
             return;
         ht_rows codes = ht_buffer_of(tile->walk, written->at.data, tensor->dtype);
-        ht_copy_rows(&rows, &codes, tile->rows, tile->columns);
+        HT_KERNELS(ht_flip_kernels, tile->walk->call)
+            ->copy(&rows, &codes, tile->rows, tile->columns);
         return;
     }
     ht_matrix matrix = ht_tile_matrix(tile, tensor);

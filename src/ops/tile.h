@@ -15,9 +15,6 @@ static inline ht_rows ht_buffer_of(const ht_walk *walk, char *buffer, ht_dtype d
     return (ht_rows){buffer, ht_buffer_pitch(walk, dtype), dtype};
 }
 
-/* For short rows of one type. */
-void ht_copy_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns);
-
 /* The first element of each of the tile's rows, before any folding. */
 static inline ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *tensor)
 {

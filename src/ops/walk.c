@@ -90,15 +90,17 @@ void ht_add_codes(ht_walk *walk, const ht_tensor *operand)
     add_operand(walk, operand, dense, !dense);
 }
 
-bool ht_add_column(ht_walk *walk, const ht_tensor *operand)
+bool ht_is_column(const ht_walk *walk, const ht_tensor *operand)
 {
     const ht_walk_axis *across = ht_column_axis(walk);
-    if (across->length < SHORTEST_REPEAT || operand->strides[across->source] != 0 ||
-        operand->scales.data)
-        return false;
+    return across->length >= SHORTEST_REPEAT && operand->strides[across->source] == 0 &&
+           !operand->scales.data;
+}
+
+void ht_add_column(ht_walk *walk, const ht_tensor *operand)
+{
     walk->kind = HT_BY_BLOCK;
     add_operand(walk, operand, true, false);
-    return true;
 }
 
 /* The rows of a tile are those that a transposed operand is dense along, else a long axis. */

@@ -83,8 +83,10 @@ void ht_add_operand(ht_walk *walk, const ht_tensor *operand);
 /* The same for one whose scales the operation applies itself. They stop folding. */
 void ht_add_codes(ht_walk *walk, const ht_tensor *operand);
 /* The same for one that repeats a value along each row, and is to be read where it lies. It stops
- * folding. False, with nothing done, for any other operand and where folding is better. */
-bool ht_add_column(ht_walk *walk, const ht_tensor *operand);
+ * folding. */
+void ht_add_column(ht_walk *walk, const ht_tensor *operand);
+/* Whether an operand is such a one, with rows too long to be better folded. */
+bool ht_is_column(const ht_walk *walk, const ht_tensor *operand);
 void ht_join_axes(ht_walk *walk);
 /* With HT_BY_ROW, gives each task a part of one row if whole rows are too few for the threads, and
  * says so. The shared scratch then has a record for each chunk. */

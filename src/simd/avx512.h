@@ -111,6 +111,10 @@ INLINE u32v load_bytes(const void *from, size_t count)
         return (u32v)_mm512_castsi256_si512(_mm256_loadu_si256(from));
     if (__builtin_constant_p(count) && count == 16)
         return (u32v)_mm512_castsi128_si512(_mm_loadu_si128(from));
+    /* A masked load waits for earlier stores to any of its bytes, so the narrower the better. */
+    if (__builtin_constant_p(count <= 32) && count <= 32)
+        return (u32v)_mm512_zextsi256_si512(
+            _mm256_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, (unsigned)count), from));
     return (u32v)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, (unsigned)count), from);
 }
 
@@ -122,6 +126,8 @@ INLINE void store_bytes(void *to, u32v bytes, size_t count)
         _mm256_storeu_si256(to, first_half(bytes));
     else if (__builtin_constant_p(count) && count == 16)
         _mm_storeu_si128(to, first_quarter(bytes));
+    else if (__builtin_constant_p(count <= 32) && count <= 32)
+        _mm256_mask_storeu_epi8(to, _bzhi_u64(UINT64_MAX, (unsigned)count), first_half(bytes));
     else
         _mm512_mask_storeu_epi8(to, _bzhi_u64(UINT64_MAX, (unsigned)count), (__m512i)bytes);
 }

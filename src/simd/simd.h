@@ -43,12 +43,13 @@
  *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
- *   HAS_MASKED_MOVES: part of a vector moves as fast as all of it. Also load_quad(p, n), which puts
- *     n <= 4 words and then zeros in each 16 bytes, and store_half(p, bytes, n), for n up to half a
- * vector HAS_MEMORY_OPERANDS: in_register(x), as defined below HAS_F16_PAIRS: widen_f16_pair(v[2],
- * codes) and narrow_f16_pair(v[2]), on a whole vector of f16 HAS_WORD_OPERANDS: fmadd_word(a, b, c)
- * and dot_bf16_word(sum, a, b), as defined below HAS_EXPONENT_SCALING: fraction(x) and
- * times_exp2_floor(p, x), as defined below
+ *   HAS_MASKED_MOVES: part of a vector moves as fast as all of it; MASKED_MOVES is then true
+ *     Also load_quad(p, n), which puts n <= 4 words and then zeros in each 16 bytes, and
+ *     store_half(p, bytes, n), for n up to half a vector
+ *   HAS_MEMORY_OPERANDS: in_register(x), as defined below
+ *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
+ *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
+ *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
  */
 #ifndef HT_SIMD_SIMD_H
 #define HT_SIMD_SIMD_H
@@ -57,6 +58,12 @@
 
 #ifndef SPARE_ADDERS
 #define SPARE_ADDERS false
+#endif
+
+#ifdef HAS_MASKED_MOVES
+#define MASKED_MOVES true
+#else
+#define MASKED_MOVES false
 #endif
 
 #define SIGN_BIT 0x80000000U

@@ -141,20 +141,24 @@ static void known_codes(void)
     }
 }
 
-static void check_random_cast(extents shape)
+static void check_cast_into(ht_tensor out, const ht_tensor *x)
 {
     ht_cast_options options = ht_cast_defaults();
     options.rounding = random_rounding();
-    array values = normal_array(shape, PICK_REAL(1e-5, 0.01, 1, 1, 300, 5e4));
-    ht_tensor x = random_input("x", random_type(), values);
-    ht_tensor out = random_result("out", random_type(), shape);
-    RUN(ht_cast(target, &out, &x, &options), &out);
+    RUN(ht_cast(target, &out, x, &options), &out);
 
     /* A scale may be applied in f32. */
-    array exact = values_of(&x), slack = zeros(shape);
+    array exact = values_of(x), slack = zeros(exact.shape);
     for (int64_t i = 0; i < exact.count; i++)
         slack.at[i] = fabs(exact.at[i] - (float)exact.at[i]);
     assert_rounded(&out, exact, slack, options.rounding);
+}
+
+static void check_random_cast(extents shape)
+{
+    array values = normal_array(shape, PICK_REAL(1e-5, 0.01, 1, 1, 300, 5e4));
+    ht_tensor x = random_input("x", random_type(), values);
+    check_cast_into(random_result("out", random_type(), shape), &x);
 }
 
 static void random_tensors(void)
@@ -174,6 +178,40 @@ static void interleaved_channels(void)
     ht_tensor x =
         ht_transpose(dense_input(random_type(), normal_array(SHAPE(pixels, channels), 1)), 0, 1);
     check_cast(random_type(), &x, values_of(&x), HT_SATURATE_AUTO);
+}
+
+/* Short sides have routes of their own, and so has each length of a row's tail. */
+static void every_short_side(void)
+{
+    int64_t side = case_index % 70 + 1, other = random_size(one_in(4) ? 2000 : 140);
+    extents shape = one_in(2) ? SHAPE(side, other) : SHAPE(other, side);
+    ht_tensor x =
+        matrix_input(one_in(3) ? random_fp8_type() : random_type(), normal_array(shape, 1));
+    if (one_in(3))
+        add_random_scales(&x);
+    note_tensor("x", &x);
+    check_cast_into(matrix_input(random_type(), filled(shape, NAN)), &x);
+}
+
+/* A scale that is zero or not finite makes one NaN on every target, and leaves others alone. */
+static void nan_from_an_odd_scale(void)
+{
+    const uint32_t odd[] = {0, 0x80000000, 0x7F800000, 0xFF800000, 0xFFC12345, 0x7F801234};
+    int64_t rows = random_between(2, 40), columns = random_size(200),
+            row = random_between(0, rows - 1);
+    ht_tensor codes = dense_input(PICK(HT_F32, HT_BF16, HT_E5M2), zeros(SHAPE(rows, columns)));
+    memset(codes.data, 0xFF, (size_t)(rows * columns * type_bytes(codes.dtype)));
+    ht_tensor scales = dense_input(HT_F32, filled(SHAPE(rows, 1), 2));
+    uint32_t scale = ((uint32_t *)scales.data)[row] = odd[case_index % COUNT_OF(odd)];
+    ht_tensor odd_row = ht_select(codes, 0, row);
+    if (one_in(2))
+        set_values(&odd_row, filled(SHAPE(columns), scale << 1 ? 0 : INFINITY));
+    ht_tensor x = ht_scaled(codes, scales), out = cast_on(target, HT_F32, &x, HT_SATURATE_AUTO);
+    const uint32_t *bits = out.data;
+    for (int64_t i = 0; i < rows * columns; i++)
+        assert_int_equal(bits[i] & 0xFFC00000, i / columns == row ? 0x7FC00000 : 0xFFC00000);
+    assert_int_equal(bits[row * columns], 0x7FC00000);
+    check_each_saturation(random_type(), &x);
 }
 
 static void every_short_length(void)
@@ -231,6 +269,8 @@ int main(int argc, char **argv)
         RANDOM(large_tensors, 6),
         RANDOM(interleaved_channels, 40),
         EACH(every_short_length, 131),
+        RANDOM(every_short_side, 700),
+        RANDOM(nan_from_an_odd_scale, 36),
         RANDOM(in_place, 30),
         ONCE(every_e8m0_scale),
         ONCE(a_partial_last_block),

@@ -13,7 +13,7 @@ static void accumulate(array sum, array slack, array term, int terms)
     }
 }
 
-static void check_reduce(extents shape, int count, ht_layout layout)
+static void check_reduce(extents shape, int count, ht_layout layout, bool dense)
 {
     ht_reduce_options options = ht_reduce_defaults();
     options.rounding = random_rounding();
@@ -31,13 +31,17 @@ static void check_reduce(extents shape, int count, ht_layout layout)
     array exact = zeros(shape), slack = zeros(shape);
     for (int i = 0; i < count; i++) {
         array values = normal_array(shape, PICK_REAL(1, 1, 4));
-        partials[i] = (i == in_place ? strided_input : random_input)(
-            "partial", one_in(4) ? random_type() : usual, in_layout(values, layout, NAN));
+        ht_dtype type = one_in(4) ? random_type() : usual;
+        values = in_layout(values, layout, NAN);
+        partials[i] = dense
+                          ? dense_input(type, values)
+                          : (i == in_place ? strided_input : random_input)("partial", type, values);
         accumulate(exact, slack, as_rows(&partials[i], layout, columns), count);
     }
     accumulate(exact, slack, values_or(biased ? &bias : NULL, shape, 0), count);
 
     ht_tensor out = in_place >= 0 ? partials[in_place]
+                    : dense       ? dense_result(random_type(), shape_of(&partials[0]))
                                   : random_result("out", random_type(), shape_of(&partials[0]));
     RUN(ht_reduce(target, &out, partials, (size_t)count, biased ? &bias : NULL, &options), &out);
     activate_reference(options.activation, out.dtype, exact, slack);
@@ -52,18 +56,18 @@ static int random_count(void)
 
 static void random_rows(void)
 {
-    check_reduce(random_shape((int)random_between(1, 4), 2000), random_count(), HT_ROWS);
+    check_reduce(random_shape((int)random_between(1, 4), 2000), random_count(), HT_ROWS, false);
 }
 
 static void random_panels(void)
 {
-    check_reduce(SHAPE(random_size(20), random_size(150)), random_count(), HT_PANELS);
+    check_reduce(SHAPE(random_size(20), random_size(150)), random_count(), HT_PANELS, one_in(2));
 }
 
 static void large_tensors(void)
 {
     int64_t rows = random_size(2000);
-    check_reduce(SHAPE(rows, 100000 / rows), 2, case_index % 2 ? HT_PANELS : HT_ROWS);
+    check_reduce(SHAPE(rows, 100000 / rows), 2, case_index % 2 ? HT_PANELS : HT_ROWS, one_in(2));
 }
 
 static ht_tensor activated(ht_activation activation, ht_dtype type, const ht_tensor *x)

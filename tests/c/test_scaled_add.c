@@ -46,6 +46,20 @@ static void every_short_length(void)
     check_shape(SHAPE(case_index));
 }
 
+static void every_short_side(void)
+{
+    int64_t side = case_index % 70 + 1, other = random_size(one_in(4) ? 1000 : 140);
+    extents shape = one_in(2) ? SHAPE(side, other) : SHAPE(other, side);
+    ht_tensor x = matrix_input(random_type(), normal_array(shape, 2));
+    ht_tensor y =
+        matrix_input(PICK(x.dtype, random_type(), random_fp8_type()), normal_array(shape, 2));
+    if (one_in(3))
+        add_random_scales(&y);
+    note_tensor("x", &x);
+    note_tensor("y", &y);
+    check_scaled_add(&x, &y);
+}
+
 static void y_is_a_column(void)
 {
     int64_t rows = random_size(40);
@@ -102,6 +116,7 @@ int main(int argc, char **argv)
         RANDOM(random_tensors, 600),
         RANDOM(large_tensors, 6),
         EACH(every_short_length, 131),
+        RANDOM(every_short_side, 420),
         RANDOM(y_may_be_x, 30),
         RANDOM(y_is_a_column, 60),
         ONCE(a_zero_factor_does_not_read_x),

@@ -91,6 +91,11 @@ MODEL void _mm512_mask_storeu_epi8(void *to, __mmask64 mask, __m512i x)
             ((uint8_t *)to)[i] = bytes.u8[i];
 }
 
+MODEL __m256i _mm256_maskz_loadu_epi8(__mmask32 mask, const void *from)
+{
+    return _mm512_castsi512_si256(_mm512_maskz_loadu_epi8(mask, from));
+}
+
 MODEL void _mm256_mask_storeu_epi8(void *to, uint32_t mask, __m256i x)
 {
     _mm512_mask_storeu_epi8(to, mask, _mm512_zextsi256_si512(x));

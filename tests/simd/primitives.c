@@ -167,6 +167,7 @@ INLINE void check_moves(int count, bool rest_is_zero)
 static void moves(void)
 {
     check_moves(case_index % (VECTOR_BYTES + 1), true);
+    check_moves((int)((unsigned)case_index % (VECTOR_BYTES / 2 + 1)), true); /* known to be short */
     check_moves(VECTOR_BYTES, true);
     check_moves(VECTOR_BYTES / 2, false);
     check_moves(VECTOR_BYTES / 4, false);

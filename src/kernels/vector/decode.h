@@ -46,7 +46,7 @@ INLINE fp8_decoder make_fp8_decoder(ht_dtype dtype)
 
 INLINE void decode_fp8_span(f32v *values, const char *from, fp8_decoder type, span extent)
 {
-    u8v codes = (u8v)load_bytes(from, (size_t)(extent.vectors * extent.lanes));
+    u8v codes = (u8v)load_bytes(from, piece_bytes(extent, 0, SPAN_VECTORS, 1));
     widened_codes wide = widen_codes(codes, type.table, type.has_negative_zero);
     UNROLLED_FOR (i, extent.vectors) {
         i32v first = lane_numbers() + i / 2 * 2 * LANES;
@@ -86,16 +86,12 @@ INLINE bool has_special_code(u32v codes, fp8_decoder type)
 
 INLINE void decode_fp8_span(f32v *values, const char *from, fp8_decoder type, span extent)
 {
-    size_t lanes = (size_t)extent.lanes;
-    if (extent.vectors == 1) {
-        values[0] = decode_fp8(widen_u8(load_bytes(from, lanes)), &ht_formats[type->dtype]);
-        return;
-    }
-    u32v codes = load_bytes(from, (size_t)extent.vectors * lanes);
-    if (__builtin_expect(has_special_code(codes, type), false)) {
+    u32v codes = load_bytes(from, piece_bytes(extent, 0, SPAN_VECTORS, 1));
+    if (extent.vectors == 1 || __builtin_expect(has_special_code(codes, type), false)) {
         UNROLLED_FOR (i, extent.vectors)
-            values[i] =
-                decode_fp8(widen_u8(load_bytes(from + i * LANES, lanes)), &ht_formats[type->dtype]);
+            values[i] = decode_fp8(
+                widen_u8(i ? load_bytes(from + i * LANES, piece_bytes(extent, i, 1, 1)) : codes),
+                &ht_formats[type->dtype]);
         return;
     }
     UNROLLED_FOR (i, extent.vectors / 2) {
@@ -137,19 +133,25 @@ INLINE void prefetch_span(const char *row, int64_t column, int64_t distance, con
             ht_prefetch(row + column * type->bytes, distance + line * HT_CACHE_LINE);
 }
 
+/* The 16-bit codes of one of a span's vectors. */
+INLINE u32v load_halves(const char *from, int vector, span extent)
+{
+    return load_bytes(from + vector * LANES * 2, piece_bytes(extent, vector, 1, 2));
+}
+
 /* The elements of a dense row from `column` on. */
 INLINE void decode_span(f32v *values, const char *row, int64_t column, const decoder *type,
                         span extent)
 {
-    size_t half = (size_t)extent.lanes * 2;
-    if (type->kind == HT_F16) {
-        if (extent.vectors == 1)
-            values[0] = widen_f16(load_bytes(row + column * 2, half));
+    if (type->kind == HT_F16 && extent.vectors > 1 && !MASKED_MOVES) {
         UNROLLED_FOR (i, extent.vectors / 2)
             load_f16_pair(&values[2 * i], row + column * 2 + i * VECTOR_BYTES);
+    } else if (type->kind == HT_F16) {
+        UNROLLED_FOR (i, extent.vectors)
+            values[i] = widen_f16(load_halves(row + column * 2, i, extent));
     } else if (type->kind == HT_BF16) {
         UNROLLED_FOR (i, extent.vectors)
-            values[i] = widen_bf16(load_bytes(row + column * 2 + i * LANES * 2, half));
+            values[i] = widen_bf16(load_halves(row + column * 2, i, extent));
     } else if (type->kind == HT_F32) {
         load_floats(values, row + column * 4, extent);
     } else {

@@ -97,9 +97,11 @@ INLINE void encode_sizes(u32v *codes, const f32v *values, const u32v *noise, con
         codes[i] = round_to_code(sizes[i], noise ? &noise[i] : NULL, type);
 }
 
-/* A span of one vector is repeated, to fill the narrowing steps. */
+/* A span of one or two vectors is repeated, to fill the narrowing steps. */
 #define WHOLE_SPAN(type, v, extent)                                                                \
-    ((extent).vectors == 1 ? (type[]){(v)[0], (v)[0], (v)[0], (v)[0]} : (v))
+    ((extent).vectors == SPAN_VECTORS                                                              \
+         ? (v)                                                                                     \
+         : (type[]){(v)[0], (v)[(extent).vectors - 1], (v)[0], (v)[(extent).vectors - 1]})
 
 #ifdef HAS_BYTE_LOOKUP
 /* The byte at `place` in each lane of a span. */
@@ -140,14 +142,13 @@ INLINE void encode_fp8_span(char *to, const f32v *values, const u32v *noise, con
     u32v bytes = low_bytes(WHOLE_SPAN(u32v, codes, extent));
     /* The carry sets the top bit of each code that may have a sign. */
     bytes |= sign_bytes(WHOLE_SPAN(f32v, values, extent)) & (bytes + type->sign_carry) & 0x80808080;
-    store_bytes(to, bytes, (size_t)(extent.vectors * extent.lanes));
+    store_bytes(to, bytes, piece_bytes(extent, 0, SPAN_VECTORS, 1));
 }
 
 /* Stores the codes of vectors `2 * pair` and `2 * pair + 1`. */
 INLINE void store_pair(char *to, int pair, u32v codes, span extent)
 {
-    store_bytes(to + pair * VECTOR_BYTES, codes,
-                extent.vectors == 1 ? (size_t)extent.lanes * 2 : VECTOR_BYTES);
+    store_bytes(to + pair * VECTOR_BYTES, codes, piece_bytes(extent, pair, 2, 2));
 }
 
 INLINE void store_high_halves(char *to, const u32v *words, span extent)
@@ -169,8 +170,8 @@ INLINE void encode_bf16_span(char *to, const f32v *values, const u32v *noise, sp
 {
 #ifdef HAS_BF16_NARROWING
     const f32v *v = WHOLE_SPAN(f32v, values, extent);
-    if (!noise &&
-        __builtin_expect(!any_subnormal(v[0], v[1]) && !any_subnormal(v[2], v[3]), true)) {
+    if (!noise && !__builtin_expect(any_subnormal(v[0], v[1]), false) &&
+        !__builtin_expect(any_subnormal(v[2], v[3]), false)) {
         UNROLLED_FOR (i, (extent.vectors + 1) / 2)
             store_pair(to, i, narrow_to_bf16(v[2 * i], v[2 * i + 1]), extent);
         return;
@@ -224,10 +225,13 @@ INLINE void encode_f16_span(char *to, const f32v *values, const u32v *noise, con
     f32v moved[SPAN_VECTORS];
     UNROLLED_FOR (i, extent.vectors)
         moved[i] = noise ? (f32v)(((u32v)values[i] + (noise[i] >> 19)) & ~0x1FFFU) : values[i];
-    if (extent.vectors == 1)
-        store_bytes(to, narrow_to_f16(moved[0]), (size_t)extent.lanes * 2);
-    UNROLLED_FOR (i, extent.vectors / 2)
-        store_f16_pair(to + i * VECTOR_BYTES, &moved[2 * i]);
+    if (extent.vectors == 1 || MASKED_MOVES) {
+        UNROLLED_FOR (i, extent.vectors)
+            store_bytes(to + i * LANES * 2, narrow_to_f16(moved[i]), piece_bytes(extent, i, 1, 2));
+    } else {
+        UNROLLED_FOR (i, extent.vectors / 2)
+            store_f16_pair(to + i * VECTOR_BYTES, &moved[2 * i]);
+    }
 }
 
 INLINE void encode_narrow_span(char *row, int64_t column, const f32v *values, const u32v *noise,

@@ -12,24 +12,42 @@
 /* A span of FP8 codes fills one vector. */
 enum {
     SPAN_VECTORS = 4,
-    SPAN_ELEMENTS = SPAN_VECTORS * LANES
+    SPAN_ELEMENTS = SPAN_VECTORS * LANES,
+    BAND_ROWS = 64
 };
 
 typedef struct {
-    int vectors;   /* a constant once inlined: SPAN_VECTORS, or 1 at the end of a row */
-    int64_t lanes; /* in use in each vector */
+    int vectors;   /* a constant once inlined: SPAN_VECTORS, or fewer at the end of a row */
+    int64_t lanes; /* in use in the last vector; below 0, the one before is short by as many */
 } span;
+
+INLINE int64_t span_elements(span extent)
+{
+    return (extent.vectors - 1) * LANES + extent.lanes;
+}
+
+/* The bytes in use in one of a span's pieces, each of `vectors` vectors of `bytes` an element. The
+ * first half of a span of several vectors is always whole. */
+INLINE size_t piece_bytes(span extent, int piece, int vectors, int64_t bytes)
+{
+    int64_t whole = ht_min(vectors, extent.vectors) * LANES;
+    if (2 * (piece + 1) * vectors <= extent.vectors)
+        return (size_t)(whole * bytes);
+    return (size_t)(ht_clamp(span_elements(extent) - piece * whole, 0, whole) * bytes);
+}
 
 /* A kind of type is f32, f16, bf16 or this, as the FP8 formats differ only in their constants. */
 #define ANY_FP8 HT_E4M3FN
 
 #define FULL_SPAN ((span){SPAN_VECTORS, LANES})
 #define VECTOR_SPAN(lanes) ((span){1, (lanes)})
+#define RAGGED_SPAN(vectors, elements) ((span){(vectors), (elements) - ((vectors)-1) * LANES})
+
+typedef void span_body(void *state, int64_t column, span extent);
 
 /* Calls an INLINE `body` across a row. It is compiled twice, and the tail rounds as the rest does.
  */
-INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent), void *state,
-                          int64_t columns)
+INLINE void for_each_span(span_body *body, void *state, int64_t columns)
 {
     int64_t column = 0;
     for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
@@ -38,22 +56,71 @@ INLINE void for_each_span(void (*body)(void *state, int64_t column, span extent)
         body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
 }
 
-/* The same for a body that is light if `kind` is a constant. It then gets a third copy, so that the
- * tail's whole vectors need no mask, which is slow in place. */
-INLINE void for_each_span_of(ht_dtype kind, void (*body)(void *state, int64_t column, span extent),
-                             void *state, int64_t columns)
+/* The same for a body that is light if `kind` is a constant, so that the tail would show. Where
+ * masks are cheap, the tail is then one ragged span; elsewhere its whole vectors are spared them.
+ */
+INLINE void for_each_span_of(ht_dtype kind, span_body *body, void *state, int64_t columns)
 {
-    if (kind == HT_NO_TYPE || kind == ANY_FP8) {
+    if (kind == HT_NO_TYPE || (kind == ANY_FP8 && !MASKED_MOVES)) {
         for_each_span(body, state, columns);
         return;
     }
-    int64_t column = 0, whole = columns & -(int64_t)LANES;
-    for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
+    int64_t whole = columns & -(int64_t)SPAN_ELEMENTS, rest = columns - whole;
+    for (int64_t column = 0; column < whole; column += SPAN_ELEMENTS)
         body(state, column, FULL_SPAN);
-    for (; column < whole; column += LANES)
-        body(state, column, VECTOR_SPAN(LANES));
-    if (whole < columns)
-        body(state, whole, VECTOR_SPAN(columns - whole));
+    for (; !MASKED_MOVES && rest >= LANES; whole += LANES, rest -= LANES)
+        body(state, whole, VECTOR_SPAN(LANES));
+    if (MASKED_MOVES && rest > 2 * LANES)
+        body(state, whole, RAGGED_SPAN(4, rest));
+    else if (MASKED_MOVES && rest > LANES)
+        body(state, whole, RAGGED_SPAN(2, rest));
+    else if (rest > 0)
+        body(state, whole, VECTOR_SPAN(rest));
+}
+
+/* INLINE functions for a matrix: `seek` moves the state to a row. */
+typedef struct {
+    void (*seek)(void *state, int64_t row);
+    span_body *body;
+} matrix_body;
+
+INLINE void for_each_tail(matrix_body run, void *state, ht_range band, int64_t step, int64_t column,
+                          span extent)
+{
+    for (int64_t first = band.first; first < band.first + step; first++)
+        for (int64_t row = first; row < band.end; row += step) {
+            run.seek(state, row);
+            run.body(state, column, extent);
+        }
+}
+
+/* for_each_span_of on every row. The tails of a band of rows go together, in a loop that keeps its
+ * masks, and `step` rows apart. */
+INLINE void for_each_row_of(ht_dtype kind, matrix_body run, void *state, int64_t rows,
+                            int64_t columns, int64_t step)
+{
+    if (kind == HT_NO_TYPE || !MASKED_MOVES) {
+        for (int64_t row = 0; row < rows; row++) {
+            run.seek(state, row);
+            for_each_span_of(kind, run.body, state, columns);
+        }
+        return;
+    }
+    int64_t whole = columns & -(int64_t)SPAN_ELEMENTS, rest = columns - whole;
+    for (int64_t first = 0; first < rows; first += BAND_ROWS) {
+        ht_range band = {first, ht_min(first + BAND_ROWS, rows)};
+        for (int64_t row = first; whole > 0 && row < band.end; row++) {
+            run.seek(state, row);
+            for (int64_t column = 0; column < whole; column += SPAN_ELEMENTS)
+                run.body(state, column, FULL_SPAN);
+        }
+        if (rest > 2 * LANES)
+            for_each_tail(run, state, band, step, whole, RAGGED_SPAN(4, rest));
+        else if (rest > LANES)
+            for_each_tail(run, state, band, step, whole, RAGGED_SPAN(2, rest));
+        else if (rest > 0)
+            for_each_tail(run, state, band, step, whole, VECTOR_SPAN(rest));
+    }
 }
 
 /* a * b. Zen takes a slow path over a product that underflows, but not over a fused one. */
@@ -99,13 +166,13 @@ INLINE void load_floats(f32v *values, const void *from, span extent)
 {
     UNROLLED_FOR (i, extent.vectors)
         values[i] =
-            (f32v)load_bytes((const char *)from + i * VECTOR_BYTES, (size_t)extent.lanes * 4);
+            (f32v)load_bytes((const char *)from + i * VECTOR_BYTES, piece_bytes(extent, i, 1, 4));
 }
 
 INLINE void store_floats(void *to, const f32v *values, span extent)
 {
     UNROLLED_FOR (i, extent.vectors)
-        store_bytes((char *)to + i * VECTOR_BYTES, (u32v)values[i], (size_t)extent.lanes * 4);
+        store_bytes((char *)to + i * VECTOR_BYTES, (u32v)values[i], piece_bytes(extent, i, 1, 4));
 }
 
 #endif

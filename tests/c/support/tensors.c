@@ -230,6 +230,19 @@ ht_tensor dense_input(ht_dtype type, array values)
     return tensor;
 }
 
+ht_tensor matrix_input(ht_dtype type, array values)
+{
+    int64_t rows = values.shape.n[0], columns = values.shape.n[1];
+    int64_t gap = PICK(0, 0, 1, 40);
+    bool transposed = one_in(3);
+    ht_tensor tensor = transposed
+                           ? ht_transpose(dense_result(type, SHAPE(columns, gap + rows)), 0, 1)
+                           : dense_result(type, SHAPE(rows, gap + columns));
+    tensor = ht_slice(tensor, !transposed, gap, tensor.shape[!transposed]);
+    set_values(&tensor, values);
+    return tensor;
+}
+
 ht_tensor random_result(const char *name, ht_dtype type, extents shape)
 {
     ht_tensor tensor = random_layout(type, shape, false);

@@ -30,6 +30,9 @@ void set_values(const ht_tensor *tensor, array values);
 ht_tensor dense_result(ht_dtype type, extents shape);
 ht_tensor dense_input(ht_dtype type, array values);
 
+/* A matrix that is dense, has a pitch or is transposed, at random, and ends at a guard page. */
+ht_tensor matrix_input(ht_dtype type, array values);
+
 /* These are dense, padded, sliced, permuted, reversed or misaligned at random, and lie against
  * either guard. The name describes them when the case fails. */
 ht_tensor random_result(const char *name, ht_dtype type, extents shape);
