@@ -29,9 +29,11 @@ static void read_architecture(const char *path, vit_config *config)
     json_t *json = load_json(path);
     json_error_t error;
     const char *model = NULL, *activation = NULL;
-    if (json_unpack_ex(json, &error, 0, "{s:s, s:s, s:F, s:O}", "model_type", &model, "hidden_act",
+    if (json_unpack_ex(json, &error, 0, "{s:s, s:s, s:F, s?O}", "model_type", &model, "hidden_act",
                        &activation, "layer_norm_eps", &config->eps, "id2label", &config->labels))
         fail("%s: does not describe a ViT classifier (%s)", path, error.text);
+    if (!config->labels) /* transformers leaves its default out */
+        config->labels = json_pack("{s:s, s:s}", "0", "LABEL_0", "1", "LABEL_1");
     if (strcmp(model, "vit") != 0 || strcmp(activation, "gelu") != 0)
         fail("%s: describes a %s with %s, not a vit with gelu", path, model, activation);
     config->layers = read_size(path, json, "num_hidden_layers");

@@ -89,19 +89,26 @@ def test_a_broken_download_is_not_kept(make, tmp_path, served):
     assert [path for path in downloads.rglob("*") if path.is_file()] == []
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
+def write_tiny(folder, labels):
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "intermediate_size": 40, "image_size": 48, "patch_size": 8}
     config = ViTConfig(
-        num_hidden_layers=2, num_attention_heads=3, num_labels=7, initializer_range=0.2, **sizes
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        num_labels=labels,
+        initializer_range=0.2,
+        **sizes,
     )
     ViTForImageClassification(config).save_pretrained(folder)
     ViTImageProcessorPil(
         size=48, image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.2, 0.25]
     ).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("tiny"), labels=7)
 
 
 def assert_prepared_as_by_pillow(vit, tiny, photos):
@@ -114,6 +121,13 @@ def assert_prepared_as_by_pillow(vit, tiny, photos):
 
 def test_another_architecture_matches_transformers(vit, tiny):
     np.testing.assert_allclose(logits(vit, tiny, *PHOTOS), reference(tiny, PHOTOS), atol=0.01)
+
+
+def test_two_classes_whose_labels_the_config_leaves_out(vit, tmp_path):
+    assert "id2label" not in (write_tiny(tmp_path, labels=2) / CONFIG).read_text()
+    expected = reference(tmp_path, [CAT])
+    np.testing.assert_allclose(logits(vit, tmp_path, CAT), expected, atol=0.01)
+    assert vit(tmp_path, CAT).stdout.splitlines()[1].endswith(f"LABEL_{expected.argmax()}")
 
 
 @pytest.mark.parametrize("keys", [{"rescale_factor": 0.002}, {"do_rescale": False}])
