@@ -3,6 +3,8 @@
 #   make run   a ViT-sized encoder block through every IPU kernel, offline
 #   make vit   classifies a photograph: IMAGE=photo.jpg WEIGHTS=f16|bf16|fp8 MATH=default|strict|fast
 
+EXAMPLE_PACKAGES = pkgconf libjansson-dev libstb-dev libjpeg-dev libexif-dev
+
 DOWNLOADS ?= $(BUILD)/downloads
 VIT_URL ?= https://huggingface.co/google/vit-base-patch16-224/resolve/main
 VIT_FOLDER = $(DOWNLOADS)/vit-base-patch16-224
@@ -24,7 +26,7 @@ test: test-examples
 test-examples: run
 
 examples: toolchain
-	@tools/need pkgconf libjansson-dev libstb-dev libjpeg-dev libexif-dev
+	@tools/need $(EXAMPLE_PACKAGES)
 	@$(call configure,$(BUILD),-DHALFTILE_EXAMPLES=ON) >/dev/null
 	@cmake --build $(BUILD) --target block vit
 

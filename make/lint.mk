@@ -31,8 +31,7 @@ endef
 # The extension needs the headers of Python and NumPy, from the environment that python.mk makes.
 .SECONDEXPANSION:
 lint-tidy: toolchain $$(VENV_READY)
-	@tools/need $(C_TEST_PACKAGES) clang clang-tidy pkgconf libstb-dev libjpeg-dev libexif-dev \
-	    libopenmpi-dev
+	@tools/need $(C_TEST_PACKAGES) $(EXAMPLE_PACKAGES) $(MPI_PACKAGES) clang clang-tidy
 	$(call tidy,c,-DHALFTILE_TARGETS='avx512_bf16;neon' \
 	    $(foreach part,TESTS EXAMPLES BENCH MPI,-DHALFTILE_$(part)=ON),.)
 	$(call tidy,python,-DHALFTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python,/python/src/)

@@ -49,13 +49,17 @@ FAMILIES = {
 }
 
 
-def write(model, folder, form, shards=1):
+def is_in_a_layer(key):
+    return ".layers." in key and ".gate." not in key
+
+
+def write(model, folder, form, shards=1, chosen=is_in_a_layer):
     """Writes the model in FP8, and returns a stock model with the values that were written."""
     model.save_pretrained(folder / "values")
     values, tensors = load_file(folder / "values/model.safetensors"), {}
     for key, weight in values.items():
         tensors[key] = weight
-        if weight.ndim == 2 and ".layers." in key and ".gate." not in key:
+        if weight.ndim == 2 and chosen(key):
             sides = [side or size for side, size in zip(form.block, weight.shape)]
             grid = [math.ceil(size / side) for size, side in zip(weight.shape, sides)]
             scale = 2.0 ** torch.randint(-9, -5, grid)

@@ -1,10 +1,12 @@
-"""Runs code in a fresh interpreter."""
+"""Finds the checkout, and runs code in a fresh interpreter."""
 
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
 
 
 def run_python(*arguments, **environment):

@@ -14,6 +14,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import halftile as ht
+from processes import ROOT
 from reference import TYPES, assert_same_bits, padding_for
 
 
@@ -175,7 +176,7 @@ def test_case(case):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_documented_counts(operator, pytestconfig):
+def test_documented_counts(operator):
     counts = Counter(case.applies for case in CASES if case.node.op_type == operator)
-    page = (pytestconfig.rootpath / "docs/python.md").read_text()
+    page = (ROOT / "docs/python.md").read_text()
     assert f"| {operator} | {counts[True]} | {counts[False]} |" in page

@@ -84,15 +84,16 @@ def test_reduce(data, shape, count, activation):
     assert_activated(result, activation, *ref.total([x.exact for x in [*parts, bias]]))
 
 
-@given(st.data(), lengths, lengths, activations)
-def test_reduce_in_panels(data, rows, columns, activation):
-    parts = [data.draw(plain((rows, columns))) for _ in range(2)]
+@given(st.data(), lengths, lengths, st.integers(1, 3), activations)
+def test_reduce_in_panels(data, rows, columns, count, activation):
+    parts = [data.draw(plain((rows, columns))) for _ in range(count)]
     bias = data.draw(operands((columns,)))
     panels = [ref.to_panels(part.given, np.nan) for part in parts]
     call = partial(ht.reduce, panels, bias=bias.given, activation=activation, layout="panels")
     result = run(data, call, panels[0].shape, shared_type(*parts, bias))
-    expected = ref.total([x.exact for x in [*parts, bias]])
-    assert_activated(result, activation, *map(ref.to_panels, expected))
+    matrix = result.swapaxes(0, 1).reshape(rows, 16 * len(result))
+    assert_activated(matrix[:, :columns], activation, *ref.total([x.exact for x in [*parts, bias]]))
+    assert not wide(matrix[:, columns:]).any()
 
 
 @given(st.data(), shapes, st.booleans(), st.sampled_from([None, 0.5, 1e-3]))

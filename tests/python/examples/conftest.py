@@ -1,10 +1,10 @@
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
+from processes import ROOT
+
 BUILD = ROOT / os.environ.get("BUILD", "build")
 
 

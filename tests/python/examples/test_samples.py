@@ -3,11 +3,11 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
+from processes import ROOT
+
 PAGES = [ROOT / "README.md", ROOT / "tests/README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = {str(page.relative_to(ROOT)): page.read_text() for page in PAGES}
 SAMPLES = re.findall(r"```c\n(.*?)```\n\n```text\n(.*?)```", TEXT["docs/c.md"], re.DOTALL)

@@ -75,6 +75,8 @@ DAMAGE = {
     "bin is damaged or cut short": cut_a_pickle_short,
     "has no weight_map": lose_the_map,
     "holds no JSON object": lambda folder: (folder / "config.json").write_text("[]"),
+    "json is damaged": lambda folder: (folder / "config.json").write_text('{"vocab'),
+    r"shape \[64\], which is not a matrix's": with_tensor("weight", torch.ones(64).to(FP8)),
     "a value of the wrong kind": with_scheme("fp8"),
     "are torch.float64, not one of": with_tensor("weight_scale", torch.ones(64, 1).double()),
     "weight_codes comes without .*weight_scale_inv": with_tensor(

@@ -12,7 +12,16 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import halftile.torch as htt
-from checkpoints import FAMILIES, FP8, Q_PROJ, as_pickle, assert_still_fp8, set_scheme, write
+from checkpoints import (
+    FAMILIES,
+    FP8,
+    Q_PROJ,
+    as_pickle,
+    assert_still_fp8,
+    is_in_a_layer,
+    set_scheme,
+    write,
+)
 from models import CLOSE, assert_same_model
 from processes import run_python
 
@@ -41,6 +50,18 @@ def test_sharded_mixtures_of_experts(tiny, prompts, tmp_path, kind, name):
     other.load_state_dict(ours.state_dict())
     other.save_pretrained(tmp_path / "again")
     assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path / "again"), stock, prompts)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_fp8_that_no_product_reads_is_expanded(tiny, prompts, tmp_path, tied):
+    """Here the embeddings and the routers."""
+    model = tiny("mixtral", tie_word_embeddings=tied)
+    stock = write(model, tmp_path, FAMILIES["fbgemm"], chosen=lambda key: True)
+    ours = htt.from_pretrained(tmp_path)
+    assert_same_model(ours, stock, prompts)
+    assert type(ours.model.embed_tokens.weight) is torch.nn.Parameter
+    assert (ours.lm_head.weight is ours.model.embed_tokens.weight) == tied
+    assert htt.report(ours).replaced["lm_head"] == ("linear" if tied else "linear, float8_e4m3fn")
 
 
 def test_experts_in_the_state_dict_of_the_first_release(tiny, prompts, tmp_path):
@@ -99,7 +120,7 @@ def test_checkpoints_of_transformers_quantizer(tiny, prompts, tmp_path, scale_fo
     tiny("mixtral").save_pretrained(tmp_path, save_original_format=not stacked)
     values = load_file(tmp_path / "model.safetensors")
     tensors = dict(values)
-    for key in [key for key in values if ".layers." in key and ".gate." not in key]:
+    for key in list(filter(is_in_a_layer, values)):
         tensors |= Fp8Quantize(quantizer).convert({key: values[key]})
         if (scale := tensors.get(f"{key}_scale_inv")) is not None:
             values[key] = Fp8Dequantize(quantizer)._dequantize_one(

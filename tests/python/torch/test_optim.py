@@ -1,7 +1,6 @@
 import copy
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch.testing import assert_close
 
 import halftile.torch as htt
 from models import saved_and_loaded
+from processes import ROOT
 
 RECIPES = [
     ("AdamW", {}),
@@ -190,7 +190,7 @@ def test_what_cannot_be_rounded_stochastically_is_refused_before_any_step():
 
 def test_the_digits_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["digits.py", str(tmp_path / "losses.png")])
-    runpy.run_path(str(Path(__file__).parents[3] / "examples/digits.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/digits.py"), run_name="__main__")
     wide, nearest, stochastic = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert abs(stochastic - wide) < 0.05 * wide
     assert nearest > 2 * wide

@@ -98,6 +98,8 @@ USES = {
     "reshape": lambda w: w.t().reshape(-1, 50)[7],
     "chunks": lambda w: torch.cat(w.chunk(3)[::-1], 1),
     "stack": lambda w: torch.stack([w[:50], w[150:200]], 1).transpose(0, 1)[1, 10:],
+    "stack of joined": lambda w: torch.stack([torch.cat([w[200:], w[:70]])] * 2, -1)[150:, :, 1],
+    "list": lambda w: torch.tensor(w[:2].tolist()),
     "mixed": lambda w: torch.cat([w, torch.ones(1, 200)]),
     "product": lambda w: torch.ones(2, 3, 300) @ w,
     "linear": lambda w: nn.functional.linear(torch.ones(2, 200), w[50:], torch.ones(250)),

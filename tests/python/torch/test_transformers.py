@@ -54,6 +54,22 @@ def test_training_with_dropout(tiny, prompts, kind):
     assert_close(*map(gradients, pair(tiny(kind, attention_dropout=0.25))), **CLOSE)
 
 
+@torch.no_grad()
+def test_experts_without_a_gate():
+    from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
+
+    sizes = dict(hidden_size=32, moe_intermediate_size=24, n_routed_experts=4)
+    experts = NemotronHExperts(transformers.NemotronHConfig(**sizes))
+    for weight in experts.parameters():
+        weight.normal_(0, 0.2)
+    ours, stock = quantized_pair(experts)
+    assert htt.report(ours).replaced == {"": "experts, float8_e4m3fn"}
+    shares, chosen = torch.rand(5, 4).topk(2)
+    x = torch.randn(5, 32)
+    assert_close(ours(x, chosen, shares), stock(x, chosen, shares), **CLOSE)
+    assert ours(x[:0], chosen[:0], shares[:0]).shape == (0, 32)
+
+
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe", "deepseek_v3", "gpt2"])
 def test_quantized_models_compute_with_their_weights_values(tiny, prompts, kind):
     model = tiny(kind)
@@ -67,14 +83,28 @@ def test_quantized_models_compute_with_their_weights_values(tiny, prompts, kind)
     assert_close(*(torch.autograd.grad(loss, embedded) for loss in losses), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-def test_position_bias_and_cross_attention(prompts, implementation, calls):
+def t5(implementation):
     sizes = dict(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4)
     config = transformers.T5Config(**sizes, decoder_start_token_id=0)
-    model = transformers.AutoModelForSeq2SeqLM.from_config(
-        config, attn_implementation=implementation
-    )
-    models = pair(model.eval())
+    build = transformers.AutoModelForSeq2SeqLM.from_config
+    return build(config, attn_implementation=implementation).eval()
+
+
+@pytest.mark.parametrize("name", ["relative_attention_bias.weight", "sinks"])
+def test_an_option_of_attention_that_alone_is_trained(tiny, prompts, name):
+    def gradient(model):
+        found = next(p for key, p in model.named_parameters() if key.endswith(name))
+        model.requires_grad_(False)
+        found.requires_grad_()
+        return torch.autograd.grad(model(**prompts)[0].sin().sum(), found)
+
+    model = tiny("gpt_oss") if name == "sinks" else t5("sdpa").encoder
+    assert_close(*map(gradient, pair(model)), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_position_bias_and_cross_attention(prompts, implementation, calls):
+    models = pair(t5(implementation))
     assert_close(*(generated(model, prompts) for model in models), **CLOSE)
     with torch.no_grad():
         ids = prompts["input_ids"]
@@ -89,6 +119,14 @@ def test_eager_attention_still_gives_its_weights(tiny, prompts):
     got, expected = (m(**prompts, output_attentions=True).attentions for m in pair(model))
     assert len(got) == 2
     assert_close(got, expected, **CLOSE)
+
+
+def test_another_implementation_of_attention_is_kept(tiny):
+    model = tiny("llama")
+    model.set_attn_implementation("flex_attention")
+    left = htt.report(htt.accelerate(model)).left
+    assert set(left.values()) == {"its attention implementation is 'flex_attention'"}
+    assert model.config._attn_implementation == "flex_attention"
 
 
 @torch.no_grad()
