@@ -18,6 +18,14 @@ static inline bool ht_is_dense_epilogue(const ht_epilogue *e)
            (!e->add.data || (ht_has_dense_rows(&e->add) && !e->add.scales.data));
 }
 
+static inline void ht_move_epilogue(ht_epilogue *e, int64_t columns)
+{
+    e->out.data += columns * e->out.column_stride;
+    e->add.data = e->add.data ? e->add.data + columns * e->add.column_stride : NULL;
+    e->bias = e->bias ? e->bias + columns : NULL;
+    e->encoding.position += (uint64_t)columns;
+}
+
 /* The usual kind: a wide result rounded to nearest, with at most an `add` of its own type and a
  * ReLU. */
 static inline bool ht_is_plain_epilogue(const ht_epilogue *e)

@@ -1,70 +1,74 @@
+/* A block of rows times a set of panels. The depth is taken a part at a time: its weights are made
+ * into words, and then each group of rows goes through all the panels. */
 #include "kernels/product.h"
 
-#include "kernels/strips.h"
-#include "kernels/vector/segments.h"
+#include "kernels/passes.h"
 
-/* How many steps of a panel are multiplied at a time. */
 enum {
-    /* Their words stay in the first cache. */
-    CLOSE_STEPS = 8192 / PANEL < 256 ? 8192 / PANEL : 256,
-    /* Where they are pairs already. */
-    READY_STEPS = 1024,
-    /* Where memory sets the pace, and needs the first cache's misses to itself. */
-    STREAMED_STEPS = 64,
-    MOST_PIECES = READY_STEPS
+    GROUP_WORDS = 4096, /* of x, which stay in the first cache */
+    MOST_GROUP_ROWS = 8 * TALL_ROWS,
+    SHARED_GROUP_ROWS = 4 * TALL_ROWS, /* with their sums, or with other panels */
+    LONGEST_JOINED_ROW = 128,          /* in steps */
+    MOST_SEGMENTS = HT_I16_BLOCK / HT_FINEST_PAIR_SEGMENT + 1
 };
 
-/* Rows go through a panel this many at a time, so that they and their sums stay in the first cache,
- * and more where each is little work. */
-enum {
-    GROUP_ROWS = TALL_ROWS,
-    LIGHT_GROUP_ROWS = 8 * TALL_ROWS
-};
+/* The current part of one panel. */
+typedef struct {
+    panel_passes passes;
+    int64_t column, columns;
+    const uint64_t *used;
+    bool has_scales, fits;
+    bool magnifies;                           /* some scale of a sum is above 1 */
+    bool in_tiles;                            /* they write the result by themselves */
+    alignas(VECTOR_BYTES) float gains[PANEL]; /* each column's largest scale, or 1 */
+    float scales[MOST_SEGMENTS * PANEL];
+} ready_panel;
 
 typedef struct {
-    char panel[HT_PANEL_WORDS_BYTES];
-    float totals[TALL_ROWS * PANEL];
-    piece pieces[MOST_PIECES], folded_pieces[MOST_PIECES];
+    float totals[TALL_ROWS * PANEL], sums[SHARED_GROUP_ROWS * PANEL];
+    uint32_t rows[TALL_ROWS * (HT_MOST_PART_STEPS + 2 * LANES)];
+    cut_steps cut;
     piece chosen[HT_MOST_SKIPPED_RUNS];
-    uint32_t quads[2 * READY_STEPS * LANES]; /* runs of at least a quad are less than doubled */
+    folded_columns folded;
+    ready_panel panels[HT_MOST_SET_PANELS];
+    alignas(HT_CACHE_LINE) char words[]; /* each panel's are read where the last one's end */
 } workspace;
-_Static_assert(sizeof(workspace) <= HT_PANEL_SCRATCH_BYTES, "the scratch is too small");
+_Static_assert(sizeof(workspace) + HT_PANEL_WORDS_BYTES <= HT_PANEL_SCRATCH_BYTES,
+               "the scratch is too small");
 
-/* Some columns that one function multiplies. */
-typedef struct {
-    strip_function *multiply;
-    const uint32_t *w;
-    const piece *pieces;
-    int64_t first, columns;
-} pass;
-
-/* Some steps of a block of rows and of a panel. */
 typedef struct {
     const ht_row_block *x;
-    float *sums;
-    ht_range steps;
-    const uint64_t *used;
-    int64_t columns, chances; /* to fetch, in all */
-    const float *x_scales, *w_scales;
-    bool magnifies;       /* some of those scales are above 1 */
-    float w_gains[PANEL]; /* then each column's largest, or 1 */
-    pass passes[PANEL / STRIP_COLUMNS + 1];
-    int pass_count;
-    strips inner;
-} block;
+    const ht_panel_set *w;
+    ht_set_sums *sums;
+    workspace *space;
+    int64_t panels;
 
-static fetcher fetch_weights(const ht_panel *panel, const char *data, int64_t columns,
-                             int64_t chances)
+    /* Of the current part. */
+    int64_t at, depth, chances;
+    const float *x_scales;
+    bool checks; /* the sums, which are of codes */
+    const ht_epilogue *epilogue;
+    strips inner;
+} job;
+
+static fetcher fetch_weights(const job *j, const char *data, int64_t depth, int64_t chances)
 {
+    const ht_panel *panel = &j->w->first;
     const ht_matrix *w = &panel->w;
-    bool along_rows = ht_abs(w->column_stride) < ht_abs(w->row_stride);
-    int64_t runs = along_rows ? w->rows : columns;
-    int64_t stride = along_rows ? w->row_stride : w->column_stride;
-    int64_t lanes = panel->is_packed ? PANEL : w->rows;
-    int64_t bytes = along_rows ? columns * w->column_stride : lanes * w->row_stride;
-    if (!data || bytes <= 0 || bytes > 4 * HT_I16_BLOCK)
+    if (!data)
         return (fetcher){0};
-    return fetch_runs(data, runs, bytes, stride, chances);
+    int pairs = panel->kind != HT_F32_WORDS;
+    int64_t step_bytes = w->column_stride << pairs, used_bytes = step_bytes * w->rows / PANEL;
+    if (panel->is_packed && used_bytes + HT_CACHE_LINE <= step_bytes)
+        return fetch_runs(data, depth >> pairs, used_bytes, step_bytes, chances);
+    if (panel->is_packed)
+        return fetch_runs(data, j->panels, depth * w->column_stride, j->w->stride, chances);
+    bool along_rows = ht_abs(w->column_stride) < ht_abs(w->row_stride);
+    int64_t step = along_rows ? w->column_stride : w->row_stride;
+    if (step <= 0 || step > 4)
+        return (fetcher){0};
+    return along_rows ? fetch_runs(data, w->rows, depth * step, w->row_stride, chances)
+                      : fetch_runs(data, depth, w->rows * step, w->column_stride, chances);
 }
 
 /* Each part of the depth fetches its share. */
@@ -81,318 +85,289 @@ static fetcher fetch_next_block(const ht_lines *next, int64_t at, int64_t depth,
                       next->bytes, next->stride, chances);
 }
 
-/* For the part of the panel from column `at` on that `b` is about to multiply. */
-static void choose_fetching(block *b, const ht_panel *panel, int64_t at, int64_t depth)
+static void fetch_next_part(job *j)
 {
-    const ht_row_block *x = b->x;
-    b->inner.ahead.pace = 0;
-    if (panel->use == HT_NEAR && x->next.count == 0)
-        return;
+    const ht_panel *panel = &j->w->first;
     const ht_matrix *w = &panel->w;
-    int64_t chances = b->chances;
-    int64_t rest = w->columns - at - depth;
+    fetcher *ahead = &j->inner.ahead;
+    ahead->pace = 0;
+    if (panel->use == HT_NEAR && j->x->next.count == 0)
+        return;
+    int64_t chances = ht_ceil_div(j->x->rows * j->chances, TALL_ROWS);
+    int64_t end = j->at + j->depth, rest = w->columns - end;
     if (panel->use == HT_NEAR)
-        b->inner.ahead = fetch_next_block(&x->next, at, depth, w->columns, chances);
+        *ahead = fetch_next_block(&j->x->next, j->at, j->depth, w->columns, chances);
     else if (rest > 0)
-        b->inner.ahead = fetch_weights(panel, w->data + (at + depth) * w->column_stride,
-                                       ht_min(rest, depth), chances);
+        *ahead =
+            fetch_weights(j, w->data + end * w->column_stride, ht_min(rest, j->depth), chances);
     else
-        b->inner.ahead = fetch_weights(panel, panel->next, ht_min(w->columns, depth), chances);
+        *ahead = fetch_weights(j, panel->next, ht_min(w->columns, j->w->part_depth), chances);
 }
 
-static int64_t block_depth(const ht_row_block *x, const ht_panel *panel)
+/* The group after these rows, which past the block's end is a guess at the next task's first. */
+static void fetch_next_rows(job *j, int64_t row, int64_t rows)
 {
-    if (x->kind == HT_I16_PAIRS)
-        return HT_I16_BLOCK;
-    if (x->kind == HT_F32_WORDS)
-        return panel->use == HT_REUSED ? HT_I16_BLOCK : CLOSE_STEPS;
-    if (panel->use == HT_STREAMED)
-        return 2 * (panel->is_packed ? STREAMED_STEPS : CLOSE_STEPS);
-    return panel->kind == x->kind && segments_of(&panel->w).stride == 0 ? 2 * READY_STEPS
-                                                                        : HT_I16_BLOCK;
-}
-
-/* Cuts the steps where a run of x ends, or a segment of w. */
-static void list_pieces(piece *to, block *b, const ht_matrix *w)
-{
-    const ht_runs *runs = &b->x->runs;
-    strips *s = &b->inner;
-    ht_range steps = b->steps;
-    int64_t length = runs->count ? runs->bytes >> 2 : steps.end, segment_end = steps.end;
-    bool has_segments = b->x->kind == HT_BF16_PAIRS && segments_of(w).stride != 0;
-    if (has_segments)
-        segment_end = steps.first + ht_min((w->scales.columns.block - w->scales.columns.origin) / 2,
-                                           steps.end - steps.first);
-    int64_t run = s->first_run = steps.first < length ? 0 : steps.first / length, count = 0;
-    for (int64_t at = steps.first, first = 0; at < steps.end;) {
-        int64_t end = ht_min((run + 1) * length, segment_end);
-        to[count++] = (piece){at - run * length + (runs->count ? runs->run_starts[run] >> 2 : 0),
-                              (int32_t)((at - steps.first) * PANEL), (int16_t)(end - at), 0};
-        to[first].segment_end = (int16_t)count;
-        run += end == (run + 1) * length;
-        at = end;
-        if (at == segment_end && at < steps.end) {
-            first = count;
-            segment_end += ht_min(w->scales.columns.block / 2, steps.end - at);
-        }
+    const ht_matrix *x = j->x->source;
+    int64_t at = j->at, depth = j->depth;
+    row += rows;
+    if (row == j->x->rows && depth < x->columns) {
+        at = at + depth < x->columns ? at + depth : 0;
+        row = at > 0 ? 0 : row;
+        depth = ht_min(x->columns - at, j->w->part_depth);
     }
-    s->piece_count = count;
-    b->used = runs->count && !has_segments ? runs->used : NULL;
-    s->gaps = s->ragged = 0;
-    for (int64_t i = 1; b->used && i < count; i++) {
-        s->gaps |= (uint64_t)(to[i].x != to[i - 1].x + to[i - 1].steps) << i;
-        s->ragged |= (uint64_t)(to[i - 1].steps % QUAD != 0) << i;
-    }
+    j->inner.rows_ahead = fetch_runs(x->data + row * x->row_stride + at * x->column_stride,
+                                     ht_max(rows, TALL_ROWS), depth * x->column_stride,
+                                     x->row_stride, ht_ceil_div(rows * j->chances, TALL_ROWS));
 }
 
-static void add_pass(block *b, pass added, bool folded)
-{
-    const strip_kernels *kernels = &HT_HERE(ht_strip_kernels);
-    int64_t vectors =
-        folded ? ht_ceil_div(added.columns, LANES / QUAD) : ht_ceil_div(added.columns, LANES);
-    added.multiply = (folded ? kernels->folded : kernels->plain)[b->x->kind][vectors - 1];
-    b->passes[b->pass_count++] = added;
-    int64_t steps = b->steps.end - b->steps.first;
-    b->chances += ht_ceil_div(b->x->rows, strip_height(b->x->kind == HT_BF16_PAIRS, vectors)) *
-                  ht_ceil_div(folded ? ht_ceil_div(steps, QUAD) : steps, STEPS_PER_FETCH);
-}
-
-/* Up to four steps of a vector of columns. */
-static void fold_quad(uint32_t *to, const uint32_t *from, int64_t steps, int64_t vectors)
-{
-    i32v lane = lane_numbers();
-    f32v four[QUAD];
-    UNROLLED_FOR (step, QUAD)
-        four[step] = step < steps ? load(from + step * PANEL) : splat(0);
-    for (int32_t i = 0; i < vectors; i++) {
-        i32v column = (lane >> 2) + i * (LANES / QUAD);
-        f32v quads = permute(four[0], column);
-        UNROLLED_FOR (step, QUAD - 1)
-            quads = blend(less_int(splat_int(step), lane & (QUAD - 1)),
-                          permute(four[step + 1], column), quads);
-        store(to + i * LANES, quads);
-    }
-}
-
-/* Each piece starts a new quad. */
-static void add_folded_pass(block *b, const uint32_t *words, int64_t first, workspace *space)
-{
-    int64_t columns = b->columns - first, vectors = ht_ceil_div(columns, LANES / QUAD), at = 0;
-    words += first;
-    for (int64_t i = 0; i < b->inner.piece_count; i++) {
-        piece *p = &space->folded_pieces[i];
-        *p = space->pieces[i];
-        p->w = (int32_t)at;
-        for (int64_t step = 0; step < p->steps; step += QUAD, at += vectors * LANES)
-            fold_quad(space->quads + at, words + step * PANEL, p->steps - step, vectors);
-        words += p->steps * PANEL;
-    }
-    add_pass(b, (pass){NULL, space->quads, space->folded_pieces, first, columns}, true);
-}
-
-static void plan_passes(block *b, const uint32_t *words, const ht_panel *part, workspace *space)
-{
-    const ht_runs *runs = &b->x->runs;
-    bool folds = MASKS_ARE_CHEAP && part->folds && (runs->count == 0 || runs->bytes >= 4 * QUAD);
-    int64_t plain = folds ? (b->columns - 1) / LANES * LANES : b->columns;
-    list_pieces(space->pieces, b, &part->w);
-    b->pass_count = 0;
-    b->chances = 0;
-    if (plain < b->columns)
-        add_folded_pass(b, words, plain, space);
-    for (int64_t first = 0; first < plain; first += STRIP_COLUMNS)
-        add_pass(
-            b,
-            (pass){NULL, words + first, space->pieces, first, ht_min(plain - first, STRIP_COLUMNS)},
-            false);
-}
-
-static void measure_scales(block *b, const ht_matrix *w)
+static void keep_scales(ready_panel *p, const job *j, const float *scales, int64_t segments)
 {
     f32v top = splat(1);
-    int64_t segments = b->w_scales ? ht_scales_used(w->scales.columns, w->columns) : 0;
-    for (int64_t column = 0; column < b->columns; column += LANES) {
+    for (int64_t column = 0; column < p->columns; column += LANES) {
         f32v gains = splat(1);
-        for (int64_t segment = 0; segment < segments; segment++)
-            gains = max(absolute(load(b->w_scales + segment * PANEL + column)), gains);
-        store(b->w_gains + column, gains);
+        for (int64_t at = column; at < segments * PANEL; at += PANEL) {
+            f32v scale = load(scales + at);
+            store(p->scales + at, scale);
+            gains = max(absolute(scale), gains);
+            p->fits &= j->x->kind != HT_I16_PAIRS || !any(is_nan(scale));
+        }
+        store(p->gains + column, gains);
         top = max(gains, top);
     }
-    for (int64_t row = 0; b->x_scales && row < b->x->rows; row += LANES)
-        top = max(absolute(load_first(b->x_scales + row, ht_min(b->x->rows - row, LANES))), top);
-    b->magnifies = any(less(splat(1), top));
+    for (int64_t row = 0; j->x_scales && row < j->x->rows; row += LANES)
+        top = max(absolute(load_first(j->x_scales + row, ht_min(j->x->rows - row, LANES))), top);
+    p->magnifies = j->x->kind == HT_BF16_PAIRS && any(less(splat(1), top));
+}
+
+static void read_part(ready_panel *p, const job *j, const ht_panel *part, void *room)
+{
+    const cut_steps *cut = &j->space->cut;
+    const float *scales;
+    const uint32_t *words = HT_HERE(ht_panel_kernels).read_panel(room, &scales, part, j->x->kind);
+    plan_passes(&p->passes, cut, words, p->columns, part->folds ? &j->space->folded : NULL);
+    /* Strips leave out what all their rows can, which must not show in the results. */
+    p->used = j->x->runs.count && !cut->has_segments ? j->x->runs.used : NULL;
+    if (p->used && !part->is_finite && !has_finite_words(cut, words, p->columns))
+        p->used = NULL;
+    p->has_scales = scales;
+    p->magnifies = false;
+    if (scales || j->x_scales)
+        keep_scales(p, j, scales,
+                    cut->has_segments ? ht_scales_used(part->w.scales.columns, part->w.columns)
+                                      : scales != NULL);
+}
+
+static void read_parts(job *j)
+{
+    const ht_panel *first = &j->w->first;
+    const ht_epilogue *e = j->epilogue;
+    int shift = j->x->kind != HT_F32_WORDS;
+    ht_range steps = {j->at >> shift, (j->at + j->depth + shift) >> shift};
+    ht_panel part = *first;
+    if (j->depth < first->w.columns)
+        part.w = ht_submatrix(&first->w, 0, first->w.rows, j->at, j->depth);
+    cut_into_pieces(&j->space->cut, j->x, steps, &part.w);
+    j->chances = 0;
+    for (int64_t i = 0;; i++) {
+        ready_panel *p = &j->space->panels[i];
+        part.w.rows = p->columns = ht_min(first->w.rows - i * PANEL, PANEL);
+        part.folds = first->folds && i == j->panels - 1;
+        p->column = i * PANEL;
+        p->fits = j->at == 0 || p->fits;
+        read_part(p, j, &part, j->space->words + i * (steps.end - steps.first) * PANEL * 4);
+        p->in_tiles = MASKS_ARE_CHEAP && e && p->fits && !p->magnifies &&
+                      j->sums->sound[i] == j->x->rows && ht_is_plain_epilogue(e) && !e->add.data;
+        j->sums->sound[i] = p->fits ? j->sums->sound[i] : 0;
+        j->chances += p->passes.chances;
+        if (i == j->panels - 1)
+            return;
+        ht_next_panel(&part, j->w->stride, PANEL);
+    }
+}
+
+/* Short rows are left as close as they came, so that they can be read as one. */
+static int64_t pitch_of_made_rows(const cut_steps *cut)
+{
+    int64_t steps = cut->steps.end - cut->steps.first;
+    return steps <= LONGEST_JOINED_ROW ? steps : ht_round_up(steps, LANES) | LANES;
+}
+
+/* What the reading of rows leaves alone: half a word at the end of each, or the rows that fill a
+ * strip. */
+static void pad_made_rows(const job *j, int64_t rows)
+{
+    int64_t pitch = j->inner.x_pitch;
+    if (j->x->rows < HT_LEAST_STRIP_ROWS)
+        memset(j->space->rows, 0, HT_LEAST_STRIP_ROWS * (size_t)pitch * 4);
+    for (int64_t row = 0; j->x->kind == HT_BF16_PAIRS && j->depth % 2 != 0 && row < rows; row++)
+        j->space->rows[row * pitch + j->depth / 2] = 0;
+}
+
+static void place_rows(job *j, int64_t row, int64_t rows)
+{
+    const ht_row_block *x = j->x;
+    strips *s = &j->inner;
+    s->rows = rows;
+    s->x_scales = j->x_scales ? j->x_scales + row : NULL;
+    s->row_starts = x->runs.count ? x->runs.row_starts + row : NULL;
+    if (x->words) {
+        s->x = x->runs.count ? x->words : x->words + row * x->pitch + j->space->cut.steps.first;
+        return;
+    }
+    const ht_matrix *all = x->source;
+    char *data = all->data + row * all->row_stride + j->at * all->column_stride;
+    s->x = j->space->rows;
+    if (x->kind == HT_BF16_PAIRS)
+        HT_HERE(ht_words_kernels)
+            .copy_rows(j->space->rows, 4 * s->x_pitch, true,
+                       &(ht_matrix){data, all->dtype, rows, j->depth, all->row_stride,
+                                    .column_stride = all->column_stride});
+    else
+        HT_HERE(ht_cast_kernels)
+            .decode((float *)j->space->rows, s->x_pitch,
+                    &(ht_rows){data, all->row_stride, all->dtype}, rows, j->depth);
+}
+
+/* With a `result`, the tiles write it and leave the sums as they were. */
+static void run_passes(job *j, const ready_panel *panel, float *sums, const ht_epilogue *result,
+                       int64_t row)
+{
+    strips *s = &j->inner;
+    s->used = panel->used ? panel->used + row : NULL;
+    s->result.to = NULL;
+    for (const pass *p = panel->passes.passes, *end = p + panel->passes.count; p < end; p++) {
+        s->sums = sums + p->first;
+        s->w = p->w;
+        s->pieces = p->pieces;
+        s->columns = p->columns;
+        s->w_scales = panel->has_scales ? panel->scales + p->first : NULL;
+        if (result) {
+            int64_t column = panel->column + p->first;
+            s->result.to = result->out.data + row * result->out.row_stride +
+                           column * result->out.column_stride;
+            s->result.bias = result->bias ? result->bias + column : NULL;
+        }
+        p->multiply(s);
+    }
 }
 
 /* A bf16 dot flushes subnormals, which a large scale would have made normal. Sums that are small
  * enough to miss them become NaN, and so are made again from the scaled values. */
-static void spoil_small_sums(const block *b, float *sums, int64_t first, int64_t rows)
+static void spoil_small_sums(const strips *s, const ready_panel *p, float *sums)
 {
-    for (int64_t row = first; row < first + rows; row++, sums += PANEL) {
-        f32v x_gain = max(absolute(splat(b->x_scales ? b->x_scales[row] : 1)), splat(1));
-        for (int64_t column = 0; column < b->columns; column += LANES) {
-            f32v gain = x_gain * load(b->w_gains + column), sum = load(sums + column);
+    for (int64_t row = 0; row < s->rows; row++, sums += PANEL) {
+        f32v x_gain = max(absolute(splat(s->x_scales ? s->x_scales[row] : 1)), splat(1));
+        for (int64_t column = 0; column < p->columns; column += LANES) {
+            f32v gain = x_gain * load(p->gains + column), sum = load(sums + column);
             f32v least = blend(less(splat(1), gain), gain * 0x1p-80F, splat(0));
             store(sums + column, blend(less(absolute(sum), least), splat(NAN), sum));
         }
     }
 }
 
-static bool has_finite_words(const block *b, const uint32_t *words)
+static void finish_rows(const job *j, const ready_panel *p, const float *sums, int64_t row)
 {
-    u32v carries = {0};
-    for (int64_t column = 0; column < b->columns; column += LANES)
-        for (int64_t step = 0; step < b->steps.end - b->steps.first; step++)
-            carries |= ((u32v)load(words + step * PANEL + column) & 0x7F807F80) + 0x00800080;
-    if (b->x->kind == HT_BF16_PAIRS)
-        carries |= carries << 16;
-    return !any(less_int((i32v)carries, splat_int(0)));
+    ht_epilogue e = *j->epilogue;
+    ht_move_epilogue(&e, p->column);
+    e.out.columns = p->columns;
+    HT_HERE(ht_epilogue_kernels).finisher (&e)(&e, sums, PANEL, row, j->inner.rows);
 }
 
-/* Returns false if int16 cannot hold some of the weights. */
-static bool read_part(block *b, const ht_panel *part, workspace *space)
+static void multiply_group(job *j, int64_t number, int64_t row)
 {
-    ht_words kind = b->x->kind;
-    const uint32_t *words =
-        HT_HERE(ht_panel_kernels).read_panel(space->panel, &b->w_scales, part, kind);
-    plan_passes(b, words, part, space);
-    /* Strips leave out what all their rows can, which must not show in the results. */
-    if (b->used && !part->is_finite && !has_finite_words(b, words))
-        b->used = NULL;
-    b->magnifies = false;
-    if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && (b->x_scales || b->w_scales))
-        measure_scales(b, &part->w);
-    bool fits = true;
-    for (int64_t i = 0; kind == HT_I16_PAIRS && i < PANEL; i += LANES)
-        fits &= !any(is_nan(load(b->w_scales + i)));
-    return fits;
-}
-
-static void place_rows(block *b, int64_t row)
-{
-    const ht_row_block *x = b->x;
-    strips *s = &b->inner;
-    s->x = x->runs.count ? x->words : x->words + row * x->pitch;
-    s->x_pitch = x->pitch;
-    s->row_starts = x->runs.count ? x->runs.row_starts + row : NULL;
-    s->used = b->used ? b->used + row : NULL;
-}
-
-/* With a `result`, the tiles write it and leave the sums as they were. */
-static void multiply_group(block *b, float *sums, const ht_epilogue *result, int64_t row,
-                           int64_t rows)
-{
-    strips *s = &b->inner;
-    s->rows = rows;
-    place_rows(b, row);
-    s->x_scales = b->x_scales ? b->x_scales + row : NULL;
-    s->result.to = NULL;
-    for (const pass *p = b->passes; p < b->passes + b->pass_count; p++) {
-        s->sums = sums + p->first;
-        s->w = p->w;
-        s->pieces = p->pieces;
-        s->columns = p->columns;
-        s->w_scales = b->w_scales ? b->w_scales + p->first : NULL;
-        if (result) {
-            s->result.to = result->out.data + row * result->out.row_stride +
-                           p->first * result->out.column_stride;
-            s->result.bias = result->bias ? result->bias + p->first : NULL;
-        }
-        p->multiply(s);
+    strips *s = &j->inner;
+    ready_panel *p = &j->space->panels[number];
+    float *kept = j->sums->values + number * j->sums->stride + row * PANEL;
+    if (p->in_tiles && s->rows % HT_STRIP_ROWS == 0) {
+        s->result.in_doubt = false;
+        run_passes(j, p, kept, j->epilogue, row);
+        if (!s->result.in_doubt)
+            return;
+        p->in_tiles = false;
+    }
+    int64_t *sound = &j->sums->sound[number];
+    bool is_sound = *sound == j->x->rows, finishes = j->epilogue && is_sound;
+    /* Sums that are made and finished at once reuse the same few cache lines. */
+    float *sums =
+        finishes && !s->accumulate && s->rows <= SHARED_GROUP_ROWS ? j->space->sums : kept;
+    run_passes(j, p, sums, NULL, row);
+    if (p->magnifies)
+        spoil_small_sums(s, p, sums);
+    if (j->checks && is_sound && !are_finite(sums, PANEL, s->rows, p->columns)) {
+        *sound = row;
+        memmove(kept, sums, (size_t)s->rows * PANEL * sizeof *sums);
+    } else if (finishes) {
+        finish_rows(j, p, sums, row);
     }
 }
 
-static int64_t rows_in_group(int64_t left, int most)
+static int64_t most_group_rows(const job *j)
 {
-    if (left <= most)
-        return left;
-    return left >= most + HT_LEAST_STRIP_ROWS ? most : most > GROUP_ROWS ? most - GROUP_ROWS : left;
+    const cut_steps *cut = &j->space->cut;
+    bool shares = j->panels > 1 || (j->epilogue && !j->space->panels->in_tiles);
+    int64_t rows = shares ? SHARED_GROUP_ROWS : MOST_GROUP_ROWS;
+    while (rows > TALL_ROWS && rows * (cut->steps.end - cut->steps.first) > GROUP_WORDS)
+        rows /= 2;
+    return rows;
 }
 
-/* Returns how many rows the tiles could finish by themselves. */
-static int64_t finish_in_tiles(block *b, bool checks, const ht_epilogue *e)
+/* Whole strips come first. The last group has from 3 to 8 rows, or all. */
+static void multiply_part(job *j)
 {
-    strips *s = &b->inner;
-    if (!MASKS_ARE_CHEAP || !e || !ht_is_plain_epilogue(e) || e->add.data || b->magnifies ||
-        !suits_strip(b->x->rows, HT_STRIP_ROWS))
-        return 0;
-    s->result = (strip_result){.stride = e->out.row_stride,
-                               .dtype = e->out.dtype,
-                               .relu = e->activation == HT_RELU,
-                               .checks = checks,
-                               .flushes = e->flushes};
-    bool is_light = b->pass_count == 1 || b->steps.end - b->steps.first <= 64;
-    int64_t row = 0, rest = b->x->rows % HT_STRIP_ROWS;
-    int64_t end = b->x->rows - rest - (rest > 0 && rest < HT_LEAST_STRIP_ROWS ? HT_STRIP_ROWS : 0);
-    for (int64_t rows; row < end; row += rows) {
-        rows = ht_min(end - row, is_light ? LIGHT_GROUP_ROWS : GROUP_ROWS);
-        multiply_group(b, b->sums + row * PANEL, e, row, rows);
-        if (s->result.in_doubt)
-            break;
+    strips *s = &j->inner;
+    int64_t all = j->x->rows, most = most_group_rows(j), rest = all % HT_STRIP_ROWS;
+    int64_t whole = all - rest - (rest > 0 && rest < HT_LEAST_STRIP_ROWS ? HT_STRIP_ROWS : 0);
+    s->first_run = j->space->cut.first_run;
+    s->piece_count = j->space->cut.count;
+    s->gaps = j->space->cut.gaps;
+    s->ragged = j->space->cut.ragged;
+    s->x_pitch = j->x->words ? j->x->pitch : pitch_of_made_rows(&j->space->cut);
+    if (!j->x->words)
+        pad_made_rows(j, ht_min(all, most));
+    for (int64_t row = 0; row < all; row += s->rows) {
+        place_rows(j, row, row < whole ? ht_min(whole - row, most) : all - row);
+        if (j->x->is_far)
+            fetch_next_rows(j, row, s->rows);
+        for (int64_t panel = 0; panel < j->panels; panel++)
+            multiply_group(j, panel, row);
     }
-    return row;
 }
 
-/* Returns the number of rows before the first group whose sums are checked and not finite. */
-static int64_t multiply_block(block *b, bool checks, const ht_epilogue *epilogue)
+static void multiply_set(ht_set_sums *sums, bool accumulate, const ht_row_block *x,
+                         const ht_panel_set *set, const ht_epilogue *epilogue, void *scratch)
 {
-    int64_t all = b->x->rows, sound = all, row = finish_in_tiles(b, checks, epilogue);
-    if (row == all)
-        return all;
-    ht_row_finisher *finish = epilogue ? HT_HERE(ht_epilogue_kernels).finisher(epilogue) : NULL;
-    for (int64_t rows; row < all; row += rows) {
-        rows = rows_in_group(all - row, !finish && !checks && b->pass_count == 1 ? LIGHT_GROUP_ROWS
-                                                                                 : GROUP_ROWS);
-        bool finishes = finish && sound == all;
-        /* Sums that are made and finished at once reuse the same few cache lines. */
-        float *sums = b->sums + (finishes && !b->inner.accumulate ? 0 : row * PANEL);
-        multiply_group(b, sums, NULL, row, rows);
-        if (b->magnifies)
-            spoil_small_sums(b, sums, row, rows);
-        if (checks && sound == all && !are_finite(sums, PANEL, rows, b->columns)) {
-            sound = row;
-            memmove(b->sums + row * PANEL, sums, (size_t)rows * PANEL * sizeof *sums);
-        } else if (finishes) {
-            finish(epilogue, sums, PANEL, row, rows);
-        }
+    const ht_matrix *w = &set->first.w;
+    job j;
+    j.x = x;
+    j.w = set;
+    j.sums = sums;
+    j.space = scratch;
+    j.panels = ht_ceil_div(w->rows, PANEL);
+    j.inner.totals = j.space->totals;
+    j.inner.chosen = j.space->chosen;
+    j.inner.rows_ahead.pace = 0;
+    for (j.at = 0; j.at < w->columns; j.at += j.depth) {
+        j.depth = ht_min(w->columns - j.at, set->part_depth);
+        bool last = j.at + j.depth == w->columns;
+        j.checks = last && x->kind == HT_BF16_PAIRS && (x->scales || w->scales.data);
+        j.epilogue = last ? epilogue : NULL;
+        j.x_scales =
+            x->kind == HT_I16_PAIRS ? x->scales + j.at / HT_I16_BLOCK * HT_BLOCK_ROWS : x->scales;
+        j.inner.accumulate = accumulate || j.at > 0;
+        if (j.epilogue)
+            j.inner.result = (strip_result){.stride = epilogue->out.row_stride,
+                                            .dtype = epilogue->out.dtype,
+                                            .relu = epilogue->activation == HT_RELU,
+                                            .checks = j.checks,
+                                            .flushes = epilogue->flushes};
+        read_parts(&j);
+        fetch_next_part(&j);
+        multiply_part(&j);
     }
-    return sound;
-}
-
-static int64_t multiply(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *panel,
-                        const ht_epilogue *epilogue, void *scratch)
-{
-    const ht_matrix *w = &panel->w;
-    workspace *space = scratch;
-    int shift = x->kind != HT_F32_WORDS;
-    int64_t depth = block_depth(x, panel), sound = x->rows;
-    bool sums_codes = x->kind == HT_BF16_PAIRS && (x->scales || w->scales.data), fits = true;
-    block b;
-    b.x = x;
-    b.sums = sums;
-    b.columns = w->rows;
-    b.inner.totals = space->totals;
-    b.inner.chosen = space->chosen;
-    for (int64_t at = 0; at < w->columns; at += depth) {
-        int64_t count = ht_min(w->columns - at, depth);
-        bool last = at + count == w->columns;
-        b.inner.accumulate = accumulate || at > 0;
-        b.steps = (ht_range){at >> shift, (at + count + shift) >> shift};
-        b.x_scales =
-            x->kind == HT_I16_PAIRS ? x->scales + at / HT_I16_BLOCK * HT_BLOCK_ROWS : x->scales;
-        ht_panel part;
-        if (count < w->columns) {
-            part = *panel;
-            part.w = ht_submatrix(w, 0, w->rows, at, count);
-        }
-        fits &= read_part(&b, count < w->columns ? &part : panel, space);
-        choose_fetching(&b, panel, at, depth);
-        sound = multiply_block(&b, last && sums_codes, last && fits ? epilogue : NULL);
-    }
-    return fits ? sound : 0;
 }
 
 const ht_product_kernels HT_HERE(ht_product_kernels) = {.panel_width = PANEL,
                                                         .has_bf16_pairs = HAS_BF16_PAIRS,
                                                         .has_i16_pairs = FAST_I16_DOT,
                                                         .folds = MASKS_ARE_CHEAP,
-                                                        .multiply = multiply};
+                                                        .multiply_set = multiply_set};

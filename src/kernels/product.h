@@ -20,12 +20,14 @@ enum {
     HT_STRIP_ROWS = 6, /* of x, in one tile */
     HT_LEAST_STRIP_ROWS = 3,
     HT_MOST_SKIPPED_RUNS = 64,
-    HT_BLOCK_ROWS = 288, /* the most in a block */
+    HT_BLOCK_ROWS = 288, /* the most in a block that has scales or runs */
     HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
-    HT_QUAD = 4,         /* steps, that a folded vector holds of each column */
+    HT_MOST_PART_STEPS = 1024,
+    HT_MOST_SET_PANELS = 16,
+    HT_QUAD = 4, /* steps, that a folded vector holds of each column */
     HT_FINEST_PAIR_SEGMENT = 32,
     HT_PANEL_WORDS_BYTES = 168 * 1024,
-    HT_PANEL_SCRATCH_BYTES = HT_PANEL_WORDS_BYTES + 168 * 1024
+    HT_PANEL_SCRATCH_BYTES = HT_PANEL_WORDS_BYTES + 352 * 1024
 };
 
 /* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
@@ -51,6 +53,10 @@ typedef struct ht_row_block {
     ht_lines
         next; /* the source of the next block, which is fetched early if the weights need not be */
     ht_runs runs; /* of whole words; if there are any, they stand in for the pitch */
+    /* NULL; or the rows where they lie, dense and unscaled. With no `words`, the kernel makes them
+     * from these, a few rows at a time. */
+    const ht_matrix *source;
+    bool is_far; /* so the source is fetched early */
 } ht_row_block;
 
 typedef enum ht_panel_use {
@@ -69,6 +75,38 @@ typedef struct ht_panel {
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
     bool folds;       /* its last vector of columns is multiplied four steps at a time */
 } ht_panel;
+
+/* Neighbouring panels, which each row goes through at once. */
+typedef struct ht_panel_set {
+    ht_panel
+        first; /* but with the rows of all; `next` is the next set's, and only the last folds */
+    int64_t stride; /* bytes from each panel to the next */
+    /* The elements that are summed in registers: HT_I16_BLOCK for int16, and no more for others
+     * unless they are words already, with no segments. */
+    int64_t part_depth;
+} ht_panel_set;
+
+/* Each panel's are [rows of x][panel_width]. The rows before `sound` need nothing more. The others
+ * are left as sums, and those that are not finite must be made again in f32: some of w got a NaN
+ * scale as int16, or a sum of scaled bf16 pairs may have left f32's range. */
+typedef struct ht_set_sums {
+    float *values;
+    int64_t stride;
+    int64_t sound[HT_MOST_SET_PANELS]; /* before a call: all the rows, or else 0 */
+} ht_set_sums;
+
+/* The steps of a panel whose words stay in the first cache. */
+static inline int64_t ht_close_steps(int64_t panel_width)
+{
+    return ht_min(8192 / panel_width, 256);
+}
+
+static inline void ht_next_panel(ht_panel *panel, int64_t bytes, int64_t rows)
+{
+    panel->w.data += bytes;
+    if (panel->w.scales.data)
+        panel->w.scales.data += ht_advance_scales(&panel->w.scales.rows, rows);
+}
 
 typedef struct ht_words_kernels {
     /* The codes of dense rows, to rows `pitch` bytes apart: as bf16, or as f32 from FP8 that has no
@@ -110,12 +148,10 @@ typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
     bool folds;                         /* whether panels may ask for it */
-    /* Sets sums[rows of x][panel_width], or adds to them, or else finishes them with a dense
-     * epilogue. Returns how many of the first rows are sound. The others are left as sums: some of
-     * w got a NaN scale as int16, or a sum of scaled bf16 pairs is not to be trusted, and is not
-     * finite. */
-    int64_t (*multiply)(float *sums, bool accumulate, const ht_row_block *x, const ht_panel *w,
-                        const ht_epilogue *epilogue, void *scratch);
+    /* Sets the sums, or adds to them, or else finishes them with a dense epilogue. The scratch has
+     * HT_PANEL_SCRATCH_BYTES, and room for a part's words of each panel but one. */
+    void (*multiply_set)(ht_set_sums *sums, bool accumulate, const ht_row_block *x,
+                         const ht_panel_set *w, const ht_epilogue *epilogue, void *scratch);
 } ht_product_kernels;
 HT_DECLARE_KERNELS(ht_product_kernels);
 

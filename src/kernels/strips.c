@@ -38,9 +38,10 @@ INLINE void add_piece(tile *sums, strips *s, const uint32_t *const *x, const pie
     int64_t at = p->x, pitch = folded ? shape.vectors * LANES : PANEL;
     for (int64_t end = at + (p->steps & -step); at < end;) {
         int64_t stop = end;
-        if (s->ahead.pace) {
+        if (s->ahead.pace | s->rows_ahead.pace) {
             stop = ht_min(end, at + STEPS_PER_FETCH * step);
             fetch_some(&s->ahead);
+            fetch_some(&s->rows_ahead);
         }
         do {
             add_step(sums, x, at, w, step, shape, folded);
@@ -266,8 +267,7 @@ INLINE void multiply_strips(strips *s, dot_kind kind, int vectors, bool folded)
         (kind == DOT_BF16 && !HAS_BF16_PAIRS) || (folded && !MASKS_ARE_CHEAP))
         return;
     int64_t row = 0, rows = s->rows;
-    for (;
-         strip_height(kind == DOT_BF16, vectors) == TALL_ROWS && suits_strip(rows - row, TALL_ROWS);
+    for (; strip_height(vectors) == TALL_ROWS && suits_strip(rows - row, TALL_ROWS);
          row += TALL_ROWS)
         multiply_strip(s, row, (tile_shape){kind, TALL_ROWS, vectors}, folded);
     for (; suits_strip(rows - row, HT_STRIP_ROWS); row += HT_STRIP_ROWS)

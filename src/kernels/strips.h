@@ -24,10 +24,9 @@ enum {
 #define MASKS_ARE_CHEAP false
 #endif
 
-/* A bf16 dot takes longer to give its result. */
-INLINE int strip_height(bool is_bf16, int64_t vectors)
+INLINE int strip_height(int64_t vectors)
 {
-    return vectors == 1 || (is_bf16 && 2 * vectors == STRIP_VECTORS) ? TALL_ROWS : HT_STRIP_ROWS;
+    return 2 * vectors <= STRIP_VECTORS ? TALL_ROWS : HT_STRIP_ROWS;
 }
 
 /* Whether a strip of `height` would leave none of one or two rows, which waits on its own sums. */
@@ -69,7 +68,7 @@ typedef struct {
     float *sums, *totals;             /* the second is room for one strip */
     bool accumulate;
     strip_result result;
-    fetcher ahead;
+    fetcher ahead, rows_ahead;
 } strips;
 
 typedef void strip_function(strips *s);

@@ -278,7 +278,7 @@ static void multiply_points(const ht_point_product *p)
 {
     piece run = {.segment_end = 1};
     strips s = {.rows = p->tiles, .x_pitch = p->tile_pitch, .pieces = &run, .piece_count = 1};
-    int64_t chances = ht_ceil_div(p->tiles, strip_height(false, ht_ceil_div(p->columns, LANES))) *
+    int64_t chances = ht_ceil_div(p->tiles, strip_height(ht_ceil_div(p->columns, LANES))) *
                       ht_ceil_div(p->columns, STRIP_COLUMNS) * ht_ceil_div(p->run, STEPS_PER_FETCH);
     fetcher ahead = fetch_runs(NULL, p->fetches ? p->run : 0, 4 * ht_round_up(p->columns, LANES),
                                4 * PANEL, chances);

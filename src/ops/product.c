@@ -2,7 +2,7 @@
 #include "ops/product.h"
 
 #include "ops/few_rows.h"
-#include "ops/product_task.h"
+#include "ops/product_cuts.h"
 
 #include <math.h>
 
@@ -26,11 +26,12 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     bool may_redo = product->kind == HT_I16_PAIRS || (product->kind == HT_BF16_PAIRS && scaled);
     int64_t rows = product->block_rows;
     ht_lay_out_rows(&made->x, product, may_redo ? HT_F32_WORDS : product->kind, &arena);
-    made->sums = ht_take(&arena, rows * product->sums_pitch, sizeof(float));
+    made->sums = ht_take(&arena, rows * product->sums_pitch * product->set_panels, sizeof(float));
     made->plain_sums = ht_take(
         &arena, may_redo || sorts_rows(product) ? rows * product->sums_pitch : 0, sizeof(float));
     made->bias = ht_take(&arena, product->width, sizeof(float));
-    made->kernel_scratch = ht_take(&arena, 1, HT_PANEL_SCRATCH_BYTES);
+    made->kernel_scratch = ht_take(
+        &arena, HT_PANEL_SCRATCH_BYTES + (product->set_panels - 1) * ht_part_bytes(product), 1);
     return arena.used;
 }
 
@@ -46,7 +47,8 @@ static void find_next_block(const ht_product_task *task, worker *own, int64_t st
     bool goes_on = product->depth - start > product->slab;
     int64_t row = task->rows.batch * product->rows + (goes_on ? task->rows.first : task->rows.end);
     own->x.block.next.count = 0;
-    if (product->use != HT_NEAR || task->column > 0 || row == product->batches * product->rows)
+    if (product->use != HT_NEAR || product->lends_x || task->column > 0 ||
+        row == product->batches * product->rows)
         return;
     if (product->layer) {
         ht_range results = {row, ht_min(row + product->block_rows, product->rows)};
@@ -61,40 +63,44 @@ static void find_next_block(const ht_product_task *task, worker *own, int64_t st
             (ht_lines){run.data, run.rows, run.columns * run.column_stride, run.row_stride};
 }
 
-/* Returns how many of the first rows the kind of words could hold. It has used the epilogue on
- * them. */
-static int64_t multiply_panel(const ht_product_task *task, worker *own, float *sums,
-                              const ht_panel *panel, ht_words kind, const ht_epilogue *epilogue)
+static void multiply_set(const ht_product_task *task, worker *own, ht_set_sums *sums,
+                         const ht_panel_set *set, ht_words kind, const ht_epilogue *epilogue)
 {
     const ht_product *product = task->product;
     ht_held_rows *x = &own->x;
-    int64_t sound = INT64_MAX;
     for (int64_t start = 0; start < product->depth; start += product->slab) {
         ht_hold_rows(x, task->rows, start, kind);
+        for (int64_t i = 0; i < product->set_panels; i++)
+            sums->sound[i] =
+                x->fits && (start == 0 || sums->sound[i] == x->block.rows) ? x->block.rows : 0;
         if (x->block.rows == 0)
-            return 0;
+            return;
         find_next_block(task, own, start);
-        bool fits = x->fits && sound >= x->block.rows;
-        bool last = product->depth - start <= product->slab;
-        ht_panel slab;
-        sound = HT_KERNELS(ht_product_kernels, product)
-                    ->multiply(sums, start > 0, &x->block,
-                               ht_slab_of(&slab, panel, start, product->slab),
-                               fits && last ? epilogue : NULL, own->kernel_scratch);
-        sound = fits ? sound : 0;
+        ht_panel_set slab;
+        if (product->slab < product->depth) {
+            slab = *set;
+            ht_slab_of(&slab.first, &set->first, start, product->slab);
+        }
+        HT_KERNELS(ht_product_kernels, product)
+            ->multiply_set(sums, start > 0, &x->block, product->slab < product->depth ? &slab : set,
+                           product->depth - start <= product->slab ? epilogue : NULL,
+                           own->kernel_scratch);
     }
-    return sound;
 }
 
-/* What int16 cannot hold has made its sums NaN, and sums of codes may have overflowed. Only those
- * are replaced, so that the others do not depend on their neighbours. */
-static void redo_in_f32(const ht_product_task *task, worker *own, const ht_panel *panel,
-                        int64_t first)
+/* Only the sums that are not finite are replaced, so that the others do not depend on their
+ * neighbours. */
+static void redo_in_f32(const ht_product_task *task, worker *own, const ht_sums *sums,
+                        ht_panel_set set, int64_t number, int64_t first)
 {
-    multiply_panel(task, own, own->plain_sums, panel, HT_F32_WORDS, NULL);
+    ht_next_panel(&set.first, number * set.stride, number * sums->pitch);
+    set.first.w.rows = sums->columns;
+    set.first.folds = false;
+    set.part_depth = ht_close_steps(sums->pitch);
+    multiply_set(task, own, &(ht_set_sums){.values = own->plain_sums}, &set, HT_F32_WORDS, NULL);
     for (int64_t row = first; row < own->x.block.rows; row++)
-        for (int64_t at = row * task->product->sums_pitch, i = 0; i < task->columns; i++, at++)
-            own->sums[at] = isfinite(own->sums[at]) ? own->sums[at] : own->plain_sums[at];
+        for (int64_t at = row * sums->pitch, i = 0; i < sums->columns; i++, at++)
+            sums->values[at] = isfinite(sums->values[at]) ? sums->values[at] : own->plain_sums[at];
 }
 
 static void finish_sorted(const ht_product_task *task, worker *own, ht_sums sums)
@@ -106,65 +112,73 @@ static void finish_sorted(const ht_product_task *task, worker *own, ht_sums sums
     ht_finish_task(task, sums, 0);
 }
 
-static void move_epilogue(ht_epilogue *epilogue, int64_t columns)
+static void move_sums(ht_sums *sums, int64_t columns)
 {
-    epilogue->out.data += columns * epilogue->out.column_stride;
-    epilogue->add.data =
-        epilogue->add.data ? epilogue->add.data + columns * epilogue->add.column_stride : NULL;
-    epilogue->bias = epilogue->bias ? epilogue->bias + columns : NULL;
-    epilogue->encoding.position += (uint64_t)columns;
+    sums->column += columns;
+    sums->bias = sums->bias ? sums->bias + columns : NULL;
 }
 
-static char *panel_after(const ht_panel *panel, const ht_product *product)
+/* Does what the kernel has left of each panel. */
+static void finish_set(const ht_product_task *task, worker *own, ht_sums sums,
+                       const ht_set_sums *made, const ht_panel_set *set, bool finished)
 {
-    return panel->w.data +
-           (panel->is_packed ? product->w->panel_bytes : product->sums_pitch * panel->w.row_stride);
+    for (int64_t i = 0, left = set->first.w.rows; left > 0; i++, left -= sums.columns) {
+        sums.values = made->values + i * made->stride;
+        sums.columns = ht_min(left, sums.pitch);
+        bool is_sound = made->sound[i] == own->x.block.rows;
+        if (!is_sound)
+            redo_in_f32(task, own, &sums, *set, i, made->sound[i]);
+        if (sorts_rows(task->product))
+            finish_sorted(task, own, sums);
+        else if (!finished || !is_sound)
+            ht_finish_task(task, sums, finished ? made->sound[i] : 0);
+        move_sums(&sums, sums.columns);
+    }
 }
 
-/* Panel by panel. Sums are finished while they are fresh, if the result's layout allows. */
-static void multiply_tiles(ht_product_task task, worker *own, ht_sums sums, ht_panel *panel)
+/* Set by set. Sums are finished while they are fresh, if the result's layout allows. */
+static void multiply_band(ht_product_task task, worker *own, ht_sums sums, ht_panel_set *set)
 {
     const ht_product *product = task.product;
-    int64_t width = product->sums_pitch, rows = task.rows.end - task.rows.first;
+    ht_panel *first = &set->first;
+    int64_t rows = task.rows.end - task.rows.first;
     ht_epilogue epilogue;
     ht_place_epilogue(&epilogue, product->result, &sums, ht_first_result(&task) + task.rows.first,
                       rows);
     epilogue.flushes = own->flushes;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
                     !(product->layer && product->layer->wanted) && !sorts_rows(product);
-    for (int64_t end = task.column + task.columns;; task.column += width) {
-        task.columns = sums.columns = panel->w.rows = epilogue.out.columns =
-            ht_min(end - task.column, width);
-        panel->next = task.column + width < product->columns ? panel_after(panel, product) : NULL;
-        panel->folds = product->folds && task.column + task.columns == product->columns;
-        int64_t sound = multiply_panel(&task, own, sums.values, panel, product->kind,
-                                       finishes ? &epilogue : NULL);
-        if (sound < own->x.block.rows)
-            redo_in_f32(&task, own, panel, sound);
-        if (sorts_rows(product))
-            finish_sorted(&task, own, sums);
-        else if (!finishes || sound < rows)
-            ht_finish_task(&task, sums, finishes ? sound : 0);
-        if (task.column + width >= end)
+    ht_set_sums made;
+    made.values = sums.values;
+    made.stride = product->block_rows * sums.pitch;
+    set->stride = first->is_packed ? product->w->panel_bytes : sums.pitch * first->w.row_stride;
+    set->part_depth = product->part_depth;
+    for (int64_t end = task.column + task.columns;; task.column += task.columns) {
+        task.columns = first->w.rows = ht_min(end - task.column, product->set_panels * sums.pitch);
+        bool is_last = task.column + task.columns == product->columns;
+        int64_t bytes =
+            is_last ? 0 : (task.columns >> __builtin_ctzll((uint64_t)sums.pitch)) * set->stride;
+        first->next = is_last ? NULL : first->w.data + bytes;
+        first->folds = product->folds && is_last;
+        multiply_set(&task, own, &made, set, product->kind, finishes ? &epilogue : NULL);
+        finish_set(&task, own, sums, &made, set, finishes);
+        if (task.column + task.columns == end)
             return;
-        panel->w.data = panel_after(panel, product);
-        if (panel->w.scales.data)
-            panel->w.scales.data += ht_advance_scales(&panel->w.scales.rows, width);
-        move_epilogue(&epilogue, width);
-        sums.column += width;
-        sums.bias = epilogue.bias;
+        ht_next_panel(first, bytes, task.columns);
+        ht_move_epilogue(&epilogue, task.columns);
+        move_sums(&sums, task.columns);
     }
 }
 
 static void run_task(const void *job, int64_t number, void *scratch)
 {
-    const ht_product *product = job;
     worker *own = scratch;
     ht_product_task task;
     ht_sums sums;
-    ht_panel panel;
-    if (ht_start_task(&task, &sums, &panel, product, number, own->sums, own->bias))
-        multiply_tiles(task, own, sums, &panel);
+    ht_panel_set set;
+    if (ht_find_task(&task, job, number) &&
+        ht_open_task(&task, &sums, &set.first, own->sums, own->bias))
+        multiply_band(task, own, sums, &set);
 }
 
 void ht_run_product(const ht_call *call, const ht_product *product)
@@ -178,5 +192,5 @@ void ht_run_product(const ht_call *call, const ht_product *product)
         lay_out_worker(product, (char *)own);
         own->flushes = call->mode != HT_IEEE_MODE;
     }
-    ht_parallel(call, product->batches * product->blocks * product->bands, run_task, product);
+    ht_parallel(call, product->tasks, run_task, product);
 }

@@ -27,8 +27,12 @@ typedef struct ht_product {
     ht_patch_source patch_source;
     ht_panel_use use;
     ht_words kind;
-    bool folds; /* the last vector of columns */
-    int64_t block_rows, blocks, slab;
+    bool folds;   /* the last vector of columns */
+    bool lends_x; /* to the kernel, where it lies; otherwise a worker holds a block as words */
+    bool x_is_far;
+    int64_t block_rows, blocks, slab, part_depth, set_panels;
+    /* The panels past the bands are cut finer, so that workers finish together. */
+    int64_t band_panels, tail_pieces, tasks;
     int64_t width, bands; /* of columns, in a task */
     int64_t sums_pitch;
     size_t worker_bytes;
@@ -44,6 +48,14 @@ static inline const ht_tensor *ht_x_of(const ht_product *product)
 static inline int64_t ht_parts_of(int64_t count, int64_t most)
 {
     return count <= most ? 1 : ht_ceil_div(count, most);
+}
+
+/* Of the words of one panel that are multiplied at a time. */
+static inline int64_t ht_part_bytes(const ht_product *product)
+{
+    int shift = product->kind != HT_F32_WORDS;
+    return ((ht_min(product->depth, product->part_depth) + shift) >> shift) * product->sums_pitch *
+           4;
 }
 
 /* The words in which operands of these types and scales are best multiplied. */

@@ -1,21 +1,23 @@
-/* Chooses a product's route, and cuts it into tasks. */
+/* Chooses a product's route, and how its operands go through the caches. */
 #include "ops/few_rows.h"
-#include "ops/row_block.h"
+#include "ops/product_cuts.h"
 
 enum {
     FEWEST_STREAMING_ROWS = 12,
     MOST_STREAMING_ROWS = 40,
-    FOLDING_ROWS = 6, /* take as long to multiply as weights do to fold */
+    STREAMED_STEPS = 64, /* where memory sets the pace, and needs the first cache's misses */
+    FOLDING_ROWS = 6,    /* take as long to multiply as weights do to fold */
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
-    SLAB = 32 * HT_I16_BLOCK, /* of x's depth, that a block holds at a time */
-    BLOCK_BYTES = 4 << 20,    /* it is read in order, so it need not fit a near cache */
-    FEWEST_BLOCK_STRIPS = 4,
-    TASKS_PER_WORKER = 4,
-    TASK_STEPS = 16384, /* of one row and one panel */
-    MOST_BAND_PANELS = 32,
-    NEAR_WEIGHT_BYTES = 256 << 10,
-    NEAR_BLOCK_BYTES = 48 << 10 /* beside such weights; any less, and starting tasks shows */
+    MOST_BORROWING_PANELS = 4, /* any more repay staging a layer's pixels */
+    SLAB = 32 * HT_I16_BLOCK,  /* of x's depth, that a block holds at a time */
+    BLOCK_BYTES = 4 << 20,     /* it is read in order, so it need not fit a near cache */
+    FEWEST_BLOCK_ROWS = 16 * HT_STRIP_ROWS,
+    NEAR_BYTES = 256 << 10, /* stay in the second cache beside the other operand */
+    SET_BYTES = 400 << 10,  /* likewise, when that goes past */
+    CLOSE_BYTES = 32 << 10, /* stay in the first */
+    FAR_BYTES = 1 << 20,
+    MOST_LENT_BLOCKS = 4 /* of sums, in a task */
 };
 
 static bool x_suits_bf16(const ht_product *product)
@@ -46,7 +48,12 @@ static bool weights_are_small(const ht_product *product)
 {
     return (double)product->columns * (double)product->depth *
                (double)ht_element_bytes(product->w->tensor.dtype) <=
-           NEAR_WEIGHT_BYTES;
+           NEAR_BYTES;
+}
+
+static bool has_segments(const ht_tensor *w)
+{
+    return w->scales.data && w->scales.strides[w->rank - 1] != 0;
 }
 
 static bool weights_are_words(const ht_product *product)
@@ -56,7 +63,7 @@ static bool weights_are_words(const ht_product *product)
            (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
 }
 
-/* No other panel will want a block of x, so it goes past in slabs that stay in a near cache. */
+/* No other panel will want x. If it is held, it goes past in slabs that stay in a near cache. */
 static bool streams_x(const ht_product *product)
 {
     return !product->layer && product->columns <= product->sums_pitch &&
@@ -81,8 +88,7 @@ static bool gains_from_folding(const ht_product *product)
     const ht_tensor *w = &product->w->tensor;
     bool pairs = product->kind == HT_BF16_PAIRS;
     if (!HT_KERNELS(ht_product_kernels, product)->folds || product->math == HT_MATH_STRICT ||
-        product->kind == HT_I16_PAIRS ||
-        (pairs && w->scales.data && w->scales.strides[w->rank - 1] != 0))
+        product->kind == HT_I16_PAIRS || (pairs && has_segments(w)))
         return false;
     int64_t lanes = product->sums_pitch / 4, before_last = (product->columns - 1) & (4 * lanes - 1);
     int64_t vectors = (before_last & (lanes - 1)) / HT_QUAD + 1;
@@ -94,44 +100,89 @@ static bool gains_from_folding(const ht_product *product)
     return length >= HT_QUAD && folded < (double)steps * (before_last < lanes ? 4.6 : 3.6);
 }
 
-/* Each block makes words of the weights again, unless they are words already. */
-static int64_t most_strips(const ht_product *product)
+static bool can_lend_x(const ht_product *product)
 {
-    if (product->patch_source != HT_COPIED_ROWS ||
-        product->rows <= FEWEST_BLOCK_STRIPS * HT_STRIP_ROWS)
-        return HT_BLOCK_ROWS / HT_STRIP_ROWS;
-    int64_t strip_bytes =
-        4 * HT_STRIP_ROWS * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
-    int64_t bytes = BLOCK_BYTES, fewest = FEWEST_BLOCK_STRIPS;
-    if (product->use == HT_NEAR) {
-        bool are_ready = weights_are_words(product) && weights_are_small(product);
-        bytes = are_ready ? NEAR_BLOCK_BYTES : NEAR_WEIGHT_BYTES;
-        fewest *= are_ready ? 1 : 4;
-    }
-    return ht_clamp(bytes / strip_bytes, fewest, HT_BLOCK_ROWS / HT_STRIP_ROWS);
+    const ht_tensor *x = product->x;
+    return !product->layer && product->kind != HT_I16_PAIRS && !x->scales.data &&
+           x->strides[x->rank - 1] == 1 &&
+           (x->rank == 2 || x->shape[x->rank - 2] % product->rows == 0);
 }
 
-static void plan_blocks(ht_product *product, int workers)
+static bool x_is_words(const ht_product *product)
 {
-    int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS),
-            blocks = ht_parts_of(strips, most_strips(product));
-    int64_t others = product->batches * ht_parts_of(product->columns, product->width);
-    if (workers > 1 && others < (int64_t)workers * TASKS_PER_WORKER && others % workers != 0)
-        blocks = ht_round_up(blocks, workers);
-    product->block_rows = ht_parts_of(strips, blocks) * HT_STRIP_ROWS;
+    ht_matrix rows;
+    ht_place_rows(&rows, product->x, 0, 1, 0, product->depth);
+    return ht_are_words(&rows, product->kind);
 }
 
-/* Panels that are little work share a task, and the cost of starting it. */
-static void plan_bands(ht_product *product, int workers)
+/* It decides the order of each sum. */
+static int64_t part_depth_for(const ht_product *product, bool makes_rows)
 {
-    int64_t panels = ht_parts_of(product->columns, product->width);
-    if (panels == 1 || product->depth == 0 || product->depth > product->slab)
-        return;
-    int64_t most =
-        ht_clamp(TASK_STEPS / (product->block_rows * (product->depth + 8)), 1, MOST_BAND_PANELS);
-    int64_t others = product->batches * ht_parts_of(product->rows, product->block_rows);
-    int64_t bands = ht_round_up(ht_parts_of(panels, most), ht_parts_of(workers, others));
-    product->width *= ht_parts_of(panels, bands);
+    int64_t close = ht_close_steps(product->sums_pitch);
+    if (product->kind == HT_I16_PAIRS)
+        return HT_I16_BLOCK;
+    if (product->kind == HT_F32_WORDS)
+        return product->math == HT_MATH_STRICT || product->use == HT_STREAMED ? close
+                                                                              : HT_I16_BLOCK;
+    if (product->use == HT_STREAMED)
+        return 2 * (product->w->in_panels ? STREAMED_STEPS : close);
+    if (!weights_are_words(product) || has_segments(&product->w->tensor))
+        return HT_I16_BLOCK;
+    return makes_rows ? 2 * HT_I16_BLOCK : 2 * HT_MOST_PART_STEPS;
+}
+
+/* Panels share each group of rows where that saves making it again, and where they are so shallow
+ * that the result is best written along its rows. */
+static int64_t set_panels_for(const ht_product *product, bool makes_rows)
+{
+    const ht_tensor *out = &product->result->out;
+    if (product->columns <= product->sums_pitch || product->depth == 0 ||
+        out->strides[out->rank - 1] != 1)
+        return 1;
+    int64_t bytes = makes_rows ? SET_BYTES : CLOSE_BYTES;
+    int64_t panels =
+        ht_min(bytes / ht_part_bytes(product), ht_ceil_div(product->columns, product->sums_pitch));
+    return ht_clamp(panels, 1, HT_MOST_SET_PANELS);
+}
+
+/* The kernel makes words of a few rows just before it needs them, and again for each set. A held
+ * block is made once, which is better for many panels if it stays near. */
+static void plan_operands(ht_product *product)
+{
+    bool can_lend = can_lend_x(product), are_words = can_lend && x_is_words(product);
+    double depth = (double)product->depth, rows = (double)product->rows;
+    bool is_one_set =
+        (double)ht_min(product->depth, HT_I16_BLOCK) * (double)product->columns * 4 <= SET_BYTES;
+    bool stays_near = (double)ht_min(product->rows, HT_BLOCK_ROWS) * depth * 4 <= SET_BYTES;
+    bool makes_rows = can_lend && !are_words &&
+                      (product->columns <= product->sums_pitch ||
+                       (product->rows > MOST_STREAMING_ROWS && (is_one_set || !stays_near)));
+    product->lends_x = are_words || makes_rows;
+    product->x_is_far = product->lends_x && (double)product->batches * rows * depth *
+                                                    (double)ht_element_bytes(product->x->dtype) >
+                                                FAR_BYTES;
+    product->use = use_of_weights(product);
+    product->part_depth = part_depth_for(product, makes_rows);
+    product->set_panels = set_panels_for(product, makes_rows);
+    product->slab = product->layer || product->lends_x ? ht_max(product->depth, 1) : SLAB;
+    if (streams_x(product) && !product->lends_x)
+        product->slab = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
+}
+
+/* Each block makes words of the weights again. */
+static int64_t most_block_rows(const ht_product *product)
+{
+    if (product->lends_x)
+        return HT_BLOCK_ROWS * ht_max(MOST_LENT_BLOCKS / product->set_panels, 1);
+    if (product->patch_source != HT_COPIED_ROWS || product->rows <= FEWEST_BLOCK_ROWS / 4)
+        return HT_BLOCK_ROWS;
+    int64_t row_bytes = 4 * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
+    if (product->use != HT_NEAR)
+        return ht_clamp(BLOCK_BYTES / row_bytes, FEWEST_BLOCK_ROWS / 4, HT_BLOCK_ROWS);
+    bool are_ready = weights_are_words(product) && weights_are_small(product) && !product->folds;
+    return are_ready
+               ? ht_clamp(CLOSE_BYTES * 3 / 2 / row_bytes, FEWEST_BLOCK_ROWS / 4, HT_BLOCK_ROWS)
+               : ht_clamp(NEAR_BYTES / row_bytes, FEWEST_BLOCK_ROWS, HT_BLOCK_ROWS);
 }
 
 /* Reading a weight costs about as much as four rows, a result as 32 steps, and a row as 16 columns.
@@ -153,21 +204,14 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     if (ht_plan_few_rows(call, product))
         return;
 
-    bool may_borrow = ht_gains_from_borrowing(product) && !w->tensor.scales.data;
+    bool may_borrow =
+        product->columns <= MOST_BORROWING_PANELS * product->sums_pitch && !w->tensor.scales.data;
     product->patch_source = product->layer
                                 ? ht_choose_patch_source(product->layer, product->kind, may_borrow)
                                 : HT_COPIED_ROWS;
     product->folds = gains_from_folding(product);
-    product->use = use_of_weights(product);
-    product->slab = product->layer ? ht_max(product->depth, 1) : SLAB;
-    if (streams_x(product))
-        product->slab = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
-
-    int workers = ht_workers_for(call, INT64_MAX, nanoseconds_for(product));
-    plan_blocks(product, workers);
-    plan_bands(product, workers);
-    product->blocks = ht_parts_of(product->rows, product->block_rows);
-    product->bands = ht_parts_of(product->columns, product->width);
-    product->workers = (int)ht_min(workers, product->batches * product->blocks * product->bands);
+    plan_operands(product);
+    ht_cut_product(product, most_block_rows(product),
+                   ht_workers_for(call, INT64_MAX, nanoseconds_for(product)));
     product->worker_bytes = ht_product_worker_bytes(product);
 }

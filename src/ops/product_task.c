@@ -36,22 +36,34 @@ void ht_finish_task(const ht_product_task *task, ht_sums sums, int64_t skipped)
         ht_finish_rows(task->product->result, &sums, ht_first_result(task) + row, rows);
 }
 
+void ht_find_block(ht_product_task *task, const ht_product *product, int64_t number)
+{
+    int64_t batch = 0, block = number;
+    if (product->batches > 1) { /* groups share cache lines, so they take turns */
+        batch = product->layer ? number % product->batches : number / product->blocks;
+        block = product->layer ? number / product->batches : number % product->blocks;
+    }
+    int64_t first = block * product->block_rows;
+    task->product = product;
+    task->rows = (ht_row_range){batch, first, ht_min(first + product->block_rows, product->rows)};
+}
+
 bool ht_start_task(ht_product_task *task, ht_sums *sums, ht_panel *panel, const ht_product *product,
                    int64_t number, float *values, float *bias)
 {
-    int64_t index[3];
-    ht_unravel(index, number, 3, (int64_t[]){product->batches, product->blocks, product->bands});
-    if (product->layer && product->batches > 1) { /* groups share cache lines, so they take turns */
-        int64_t turn = number / product->bands;
-        index[0] = turn % product->batches;
-        index[1] = turn / product->batches;
-    }
-    int64_t first = index[1] * product->block_rows, column = index[2] * product->width;
-    *task = (ht_product_task){product,
-                              {index[0], first, ht_min(first + product->block_rows, product->rows)},
-                              column,
-                              ht_min(product->columns - column, product->width)};
+    int64_t index[2];
+    ht_unravel(index, number, 2, (int64_t[]){INT64_MAX, product->bands});
+    ht_find_block(task, product, index[0]);
+    task->column = index[1] * product->width;
+    task->columns = ht_min(product->columns - task->column, product->width);
+    return ht_open_task(task, sums, panel, values, bias);
+}
 
+bool ht_open_task(const ht_product_task *task, ht_sums *sums, ht_panel *panel, float *values,
+                  float *bias)
+{
+    const ht_product *product = task->product;
+    int64_t column = task->column;
     column += product->layer ? task->rows.batch * product->columns : 0;
     *sums = (ht_sums){values, product->sums_pitch, column, task->columns,
                       ht_read_bias(product->result, bias, column, task->columns)};

@@ -15,6 +15,11 @@ typedef struct ht_product_task {
 bool ht_start_task(ht_product_task *task, ht_sums *sums, ht_panel *panel, const ht_product *product,
                    int64_t number, float *values, float *bias);
 
+/* Its two halves, for tasks that are cut otherwise. `number` counts the blocks of all batches. */
+void ht_find_block(ht_product_task *task, const ht_product *product, int64_t number);
+bool ht_open_task(const ht_product_task *task, ht_sums *sums, ht_panel *panel, float *values,
+                  float *bias);
+
 /* Writes the task's rows, but for the first `skipped`. */
 void ht_finish_task(const ht_product_task *task, ht_sums sums, int64_t skipped);
 

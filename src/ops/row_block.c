@@ -3,7 +3,6 @@
 #include <string.h>
 
 enum {
-    MOST_BORROWING_PANELS = 4,
     LONGEST_JOINED_ROW = 128,
     QUANTIZED_ROWS = 4 * HT_STRIP_ROWS /* at a time */
 };
@@ -17,8 +16,10 @@ void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words wid
     held->product = product;
     held->range.first = -1;
     held->block.kind = product->kind;
-    held->words = ht_take(arena, product->patch_source == HT_COPIED_ROWS ? product->block_rows : 0,
-                          row_bytes);
+    held->words = ht_take(
+        arena,
+        product->patch_source == HT_COPIED_ROWS && !product->lends_x ? product->block_rows : 0,
+        row_bytes);
     held->unquantized = ht_take(arena, i16 ? QUANTIZED_ROWS : 0, row_bytes);
     held->scales = ht_take(arena, i16 ? depth / HT_I16_BLOCK + 1 : 1, HT_BLOCK_ROWS * 4);
     if (product->layer)
@@ -109,30 +110,23 @@ static void pad_block(const ht_row_block *block, int64_t depth)
         memset(block->scales + set * HT_BLOCK_ROWS + block->rows, 0, rows * sizeof(float));
 }
 
-bool ht_gains_from_borrowing(const ht_product *product)
-{
-    return product->few_rows || product->columns <= MOST_BORROWING_PANELS * product->sums_pitch;
-}
-
-static bool borrow_rows(ht_held_rows *held)
+/* The tile makes its own words of other types, but few rows must be f32. */
+static bool lend_rows(ht_held_rows *held)
 {
     const ht_product *product = held->product;
-    ht_row_block *block = &held->block;
-    const ht_tensor *x = product->x;
-    if (product->layer || !ht_gains_from_borrowing(product) ||
-        x->dtype != (block->kind == HT_F32_WORDS ? HT_F32 : HT_BF16) || x->scales.data)
-        return false;
+    const ht_matrix *x = &held->source;
+    ht_words kind = held->block.kind;
     int64_t rows = held->range.end - held->range.first;
-    int64_t touched = product->few_rows ? rows : ht_max(rows, HT_LEAST_STRIP_ROWS);
-    ht_matrix run;
-    place_rows_of_x(&run, held, held->range.first, touched);
-    int64_t bytes = ht_element_bytes(run.dtype);
-    if (run.rows < touched || run.column_stride != bytes ||
-        ((uintptr_t)run.data | (uintptr_t)run.row_stride | (uintptr_t)(run.columns * bytes)) % 4 !=
-            0)
+    bool are_words = ht_are_words(x, kind) && x->rows == rows &&
+                     (product->few_rows || rows >= HT_LEAST_STRIP_ROWS);
+    if (!are_words && product->few_rows)
         return false;
-    *block =
-        (ht_row_block){block->kind, rows, run.row_stride / 4, (uint32_t *)run.data, .scales = NULL};
+    held->block = (ht_row_block){kind,
+                                 rows,
+                                 x->row_stride / 4,
+                                 are_words ? (uint32_t *)x->data : NULL,
+                                 .source = x,
+                                 .is_far = product->x_is_far};
     return true;
 }
 
@@ -147,8 +141,8 @@ static int64_t pitch_of(const ht_product *product, int64_t depth, ht_words kind)
 void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_words kind)
 {
     const ht_product *product = held->product;
-    if (held->range.first == range.first && held->range.batch == range.batch &&
-        held->start == start && held->block.kind == kind)
+    if (held->range.first == range.first && held->range.end == range.end &&
+        held->range.batch == range.batch && held->start == start && held->block.kind == kind)
         return;
     held->range = range;
     held->start = start;
@@ -159,8 +153,11 @@ void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_word
     bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
     held->block = (ht_row_block){kind, 0, pitch_of(product, depth, kind), held->words,
                                  .scales = keeps_scales ? held->scales : NULL};
-    if (!keeps_scales && borrow_rows(held))
-        return;
+    if (product->lends_x || (product->few_rows && !product->layer)) {
+        place_rows_of_x(&held->source, held, range.first, range.end - range.first);
+        if (lend_rows(held))
+            return;
+    }
     for (int64_t row = range.first, rows; (rows = ht_next_run(product, &row, range.end)) > 0;
          row += rows)
         (product->layer ? append_patches : append_copies)(held, row, rows, depth);

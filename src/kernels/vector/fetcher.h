@@ -27,6 +27,8 @@ INLINE fetcher fetch_runs(const char *data, int64_t runs, int64_t bytes, int64_t
 
 INLINE void fetch_some(fetcher *ahead)
 {
+    if (ahead->pace == 0)
+        return;
     uintptr_t at = ahead->at, end = ahead->run + (uintptr_t)ahead->run_bytes;
     for (int left = ahead->pace; left > 0; left--) {
         __builtin_prefetch((const void *)at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */

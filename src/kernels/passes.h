@@ -1,0 +1,151 @@
+/* Makes a part of a panel, some steps deep, ready for the strips. */
+#ifndef HT_KERNELS_PASSES_H
+#define HT_KERNELS_PASSES_H
+
+#include "kernels/strips.h"
+#include "kernels/vector/segments.h"
+
+#include <stdalign.h>
+
+/* Some steps of a block of rows, cut where a run of x ends, or a segment of w. */
+typedef struct {
+    const ht_row_block *x;
+    ht_range steps;
+    int64_t first_run, count;
+    bool has_segments;
+    uint64_t gaps, ragged; /* as the strips take them */
+    piece pieces[HT_MOST_PART_STEPS];
+} cut_steps;
+
+/* Some columns that one function multiplies. */
+typedef struct {
+    strip_function *multiply;
+    const uint32_t *w;
+    const piece *pieces;
+    int64_t first, columns;
+} pass;
+
+typedef struct {
+    pass passes[PANEL / STRIP_COLUMNS + 1];
+    int count;
+    int64_t chances; /* to fetch, in TALL_ROWS rows */
+} panel_passes;
+
+typedef struct {
+    piece pieces[HT_MOST_PART_STEPS];
+    /* Runs of at least a quad are less than doubled. */
+    alignas(VECTOR_BYTES) uint32_t words[2 * HT_MOST_PART_STEPS * LANES];
+} folded_columns;
+
+static void cut_into_pieces(cut_steps *cut, const ht_row_block *x, ht_range steps,
+                            const ht_matrix *w)
+{
+    const ht_runs *runs = &x->runs;
+    ht_scale_axis along = segments_of(w);
+    int64_t length = runs->count ? runs->bytes >> 2 : steps.end, segment_end = steps.end;
+    cut->x = x;
+    cut->steps = steps;
+    cut->has_segments = x->kind == HT_BF16_PAIRS && along.stride != 0;
+    if (cut->has_segments)
+        segment_end =
+            steps.first + ht_min((along.block - along.origin) / 2, steps.end - steps.first);
+    int64_t run = cut->first_run = steps.first < length ? 0 : steps.first / length, count = 0;
+    for (int64_t at = steps.first, first = 0; at < steps.end;) {
+        int64_t end = ht_min((run + 1) * length, segment_end);
+        int64_t start = runs->count ? (runs->run_starts[run] >> 2) - run * length : -steps.first;
+        cut->pieces[count++] =
+            (piece){start + at, (int32_t)((at - steps.first) * PANEL), (int16_t)(end - at), 0};
+        cut->pieces[first].segment_end = (int16_t)count;
+        run += end == (run + 1) * length;
+        at = end;
+        if (at == segment_end && at < steps.end) {
+            first = count;
+            segment_end += ht_min(along.block / 2, steps.end - at);
+        }
+    }
+    cut->count = count;
+    cut->gaps = cut->ragged = 0;
+    for (int64_t i = 1; runs->count && runs->used && !cut->has_segments && i < count; i++) {
+        const piece *before = &cut->pieces[i - 1];
+        cut->gaps |= (uint64_t)(before[1].x != before->x + before->steps) << i;
+        cut->ragged |= (uint64_t)(before->steps % QUAD != 0) << i;
+    }
+}
+
+static void add_pass(panel_passes *to, const cut_steps *cut, pass added, bool folded)
+{
+    const strip_kernels *kernels = &HT_HERE(ht_strip_kernels);
+    ht_words kind = cut->x->kind;
+    int64_t vectors = ht_ceil_div(added.columns << (folded ? 2 : 0), LANES);
+    int64_t steps = (cut->steps.end - cut->steps.first) >> (folded ? 2 : 0);
+    added.multiply = (folded ? kernels->folded : kernels->plain)[kind][vectors - 1];
+    to->passes[to->count++] = added;
+    to->chances += (strip_height(vectors) == TALL_ROWS ? 1 : 2) *
+                   ht_max(ht_ceil_div(steps, STEPS_PER_FETCH), 1);
+}
+
+/* Up to four steps of a vector of columns. */
+INLINE void fold_quad(uint32_t *to, const uint32_t *from, int64_t steps, int64_t vectors)
+{
+    i32v lane = lane_numbers();
+    f32v four[QUAD];
+    UNROLLED_FOR (step, QUAD)
+        four[step] = step < steps ? load(from + step * PANEL) : splat(0);
+    UNROLLED_FOR (i, QUAD) {
+        if (i == vectors)
+            return;
+        i32v column = (lane >> 2) + i * (LANES / QUAD);
+        f32v quads = permute(four[0], column);
+        UNROLLED_FOR (step, QUAD - 1)
+            quads = blend(less_int(splat_int(step), lane & (QUAD - 1)),
+                          permute(four[step + 1], column), quads);
+        store(to + i * LANES, quads);
+    }
+}
+
+/* Each piece starts a new quad. */
+static void fold_columns(folded_columns *to, const cut_steps *cut, const uint32_t *words,
+                         int64_t columns)
+{
+    int64_t vectors = ht_ceil_div(columns, LANES / QUAD), at = 0;
+    for (int64_t i = 0; i < cut->count; i++) {
+        piece p = to->pieces[i] = cut->pieces[i];
+        to->pieces[i].w = (int32_t)at;
+        for (int64_t step = 0; step < p.steps; step += QUAD, at += vectors * LANES)
+            fold_quad(to->words + at, words + p.w + step * PANEL, p.steps - step, vectors);
+    }
+}
+
+/* `folded` is NULL, or room for the last vector of columns. */
+static void plan_passes(panel_passes *to, const cut_steps *cut, const uint32_t *words,
+                        int64_t columns, folded_columns *folded)
+{
+    const ht_runs *runs = &cut->x->runs;
+    to->count = 0;
+    to->chances = 0;
+    if (MASKS_ARE_CHEAP && folded && (runs->count == 0 || runs->bytes >= 4 * QUAD)) {
+        int64_t first = (columns - 1) / LANES * LANES;
+        fold_columns(folded, cut, words + first, columns - first);
+        add_pass(to, cut, (pass){NULL, folded->words, folded->pieces, first, columns - first},
+                 true);
+        columns = first;
+    }
+    for (int64_t first = 0; first < columns; first += STRIP_COLUMNS)
+        add_pass(
+            to, cut,
+            (pass){NULL, words + first, cut->pieces, first, ht_min(columns - first, STRIP_COLUMNS)},
+            false);
+}
+
+static bool has_finite_words(const cut_steps *cut, const uint32_t *words, int64_t columns)
+{
+    u32v carries = {0};
+    for (int64_t column = 0; column < columns; column += LANES)
+        for (int64_t step = 0; step < cut->steps.end - cut->steps.first; step++)
+            carries |= ((u32v)load(words + step * PANEL + column) & 0x7F807F80) + 0x00800080;
+    if (cut->x->kind == HT_BF16_PAIRS)
+        carries |= carries << 16;
+    return !any(less_int((i32v)carries, splat_int(0)));
+}
+
+#endif
