@@ -4,6 +4,7 @@
 #include "ops/convolution.h"
 #include "ops/depthwise.h"
 #include "ops/geometry.h"
+#include "ops/planes.h"
 
 ht_conv2d_options ht_conv2d_defaults(void)
 {
@@ -54,6 +55,9 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
                                                         options.rounding, options.math}));
     if (ht_element_count(out) == 0)
         return HT_OK;
+    ht_plane_plan planes;
+    if (ht_plan_planes(call, &planes, &conv))
+        return ht_convolve_planes(call, &planes, &conv);
     return ht_depthwise_suits(call->target, w_shape, layer->groups)
                ? ht_convolve_depthwise(call, &conv)
                : ht_convolve_dense(call, &conv);

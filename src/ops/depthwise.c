@@ -91,10 +91,8 @@ static int64_t group_words(const ht_depthwise *plan)
 }
 
 /* A vector of a pixel holds few deep groups, whose filters may then fill few of its lanes. */
-static bool needs_planes(const ht_depthwise *plan)
+bool ht_groups_need_planes(const ht_layer *layer, int64_t words, int64_t lanes)
 {
-    const ht_layer *layer = plan->layer;
-    int64_t lanes = ht_lanes(plan->target), words = group_words(plan);
     if (words == 1 || words > lanes)
         return words > lanes;
     int64_t saved_vectors = ht_ceil_div(layer->groups, lanes / words) -
@@ -118,7 +116,7 @@ static void plan_reading(ht_depthwise *plan)
         plan->form = HT_BF16_GROUPS;
     else
         plan->form = HT_F32_GROUPS;
-    plan->in_planes = needs_planes(plan);
+    plan->in_planes = ht_groups_need_planes(layer, group_words(plan), ht_lanes(plan->target));
     plan->stages = plan->form != HT_OWN_CHANNEL || !ht_has_plain_pixels(x) ||
                    layer->groups < ht_lanes(plan->target);
     plan->reader = (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0};

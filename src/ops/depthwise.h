@@ -11,6 +11,9 @@ bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);
 /* Into f32 panels that ignore the groups. */
 void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w);
 
+/* For groups of so many words. */
+bool ht_groups_need_planes(const ht_layer *layer, int64_t words, int64_t lanes);
+
 typedef struct ht_depthwise {
     const ht_layer *layer;
     const ht_weights *w;

@@ -3,12 +3,16 @@
 #include <math.h>
 #include <string.h>
 
+bool ht_has_plain_epilogue(const ht_result *result)
+{
+    return !ht_is_fp8(result->out.dtype) && !result->add.data && !result->rounding.stochastic &&
+           result->rounding.saturate != HT_SATURATE_ON &&
+           (result->activation == HT_NO_ACTIVATION || result->activation == HT_RELU);
+}
+
 bool ht_has_outlet(const ht_result *result)
 {
-    const ht_tensor *out = &result->out;
-    return out->rank == 2 && out->strides[1] == 1 && !ht_is_fp8(out->dtype) && !result->add.data &&
-           !result->rounding.stochastic && result->rounding.saturate != HT_SATURATE_ON &&
-           (result->activation == HT_NO_ACTIVATION || result->activation == HT_RELU);
+    return result->out.rank == 2 && result->out.strides[1] == 1 && ht_has_plain_epilogue(result);
 }
 
 void ht_start_pixel_writer(ht_pixel_writer *writer, float *scratch)

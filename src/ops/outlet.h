@@ -6,6 +6,8 @@
 #include "kernels/pixels.h"
 #include "ops/rows.h"
 
+/* Whether an outlet can describe it. */
+bool ht_has_plain_epilogue(const ht_result *result);
 /* Whether kernels can write the result itself. */
 bool ht_has_outlet(const ht_result *result);
 
