@@ -1,5 +1,4 @@
-#include "kernels/dot_tiles.h"
-
+#include "kernels/light_tiles.h"
 #include "kernels/product.h"
 #include "kernels/vector/lanes.h"
 #include "kernels/vector/weights.h"
@@ -40,16 +39,6 @@ INLINE f32v load_words(const char *row, int64_t at, ht_dtype dtype, bool pairs)
     if (dtype == HT_F32 || pairs)
         return load(from);
     return dtype == HT_F16 ? widen_f16(load_bytes(from, VECTOR_BYTES / 2)) : load_bf16(from);
-}
-
-INLINE f32v add_products(f32v sum, f32v x, f32v w, bool pairs)
-{
-#ifdef HAS_BF16_DOT
-    if (pairs)
-        return dot_bf16(sum, (u32v)x, (u32v)w);
-#endif
-    (void)pairs;
-    return fmadd(x, w, sum);
 }
 
 /* Only the bits of `kept` count. */
@@ -158,16 +147,6 @@ static tile_loop *const *tiles_for(ht_dtype x_type, ht_dtype w_type)
     return tiles + 4 * MOST_COLUMNS * (x_type - HT_F32 + (w_type == HT_F32 ? 0 : 2));
 }
 
-/* The next part of `left`, such that none is much smaller than the others. */
-INLINE int64_t next_share(int64_t left, int most)
-{
-    if (left <= most)
-        return left;
-    if (left <= 2 * most)
-        return (left + 1) / 2;
-    return left == 2 * most + 1 ? most - 1 : most;
-}
-
 static bool is_plain(const ht_matrix *m)
 {
     return !m->scales.data && !ht_is_fp8(m->dtype) &&
@@ -177,7 +156,7 @@ static bool is_plain(const ht_matrix *m)
 static ht_rows copy_rows(float *to, const ht_matrix *from, int64_t first, int64_t rows,
                          bool as_pairs)
 {
-    int64_t pitch = ht_dotted_pitch(from->columns);
+    int64_t pitch = ht_copy_pitch(from->columns);
     ht_matrix some;
     if (rows < from->rows) {
         some = ht_matrix_rows(from, first, rows);
@@ -217,10 +196,10 @@ static void multiply_rows(float *sums, tiling *t, const operand *x, const operan
         t->pace = (uintptr_t)ht_ceil_div(step_bytes, ht_ceil_div(inner->rows, most_inner));
     }
     for (int64_t i = 0, some; i < outer->rows; i += some) {
-        some = next_share(outer->rows - i, most_outer);
+        some = ht_next_share(outer->rows - i, most_outer);
         t->ahead = (uintptr_t)outer->at.data + (uintptr_t)(i + some) * t->ahead_pitch;
         for (int64_t j = 0, others; j < inner->rows; j += others) {
-            others = next_share(inner->rows - j, most_inner);
+            others = ht_next_share(inner->rows - j, most_inner);
             int64_t row = x_passes ? i : j, column = x_passes ? j : i;
             int64_t rows = x_passes ? some : others, columns = x_passes ? others : some;
             tiles[(rows - 1) * MOST_COLUMNS + columns - 1](sums + row * t->sums_pitch + column,
@@ -233,29 +212,26 @@ static void multiply_rows(float *sums, tiling *t, const operand *x, const operan
 /* How many rows of w are copied at a time. Many rows of x are read only once. */
 static int64_t copied_at_once(const ht_matrix *x, const ht_matrix *w, int64_t left)
 {
-    int64_t pitch = ht_dotted_pitch(w->columns);
+    int64_t pitch = ht_copy_pitch(w->columns);
     if (x->rows > HT_DOTTED_ROWS || !ht_has_dense_rows(w) || left * pitch <= NEAR_FLOATS)
         return left;
-    return next_share(left,
-                      2 * MOST_COLUMNS * pitch <= NEAR_FLOATS ? 2 * MOST_COLUMNS : MOST_COLUMNS);
+    return ht_next_share(left,
+                         2 * MOST_COLUMNS * pitch <= NEAR_FLOATS ? 2 * MOST_COLUMNS : MOST_COLUMNS);
 }
 
-static bool is_exact_in_bf16(const ht_matrix *m)
+static void multiply(const ht_light_product *product)
 {
-    return !m->scales.data && (m->dtype == HT_BF16 || ht_is_fp8(m->dtype));
-}
-
-static void multiply(float *sums, int64_t pitch, const ht_matrix *x, const ht_matrix *w,
-                     ht_dotting how, float *scratch)
-{
+    const ht_matrix *x = product->x, *w = product->w;
     int64_t depth = w->columns;
-    tiling t = {.depth = ht_max(depth, LANES), .sums_pitch = pitch, .accumulate = how.accumulates};
-    bool pairs = HAS_BF16_PAIRS && is_exact_in_bf16(x) && is_exact_in_bf16(w) && depth >= 2 * LANES;
-    bool x_in_place = is_plain(x) && depth >= LANES;
+    tiling t = {.depth = ht_max(depth, LANES),
+                .sums_pitch = product->pitch,
+                .accumulate = product->accumulates};
+    bool pairs = HAS_BF16_PAIRS && product->x_is_bf16 && !w->scales.data && depth >= 2 * LANES;
+    bool x_in_place = is_plain(x) && depth >= LANES && (!pairs || x->dtype == HT_BF16);
     bool w_in_place = is_plain(w) && depth >= LANES &&
                       (pairs || w->dtype == HT_F32 ||
                        (x_in_place && w->dtype == x->dtype && !takes_pairs(x->dtype, w->dtype)));
-    float *w_copy = scratch + HT_DOTTED_ROWS * ht_dotted_pitch(depth);
+    float *w_copy = product->copies + HT_DOTTED_ROWS * ht_copy_pitch(depth);
     operand some_x = {ht_rows_of(x), x->rows}, some_w = {ht_rows_of(w), w->rows};
     for (int64_t column = 0; column < w->rows; column += some_w.rows) {
         if (!w_in_place) {
@@ -265,12 +241,13 @@ static void multiply(float *sums, int64_t pitch, const ht_matrix *x, const ht_ma
         for (int64_t row = 0; row < x->rows; row += some_x.rows) {
             if (!x_in_place && column == 0) {
                 some_x.rows = ht_min(x->rows - row, HT_DOTTED_ROWS);
-                some_x.at = copy_rows(scratch, x, row, some_x.rows, pairs);
+                some_x.at = copy_rows(product->copies, x, row, some_x.rows, pairs);
             }
-            multiply_rows(sums + row * pitch + column, &t, &some_x, &some_w,
-                          how.streams && (some_x.rows > some_w.rows ? x_in_place : w_in_place));
+            multiply_rows(product->sums + row * product->pitch + column, &t, &some_x, &some_w,
+                          product->streams &&
+                              (some_x.rows > some_w.rows ? x_in_place : w_in_place));
         }
     }
 }
 
-const ht_dot_tile_kernels HT_HERE(ht_dot_tile_kernels) = {.lanes = LANES, .multiply = multiply};
+const ht_dot_tile_kernels HT_HERE(ht_dot_tile_kernels) = {.multiply = multiply};

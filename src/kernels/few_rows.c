@@ -176,17 +176,23 @@ static bool multiply_block(float *sums, int64_t pitch, const ht_few_rows *x, par
     p->totals_pitch = ht_round_up(w->rows, SPAN_ELEMENTS) + LANES;
     for (int64_t at = 0; at < p->passes * p->rows * p->totals_pitch; at += LANES)
         store(p->totals + at, splat(0));
-    bool missed_nan = false;
-    for (int64_t column = 0, step = columns_at_once(p, way); column < w->columns; column += step) {
+    /* The last of an odd number of swept columns has nothing to be paired with. */
+    bool missed_nan = false, pairs = p->pairs;
+    int64_t paired = pairs && !p->along_rows ? w->columns & -2 : w->columns;
+    for (int64_t column = 0, most = columns_at_once(p, way), step; column < w->columns;
+         column += step) {
+        p->pairs = pairs && column < paired;
+        step = column < paired ? ht_min(paired - column, most) : 1;
         ht_matrix some;
         if (step < w->columns) {
-            some = ht_submatrix(w, 0, w->rows, column, ht_min(w->columns - column, step));
+            some = ht_submatrix(w, 0, w->rows, column, step);
             p->w = &some;
         }
         stage_x(p, x, column, way);
         missed_nan |= multiply_part(p, way);
         p->w = w;
     }
+    p->pairs = pairs;
     write_sums(sums, pitch, x->rows, p, way);
     return missed_nan;
 }
@@ -236,8 +242,7 @@ static void multiply_weights(float *sums, int64_t pitch, const ht_few_rows *x, c
     workspace *space = scratch;
     route way = choose_route(w, space);
     part all = {.along_rows = way.along_rows,
-                .pairs = band.is_paired || (x->is_bf16 && suits_pairs(w, &way)),
-                .paired = band.is_paired,
+                .pairs = x->is_bf16 && suits_pairs(w, &way),
                 .fine = way.scales == ON_SEGMENTS && has_fine_segments(w),
                 .x = space->x,
                 .w = w,

@@ -21,7 +21,6 @@ typedef struct ht_few_rows {
 typedef struct ht_band {
     int64_t all_rows;
     int64_t panel_bytes; /* 0 unless they are packed */
-    bool is_paired;      /* as unscaled bf16 pairs, for an x that is bf16 */
 } ht_band;
 
 typedef struct ht_few_rows_kernels {

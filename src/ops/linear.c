@@ -2,7 +2,6 @@
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/view.h"
-#include "ops/dotted_product.h"
 #include "ops/packed.h"
 #include "ops/tiny_product.h"
 
@@ -56,13 +55,11 @@ static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, 
         ht_run_tiny_product(&product);
         return HT_OK;
     }
-    bool is_dotted = ht_plan_dotted_product(call, &product);
-    if (!is_dotted)
-        ht_plan_product(call, &product);
+    ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));
     ht_start_result(result);
     ht_flush_if_harmless(call, result, x, &w->tensor, math);
-    (is_dotted ? ht_run_dotted_product : ht_run_product)(call, &product);
+    ht_run_product(call, &product);
     return HT_OK;
 }
 

@@ -10,6 +10,10 @@
 
 #include <string.h>
 
+enum {
+    COPIED_FLOATS = 4096
+};
+
 ht_pack_options ht_pack_defaults(void)
 {
     return (ht_pack_options){.size = sizeof(ht_pack_options),
@@ -81,7 +85,7 @@ static void copy_scales(ht_tensor *w, char *to)
 static bool keeps_rows(const ht_packed *header, const ht_weights *w)
 {
     return header->rank == 2 && header->options.math != HT_MATH_STRICT && w->kind != HT_I16_PAIRS &&
-           2 * header->shape[0] <= w->width;
+           header->shape[0] > 0 && 2 * header->shape[0] <= w->width;
 }
 
 /* In elements: an odd number of cache lines, so that rows do not compete for one cache set. */
@@ -91,27 +95,25 @@ static int64_t row_pitch(const ht_tensor *w)
     return (ht_ceil_div(w->shape[1], line) | 1) * line;
 }
 
-static void copy_rows(const ht_call *call, ht_tensor *w, char *to, const ht_tensor *filters)
+static void keep_rows(const ht_call *call, ht_packed *packed, char *to, const ht_tensor *filters)
 {
-    enum {
-        STEP = 128,
-        MOST_ROWS = 32
-    };
+    packed->weights.as_rows = &packed->rows;
+    packed->rows = (ht_weights){packed->weights.tensor, .kind = HT_F32_WORDS};
+    ht_tensor *w = &packed->rows.tensor;
     w->data = to;
     w->strides[0] = row_pitch(w);
     w->strides[1] = 1;
-    for (int64_t row = 0; row < w->shape[0]; row += MOST_ROWS)
-        for (int64_t column = 0; column < w->shape[1]; column += STEP) {
-            float values[MOST_ROWS * STEP];
-            ht_matrix codes = ht_matrix_at(filters, (int64_t[]){row, 0, 0, column}, 0, 3);
-            ht_matrix copy = ht_matrix_at(w, (int64_t[]){row, column}, 0, 1);
-            codes.scales.data = NULL;
-            copy.rows = codes.rows = ht_min(codes.rows, MOST_ROWS);
-            copy.columns = codes.columns = ht_min(codes.columns, STEP);
-            HT_KERNELS(ht_matrix_kernels, call)->read(values, STEP, &codes);
-            HT_KERNELS(ht_matrix_kernels, call)
-                ->write(&copy, values, STEP, &(ht_encoding){.saturate = HT_SATURATE_OFF});
-        }
+    for (int64_t column = 0, step = COPIED_FLOATS / w->shape[0]; column < w->shape[1];
+         column += step) {
+        float values[COPIED_FLOATS];
+        ht_matrix codes = ht_matrix_at(filters, (int64_t[]){0, 0, 0, column}, 0, 3);
+        ht_matrix copy = ht_matrix_at(w, (int64_t[]){0, column}, 0, 1);
+        codes.scales.data = NULL;
+        copy.columns = codes.columns = ht_min(codes.columns, step);
+        HT_KERNELS(ht_matrix_kernels, call)->read(values, step, &codes);
+        HT_KERNELS(ht_matrix_kernels, call)
+            ->write(&copy, values, step, &(ht_encoding){.saturate = HT_SATURATE_OFF});
+    }
 }
 
 typedef struct {
@@ -187,10 +189,10 @@ static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, 
                                   holds_finite_words(packing);
     if (parts.winograd && ht_transform_filters(call, parts.winograd, w))
         (*made)->winograd = parts.winograd;
-    if (parts.rows)
-        copy_rows(call, &(*made)->weights.tensor, parts.rows, w);
     if (parts.scales)
         copy_scales(&(*made)->weights.tensor, parts.scales);
+    if (parts.rows)
+        keep_rows(call, *made, parts.rows, w);
     return HT_OK;
 }
 

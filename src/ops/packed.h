@@ -13,7 +13,7 @@ struct ht_packed {
     int target, rank;
     int64_t shape[4]; /* as filters */
     ht_pack_options options;
-    ht_weights weights;
+    ht_weights weights, rows;
     const float *winograd; /* NULL where the transform does not suit them */
 };
 

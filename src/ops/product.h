@@ -11,6 +11,16 @@
 #include "ops/rows.h"
 #include "ops/weights.h"
 
+typedef struct ht_few_rows_plan {
+    enum {
+        HT_DECODING_LOOPS,
+        HT_DOT_TILES,
+        HT_COLUMN_TILES
+    } kernel;
+    bool holds_x;   /* as f32, or else the kernel reads it where it lies */
+    int64_t slices; /* of the depth, that tasks share out */
+} ht_few_rows_plan;
+
 typedef struct ht_product {
     int64_t batches, rows, columns, depth;
     /* One of these. The batches of x follow each other as rows, here and in the result; those of a
@@ -36,7 +46,7 @@ typedef struct ht_product {
     int64_t width, bands; /* of columns, in a task */
     int64_t sums_pitch;
     size_t worker_bytes;
-    int64_t slices; /* of the depth, that few rows share out */
+    ht_few_rows_plan few;
 } ht_product;
 
 static inline const ht_tensor *ht_x_of(const ht_product *product)

@@ -8,15 +8,15 @@
 #include <stdatomic.h>
 
 typedef struct ht_weights {
-    /* [..., N, K], with one matrix for each batch. For panels: the shape, type and scales, and
-     * data only if there is a second copy, in dense rows. */
+    /* [..., N, K], with one matrix for each batch. For panels: the shape, type and scales. */
     ht_tensor tensor;
     bool in_panels; /* or else the tensor holds the data */
     char *panels;   /* NULL until they are made; each group starts a new one */
     ht_words kind;
     int64_t width, panel_bytes;
-    bool are_finite;      /* known only of filters that were packed beforehand */
-    bool are_bf16_values; /* those in the panels, whatever their words */
+    bool are_finite;                  /* known only of filters that were packed beforehand */
+    bool are_bf16_values;             /* those in the panels, whatever their words */
+    const struct ht_weights *as_rows; /* for panels: NULL, or a second copy with dense rows */
 } ht_weights;
 
 static inline size_t ht_larger(size_t a, size_t b)

@@ -118,6 +118,16 @@ INLINE u32v load_bytes(const void *from, size_t count)
     return (u32v)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, (unsigned)count), from);
 }
 
+/* A whole vector would mostly lie across two cache lines, whatever its mask. */
+#define HAS_HALF_LOAD
+INLINE u32v load_halves(const void *from, int64_t count)
+{
+    if (__builtin_constant_p(count))
+        return load_bytes(from, (size_t)count * 2);
+    return (u32v)_mm512_castsi256_si512(
+        _mm256_maskz_loadu_epi8((__mmask32)_bzhi_u64(UINT64_MAX, 2 * (unsigned)count), from));
+}
+
 INLINE void store_bytes(void *to, u32v bytes, size_t count)
 {
     if (__builtin_constant_p(count) && count == 64)

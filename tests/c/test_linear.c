@@ -146,6 +146,19 @@ static void narrow_products_are_exact(void)
     check_exact(&x, &w, HT_F32);
 }
 
+/* Column tiles of every shape, on weights that are packed or lie against a guard page. */
+static void products_with_dense_columns_are_exact(void)
+{
+    int64_t rows = case_index % 24 + 1, columns = random_between(17, PICK(64, 200, 1500));
+    int64_t depth = random_between(1, PICK(40, 400, 400000 / columns));
+    ht_dtype type = PICK(HT_F32, HT_F16, HT_BF16, HT_BF16);
+    ht_tensor x = strided_input("x", PICK(type, type, random_type()),
+                                integer_array(SHAPE(rows, depth), -3, 3));
+    ht_tensor w =
+        ht_transpose(dense_input(type, integer_array(SHAPE(depth, columns), -3, 3)), 0, 1);
+    check_exact(&x, &w, HT_F32);
+}
+
 /* The last step of a dot goes back over elements that it must then leave out. */
 static void an_infinity_counts_once_wherever_it_lies(void)
 {
@@ -463,6 +476,7 @@ int main(int argc, char **argv)
         RANDOM(scales_as_checkpoints_have_them, 24),
         RANDOM(sums_of_small_integers_are_exact, 24),
         RANDOM(narrow_products_are_exact, 80),
+        RANDOM(products_with_dense_columns_are_exact, 96),
         RANDOM(an_infinity_counts_once_wherever_it_lies, 12),
         RANDOM(few_rows_are_exact_across_the_parts_of_w, 15),
         RANDOM(slices_of_the_depth_add_up, 8),

@@ -9,7 +9,7 @@
 enum {
     STREAMS = 4,
     LONG_ROW_BYTES = 1024,
-    AHEAD_BYTES = 8192, /* of all the streams together */
+    AHEAD_BYTES = 8192, /* of all the streams together; twice that for one row */
     PIECE_BYTES = 512   /* of each stream, that the passes take turns on */
 };
 
@@ -47,6 +47,7 @@ static void plan_fetching(dot_plan *plan, const part *p, bool far)
         return;
     }
     uint32_t distance = AHEAD_BYTES >> (__builtin_ctz((unsigned)plan->streams) + !far);
+    distance <<= far && p->rows == 1;
     uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
     uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
     plan->ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride, span_bytes, p->passes);
@@ -146,7 +147,7 @@ INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
                 f32v words = in_register(load(x + (row * vectors + i) * LANES));
                 UNROLLED_FOR (j, together) {
                     f32v *sum = &w->sums[i % sets_of(v) * v.streams + some * together + j][row];
-                    *sum = multiply_add(*sum, words, values[j][i], v);
+                    *sum = add_products(*sum, words, values[j][i], v.pairs);
                 }
             }
         if (v.rows > 2 || together == 1)

@@ -18,7 +18,6 @@ typedef struct {
     bool along_rows; /* which of the two loops */
     bool pairs;      /* x is bf16 */
     bool fine;       /* segments are a span at most, so their scales go on the weights */
-    bool paired;     /* w is packed as pairs too */
     int rows, passes;
     const uint32_t *x;
     int64_t x_pitch; /* the words of one row */
@@ -38,16 +37,6 @@ typedef struct {
     ht_dtype dtype;
     int streams; /* for dots */
 } variant;
-
-INLINE f32v multiply_add(f32v sum, f32v x, f32v w, variant v)
-{
-#ifdef HAS_BF16_DOT
-    if (v.pairs)
-        return dot_bf16(sum, (u32v)x, (u32v)w);
-#endif
-    (void)v;
-    return fmadd(x, w, sum);
-}
 
 typedef struct {
     fp8_table table; /* a copy can stay in registers */

@@ -77,10 +77,8 @@ static route choose_route(const ht_matrix *w, workspace *space)
 static bool suits_pairs(const ht_matrix *w, const route *way)
 {
     ht_scale_axis along = segments_of(w);
-    bool whole_pairs =
-        way->along_rows
-            ? along.stride == 0 || along.block >= SPAN_ELEMENTS
-            : w->columns % 2 == 0 && (along.stride == 0 || (along.block | along.origin) % 2 == 0);
+    bool whole_pairs = way->along_rows ? along.stride == 0 || along.block >= SPAN_ELEMENTS
+                                       : along.stride == 0 || (along.block | along.origin) % 2 == 0;
     return HAS_BF16_PAIRS && (w->dtype == HT_BF16 || (WIDENS_BY_TABLE && ht_is_fp8(w->dtype))) &&
            way->in_place && way->scales != ON_X && whole_pairs;
 }

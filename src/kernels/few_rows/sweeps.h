@@ -7,6 +7,7 @@
 
 enum {
     SWEEP_BYTES = 4096,       /* that the passes take turns on, and that are fetched ahead */
+    SWEEPS_AHEAD = 3,         /* where w is one run of memory */
     FEWEST_SWEPT_COLUMNS = 8, /* each of which may be a stream for the memory system */
     MOST_SWEPT_COLUMNS = 128
 };
@@ -18,12 +19,6 @@ typedef struct {
     run_cursor ahead;
     weight_decoder type;
 } sweep;
-
-/* Pairs of "f32" are words that were packed as two bf16 weights. */
-INLINE int64_t weight_bytes(variant v)
-{
-    return v.pairs && v.dtype == HT_F32 ? 2 : ht_element_bytes(v.dtype);
-}
 
 INLINE int vectors_of(variant v)
 {
@@ -37,7 +32,7 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
 {
     int64_t stride = p->w->column_stride, x_pitch = p->x_pitch;
     int64_t bytes = ht_element_bytes(v.dtype), step = 1 << v.pairs;
-    int lines = (int)ht_ceil_div(step * vectors * LANES * weight_bytes(v), HT_CACHE_LINE);
+    int lines = (int)ht_ceil_div(step * vectors * LANES * bytes, HT_CACHE_LINE);
     const char *from = p->w->data + s->column * stride +
                        (int64_t)((uint64_t)first / SPAN_ELEMENTS) * p->span_stride +
                        (first & (SPAN_ELEMENTS - 1)) * bytes;
@@ -51,7 +46,7 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
         UNROLLED_FOR (line, lines)
             fetch_line(s->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
         move_cursor(&s->ahead, lines);
-        if (v.pairs && v.dtype != HT_F32)
+        if (v.pairs)
             interleave_to_bf16((u32v *)values, vectors, from, from + stride, count, v.dtype,
                                &s->type.table);
         else
@@ -59,7 +54,7 @@ INLINE void add_columns(const part *p, sweep *s, int64_t x_row, int64_t first, i
         UNROLLED_FOR (row, v.rows) {
             f32v word = (f32v)splat_bits(x[row * x_pitch]);
             UNROLLED_FOR (i, vectors)
-                sums[row][i] = multiply_add(sums[row][i], word, values[i], v);
+                sums[row][i] = add_products(sums[row][i], word, values[i], v.pairs);
         }
     }
     float *totals = p->totals + x_row * p->totals_pitch + first;
@@ -81,12 +76,13 @@ INLINE int64_t columns_to_sweep(const ht_matrix *w, int64_t all_rows)
                         MOST_SWEPT_COLUMNS / 2);
 }
 
-/* The runs that come a sweep later. Panels follow each other as one run. */
+/* The runs that come a sweep or more later. Panels follow each other as one run. */
 INLINE run_cursor cursor_after(const part *p, const sweep *s, int64_t distance, variant v)
 {
     const ht_matrix *w = p->w;
-    int64_t bytes = weight_bytes(v), stride = w->column_stride;
+    int64_t bytes = ht_element_bytes(v.dtype), stride = w->column_stride;
     bool is_one_run = stride == SPAN_ELEMENTS * bytes;
+    distance *= is_one_run ? SWEEPS_AHEAD : 1;
     return start_cursor((uintptr_t)w->data + (uintptr_t)(s->column + distance) * (uintptr_t)stride,
                         is_one_run ? stride : w->rows * bytes, stride,
                         (vectors_of(v) * LANES << v.pairs) * bytes, p->passes);
@@ -127,14 +123,13 @@ static bool sweep_e4m3fn(const part *p, void *s) { return with_constant_variant(
 static bool sweep_e5m2(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E5M2, false); }
 static bool sweep_e4m3fnuz(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E4M3FNUZ, false); }
 static bool sweep_e5m2fnuz(const part *p, void *s) { return with_constant_variant(sweep_all, p, s, HT_E5M2FNUZ, false); }
-static bool sweep_words(const part *p) { return with_constant_rows(sweep_all, p, NULL, (variant){.pairs = true, .dtype = HT_F32}, false); }
 // clang-format on
 
 /* Returns whether a NaN among the weights was taken for a number. */
 static bool sweep_columns(const part *p)
 {
     static typed_loop *const by_type[] = LOOPS_BY_TYPE(sweep);
-    return HAS_BF16_PAIRS && p->paired ? sweep_words(p) : by_type[p->w->dtype](p, NULL);
+    return by_type[p->w->dtype](p, NULL);
 }
 
 #endif

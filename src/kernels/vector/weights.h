@@ -16,6 +16,17 @@ enum {
 #define HAS_BF16_PAIRS false
 #endif
 
+/* Of words that are f32, or else bf16 pairs. */
+INLINE f32v add_products(f32v sum, f32v x, f32v w, bool pairs)
+{
+#ifdef HAS_BF16_DOT
+    if (pairs)
+        return dot_bf16(sum, (u32v)x, (u32v)w);
+#endif
+    (void)pairs;
+    return fmadd(x, w, sum);
+}
+
 /* For a part of a span: what lies in the piece of `size` that follows `before` elements. */
 INLINE size_t piece_of(int64_t count, int64_t before, int64_t size)
 {
