@@ -57,9 +57,9 @@ INLINE f32v load_words(const char *from, int64_t count, const tiling *t, reading
 {
     if (lane_bytes(way) == 4)
         return (f32v)load_bytes(from, way == FROM_PAIRS ? VECTOR_BYTES : (size_t)count * 4);
-    u32v codes = load_halves(from, count);
+    u32v codes = load_half_vector(from, count);
     if (way == PAIRING)
-        return (f32v)pair_halves(codes, load_halves(from + t->w_pitch / 2, count));
+        return (f32v)pair_halves(codes, load_half_vector(from + t->w_pitch / 2, count));
     return way == FROM_F16 ? widen_f16(codes) : widen_bf16(codes);
 }
 

@@ -120,7 +120,7 @@ INLINE u32v load_bytes(const void *from, size_t count)
 
 /* A whole vector would mostly lie across two cache lines, whatever its mask. */
 #define HAS_HALF_LOAD
-INLINE u32v load_halves(const void *from, int64_t count)
+INLINE u32v load_half_vector(const void *from, int64_t count)
 {
     if (__builtin_constant_p(count))
         return load_bytes(from, (size_t)count * 2);

@@ -38,7 +38,7 @@
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BF16_LOAD: load_bf16(p), as defined below
- *   HAS_HALF_LOAD: load_halves(p, n), as defined below
+ *   HAS_HALF_LOAD: load_half_vector(p, n), as defined below
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
  *     Also zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within
  *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
@@ -162,7 +162,7 @@ INLINE u32v pair_middles(u32v low, u32v high)
 
 #ifndef HAS_HALF_LOAD
 /* As load_bytes, for up to LANES elements of two bytes. The second half is undefined. */
-INLINE u32v load_halves(const void *from, int64_t count)
+INLINE u32v load_half_vector(const void *from, int64_t count)
 {
     return load_bytes(from, (size_t)count * 2);
 }

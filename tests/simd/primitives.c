@@ -158,7 +158,7 @@ INLINE void check_moves(int count, bool rest_is_zero)
     vector loaded = {.u = load_bytes(memory, (size_t)count)};
     HOLDS(rest_is_zero ? VECTOR_BYTES : count, loaded.u8[i] == (i < count ? bytes.u8[i] : 0));
     if (count % 2 == 0 && count <= VECTOR_BYTES / 2) {
-        loaded.u = load_halves(memory, count / 2);
+        loaded.u = load_half_vector(memory, count / 2);
         HOLDS(rest_is_zero ? VECTOR_BYTES / 2 : count,
               loaded.u8[i] == (i < count ? bytes.u8[i] : 0));
     }
