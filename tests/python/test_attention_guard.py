@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import halftile as ht
-from reference import UNIT, wide
+from reference import UNIT, rms, wide
 
 
 def scaled_at(x, index, factor):
@@ -58,10 +58,6 @@ def exact_weights(q, k, causal):
         scores[~np.tri(*scores.shape, dtype=bool)] = -np.inf
     lse = np.logaddexp.reduce(scores, axis=1)
     return np.exp(scores - lse[:, None]), lse
-
-
-def rms(x, axis=None):
-    return np.sqrt(np.mean(x * x, axis))
 
 
 @pytest.mark.parametrize(("dtype", "math"), [("float16", "fast"), ("bfloat16", "default")])
