@@ -7,7 +7,7 @@
 #include <string.h>
 
 typedef struct {
-    int64_t held; /* the block whose points these are */
+    int64_t held, safe_tiles; /* the block whose points these are, for its safe tiles only */
     int64_t point_pitch, product_pitch;
     char *staged;
     float *zeros, *slopes, *halfway, *points, *products, *results, *bias;
@@ -127,19 +127,36 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
     window->halfway = own->halfway;
 }
 
+/* From the tiles that have just been transformed, after those that are kept already. */
+static void keep_safe_tiles(worker *own, const bool *unsafe, int64_t tiles, int64_t channels)
+{
+    for (int64_t tile = 0, start = own->safe_tiles; tile < tiles;
+         own->safe_tiles += !unsafe[tile++]) {
+        if (unsafe[tile] || own->safe_tiles == start + tile)
+            continue;
+        for (int64_t at = 0; at < HT_TILE_POINTS * own->point_pitch; at += own->point_pitch)
+            memcpy(own->points + at + own->safe_tiles * channels,
+                   own->points + at + (start + tile) * channels, (size_t)channels * sizeof(float));
+    }
+}
+
 static void transform_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end)
 {
-    int64_t channels = plan->reader.pitch, missing = HT_LEAST_STRIP_ROWS - (end - first);
+    int64_t channels = plan->reader.pitch;
+    own->safe_tiles = 0;
     for (int64_t tile = first; tile < end;) {
         tile_run run = run_at(plan, tile, end);
         place_pixels(plan, own, &run);
+        bool *unsafe = own->unsafe + (tile - first);
         HT_KERNELS(ht_winograd_kernels, plan)
-            ->transform_tiles(own->points + (tile - first) * channels, own->point_pitch,
-                              own->unsafe + (tile - first), &run.window);
+            ->transform_tiles(own->points + own->safe_tiles * channels, own->point_pitch, unsafe,
+                              &run.window);
+        keep_safe_tiles(own, unsafe, run.window.tiles, channels);
         tile += run.window.tiles;
     }
+    int64_t missing = HT_LEAST_STRIP_ROWS - own->safe_tiles;
     for (int64_t point = 0; missing > 0 && point < HT_TILE_POINTS; point++)
-        memset(own->points + point * own->point_pitch + (end - first) * channels, 0,
+        memset(own->points + point * own->point_pitch + own->safe_tiles * channels, 0,
                (size_t)(missing * channels) * sizeof(float));
 }
 
@@ -191,8 +208,7 @@ static bool multiply_part_by_part(const ht_winograd *plan, worker *own, ht_point
 }
 
 /* False if the filters turn out to be unsuited. */
-static bool multiply_points(const ht_winograd *plan, worker *own, int64_t tiles, int64_t filter,
-                            int64_t filters)
+static bool multiply_points(const ht_winograd *plan, worker *own, int64_t filter, int64_t filters)
 {
     ht_point_product product = {.products = own->products,
                                 .points = own->points,
@@ -201,7 +217,7 @@ static bool multiply_points(const ht_winograd *plan, worker *own, int64_t tiles,
                                 .tile_pitch = plan->reader.pitch,
                                 .filter_pitch =
                                     ht_filter_point_pitch(plan->target, plan->layer->channels),
-                                .tiles = tiles,
+                                .tiles = own->safe_tiles,
                                 .channels = plan->layer->channels,
                                 .columns = filters,
                                 .run = plan->run};
@@ -223,6 +239,7 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
     const ht_layer *layer = plan->layer;
     ht_pixel_writer writer = {plan->result, layer->across.outputs, sums, NULL};
     ht_start_pixel_writer(&writer, own->bias);
+    const float *products = own->products;
     for (int64_t tile = first; tile < end;) {
         int64_t safe_end = tile;
         while (safe_end < end && !own->unsafe[safe_end - first])
@@ -234,9 +251,9 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
         out.line_stride *= results.lines > 1 ? layer->down.dilation : 1;
         out.pixel_stride *= results.columns > 1 ? layer->across.dilation : 1;
         HT_KERNELS(ht_winograd_kernels, plan)
-            ->restore_tiles(&out, sums.columns, own->products + (tile - first) * plan->panel_width,
-                            own->product_pitch, &run.window);
+            ->restore_tiles(&out, sums.columns, products, own->product_pitch, &run.window);
         ht_close_outlet(&writer, results);
+        products += run.window.tiles * plan->panel_width;
         tile += ht_max(run.window.tiles, 1);
     }
 }
@@ -255,9 +272,9 @@ static void run_task(const void *job, int64_t task, void *scratch)
     own->held = block;
     if (column == 0)
         memcpy(plan->unsafe + first, own->unsafe, (size_t)(end - first) * sizeof(bool));
-    if (!memchr(own->unsafe, false, (size_t)(end - first)))
+    if (own->safe_tiles == 0)
         return;
-    if (multiply_points(plan, own, end - first, column, filters))
+    if (multiply_points(plan, own, column, filters))
         finish_block(plan, own, first, end,
                      (ht_sums){own->results, plan->panel_width, column, filters, NULL});
     else
