@@ -95,6 +95,11 @@ def as_pickle(folder):
     (folder / "model.safetensors").unlink()
 
 
+def as_in_a_checkpoint(state):
+    """Which is also the form of release 0.1.0's state_dict."""
+    return {key.removesuffix("_codes"): t for key, t in state.items() if "_block" not in key}
+
+
 def fp8_elements(tensors):
     return sum(tensor.numel() for tensor in tensors.values() if tensor.dtype is FP8)
 

@@ -57,14 +57,17 @@ def accelerate(
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]
     layers = {m: layer for m in modules if isinstance(layer := _find_layer(m), type)}
+    adapters = _adapters(model)
 
     if weights is not None:
-        dtype, wide = fp8_type(weights), _output_heads(model) | _adapters(model)
+        dtype, wide = fp8_type(weights), _output_heads(model) | adapters
         candidates = {m: layer.halftile_weights for m, layer in layers.items() if m not in wide}
         for module, name in choose_weights(model, candidates, dtype):
             quantize_weight(module, name, dtype)
     for module, layer in layers.items():
         _layers.mix_in(module, layer, math)
+        if module in adapters:
+            vars(module)["halftile_is_adapter"] = True
     if _uses_transformers():
         from . import _attention_interface, _save
 

@@ -16,9 +16,8 @@ from .._types import DType
 from ._frozen import Fp8Tensor
 from ._routes import FLOAT_TYPES, is_plain
 from ._state import freeze
-from ._storage import FP8_TYPES, Blocks
+from ._storage import BLOCK, FP8_TYPES, Blocks
 
-BLOCK = (128, 128)  # the commonest in FP8 checkpoints
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ._frozen import Fp8Tensor, frozen_parameter
-from ._storage import FP8_TYPES, Blocks, Storage, count_blocks
+from ._storage import BLOCK, FP8_TYPES, Blocks, Storage, count_blocks
 
 CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX = "_codes", "_scale_inv", "_block"
 
@@ -102,13 +102,26 @@ def gather_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: ob
             _gather(state, key, weight)
 
 
+def _wide_weights_given_codes(
+    module: nn.Module, state: dict[str, Any], prefix: str
+) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in module.named_parameters(recurse=False):
+        is_wide = not isinstance(weight, Fp8Tensor) and weight.dtype not in FP8_TYPES
+        if is_wide and _holds_codes(state, prefix + name):
+            yield prefix + name, weight
+
+
 def refuse_codes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """For those of the module's own weights that are not quantized."""
-    for name, weight in module.named_parameters(recurse=False):
-        key = prefix + name
-        is_wide = not isinstance(weight, Fp8Tensor) and weight.dtype not in FP8_TYPES
-        if is_wide and _holds_codes(state, key):
-            raise RuntimeError(
-                f"halftile.torch: the state_dict has {key} as FP8 codes, but the model's is not "
-                "quantized; call accelerate(model, weights=...) before loading it"
-            )
+    for key, _ in _wide_weights_given_codes(module, state, prefix):
+        raise RuntimeError(
+            f"halftile.torch: the state_dict has {key} as FP8 codes, but the model's is not "
+            "quantized; call accelerate(model, weights=...) before loading it"
+        )
+
+
+def expand_codes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Gives those weights the codes' values. Release 0.1.0 stored adapters as codes."""
+    for key, weight in _wide_weights_given_codes(module, state, prefix):
+        like = Blocks(weight, torch.empty(count_blocks(weight.shape, BLOCK)), BLOCK)
+        state[key] = _take_piece(state, key, like).values().to(weight.dtype)

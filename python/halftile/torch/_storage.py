@@ -18,6 +18,7 @@ from .._scaled import Scaled
 
 Sizes: TypeAlias = tuple[int, ...]
 
+BLOCK = (128, 128)  # what `accelerate` quantizes in, and the commonest in FP8 checkpoints
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import halftile.torch as htt
-from checkpoints import FAMILIES, FP8, assert_still_fp8, write
+from checkpoints import FAMILIES, FP8, as_in_a_checkpoint, assert_still_fp8, fp8_elements, write
 from models import CLOSE, assert_same_model, quantized_pair
 
 
@@ -43,6 +43,22 @@ def test_a_saved_adapter_opens_on_its_fp8_base(tiny, prompts, tmp_path, folder, 
     ours = htt.from_pretrained(tmp_path / folder, subfolder=subfolder)
     assert_same_model(ours, stock, prompts)
     assert_still_fp8(ours, tmp_path / "base")
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("codes_under_weight", [False, True])
+def test_a_state_dict_with_quantized_adapters_still_loads(
+    tiny, prompts, monkeypatch, codes_under_weight, assign
+):
+    with monkeypatch.context() as first_release:
+        first_release.setattr("halftile.torch._accelerate._adapters", lambda model: set())
+        saved = htt.accelerate(with_lora(tiny("llama")), weights=FP8)
+    state = as_in_a_checkpoint(saved.state_dict()) if codes_under_weight else saved.state_dict()
+    assert fp8_elements({key: tensor for key, tensor in state.items() if "lora" in key})
+    ours = htt.accelerate(with_lora(tiny("llama")), weights=FP8)
+    ours.load_state_dict(state, assign=assign)
+    assert_same_model(ours, saved, prompts)
+    assert len(gradients(ours, prompts)) == 8
 
 
 def test_a_saved_adapter_opens_on_its_unquantized_base(tiny, prompts, tmp_path):

@@ -151,6 +151,20 @@ def test_transformers_opens_what_we_quantized(tiny, prompts, tmp_path, kind):
         assert model.generation_config.max_length == 77
 
 
+@torch.no_grad()
+def test_layers_that_the_model_keeps_in_float32_stay_so(prompts, tmp_path):
+    sizes = dict(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4)
+    stock = transformers.T5EncoderModel(transformers.T5Config(**sizes))
+    stock.encoder.block[0].layer[1].DenseReluDense.wo.weight *= 1e6  # past float16
+    stock.save_pretrained(tmp_path / "stock")
+    ours = htt.from_pretrained(tmp_path / "stock", type(stock), dtype=torch.float16, weights=FP8)
+    ours.save_pretrained(tmp_path)
+    again = htt.from_pretrained(tmp_path, type(stock))
+    assert_still_fp8(again, tmp_path)
+    exact = type(stock).from_pretrained(tmp_path, dtype=torch.float32)(**prompts)[0]
+    assert_close(again(**prompts)[0].float(), exact, rtol=0.02, atol=0.02)
+
+
 def test_saving_over_the_mapped_files(tiny, prompts, tmp_path):
     stock = write(tiny("llama"), tmp_path, FAMILIES["blocks"])
     ours = htt.from_pretrained(tmp_path)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import halftile.torch as htt
+from checkpoints import as_in_a_checkpoint
 from models import CLOSE, quantized_pair, saved_and_loaded
 
 FP8 = "float8_e4m3fn"
@@ -230,11 +231,6 @@ def test_the_state_dict_restores_the_same_bits(layer, assign):
     other, x = htt.accelerate(nn.Linear(200, 300), weights=FP8), torch.randn(200)
     other.load_state_dict(state, assign=assign)
     assert torch.equal(other(x), layer(x))
-
-
-def as_in_a_checkpoint(state):
-    """Which is also the form of release 0.1.0's state_dict."""
-    return {key.removesuffix("_codes"): t for key, t in state.items() if "_block" not in key}
 
 
 def test_codes_under_the_weights_own_key_restore_the_same_bits(layer):
