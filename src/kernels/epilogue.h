@@ -9,6 +9,7 @@ typedef struct ht_epilogue {
     const float *bias;  /* likewise */
     ht_activation activation;
     ht_encoding encoding;
+    bool is_far;  /* from the caches, so it is best fetched early */
     bool flushes; /* if so, no sum is subnormal */
 } ht_epilogue;
 

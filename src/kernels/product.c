@@ -25,7 +25,7 @@ typedef struct {
 } ready_panel;
 
 typedef struct {
-    float totals[TALL_ROWS * PANEL], sums[SHARED_GROUP_ROWS * PANEL];
+    float column_totals[PANEL], totals[TALL_ROWS * PANEL], sums[SHARED_GROUP_ROWS * PANEL];
     uint32_t rows[TALL_ROWS * (HT_MOST_PART_STEPS + 2 * LANES)];
     cut_steps cut;
     piece chosen[HT_MOST_SKIPPED_RUNS];
@@ -46,6 +46,7 @@ typedef struct {
     /* Of the current part. */
     int64_t at, depth, chances;
     const float *x_scales;
+    bool makes_rows;
     bool checks; /* the sums, which are of codes */
     const ht_epilogue *epilogue;
     strips inner;
@@ -185,6 +186,14 @@ static void read_parts(job *j)
     }
 }
 
+static bool source_is_words(const job *j)
+{
+    const ht_row_block *x = j->x;
+    bool pairs = x->kind == HT_BF16_PAIRS;
+    return x->source->dtype == (pairs ? HT_BF16 : HT_F32) && !(pairs && j->depth % 2 != 0) &&
+           x->rows >= HT_LEAST_STRIP_ROWS;
+}
+
 /* Short rows are left as close as they came, so that they can be read as one. */
 static int64_t pitch_of_made_rows(const cut_steps *cut)
 {
@@ -196,7 +205,7 @@ static int64_t pitch_of_made_rows(const cut_steps *cut)
  * strip. */
 static void pad_made_rows(const job *j, int64_t rows)
 {
-    int64_t pitch = j->inner.x_pitch;
+    int64_t pitch = j->inner.x_stride / 4;
     if (j->x->rows < HT_LEAST_STRIP_ROWS)
         memset(j->space->rows, 0, HT_LEAST_STRIP_ROWS * (size_t)pitch * 4);
     for (int64_t row = 0; j->x->kind == HT_BF16_PAIRS && j->depth % 2 != 0 && row < rows; row++)
@@ -210,21 +219,25 @@ static void place_rows(job *j, int64_t row, int64_t rows)
     s->rows = rows;
     s->x_scales = j->x_scales ? j->x_scales + row : NULL;
     s->row_starts = x->runs.count ? x->runs.row_starts + row : NULL;
-    if (x->words) {
-        s->x = x->runs.count ? x->words : x->words + row * x->pitch + j->space->cut.steps.first;
+    if (!x->source) {
+        s->x =
+            (const char *)(x->runs.count ? x->words
+                                         : x->words + row * x->pitch + j->space->cut.steps.first);
         return;
     }
     const ht_matrix *all = x->source;
     char *data = all->data + row * all->row_stride + j->at * all->column_stride;
-    s->x = j->space->rows;
+    s->x = j->makes_rows ? (const char *)j->space->rows : data;
+    if (!j->makes_rows)
+        return;
     if (x->kind == HT_BF16_PAIRS)
         HT_HERE(ht_words_kernels)
-            .copy_rows(j->space->rows, 4 * s->x_pitch, true,
+            .copy_rows(j->space->rows, s->x_stride, true,
                        &(ht_matrix){data, all->dtype, rows, j->depth, all->row_stride,
                                     .column_stride = all->column_stride});
     else
         HT_HERE(ht_cast_kernels)
-            .decode((float *)j->space->rows, s->x_pitch,
+            .decode((float *)j->space->rows, s->x_stride / 4,
                     &(ht_rows){data, all->row_stride, all->dtype}, rows, j->depth);
 }
 
@@ -246,6 +259,7 @@ static void run_passes(job *j, const ready_panel *panel, float *sums, const ht_e
             s->result.to = result->out.data + row * result->out.row_stride +
                            column * result->out.column_stride;
             s->result.bias = result->bias ? result->bias + column : NULL;
+            s->result.totals = j->space->column_totals + p->first;
         }
         p->multiply(s);
     }
@@ -273,15 +287,26 @@ static void finish_rows(const job *j, const ready_panel *p, const float *sums, i
     HT_HERE(ht_epilogue_kernels).finisher (&e)(&e, sums, PANEL, row, j->inner.rows);
 }
 
+/* False if the group must be done again, with care. */
+static bool finish_in_tiles(job *j, const ready_panel *p, float *sums, int64_t row)
+{
+    strip_result *result = &j->inner.result;
+    bool has_totals = result->checks || (!ROUNDS_NAN_TO_BF16 && result->dtype == HT_BF16);
+    result->in_doubt = false;
+    if (has_totals)
+        memset(j->space->column_totals, 0, sizeof j->space->column_totals);
+    run_passes(j, p, sums, j->epilogue, row);
+    return !result->in_doubt &&
+           (!has_totals || are_finite(j->space->column_totals, 0, 1, p->columns));
+}
+
 static void multiply_group(job *j, int64_t number, int64_t row)
 {
     strips *s = &j->inner;
     ready_panel *p = &j->space->panels[number];
     float *kept = j->sums->values + number * j->sums->stride + row * PANEL;
     if (p->in_tiles && s->rows % HT_STRIP_ROWS == 0) {
-        s->result.in_doubt = false;
-        run_passes(j, p, kept, j->epilogue, row);
-        if (!s->result.in_doubt)
+        if (finish_in_tiles(j, p, kept, row))
             return;
         p->in_tiles = false;
     }
@@ -321,9 +346,12 @@ static void multiply_part(job *j)
     s->piece_count = j->space->cut.count;
     s->gaps = j->space->cut.gaps;
     s->ragged = j->space->cut.ragged;
-    s->x_pitch = j->x->words ? j->x->pitch : pitch_of_made_rows(&j->space->cut);
-    if (!j->x->words)
+    j->makes_rows = j->x->source && !source_is_words(j);
+    s->x_stride = j->x->source ? j->x->source->row_stride : 4 * j->x->pitch;
+    if (j->makes_rows) {
+        s->x_stride = 4 * pitch_of_made_rows(&j->space->cut);
         pad_made_rows(j, ht_min(all, most));
+    }
     for (int64_t row = 0; row < all; row += s->rows) {
         place_rows(j, row, row < whole ? ht_min(whole - row, most) : all - row);
         if (j->x->is_far)
@@ -359,7 +387,8 @@ static void multiply_set(ht_set_sums *sums, bool accumulate, const ht_row_block 
                                             .dtype = epilogue->out.dtype,
                                             .relu = epilogue->activation == HT_RELU,
                                             .checks = j.checks,
-                                            .flushes = epilogue->flushes};
+                                            .flushes = epilogue->flushes,
+                                            .is_far = epilogue->is_far};
         read_parts(&j);
         fetch_next_part(&j);
         multiply_part(&j);

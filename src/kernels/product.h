@@ -53,8 +53,8 @@ typedef struct ht_row_block {
     ht_lines
         next; /* the source of the next block, which is fetched early if the weights need not be */
     ht_runs runs; /* of whole words; if there are any, they stand in for the pitch */
-    /* NULL; or the rows where they lie, dense and unscaled. With no `words`, the kernel makes them
-     * from these, a few rows at a time. */
+    /* NULL; or in place of the words, the rows where they lie, dense and unscaled. If they are not
+     * words, the kernel makes them so, a few rows at a time. */
     const ht_matrix *source;
     bool is_far; /* so the source is fetched early */
 } ht_row_block;

@@ -9,8 +9,8 @@ typedef struct {
 } values;
 
 /* One step, or up to a quad of them. */
-INLINE void add_step(tile *sums, const uint32_t *const *x, int64_t at, const uint32_t *w,
-                     int64_t steps, tile_shape shape, bool folded)
+INLINE void add_step(tile *sums, const char *const *x, int64_t at, const uint32_t *w, int64_t steps,
+                     tile_shape shape, bool folded)
 {
     u32v columns[STRIP_VECTORS];
     UNROLLED_FOR (i, shape.vectors)
@@ -18,20 +18,22 @@ INLINE void add_step(tile *sums, const uint32_t *const *x, int64_t at, const uin
     UNROLLED_FOR (r, shape.rows) {
 #ifdef HAS_MASKED_MOVES
         if (folded) {
-            u32v quad = load_quad(x[r] + at, steps);
+            u32v quad = load_quad(x[r] + 4 * at, steps);
             UNROLLED_FOR (i, shape.vectors)
                 add_lanewise(sums, shape.kind, r, i, quad, columns[i]);
             continue;
         }
 #endif
+        uint32_t word;
+        memcpy(&word, x[r] + 4 * at, sizeof word);
         UNROLLED_FOR (i, shape.vectors)
-            add_dot(sums, shape.kind, r, i, x[r][at], columns[i]);
+            add_dot(sums, shape.kind, r, i, word, columns[i]);
     }
     (void)steps, (void)folded;
 }
 
-INLINE void add_piece(tile *sums, strips *s, const uint32_t *const *x, const piece *p,
-                      tile_shape shape, bool folded)
+INLINE void add_piece(tile *sums, strips *s, const char *const *x, const piece *p, tile_shape shape,
+                      bool folded)
 {
     const int step = folded ? QUAD : 1;
     const uint32_t *w = s->w + p->w;
@@ -70,15 +72,15 @@ APART const piece *choose_pieces(const strips *s, int64_t row, int rows, bool fo
     return s->chosen;
 }
 
-INLINE void find_rows(const uint32_t **x, const strips *s, int64_t row, int rows)
+INLINE void find_rows(const char **x, const strips *s, int64_t row, int rows)
 {
     if (s->row_starts) {
         UNROLLED_FOR (r, rows)
-            x[r] = (const uint32_t *)((const char *)s->x + s->row_starts[row + r]);
+            x[r] = s->x + s->row_starts[row + r];
     } else {
-        x[0] = s->x + row * s->x_pitch;
+        x[0] = s->x + row * s->x_stride;
         UNROLLED_FOR (r, rows - 1)
-            x[r + 1] = x[r] + s->x_pitch;
+            x[r + 1] = x[r] + s->x_stride;
     }
 }
 
@@ -129,36 +131,30 @@ INLINE void store_values(float *to, const values *v)
 }
 
 #ifdef HAS_MASKED_MOVES
-/* It may also say so of huge values. */
-INLINE bool has_non_finite(const values *v, int64_t last_lanes)
+/* The totals will not be finite unless all the values are. */
+INLINE void add_to_totals(strip_result *result, const values *v)
 {
-    f32v totals[STRIP_VECTORS];
     UNROLLED_FOR (i, v->vectors) {
-        totals[i] = v->at[0][i];
-        UNROLLED_FOR (r, v->rows - 1)
-            totals[i] += v->at[r + 1][i];
+        f32v total = load(result->totals + i * LANES);
+        UNROLLED_FOR (r, v->rows / 2)
+            total += v->at[2 * r][i] + v->at[2 * r + 1][i];
+        store(result->totals + i * LANES, total);
     }
-    f32v total = blend(first_lanes(last_lanes), totals[v->vectors - 1], splat(0));
-    UNROLLED_FOR (i, v->vectors - 1)
-        total += totals[i];
-    return any(is_nan(total - total));
 }
 
-INLINE bool can_round_to_bf16(const values *v, bool flushes, int64_t last_lanes)
+INLINE bool can_round_to_bf16(strip_result *result, const values *v)
 {
 #ifdef HAS_BF16_NARROWING
-    (void)last_lanes;
-    if (flushes)
+    if (result->flushes)
         return true;
     UNROLLED_FOR (r, v->rows / 2)
         UNROLLED_FOR (i, v->vectors)
             if (__builtin_expect(any_subnormal(v->at[2 * r][i], v->at[2 * r + 1][i]), false))
                 return false;
-    return true;
 #else
-    (void)flushes;
-    return !has_non_finite(v, last_lanes);
+    add_to_totals(result, v);
 #endif
+    return true;
 }
 
 INLINE u32v round_to_bf16(f32v a, f32v b)
@@ -195,12 +191,23 @@ INLINE void write_values(strip_result *result, int64_t row, const values *v, int
     }
 }
 
+/* Those of the next panel. */
+INLINE void fetch_next_results(const strip_result *result, int64_t row, int rows)
+{
+    int64_t bytes = result->dtype == HT_F32 ? 4 * PANEL : 2 * PANEL;
+    for (int64_t at = bytes; at < 2 * bytes; at += HT_CACHE_LINE)
+        UNROLLED_FOR (r, rows)
+            ht_prefetch(result->to, (row + r) * result->stride + at);
+}
+
 INLINE void finish_values(strips *s, int64_t row, values *v, dot_kind kind)
 {
     strip_result *result = &s->result;
     int64_t last_lanes = s->columns - (v->vectors - 1) * LANES;
-    if (kind == DOT_BF16 && result->checks && has_non_finite(v, last_lanes))
-        result->in_doubt = true;
+    if (v->vectors == SPAN_VECTORS && result->is_far)
+        fetch_next_results(result, row, v->rows);
+    if (kind == DOT_BF16 && result->checks)
+        add_to_totals(result, v);
     if (result->bias) {
         f32v bias[STRIP_VECTORS];
         UNROLLED_FOR (i, v->vectors)
@@ -216,7 +223,7 @@ INLINE void finish_values(strips *s, int64_t row, values *v, dot_kind kind)
         write_values(result, row, v, last_lanes, HT_F32);
     else if (result->dtype == HT_F16)
         write_values(result, row, v, last_lanes, HT_F16);
-    else if (can_round_to_bf16(v, result->flushes, last_lanes))
+    else if (can_round_to_bf16(result, v))
         write_values(result, row, v, last_lanes, HT_BF16);
     else
         result->in_doubt = true;
@@ -229,7 +236,7 @@ INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded
     bool has_segments = shape.kind == DOT_BF16 && !folded;
     const piece *pieces = s->used ? choose_pieces(s, row, shape.rows, folded) : s->pieces;
     ht_range taken = {0, pieces->segment_end};
-    const uint32_t *x[TALL_ROWS];
+    const char *x[TALL_ROWS];
     find_rows(x, s, row, shape.rows);
     const float *earlier = s->accumulate ? s->sums + row * PANEL : NULL, *w_scales = s->w_scales;
     values v;

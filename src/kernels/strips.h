@@ -24,6 +24,12 @@ enum {
 #define MASKS_ARE_CHEAP false
 #endif
 
+#ifdef HAS_BF16_NARROWING
+#define ROUNDS_NAN_TO_BF16 true
+#else
+#define ROUNDS_NAN_TO_BF16 false
+#endif
+
 INLINE int strip_height(int64_t vectors)
 {
     return 2 * vectors <= STRIP_VECTORS ? TALL_ROWS : HT_STRIP_ROWS;
@@ -49,14 +55,18 @@ typedef struct {
     int64_t stride;
     ht_dtype dtype;
     const float *bias;
-    bool relu, checks, flushes;
-    bool in_doubt; /* set where a sum needs more care than strips take */
+    bool relu, checks, flushes, is_far;
+    /* Some sum needs more care than strips take, if this is set or a column's total is not finite.
+     */
+    bool in_doubt;
+    float *totals;
 } strip_result;
 
 typedef struct {
-    const uint32_t *x, *w;
-    int64_t rows, columns, x_pitch;
-    const int32_t *row_starts; /* in bytes; NULL where x_pitch serves */
+    const char *x; /* words, at any alignment */
+    const uint32_t *w;
+    int64_t rows, columns, x_stride;
+    const int32_t *row_starts; /* in bytes; NULL where x_stride serves */
     const piece *pieces;
     int64_t piece_count;
     const uint64_t *used; /* NULL; or as in ht_runs, with a piece for each run from `first_run` */

@@ -277,7 +277,7 @@ static void transform_tiles(float *to, int64_t point_pitch, bool *unsafe,
 static void multiply_points(const ht_point_product *p)
 {
     piece run = {.segment_end = 1};
-    strips s = {.rows = p->tiles, .x_pitch = p->tile_pitch, .pieces = &run, .piece_count = 1};
+    strips s = {.rows = p->tiles, .x_stride = 4 * p->tile_pitch, .pieces = &run, .piece_count = 1};
     int64_t chances = ht_ceil_div(p->tiles, strip_height(ht_ceil_div(p->columns, LANES))) *
                       ht_ceil_div(p->columns, STRIP_COLUMNS) * ht_ceil_div(p->run, STEPS_PER_FETCH);
     fetcher ahead = fetch_runs(NULL, p->fetches ? p->run : 0, 4 * ht_round_up(p->columns, LANES),
@@ -286,7 +286,7 @@ static void multiply_points(const ht_point_product *p)
         for (int64_t first = 0; first < p->channels; first += p->run) {
             const float *filters = p->filters + point * p->filter_pitch + first * PANEL;
             run.steps = (int16_t)ht_min(p->channels - first, p->run);
-            s.x = (const uint32_t *)p->points + point * p->point_pitch + first;
+            s.x = (const char *)(p->points + point * p->point_pitch + first);
             s.accumulate = p->accumulate || first > 0;
             s.ahead = ahead;
             s.ahead.at = s.ahead.run =

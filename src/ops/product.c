@@ -136,6 +136,21 @@ static void finish_set(const ht_product_task *task, worker *own, ht_sums sums,
     }
 }
 
+/* After a last set: the first again, for the next block; or a guess at the next batch's. */
+static const char *next_weights(const ht_product_task *task, const ht_panel_set *set)
+{
+    const ht_product *product = task->product;
+    const ht_tensor *w = &product->w->tensor;
+    const char *first =
+        set->first.w.data -
+        (task->column >> __builtin_ctzll((uint64_t)product->sums_pitch)) * set->stride;
+    if (task->rows.end < product->rows)
+        return product->layer && product->batches > 1 ? NULL : first;
+    if (w->rank == 2 || task->rows.batch + 1 == product->batches || w->shape[w->rank - 3] == 1)
+        return NULL;
+    return first + w->strides[w->rank - 3] * ht_element_bytes(w->dtype);
+}
+
 /* Set by set. Sums are finished while they are fresh, if the result's layout allows. */
 static void multiply_band(ht_product_task task, worker *own, ht_sums sums, ht_panel_set *set)
 {
@@ -146,6 +161,7 @@ static void multiply_band(ht_product_task task, worker *own, ht_sums sums, ht_pa
     ht_place_epilogue(&epilogue, product->result, &sums, ht_first_result(&task) + task.rows.first,
                       rows);
     epilogue.flushes = own->flushes;
+    epilogue.is_far = product->result_is_far;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
                     !(product->layer && product->layer->wanted) && !sorts_rows(product);
     ht_set_sums made;
@@ -158,7 +174,7 @@ static void multiply_band(ht_product_task task, worker *own, ht_sums sums, ht_pa
         bool is_last = task.column + task.columns == product->columns;
         int64_t bytes =
             is_last ? 0 : (task.columns >> __builtin_ctzll((uint64_t)sums.pitch)) * set->stride;
-        first->next = is_last ? NULL : first->w.data + bytes;
+        first->next = is_last ? next_weights(&task, set) : first->w.data + bytes;
         first->folds = product->folds && is_last;
         multiply_set(&task, own, &made, set, product->kind, finishes ? &epilogue : NULL);
         finish_set(&task, own, sums, &made, set, finishes);

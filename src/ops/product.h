@@ -39,7 +39,7 @@ typedef struct ht_product {
     ht_words kind;
     bool folds;   /* the last vector of columns */
     bool lends_x; /* to the kernel, where it lies; otherwise a worker holds a block as words */
-    bool x_is_far;
+    bool x_is_far, result_is_far;
     int64_t block_rows, blocks, slab, part_depth, set_panels;
     /* The panels past the bands are cut finer, so that workers finish together. */
     int64_t band_panels, tail_pieces, tasks;

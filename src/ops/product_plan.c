@@ -17,6 +17,7 @@ enum {
     SET_BYTES = 400 << 10,  /* likewise, when that goes past */
     CLOSE_BYTES = 32 << 10, /* stay in the first */
     FAR_BYTES = 1 << 20,
+    FAR_RESULT_BYTES = 8 << 20,
     MOST_LENT_BLOCKS = 4 /* of sums, in a task */
 };
 
@@ -44,11 +45,15 @@ ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor 
                                                                                  : HT_F32_WORDS;
 }
 
-static bool weights_are_small(const ht_product *product)
+static double bytes_of_weights(const ht_product *product)
 {
     return (double)product->columns * (double)product->depth *
-               (double)ht_element_bytes(product->w->tensor.dtype) <=
-           NEAR_BYTES;
+           (double)ht_element_bytes(product->w->tensor.dtype);
+}
+
+static bool weights_are_small(const ht_product *product)
+{
+    return bytes_of_weights(product) <= NEAR_BYTES;
 }
 
 static bool has_segments(const ht_tensor *w)
@@ -97,7 +102,9 @@ static bool gains_from_folding(const ht_product *product)
     double each_run = (double)(ht_round_up(length, HT_QUAD) * vectors + (length % HT_QUAD ? 4 : 0));
     double folded = (double)runs * each_run * (1 + FOLDING_ROWS / (double)product->rows) + 24;
     /* A tile of one plain vector waits for its loads. */
-    return length >= HT_QUAD && folded < (double)steps * (before_last < lanes ? 4.6 : 3.6);
+    return length >= HT_QUAD && folded < (double)steps * (before_last < lanes       ? 4.6
+                                                          : before_last < 2 * lanes ? 3.1
+                                                                                    : 3.6);
 }
 
 static bool can_lend_x(const ht_product *product)
@@ -110,9 +117,8 @@ static bool can_lend_x(const ht_product *product)
 
 static bool x_is_words(const ht_product *product)
 {
-    ht_matrix rows;
-    ht_place_rows(&rows, product->x, 0, 1, 0, product->depth);
-    return ht_are_words(&rows, product->kind);
+    return product->kind == HT_F32_WORDS ? product->x->dtype == HT_F32
+                                         : product->x->dtype == HT_BF16 && product->depth % 2 == 0;
 }
 
 /* It decides the order of each sum. */
@@ -161,7 +167,14 @@ static void plan_operands(ht_product *product)
     product->x_is_far = product->lends_x && (double)product->batches * rows * depth *
                                                     (double)ht_element_bytes(product->x->dtype) >
                                                 FAR_BYTES;
+    product->result_is_far = product->columns > 2 * product->sums_pitch &&
+                             (double)product->batches * rows * (double)product->columns *
+                                     (double)ht_element_bytes(product->result->out.dtype) >
+                                 FAR_RESULT_BYTES;
     product->use = use_of_weights(product);
+    if (product->lends_x && product->use == HT_NEAR &&
+        bytes_of_weights(product) * (double)product->batches > NEAR_BYTES)
+        product->use = HT_REUSED;
     product->part_depth = part_depth_for(product, makes_rows);
     product->set_panels = set_panels_for(product, makes_rows);
     product->slab = product->layer || product->lends_x ? ht_max(product->depth, 1) : SLAB;
@@ -172,6 +185,10 @@ static void plan_operands(ht_product *product)
 /* Each block makes words of the weights again. */
 static int64_t most_block_rows(const ht_product *product)
 {
+    /* Where memory sets the pace, what it fetches past a part should last until the next. */
+    if (product->x_is_far && product->depth > product->part_depth &&
+        2 * product->columns <= product->sums_pitch)
+        return HT_BLOCK_ROWS;
     if (product->lends_x)
         return HT_BLOCK_ROWS * ht_max(MOST_LENT_BLOCKS / product->set_panels, 1);
     if (product->patch_source != HT_COPIED_ROWS || product->rows <= FEWEST_BLOCK_ROWS / 4)

@@ -113,20 +113,19 @@ static void pad_block(const ht_row_block *block, int64_t depth)
 /* The tile makes its own words of other types, but few rows must be f32. */
 static bool lend_rows(ht_held_rows *held)
 {
-    const ht_product *product = held->product;
-    const ht_matrix *x = &held->source;
-    ht_words kind = held->block.kind;
+    ht_matrix *x = &held->source;
     int64_t rows = held->range.end - held->range.first;
-    bool are_words = ht_are_words(x, kind) && x->rows == rows &&
-                     (product->few_rows || rows >= HT_LEAST_STRIP_ROWS);
-    if (!are_words && product->few_rows)
+    place_rows_of_x(x, held, held->range.first, rows);
+    if (held->product->lends_x) {
+        held->block =
+            (ht_row_block){held->block.kind, rows, .source = x, .is_far = held->product->x_is_far};
+        return true;
+    }
+    if (x->dtype != HT_F32 || x->scales.data || x->rows < rows || x->column_stride != 4 ||
+        ((uintptr_t)x->data | (uintptr_t)x->row_stride) % 4 != 0)
         return false;
-    held->block = (ht_row_block){kind,
-                                 rows,
-                                 x->row_stride / 4,
-                                 are_words ? (uint32_t *)x->data : NULL,
-                                 .source = x,
-                                 .is_far = product->x_is_far};
+    held->block =
+        (ht_row_block){HT_F32_WORDS, rows, x->row_stride / 4, (uint32_t *)x->data, .scales = NULL};
     return true;
 }
 
@@ -153,11 +152,8 @@ void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_word
     bool keeps_scales = kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && has_scales);
     held->block = (ht_row_block){kind, 0, pitch_of(product, depth, kind), held->words,
                                  .scales = keeps_scales ? held->scales : NULL};
-    if (product->lends_x || (product->few_rows && !product->layer)) {
-        place_rows_of_x(&held->source, held, range.first, range.end - range.first);
-        if (lend_rows(held))
-            return;
-    }
+    if ((product->lends_x || (product->few_rows && !product->layer)) && lend_rows(held))
+        return;
     for (int64_t row = range.first, rows; (rows = ht_next_run(product, &row, range.end)) > 0;
          row += rows)
         (product->layer ? append_patches : append_copies)(held, row, rows, depth);

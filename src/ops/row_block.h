@@ -27,15 +27,6 @@ static inline int64_t ht_row_pitch(int64_t depth, ht_words kind)
     return ht_round_up(kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2), 16) + 16;
 }
 
-static inline bool ht_are_words(const ht_matrix *x, ht_words kind)
-{
-    int64_t bytes = kind == HT_F32_WORDS ? 4 : 2;
-    return x->dtype == (kind == HT_F32_WORDS ? HT_F32 : HT_BF16) && kind != HT_I16_PAIRS &&
-           !x->scales.data && x->column_stride == bytes &&
-           ((uintptr_t)x->data | (uintptr_t)x->row_stride | (uintptr_t)(x->columns * bytes)) % 4 ==
-               0;
-}
-
 /* With room for words of the product's kind, and for `widest`. */
 void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words widest,
                      ht_arena *arena);

@@ -153,7 +153,7 @@ void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_
     epilogue->activation = result->activation;
     epilogue->encoding = ht_encoding_at(result->encoding, first, sums->column);
     epilogue->add.data = NULL;
-    epilogue->flushes = false;
+    epilogue->is_far = epilogue->flushes = false;
     ht_place_rows(&epilogue->out, &result->out, first, rows, sums->column, sums->columns);
     if (result->add.data) {
         ht_place_rows(&epilogue->add, &result->add, first, epilogue->out.rows, sums->column,
