@@ -53,8 +53,11 @@ INLINE u32v pair_halves(u32v first, u32v second)
 #endif
 }
 
-INLINE f32v load_words(const char *from, int64_t count, const tiling *t, reading way)
+INLINE f32v load_words(const tiling *t, const char *w, int vector, tile_form form)
 {
+    reading way = form.way;
+    const char *from = w + vector * LANES * lane_bytes(way);
+    int64_t count = vector + 1 < form.vectors ? LANES : t->last_lanes;
     if (lane_bytes(way) == 4)
         return (f32v)load_bytes(from, way == FROM_PAIRS ? VECTOR_BYTES : (size_t)count * 4);
     u32v codes = load_half_vector(from, count);
@@ -74,18 +77,26 @@ INLINE void fetch_step(tiling *t, tile_form form)
     t->ahead += t->pace;
 }
 
+INLINE f32v load_row(const tiling *t, const char *x, int row)
+{
+    uint32_t word;
+    memcpy(&word, x + row * t->x_pitch, sizeof word);
+    return (f32v)splat_bits(word);
+}
+
+/* It holds the shorter side of the tile in registers, and goes along the longer. */
 INLINE void add_step(f32v *sums, const tiling *t, const char *x, const char *w, tile_form form)
 {
-    f32v words[SPAN_VECTORS];
-    UNROLLED_FOR (i, form.vectors)
-        words[i] = load_words(w + i * LANES * lane_bytes(form.way),
-                              i + 1 < form.vectors ? LANES : t->last_lanes, t, form.way);
-    UNROLLED_FOR (row, form.rows) {
-        uint32_t word;
-        memcpy(&word, x + row * t->x_pitch, sizeof word);
-        UNROLLED_FOR (i, form.vectors) {
-            f32v *sum = &sums[row * form.vectors + i];
-            *sum = add_products(*sum, (f32v)splat_bits(word), words[i], form.way >= FROM_PAIRS);
+    bool holds_x = form.rows < form.vectors;
+    f32v held[SPAN_VECTORS];
+    int shorter = holds_x ? form.rows : form.vectors, longer = holds_x ? form.vectors : form.rows;
+    UNROLLED_FOR (i, shorter)
+        held[i] = holds_x ? load_row(t, x, i) : load_words(t, w, i, form);
+    UNROLLED_FOR (j, longer) {
+        f32v words = holds_x ? load_words(t, w, j, form) : load_row(t, x, j);
+        UNROLLED_FOR (i, shorter) {
+            f32v *sum = &sums[holds_x ? i * form.vectors + j : j * form.vectors + i];
+            *sum = add_products(*sum, held[i], words, form.way >= FROM_PAIRS);
         }
     }
 }

@@ -56,6 +56,17 @@ static bool suits_decoding_loops(const ht_product *product)
            product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
 }
 
+/* With narrow vectors, a tile has three rows, no register to spare for widening bf16, and no masks
+ * for a ragged end. */
+static bool suits_small_tiles(const ht_product *product)
+{
+    const ht_weights *w = product->w;
+    if (!w->in_panels && product->columns < product->width)
+        return product->rows <= 3;
+    return product->rows <= 2 || weight_count(product) <= FEWEST_SWEPT_WEIGHTS ||
+           (w->tensor.dtype != HT_BF16 && product->rows != 4 && product->rows <= MOST_SWEPT_ROWS);
+}
+
 static bool allows_column_tiles(const ht_product *product)
 {
     const ht_weights *w = product->w;
@@ -63,7 +74,8 @@ static bool allows_column_tiles(const ht_product *product)
                         weight_count(product) > CACHED_WEIGHTS;
     return !is_scattered && product->rows <= MOST_LIGHT_ROWS && ht_has_dense_weight_columns(w) &&
            is_plain(&w->tensor) && product->kind != HT_I16_PAIRS &&
-           (w->kind == HT_F32_WORDS || product->x_is_bf16);
+           (w->kind == HT_F32_WORDS || product->x_is_bf16) &&
+           (product->width >= 64 || suits_small_tiles(product));
 }
 
 /* NULL where there is none. */
@@ -121,9 +133,9 @@ static double cost_of_dot_tiles(const ht_product *product, const sizes *s)
     double words = pairs ? s->words : s->vectors;
     /* With few registers, tiles are small, and widening in them competes with the arithmetic. */
     ht_dtype x_type = s->lanes < 16 && !pairs ? product->x->dtype : HT_F32;
-    double step = x_type == HT_BF16 ? 1.8 : x_type == HT_F16 ? 1.35 : 1.12;
-    double lane_sums =
-        4.4 * s->quads * (double)ht_parts_of(product->depth, ht_dotted_slab(product));
+    double step = x_type == HT_BF16 ? 2 : x_type == HT_F16 ? 1.45 : 1.12;
+    double lane_sums = (s->lanes < 16 ? 6.5 : 4.4) * s->quads *
+                       (double)ht_parts_of(product->depth, ht_dotted_slab(product));
     bool in_place = is_dotted_in_place(w, product->x) && !is_shallow;
     double reading_w = s->columns * (in_place ? 1.6 * words : 6 * words + 20);
     if (!has_dense_rows(w))
