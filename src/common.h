@@ -41,6 +41,12 @@ static inline int64_t ht_round_up(int64_t count, int64_t step)
     return ht_ceil_div(count, step) * step;
 }
 
+/* The size of the fewest parts that have at most `most` each, if they are as equal as can be. */
+static inline int64_t ht_even_share(int64_t count, int64_t most)
+{
+    return ht_ceil_div(count, ht_ceil_div(count, most));
+}
+
 typedef struct ht_range {
     int64_t first, end;
 } ht_range;

@@ -54,4 +54,16 @@ static inline int64_t ht_taps_met(const ht_conv_axis *axis)
     return met;
 }
 
+/* The axis as some of its results see it, with the first pixel that they meet. */
+static inline ht_conv_axis ht_part_of_axis(ht_conv_axis axis, int64_t first, int64_t outputs,
+                                           int64_t *pixel)
+{
+    int64_t start = ht_first_pixel(&axis, first);
+    *pixel = ht_clamp(start, 0, axis.size);
+    axis.size = ht_clamp(start + ht_pixels_under(&axis, outputs), *pixel, axis.size) - *pixel;
+    axis.before = *pixel - start;
+    axis.outputs = outputs;
+    return axis;
+}
+
 #endif

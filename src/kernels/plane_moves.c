@@ -82,11 +82,10 @@ INLINE f32v load_every_other(const char *from, int64_t count, bool is_last, ht_d
     int64_t elements = 2 * count - is_last;
     if (dtype == HT_BF16)
         return (f32v)(load_bytes(from, 2 * (size_t)elements) << 16);
-    i32v order = lane_numbers() * 2 & (LANES - 1);
     f32v low = load_some(from, ht_min(elements, LANES), dtype), high = splat(0);
     if (elements > LANES)
         high = load_some(from + LANES * ht_element_bytes(dtype), elements - LANES, dtype);
-    return blend(first_lanes(LANES / 2), permute(low, order), permute(high, order));
+    return even_lanes(low, high);
 }
 
 /* What the copying of lines is compiled for. */
@@ -234,14 +233,15 @@ INLINE void write_lines_as(ht_dtype dtype, ht_outlet out, int64_t filter_stride,
     }
 }
 
-static void write_lines(const ht_outlet *out, int64_t filter_stride, const ht_planes *sums,
-                        int64_t lines, int64_t columns)
+static void write_lines(const ht_line_outlet *out, const ht_planes *sums, int64_t lines,
+                        int64_t columns)
 {
-    if (sums->pitch == columns && out->line_stride == columns * out->pixel_stride) {
+    if (sums->pitch == columns && out->at.line_stride == columns * out->at.pixel_stride) {
         columns *= lines;
         lines = 1;
     }
-    WITH_WIDE_TYPE(out->dtype, write_lines_as, *out, filter_stride, *sums, lines, columns)
+    WITH_WIDE_TYPE(out->at.dtype, write_lines_as, out->at, out->filter_stride, *sums, lines,
+                   columns)
 }
 
 const ht_plane_moves_kernels HT_HERE(ht_plane_moves_kernels) = {.spread_pixels = spread_pixels,

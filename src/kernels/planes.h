@@ -60,9 +60,8 @@ typedef struct ht_plane_moves_kernels {
     /* The sums of each filter to its place in a pixel. It spoils them. */
     void (*write_pixels)(const ht_outlet *out, const ht_planes *sums, int64_t lines,
                          int64_t columns);
-    /* Likewise where pixels lie side by side, and filters are `filter_stride` bytes apart. */
-    void (*write_lines)(const ht_outlet *out, int64_t filter_stride, const ht_planes *sums,
-                        int64_t lines, int64_t columns);
+    void (*write_lines)(const ht_line_outlet *out, const ht_planes *sums, int64_t lines,
+                        int64_t columns);
 } ht_plane_moves_kernels;
 HT_DECLARE_KERNELS(ht_plane_moves_kernels);
 

@@ -3,6 +3,7 @@
 #include "core/view.h"
 #include "ops/convolution.h"
 #include "ops/depthwise.h"
+#include "ops/depthwise_lines.h"
 #include "ops/geometry.h"
 #include "ops/planes.h"
 
@@ -55,6 +56,9 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
                                                         options.rounding, options.math}));
     if (ht_element_count(out) == 0)
         return HT_OK;
+    ht_depthwise_lines lines;
+    if (ht_plan_depthwise_lines(call, &lines, &conv))
+        return ht_convolve_depthwise_lines(call, &lines, &conv);
     ht_plane_plan planes;
     if (ht_plan_planes(call, &planes, &conv))
         return ht_convolve_planes(call, &planes, &conv);

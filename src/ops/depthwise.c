@@ -122,11 +122,6 @@ static void plan_reading(ht_depthwise *plan)
     plan->reader = (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0};
 }
 
-static int64_t even_share(int64_t count, int64_t most)
-{
-    return ht_ceil_div(count, ht_ceil_div(count, most));
-}
-
 /* Staged pixels serve at least as many results as the filters reach, so few are staged twice. */
 static int64_t least_share(const ht_conv_axis *axis)
 {
@@ -151,7 +146,7 @@ static void plan_filters(ht_depthwise *plan)
     if (x->strides[3] != 1 || out->strides[out->rank - 1] != 1)
         most = ht_max(TRANSPOSED_FILTERS / width, 1);
     int64_t size = plan->size[FILTERS] =
-        ht_min(even_share(ht_ceil_div(filters, width), most) * width, filters);
+        ht_min(ht_even_share(ht_ceil_div(filters, width), most) * width, filters);
 
     /* Whole pixels are copied fastest as they are. Parts are put on whole vectors. */
     ht_range channels = channels_of(layer, width % layer->filters ? layer->filters - 1 : 0, size);
@@ -171,14 +166,14 @@ static void plan_window(ht_depthwise *plan)
         return;
     int64_t columns =
         ht_max(ht_max(SUMS_FLOATS / sums_pitch(plan), FEWEST_COLUMNS), least_share(across));
-    size[COLUMNS] = ht_min(ht_round_up(even_share(across->outputs, columns), HT_DEPTHWISE_STRIP),
+    size[COLUMNS] = ht_min(ht_round_up(ht_even_share(across->outputs, columns), HT_DEPTHWISE_STRIP),
                            across->outputs);
     if (!has_outlet)
-        plan->sum_rows =
-            even_share(down->outputs, ht_max(SUMS_FLOATS / (size[COLUMNS] * sums_pitch(plan)), 1));
+        plan->sum_rows = ht_even_share(down->outputs,
+                                       ht_max(SUMS_FLOATS / (size[COLUMNS] * sums_pitch(plan)), 1));
     if (plan->stages) {
         int64_t rows = STAGED_BYTES / ht_max(staged_line_bytes(plan), 1) / down->stride;
-        size[ROWS] = even_share(down->outputs, ht_max(rows, 2 * least_share(down)));
+        size[ROWS] = ht_even_share(down->outputs, ht_max(rows, 2 * least_share(down)));
     }
 }
 
@@ -232,17 +227,6 @@ typedef struct {
     int64_t first[4], count[4];
 } part;
 
-/* The axis as some of its results see it, with the first pixel that they meet. */
-static ht_conv_axis part_of(ht_conv_axis axis, int64_t first, int64_t outputs, int64_t *pixel)
-{
-    int64_t start = ht_first_pixel(&axis, first);
-    *pixel = ht_clamp(start, 0, axis.size);
-    axis.size = ht_clamp(start + ht_pixels_under(&axis, outputs), *pixel, axis.size) - *pixel;
-    axis.before = *pixel - start;
-    axis.outputs = outputs;
-    return axis;
-}
-
 static void move_to_planes(const part *task, ht_depthwise_window *window)
 {
     ht_pixels *x = &window->x;
@@ -264,9 +248,9 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
     ht_region under = {.image = task->first[IMAGES],
                        .channel = channels.first,
                        .channels = channels.end - channels.first};
-    window->down = part_of(layer->down, task->first[ROWS], task->count[ROWS], &under.row);
+    window->down = ht_part_of_axis(layer->down, task->first[ROWS], task->count[ROWS], &under.row);
     window->across =
-        part_of(layer->across, task->first[COLUMNS], task->count[COLUMNS], &under.column);
+        ht_part_of_axis(layer->across, task->first[COLUMNS], task->count[COLUMNS], &under.column);
     under.rows = window->down.size;
     under.columns = window->across.size;
     window->scale = 1;

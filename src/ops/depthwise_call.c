@@ -1,6 +1,7 @@
 /* Takes a call of conv2d through the depthwise route. */
 #include "ops/convolution.h"
 #include "ops/depthwise.h"
+#include "ops/depthwise_lines.h"
 
 enum {
     FEWEST_DROPPED_CHANNELS = 32
@@ -14,14 +15,34 @@ static void drop_unmet_pixels(ht_convolution *conv)
         ht_drop_unmet_pixels(&conv->x, 2, &conv->layer.across);
 }
 
+static const ht_weights *plan_weights(const ht_call *call, const ht_convolution *conv,
+                                      ht_packing *packing)
+{
+    packing->bytes = packing->worker_bytes = 0;
+    if (conv->packed)
+        return &conv->packed->weights;
+    ht_plan_depthwise_packing(packing, call->target, conv->w);
+    return &packing->weights;
+}
+
+static ht_status start(ht_call *call, ht_convolution *conv, ht_packing *packing, int workers,
+                       size_t worker_bytes)
+{
+    HT_TRY(
+        ht_reserve(call, workers, packing->bytes, ht_larger(worker_bytes, packing->worker_bytes)));
+    ht_start_result(&conv->result);
+    if (!conv->packed)
+        ht_run_packing(call, packing, call->shared_scratch);
+    ht_flush_for_layer(call, conv);
+    return HT_OK;
+}
+
 ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv)
 {
     drop_unmet_pixels(conv);
-    ht_packing packing = {0};
-    if (!conv->packed)
-        ht_plan_depthwise_packing(&packing, call->target, conv->w);
+    ht_packing packing;
     ht_depthwise plan = {.layer = &conv->layer,
-                         .w = conv->packed ? &conv->packed->weights : &packing.weights,
+                         .w = plan_weights(call, conv, &packing),
                          .result = &conv->result,
                          .math = conv->math};
     ht_depthwise careful = plan;
@@ -29,13 +50,17 @@ ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv)
     ht_plan_depthwise(call, &plan);
     if (conv->x.scales.data)
         ht_plan_depthwise(call, &careful);
-    HT_TRY(ht_reserve(
-        call, plan.workers, packing.bytes,
-        ht_larger(ht_larger(plan.worker_bytes, careful.worker_bytes), packing.worker_bytes)));
-    ht_start_result(&conv->result);
-    if (!conv->packed)
-        ht_run_packing(call, &packing, call->shared_scratch);
-    ht_flush_for_layer(call, conv);
+    HT_TRY(start(call, conv, &packing, plan.workers,
+                 ht_larger(plan.worker_bytes, careful.worker_bytes)));
     ht_run_depthwise(call, ht_depthwise_risks_range(&plan) ? &careful : &plan);
+    return HT_OK;
+}
+
+ht_status ht_convolve_depthwise_lines(ht_call *call, ht_depthwise_lines *plan, ht_convolution *conv)
+{
+    ht_packing packing;
+    plan->w = plan_weights(call, conv, &packing);
+    HT_TRY(start(call, conv, &packing, plan->workers, plan->worker_bytes));
+    ht_run_depthwise_lines(call, plan);
     return HT_OK;
 }

@@ -1,10 +1,9 @@
 /* A task has a band of an image's results, for some sets of filters. */
 #include "ops/planes.h"
 
+#include "ops/line_outlet.h"
 #include "ops/operand.h"
-#include "ops/outlet.h"
 
-#include <math.h>
 #include <string.h>
 
 enum {
@@ -38,7 +37,10 @@ static worker lay_out_worker(const ht_plane_plan *plan, char *base)
     const ht_layer *layer = &plan->conv->layer;
     int64_t under = ht_min(ht_pixels_under(&layer->down, plan->down.size), layer->down.size) *
                     ht_min(ht_pixels_under(&layer->across, plan->across.size), layer->across.size);
-    bool has_outlet = plan->writes_lines || ht_has_outlet(&plan->conv->result);
+    const ht_result *result = &plan->conv->result;
+    int64_t waiting_lines = !ht_has_outlet(result);
+    if (plan->writes_lines)
+        waiting_lines = ht_has_plain_epilogue(result) ? 0 : plan->down.size;
     ht_arena arena = {.base = base};
     worker own;
     own.decoded = ht_take(&arena, plan->decodes ? under + LINE_WORDS : 0, /* room to read on */
@@ -46,7 +48,7 @@ static worker lay_out_worker(const ht_plane_plan *plan, char *base)
     own.planes = ht_take(&arena, staged_planes(plan), 4 * (size_t)plan->plane_stride);
     ht_take(&arena, HT_PLANE_TILE_PIXELS, 4); /* their overreach */
     own.sums = ht_take(&arena, plan->set_groups * plan->set_filters, 4 * (size_t)plan->sums_stride);
-    own.pixels = ht_take(&arena, has_outlet ? 0 : plan->across.size, 4 * (size_t)pixel_pitch(plan));
+    own.pixels = ht_take(&arena, waiting_lines * plan->across.size, 4 * (size_t)pixel_pitch(plan));
     own.bias = ht_take(&arena, 2 * pixel_pitch(plan), sizeof(float));
     own.bytes = arena.used;
     return own;
@@ -212,21 +214,23 @@ static void multiply(const band *task, const filter_set *set, ht_range groups, h
     }
 }
 
+static ht_rectangle results_of(const band *task)
+{
+    return (ht_rectangle){task->image * task->down.axis->outputs + task->down.first,
+                          task->down.count, task->across.first, task->across.count};
+}
+
 static void finish_lines(const band *task, const ht_planes *sums, int64_t filter)
 {
     const ht_plane_plan *plan = task->plan;
-    const ht_result *result = &plan->conv->result;
-    int64_t width = task->across.axis->outputs;
-    int64_t line = task->image * task->down.axis->outputs + task->down.first;
-    ht_matrix place;
-    ht_place_rows(&place, &result->out, line * width + task->across.first, 1, filter, sums->count);
-    if (!ht_read_bias(result, task->own.bias, filter, sums->count))
-        memset(task->own.bias, 0, (size_t)sums->count * sizeof(float));
-    ht_outlet out = {
-        place.data,       place.dtype,    width * place.row_stride,
-        place.row_stride, task->own.bias, result->activation == HT_RELU ? 0 : -INFINITY};
+    ht_line_writer writer = {&plan->conv->result, task->across.axis->outputs,
+                             results_of(task),    filter,
+                             sums->count,         task->own.bias,
+                             task->own.pixels};
+    ht_line_outlet out = ht_open_line_outlet(&writer);
     HT_KERNELS(ht_plane_moves_kernels, plan)
-        ->write_lines(&out, place.column_stride, sums, task->down.count, task->across.count);
+        ->write_lines(&out, sums, task->down.count, task->across.count);
+    ht_close_line_outlet(&writer);
 }
 
 static void finish_pixels(const band *task, ht_planes sums, int64_t filter)
@@ -237,9 +241,8 @@ static void finish_pixels(const band *task, ht_planes sums, int64_t filter)
                               {task->own.pixels, pixel_pitch(plan), filter, sums.count, NULL},
                               NULL};
     ht_start_pixel_writer(&writer, task->own.bias);
-    ht_rectangle results = {task->image * task->down.axis->outputs + task->down.first,
-                            ht_has_outlet(writer.result) ? task->down.count : 1, task->across.first,
-                            task->across.count};
+    ht_rectangle results = results_of(task);
+    results.lines = ht_has_outlet(writer.result) ? results.lines : 1;
     for (int64_t done = 0; done < task->down.count; done += results.lines) {
         ht_outlet out = ht_open_outlet(&writer, results);
         HT_KERNELS(ht_plane_moves_kernels, plan)

@@ -1,4 +1,4 @@
-#include "ops/outlet.h"
+#include "ops/line_outlet.h"
 #include "ops/planes.h"
 
 enum {
@@ -17,11 +17,6 @@ enum {
     TASKS_PER_WORKER = 4,
     LINE_WORDS = HT_CACHE_LINE / 4
 };
-
-static int64_t even_share(int64_t count, int64_t most)
-{
-    return ht_ceil_div(count, ht_ceil_div(count, most));
-}
 
 /* An odd number of cache lines, so that neighbours fall in different sets. */
 static int64_t odd_lines(int64_t words)
@@ -76,11 +71,9 @@ static void plan_forms(ht_plane_plan *plan)
 {
     const ht_convolution *conv = plan->conv;
     const ht_layer *layer = &conv->layer;
-    const ht_tensor *x = layer->x, *out = &conv->result.out;
+    const ht_tensor *x = layer->x;
     plan->reads_lines = x->strides[2] == 1 && layer->across.stride <= 2;
-    plan->writes_lines =
-        out->strides[out->rank - 2] == 1 && ht_has_plain_epilogue(&conv->result) &&
-        out->shape[out->rank - 2] % (layer->down.outputs * layer->across.outputs) == 0;
+    plan->writes_lines = ht_can_write_lines(&conv->result, layer);
     plan->are_pairs = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs &&
                       conv->math != HT_MATH_STRICT && ht_is_exact_in_bf16(x->dtype) &&
                       !x->scales.data && has_bf16_filters(conv) && layer->channels > 1;
@@ -97,7 +90,7 @@ static void plan_columns(ht_plane_plan *plan)
     plan->down = phases_of(&layer->down);
     plan->across = phases_of(&layer->across);
     plan->across.size =
-        ht_min(ht_round_up(even_share(layer->across.outputs, MOST_COLUMNS), LINE_WORDS),
+        ht_min(ht_round_up(ht_even_share(layer->across.outputs, MOST_COLUMNS), LINE_WORDS),
                layer->across.outputs);
     plan->across.tasks = ht_ceil_div(layer->across.outputs, plan->across.size);
     plan->pitch = least_pitch(&layer->across, &plan->across);
@@ -120,7 +113,7 @@ static int64_t band_lines(const ht_plane_plan *plan)
 static void set_lines(ht_plane_plan *plan, int64_t most)
 {
     int64_t outputs = plan->conv->layer.down.outputs;
-    int64_t lines = plan->down.size = even_share(outputs, most);
+    int64_t lines = plan->down.size = ht_even_share(outputs, most);
     plan->down.tasks = ht_ceil_div(outputs, lines);
     plan->phase_stride = ht_round_up((plan->down.size + plan->down.halo) * plan->pitch +
                                          plan->across.halo + LINE_WORDS,
@@ -140,8 +133,8 @@ static void plan_staging(ht_plane_plan *plan)
     int64_t words = ht_max(bytes / (4 * plan->plane_stride) / unit, 1) * unit;
     bool may_join = !plan->are_pairs || layer->channels % 2 == 0;
     plan->staged_groups =
-        may_join ? even_share(layer->groups, ht_max(words / plan->group_words, 1)) : 1;
-    words = ht_round_up(even_share(plan->group_words, words), unit);
+        may_join ? ht_even_share(layer->groups, ht_max(words / plan->group_words, 1)) : 1;
+    words = ht_round_up(ht_even_share(plan->group_words, words), unit);
     plan->staged_channels = ht_min(words << plan->are_pairs, layer->channels);
 }
 
@@ -150,14 +143,14 @@ static void plan_sets(ht_plane_plan *plan)
     const ht_layer *layer = &plan->conv->layer;
     bool stays = plan->staged_channels == layer->channels;
     int64_t most = plan->writes_lines && stays ? 2 * HT_PLANE_TILE_FILTERS : SET_FILTERS;
-    plan->set_filters = ht_min(ht_round_up(even_share(layer->filters, most), HT_PLANE_TILE_FILTERS),
-                               layer->filters);
+    plan->set_filters = ht_min(
+        ht_round_up(ht_even_share(layer->filters, most), HT_PLANE_TILE_FILTERS), layer->filters);
     plan->parts = ht_ceil_div(layer->filters, plan->set_filters);
     plan->staged_groups = ht_min(plan->staged_groups, ht_max(SET_FILTERS / layer->filters, 1));
     plan->set_groups = plan->staged_groups;
     if (!plan->writes_lines) /* enough filters to fill a transposition */
         plan->set_groups =
-            ht_round_up(even_share(layer->groups, ht_max(SET_FILTERS / 2 / layer->filters, 1)),
+            ht_round_up(ht_even_share(layer->groups, ht_max(SET_FILTERS / 2 / layer->filters, 1)),
                         plan->staged_groups);
     if (plan->parts > 1)
         plan->set_groups = plan->staged_groups = 1;

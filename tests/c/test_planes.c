@@ -28,17 +28,21 @@ static operands dense_operands(const layer *l, bool channels_first)
     return all;
 }
 
-/* With an epilogue that kernels apply themselves. */
+/* Mostly with an epilogue that kernels apply themselves. */
 static void check_operands(const layer *l, const operands *all)
 {
     extents shape = place_layer(l).out;
     ht_tensor bias = dense_input(HT_F32, normal_array(SHAPE(l->w.n[0]), 1));
     ht_conv2d_options options = options_for(l);
     options.math = one_in(8) ? HT_MATH_STRICT : HT_MATH_DEFAULT;
-    options.activation = PICK(HT_NO_ACTIVATION, HT_NO_ACTIVATION, HT_RELU);
+    options.activation = PICK(HT_NO_ACTIVATION, HT_NO_ACTIVATION, HT_RELU, random_activation());
     epilogue e = {all->out, one_in(2) ? &bias : NULL, .activation = options.activation};
     e.biases = values_or(e.bias, shape, 0);
-    e.addends = zeros(shape);
+    if (one_in(6)) {
+        set_values(&all->out, normal_array(shape, 1));
+        e.add = options.add = &all->out;
+    }
+    e.addends = values_or(e.add, shape, 0);
     product p = reference_conv(l, values_of(&all->x), values_of(&all->w),
                                promised_error(l, options.math, all->out.dtype));
     run_conv(&all->out, &all->x, &all->w, e.bias, &options);
@@ -94,6 +98,22 @@ static void more_than_the_planes_hold(void)
     check_in_some_form(enlarged(l, size[3], size[4]), size[2] > 3 || one_in(2));
 }
 
+/* Every height of filter that slides, at both strides; one task or many, to a plane or to several.
+ */
+static void planar_depthwise_layers(void)
+{
+    bool is_large = one_in(8);
+    layer l = random_layer(is_large ? 3 : random_size(PICK(6, 6, 140)), 1, 1);
+    l.w.n[1] = 1 + case_index % 11;
+    l.x.n[1] = (l.w.n[1] - 1) * l.geometry.dilation[0] + 1;
+    l.geometry.stride[0] = l.geometry.stride[1] = 1 + case_index / 11 % 2;
+    if (is_large)
+        l.x.n[0] = l.w.n[2] = 1;
+    l = enlarged(l, is_large ? 40 : random_size(l.x.n[3] > 6 ? 7 : 20),
+                 is_large ? 450 : 10 + random_size(l.x.n[3] > 6 ? 7 : 40));
+    check_in_some_form(l, true);
+}
+
 /* Groups, lines and the two channels of a pair all lie beside each other in the planes. */
 static void non_finite_pixels_reach_only_their_own_results(void)
 {
@@ -111,6 +131,7 @@ static void the_thread_count_changes_no_bit(void)
 {
     layer l = case_index % 3 ? random_layer(PICK(1, 3), random_size(80), random_size(9))
                              : random_layer(random_size(20), 1, 1);
+    l.geometry.stride[0] = l.geometry.stride[1];
     l = enlarged(l, 30, 30);
     operands all = dense_operands(&l, one_in(2));
     ht_conv2d_options options = options_for(&l);
@@ -132,6 +153,7 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(few_filters, 120),
         RANDOM(more_than_the_planes_hold, 21),
+        RANDOM(planar_depthwise_layers, 66),
         RANDOM(non_finite_pixels_reach_only_their_own_results, 40),
         RANDOM(the_thread_count_changes_no_bit, 9),
     };
