@@ -89,6 +89,7 @@ static ht_range place_phase(const band_side *side, int64_t phase, int64_t *pixel
 
 typedef struct {
     const ht_plane_plan *plan;
+    const ht_plane_filters *filters;
     worker own;
     int64_t image;
     band_side down, across;
@@ -200,11 +201,12 @@ static void multiply(const band *task, const filter_set *set, ht_range groups, h
                                 .are_pairs = plan->are_pairs,
                                 .accumulates = channels.first > 0,
                                 .pixels = (task->down.count - 1) * plan->pitch + task->across.count,
-                                .w = plan->w + words_of(plan, channels.first) * plan->w_pitch +
-                                     set->filter + filter,
+                                .w = task->filters->w +
+                                     words_of(plan, channels.first) * plan->w_pitch + set->filter +
+                                     filter,
                                 .w_tap_stride = plan->group_words * plan->w_pitch,
                                 .w_pitch = plan->w_pitch,
-                                .tap_offsets = plan->tap_offsets,
+                                .tap_offsets = task->filters->tap_offsets,
                                 .taps = task->down.axis->taps * task->across.axis->taps};
     for (int64_t group = groups.first; group < groups.end; group++) {
         HT_KERNELS(ht_planes_kernels, plan)->multiply(&product);
@@ -283,19 +285,21 @@ static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_plane_plan *plan = job;
     const ht_layer *layer = &plan->conv->layer;
-    const int64_t tasks[] = {layer->images, plan->down.tasks, plan->across.tasks,
-                             ht_ceil_div(plan->sets, plan->task_sets)};
-    int64_t index[4];
-    ht_unravel(index, number, 4, tasks);
+    int64_t splits = ht_ceil_div(plan->sets, plan->task_sets), index[5];
+    const int64_t tasks[] = {layer->images, plan->shares_filters ? splits : 1, plan->down.tasks,
+                             plan->across.tasks, plan->shares_filters ? 1 : splits};
+    ht_unravel(index, number, 5, tasks);
+    const ht_plane_filters *filters = ht_hold_plane_filters(plan, scratch);
     band task = {plan,
-                 lay_out_worker(plan, scratch),
+                 filters,
+                 lay_out_worker(plan, filters->rest),
                  index[0],
-                 side_of(&layer->down, &plan->down, index[1]),
-                 side_of(&layer->across, &plan->across, index[2]),
+                 side_of(&layer->down, &plan->down, index[2]),
+                 side_of(&layer->across, &plan->across, index[3]),
                  -1};
     if (task.down.is_padded || task.across.is_padded)
         memset(task.own.planes, 0, 4 * (size_t)(staged_planes(plan) * plan->plane_stride));
-    int64_t first = index[3] * plan->task_sets;
+    int64_t first = (index[1] + index[4]) * plan->task_sets;
     for (int64_t set = first; set < ht_min(first + plan->task_sets, plan->sets); set++)
         convolve_set(&task, set);
 }

@@ -27,9 +27,7 @@ typedef struct ht_plane_plan {
     int64_t staged_groups, staged_channels;
     /* A set's sums are finished together. It is some groups, or one of a group's parts. */
     int64_t set_groups, set_filters, parts, sets, task_sets;
-
-    const uint32_t *w; /* [tap][word of a group][w_pitch] */
-    const int64_t *tap_offsets;
+    bool shares_filters; /* between the workers, instead of an image's bands */
 } ht_plane_plan;
 
 /* The places in a phase that some results meet. */
@@ -46,6 +44,16 @@ bool ht_planes_pay(const ht_plane_plan *plan);
 /* False if another route is likely to be faster. */
 bool ht_plan_planes(const ht_call *call, ht_plane_plan *plan, const ht_convolution *conv);
 ht_status ht_convolve_planes(ht_call *call, ht_plane_plan *plan, ht_convolution *conv);
+
+/* Each worker has its own, as what another core has just written is slow to come. */
+typedef struct ht_plane_filters {
+    bool are_ready;
+    int64_t *tap_offsets;
+    uint32_t *w, *unpaired; /* [tap][word of a group][w_pitch] */
+    char *rest;             /* of the worker's scratch */
+} ht_plane_filters;
+
+const ht_plane_filters *ht_hold_plane_filters(const ht_plane_plan *plan, void *worker_scratch);
 
 size_t ht_plane_worker_bytes(const ht_plane_plan *plan);
 void ht_run_planes(const ht_call *call, const ht_plane_plan *plan);

@@ -1,32 +1,29 @@
-/* Takes a call of conv2d through the planes: its filters are laid out once, for all the tasks. */
+/* Takes a call of conv2d through the planes, and lays out its filters. */
 #include "ops/depthwise.h"
 #include "ops/operand.h"
 #include "ops/planes.h"
-
-typedef struct {
-    int64_t *tap_offsets;
-    uint32_t *w, *unpaired;
-    size_t bytes;
-} shared_parts;
 
 static int64_t taps_of(const ht_layer *layer)
 {
     return layer->down.taps * layer->across.taps;
 }
 
-static shared_parts lay_out_shared(const ht_plane_plan *plan, char *base)
+static size_t lay_out_filters(const ht_plane_plan *plan, char *base)
 {
     const ht_layer *layer = &plan->conv->layer;
     size_t row_bytes = 4 * (size_t)plan->w_pitch;
     ht_arena arena = {.base = base};
-    shared_parts parts;
+    ht_plane_filters *place = ht_take(&arena, 1, sizeof *place), parts = {0};
     parts.tap_offsets = ht_take(&arena, taps_of(layer), sizeof *parts.tap_offsets);
     parts.unpaired = parts.w = ht_take(&arena, taps_of(layer) * plan->group_words, row_bytes);
     if (plan->are_pairs && !plan->conv->packed)
         parts.unpaired = ht_take(&arena, taps_of(layer) * layer->channels, row_bytes);
     ht_take(&arena, 1, HT_CACHE_LINE); /* to read whole vectors */
-    parts.bytes = arena.used;
-    return parts;
+    if (place) {
+        parts.rest = base + arena.used;
+        *place = parts;
+    }
+    return arena.used;
 }
 
 static void copy_packed_filters(const ht_plane_plan *plan, uint32_t *to)
@@ -50,7 +47,7 @@ static void copy_packed_filters(const ht_plane_plan *plan, uint32_t *to)
         }
 }
 
-static void read_filters(const ht_plane_plan *plan, const shared_parts *parts)
+static void read_filters(const ht_plane_plan *plan, const ht_plane_filters *parts)
 {
     const ht_tensor *w = plan->conv->w;
     int64_t taps = taps_of(&plan->conv->layer), channels = w->shape[3];
@@ -89,19 +86,28 @@ static void place_taps(const ht_plane_plan *plan, int64_t *offsets)
     }
 }
 
+const ht_plane_filters *ht_hold_plane_filters(const ht_plane_plan *plan, void *worker_scratch)
+{
+    ht_plane_filters *filters = worker_scratch;
+    if (filters->are_ready)
+        return filters;
+    if (plan->conv->packed)
+        copy_packed_filters(plan, filters->w);
+    else
+        read_filters(plan, filters);
+    place_taps(plan, filters->tap_offsets);
+    filters->are_ready = true;
+    return filters;
+}
+
 ht_status ht_convolve_planes(ht_call *call, ht_plane_plan *plan, ht_convolution *conv)
 {
-    HT_TRY(ht_reserve(call, plan->workers, lay_out_shared(plan, NULL).bytes,
-                      ht_plane_worker_bytes(plan)));
+    ht_arena scratch = {.used = lay_out_filters(plan, NULL)};
+    ht_take(&scratch, 1, ht_plane_worker_bytes(plan));
+    HT_TRY(ht_reserve(call, plan->workers, 0, scratch.used));
     ht_start_result(&conv->result);
-    shared_parts parts = lay_out_shared(plan, call->shared_scratch);
-    if (conv->packed)
-        copy_packed_filters(plan, parts.w);
-    else
-        read_filters(plan, &parts);
-    plan->w = parts.w;
-    place_taps(plan, parts.tap_offsets);
-    plan->tap_offsets = parts.tap_offsets;
+    for (int i = 0; i < call->workers; i++)
+        lay_out_filters(plan, ht_worker_scratch(call, i));
     ht_flush_for_layer(call, conv);
     ht_run_planes(call, plan);
     return HT_OK;

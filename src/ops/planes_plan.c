@@ -15,6 +15,7 @@ enum {
     FEWEST_RESULTS = 24, /* of an image */
     LIGHT_STEPS = 24,    /* for each word, which leave no time to wait for the second cache */
     TASKS_PER_WORKER = 4,
+    SHARED_PLANE_WORDS = 1500, /* take as long to stage as two cores lose over a plane */
     LINE_WORDS = HT_CACHE_LINE / 4
 };
 
@@ -105,6 +106,11 @@ static int64_t band_lines(const ht_plane_plan *plan)
     int64_t pixels = ht_clamp(NEAR_BYTES / (4 * planes), FEWEST_PIXELS, MOST_PIXELS);
     if (plan->reads_lines || plan->writes_lines) /* memory is quicker in long runs */
         pixels = MOST_PIXELS;
+    if (plan->writes_lines && layer->filters > SET_FILTERS / 2) /* for all the channels to stay */
+        pixels =
+            ht_clamp(FAR_BYTES / 4 / (plan->group_words * plan->down.phases * plan->across.phases) -
+                         (plan->down.halo + 2) * plan->pitch,
+                     FEWEST_PIXELS, MOST_PIXELS);
     return ht_max(ht_ceil_div(pixels, plan->pitch),
                   ht_min(LINES_PER_HALO * plan->down.halo, MOST_LINES_FOR_HALO));
 }
@@ -142,7 +148,7 @@ static void plan_sets(ht_plane_plan *plan)
 {
     const ht_layer *layer = &plan->conv->layer;
     bool stays = plan->staged_channels == layer->channels;
-    int64_t most = plan->writes_lines && stays ? 2 * HT_PLANE_TILE_FILTERS : SET_FILTERS;
+    int64_t most = plan->writes_lines && stays ? HT_PLANE_TILE_FILTERS : SET_FILTERS;
     plan->set_filters = ht_min(
         ht_round_up(ht_even_share(layer->filters, most), HT_PLANE_TILE_FILTERS), layer->filters);
     plan->parts = ht_ceil_div(layer->filters, plan->set_filters);
@@ -158,6 +164,19 @@ static void plan_sets(ht_plane_plan *plan)
     plan->sets = ht_ceil_div(layer->groups, plan->set_groups) * plan->parts;
 }
 
+/* Cores that write parts of one plane fetch each other's lines. But each must then stage all of x.
+ */
+static bool gains_from_sharing_filters(const ht_plane_plan *plan)
+{
+    const ht_layer *layer = &plan->conv->layer;
+    if (!plan->writes_lines || layer->groups > 1 || layer->images % plan->workers == 0 ||
+        (plan->parts % plan->workers != 0 && plan->parts < 3 * plan->workers))
+        return false;
+    double words = (double)(layer->images * layer->down.outputs * layer->across.outputs) *
+                   (double)(plan->down.phases * plan->across.phases * plan->group_words);
+    return words < SHARED_PLANE_WORDS * (double)layer->filters;
+}
+
 /* Nothing here changes the order of a sum. */
 static void plan_tasks(const ht_call *call, ht_plane_plan *plan)
 {
@@ -165,6 +184,11 @@ static void plan_tasks(const ht_call *call, ht_plane_plan *plan)
     double nanoseconds = ht_plane_cycles(plan, layer->images) / CYCLES_PER_NANOSECOND;
     int64_t strips = layer->images * plan->across.tasks;
     plan->workers = ht_workers_for(call, strips * plan->sets * layer->down.outputs, nanoseconds);
+    plan->shares_filters = gains_from_sharing_filters(plan);
+    if (plan->shares_filters) {
+        plan->task_sets = ht_ceil_div(plan->sets, plan->workers);
+        return;
+    }
     int64_t wanted = plan->workers > 1 ? plan->workers * TASKS_PER_WORKER : 1;
     int64_t splits = ht_ceil_div(plan->sets, plan->parts);
     if (strips * plan->down.tasks * splits < wanted)
