@@ -6,6 +6,8 @@
 #include "ops/winograd.h"
 
 enum {
+    MOST_UNPACKED_ROWS = 6 * HT_BLOCK_ROWS,
+    COPIED_ROWS_PER_FILTER = 16, /* take as long as it does to pack */
     FEWEST_DROPPED_CHANNELS = 8
 };
 
@@ -36,8 +38,10 @@ static void plan_weights(const ht_call *call, dense *route)
      * copied if pairs straddled the taps. */
     bool straddles =
         pairs && conv->layer.channels % 2 != 0 && matrix.shape[1] > conv->layer.channels;
-    route->packs = route->product.rows > (straddles ? 1 : 3) * HT_BLOCK_ROWS ||
-                   !ht_filters_as_matrix(&matrix, conv->w, true);
+    int64_t most_rows = MOST_UNPACKED_ROWS;
+    if (straddles)
+        most_rows = ht_min(COPIED_ROWS_PER_FILTER * conv->layer.filters, most_rows);
+    route->packs = route->product.rows > most_rows || !ht_filters_as_matrix(&matrix, conv->w, true);
     if (route->packs)
         ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
                         pairs ? HT_BF16_PAIRS : HT_F32_WORDS, HT_F32, !pairs);
