@@ -101,8 +101,11 @@ INLINE void transpose_rows_as(const void *state, ht_dtype dtype, const fp8_table
                 load_square(square, from, w.row_stride, w.rows - first,
                             ht_min(w.columns - column, width), dtype);
             transpose(square);
-            UNROLLED_FOR (i, LANES)
+            UNROLLED_FOR (i, LANES) {
+                if (i % 4 == 0 && column + i * (width / LANES) >= w.columns)
+                    break;
                 store_steps(to + i * word_pitch, square[i], shift, dtype, table);
+            }
         }
 }
 

@@ -72,7 +72,7 @@ static void cut_into_pieces(cut_steps *cut, const ht_row_block *x, ht_range step
     }
 }
 
-static void add_pass(panel_passes *to, const cut_steps *cut, pass added, bool folded)
+INLINE void add_pass(panel_passes *to, const cut_steps *cut, pass added, bool folded)
 {
     const strip_kernels *kernels = &HT_HERE(ht_strip_kernels);
     ht_words kind = cut->x->kind;

@@ -8,6 +8,7 @@ enum {
     GROUP_WORDS = 4096, /* of x, which stay in the first cache */
     MOST_GROUP_ROWS = 8 * TALL_ROWS,
     SHARED_GROUP_ROWS = 4 * TALL_ROWS, /* with their sums, or with other panels */
+    MOST_REPEATED_STEPS = 48,          /* of a row */
     LONGEST_JOINED_ROW = 128,          /* in steps */
     MOST_SEGMENTS = HT_I16_BLOCK / HT_FINEST_PAIR_SEGMENT + 1
 };
@@ -52,7 +53,7 @@ typedef struct {
     strips inner;
 } job;
 
-static fetcher fetch_weights(const job *j, const char *data, int64_t depth, int64_t chances)
+INLINE fetcher fetch_weights(const job *j, const char *data, int64_t depth, int64_t chances)
 {
     const ht_panel *panel = &j->w->first;
     const ht_matrix *w = &panel->w;
@@ -73,7 +74,7 @@ static fetcher fetch_weights(const job *j, const char *data, int64_t depth, int6
 }
 
 /* Each part of the depth fetches its share. */
-static fetcher fetch_next_block(const ht_lines *next, int64_t at, int64_t depth, int64_t whole,
+INLINE fetcher fetch_next_block(const ht_lines *next, int64_t at, int64_t depth, int64_t whole,
                                 int64_t chances)
 {
     int64_t end = ht_min(at + depth, whole);
@@ -284,7 +285,8 @@ static void finish_rows(const job *j, const ready_panel *p, const float *sums, i
     ht_epilogue e = *j->epilogue;
     ht_move_epilogue(&e, p->column);
     e.out.columns = p->columns;
-    HT_HERE(ht_epilogue_kernels).finisher (&e)(&e, sums, PANEL, row, j->inner.rows);
+    ht_row_finisher *finish = HT_HERE(ht_epilogue_kernels).finisher(&e);
+    finish(&e, sums, PANEL, row, j->inner.rows);
 }
 
 /* False if the group must be done again, with care. */
@@ -336,12 +338,17 @@ static int64_t most_group_rows(const job *j)
     return rows;
 }
 
-/* Whole strips come first. The last group has from 3 to 8 rows, or all. */
+/* Whole strips come first. The last group has from 3 to 8 rows, or all. But where the part is very
+ * shallow, and its rows can be written twice, a last strip that overlaps them costs less. */
 static void multiply_part(job *j)
 {
     strips *s = &j->inner;
     int64_t all = j->x->rows, most = most_group_rows(j), rest = all % HT_STRIP_ROWS;
-    int64_t whole = all - rest - (rest > 0 && rest < HT_LEAST_STRIP_ROWS ? HT_STRIP_ROWS : 0);
+    ht_range steps = j->space->cut.steps;
+    bool overlaps = j->space->panels->in_tiles && !s->accumulate && all > HT_STRIP_ROWS &&
+                    (steps.end - steps.first) * (HT_STRIP_ROWS - rest) <= MOST_REPEATED_STEPS;
+    int64_t whole =
+        all - rest - (!overlaps && rest > 0 && rest < HT_LEAST_STRIP_ROWS ? HT_STRIP_ROWS : 0);
     s->first_run = j->space->cut.first_run;
     s->piece_count = j->space->cut.count;
     s->gaps = j->space->cut.gaps;
@@ -353,7 +360,11 @@ static void multiply_part(job *j)
         pad_made_rows(j, ht_min(all, most));
     }
     for (int64_t row = 0; row < all; row += s->rows) {
-        place_rows(j, row, row < whole ? ht_min(whole - row, most) : all - row);
+        int64_t rows = row < whole ? ht_min(whole - row, most)
+                       : overlaps  ? HT_STRIP_ROWS
+                                   : all - row;
+        row = ht_min(row, all - rows);
+        place_rows(j, row, rows);
         if (j->x->is_far)
             fetch_next_rows(j, row, s->rows);
         for (int64_t panel = 0; panel < j->panels; panel++)

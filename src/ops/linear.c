@@ -219,6 +219,18 @@ static void drop_shared_batches(ht_tensor *w)
     }
 }
 
+/* A matrix times a vector is one row times weights. And weights suit any layout, so a transposed a
+ * that meets few columns is better off as weights too. */
+static bool gains_from_swapping(const matrices *m, const ht_matmul_options *options)
+{
+    int64_t side = ht_min(m->a.shape[m->a.rank - 2], m->a.shape[m->a.rank - 1]);
+    int64_t columns = m->out.shape[m->out.rank - 1];
+    bool is_transposed = m->a.strides[m->a.rank - 2] == 1 && m->a.strides[m->a.rank - 1] != 1;
+    if (options->math == HT_MATH_STRICT)
+        return false;
+    return columns == 1 || (is_transposed && columns <= side / 2 && !options->rounding.stochastic);
+}
+
 static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a, const ht_tensor *b,
                         const ht_matmul_options *given)
 {
@@ -228,8 +240,7 @@ static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a,
     HT_TRY(check_matrices(call->operation, &m, out, a, b));
     ht_swap_last_axes(&m.b.tensor);
 
-    /* A matrix times a vector is one row times weights. */
-    if (m.out.shape[m.out.rank - 1] == 1 && options.math != HT_MATH_STRICT) {
+    if (gains_from_swapping(&m, &options)) {
         ht_tensor matrix = m.a;
         m.a = m.b.tensor;
         m.b.tensor = matrix;

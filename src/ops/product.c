@@ -112,27 +112,22 @@ static void finish_sorted(const ht_product_task *task, worker *own, ht_sums sums
     ht_finish_task(task, sums, 0);
 }
 
-static void move_sums(ht_sums *sums, int64_t columns)
-{
-    sums->column += columns;
-    sums->bias = sums->bias ? sums->bias + columns : NULL;
-}
-
-/* Does what the kernel has left of each panel. */
-static void finish_set(const ht_product_task *task, worker *own, ht_sums sums,
+/* Does what the kernel has left of each panel, and moves the sums past them. */
+static void finish_set(const ht_product_task *task, worker *own, ht_sums *sums,
                        const ht_set_sums *made, const ht_panel_set *set, bool finished)
 {
-    for (int64_t i = 0, left = set->first.w.rows; left > 0; i++, left -= sums.columns) {
-        sums.values = made->values + i * made->stride;
-        sums.columns = ht_min(left, sums.pitch);
+    for (int64_t i = 0, left = set->first.w.rows; left > 0; i++, left -= sums->columns) {
+        sums->values = made->values + i * made->stride;
+        sums->columns = ht_min(left, sums->pitch);
         bool is_sound = made->sound[i] == own->x.block.rows;
         if (!is_sound)
-            redo_in_f32(task, own, &sums, *set, i, made->sound[i]);
+            redo_in_f32(task, own, sums, *set, i, made->sound[i]);
         if (sorts_rows(task->product))
-            finish_sorted(task, own, sums);
+            finish_sorted(task, own, *sums);
         else if (!finished || !is_sound)
-            ht_finish_task(task, sums, finished ? made->sound[i] : 0);
-        move_sums(&sums, sums.columns);
+            ht_finish_task(task, *sums, finished ? made->sound[i] : 0);
+        sums->column += sums->columns;
+        sums->bias = sums->bias ? sums->bias + sums->columns : NULL;
     }
 }
 
@@ -152,49 +147,54 @@ static const char *next_weights(const ht_product_task *task, const ht_panel_set 
 }
 
 /* Set by set. Sums are finished while they are fresh, if the result's layout allows. */
-static void multiply_band(ht_product_task task, worker *own, ht_sums sums, ht_panel_set *set)
+static void multiply_band(ht_product_task *task, worker *own, ht_sums *sums, ht_panel_set *set)
 {
-    const ht_product *product = task.product;
+    const ht_product *product = task->product;
     ht_panel *first = &set->first;
-    int64_t rows = task.rows.end - task.rows.first;
+    int64_t rows = task->rows.end - task->rows.first;
     ht_epilogue epilogue;
-    ht_place_epilogue(&epilogue, product->result, &sums, ht_first_result(&task) + task.rows.first,
+    ht_place_epilogue(&epilogue, product->result, sums, ht_first_result(task) + task->rows.first,
                       rows);
     epilogue.flushes = own->flushes;
     epilogue.is_far = product->result_is_far;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
                     !(product->layer && product->layer->wanted) && !sorts_rows(product);
     ht_set_sums made;
-    made.values = sums.values;
-    made.stride = product->block_rows * sums.pitch;
-    set->stride = first->is_packed ? product->w->panel_bytes : sums.pitch * first->w.row_stride;
+    made.values = sums->values;
+    made.stride = product->block_rows * sums->pitch;
+    set->stride = first->is_packed ? product->w->panel_bytes : sums->pitch * first->w.row_stride;
     set->part_depth = product->part_depth;
-    for (int64_t end = task.column + task.columns;; task.column += task.columns) {
-        task.columns = first->w.rows = ht_min(end - task.column, product->set_panels * sums.pitch);
-        bool is_last = task.column + task.columns == product->columns;
+    for (int64_t end = task->column + task->columns;; task->column += task->columns) {
+        task->columns = first->w.rows =
+            ht_min(end - task->column, product->set_panels * sums->pitch);
+        bool is_last = task->column + task->columns == product->columns;
         int64_t bytes =
-            is_last ? 0 : (task.columns >> __builtin_ctzll((uint64_t)sums.pitch)) * set->stride;
-        first->next = is_last ? next_weights(&task, set) : first->w.data + bytes;
+            is_last ? 0 : (task->columns >> __builtin_ctzll((uint64_t)sums->pitch)) * set->stride;
+        first->next = is_last ? next_weights(task, set) : first->w.data + bytes;
         first->folds = product->folds && is_last;
-        multiply_set(&task, own, &made, set, product->kind, finishes ? &epilogue : NULL);
-        finish_set(&task, own, sums, &made, set, finishes);
-        if (task.column + task.columns == end)
+        multiply_set(task, own, &made, set, product->kind, finishes ? &epilogue : NULL);
+        finish_set(task, own, sums, &made, set, finishes);
+        if (task->column + task->columns == end)
             return;
-        ht_next_panel(first, bytes, task.columns);
-        ht_move_epilogue(&epilogue, task.columns);
-        move_sums(&sums, task.columns);
+        ht_next_panel(first, bytes, task->columns);
+        ht_move_epilogue(&epilogue, task->columns);
     }
 }
 
-static void run_task(const void *job, int64_t number, void *scratch)
+static void take_turn(const void *job, int64_t turn, void *scratch)
 {
+    const ht_product *product = job;
     worker *own = scratch;
-    ht_product_task task;
-    ht_sums sums;
-    ht_panel_set set;
-    if (ht_find_task(&task, job, number) &&
-        ht_open_task(&task, &sums, &set.first, own->sums, own->bias))
-        multiply_band(task, own, sums, &set);
+    int64_t first = turn * product->tasks_in_turn;
+    for (int64_t number = first; number < ht_min(first + product->tasks_in_turn, product->tasks);
+         number++) {
+        ht_product_task task;
+        ht_sums sums;
+        ht_panel_set set;
+        if (ht_find_task(&task, product, number) &&
+            ht_open_task(&task, &sums, &set.first, own->sums, own->bias))
+            multiply_band(&task, own, &sums, &set);
+    }
 }
 
 void ht_run_product(const ht_call *call, const ht_product *product)
@@ -208,5 +208,5 @@ void ht_run_product(const ht_call *call, const ht_product *product)
         lay_out_worker(product, (char *)own);
         own->flushes = call->mode != HT_IEEE_MODE;
     }
-    ht_parallel(call, product->tasks, run_task, product);
+    ht_parallel(call, ht_parts_of(product->tasks, product->tasks_in_turn), take_turn, product);
 }

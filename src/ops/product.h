@@ -42,7 +42,7 @@ typedef struct ht_product {
     bool x_is_far, result_is_far;
     int64_t block_rows, blocks, slab, part_depth, set_panels;
     /* The panels past the bands are cut finer, so that workers finish together. */
-    int64_t band_panels, tail_pieces, tasks;
+    int64_t band_panels, tail_pieces, tasks, tasks_in_turn;
     int64_t width, bands; /* of columns, in a task */
     int64_t sums_pitch;
     size_t worker_bytes;

@@ -5,7 +5,9 @@
 enum {
     TASKS_PER_WORKER = 24, /* with which an odd one does not show */
     TASK_STEPS = 16384,    /* of one row and one panel */
+    TURNS_PER_WORKER = 8,
     MOST_BAND_PANELS = 32,
+    SHARED_LINE_WEIGHTS = 300, /* are read in the time that a line takes to change hands */
     FEWEST_PIECE_ROWS = 2 * HT_STRIP_ROWS,
     MOST_TAIL_PIECES = 4
 };
@@ -19,13 +21,20 @@ static bool leaves_some_idle(const ht_product *product, int64_t blocks, int work
            (all == 1 || (double)all * sets < TASKS_PER_WORKER * workers);
 }
 
-/* Workers that share out the columns each read all of x, and those that share out the rows each
- * make words of all of w. */
+/* Workers that share out the rows each make words of all of w. Those that share out the columns
+ * each read all of x, and fight over a cache line in each row of the result. */
+static bool prefers_rows(const ht_product *product)
+{
+    return product->rows >= product->columns ||
+           (double)product->rows * SHARED_LINE_WEIGHTS >
+               (double)product->columns * (double)(product->depth + 8);
+}
+
 static void cut_rows(ht_product *product, int64_t most_rows, int64_t panels, int workers)
 {
     int64_t strips = ht_ceil_div(product->rows, HT_STRIP_ROWS);
     int64_t blocks = ht_parts_of(strips, most_rows / HT_STRIP_ROWS);
-    if ((blocks > 1 || panels < workers || product->rows >= product->columns) &&
+    if ((blocks > 1 || panels < workers || prefers_rows(product)) &&
         leaves_some_idle(product, blocks, workers))
         blocks = ht_round_up(blocks, workers);
     product->block_rows = ht_parts_of(strips, blocks) * HT_STRIP_ROWS;
@@ -66,6 +75,15 @@ static void cut_columns(ht_product *product, int workers)
     product->width = product->sums_pitch * ht_ceil_div(panels, product->bands);
 }
 
+/* Taking a turn waits for all of a worker's stores, which tiny batches would notice. */
+static int64_t tasks_in_turn(const ht_product *product)
+{
+    if (product->workers == 1 || product->batches == 1 || product->bands > 1)
+        return 1;
+    int64_t worthwhile = TASK_STEPS / product->block_rows / (product->depth + 8);
+    return ht_max(ht_min(worthwhile, product->tasks / (TURNS_PER_WORKER * product->workers)), 1);
+}
+
 void ht_cut_product(ht_product *product, int64_t most_rows, int workers)
 {
     int64_t panels = ht_parts_of(product->columns, product->sums_pitch);
@@ -77,6 +95,7 @@ void ht_cut_product(ht_product *product, int64_t most_rows, int workers)
         product->tasks +=
             ht_round_up((panels - product->band_panels) * product->tail_pieces, workers);
     product->workers = (int)ht_min(workers, product->tasks);
+    product->tasks_in_turn = tasks_in_turn(product);
 }
 
 static void take_panels(ht_product_task *task, int64_t first, int64_t end)

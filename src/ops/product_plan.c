@@ -13,9 +13,10 @@ enum {
     SLAB = 32 * HT_I16_BLOCK,  /* of x's depth, that a block holds at a time */
     BLOCK_BYTES = 4 << 20,     /* it is read in order, so it need not fit a near cache */
     FEWEST_BLOCK_ROWS = 16 * HT_STRIP_ROWS,
-    NEAR_BYTES = 256 << 10, /* stay in the second cache beside the other operand */
-    SET_BYTES = 400 << 10,  /* likewise, when that goes past */
-    CLOSE_BYTES = 32 << 10, /* stay in the first */
+    NEAR_BYTES = 256 << 10,  /* stay in the second cache beside the other operand */
+    SET_BYTES = 400 << 10,   /* likewise, when that goes past */
+    CLOSE_BYTES = 32 << 10,  /* stay in the first */
+    FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     FAR_BYTES = 1 << 20,
     FAR_RESULT_BYTES = 8 << 20,
     MOST_LENT_BLOCKS = 4 /* of sums, in a task */
@@ -172,7 +173,7 @@ static void plan_operands(ht_product *product)
                                      (double)ht_element_bytes(product->result->out.dtype) >
                                  FAR_RESULT_BYTES;
     product->use = use_of_weights(product);
-    if (product->lends_x && product->use == HT_NEAR &&
+    if (product->lends_x && product->use == HT_NEAR && bytes_of_weights(product) > FETCHED_BYTES &&
         bytes_of_weights(product) * (double)product->batches > NEAR_BYTES)
         product->use = HT_REUSED;
     product->part_depth = part_depth_for(product, makes_rows);
@@ -202,12 +203,14 @@ static int64_t most_block_rows(const ht_product *product)
                : ht_clamp(NEAR_BYTES / row_bytes, FEWEST_BLOCK_ROWS, HT_BLOCK_ROWS);
 }
 
-/* Reading a weight costs about as much as four rows, a result as 32 steps, and a row as 16 columns.
- */
+/* Reading a weight costs about as much as four rows, and a row as 16 columns. A result costs as
+ * much as 32 steps, or 12 where nothing but the tile handles it. */
 static double nanoseconds_for(const ht_product *product)
 {
+    int64_t steps = product->lends_x ? (product->depth >> (product->kind != HT_F32_WORDS)) + 12
+                                     : product->depth + 32;
     return (double)product->batches * (double)(product->rows + 4) *
-           (double)(product->columns + 16) * (double)(product->depth + 32) * (1.0 / 120);
+           (double)(product->columns + 16) * (double)steps * (1.0 / 120);
 }
 
 void ht_plan_product(const ht_call *call, ht_product *product)

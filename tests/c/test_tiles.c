@@ -47,6 +47,28 @@ static void ragged_products_are_exact(void)
     assert_values(&out, exact);
 }
 
+/* Tiny batches share a task, and a transposed a changes places with a narrow b. */
+static void batches_of_narrow_products(void)
+{
+    int64_t batches = PICK(3, random_between(40, 150)), rows = random_between(13, 70);
+    int64_t columns = random_size(24), depth = random_size(70);
+    ht_dtype type = wide_type();
+    ht_tensor a = dense_input(type, integer_array(SHAPE(batches, rows, depth), -3, 3));
+    if (one_in(2))
+        a = ht_transpose(dense_input(type, integer_array(SHAPE(batches, depth, rows), -3, 3)), 1,
+                         2);
+    ht_tensor b = strided_input("b", type, integer_array(SHAPE(batches, depth, columns), -3, 3));
+    ht_tensor out = dense_result(wide_type(), SHAPE(batches, rows, columns));
+    ht_context *context = context_with_threads(3);
+    MUST(ht_matmul(context, &out, &a, &b, NULL));
+    ht_context_destroy(context);
+    for (int64_t i = 0; i < batches; i++) {
+        ht_tensor x = ht_select(a, 0, i), w = ht_transpose(ht_select(b, 0, i), 0, 1);
+        ht_tensor result = ht_select(out, 0, i);
+        assert_values(&result, reference_product(values_of(&x), values_of(&w), 0).exact);
+    }
+}
+
 /* Runs of any length, which the parts of a deep sum cut anywhere. */
 static void few_filters_on_runs(void)
 {
@@ -118,6 +140,7 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(ragged_products_are_exact, 84),
+        RANDOM(batches_of_narrow_products, 12),
         RANDOM(few_filters_on_runs, 16),
         RANDOM(late_subnormals_and_overflows, 12),
         RANDOM(tiny_values_survive_large_scales, 16),
