@@ -11,6 +11,7 @@ enum {
     NEAR_BYTES = 12 << 10, /* of w, that the tiles of each few rows go over in turn */
     AHEAD_BYTES = 8 << 10, /* of a w that one tile goes over */
     STRIDED_STEPS = 32,    /* at a time, where each is a stream for the memory system */
+    DECODED_STEPS = 128,
     LONGEST_JOINED_ROW = 128
 };
 
@@ -171,6 +172,7 @@ typedef struct {
     const ht_light_product *product;
     ht_rows x;
     reading way;
+    bool is_padded; /* w has whole vectors */
     tiling t;
 } pass;
 
@@ -182,7 +184,7 @@ static void multiply_strip(pass *p, int64_t column, int64_t step, const char *w)
     tiling *t = &p->t;
     int64_t columns = ht_min(product->w->rows - column, SPAN_ELEMENTS),
             vectors = ht_ceil_div(columns, LANES);
-    t->last_lanes = product->panel_bytes ? LANES : columns - (vectors - 1) * LANES;
+    t->last_lanes = p->is_padded ? LANES : columns - (vectors - 1) * LANES;
     t->accumulate = product->accumulates || step > 0;
     for (int64_t row = 0, rows; row < product->x->rows; row += rows) {
         rows = ht_next_share(product->x->rows - row, MOST_ROWS);
@@ -237,6 +239,32 @@ static void go_across(pass *p, int64_t step, int64_t steps)
     }
 }
 
+/* Any other w is first made f32, with its scales applied. */
+static void go_down_copies(pass *p)
+{
+    const ht_light_product *product = p->product;
+    const ht_matrix *w = product->w;
+    tiling *t = &p->t;
+    p->is_padded = true;
+    t->w_pitch = SPAN_ELEMENTS * sizeof(float);
+    t->pace = 0;
+    ht_panel part = {.kind = HT_F32_WORDS, .is_packed = product->panel_bytes != 0};
+    for (int64_t column = 0; column < w->rows; column += SPAN_ELEMENTS)
+        for (int64_t step = 0; step < w->columns; step += DECODED_STEPS) {
+            t->steps = ht_min(w->columns - step, DECODED_STEPS);
+            part.w =
+                ht_submatrix(w, column, ht_min(w->rows - column, SPAN_ELEMENTS), step, t->steps);
+            if (part.is_packed)
+                part.w.data = w->data + column / SPAN_ELEMENTS * product->panel_bytes +
+                              step * w->column_stride;
+            const float *no_scales;
+            multiply_strip(
+                p, column, step,
+                (const char *)HT_HERE(ht_panel_kernels)
+                    .read_panel(product->panel_scratch, &no_scales, &part, HT_F32_WORDS));
+        }
+}
+
 static ht_rows rows_as_f32(const ht_matrix *x, float *copies)
 {
     if (x->dtype == HT_F32 && !x->scales.data && ht_has_dense_rows(x))
@@ -264,6 +292,7 @@ static void start_pass(pass *p, const ht_light_product *product, ht_rows x, read
     p->product = product;
     p->x = x;
     p->way = way;
+    p->is_padded = product->panel_bytes != 0;
     p->t.x_pitch = x.pitch;
     p->t.w_pitch = product->w->column_stride * (way >= FROM_PAIRS ? 2 : 1);
     p->t.sums_pitch = product->pitch;
@@ -288,7 +317,10 @@ static void multiply(const ht_light_product *product)
     const ht_matrix *x = product->x, *w = product->w;
     int64_t depth = w->columns;
     pass p;
-    if (product->is_paired) {
+    if (w->scales.data || ht_is_fp8(w->dtype) || w->row_stride != ht_element_bytes(w->dtype)) {
+        start_pass(&p, product, rows_as_f32(x, product->copies), FROM_F32);
+        go_down_copies(&p);
+    } else if (product->is_paired) {
         start_pass(&p, product, rows_as_pairs(x, product->copies, true), FROM_PAIRS);
         go_down_panels(&p, (depth + 1) / 2);
     } else if (product->x_is_bf16 && w->dtype == HT_BF16 && !product->panel_bytes &&

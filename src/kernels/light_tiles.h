@@ -2,8 +2,7 @@
  * lies and prepare little, which also suits products that are small.
  *
  *     dot tiles       lanes run along the sum, so that few columns leave none of them empty
- *     column tiles    each lane has a column; w has no scales, is not FP8, and its columns are
- * dense
+ *     column tiles    each lane has a column of the result
  */
 #ifndef HT_KERNELS_LIGHT_TILES_H
 #define HT_KERNELS_LIGHT_TILES_H
@@ -33,6 +32,7 @@ typedef struct ht_light_product {
     bool is_paired;      /* w is packed as bf16 pairs, which need such an x */
     int64_t panel_bytes; /* 0 unless w is packed */
     float *copies;       /* for the rows of x, and in dot tiles then for those of w */
+    void *panel_scratch; /* HT_PANEL_WORDS_BYTES, for column tiles */
 } ht_light_product;
 
 typedef struct ht_dot_tile_kernels {

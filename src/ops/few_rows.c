@@ -7,17 +7,22 @@
 typedef struct {
     float *sums, *slab_sums, *bias;
     float *slice_sums; /* [slice][band][row][pitch]; all use the first worker's */
+    float *copies;
     void *kernel_scratch;
     ht_held_rows x;
 } worker;
 
-static size_t kernel_bytes(const ht_product *product)
+static void lay_out_kernel(worker *made, const ht_product *product, ht_arena *arena)
 {
-    if (product->few.kernel == HT_DECODING_LOOPS)
-        return HT_FEW_ROWS_SCRATCH_BYTES;
-    int64_t rows =
-        product->few.kernel == HT_DOT_TILES ? HT_DOTTED_ROWS + product->width : product->rows;
-    return (size_t)(rows * ht_copy_pitch(product->slab)) * sizeof(float);
+    int64_t copied_rows = 0;
+    size_t bytes = HT_FEW_ROWS_SCRATCH_BYTES;
+    if (product->few.kernel != HT_DECODING_LOOPS) {
+        bool dots = product->few.kernel == HT_DOT_TILES;
+        copied_rows = dots ? HT_DOTTED_ROWS + product->width : product->rows;
+        bytes = dots ? 0 : HT_PANEL_WORDS_BYTES;
+    }
+    made->copies = ht_take(arena, copied_rows * ht_copy_pitch(product->slab), sizeof(float));
+    made->kernel_scratch = ht_take(arena, 1, bytes);
 }
 
 static inline size_t lay_out_worker(const ht_product *product, char *base)
@@ -27,7 +32,7 @@ static inline size_t lay_out_worker(const ht_product *product, char *base)
     int64_t count = product->block_rows * product->sums_pitch;
     made->sums = ht_take(&arena, count, sizeof(float));
     made->bias = ht_take(&arena, product->width, sizeof(float));
-    made->kernel_scratch = ht_take(&arena, 1, kernel_bytes(product));
+    lay_out_kernel(made, product, &arena);
     if (product->few.slices > 1)
         made->slice_sums =
             ht_take(&arena, product->few.slices * product->bands * count, sizeof(float));
@@ -94,7 +99,8 @@ static void multiply_slice(float *sums, const ht_product_task *task, worker *own
                              .x_is_bf16 = product->x_is_bf16,
                              .is_paired = panel->kind == HT_BF16_PAIRS,
                              .panel_bytes = panel->is_packed ? product->w->panel_bytes : 0,
-                             .copies = own->kernel_scratch};
+                             .copies = own->copies,
+                             .panel_scratch = own->kernel_scratch};
     for (int64_t start = slice * product->slab; start < product->depth;
          start += product->few.slices * product->slab) {
         place_x(&x, task, own, start);

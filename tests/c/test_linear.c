@@ -154,6 +154,7 @@ static void products_with_dense_columns_are_exact(void)
     ht_dtype type = PICK(HT_F32, HT_F16, HT_BF16, HT_BF16);
     ht_tensor x = strided_input("x", PICK(type, type, random_type()),
                                 integer_array(SHAPE(rows, depth), -3, 3));
+    type = one_in(4) ? random_fp8_type() : type;
     ht_tensor w =
         ht_transpose(dense_input(type, integer_array(SHAPE(depth, columns), -3, 3)), 0, 1);
     check_exact(&x, &w, HT_F32);
