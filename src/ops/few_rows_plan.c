@@ -63,7 +63,9 @@ static void plan_bands(ht_product *product, int workers)
     if (product->columns <= product->width && workers == 1)
         return;
     const ht_weights *w = product->w;
-    int64_t unit = ht_has_dense_weight_columns(w) ? product->width : SUMMED_COLUMNS;
+    int64_t unit = product->few.kernel == HT_COLUMN_TILES || ht_has_dense_weight_columns(w)
+                       ? product->width
+                       : SUMMED_COLUMNS;
     int64_t units = (product->columns + unit - 1) >> __builtin_ctzll((uint64_t)unit);
     if (workers == 1 && product->columns * product->rows <= TILED_SUMS &&
         product->columns <= WIDEST_TASK) {

@@ -2,25 +2,6 @@
 #include "support/products.h"
 #include "support/support.h"
 
-/* Half the calls pack the weight first, and spoil the original to show that it is not needed. */
-static void run_linear(const ht_tensor *out, const ht_tensor *x, const ht_tensor *w,
-                       const ht_tensor *bias, const ht_linear_options *options)
-{
-    if (one_in(2)) {
-        RUN(ht_linear(target, out, x, w, bias, options), out);
-        return;
-    }
-    ht_pack_options pack_options = ht_pack_defaults();
-    if (options && one_in(2))
-        pack_options.math = options->math;
-    note("packed for math %d; ", pack_options.math);
-    ht_packed *packed;
-    RUN(ht_pack(target, &packed, w, &pack_options), NULL);
-    set_values(w, filled(shape_of(w), NAN));
-    RUN(ht_linear_packed(target, out, x, packed, bias, options), out);
-    ht_packed_destroy(packed);
-}
-
 static void check_linear(const ht_tensor *x, const ht_tensor *w, ht_dtype out_type)
 {
     extents rows = shape_of(x);
@@ -33,7 +14,7 @@ static void check_linear(const ht_tensor *x, const ht_tensor *w, ht_dtype out_ty
     options.activation = e->activation;
     options.rounding = e->rounding;
     options.add = e->add;
-    run_linear(&e->out, x, w, e->bias, &options);
+    run_linear_or_packed(&e->out, x, w, e->bias, &options);
     assert_product(e, p);
 }
 
@@ -111,14 +92,6 @@ static int64_t rows_of_any_route(void)
     return PICK(1, 3, 8, 20, 70);
 }
 
-static void check_exact(const ht_tensor *x, const ht_tensor *w, ht_dtype out_type)
-{
-    array exact = reference_product(values_of(x), values_of(w), 0).exact;
-    ht_tensor out = dense_result(out_type, exact.shape);
-    run_linear(&out, x, w, NULL, NULL);
-    assert_values(&out, exact);
-}
-
 /* No slack can hide a term that is dropped or taken twice, however deep the sum. */
 static void sums_of_small_integers_are_exact(void)
 {
@@ -126,83 +99,7 @@ static void sums_of_small_integers_are_exact(void)
     ht_tensor x = strided_input("x", random_type(), integer_array(SHAPE(rows, depth), -3, 3));
     ht_tensor w =
         strided_input("w", random_type(), integer_array(SHAPE(random_size(50), depth), -3, 3));
-    check_exact(&x, &w, PICK(HT_F32, HT_F32, HT_F16, HT_BF16));
-}
-
-/* Dots take tiles of every shape, in slabs, with each operand in place or copied. */
-static void narrow_products_are_exact(void)
-{
-    int64_t rows = PICK(random_size(9), random_size(40), random_size(600));
-    int64_t columns = rows > 24 ? random_size(13) : random_size(150);
-    int64_t depth = random_between(1, 400000 / (rows + columns + rows * columns / 8));
-    depth = PICK(depth, depth, random_between(1, 70));
-    ht_dtype type = PICK(HT_F32, HT_F16, HT_BF16);
-    array values[] = {integer_array(SHAPE(rows, depth), -3, 3),
-                      integer_array(SHAPE(columns, depth), -3, 3)};
-    ht_tensor x =
-        one_in(4) ? strided_input("x", random_type(), values[0]) : dense_input(type, values[0]);
-    ht_tensor w =
-        one_in(2) ? strided_input("w", random_type(), values[1]) : dense_input(type, values[1]);
-    check_exact(&x, &w, HT_F32);
-}
-
-/* Column tiles of every shape, on weights that are packed or lie against a guard page. */
-static void products_with_dense_columns_are_exact(void)
-{
-    int64_t rows = case_index % 24 + 1, columns = random_between(17, PICK(64, 200, 1500));
-    int64_t depth = random_between(1, PICK(40, 400, 400000 / columns));
-    ht_dtype type = PICK(HT_F32, HT_F16, HT_BF16, HT_BF16);
-    ht_tensor x = strided_input("x", PICK(type, type, random_type()),
-                                integer_array(SHAPE(rows, depth), -3, 3));
-    type = one_in(4) ? random_fp8_type() : type;
-    ht_tensor w =
-        ht_transpose(dense_input(type, integer_array(SHAPE(depth, columns), -3, 3)), 0, 1);
-    check_exact(&x, &w, HT_F32);
-}
-
-/* The last step of a dot goes back over elements that it must then leave out. */
-static void an_infinity_counts_once_wherever_it_lies(void)
-{
-    int64_t depth = random_between(33, 100);
-    array values = filled(SHAPE(depth, depth), 1);
-    for (int64_t i = 0; i < depth; i++)
-        values.at[i * depth + i] = INFINITY;
-    ht_tensor many = dense_input(HT_F32 + case_index % 3, values);
-    ht_tensor few = dense_input(many.dtype, filled(SHAPE(random_size(4), depth), 2));
-    check_exact(case_index % 2 ? &many : &few, case_index % 2 ? &few : &many, HT_F32);
-}
-
-/* Few rows take w a part at a time: by its width, its depth, and the room for its scales. */
-static void few_rows_are_exact_across_the_parts_of_w(void)
-{
-    const int64_t shapes[][2] = {{2100, 300}, {140, 4300}, {9, 17000}};
-    const int64_t blocks[][2] = {{1, 32}, {128, 128}, {1, 20000}, {3000, 1}, {1, 192}};
-    const int64_t *shape = shapes[case_index % 3], *block = blocks[case_index % 5];
-    int64_t columns = shape[0] + random_size(70), depth = shape[1] + random_size(70);
-    array scales =
-        integer_array(SHAPE((columns - 1) / block[0] + 1, (depth - 1) / block[1] + 1), 1, 2);
-    ht_tensor codes =
-        one_in(2) ? dense_result(random_fp8_type(), SHAPE(columns, depth))
-                  : ht_transpose(dense_result(random_fp8_type(), SHAPE(depth, columns)), 0, 1);
-    set_values(&codes, integer_array(SHAPE(columns, depth), -3, 3));
-    ht_tensor w =
-        ht_block_scaled(codes, dense_input(random_scale_type(), scales), block[0], block[1]);
-    note_tensor("w", &w);
-    ht_tensor x = strided_input("x", PICK(HT_F16, HT_BF16),
-                                integer_array(SHAPE(random_between(1, 12), depth), -3, 3));
-    check_exact(&x, &w, HT_F32);
-}
-
-/* Few panels are shared out in slices of their depth, some of several slabs. */
-static void slices_of_the_depth_add_up(void)
-{
-    int64_t depth = case_index % 4 ? random_between(1024, 9000) : random_between(33000, 36000);
-    int64_t columns = random_between(33, 1300000 / depth > 500 ? 500 : 1300000 / depth);
-    ht_dtype type = PICK(HT_BF16, random_type());
-    ht_tensor x = dense_input(type, integer_array(SHAPE(PICK(1, 2, 5), depth), -3, 3));
-    ht_tensor w = dense_input(type, integer_array(SHAPE(depth, columns), -3, 3));
-    w = ht_transpose(w, 0, 1);
-    check_exact(&x, &w, HT_F32);
+    check_exact_linear(&x, &w, PICK(HT_F32, HT_F32, HT_F16, HT_BF16));
 }
 
 /* The rows before it are finished by then, and must not have `add` added twice. */
@@ -222,33 +119,15 @@ static void a_late_sum_of_codes_may_overflow(void)
         exact.at[i] += 1;
     ht_linear_options options = ht_linear_defaults();
     options.add = &out;
-    run_linear(&out, &x, &w, NULL, &options);
+    run_linear_or_packed(&out, &x, &w, NULL, &options);
     assert_values(&out, exact);
-}
-
-/* Each product of x and a code is below f32's range, and the scale brings it back. */
-static void tiny_rows_survive_large_scales(void)
-{
-    int64_t rows = random_size(12), columns = random_between(60, 200), depth = PICK(256, 700, 2000);
-    array values = integer_array(SHAPE(rows, depth), -3, 3);
-    int64_t tiny = random_between(0, rows - 1);
-    for (int64_t i = 0; i < depth; i++)
-        values.at[tiny * depth + i] *= 0x1p-126;
-    ht_tensor x = dense_input(PICK(HT_BF16, HT_BF16, HT_F32), values);
-    array codes = filled(SHAPE(depth, columns), 0x1p-9);
-    ht_tensor w = one_in(2) ? ht_transpose(dense_input(HT_E4M3FN, codes), 0, 1)
-                            : dense_input(HT_E4M3FN, reshaped(codes, SHAPE(columns, depth)));
-    int64_t height = PICK(1, 32, 1000), width = PICK(32, 128, 5000);
-    array scales = filled(SHAPE((columns - 1) / height + 1, (depth - 1) / width + 1), 0x1p60);
-    w = ht_block_scaled(w, dense_input(HT_F32, scales), height, width);
-    check_exact(&x, &w, HT_F32);
 }
 
 static void sums_are_not_kept_in_16_bits(void)
 {
     ht_tensor x = dense_input(HT_BF16, filled(SHAPE(rows_of_any_route(), 600), 1));
     ht_tensor w = dense_input(HT_BF16, filled(SHAPE(random_size(40), 600), 1));
-    check_exact(&x, &w, HT_BF16);
+    check_exact_linear(&x, &w, HT_BF16);
 }
 
 static array identity(int64_t size)
@@ -274,7 +153,7 @@ static void times_the_identity_values_come_back(void)
     ht_tensor data = strided_input("data", type, values);
     ht_tensor ones = strided_input("identity", PICK(type, random_type()), identity(size));
     bool as_x = one_in(2);
-    check_exact(as_x ? &data : &ones, as_x ? &ones : &data, PICK(type, HT_F32));
+    check_exact_linear(as_x ? &data : &ones, as_x ? &ones : &data, PICK(type, HT_F32));
 }
 
 /* Shortcuts that decode FP8 in registers go wrong at NaN, infinity and subnormals. */
@@ -285,7 +164,7 @@ static void every_fp8_code_as_a_weight(void)
     for (int code = 0; code < 256; code++)
         ((uint8_t *)w.data)[code * depth + random_between(0, depth - 1)] = (uint8_t)code;
     ht_tensor x = dense_input(PICK(HT_F32, HT_F16, HT_BF16), filled(SHAPE(rows, depth), 3));
-    check_exact(&x, &w, HT_F32);
+    check_exact_linear(&x, &w, HT_F32);
 }
 
 static void non_finite_values_stay_in_their_row_and_column(void)
@@ -335,49 +214,12 @@ static void strict_math_gives_a_row_the_bits_that_it_has_alone(void)
     assert_same_bits(&alone, &out_row);
 }
 
-/* More threads cut w into narrower bands. */
-static void few_rows_have_the_same_bits_on_any_threads(void)
-{
-    int64_t columns = case_index % 2 ? random_between(130, 400) : random_between(2, 30);
-    int64_t rows = random_size(case_index % 2 ? 9 : 40),
-            depth = random_between(1000, 1500) * (case_index % 2 ? 1 : 4);
-    ht_tensor x = dense_input(random_type(), normal_array(SHAPE(rows, depth), 1));
-    ht_tensor w =
-        one_in(2)
-            ? ht_transpose(dense_input(random_type(), normal_array(SHAPE(depth, columns), 1)), 0, 1)
-            : random_input("w", random_type(), normal_array(SHAPE(columns, depth), 1));
-    ht_tensor outs[2];
-    for (int i = 0; i < 2; i++) {
-        ht_context *context = context_with_threads(1 + 3 * i);
-        outs[i] = dense_result(HT_F32, SHAPE(x.shape[0], columns));
-        MUST(ht_linear(context, &outs[i], &x, &w, NULL, NULL));
-        ht_context_destroy(context);
-    }
-    assert_same_bits(&outs[0], &outs[1]);
-}
-
-/* Filters in PyTorch's order are copied into panels, but only after the bands have been planned. */
-static void bands_of_few_pixels_start_on_panels(void)
-{
-    ht_tensor x = dense_input(HT_F16, normal_array(SHAPE(1, 3, 3 + case_index, 200), 1));
-    ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(127, 200, 3, 3), 1));
-    w = ht_transpose(ht_transpose(w, 1, 2), 2, 3);
-    ht_tensor outs[2];
-    for (int i = 0; i < 2; i++) {
-        ht_context *context = context_with_threads(1 + 2 * i);
-        outs[i] = dense_result(HT_F32, SHAPE(1, 1, 1 + case_index, 127));
-        MUST(ht_conv2d(context, &outs[i], &x, &w, NULL, NULL));
-        ht_context_destroy(context);
-    }
-    assert_same_bits(&outs[0], &outs[1]);
-}
-
 static void weights_at_an_odd_address(void)
 {
     ht_tensor w = ht_view2(guarded_memory(5, false) + 1, HT_BF16, 1, 2);
     set_values(&w, VECTOR(1, 2));
     ht_tensor x = dense_input(HT_BF16, VECTOR(3, 4)), out = dense_result(HT_BF16, SHAPE(1));
-    run_linear(&out, &x, &w, NULL, NULL);
+    run_linear_or_packed(&out, &x, &w, NULL, NULL);
     assert_values(&out, VECTOR(11));
 }
 
@@ -476,21 +318,13 @@ int main(int argc, char **argv)
         EACH(empty_shapes, 18),
         RANDOM(scales_as_checkpoints_have_them, 24),
         RANDOM(sums_of_small_integers_are_exact, 24),
-        RANDOM(narrow_products_are_exact, 80),
-        RANDOM(products_with_dense_columns_are_exact, 96),
-        RANDOM(an_infinity_counts_once_wherever_it_lies, 12),
-        RANDOM(few_rows_are_exact_across_the_parts_of_w, 15),
-        RANDOM(slices_of_the_depth_add_up, 8),
         RANDOM(a_late_sum_of_codes_may_overflow, 12),
-        RANDOM(tiny_rows_survive_large_scales, 30),
         RANDOM(sums_are_not_kept_in_16_bits, 6),
         RANDOM(times_the_identity_values_come_back, 10 * VALUE_TYPES),
         RANDOM(every_fp8_code_as_a_weight, 32),
         RANDOM(non_finite_values_stay_in_their_row_and_column, 60),
         RANDOM(rows_of_very_different_sizes, 30),
         RANDOM(strict_math_gives_a_row_the_bits_that_it_has_alone, 30),
-        RANDOM(few_rows_have_the_same_bits_on_any_threads, 24),
-        EACH(bands_of_few_pixels_start_on_panels, 3),
         EACH(weights_at_an_odd_address, 4),
         EACH(packed_weights_keep_their_width_and_outlive_their_context, VALUE_TYPES),
         ONCE(packs_any_number_of_empty_rows_at_once),

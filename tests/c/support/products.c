@@ -62,3 +62,29 @@ void assert_product(const epilogue *e, product p)
     activate_reference(e->activation, e->out.dtype, p.exact, p.slack);
     assert_rounded(&e->out, p.exact, p.slack, e->rounding);
 }
+
+void run_linear_or_packed(const ht_tensor *out, const ht_tensor *x, const ht_tensor *w,
+                          const ht_tensor *bias, const ht_linear_options *options)
+{
+    if (one_in(2)) {
+        RUN(ht_linear(target, out, x, w, bias, options), out);
+        return;
+    }
+    ht_pack_options pack_options = ht_pack_defaults();
+    if (options && one_in(2))
+        pack_options.math = options->math;
+    note("packed for math %d; ", pack_options.math);
+    ht_packed *packed;
+    RUN(ht_pack(target, &packed, w, &pack_options), NULL);
+    set_values(w, filled(shape_of(w), NAN));
+    RUN(ht_linear_packed(target, out, x, packed, bias, options), out);
+    ht_packed_destroy(packed);
+}
+
+void check_exact_linear(const ht_tensor *x, const ht_tensor *w, ht_dtype out_type)
+{
+    array exact = reference_product(values_of(x), values_of(w), 0).exact;
+    ht_tensor out = dense_result(out_type, exact.shape);
+    run_linear_or_packed(&out, x, w, NULL, NULL);
+    assert_values(&out, exact);
+}

@@ -28,4 +28,10 @@ epilogue *random_epilogue(ht_dtype type, extents shape);
 /* After the call. */
 void assert_product(const epilogue *e, product p);
 
+/* Half the calls pack the weight first, and spoil the original to show that it is not needed. */
+void run_linear_or_packed(const ht_tensor *out, const ht_tensor *x, const ht_tensor *w,
+                          const ht_tensor *bias, const ht_linear_options *options);
+/* For sums that f32 holds without rounding. */
+void check_exact_linear(const ht_tensor *x, const ht_tensor *w, ht_dtype out_type);
+
 #endif
