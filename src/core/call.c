@@ -10,7 +10,7 @@
  * executor such as OpenMP's more than two. */
 enum {
     NANOSECONDS_PER_WORKER = 1500,
-    NANOSECONDS_PER_EXECUTED_WORKER = 4000
+    NANOSECONDS_PER_EXECUTED_WORKER = 2600
 };
 
 /* Between workers' scratch. A prefetcher that ran on into the next one's would take its lines, and

@@ -61,7 +61,7 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     ht_start_walk(&walk, call, out, HT_BY_ELEMENT, &options.rounding);
     ht_add_codes(&walk, x);
     ht_join_axes(&walk);
-    HT_TRY(ht_reserve_walk(&walk, 2, 0.03));
+    HT_TRY(ht_reserve_walk(&walk, 2, x->scales.data ? 0.04 : 0.03));
     ht_run_walk(&walk, cast_tile, x);
     return HT_OK;
 }

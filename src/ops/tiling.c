@@ -101,6 +101,14 @@ static void size_buffers(ht_walk *walk)
         walk->tasks ? ht_round_up(walk->buffer_pitch * rows, HT_CACHE_LINE / sizeof(float)) : 0;
 }
 
+/* What an element costs beyond one of long dense rows. */
+static double layout_nanoseconds(const ht_walk *walk)
+{
+    const ht_walk_axis *down = ht_row_axis(walk);
+    bool by_rows = walk->fold == 1 || down->pitched;
+    return 0.02 * down->transposed + by_rows / (double)ht_max(ht_column_axis(walk)->length, 1);
+}
+
 /* Returns how many workers are worth having. */
 static int plan_tasks(ht_walk *walk, double nanoseconds)
 {
@@ -115,6 +123,7 @@ static int plan_tasks(ht_walk *walk, double nanoseconds)
     walk->task_columns = walk->task_columns ? walk->task_columns : columns;
     walk->row_tiles = walk->column_tiles = elements > 0;
 
+    nanoseconds += layout_nanoseconds(walk);
     int workers = ht_workers_for(walk->call, walk->most_workers, (double)elements * nanoseconds);
     int64_t area = choose_area(walk, elements, workers, nanoseconds);
     if (elements > 0 && (rows * columns > area || rows > walk->most_rows ||
