@@ -101,11 +101,6 @@ MODEL void _mm256_mask_storeu_epi8(void *to, uint32_t mask, __m256i x)
     _mm512_mask_storeu_epi8(to, mask, _mm512_zextsi256_si512(x));
 }
 
-MODEL __m256i _mm256_maskz_loadu_epi8(__mmask32 mask, const void *from)
-{
-    return _mm512_castsi512_si256(_mm512_maskz_loadu_epi8(mask, from));
-}
-
 MODEL __m128i _mm_maskz_loadu_epi8(__mmask16 mask, const void *from)
 {
     return _mm512_castsi512_si128(_mm512_maskz_loadu_epi8(mask, from));
