@@ -2,8 +2,8 @@
  * 32-bit words, which are then taken apart, so narrow types cost less. */
 #include "kernels/flip.h"
 
+#include "kernels/vector/byte_flip.h"
 #include "kernels/vector/span.h"
-#include "kernels/vector/thin_flip.h"
 
 typedef struct {
     char *to;
@@ -109,7 +109,7 @@ APART void flip_blocks(const ht_rows *to, const ht_rows *from, int64_t rows, int
 
 static void flip(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
 {
-    if (!flip_thin(to, from, rows, columns))
+    if (!flip_by_bytes(to, from, rows, columns))
         flip_blocks(to, from, rows, columns);
 }
 

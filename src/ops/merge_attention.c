@@ -76,7 +76,7 @@ static void merge_tile(const void *argument, ht_tile *tile)
     for (size_t i = 0; keeps_weights && i < job->count; i++)
         kernels->divide(&state, weights[i]);
 
-    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+    for (int64_t column = 0; ht_seek_chunk(tile, column); column += tile->columns) {
         ht_sum sum;
         ht_start_sum(&sum, tile, job->count);
         for (size_t i = 0; i < job->count; i++) {
@@ -116,6 +116,7 @@ static ht_status merge_attention(ht_call *call, const merge_job *job,
     }
     ht_join_axes(&walk);
     walk.most_rows = HT_MERGED_ROWS;
+    walk.any_chunk = true;
     HT_TRY(ht_reserve_sum(&walk, job->count, 0.05));
     ht_run_walk(&walk, merge_tile, job);
     return HT_OK;

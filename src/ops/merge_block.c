@@ -88,7 +88,7 @@ static void merge_tile(const void *argument, ht_tile *tile)
     const merge_job *job = argument;
     ht_row_values weights[2];
     merge_states(job, tile, weights);
-    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+    for (int64_t column = 0; ht_seek_chunk(tile, column); column += tile->columns) {
         ht_sum sum;
         ht_start_sum(&sum, tile, 2);
         if (!job->first)
@@ -117,6 +117,7 @@ static ht_status merge_block(ht_call *call, merge_job *job, const ht_merge_block
             ht_add_operand(&walk, job->tensors[i]);
     ht_join_axes(&walk);
     walk.most_rows = HT_MERGED_ROWS;
+    walk.any_chunk = true;
     HT_TRY(ht_reserve_sum(&walk, 2, 0.05));
     ht_run_walk(&walk, merge_tile, job);
     return HT_OK;

@@ -138,7 +138,7 @@ bool ht_seek_chunk(ht_tile *tile, int64_t column)
     if (column < tile->begin || column >= tile->end)
         return false;
     tile->index[across->source] = column;
-    tile->columns = ht_min(tile->end - column, HT_CHUNK);
+    tile->columns = ht_min(tile->end - column, tile->walk->tile_columns);
     tile->next_buffer = tile->first_buffer;
     return true;
 }

@@ -51,10 +51,18 @@ static int64_t choose_fold(const ht_walk *walk, double nanoseconds)
     return ht_min(fold * ht_max(HT_FOLDED_COLUMNS / (fold * columns), 1), rows);
 }
 
+/* For a transposed operand. Tasks that wrote to the same rows would fight over the cache lines
+ * between their tiles, so workers share out bands of rows, unless those would be very thin. */
+static int64_t fewest_bands(const ht_walk *walk, int workers)
+{
+    int64_t each = ht_row_axis(walk)->length / workers / FEWEST_TRANSPOSED_ROWS;
+    return workers * (workers > 1 && each >= 2 * TASKS_PER_WORKER ? TASKS_PER_WORKER : 1);
+}
+
 static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers, double nanoseconds)
 {
     if (ht_row_axis(walk)->transposed)
-        return ht_clamp(elements / (ht_max(workers, 2) * TASKS_PER_WORKER), 4 * STAGED_ELEMENTS,
+        return ht_clamp(elements / ht_max(fewest_bands(walk, workers), 2), 4 * STAGED_ELEMENTS,
                         MOST_ELEMENTS);
     if (walk->most_elements || walk->buffered)
         return walk->most_elements ? walk->most_elements : STAGED_ELEMENTS;
@@ -66,21 +74,32 @@ static int64_t choose_area(const ht_walk *walk, int64_t elements, int workers, d
     return (elements + (int64_t)(LAG_NANOSECONDS / nanoseconds)) / workers;
 }
 
+/* Of even bands. */
+static int64_t transposed_height(const ht_walk *walk, int workers)
+{
+    int64_t rows = ht_row_axis(walk)->length;
+    int64_t bands = ht_ceil_div(rows, ht_min(TRANSPOSED_ROWS, walk->most_rows));
+    if (walk->kind == HT_BY_ROW || rows >= FEWEST_TRANSPOSED_ROWS * workers)
+        bands = ht_round_up(bands, fewest_bands(walk, workers));
+    int64_t even = ht_ceil_div(rows, bands), round = ht_round_up(even, FEWEST_TRANSPOSED_ROWS);
+    return rows - round * (bands - 1) >= even * 3 / 4 ? round : even;
+}
+
 static void cut_tiles(ht_walk *walk, int64_t area, int workers)
 {
     int64_t rows = ht_row_axis(walk)->length, columns = ht_column_axis(walk)->length;
     bool by_row = walk->kind == HT_BY_ROW, transposed = ht_row_axis(walk)->transposed;
-    /* Tasks that wrote to the same rows would fight over the cache lines between their tiles,
-     * which matters less than long runs of a wider operand. */
-    int64_t bands = workers > 1 && !ht_row_axis(walk)->wide ? workers * TASKS_PER_WORKER : workers;
-    int64_t wanted_rows = transposed ? ht_clamp(rows / bands, 1, TRANSPOSED_ROWS) : 1;
+    bool in_bands = transposed && (!by_row || walk->any_chunk);
+    int64_t wanted_rows = in_bands ? transposed_height(walk, workers) : 1;
     int64_t width =
-        ht_round_up(ht_max(area / ht_max(wanted_rows, walk->unit_rows), 1), COLUMN_STEP);
-    width = by_row ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
+        ht_round_up(ht_ceil_div(area, ht_max(wanted_rows, walk->unit_rows)), COLUMN_STEP);
+    width = by_row && !in_bands ? HT_CHUNK : ht_round_up(width, walk->unit_columns);
     width = ht_clamp(columns, 1, walk->fold > 1 ? columns : width);
 
     int64_t height = ht_max(area / width, 1);
-    if (transposed)
+    if (in_bands && height < 2 * wanted_rows)
+        height = wanted_rows;
+    else if (transposed)
         height = ht_round_up(height, FEWEST_TRANSPOSED_ROWS);
     height = ht_round_up(height, walk->unit_rows * walk->fold);
     walk->tile_rows = ht_min(ht_min(height, walk->most_rows), rows);

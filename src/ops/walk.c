@@ -25,7 +25,7 @@ void ht_start_walk(ht_walk *walk, ht_call *call, const ht_tensor *result, ht_wal
     walk->result = result;
     walk->rounding = rounding;
     walk->kind = kind;
-    walk->buffered = false;
+    walk->buffered = walk->any_chunk = false;
     walk->most_elements = walk->task_columns = 0;
     walk->most_rows = kind == HT_BY_ROW ? HT_TILE_ROWS : INT64_MAX;
     walk->unit_rows = walk->unit_columns = 1;
@@ -68,10 +68,8 @@ static void add_operand(ht_walk *walk, const ht_tensor *operand, bool dense, boo
                        scales_run_on(&operand->scales, outer->source, inner->source, inner->length);
         outer->apart |= !runs_on;
         outer->pitched |= !runs_on && !staged && stride != 0;
-        if (!dense && stride == 1 && operand->strides[ht_column_axis(walk)->source] != 0) {
-            outer->transposed = true;
-            outer->wide |= ht_element_bytes(operand->dtype) > ht_element_bytes(walk->result->dtype);
-        }
+        outer->transposed |=
+            !dense && stride == 1 && operand->strides[ht_column_axis(walk)->source] != 0;
     }
 }
 

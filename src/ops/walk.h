@@ -39,7 +39,6 @@ typedef struct ht_walk_axis {
     bool apart;            /* some operand does not run on from it into the next axis */
     bool pitched;          /* and that one is neither staged nor repeated along it */
     bool transposed;       /* a staged operand is dense along it */
-    bool wide;             /* and its elements are wider than the result's */
 } ht_walk_axis;
 
 typedef struct ht_walk {
@@ -54,6 +53,7 @@ typedef struct ht_walk {
     /* An operation may change these before it reserves. */
     int64_t most_elements; /* in a tile, unless one unit is more; 0 leaves it open */
     int64_t most_rows;
+    bool any_chunk; /* with HT_BY_ROW: chunks may be narrower, and then have `tile_columns` */
     int64_t unit_rows, unit_columns; /* tiles are cut at multiples of these */
     size_t shared_bytes, worker_bytes;
     int most_workers;

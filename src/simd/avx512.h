@@ -234,6 +234,14 @@ INLINE u8v look_up_bytes(const uint8_t table[128], u8v indices)
                                          _mm512_loadu_si512(table + 64));
 }
 
+INLINE u32v load_quarters(const char *from, int64_t stride)
+{
+    __m512i x = _mm512_castsi128_si512(_mm_loadu_si128((const void *)from));
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + stride)), 1);
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + 2 * stride)), 2);
+    return (u32v)_mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + 3 * stride)), 3);
+}
+
 INLINE void zip_quarters(u32v v[2], u32v a, u32v b, int bytes)
 {
     __m512i x = (__m512i)a, y = (__m512i)b;

@@ -42,6 +42,7 @@
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
  *     Also zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within
  *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
+ *     Also load_quarters(p, stride), of four pieces of 16 bytes
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
  *   HAS_MASKED_MOVES: part of a vector moves as fast as all of it; MASKED_MOVES is then true

@@ -91,6 +91,13 @@ MODEL void _mm512_mask_storeu_epi8(void *to, __mmask64 mask, __m512i x)
             ((uint8_t *)to)[i] = bytes.u8[i];
 }
 
+MODEL __m512i _mm512_inserti32x4(__m512i x, __m128i quarter, int place)
+{
+    zmm result = ZMM(x);
+    result.quarter[place] = quarter;
+    return result.si;
+}
+
 MODEL __m256i _mm256_maskz_loadu_epi8(__mmask32 mask, const void *from)
 {
     return _mm512_castsi512_si256(_mm512_maskz_loadu_epi8(mask, from));

@@ -338,6 +338,8 @@ static void byte_lookup(void)
 
     vector both[] = {draw(), draw()};
     u32v bytes[2], halves[2];
+    vector spaced = {.u = load_quarters((const char *)both, 37)};
+    HOLDS(VECTOR_BYTES, spaced.u8[i] == ((const uint8_t *)both)[i / 16 * 37 + i % 16]);
     zip_quarters(bytes, both[0].u, both[1].u, 1);
     zip_quarters(halves, both[0].u, both[1].u, 2);
     for (int j = 0; j < 2; j++) {

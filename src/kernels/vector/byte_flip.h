@@ -1,8 +1,7 @@
-/* Transposes a matrix with a short side, whose short rows run on, in a few byte permutes a vector.
- * The short side is padded to `ways`, a power of two, and each round of perfect shuffles then moves
- * one bit of an element's index from the vector to the lane, or back. */
-#ifndef HT_KERNELS_VECTOR_THIN_FLIP_H
-#define HT_KERNELS_VECTOR_THIN_FLIP_H
+/* Quicker ways to transpose, for instruction sets that permute bytes. Each round of perfect
+ * shuffles moves one bit of an element's index from the vector to the lane, or back. */
+#ifndef HT_KERNELS_VECTOR_BYTE_FLIP_H
+#define HT_KERNELS_VECTOR_BYTE_FLIP_H
 
 #include "kernels/rows.h"
 #include "simd/simd.h"
@@ -12,12 +11,14 @@
 #define FLIPS_THIN true
 
 enum {
-    MOST_WAYS = 16
+    MOST_WAYS = 16,
+    CLASHING_PITCH = 2048 /* a strip's rows would push each other out of the first cache */
 };
 
 #define EACH_BYTE(value) ((uint32_t)(value)*0x01010101U)
 
-/* Long rows of `length` bytes, and short ones of `count` elements that lie side by side. */
+/* Long rows of `length` bytes, and short ones of `count` elements that run on into each other. The
+ * short ones are padded to `ways`, a power of two. */
 typedef struct {
     char *long_rows, *short_rows;
     int64_t pitch, length, count;
@@ -115,8 +116,43 @@ INLINE void with_constant_ways(void (*shuffle)(int ways, thin_matrix at), const 
         shuffle(MOST_WAYS, at);
 }
 
-/* False, with nothing done, for any other matrix. */
-INLINE bool flip_thin(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
+/* A strip has 16 bytes of each row, and a vector of each column. The loads do the part of the work
+ * that crosses a vector's quarters. */
+INLINE void flip_strip(ht_rows to, ht_rows from, int bytes)
+{
+    int count = 16 / bytes;
+    u32v v[16], next[16];
+    UNROLLED_FOR (i, count)
+        v[i] = load_quarters(ht_row(&from, i), count * from.pitch);
+    UNROLLED_FOR (round, __builtin_ctz((unsigned)count)) {
+        UNROLLED_FOR (i, count / 2)
+            zip_quarters(next + 2 * i, v[i], v[count / 2 + i], bytes);
+        UNROLLED_FOR (i, count)
+            v[i] = next[i];
+    }
+    UNROLLED_FOR (i, count)
+        store(ht_row(&to, i), (f32v)v[i]);
+}
+
+/* The last strip each way overlaps the one before. */
+INLINE void flip_strips(ht_rows to, ht_rows from, int64_t rows, int64_t columns, int bytes)
+{
+    int64_t height = VECTOR_BYTES / bytes, width = 16 / bytes;
+    to.dtype = from.dtype = bytes == 1 ? HT_E5M2 : HT_F16;
+    for (int64_t row = 0; row < rows; row += height)
+        for (int64_t column = 0; column < columns; column += width) {
+            int64_t top = ht_min(row, rows - height), left = ht_min(column, columns - width);
+            /* The CPU cannot follow such short runs. Four strips ask for the lines below them. */
+            const char *below = ht_rows_at(&from, top, left).data;
+            UNROLLED_FOR (i, width)
+                if (row + height < rows)
+                    ht_prefetch(below, (height + column % height + i) * from.pitch);
+            flip_strip(ht_rows_at(&to, left, top), ht_rows_at(&from, top, left), bytes);
+        }
+}
+
+/* False, with nothing done, for a matrix that suits none of them. */
+INLINE bool flip_by_bytes(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
 {
     int64_t bytes = ht_element_bytes(from->dtype), most = bytes == 4 ? MOST_WAYS / 2 : MOST_WAYS;
     if (rows > 1 && rows <= most && to->pitch == rows * bytes)
@@ -124,6 +160,11 @@ INLINE bool flip_thin(const ht_rows *to, const ht_rows *from, int64_t rows, int6
     else if (columns <= most && from->pitch == columns * bytes)
         with_constant_ways(deinterleave, &(ht_rows){to->data, to->pitch, from->dtype}, from,
                            columns, rows);
+    else if (bytes == 2 && rows >= VECTOR_BYTES / 2 && columns >= 8)
+        flip_strips(*to, *from, rows, columns, 2);
+    else if (bytes == 1 && rows >= VECTOR_BYTES && columns >= 16 &&
+             from->pitch % CLASHING_PITCH != 0)
+        flip_strips(*to, *from, rows, columns, 1);
     else
         return false;
     return true;
@@ -131,7 +172,7 @@ INLINE bool flip_thin(const ht_rows *to, const ht_rows *from, int64_t rows, int6
 
 #else
 #define FLIPS_THIN false
-#define flip_thin(to, from, rows, columns) false
+#define flip_by_bytes(to, from, rows, columns) false
 #endif
 
 #endif
