@@ -1,26 +1,24 @@
-/* A tile is a vector of results from each of some lines. A branch skips each line that is padding,
- * and a mask clears each column that is. */
+/* A tile is a vector of results from each of some lines. Lines of padding are read from one of
+ * zeros, and a mask clears each column that is padding. */
 #include "kernels/depthwise_lines.h"
 
 #include "kernels/vector/pixels.h"
 
 enum {
-    PANEL = SPAN_ELEMENTS,
     LINES = HT_SLIDING_LINES
 };
 
 typedef struct {
     const ht_line_window *window;
-    uintptr_t patch; /* the first result's first pixel, which may be padding */
-    uint64_t inside; /* a bit for each line from that one's on, unless it is padding */
+    const char *under[2 * LINES + HT_MOST_LINE_REACH]; /* the lines that the results meet */
     const float *w;
     ht_outlet out; /* whose pixels are the lines */
     int64_t lines;
+    int64_t phase, phase_step; /* the channel in the first lane */
 } tile_row;
 
-INLINE f32v load_pixels(uintptr_t address, u32v mask, ht_dtype dtype, int stride)
+INLINE f32v load_pixels(const char *from, u32v mask, ht_dtype dtype, int stride)
 {
-    const char *from = (const char *)address; /* NOLINT(performance-no-int-to-ptr) */
     if (stride == 1)
         return (f32v)((u32v)load_wide(from, dtype) & mask);
     if (dtype == HT_F32)
@@ -29,24 +27,32 @@ INLINE f32v load_pixels(uintptr_t address, u32v mask, ht_dtype dtype, int stride
     return dtype == HT_BF16 ? (f32v)high : widen_f16(narrow_high_halves((u32v[]){high, high}));
 }
 
-/* Result i and tap t meet the run's line i + t. */
-INLINE void add_run(f32v sums[LINES][2], const tile_row *row, const ht_tap_run *run, uintptr_t x,
-                    u32v mask, int taps, ht_dtype dtype, int stride)
+/* Result i and row r meet the run's line i + r. */
+INLINE void add_run(f32v sums[LINES][2], const tile_row *row, ht_row_run run, int64_t first,
+                    ht_dtype dtype, int stride)
 {
-    f32v weights[HT_MOST_SLIDING_TAPS];
-    UNROLLED_FOR (tap, taps)
-        weights[tap] = splat(row->w[(run->tap + tap * row->window->tap_step) * PANEL]);
-    uintptr_t step = (uintptr_t)row->window->x.line_stride;
-    uint64_t inside = row->inside >> run->row;
-    x += (uintptr_t)run->row * step + (uintptr_t)(run->column * ht_element_bytes(dtype));
-    UNROLLED_FOR (line, LINES + taps - 1) {
-        if (__builtin_expect(inside >> line * stride & 1, true)) {
-            f32v values = load_pixels(x, mask, dtype, stride);
-            UNROLLED_FOR (tap, taps)
-                if (tap <= line && line - tap < LINES)
-                    sums[line - tap][0] = fmadd(values, weights[tap], sums[line - tap][0]);
+    const ht_line_window *window = row->window;
+    const ht_conv_axis *across = &window->across;
+    const char *const *under = row->under + run.first * window->down.dilation;
+    int64_t row_pitch = across->taps * window->w_pitch, step = window->row_step * row_pitch;
+    const float *w = row->w + run.first * row_pitch + row->phase;
+    /* With the sign flipped, one comparison finds what lies beyond either end. */
+    u32v places = (u32v)lane_numbers() * stride + SIGN_BIT;
+    i32v end = (i32v)splat_bits((uint32_t)across->size ^ SIGN_BIT);
+    for (int64_t left = across->taps; left > 0;
+         left--, first += across->dilation, w += window->w_pitch) {
+        u32v mask = (u32v)((i32v)(places + (uint32_t)first) < end);
+        f32v weights[HT_MOST_SLIDING_ROWS];
+        UNROLLED_FOR (i, run.rows)
+            weights[i] =
+                stride == 1 && window->period > 1 ? load(w + i * step) : splat(w[i * step]);
+        UNROLLED_FOR (line, LINES + run.rows - 1) {
+            f32v values = load_pixels(under[line * stride] + first * ht_element_bytes(dtype), mask,
+                                      dtype, stride);
+            UNROLLED_FOR (i, run.rows)
+                if (i <= line && line - i < LINES)
+                    sums[line - i][0] = fmadd(values, weights[i], sums[line - i][0]);
         }
-        x += stride * step;
     }
 }
 
@@ -56,36 +62,37 @@ INLINE void convolve_tile(const tile_row *row, int64_t column, ht_dtype dtype, i
     f32v sums[LINES][2];
     UNROLLED_FOR (line, LINES)
         sums[line][0] = splat(0);
-    uintptr_t x = row->patch + (uintptr_t)(column * stride * ht_element_bytes(dtype));
-    /* With the sign flipped, one comparison finds what lies beyond either end. */
-    u32v places = (u32v)lane_numbers() * stride +
-                  ((uint32_t)ht_first_pixel(&window->across, column) ^ SIGN_BIT);
-    i32v end = (i32v)splat_bits((uint32_t)window->across.size ^ SIGN_BIT);
-    for (const ht_tap_run *run = window->runs; run < window->runs + window->run_count; run++) {
-        u32v mask = (u32v)((i32v)(places + (uint32_t)run->column) < end);
-        switch (run->taps) {
-        case 1: add_run(sums, row, run, x, mask, 1, dtype, stride); break;
-        case 2: add_run(sums, row, run, x, mask, 2, dtype, stride); break;
-        case 3: add_run(sums, row, run, x, mask, 3, dtype, stride); break;
-        case 4: add_run(sums, row, run, x, mask, 4, dtype, stride); break;
-        default: add_run(sums, row, run, x, mask, HT_MOST_SLIDING_TAPS, dtype, stride);
+    int64_t first = column * stride - window->across.before;
+    for (const ht_row_run *run = window->runs; run < window->runs + window->run_count; run++)
+        switch (run->rows) {
+        case 1: add_run(sums, row, (ht_row_run){run->first, 1}, first, dtype, stride); break;
+        case 2: add_run(sums, row, (ht_row_run){run->first, 2}, first, dtype, stride); break;
+        case 3: add_run(sums, row, (ht_row_run){run->first, 3}, first, dtype, stride); break;
+        case 4: add_run(sums, row, (ht_row_run){run->first, 4}, first, dtype, stride); break;
+        default: add_run(sums, row, (ht_row_run){run->first, 5}, first, dtype, stride);
         }
-    }
+    ht_outlet out = row->out;
+    out.bias += row->phase;
     outlet_place at = {column, 0, row->lines, 0};
     int64_t left = window->across.outputs - column;
     if (left >= LANES)
-        write_pixels(&row->out, at, sums, LINES, VECTOR_SPAN(LANES));
+        write_pixels(&out, at, sums, LINES, VECTOR_SPAN(LANES));
     else
-        write_pixels(&row->out, at, sums, LINES, VECTOR_SPAN(left));
+        write_pixels(&out, at, sums, LINES, VECTOR_SPAN(left));
 }
 
-INLINE void convolve_row_as(ht_dtype dtype, int stride, const tile_row *row)
+INLINE void convolve_row_as(ht_dtype dtype, int stride, tile_row *row)
 {
-    for (int64_t column = 0; column < row->window->across.outputs; column += LANES)
+    const ht_line_window *window = row->window;
+    row->phase = 0;
+    for (int64_t column = 0; column < window->across.outputs; column += LANES) {
         convolve_tile(row, column, dtype, stride);
+        row->phase += row->phase_step;
+        row->phase -= row->phase < window->period ? 0 : window->period;
+    }
 }
 
-APART void convolve_row(const tile_row *row)
+APART void convolve_row(tile_row *row)
 {
     if (row->window->across.stride == 1)
         WITH_WIDE_TYPE(row->window->x.dtype, convolve_row_as, 1, row)
@@ -98,20 +105,27 @@ static void convolve(const ht_line_window *window)
     const ht_outlet *out = &window->out.at;
     const ht_pixels *x = &window->x;
     float bias[LANES];
-    tile_row row = {
-        window, .out = {NULL, out->dtype, out->pixel_stride, out->line_stride, bias, out->floor}};
-    for (int64_t channel = 0; channel < window->channels; channel++) {
-        store(bias, splat(out->bias[channel]));
-        row.w = window->w + channel;
+    int64_t reach = ht_pixels_under(&window->down, LINES);
+    tile_row row;
+    row.window = window;
+    row.out = (ht_outlet){NULL,
+                          out->dtype,
+                          out->pixel_stride,
+                          out->line_stride,
+                          window->period > 1 ? out->bias : bias,
+                          out->floor};
+    row.phase_step = LANES % window->period;
+    for (int64_t plane = 0; plane < window->planes; plane++) {
+        store(bias, splat(out->bias[plane]));
+        row.w = window->w + plane;
         for (int64_t line = 0; line < window->down.outputs; line += LINES) {
             int64_t top = ht_first_pixel(&window->down, line);
-            ht_range inside = ht_places_within(&window->down, top, 1, 63);
-            row.inside = ((uint64_t)1 << inside.end) - ((uint64_t)1 << inside.first);
-            row.patch = (uintptr_t)x->data +
-                        (uintptr_t)(channel * window->channel_stride + top * x->line_stride -
-                                    window->across.before * x->pixel_stride);
-            row.out.data =
-                out->data + channel * window->out.filter_stride + line * out->line_stride;
+            for (int64_t i = 0; i < reach; i++)
+                row.under[i] =
+                    (uint64_t)(top + i) < (uint64_t)window->down.size
+                        ? x->data + plane * window->plane_stride + (top + i) * x->line_stride
+                        : window->zeros;
+            row.out.data = out->data + plane * window->out.filter_stride + line * out->line_stride;
             row.lines = window->down.outputs - line;
             convolve_row(&row);
         }

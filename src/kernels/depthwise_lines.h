@@ -1,5 +1,5 @@
-/* Depthwise convolution where each channel's pixels lie side by side, so that they fill the lanes
- * and nothing is transposed. */
+/* Depthwise convolution with a line's elements in the lanes as they lie: the pixels of one channel,
+ * or whole pixels one after another. Nothing is transposed, and few channels waste no lanes. */
 #ifndef HT_KERNELS_DEPTHWISE_LINES_H
 #define HT_KERNELS_DEPTHWISE_LINES_H
 
@@ -9,25 +9,28 @@
 
 enum {
     HT_SLIDING_LINES = 7, /* of results, whose sums stay in registers */
-    HT_MOST_SLIDING_TAPS = 5,
-    HT_MOST_LINE_REACH = 48,                          /* pixels, of a filter or of padding */
-    HT_LINE_OVERREACH = (HT_MOST_LINE_REACH + 34) * 4 /* bytes, at either end of a line */
+    HT_MOST_SLIDING_ROWS = 5,
+    HT_MOST_LINE_REACH = 48, /* lines, of a filter */
+    HT_LINE_OVERREACH = 34   /* elements that are read beyond the padding */
 };
 
-/* Taps in a column that are a stride apart, so that neighbouring results share their pixels. */
-typedef struct ht_tap_run {
-    int32_t row, column; /* of the first one's pixel, in a patch */
-    int32_t tap, taps;
-} ht_tap_run;
+/* Rows of a filter that are a stride apart, so that neighbouring results share their pixels. */
+typedef struct ht_row_run {
+    int32_t first, rows;
+} ht_row_run;
 
-/* Whole lines of results, for some channels. Both axes have the same stride, of 1 or 2. */
+/* Whole lines of results, for some planes. Both axes have the same stride, of 1 or 2. */
 typedef struct ht_line_window {
-    ht_conv_axis down, across;
-    ht_pixels x; /* which may be read to HT_LINE_OVERREACH */
-    int64_t channels, channel_stride;
-    const float *w;   /* [tap][panel], from the first channel on, and within its panel */
-    int64_t tap_step; /* between the taps of a run */
-    const ht_tap_run *runs;
+    ht_conv_axis down, across; /* the latter counts elements */
+    ht_pixels x;               /* likewise; its padding across is read, but makes no difference */
+    const char *zeros;         /* a line of them, likewise */
+    int64_t planes, plane_stride;
+    /* The channels that take turns in a line. If there are several, the bias and each tap's weights
+     * are repeated for a vector more; or else they have one for each plane. */
+    int64_t period;
+    const float *w;
+    int64_t w_pitch, row_step; /* the latter is between the rows of a run */
+    const ht_row_run *runs;
     int64_t run_count;
     ht_line_outlet out;
 } ht_line_window;

@@ -70,6 +70,8 @@ static int64_t sums_pitch(const ht_depthwise *plan)
 static worker lay_out_worker(const ht_depthwise *plan, char *base)
 {
     int64_t lines = plan->stages ? pixels_met(&plan->layer->down, plan->size[ROWS]) : 0;
+    if (plan->layer->x->scales.data) /* they may yet be staged as f32 */
+        lines *= 4 / ht_reader_bytes(&plan->reader);
     ht_arena arena = {.base = base};
     worker own;
     own.staged = ht_take(&arena, lines, (size_t)staged_line_bytes(plan));
@@ -108,8 +110,7 @@ static void plan_reading(ht_depthwise *plan)
     const ht_layer *layer = plan->layer;
     const ht_tensor *x = layer->x;
     bool suits_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs &&
-                      ht_image_suits_bf16(x) && plan->math != HT_MATH_STRICT &&
-                      !plan->scales_pixels;
+                      ht_image_suits_bf16(x) && plan->math != HT_MATH_STRICT;
     if (layer->channels == 1 && layer->filters == 1)
         plan->form = HT_OWN_CHANNEL;
     else if (suits_bf16 && plan->w->are_bf16_values && layer->channels % 2 == 0)
@@ -117,7 +118,10 @@ static void plan_reading(ht_depthwise *plan)
     else
         plan->form = HT_F32_GROUPS;
     plan->in_planes = ht_groups_need_planes(layer, group_words(plan), ht_lanes(plan->target));
-    plan->stages = plan->form != HT_OWN_CHANNEL || !ht_has_plain_pixels(x) ||
+    plan->is_readable = ht_has_plain_pixels(x) && !plan->in_planes &&
+                        (plan->form == HT_OWN_CHANNEL ||
+                         x->dtype == (plan->form == HT_BF16_GROUPS ? HT_BF16 : HT_F32));
+    plan->stages = !plan->is_readable || plan->form != HT_OWN_CHANNEL ||
                    layer->groups < ht_lanes(plan->target);
     plan->reader = (ht_row_reader){plan->target, suits_bf16 && plan->form != HT_F32_GROUPS, 0};
 }
@@ -206,7 +210,9 @@ void ht_plan_depthwise(const ht_call *call, ht_depthwise *plan)
     plan->worker_bytes = lay_out_worker(plan, NULL).bytes;
 }
 
-bool ht_depthwise_risks_range(const ht_depthwise *plan)
+/* Whether the plan would sum unscaled codes times weights so far from 1 that the sums could leave
+ * f32's range. */
+static bool risks_range(const ht_depthwise *plan)
 {
     if (!plan->reader.as_bf16 || !plan->layer->x->scales.data)
         return false;
@@ -219,6 +225,15 @@ bool ht_depthwise_risks_range(const ht_depthwise *plan)
             risks[i] |= (size > 0x1p64F) | ((size < 0x1p-64F) & (size > 0));
         }
     return memcmp(risks, (int[LEAST_PANEL_WIDTH]){0}, sizeof risks) != 0;
+}
+
+void ht_keep_depthwise_in_range(ht_depthwise *plan)
+{
+    if (!risks_range(plan))
+        return;
+    plan->reader.as_bf16 = false;
+    if (plan->form == HT_BF16_GROUPS)
+        plan->form = HT_F32_GROUPS;
 }
 
 typedef struct {
@@ -240,6 +255,18 @@ static void move_to_planes(const part *task, ht_depthwise_window *window)
     x->data = task->own.planes;
 }
 
+/* Whether x runs on for a vector past the region, with no gaps. */
+static bool has_room_after(const ht_depthwise *plan, const ht_region *region)
+{
+    const ht_tensor *x = plan->layer->x;
+    int64_t line = x->shape[2] * x->shape[3], image = x->shape[1] * line;
+    int64_t left = image - (region->row + region->rows) * line;
+    if (x->strides[0] == image)
+        left += (x->shape[0] - 1 - region->image) * image;
+    return x->strides[2] == x->shape[3] && x->strides[1] == line &&
+           left >= 2 * ht_lanes(plan->target);
+}
+
 static void place_pixels(const part *task, ht_depthwise_window *window)
 {
     const ht_depthwise *plan = task->plan;
@@ -255,8 +282,8 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
     under.columns = window->across.size;
     window->scale = 1;
     window->has_room = plan->stages;
-    window->x =
-        ht_take_pixels(layer, &under, &plan->reader, plan->stages ? task->own.staged : NULL);
+    bool in_place = !plan->stages || (plan->is_readable && has_room_after(plan, &under));
+    window->x = ht_take_pixels(layer, &under, &plan->reader, in_place ? NULL : task->own.staged);
     window->plane_bytes = 0;
     if (plan->in_planes)
         move_to_planes(task, window);

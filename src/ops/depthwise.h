@@ -19,23 +19,22 @@ typedef struct ht_depthwise {
     const ht_weights *w;
     const ht_result *result;
     ht_math math;
-    bool scales_pixels; /* even where an image's scale could wait for its sums */
 
     /* The plan. A task has `size[i]` of each of: images, rows, columns and filters. */
     int target, workers;
     int64_t extents[4], size[4], tasks[4];
     ht_group_form form;
-    bool stages;    /* its pixels, instead of reading them where they lie */
-    bool in_planes; /* one for each word of a group, so that more groups share a vector */
+    bool is_readable; /* x, where it lies */
+    bool stages;      /* its pixels, unless they are readable and have room after them */
+    bool in_planes;   /* one for each word of a group, so that more groups share a vector */
     ht_row_reader reader;
     int64_t sum_rows; /* that wait in scratch for the epilogue; 0 if they need not */
     size_t worker_bytes;
 } ht_depthwise;
 
 void ht_plan_depthwise(const ht_call *call, ht_depthwise *plan);
-/* Whether the plan would sum unscaled codes times weights so far from 1 that the sums could leave
- * f32's range. The panels must be made. */
-bool ht_depthwise_risks_range(const ht_depthwise *plan);
+/* Once the panels are made: scales the pixels instead of the sums, if the weights call for it. */
+void ht_keep_depthwise_in_range(ht_depthwise *plan);
 void ht_run_depthwise(const ht_call *call, const ht_depthwise *plan);
 
 #endif

@@ -45,14 +45,10 @@ ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv)
                          .w = plan_weights(call, conv, &packing),
                          .result = &conv->result,
                          .math = conv->math};
-    ht_depthwise careful = plan;
-    careful.scales_pixels = true;
     ht_plan_depthwise(call, &plan);
-    if (conv->x.scales.data)
-        ht_plan_depthwise(call, &careful);
-    HT_TRY(start(call, conv, &packing, plan.workers,
-                 ht_larger(plan.worker_bytes, careful.worker_bytes)));
-    ht_run_depthwise(call, ht_depthwise_risks_range(&plan) ? &careful : &plan);
+    HT_TRY(start(call, conv, &packing, plan.workers, plan.worker_bytes));
+    ht_keep_depthwise_in_range(&plan);
+    ht_run_depthwise(call, &plan);
     return HT_OK;
 }
 

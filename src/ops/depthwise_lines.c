@@ -4,9 +4,11 @@
 #include "ops/line_outlet.h"
 #include "ops/operand.h"
 
+#include <string.h>
+
 enum {
-    TASK_PIXELS = 16 << 10, /* of x */
-    LONGEST_LINE = 1 << 30,
+    TASK_ELEMENTS = 16 << 10, /* of x */
+    LONGEST_LINE = 1 << 24,
     TASKS_PER_WORKER = 2,
     CYCLES_PER_NANOSECOND = 4
 };
@@ -21,103 +23,152 @@ static bool is_near(const ht_conv_axis *axis)
 static bool is_possible(const ht_call *call, const ht_convolution *conv)
 {
     const ht_layer *layer = &conv->layer;
-    return layer->channels == 1 && layer->filters == 1 && conv->x.strides[2] == 1 &&
+    return layer->channels == 1 && layer->filters == 1 &&
            layer->down.stride == layer->across.stride && is_near(&layer->down) &&
-           is_near(&layer->across) && ht_can_write_lines(&conv->result, layer) &&
+           is_near(&layer->across) &&
            ht_depthwise_suits(call->target, ht_filter_shape(conv), layer->groups);
 }
 
-/* False if there are too many. */
-static bool list_runs(ht_depthwise_lines *plan)
+/* Within a panel, and with no gaps between the pixels of x or of the result. */
+static bool has_whole_pixels(const ht_depthwise_lines *plan)
 {
-    const ht_conv_axis *down = &plan->conv->layer.down, *across = &plan->conv->layer.across;
-    bool slides = down->dilation <= down->stride;
-    int64_t phases = slides ? down->stride / down->dilation : 1;
-    plan->tap_step = phases * across->taps;
-    plan->run_count = 0;
-    for (int64_t phase = 0; phase < phases; phase++)
-        for (int64_t row = phase, taps; row < down->taps; row += taps * phases) {
-            int64_t left = ht_ceil_div(down->taps - row, phases);
-            taps = slides ? ht_even_share(left, HT_MOST_SLIDING_TAPS) : 1;
-            if (plan->run_count + across->taps > HT_MOST_TAP_RUNS)
-                return false;
-            for (int64_t column = 0; column < across->taps; column++)
-                plan->runs[plan->run_count++] = (ht_tap_run){
-                    (int32_t)(row * down->dilation), (int32_t)(column * across->dilation),
-                    (int32_t)(row * across->taps + column), (int32_t)taps};
-        }
+    const ht_tensor *x = &plan->conv->x;
+    const ht_result *result = &plan->conv->result;
+    int64_t channels = x->shape[3];
+    const int64_t *scales = x->scales.strides;
+    return channels > 1 && channels <= 4 * ht_lanes(plan->target) && plan->across.stride == 1 &&
+           x->strides[3] == 1 && x->strides[2] == channels &&
+           !(x->scales.data && (scales[2] | scales[3])) &&
+           (!ht_has_outlet(result) || result->out.strides[0] == channels);
+}
+
+static bool find_lines(ht_depthwise_lines *plan)
+{
+    const ht_convolution *conv = plan->conv;
+    ht_conv_axis *across = &plan->across;
+    *across = conv->layer.across;
+    plan->x = conv->x;
+    plan->period = 1;
+    if (!has_whole_pixels(plan))
+        return conv->x.strides[2] == 1 && ht_can_write_lines(&conv->result, &conv->layer);
+    int64_t period = plan->period = conv->layer.groups;
+    across->size *= period;
+    across->outputs *= period;
+    across->dilation *= period;
+    across->before *= period;
+    plan->x.shape[2] = across->size;
+    plan->x.strides[2] = plan->x.shape[3] = 1;
     return true;
 }
 
-/* For a channel of an image. These costs are fitted to times on Zen 5. */
+static void list_runs(ht_depthwise_lines *plan)
+{
+    const ht_conv_axis *down = &plan->conv->layer.down;
+    bool slides = down->dilation <= down->stride;
+    int64_t step = plan->row_step = slides ? down->stride / down->dilation : 1;
+    plan->run_count = 0;
+    for (int64_t phase = 0; phase < step; phase++)
+        for (int64_t row = phase, rows; row < down->taps; row += rows * step) {
+            int64_t left = ht_ceil_div(down->taps - row, step);
+            rows = slides ? ht_even_share(left, HT_MOST_SLIDING_ROWS) : 1;
+            plan->runs[plan->run_count++] = (ht_row_run){(int32_t)row, (int32_t)rows};
+        }
+}
+
+/* For an image. These costs are fitted to times on Zen 5. */
 static double cycles_in_lines(const ht_depthwise_lines *plan)
 {
     const ht_layer *layer = &plan->conv->layer;
     double rows = (double)ht_ceil_div(layer->down.outputs, HT_SLIDING_LINES);
-    double tiles = (double)ht_ceil_div(layer->across.outputs, ht_lanes(plan->target));
+    double tiles = (double)ht_ceil_div(plan->across.outputs, ht_lanes(plan->target));
     double taps = (double)(layer->down.taps * layer->across.taps);
-    return rows * (4 + tiles * (21 + 2.3 * taps + 8 * (double)plan->run_count));
+    return (double)plan->x.shape[3] * rows *
+           ((plan->period > 1 ? 120 : 20) +
+            tiles * (28 + 3.3 * taps + 6 * (double)(plan->run_count * layer->across.taps)));
 }
 
-static double cycles_transposed(const ht_depthwise_lines *plan)
+static double cycles_by_pixel(const ht_depthwise_lines *plan)
 {
     const ht_layer *layer = &plan->conv->layer;
     double results = (double)layer->down.outputs * (double)layer->across.outputs;
     double pixels = (double)layer->down.size * (double)layer->across.size;
     double taps = (double)(layer->down.taps * layer->across.taps);
     double vectors = (double)ht_ceil_div(layer->groups, ht_lanes(plan->target));
-    return (3.5 * pixels + (13 + 0.7 * taps) * results) * vectors / (double)layer->groups;
+    int64_t width = layer->across.taps; /* and those of its taps that cannot slide */
+    double singles = (double)(layer->down.taps *
+                              (layer->across.dilation > 1 ? width : ht_min(width % 3, width % 5)));
+    if (plan->period > 1)
+        return results * (5 + vectors * (1.5 + 0.62 * taps + 0.4 * singles));
+    return vectors * (4 * pixels + (14.5 + 0.7 * taps) * results);
+}
+
+/* The elements that may be read before and after a line. */
+static int64_t margin_of(const ht_depthwise_lines *plan)
+{
+    const ht_conv_axis *across = &plan->across;
+    int64_t after = ht_pixels_under(across, across->outputs) - across->before - across->size;
+    return ht_max(across->before, after) + HT_LINE_OVERREACH;
+}
+
+static int64_t repeated_pitch(const ht_depthwise_lines *plan)
+{
+    return plan->period + ht_lanes(plan->target);
 }
 
 typedef struct {
-    char *decoded;
-    float *bias, *sums;
+    char *decoded, *zeros;
+    float *bias, *sums, *repeated; /* the last has the bias, and then each tap's weights */
     size_t bytes;
 } worker;
 
 static worker lay_out_worker(const ht_depthwise_lines *plan, char *base)
 {
     const ht_layer *layer = &plan->conv->layer;
+    const ht_result *result = &plan->conv->result;
     int64_t lines = ht_min(ht_pixels_under(&layer->down, plan->lines), layer->down.size);
-    bool is_plain = ht_has_plain_epilogue(&plan->conv->result);
+    bool has_outlet = plan->period > 1 ? ht_has_outlet(result) : ht_has_plain_epilogue(result);
     ht_arena arena = {.base = base};
     worker own;
-    ht_take(&arena, 1, HT_LINE_OVERREACH);
-    own.decoded = ht_take(&arena, plan->channels * lines, 4 * (size_t)layer->across.size);
-    ht_take(&arena, 1, HT_LINE_OVERREACH);
-    own.bias = ht_take(&arena, plan->channels, sizeof(float));
-    own.sums = ht_take(&arena, is_plain ? 0 : plan->channels * plan->lines,
-                       4 * (size_t)layer->across.outputs);
+    ht_take(&arena, margin_of(plan), sizeof(float));
+    own.decoded = ht_take(&arena, plan->planes * lines, 4 * (size_t)plan->across.size);
+    ht_take(&arena, margin_of(plan), sizeof(float));
+    own.zeros = ht_take(&arena, plan->across.size, sizeof(float));
+    ht_take(&arena, margin_of(plan), sizeof(float));
+    own.bias = ht_take(&arena, 2 * plan->planes * plan->period, sizeof(float));
+    own.sums = ht_take(&arena, has_outlet ? 0 : plan->planes * plan->lines,
+                       4 * (size_t)plan->across.outputs);
+    own.repeated = ht_take(&arena, 1 + layer->down.taps * layer->across.taps,
+                           4 * (size_t)repeated_pitch(plan));
     own.bytes = arena.used;
     return own;
 }
 
 static int64_t count_tasks(const ht_depthwise_lines *plan, int64_t tasks[3])
 {
-    const ht_layer *layer = &plan->conv->layer;
-    tasks[0] = layer->images;
-    tasks[1] = ht_ceil_div(layer->groups, plan->channels);
-    tasks[2] = ht_ceil_div(layer->down.outputs, plan->lines);
+    tasks[0] = plan->x.shape[0];
+    tasks[1] = ht_ceil_div(plan->x.shape[3], plan->planes);
+    tasks[2] = ht_ceil_div(plan->conv->layer.down.outputs, plan->lines);
     return tasks[0] * tasks[1] * tasks[2];
 }
 
-/* A power of two of channels lie in one panel. */
+/* A power of two of planes have their weights in one panel. */
 static void plan_tasks(const ht_call *call, ht_depthwise_lines *plan)
 {
-    const ht_layer *layer = &plan->conv->layer;
-    int64_t planes = layer->images * layer->groups, tasks[3];
-    int64_t lines = TASK_PIXELS / (layer->across.size * layer->down.stride);
-    lines = ht_even_share(layer->down.outputs, ht_max(lines, ht_pixels_under(&layer->down, 1)));
-    plan->lines = ht_min(ht_round_up(lines, HT_SLIDING_LINES), layer->down.outputs);
-    plan->workers = ht_workers_for(call, planes * layer->down.outputs,
-                                   (double)planes * cycles_in_lines(plan) / CYCLES_PER_NANOSECOND);
+    const ht_conv_axis *down = &plan->conv->layer.down;
+    int64_t images = plan->x.shape[0], planes = images * plan->x.shape[3], tasks[3];
+    plan->workers = ht_workers_for(call, planes * ht_ceil_div(down->outputs, HT_SLIDING_LINES),
+                                   (double)images * cycles_in_lines(plan) / CYCLES_PER_NANOSECOND);
     int64_t wanted = plan->workers > 1 ? TASKS_PER_WORKER * plan->workers : 1;
-    plan->channels = 4 * ht_lanes(plan->target);
-    while (plan->channels > 1 &&
-           (plan->channels * layer->down.size > TASK_PIXELS / layer->across.size ||
-            count_tasks(plan, tasks) < wanted))
-        plan->channels /= 2;
-    plan->channels = ht_min(plan->channels, layer->groups);
+    int64_t lines =
+        ht_max(TASK_ELEMENTS / (plan->across.size * down->stride), ht_pixels_under(down, 1));
+    lines = ht_min(lines, ht_ceil_div(down->outputs, ht_ceil_div(wanted, planes)));
+    plan->lines =
+        ht_min(ht_round_up(ht_even_share(down->outputs, lines), HT_SLIDING_LINES), down->outputs);
+    plan->planes = 4 * ht_lanes(plan->target);
+    while (plan->planes > 1 && (plan->planes * down->size > TASK_ELEMENTS / plan->across.size ||
+                                count_tasks(plan, tasks) < wanted))
+        plan->planes /= 2;
+    plan->planes = ht_min(plan->planes, plan->x.shape[3]);
     plan->worker_bytes = lay_out_worker(plan, NULL).bytes;
 }
 
@@ -126,19 +177,22 @@ bool ht_plan_depthwise_lines(const ht_call *call, ht_depthwise_lines *plan,
 {
     plan->conv = conv;
     plan->target = call->target;
-    if (!is_possible(call, conv) || !list_runs(plan))
+    if (!is_possible(call, conv) || !find_lines(plan))
         return false;
-    if (cycles_in_lines(plan) > cycles_transposed(plan))
+    list_runs(plan);
+    if (cycles_in_lines(plan) > cycles_by_pixel(plan))
         return false;
     plan_tasks(call, plan);
     return true;
 }
 
 /* Whether so many elements, and all that is read around them, are x's. */
-static bool lies_well_within(const ht_tensor *x, int64_t image, int64_t first, int64_t count)
+static bool lies_well_within(const ht_depthwise_lines *plan, int64_t image, int64_t first,
+                             int64_t count)
 {
+    const ht_tensor *x = &plan->x;
     int64_t area = x->shape[1] * x->shape[2], size = area * x->shape[3];
-    int64_t margin = HT_LINE_OVERREACH / 4;
+    int64_t margin = margin_of(plan);
     if (x->strides[1] != x->shape[2] || (x->shape[3] > 1 && x->strides[3] != area))
         return false;
     if (x->strides[0] == size) {
@@ -151,7 +205,7 @@ static bool lies_well_within(const ht_tensor *x, int64_t image, int64_t first, i
 static void decode(ht_line_window *window, const ht_depthwise_lines *plan, char *to,
                    int64_t index[4])
 {
-    const ht_tensor *x = &plan->conv->x;
+    const ht_tensor *x = &plan->x;
     int64_t lines = window->down.size, width = x->shape[2];
     bool as_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs &&
                    ht_is_exact_in_bf16(x->dtype) && !x->scales.data && window->down.stride > 1;
@@ -159,31 +213,74 @@ static void decode(ht_line_window *window, const ht_depthwise_lines *plan, char 
     ht_row_reader reader = {plan->target, as_bf16, are_joined ? lines * width : width};
     int64_t bytes = ht_reader_bytes(&reader);
     window->x = (ht_pixels){to, as_bf16 ? HT_BF16 : HT_F32, width * bytes, bytes};
-    window->channel_stride = lines * width * bytes;
-    for (int64_t i = 0; lines > 0 && i < (are_joined ? 1 : window->channels); i++, index[3]++) {
+    window->plane_stride = lines * width * bytes;
+    for (int64_t i = 0; lines > 0 && i < (are_joined ? 1 : window->planes); i++, index[3]++) {
         ht_matrix some;
         ht_place_matrix(&some, x, index, are_joined ? 3 : 1, 2);
-        some.rows = are_joined ? window->channels : lines;
+        some.rows = are_joined ? window->planes : lines;
         some.columns = reader.pitch;
-        ht_read_elements(&reader, to + i * window->channel_stride, &some);
+        ht_read_elements(&reader, to + i * window->plane_stride, &some);
     }
 }
 
 static void place_pixels(ht_line_window *window, const ht_depthwise_lines *plan, char *decoded,
                          int64_t index[4])
 {
-    const ht_tensor *x = &plan->conv->x;
+    const ht_tensor *x = &plan->x;
     int64_t width = x->shape[2], area = x->shape[1] * width, bytes = ht_element_bytes(x->dtype);
     int64_t first = index[3] * area + index[1] * width;
     if (x->scales.data || ht_is_fp8(x->dtype) ||
-        !lies_well_within(x, index[0], first,
-                          (window->channels - 1) * area + window->down.size * width)) {
+        !lies_well_within(plan, index[0], first,
+                          (window->planes - 1) * area + window->down.size * width)) {
         decode(window, plan, decoded, index);
         return;
     }
     window->x = (ht_pixels){(char *)x->data + (index[0] * x->strides[0] + first) * bytes, x->dtype,
                             width * bytes, bytes};
-    window->channel_stride = area * bytes;
+    window->plane_stride = area * bytes;
+}
+
+static void convolve_planes(const ht_depthwise_lines *plan, ht_line_window *window,
+                            const worker *own, ht_rectangle results, int64_t plane)
+{
+    const ht_weights *w = plan->w;
+    ht_line_writer writer = {&plan->conv->result, results.columns, results,  plane,
+                             window->planes,      own->bias,       own->sums};
+    window->w = (const float *)(w->panels + plane / w->width * w->panel_bytes) + plane % w->width;
+    window->w_pitch = w->width;
+    window->out = ht_open_line_outlet(&writer);
+    HT_KERNELS(ht_depthwise_lines_kernels, plan)->convolve(window);
+    ht_close_line_outlet(&writer);
+}
+
+static void repeat(float *to, const float *from, const ht_depthwise_lines *plan)
+{
+    int64_t period = plan->period, count = repeated_pitch(plan);
+    memcpy(to, from, (size_t)period * sizeof *to);
+    for (int64_t done = period; done < count; done *= 2)
+        memcpy(to + done, to, (size_t)ht_min(count - done, done) * sizeof *to);
+}
+
+static void convolve_pixels(const ht_depthwise_lines *plan, ht_line_window *window,
+                            const worker *own, ht_rectangle results)
+{
+    ht_pixel_writer writer = {&plan->conv->result,
+                              results.columns,
+                              {own->sums, plan->period, 0, plan->period, NULL},
+                              NULL};
+    ht_start_pixel_writer(&writer, own->bias);
+    ht_outlet *out = &window->out.at;
+    *out = ht_open_outlet(&writer, results);
+    out->pixel_stride /= plan->period;
+    repeat(own->repeated, out->bias, plan);
+    out->bias = own->repeated;
+    window->w_pitch = repeated_pitch(plan);
+    window->w = own->repeated + window->w_pitch;
+    for (int64_t tap = 0; tap < window->down.taps * window->across.taps; tap++)
+        repeat(own->repeated + (1 + tap) * window->w_pitch,
+               (const float *)plan->w->panels + tap * plan->w->width, plan);
+    HT_KERNELS(ht_depthwise_lines_kernels, plan)->convolve(window);
+    ht_close_outlet(&writer, results);
 }
 
 static void run_task(const void *job, int64_t number, void *scratch)
@@ -194,30 +291,26 @@ static void run_task(const void *job, int64_t number, void *scratch)
     int64_t tasks[3], place[3];
     count_tasks(plan, tasks);
     ht_unravel(place, number, 3, tasks);
-    int64_t channel = place[1] * plan->channels, line = place[2] * plan->lines;
-    ht_line_writer writer = {&plan->conv->result,
-                             layer->across.outputs,
-                             {place[0] * layer->down.outputs + line,
-                              ht_min(layer->down.outputs - line, plan->lines), 0,
-                              layer->across.outputs},
-                             channel,
-                             ht_min(layer->groups - channel, plan->channels),
-                             own.bias,
-                             own.sums};
-    int64_t index[] = {place[0], 0, 0, channel};
-    const char *panel = plan->w->panels + channel / plan->w->width * plan->w->panel_bytes;
-    ht_line_window window = {
-        .down = ht_part_of_axis(layer->down, line, writer.results.lines, &index[1]),
-        .across = layer->across,
-        .channels = writer.filters,
-        .w = (const float *)panel + channel % plan->w->width,
-        .tap_step = plan->tap_step,
-        .runs = plan->runs,
-        .run_count = plan->run_count,
-        .out = ht_open_line_outlet(&writer)};
+    int64_t plane = place[1] * plan->planes, line = place[2] * plan->lines;
+    ht_rectangle results = {place[0] * layer->down.outputs + line,
+                            ht_min(layer->down.outputs - line, plan->lines), 0,
+                            layer->across.outputs};
+    int64_t index[] = {place[0], 0, 0, plane};
+    ht_line_window window = {.down = ht_part_of_axis(layer->down, line, results.lines, &index[1]),
+                             .across = plan->across,
+                             .planes = ht_min(plan->x.shape[3] - plane, plan->planes),
+                             .period = plan->period,
+                             .row_step = plan->row_step,
+                             .runs = plan->runs,
+                             .run_count = plan->run_count};
+    window.zeros = own.zeros;
     place_pixels(&window, plan, own.decoded, index);
-    HT_KERNELS(ht_depthwise_lines_kernels, plan)->convolve(&window);
-    ht_close_line_outlet(&writer);
+    if (window.down.size < ht_pixels_under(&window.down, results.lines))
+        memset(own.zeros, 0, (size_t)window.x.line_stride);
+    if (plan->period > 1)
+        convolve_pixels(plan, &window, &own, results);
+    else
+        convolve_planes(plan, &window, &own, results, plane);
 }
 
 void ht_run_depthwise_lines(const ht_call *call, const ht_depthwise_lines *plan)

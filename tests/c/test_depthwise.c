@@ -37,9 +37,11 @@ static void deep_groups_with_few_filters(void)
 /* Codes times weights leave f32's range at either end, and the image's scale brings them back. */
 static void depthwise_sums_that_need_their_scale(void)
 {
-    int64_t channels = 1 + case_index % 3;
-    bool is_large = case_index / 3 % 2;
+    const int64_t depths[] = {1, 2, 3, 16};
+    int64_t channels = depths[case_index % 4];
+    bool is_large = case_index / 4 % 2;
     layer l = pointwise_groups(20, channels);
+    l.x.n[1] = 2; /* too few results for planes */
     ht_tensor x = dense_input(HT_E5M2, filled(l.x, is_large ? 0x1p15 : 0x1p-16));
     ht_tensor w = dense_input(HT_BF16, filled(l.w, is_large ? 0x1p120 : 0x1p-120));
     give_one_scale(&x, is_large ? 0x1p-35 : 0x1p36);
@@ -54,7 +56,7 @@ int main(int argc, char **argv)
         RANDOM(sliding_depthwise_layers, 44),
         RANDOM(narrow_groups, 60),
         RANDOM(deep_groups_with_few_filters, 40),
-        EACH(depthwise_sums_that_need_their_scale, 12),
+        EACH(depthwise_sums_that_need_their_scale, 16),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -114,6 +114,14 @@ static void planar_depthwise_layers(void)
     check_in_some_form(l, true);
 }
 
+/* At a stride of 1, whole pixels run on through the lanes. */
+static void depthwise_layers_of_few_channels(void)
+{
+    layer l = random_layer(PICK(2 + case_index % 10, 1 + random_size(40)), 1, 1);
+    l.geometry.stride[0] = l.geometry.stride[1] = 1;
+    check_in_some_form(enlarged(l, random_size(40), random_size(40)), false);
+}
+
 /* Groups, lines and the two channels of a pair all lie beside each other in the planes. */
 static void non_finite_pixels_reach_only_their_own_results(void)
 {
@@ -154,6 +162,7 @@ int main(int argc, char **argv)
         RANDOM(few_filters, 120),
         RANDOM(more_than_the_planes_hold, 21),
         RANDOM(planar_depthwise_layers, 66),
+        RANDOM(depthwise_layers_of_few_channels, 40),
         RANDOM(non_finite_pixels_reach_only_their_own_results, 40),
         RANDOM(the_thread_count_changes_no_bit, 9),
     };
