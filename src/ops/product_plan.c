@@ -7,6 +7,7 @@ enum {
     MOST_STREAMING_ROWS = 40,
     STREAMED_STEPS = 64, /* where memory sets the pace, and needs the first cache's misses */
     FOLDING_ROWS = 6,    /* take as long to multiply as weights do to fold */
+    FOLDING_START = 1200,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     MOST_BORROWING_PANELS = 4, /* any more repay staging a layer's pixels */
@@ -101,7 +102,8 @@ static bool gains_from_folding(const ht_product *product)
     int64_t runs = product->patch_source == HT_COPIED_ROWS ? 1 : ht_runs_in_patch(product->layer);
     int64_t steps = (product->depth + pairs) >> pairs, length = runs == 1 ? steps : steps / runs;
     double each_run = (double)(ht_round_up(length, HT_QUAD) * vectors + (length % HT_QUAD ? 4 : 0));
-    double folded = (double)runs * each_run * (1 + FOLDING_ROWS / (double)product->rows) + 24;
+    double folded = (double)runs * each_run + 24;
+    folded += (folded * FOLDING_ROWS + FOLDING_START) / (double)product->rows;
     /* A tile of one plain vector waits for its loads. */
     return length >= HT_QUAD && folded < (double)steps * (before_last < lanes       ? 4.6
                                                           : before_last < 2 * lanes ? 3.1
