@@ -15,7 +15,7 @@ enum {
     BLOCK_BYTES = 4 << 20,     /* it is read in order, so it need not fit a near cache */
     FEWEST_BLOCK_ROWS = 16 * HT_STRIP_ROWS,
     NEAR_BYTES = 256 << 10,  /* stay in the second cache beside the other operand */
-    SET_BYTES = 400 << 10,   /* likewise, when that goes past */
+    SET_BYTES = 512 << 10,   /* likewise, when that goes past */
     CLOSE_BYTES = 32 << 10,  /* stay in the first */
     FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     FAR_BYTES = 1 << 20,
@@ -124,8 +124,7 @@ static bool x_is_words(const ht_product *product)
                                          : product->x->dtype == HT_BF16 && product->depth % 2 == 0;
 }
 
-/* It decides the order of each sum. */
-static int64_t part_depth_for(const ht_product *product, bool makes_rows)
+static int64_t deepest_part(const ht_product *product, bool makes_rows)
 {
     int64_t close = ht_close_steps(product->sums_pitch);
     if (product->kind == HT_I16_PAIRS)
@@ -138,6 +137,16 @@ static int64_t part_depth_for(const ht_product *product, bool makes_rows)
     if (!weights_are_words(product) || has_segments(&product->w->tensor))
         return HT_I16_BLOCK;
     return makes_rows ? 2 * HT_I16_BLOCK : 2 * HT_MOST_PART_STEPS;
+}
+
+/* It decides the order of each sum. A shallow last part would be too short to fetch the next in. */
+static int64_t part_depth_for(const ht_product *product, bool makes_rows)
+{
+    int64_t most = deepest_part(product, makes_rows);
+    if (product->depth <= most || product->kind == HT_I16_PAIRS || product->math == HT_MATH_STRICT)
+        return most;
+    int64_t even = ht_ceil_div(product->depth, ht_ceil_div(product->depth, most));
+    return ht_round_up(even, has_segments(&product->w->tensor) ? 128 : 64);
 }
 
 /* Panels share each group of rows where that saves making it again, and where they are so shallow
@@ -162,7 +171,7 @@ static void plan_operands(ht_product *product)
     double depth = (double)product->depth, rows = (double)product->rows;
     bool is_one_set =
         (double)ht_min(product->depth, HT_I16_BLOCK) * (double)product->columns * 4 <= SET_BYTES;
-    bool stays_near = (double)ht_min(product->rows, HT_BLOCK_ROWS) * depth * 4 <= SET_BYTES;
+    bool stays_near = (double)ht_min(product->rows, HT_BLOCK_ROWS) * depth * 4 <= SET_BYTES * 3 / 4;
     bool makes_rows = can_lend && !are_words &&
                       (product->columns <= product->sums_pitch ||
                        (product->rows > MOST_STREAMING_ROWS && (is_one_set || !stays_near)));
@@ -193,7 +202,7 @@ static int64_t most_block_rows(const ht_product *product)
         2 * product->columns <= product->sums_pitch)
         return HT_BLOCK_ROWS;
     if (product->lends_x)
-        return HT_BLOCK_ROWS * ht_max(MOST_LENT_BLOCKS / product->set_panels, 1);
+        return HT_BLOCK_ROWS * (product->set_panels <= 4 ? MOST_LENT_BLOCKS : 1);
     if (product->patch_source != HT_COPIED_ROWS || product->rows <= FEWEST_BLOCK_ROWS / 4)
         return HT_BLOCK_ROWS;
     int64_t row_bytes = 4 * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
