@@ -2,6 +2,7 @@
  * into words, and then each group of rows goes through all the panels. */
 #include "kernels/product.h"
 
+#include "kernels/lookahead.h"
 #include "kernels/passes.h"
 
 enum {
@@ -53,40 +54,6 @@ typedef struct {
     strips inner;
 } job;
 
-INLINE fetcher fetch_weights(const job *j, const char *data, int64_t depth, int64_t chances)
-{
-    const ht_panel *panel = &j->w->first;
-    const ht_matrix *w = &panel->w;
-    if (!data)
-        return (fetcher){0};
-    int pairs = panel->kind != HT_F32_WORDS;
-    int64_t step_bytes = w->column_stride << pairs, used_bytes = step_bytes * w->rows / PANEL;
-    if (panel->is_packed && used_bytes + HT_CACHE_LINE <= step_bytes)
-        return fetch_runs(data, depth >> pairs, used_bytes, step_bytes, chances);
-    if (panel->is_packed)
-        return fetch_runs(data, j->panels, depth * w->column_stride, j->w->stride, chances);
-    bool along_rows = ht_abs(w->column_stride) < ht_abs(w->row_stride);
-    int64_t step = along_rows ? w->column_stride : w->row_stride;
-    if (step <= 0 || step > 4)
-        return (fetcher){0};
-    return along_rows ? fetch_runs(data, w->rows, depth * step, w->row_stride, chances)
-                      : fetch_runs(data, depth, w->rows * step, w->column_stride, chances);
-}
-
-/* Each part of the depth fetches its share. */
-INLINE fetcher fetch_next_block(const ht_lines *next, int64_t at, int64_t depth, int64_t whole,
-                                int64_t chances)
-{
-    int64_t end = ht_min(at + depth, whole);
-    if (next->count == 1) {
-        int64_t start = next->bytes * at / whole;
-        return fetch_runs(next->data + start, 1, next->bytes * end / whole - start, 0, chances);
-    }
-    int64_t first = next->count * at / whole;
-    return fetch_runs(next->data + first * next->stride, next->count * end / whole - first,
-                      next->bytes, next->stride, chances);
-}
-
 static void fetch_next_part(job *j)
 {
     const ht_panel *panel = &j->w->first;
@@ -101,9 +68,9 @@ static void fetch_next_part(job *j)
         *ahead = fetch_next_block(&j->x->next, j->at, j->depth, w->columns, chances);
     else if (rest > 0)
         *ahead =
-            fetch_weights(j, w->data + end * w->column_stride, ht_min(rest, j->depth), chances);
+            fetch_weights(j->w, w->data + end * w->column_stride, ht_min(rest, j->depth), chances);
     else
-        *ahead = fetch_weights(j, panel->next, ht_min(w->columns, j->w->part_depth), chances);
+        *ahead = fetch_weights(j->w, panel->next, ht_min(w->columns, j->w->part_depth), chances);
 }
 
 /* The group after these rows, which past the block's end is a guess at the next task's first. */

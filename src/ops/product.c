@@ -162,7 +162,9 @@ static void multiply_band(ht_product_task *task, worker *own, ht_sums *sums, ht_
     ht_set_sums made;
     made.values = sums->values;
     made.stride = product->block_rows * sums->pitch;
-    set->stride = first->is_packed ? product->w->panel_bytes : sums->pitch * first->w.row_stride;
+    set->stride = first->is_packed                 ? product->w->panel_bytes
+                  : product->columns > sums->pitch ? sums->pitch * first->w.row_stride
+                                                   : 0;
     set->part_depth = product->part_depth;
     for (int64_t end = task->column + task->columns;; task->column += task->columns) {
         task->columns = first->w.rows =

@@ -66,7 +66,7 @@ static void cut_columns(ht_product *product, int workers)
         return;
     if (product->depth > 0) {
         int64_t sets =
-            TASK_STEPS / (product->set_panels * product->block_rows * (product->depth + 8));
+            TASK_STEPS / (product->set_panels * product->block_rows) / (product->depth + 8);
         most = product->set_panels * ht_clamp(sets, 1, MOST_BAND_PANELS / product->set_panels);
     }
     product->bands = ht_parts_of(panels, most);

@@ -14,9 +14,10 @@ enum {
     SLAB = 32 * HT_I16_BLOCK,  /* of x's depth, that a block holds at a time */
     BLOCK_BYTES = 4 << 20,     /* it is read in order, so it need not fit a near cache */
     FEWEST_BLOCK_ROWS = 16 * HT_STRIP_ROWS,
-    NEAR_BYTES = 256 << 10,  /* stay in the second cache beside the other operand */
-    SET_BYTES = 512 << 10,   /* likewise, when that goes past */
-    CLOSE_BYTES = 32 << 10,  /* stay in the first */
+    NEAR_BYTES = 256 << 10, /* stay in the second cache beside the other operand */
+    SET_BYTES = 512 << 10,  /* likewise, when that goes past */
+    CLOSE_BYTES = 32 << 10, /* stay in the first */
+    HELD_BYTES = 384 << 10,
     FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     FAR_BYTES = 1 << 20,
     FAR_RESULT_BYTES = 8 << 20,
@@ -163,35 +164,50 @@ static int64_t set_panels_for(const ht_product *product, bool makes_rows)
     return ht_clamp(panels, 1, HT_MOST_SET_PANELS);
 }
 
+static double bytes_of(const ht_product *product, int64_t columns, ht_dtype dtype)
+{
+    return (double)product->batches * (double)product->rows * (double)columns *
+           (double)ht_element_bytes(dtype);
+}
+
+/* What the kernel fetches early. It fetches a lent x by itself, so weights may take their turn. */
+static void plan_fetching(ht_product *product)
+{
+    double weights = bytes_of_weights(product);
+    product->x_is_far = product->lends_x && product->rows > 1 &&
+                        bytes_of(product, product->depth, product->x->dtype) > FAR_BYTES;
+    product->result_is_far =
+        product->columns > 2 * product->sums_pitch &&
+        bytes_of(product, product->columns, product->result->out.dtype) > FAR_RESULT_BYTES;
+    product->use = use_of_weights(product);
+    if (product->lends_x && product->use == HT_NEAR && weights > FETCHED_BYTES &&
+        weights * (double)product->batches > NEAR_BYTES)
+        product->use = HT_REUSED;
+}
+
 /* The kernel makes words of a few rows just before it needs them, and again for each set. A held
- * block is made once, which is better for many panels if it stays near. */
+ * block is made once, which is better for many panels if it stays near, or has few rows. */
+static bool gains_from_making_late(const ht_product *product)
+{
+    double part = (double)ht_min(product->depth, HT_I16_BLOCK) * (double)product->columns * 4;
+    double block = (double)ht_min(product->rows, HT_BLOCK_ROWS) * (double)product->depth * 4;
+    return product->columns <= product->sums_pitch ||
+           (product->rows > MOST_STREAMING_ROWS && (part <= SET_BYTES || block > HELD_BYTES));
+}
+
 static void plan_operands(ht_product *product)
 {
     bool can_lend = can_lend_x(product), are_words = can_lend && x_is_words(product);
-    double depth = (double)product->depth, rows = (double)product->rows;
-    bool is_one_set =
-        (double)ht_min(product->depth, HT_I16_BLOCK) * (double)product->columns * 4 <= SET_BYTES;
-    bool stays_near = (double)ht_min(product->rows, HT_BLOCK_ROWS) * depth * 4 <= SET_BYTES * 3 / 4;
-    bool makes_rows = can_lend && !are_words &&
-                      (product->columns <= product->sums_pitch ||
-                       (product->rows > MOST_STREAMING_ROWS && (is_one_set || !stays_near)));
+    bool makes_rows = can_lend && !are_words && gains_from_making_late(product);
     product->lends_x = are_words || makes_rows;
-    product->x_is_far = product->lends_x && (double)product->batches * rows * depth *
-                                                    (double)ht_element_bytes(product->x->dtype) >
-                                                FAR_BYTES;
-    product->result_is_far = product->columns > 2 * product->sums_pitch &&
-                             (double)product->batches * rows * (double)product->columns *
-                                     (double)ht_element_bytes(product->result->out.dtype) >
-                                 FAR_RESULT_BYTES;
-    product->use = use_of_weights(product);
-    if (product->lends_x && product->use == HT_NEAR && bytes_of_weights(product) > FETCHED_BYTES &&
-        bytes_of_weights(product) * (double)product->batches > NEAR_BYTES)
-        product->use = HT_REUSED;
+    plan_fetching(product);
     product->part_depth = part_depth_for(product, makes_rows);
     product->set_panels = set_panels_for(product, makes_rows);
     product->slab = product->layer || product->lends_x ? ht_max(product->depth, 1) : SLAB;
-    if (streams_x(product) && !product->lends_x)
-        product->slab = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
+    if (streams_x(product) && !product->lends_x) {
+        int64_t most = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
+        product->slab = most < product->part_depth ? most : most - most % product->part_depth;
+    }
 }
 
 /* Each block makes words of the weights again. */

@@ -136,6 +136,25 @@ static void the_cuts_between_tasks_change_no_bit(void)
     assert_same_bits(&outs[0], &outs[1]);
 }
 
+/* Workers share out the odd panels of a small image by rows. */
+static void the_cuts_in_a_layer_change_no_bit(void)
+{
+    layer l = plain_layer(SHAPE(1, random_between(5, 9), 8, random_between(20, 70)),
+                          random_between(130, 330), PICK(3, 5), 1, 2);
+    ht_dtype type = wide_type();
+    ht_tensor x = dense_input(type, normal_array(l.x, 1)),
+              w = dense_input(type, normal_array(l.w, 1));
+    ht_conv2d_options options = options_for(&l);
+    ht_tensor outs[2];
+    for (int i = 0; i < 2; i++) {
+        ht_context *context = context_with_threads(i ? PICK(2, 3) : 1);
+        outs[i] = dense_result(HT_F32, place_layer(&l).out);
+        MUST(ht_conv2d(context, &outs[i], &x, &w, NULL, &options));
+        ht_context_destroy(context);
+    }
+    assert_same_bits(&outs[0], &outs[1]);
+}
+
 int main(int argc, char **argv)
 {
     const test tests[] = {
@@ -145,6 +164,7 @@ int main(int argc, char **argv)
         RANDOM(late_subnormals_and_overflows, 12),
         RANDOM(tiny_values_survive_large_scales, 16),
         RANDOM(the_cuts_between_tasks_change_no_bit, 16),
+        RANDOM(the_cuts_in_a_layer_change_no_bit, 8),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }
