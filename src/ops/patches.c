@@ -91,7 +91,10 @@ ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, boo
         return HT_COPIED_ROWS;
     if (may_borrow && can_borrow(layer, kind))
         return HT_BORROWED_PIXELS;
-    return pixels_to_stage(layer, HT_BLOCK_ROWS) > 0 ? HT_STAGED_PIXELS : HT_COPIED_ROWS;
+    int64_t results = layer->images * layer->down.outputs * layer->across.outputs;
+    return pixels_to_stage(layer, ht_min(ht_round_up(results, HT_STRIP_ROWS), HT_BLOCK_ROWS)) > 0
+               ? HT_STAGED_PIXELS
+               : HT_COPIED_ROWS;
 }
 
 static int64_t taps_in_run(const ht_layer *layer)
