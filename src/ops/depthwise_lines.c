@@ -79,27 +79,28 @@ static void list_runs(ht_depthwise_lines *plan)
 static double cycles_in_lines(const ht_depthwise_lines *plan)
 {
     const ht_layer *layer = &plan->conv->layer;
-    double rows = (double)ht_ceil_div(layer->down.outputs, HT_SLIDING_LINES);
+    int64_t rows = plan->x.shape[3] * ht_ceil_div(layer->down.outputs, HT_SLIDING_LINES);
     double tiles = (double)ht_ceil_div(plan->across.outputs, ht_lanes(plan->target));
-    double taps = (double)(layer->down.taps * layer->across.taps);
-    return (double)plan->x.shape[3] * rows *
-           ((plan->period > 1 ? 120 : 20) +
-            tiles * (28 + 3.3 * taps + 6 * (double)(plan->run_count * layer->across.taps)));
+    double per_row =
+        (plan->period > 1 ? 100 : 10) + 2 * (double)ht_pixels_under(&layer->down, HT_SLIDING_LINES);
+    double per_column = 2.8 * (double)layer->down.taps + 8 * (double)plan->run_count;
+    return (double)rows * (per_row + tiles * (27 + per_column * (double)layer->across.taps));
 }
 
+/* With a channel in each lane. */
 static double cycles_by_pixel(const ht_depthwise_lines *plan)
 {
-    const ht_layer *layer = &plan->conv->layer;
-    double results = (double)layer->down.outputs * (double)layer->across.outputs;
-    double pixels = (double)layer->down.size * (double)layer->across.size;
-    double taps = (double)(layer->down.taps * layer->across.taps);
-    double vectors = (double)ht_ceil_div(layer->groups, ht_lanes(plan->target));
-    int64_t width = layer->across.taps; /* and those of its taps that cannot slide */
-    double singles = (double)(layer->down.taps *
-                              (layer->across.dilation > 1 ? width : ht_min(width % 3, width % 5)));
+    const ht_conv_axis *down = &plan->conv->layer.down, *across = &plan->conv->layer.across;
+    int64_t lanes = ht_lanes(plan->target);
+    double results = (double)down->outputs * (double)across->outputs;
+    double vectors = (double)ht_ceil_div(plan->conv->layer.groups, lanes);
+    int64_t unslid =
+        across->dilation > 1 ? across->taps : ht_min(across->taps % 3, across->taps % 5);
+    double arithmetic = (double)down->taps * (0.62 * (double)across->taps + 0.4 * (double)unslid);
     if (plan->period > 1)
-        return results * (5 + vectors * (1.5 + 0.62 * taps + 0.4 * singles));
-    return vectors * (4 * pixels + (14.5 + 0.7 * taps) * results);
+        return results * (5 + vectors * (1.5 + arithmetic));
+    double transposing = 4 * (double)down->size * (double)across->size + 15 * results;
+    return vectors * (transposing * (double)(lanes + 16) / 32 + arithmetic * results);
 }
 
 /* The elements that may be read before and after a line. */

@@ -55,9 +55,9 @@ double ht_plane_cycles(const ht_plane_plan *plan, int64_t images)
     if (plan->decodes && !plan->reads_lines)
         cycles += n.pixels * n.groups * n.words / n.lanes * (layer->x->strides[3] == 1 ? 1.5 : 6.3);
     cycles += 3 * vectors * n.groups * n.filters;
-    double per_weight = plan->conv->packed ? 0 : 3;
+    double per_weight = plan->conv->packed ? 0 : 1.5;
     return cycles + n.groups * n.taps * n.channels *
-                        (28 * pieces(n.filters, n.lanes) + per_weight * n.filters);
+                        (14 * pieces(n.filters, n.lanes) + per_weight * n.filters);
 }
 
 static double depthwise_cycles(const ht_plane_plan *plan, sizes n)
