@@ -85,16 +85,19 @@ static bool can_borrow(const ht_layer *layer, ht_words kind)
            layer->tap_depth == layer->channels && (layer->groups == 1 || layer->across.taps == 1);
 }
 
-ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow)
+ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, ht_math math,
+                                       bool may_borrow)
 {
     if (kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && layer->tap_depth % 2 != 0))
         return HT_COPIED_ROWS;
     if (may_borrow && can_borrow(layer, kind))
         return HT_BORROWED_PIXELS;
-    int64_t results = layer->images * layer->down.outputs * layer->across.outputs;
-    return pixels_to_stage(layer, ht_min(ht_round_up(results, HT_STRIP_ROWS), HT_BLOCK_ROWS)) > 0
-               ? HT_STAGED_PIXELS
-               : HT_COPIED_ROWS;
+    ht_layer sized = *layer;
+    sized.images = math == HT_MATH_STRICT ? HT_BLOCK_ROWS : ht_min(layer->images, HT_BLOCK_ROWS);
+    int64_t results =
+        sized.images * ht_min(layer->down.outputs * layer->across.outputs, HT_BLOCK_ROWS);
+    results = ht_min(ht_round_up(results, HT_STRIP_ROWS), HT_BLOCK_ROWS);
+    return pixels_to_stage(&sized, results) > 0 ? HT_STAGED_PIXELS : HT_COPIED_ROWS;
 }
 
 static int64_t taps_in_run(const ht_layer *layer)

@@ -17,7 +17,9 @@ typedef enum ht_patch_source {
     HT_BORROWED_PIXELS /* x itself, which is words and needs no padding */
 } ht_patch_source;
 
-ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, bool may_borrow);
+/* Under strict math the batch has no say, as only lent patches turn a sum of -0 into 0. */
+ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, ht_math math,
+                                       bool may_borrow);
 
 /* Whether the rows of a block are lent in an order of their own. */
 static inline bool ht_sorts_patches(const ht_layer *layer, ht_patch_source source)

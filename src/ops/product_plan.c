@@ -253,9 +253,9 @@ void ht_plan_product(const ht_call *call, ht_product *product)
 
     bool may_borrow =
         product->columns <= MOST_BORROWING_PANELS * product->sums_pitch && !w->tensor.scales.data;
-    product->patch_source = product->layer
-                                ? ht_choose_patch_source(product->layer, product->kind, may_borrow)
-                                : HT_COPIED_ROWS;
+    product->patch_source = product->layer ? ht_choose_patch_source(product->layer, product->kind,
+                                                                    product->math, may_borrow)
+                                           : HT_COPIED_ROWS;
     product->folds = gains_from_folding(product);
     plan_operands(product);
     ht_cut_product(product, most_block_rows(product),
