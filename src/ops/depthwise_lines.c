@@ -284,7 +284,7 @@ static void convolve_pixels(const ht_depthwise_lines *plan, ht_line_window *wind
     ht_close_outlet(&writer, results);
 }
 
-static void run_task(const void *job, int64_t number, void *scratch)
+static __attribute__((nonnull)) void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_depthwise_lines *plan = job;
     const ht_layer *layer = &plan->conv->layer;

@@ -281,7 +281,7 @@ static void convolve_set(band *task, int64_t number)
         finish_pixels(task, sums, set.filter);
 }
 
-static void run_task(const void *job, int64_t number, void *scratch)
+static __attribute__((nonnull)) void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_plane_plan *plan = job;
     const ht_layer *layer = &plan->conv->layer;

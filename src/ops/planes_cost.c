@@ -102,7 +102,8 @@ static bool suits_winograd(const ht_convolution *conv, int64_t lanes)
 bool ht_planes_pay(const ht_plane_plan *plan)
 {
     const ht_convolution *conv = plan->conv;
-    if (suits_winograd(conv, ht_lanes(plan->target)))
+    bool transposes_twice = !plan->reads_lines && conv->x.strides[2] == 1 && conv->x.shape[2] > 1;
+    if (transposes_twice || suits_winograd(conv, ht_lanes(plan->target)))
         return false;
     /* Strict math gives an image the same bits in any batch. */
     int64_t images = conv->math == HT_MATH_STRICT ? 1 : conv->layer.images;
