@@ -47,8 +47,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   # In the tiles it would also keep counters in mask and vector registers, which are reached only
   # by queueing behind the multiplications.
+  set(tuning "$<$<IN_LIST:HT_WITH_AVX512,$<TARGET_PROPERTY:COMPILE_DEFINITIONS>>:-mtune=znver3>")
   set_source_files_properties(src/kernels/strips.c PROPERTIES COMPILE_OPTIONS
-      "$<$<C_COMPILER_ID:GNU>:-mtune=znver3;-fno-tree-vectorize;-fno-tree-scev-cprop;-fno-ivopts>")
+      "$<$<C_COMPILER_ID:GNU>:${tuning};-fno-tree-vectorize;-fno-tree-scev-cprop;-fno-ivopts>")
   halftile_add_target(avx2 avx2.h FEATURES AVX2 FLAGS ${avx2})
   halftile_add_target(avx_vnni avx2.h FEATURES AVX2 AVX_VNNI FLAGS ${avx2} -mavxvnni)
   halftile_add_target(avx512 avx512.h FEATURES AVX2 AVX512 FLAGS ${avx512})

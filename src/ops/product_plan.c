@@ -5,8 +5,7 @@
 enum {
     FEWEST_STREAMING_ROWS = 12,
     MOST_STREAMING_ROWS = 40,
-    STREAMED_STEPS = 64, /* where memory sets the pace, and needs the first cache's misses */
-    FOLDING_ROWS = 6,    /* take as long to multiply as weights do to fold */
+    FOLDING_ROWS = 6, /* take as long to multiply as weights do to fold */
     FOLDING_START = 1200,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
@@ -134,7 +133,7 @@ static int64_t deepest_part(const ht_product *product, bool makes_rows)
         return product->math == HT_MATH_STRICT || product->use == HT_STREAMED ? close
                                                                               : HT_I16_BLOCK;
     if (product->use == HT_STREAMED)
-        return 2 * (product->w->in_panels ? STREAMED_STEPS : close);
+        return 2 * close;
     if (!weights_are_words(product) || has_segments(&product->w->tensor))
         return HT_I16_BLOCK;
     return makes_rows ? 2 * HT_I16_BLOCK : 2 * HT_MOST_PART_STEPS;
