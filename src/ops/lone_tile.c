@@ -42,12 +42,11 @@ static bool move_to_buffer(ht_lone_tile *tile, ht_rows *rows)
 /* For an operand whose elements lie `stride` apart along a row. */
 static bool flip_codes(ht_lone_tile *tile, int64_t stride)
 {
-    ht_rows columns = tile->codes;
-    int64_t bytes = ht_element_bytes(columns.dtype);
-    if (columns.pitch != bytes || tile->rows < tile->moves->fewest_columns ||
+    int64_t bytes = ht_element_bytes(tile->codes.dtype);
+    ht_rows columns = {tile->codes.data, stride * bytes, tile->codes.dtype};
+    if (tile->codes.pitch != bytes || tile->rows < tile->moves->fewest_columns ||
         !move_to_buffer(tile, &tile->codes))
         return false;
-    columns.pitch = stride * bytes;
     tile->moves->flip(&tile->codes, &columns, tile->columns, tile->rows);
     return true;
 }
@@ -98,7 +97,8 @@ bool ht_open_lone_tile(ht_lone_tile *tile, const ht_call *call, const ht_tensor 
     tile->moves = HT_KERNELS(ht_flip_kernels, call);
     tile->rows = to->rows = rows;
     tile->columns = to->columns = columns;
-    tile->result = to->at = rows_of(result, down);
+    to->at = rows_of(result, down);
+    tile->result = rows_of(result, down); /* copying what was just stored would stall */
     tile->codes = rows_of(operand, down);
     tile->used = 0;
     if (operand->strides[across] != 1 && !flip_codes(tile, operand->strides[across]))

@@ -56,32 +56,32 @@ static bool add_alone(const ht_call *call, const ht_tensor *x, const scaled_add_
     if (job->y->scales.data) {
         add_scaled(call, job, &tile.to, &tile.codes, &tile.scaled);
     } else {
-        const ht_term terms[] = {{.values = tile.to.at, .weight = job->a},
-                                 {.values = tile.codes, .weight = job->b}};
+        const ht_term terms[] = {{.values = ht_rows_at(&tile.to.at, 0, 0), .weight = job->a},
+                                 {.values = ht_rows_at(&tile.codes, 0, 0), .weight = job->b}};
         HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false);
     }
     ht_close_lone_tile(&tile);
     return true;
 }
 
-static ht_status add_in_tiles(ht_call *call, const ht_tensor *x, scaled_add_job job,
+static ht_status add_in_tiles(ht_call *call, const ht_tensor *x, scaled_add_job *job,
                               const ht_rounding *rounding)
 {
     ht_walk walk;
     ht_start_walk(&walk, call, x, HT_BY_ELEMENT, rounding);
-    bool rescales = job.y->scales.data && job.a != 0 && ht_runs_along_tiles(&walk, x);
-    job.y_is_column = ht_is_column(&walk, job.y);
+    bool rescales = job->y->scales.data && job->a != 0 && ht_runs_along_tiles(&walk, x);
+    job->y_is_column = ht_is_column(&walk, job->y);
     if (rescales)
-        ht_add_codes(&walk, job.y);
+        ht_add_codes(&walk, job->y);
     else
-        (job.y_is_column ? ht_add_column : ht_add_operand)(&walk, job.y);
+        (job->y_is_column ? ht_add_column : ht_add_operand)(&walk, job->y);
     ht_join_axes(&walk);
     HT_TRY(ht_reserve_sum(&walk, 2, 0));
-    ht_run_walk(&walk, rescales ? add_scaled_tile : add_tile, &job);
+    ht_run_walk(&walk, rescales ? add_scaled_tile : add_tile, job);
     return HT_OK;
 }
 
-static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job job,
+static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job *job,
                             const ht_scaled_add_options *given)
 {
     const char *operation = call->operation;
@@ -89,15 +89,15 @@ static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job jo
     HT_TRY(ht_read_options(operation, &options, given));
     HT_TRY(ht_check_rounding(operation, &options.rounding));
     HT_TRY(ht_check_result(operation, "x", x, HT_VALUE_TYPES));
-    HT_TRY(ht_check_tensor(operation, "y", job.y, HT_VALUE_TYPES));
+    HT_TRY(ht_check_tensor(operation, "y", job->y, HT_VALUE_TYPES));
     ht_tensor stretched;
-    if (!ht_has_shape(job.y, x->rank, x->shape)) {
-        HT_TRY(ht_check_broadcast(operation, "y", &stretched, job.y, HT_VALUE_TYPES, x->rank,
+    if (!ht_has_shape(job->y, x->rank, x->shape)) {
+        HT_TRY(ht_check_broadcast(operation, "y", &stretched, job->y, HT_VALUE_TYPES, x->rank,
                                   x->shape));
-        job.y = &stretched;
+        job->y = &stretched;
     }
-    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", job.y));
-    if (add_alone(call, x, &job, &options.rounding))
+    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", job->y));
+    if (add_alone(call, x, job, &options.rounding))
         return HT_OK;
     return add_in_tiles(call, x, job, &options.rounding);
 }
@@ -107,5 +107,5 @@ ht_status ht_scaled_add(ht_context *context, const ht_tensor *x, const ht_tensor
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, scaled_add(&call, x, (scaled_add_job){.y = y, .a = a, .b = b}, options));
+    return ht_end(&call, scaled_add(&call, x, &(scaled_add_job){.y = y, .a = a, .b = b}, options));
 }

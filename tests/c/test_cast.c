@@ -172,6 +172,15 @@ static void large_tensors(void)
     check_random_cast(SHAPE(rows, 150000 / rows));
 }
 
+static void large_transposed_matrices(void)
+{
+    int64_t rows = random_between(16, 600) + PICK(0, 0, 2048), columns = 150000 / rows;
+    rows = case_index ? rows : 2048; /* a pitch at which rows clash in the cache */
+    ht_dtype type = PICK(random_fp8_type(), random_fp8_type(), random_type());
+    ht_tensor x = ht_transpose(dense_input(type, normal_array(SHAPE(columns, rows), 1)), 0, 1);
+    check_cast_into(dense_result(random_type(), shape_of(&x)), &x);
+}
+
 static void interleaved_channels(void)
 {
     int64_t pixels = random_size(1200), channels = random_between(2, 5);
@@ -267,6 +276,7 @@ int main(int argc, char **argv)
         ONCE(known_codes),
         RANDOM(random_tensors, 600),
         RANDOM(large_tensors, 6),
+        RANDOM(large_transposed_matrices, 10),
         RANDOM(interleaved_channels, 40),
         EACH(every_short_length, 131),
         RANDOM(every_short_side, 700),

@@ -157,7 +157,10 @@ static block random_block(extents rows, int64_t width, ht_layout layout)
             memset(values.at + row * width, 0, (size_t)width * sizeof(double));
         }
     }
-    block b = {.values = random_input("values", random_type(), in_layout(values, layout, NAN))};
+    values = in_layout(values, layout, NAN);
+    block b = {.values = values.shape.rank == 2 && one_in(2)
+                             ? matrix_input(random_type(), values)
+                             : random_input("values", random_type(), values)};
     b.max = strided_input("row_max", HT_F32, max);
     b.sum = strided_input("row_sum", HT_F32, sum);
     return b;
@@ -217,7 +220,8 @@ static void merge_of_random_blocks(void)
 
 static void merge_of_large_blocks(void)
 {
-    check_merge_chain(SHAPE(700), 100, 2, case_index % 2 ? HT_PANELS : HT_ROWS);
+    int64_t rows = random_between(40, 700);
+    check_merge_chain(SHAPE(rows), 90000 / rows, 2, case_index % 2 ? HT_PANELS : HT_ROWS);
 }
 
 enum {
@@ -240,7 +244,9 @@ static void add_random_part(parts *p, extents rows, int64_t width, bool writable
             out.at[row * width + random_between(0, width - 1)] = PICK_REAL(0, NAN, INFINITY);
         }
     }
-    p->outs[p->count] = strided_input("part", random_type(), out);
+    p->outs[p->count] = out.shape.rank == 2 && one_in(2)
+                            ? matrix_input(random_type(), out)
+                            : strided_input("part", random_type(), out);
     if (!writable && one_in(4))
         add_random_scales(&p->outs[p->count]);
     p->lses[p->count++] = strided_input("its lse", HT_F32, lse);
@@ -301,7 +307,9 @@ static void merge_of_random_attention_parts(void)
 
 static void merge_of_large_attention_parts(void)
 {
-    check_merge_attention(SHAPE(8, 150), 64, 2);
+    int64_t rows = random_between(40, 300);
+    check_merge_attention(case_index ? SHAPE(rows) : SHAPE(8, 150), case_index ? 90000 / rows : 64,
+                          3);
 }
 
 static void check_merge_with_an_empty_state(double value, double lse_value)
@@ -355,9 +363,9 @@ int main(int argc, char **argv)
         RANDOM(threads_share_a_long_softmax_and_change_no_bit, 4),
         EACH(softmax_keeps_a_visible_nan, 14),
         RANDOM(merge_of_random_blocks, 150),
-        RANDOM(merge_of_large_blocks, 2),
+        RANDOM(merge_of_large_blocks, 6),
         RANDOM(merge_of_random_attention_parts, 200),
-        RANDOM(merge_of_large_attention_parts, 2),
+        RANDOM(merge_of_large_attention_parts, 6),
         ONCE(merging_an_empty_state_changes_nothing),
         ONCE(refuses_state_that_is_not_f32_and_bad_counts),
     };

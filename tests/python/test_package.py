@@ -80,3 +80,16 @@ def test_the_other_instruction_sets(isa):
     ]
     paths = [str(here / test) for test in tests]
     run_python("-m", "pytest", "--quiet", "-p", "no:cacheprovider", *paths, HALFTILE_ISA=isa)
+
+
+def test_calls_that_alternate_their_keywords():
+    """The binding remembers how the last call's arguments matched."""
+    x = np.float32([1e6])
+    for _ in range(2):
+        assert ht.cast(x, "float16", saturate=True) == 65504
+        with pytest.raises(TypeError, match="multiple values for argument 'dtype'"):
+            ht.cast(x, "float16", dtype="float32")
+        assert ht.cast(x, dtype="float32") == 1e6
+        assert ht.cast(x, "float16") == np.inf
+        with pytest.raises(TypeError, match="missing required argument 'x'"):
+            ht.cast(dtype="float32")

@@ -202,3 +202,10 @@ def test_what_the_ipu_form_cannot_hold():
 def test_numpy_does_not_take_it_for_a_list():
     with pytest.raises(TypeError, match="gives its values"):
         np.asarray(ht.Scaled(np.ones(2, np.float32), 2))
+
+
+def test_a_scaled_without_parts_is_refused():
+    with pytest.raises(AttributeError, match="ht_cast: x is a Scaled that has no _data"):
+        ht.cast(ht.Scaled.__new__(ht.Scaled), "float32")
+    with pytest.raises(TypeError, match="self must be a Scaled"):
+        ht.Scaled.__init__(object(), np.ones(2, np.float32), 1.0)

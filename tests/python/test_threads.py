@@ -70,9 +70,10 @@ def test_threads_share_a_stream_and_packed_weights(rng):
         assert draws(pool.map) == draws(map)
 
 
-def test_the_gil_is_released():
+@pytest.mark.parametrize(("call", "side"), [(ht.linear, 128), (ht.scaled_add, 512)])
+def test_the_gil_is_released(call, side):
     """With switching turned off, the other thread can run only while a call has let go."""
-    x, go, ran = np.ones((256, 256), np.float32), threading.Event(), []
+    x, go, ran = np.zeros((side, side), np.float32), threading.Event(), []
     other = threading.Thread(target=lambda: ran.append(go.wait()))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
@@ -82,7 +83,7 @@ def test_the_gil_is_released():
         for _ in range(10000):
             if ran:
                 break
-            ht.linear(x, x)
+            call(x, x)
         assert ran
     finally:
         sys.setswitchinterval(interval)
