@@ -12,13 +12,14 @@ INLINE fetcher fetch_weights(const ht_panel_set *set, const char *data, int64_t 
     const ht_matrix *w = &panel->w;
     if (!data)
         return (fetcher){0};
-    int pairs = panel->kind != HT_F32_WORDS;
-    int64_t step_bytes = w->column_stride << pairs, used_bytes = step_bytes * w->rows / PANEL;
-    if (panel->is_packed && used_bytes + HT_CACHE_LINE <= step_bytes)
-        return fetch_runs(data, depth >> pairs, used_bytes, step_bytes, chances);
-    if (panel->is_packed)
+    if (panel->is_packed) {
+        int pairs = panel->kind != HT_F32_WORDS;
+        int64_t step_bytes = w->column_stride << pairs, used_bytes = step_bytes * w->rows / PANEL;
+        if (used_bytes + HT_CACHE_LINE <= step_bytes)
+            return fetch_runs(data, depth >> pairs, used_bytes, step_bytes, chances);
         return fetch_runs(data, ht_ceil_div(w->rows, PANEL), depth * w->column_stride, set->stride,
                           chances);
+    }
     bool along_rows = ht_abs(w->column_stride) < ht_abs(w->row_stride);
     int64_t step = along_rows ? w->column_stride : w->row_stride;
     if (step <= 0 || step > 4)

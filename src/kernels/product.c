@@ -54,6 +54,11 @@ typedef struct {
     strips inner;
 } job;
 
+static int64_t chances_in(const job *j, int64_t rows)
+{
+    return ht_max(ht_ceil_div(rows * j->chances, TALL_ROWS), 1);
+}
+
 static void fetch_next_part(job *j)
 {
     const ht_panel *panel = &j->w->first;
@@ -62,7 +67,7 @@ static void fetch_next_part(job *j)
     ahead->pace = 0;
     if (panel->use == HT_NEAR && j->x->next.count == 0)
         return;
-    int64_t chances = ht_ceil_div(j->x->rows * j->chances, TALL_ROWS);
+    int64_t chances = chances_in(j, j->x->rows);
     int64_t end = j->at + j->depth, rest = w->columns - end;
     if (panel->use == HT_NEAR)
         *ahead = fetch_next_block(&j->x->next, j->at, j->depth, w->columns, chances);
@@ -84,9 +89,9 @@ static void fetch_next_rows(job *j, int64_t row, int64_t rows)
         row = at > 0 ? 0 : row;
         depth = ht_min(x->columns - at, j->w->part_depth);
     }
-    j->inner.rows_ahead = fetch_runs(x->data + row * x->row_stride + at * x->column_stride,
-                                     ht_max(rows, TALL_ROWS), depth * x->column_stride,
-                                     x->row_stride, ht_ceil_div(rows * j->chances, TALL_ROWS));
+    j->inner.rows_ahead =
+        fetch_runs(x->data + row * x->row_stride + at * x->column_stride, ht_max(rows, TALL_ROWS),
+                   depth * x->column_stride, x->row_stride, chances_in(j, rows));
 }
 
 static void keep_scales(ready_panel *p, const job *j, const float *scales, int64_t segments)
@@ -274,7 +279,7 @@ static void multiply_group(job *j, int64_t number, int64_t row)
     strips *s = &j->inner;
     ready_panel *p = &j->space->panels[number];
     float *kept = j->sums->values + number * j->sums->stride + row * PANEL;
-    if (p->in_tiles && s->rows % HT_STRIP_ROWS == 0) {
+    if (j->epilogue && p->in_tiles && s->rows % HT_STRIP_ROWS == 0) {
         if (finish_in_tiles(j, p, kept, row))
             return;
         p->in_tiles = false;
@@ -332,7 +337,7 @@ static void multiply_part(job *j)
                                    : all - row;
         row = ht_min(row, all - rows);
         place_rows(j, row, rows);
-        if (j->x->is_far)
+        if (j->x->source && j->x->is_far)
             fetch_next_rows(j, row, s->rows);
         for (int64_t panel = 0; panel < j->panels; panel++)
             multiply_group(j, panel, row);

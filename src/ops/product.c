@@ -159,9 +159,7 @@ static void multiply_band(ht_product_task *task, worker *own, ht_sums *sums, ht_
     epilogue.is_far = product->result_is_far;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
                     !(product->layer && product->layer->wanted) && !sorts_rows(product);
-    ht_set_sums made;
-    made.values = sums->values;
-    made.stride = product->block_rows * sums->pitch;
+    ht_set_sums made = {.values = sums->values, .stride = product->block_rows * sums->pitch};
     set->stride = first->is_packed                 ? product->w->panel_bytes
                   : product->columns > sums->pitch ? sums->pitch * first->w.row_stride
                                                    : 0;
