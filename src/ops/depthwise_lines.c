@@ -94,8 +94,7 @@ static double cycles_by_pixel(const ht_depthwise_lines *plan)
     int64_t lanes = ht_lanes(plan->target);
     double results = (double)down->outputs * (double)across->outputs;
     double vectors = (double)ht_ceil_div(plan->conv->layer.groups, lanes);
-    int64_t unslid =
-        across->dilation > 1 ? across->taps : ht_min(across->taps % 3, across->taps % 5);
+    int64_t unslid = ht_unslid_taps(across);
     double arithmetic = (double)down->taps * (0.62 * (double)across->taps + 0.4 * (double)unslid);
     if (plan->period > 1)
         return results * (5 + vectors * (1.5 + arithmetic));
@@ -284,7 +283,7 @@ static void convolve_pixels(const ht_depthwise_lines *plan, ht_line_window *wind
     ht_close_outlet(&writer, results);
 }
 
-static __attribute__((nonnull)) void run_task(const void *job, int64_t number, void *scratch)
+static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_depthwise_lines *plan = job;
     const ht_layer *layer = &plan->conv->layer;
@@ -307,6 +306,7 @@ static __attribute__((nonnull)) void run_task(const void *job, int64_t number, v
     window.zeros = own.zeros;
     place_pixels(&window, plan, own.decoded, index);
     if (window.down.size < ht_pixels_under(&window.down, results.lines))
+        /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a task has scratch */
         memset(own.zeros, 0, (size_t)window.x.line_stride);
     if (plan->period > 1)
         convolve_pixels(plan, &window, &own, results);

@@ -281,7 +281,7 @@ static void convolve_set(band *task, int64_t number)
         finish_pixels(task, sums, set.filter);
 }
 
-static __attribute__((nonnull)) void run_task(const void *job, int64_t number, void *scratch)
+static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_plane_plan *plan = job;
     const ht_layer *layer = &plan->conv->layer;
@@ -298,6 +298,7 @@ static __attribute__((nonnull)) void run_task(const void *job, int64_t number, v
                  side_of(&layer->across, &plan->across, index[3]),
                  -1};
     if (task.down.is_padded || task.across.is_padded)
+        /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a task has scratch */
         memset(task.own.planes, 0, 4 * (size_t)(staged_planes(plan) * plan->plane_stride));
     int64_t first = (index[1] + index[4]) * plan->task_sets;
     for (int64_t set = first; set < ht_min(first + plan->task_sets, plan->sets); set++)

@@ -70,7 +70,12 @@ static double depthwise_cycles(const ht_plane_plan *plan, sizes n)
         cycles = 9.5 * n.phases * n.groups;
     else
         vectors = ht_max(vectors, ht_ceil_div(layer->groups, lanes / words));
-    cycles += (double)vectors * (0.95 * n.taps * (double)words + 5.3);
+    /* Only full vectors go two at a time. */
+    bool are_full = vectors > 1 && vectors * lanes == layer->groups * layer->filters;
+    double unslid = (double)(layer->down.taps * ht_unslid_taps(&layer->across));
+    double per_tap = layer->across.stride > 1 ? 1.15 : are_full ? 0.6 : 0.9;
+    cycles +=
+        (double)vectors * ((per_tap * (n.taps - unslid) + 1.15 * unslid) * (double)words + 4.5);
     return n.results * cycles +
            (plan->conv->packed ? 0 : 6 * n.groups * n.filters * n.taps * n.channels);
 }
@@ -83,7 +88,10 @@ static double direct_cycles(const ht_plane_plan *plan, sizes n)
                          : pieces(n.filters, n.lanes);
     double runs =
         layer->groups == 1 && layer->across.dilation == 1 ? (double)layer->down.taps : n.taps;
-    double cycles = 0.64 * vectors * n.taps * n.words + 8.2 + 1.3 * runs;
+    double cycles = 0.64 * vectors * n.taps * n.words + 6.5 + 1.4 * runs;
+    ht_dtype word_type = plan->are_pairs ? HT_BF16 : HT_F32;
+    if (layer->groups > 1 && layer->x->strides[3] == 1 && layer->x->dtype != word_type)
+        cycles += 4.2 * n.phases * pieces(n.words, n.lanes); /* each group is converted apart */
     if (plan->are_pairs && layer->channels % 2)
         cycles += 0.8 * n.taps * pieces(n.words, n.lanes);
     return n.groups *
@@ -111,8 +119,8 @@ bool ht_planes_pay(const ht_plane_plan *plan)
     bool is_depthwise = ht_depthwise_suits(plan->target, ht_filter_shape(conv), conv->layer.groups);
     double cycles = is_depthwise ? depthwise_cycles(plan, n) : direct_cycles(plan, n);
     double channels = n.groups * n.channels;
-    cycles += n.pixels * (conv->x.strides[3] != 1 ? 6.3 * pieces(channels, n.lanes)
-                                                  : (is_depthwise ? 2.4 : 1) * channels / n.lanes);
+    cycles +=
+        n.pixels * (conv->x.strides[3] != 1 ? 6.3 * pieces(channels, n.lanes) : channels / n.lanes);
     if (plan->writes_lines)
         cycles += 8.5 * n.results * pieces(n.groups * n.filters, n.lanes);
     return 1.05 * ht_plane_cycles(plan, images) + START_CYCLES < cycles;
