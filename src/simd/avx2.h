@@ -63,6 +63,15 @@ INLINE float max_lanes(f32v x)
     return max(x, _mm256_shuffle_ps(x, x, 0xB1))[0];
 }
 
+#ifndef HT_MODELLED
+#define HAS_MEMORY_OPERANDS
+INLINE f32v in_register(f32v x)
+{
+    __asm__("" : "+x"(x));
+    return x;
+}
+#endif
+
 INLINE f32v add_neighbours(f32v a, f32v b)
 {
     f32v mixed = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
