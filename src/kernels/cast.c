@@ -1,22 +1,8 @@
 #include "kernels/cast.h"
 
-#include "kernels/vector/decode.h"
+#include "kernels/vector/decoding.h"
 #include "kernels/vector/writer.h"
 #include "kernels/widen.h"
-
-typedef struct {
-    decoder type;
-    ht_rows source, floats;
-    const char *from;
-    char *to;
-} reader;
-
-INLINE void seek_reader(void *state, int64_t row)
-{
-    reader *at = state;
-    at->from = ht_row(&at->source, row);
-    at->to = ht_row(&at->floats, row);
-}
 
 INLINE f32v decode_non_value(i32v code, ht_dtype dtype)
 {
@@ -28,7 +14,7 @@ INLINE f32v decode_non_value(i32v code, ht_dtype dtype)
 
 INLINE void read_span(void *state, int64_t column, span extent)
 {
-    reader *row = state;
+    decoding *row = state;
     f32v values[SPAN_VECTORS];
     if (row->type.kind < HT_E8M0) {
         decode_span(values, row->from, column, &row->type, extent);
@@ -43,8 +29,8 @@ INLINE void read_span(void *state, int64_t column, span extent)
 
 INLINE void read_rows_as(ht_dtype kind, ht_rows to, ht_rows from, int64_t rows, int64_t columns)
 {
-    reader state = {.type = make_decoder_as(kind, from.dtype), .source = from, .floats = to};
-    for_each_row_of(kind, (matrix_body){seek_reader, read_span}, &state, rows, columns, 1);
+    decoding state = {.type = make_decoder_as(kind, from.dtype), .codes = from, .results = to};
+    for_each_row_of(kind, (matrix_body){seek_decoding, read_span}, &state, rows, columns, 1);
 }
 
 APART void read_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)

@@ -1,26 +1,12 @@
 #include "kernels/widen.h"
 
-#include "kernels/vector/decode.h"
+#include "kernels/vector/decoding.h"
 #include "kernels/vector/writer.h"
-
-typedef struct {
-    decoder type;
-    ht_rows codes, results;
-    const char *from;
-    char *to;
-} widener;
-
-INLINE void seek_widener(void *state, int64_t row)
-{
-    widener *at = state;
-    at->from = ht_row(&at->codes, row);
-    at->to = ht_row(&at->results, row);
-}
 
 INLINE void widen_rows(span_body *body, decoder type, const ht_destination *to, const ht_rows *from)
 {
-    widener state = {.type = type, .codes = *from, .results = to->at};
-    for_each_row_of(ANY_FP8, (matrix_body){seek_widener, body}, &state, to->rows, to->columns, 1);
+    decoding state = {.type = type, .codes = *from, .results = to->at};
+    for_each_row_of(ANY_FP8, (matrix_body){seek_decoding, body}, &state, to->rows, to->columns, 1);
 }
 
 #ifdef HAS_BYTE_LOOKUP
@@ -46,7 +32,7 @@ static void fill_table(widening_table *table, const ht_destination *to, ht_dtype
 
 INLINE void widen_span(void *state, int64_t column, span extent)
 {
-    widener *row = state;
+    decoding *row = state;
     fp8_decoder type = row->type.fp8;
     u8v codes = (u8v)load_bytes(row->from + column, piece_bytes(extent, 0, SPAN_VECTORS, 1));
     widened_codes wide = widen_codes(codes, type.table, type.has_negative_zero);
@@ -79,7 +65,7 @@ typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 {
-    widener *row = state;
+    decoding *row = state;
     f32v values[SPAN_VECTORS];
     decode_span(values, row->from, column, &row->type, extent);
     store_high_halves(row->to + column * 2, (const u32v *)values, extent);
@@ -88,7 +74,7 @@ INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 /* Only a NaN changes more than its place. */
 INLINE void widen_e5m2_to_f16(void *state, int64_t column, span extent)
 {
-    widener *row = state;
+    decoding *row = state;
     u32v codes = load_bytes(row->from + column, (size_t)span_elements(extent));
     u8v nan = (u8v)((i8v)(codes & 0x7F7F7F7F) > 0x7C);
     codes = (u32v)(((u8v)codes & ~(nan & 1)) | (nan & 2));

@@ -3,7 +3,8 @@
 enum {
     MOST_ELEMENTS = 1 << 15, /* too little work for a second thread */
     FEWEST_COPIED_ROWS = 12,
-    LONGEST_COPIED_ROW = 27
+    LONGEST_COPIED_ROW = 27,
+    LONGEST_COPIED_FOR_FP8 = 63 /* whose ragged spans cost more */
 };
 
 /* Counts the rows along all but the last axis, and finds the innermost axis that has several. It
@@ -54,6 +55,9 @@ static bool flip_codes(ht_lone_tile *tile, int64_t stride)
 /* Short rows are quicker to copy together than to take one by one. */
 static bool gather_rows(ht_lone_tile *tile)
 {
+    int64_t longest = ht_is_fp8(tile->result.dtype) ? LONGEST_COPIED_FOR_FP8 : LONGEST_COPIED_ROW;
+    if (tile->rows < FEWEST_COPIED_ROWS || tile->columns > longest)
+        return true;
     if (!ht_runs_on(&tile->result, tile->columns) && !move_to_buffer(tile, &tile->to.at))
         return false;
     if (ht_runs_on(&tile->codes, tile->columns))
@@ -106,8 +110,7 @@ bool ht_open_lone_tile(ht_lone_tile *tile, const ht_call *call, const ht_tensor 
 
     const ht_scales *scales = &operand->scales;
     bool can_join = is_shared_along(scales, across) && is_shared_along(scales, down);
-    if (can_join && rows >= FEWEST_COPIED_ROWS && columns <= LONGEST_COPIED_ROW &&
-        !gather_rows(tile))
+    if (can_join && !gather_rows(tile))
         return false;
     if (can_join && ht_runs_on(&to->at, columns) && ht_runs_on(&tile->codes, columns)) {
         to->rows = 1;

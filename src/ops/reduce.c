@@ -83,11 +83,11 @@ static void reduce_tile(const void *argument, ht_tile *tile)
     ht_finish_sum(&sum, job->activation);
 }
 
-/* Whether the rows of a panel run on, in every operand so far. */
+/* Whether the rows of a panel run on in every operand so far, and are too many to fold. */
 static bool has_dense_panels(const ht_walk *walk)
 {
     return walk->rank > 1 && ht_column_axis(walk)->source == 2 && ht_row_axis(walk)->source == 1 &&
-           !ht_row_axis(walk)->apart;
+           !ht_row_axis(walk)->apart && ht_row_axis(walk)->length > 2;
 }
 
 /* Whole panels of bias, to be filled in once there is scratch for them. Says if they cycle. */
