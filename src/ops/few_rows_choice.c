@@ -172,6 +172,11 @@ static double cost_of_dot_tiles(const ht_product *product, const sizes *s)
     return s->rows * (s->columns * step * words + lane_sums + reading_x) + reading_w + 4 * s->quads;
 }
 
+static double cost_of_starting_panels(const ht_product *product, const sizes *s)
+{
+    return (product->w->tensor.scales.data ? 7 : 2) * s->whole;
+}
+
 static double cost_of_column_tiles(const ht_product *product, const sizes *s)
 {
     double broadcasts = (double)s->lanes / 2, fp8 = ht_is_fp8(product->w->tensor.dtype);
@@ -182,7 +187,7 @@ static double cost_of_column_tiles(const ht_product *product, const sizes *s)
                            ? 4.8 * s->doubles * vectors
                            : (6 + 3 * fp8) * s->whole * s->vectors;
     return 300 + s->rows * (vectors * (0.9 * s->whole + 1.4 * broadcasts) + 0.6 * s->whole) +
-           reading_w + (product->w->tensor.scales.data ? 7 : 2) * s->whole;
+           reading_w + cost_of_starting_panels(product, s);
 }
 
 static double cost_of_decoding_loops(const ht_product *product, const sizes *s)
@@ -202,7 +207,8 @@ static double cost_of_register_tile(const ht_product *product, const sizes *s)
     double reading_w = (ht_has_dense_weight_columns(w) ? 3.5 : 9.8) * s->whole * s->words;
     if (ht_has_dense_weight_columns(w) && ht_is_fp8(w->tensor.dtype))
         reading_w = 5 * s->doubles * s->vectors;
-    double starting = (0.15 * (double)ht_min(product->rows, 12) * s->words + 2) * s->whole;
+    double starting = 0.15 * (double)ht_min(product->rows, 12) * s->words * s->whole +
+                      cost_of_starting_panels(product, s);
     return 1150 + s->rows * s->words * (used + 0.4 * (double)s->lanes) + reading_w + starting;
 }
 
@@ -214,8 +220,7 @@ static bool allows_dot_tiles(const ht_product *product)
         return w;
     return product->rows <= MOST_LIGHT_ROWS &&
            (weight_count(product) <= CACHED_WEIGHTS ||
-            (product->rows > 2 && (product->kind == HT_F32_WORDS || product->rows <= 4) &&
-             !ht_is_fp8(w->dtype)));
+            (product->rows > 2 && product->kind == HT_F32_WORDS && !ht_is_fp8(w->dtype)));
 }
 
 /* Reading a weight costs about as much as four rows, a result as 32 steps, and a row as 16 columns.

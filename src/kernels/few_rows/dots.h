@@ -47,7 +47,7 @@ static void plan_fetching(dot_plan *plan, const part *p, bool far)
         return;
     }
     uint32_t distance = AHEAD_BYTES >> (__builtin_ctz((unsigned)plan->streams) + !far);
-    distance <<= far && p->rows == 1;
+    distance <<= far && p->rows == 1 && !p->fine;
     uint32_t rows_ahead = distance / (uint32_t)ht_max(bytes, HT_CACHE_LINE);
     uintptr_t stride = (uintptr_t)plan->group_rows * (uintptr_t)w->row_stride;
     plan->ahead = start_cursor(rows_ahead * stride, bytes, (int64_t)stride, span_bytes, p->passes);
