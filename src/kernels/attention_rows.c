@@ -158,7 +158,7 @@ static bool suits_few_rows(const row_state *state, const ht_matrix *cache)
     if (cache->rows < PIECE_KEYS)
         return false;
     if (ht_is_fp8(cache->dtype))
-        return state->rows <= PASS_QUERIES && (in_spans || cache->scales.data);
+        return state->rows <= PASS_QUERIES * (in_spans + (cache->scales.data != NULL));
     return state->rows == 1 && in_spans && cache->columns >= WIDE_HEAD;
 }
 
@@ -167,6 +167,8 @@ static cache_rows read_piece(const row_state *state, int64_t pitch, const ht_mat
 {
     ht_matrix some = ht_matrix_rows(cache, first, ht_min(cache->rows - first, PIECE_KEYS));
     read_values(state->piece, pitch, &some);
+    if (state->rows > PASS_QUERIES) /* with fewer there is too little work to hide it */
+        prefetch_rows(cache, first + PIECE_KEYS, ht_min(first + 2 * PIECE_KEYS, cache->rows));
     return (cache_rows){(char *)state->piece, 4 * pitch, 0, some.rows, pitch, HT_F32};
 }
 

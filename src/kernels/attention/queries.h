@@ -52,6 +52,19 @@ static inline void read_run(float *to, int64_t pitch, const ht_attention_task *t
     }
 }
 
+INLINE void prefetch_bytes(const char *start, int64_t bytes)
+{
+    for (int64_t at = -(int64_t)((uintptr_t)start % HT_CACHE_LINE); at < bytes; at += HT_CACHE_LINE)
+        __builtin_prefetch(start + ht_max(at, 0), 0, 2);
+}
+
+INLINE void prefetch_rows(const ht_matrix *matrix, int64_t begin, int64_t end)
+{
+    int64_t bytes = ht_has_dense_rows(matrix) ? matrix->columns * matrix->column_stride : 0;
+    for (int64_t row = begin; row < end; row++)
+        prefetch_bytes(matrix->data + row * matrix->row_stride, bytes);
+}
+
 /* The softmax state before any key, for `padded` rows. A sink is a key with no value. */
 static inline void start_softmax(float *tops, float *totals, int64_t padded,
                                  const ht_attention_task *task, query_run run)

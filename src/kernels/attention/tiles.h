@@ -121,12 +121,6 @@ static inline int64_t padded_keys(int64_t count)
     return ht_round_up(ht_round_up(count, TILE_ROWS), LANES);
 }
 
-INLINE void prefetch_bytes(const char *start, int64_t bytes)
-{
-    for (int64_t at = -(int64_t)((uintptr_t)start % HT_CACHE_LINE); at < bytes; at += HT_CACHE_LINE)
-        __builtin_prefetch(start + ht_max(at, 0), 0, 2);
-}
-
 INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix, int64_t begin,
                                 int64_t end)
 {
@@ -134,9 +128,7 @@ INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix
         return;
     int64_t first = state->block.begin + BLOCK_KEYS;
     end = ht_min(first + ht_min(end, BLOCK_KEYS), state->task->key_end);
-    int64_t bytes = ht_has_dense_rows(matrix) ? matrix->columns * matrix->column_stride : 0;
-    for (int64_t key = first + begin; key < end; key++)
-        prefetch_bytes(matrix->data + key * matrix->row_stride, bytes);
+    prefetch_rows(matrix, first + begin, end);
 }
 
 /* Rows of a product's broadcast operand. */
