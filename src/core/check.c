@@ -104,8 +104,7 @@ enum {
     MODEST_BITS = 25
 };
 
-/* Whether a tensor is plainly sound, its scales aside. It spares small calls the full examination.
- */
+/* Whether a tensor is plainly sound, its scales aside, and so needs no full examination. */
 static inline bool is_modest(const ht_tensor *tensor, uint64_t types)
 {
     if (!tensor || !tensor->data || (unsigned)tensor->rank > HT_MAX_RANK ||

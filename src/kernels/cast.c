@@ -18,7 +18,7 @@ INLINE void read_span(void *state, int64_t column, span extent)
     f32v values[SPAN_VECTORS];
     if (row->type.kind < HT_E8M0) {
         decode_span(values, row->from, column, &row->type, extent);
-    } else {
+    } else { /* these come as HT_NO_TYPE, so no span is ragged */
         UNROLLED_FOR (i, extent.vectors) {
             u32v codes = load_bytes(row->from + column + i * LANES, (size_t)extent.lanes);
             values[i] = decode_non_value((i32v)widen_u8(codes), row->type.kind);

@@ -39,7 +39,8 @@ INLINE void measure_span(void *state, int64_t column, span extent)
     }
 }
 
-/* Leaves the lanes of the first sum and of the first square to be added up. */
+/* Leaves the lanes of the first sum and of the first square to be added up. A centre other than 0
+ * needs HT_NO_TYPE, since the idle lanes of a ragged span are not cleared. */
 INLINE void take_pass(ht_dtype kind, meter *state, int64_t columns, float zoom, float centre)
 {
     state->zoom = zoom;
