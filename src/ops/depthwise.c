@@ -117,7 +117,9 @@ static void plan_reading(ht_depthwise *plan)
         plan->form = HT_BF16_GROUPS;
     else
         plan->form = HT_F32_GROUPS;
-    plan->in_planes = ht_groups_need_planes(layer, group_words(plan), ht_lanes(plan->target));
+    /* Scaled pairs may yet be staged as f32, whose groups are twice as wide. */
+    plan->in_planes = ht_groups_need_planes(layer, group_words(plan), ht_lanes(plan->target)) ||
+                      (x->scales.data && layer->channels > ht_lanes(plan->target));
     plan->is_readable = ht_has_plain_pixels(x) && !plan->in_planes &&
                         (plan->form == HT_OWN_CHANNEL ||
                          x->dtype == (plan->form == HT_BF16_GROUPS ? HT_BF16 : HT_F32));

@@ -37,9 +37,9 @@ static void deep_groups_with_few_filters(void)
 /* Codes times weights leave f32's range at either end, and the image's scale brings them back. */
 static void depthwise_sums_that_need_their_scale(void)
 {
-    const int64_t depths[] = {1, 2, 3, 16};
-    int64_t channels = depths[case_index % 4];
-    bool is_large = case_index / 4 % 2;
+    const int64_t depths[] = {1, 2, 3, 6, 8, 16};
+    int64_t channels = depths[case_index / 2 % COUNT_OF(depths)];
+    bool is_large = case_index % 2;
     layer l = pointwise_groups(20, channels);
     l.x.n[1] = 2; /* too few results for planes */
     ht_tensor x = dense_input(HT_E5M2, filled(l.x, is_large ? 0x1p15 : 0x1p-16));
@@ -56,7 +56,7 @@ int main(int argc, char **argv)
         RANDOM(sliding_depthwise_layers, 44),
         RANDOM(narrow_groups, 60),
         RANDOM(deep_groups_with_few_filters, 40),
-        EACH(depthwise_sums_that_need_their_scale, 16),
+        EACH(depthwise_sums_that_need_their_scale, 24),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }
