@@ -29,17 +29,23 @@ static bool is_possible(const ht_call *call, const ht_convolution *conv)
            ht_depthwise_suits(call->target, ht_filter_shape(conv), layer->groups);
 }
 
+/* It ignores gaps between images, which a batch of one lacks, so that strict bits do too. */
+static bool leaves_gaps_between_pixels(const ht_result *result, int64_t channels)
+{
+    const int64_t *strides = result->out.strides + result->out.rank - 2;
+    return ht_has_plain_epilogue(result) && strides[1] == 1 && strides[0] != channels;
+}
+
 /* Within a panel, and with no gaps between the pixels of x or of the result. */
 static bool has_whole_pixels(const ht_depthwise_lines *plan)
 {
     const ht_tensor *x = &plan->conv->x;
-    const ht_result *result = &plan->conv->result;
     int64_t channels = x->shape[3];
     const int64_t *scales = x->scales.strides;
     return channels > 1 && channels <= 4 * ht_lanes(plan->target) && plan->across.stride == 1 &&
            x->strides[3] == 1 && x->strides[2] == channels &&
            !(x->scales.data && (scales[2] | scales[3])) &&
-           (!ht_has_outlet(result) || result->out.strides[0] == channels);
+           !leaves_gaps_between_pixels(&plan->conv->result, channels);
 }
 
 static bool find_lines(ht_depthwise_lines *plan)

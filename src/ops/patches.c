@@ -90,14 +90,17 @@ ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, ht_
 {
     if (kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && layer->tap_depth % 2 != 0))
         return HT_COPIED_ROWS;
-    if (may_borrow && can_borrow(layer, kind))
+    bool borrows = may_borrow && can_borrow(layer, kind);
+    if (borrows && math != HT_MATH_STRICT)
         return HT_BORROWED_PIXELS;
     ht_layer sized = *layer;
     sized.images = math == HT_MATH_STRICT ? HT_BLOCK_ROWS : ht_min(layer->images, HT_BLOCK_ROWS);
     int64_t results =
         sized.images * ht_min(layer->down.outputs * layer->across.outputs, HT_BLOCK_ROWS);
     results = ht_min(ht_round_up(results, HT_STRIP_ROWS), HT_BLOCK_ROWS);
-    return pixels_to_stage(&sized, results) > 0 ? HT_STAGED_PIXELS : HT_COPIED_ROWS;
+    if (pixels_to_stage(&sized, results) == 0)
+        return HT_COPIED_ROWS;
+    return borrows ? HT_BORROWED_PIXELS : HT_STAGED_PIXELS;
 }
 
 static int64_t taps_in_run(const ht_layer *layer)

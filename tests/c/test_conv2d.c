@@ -123,6 +123,43 @@ static void subnormals_that_must_count(void)
     check_constant_result(&l, &x, &w, HT_MATH_DEFAULT, (double)channels * 0x1p-110);
 }
 
+static void assert_first_image_is_as_alone(const layer *l, const ht_tensor *out, const ht_tensor *x,
+                                           const ht_tensor *w)
+{
+    ht_conv2d_options options = options_for(l);
+    options.math = HT_MATH_STRICT;
+    ht_tensor first = ht_slice(*x, 0, 0, 1), first_out = ht_slice(*out, 0, 0, 1);
+    MUST(ht_conv2d(target, out, x, w, NULL, &options));
+    array among_others = values_of(&first_out);
+    MUST(ht_conv2d(target, &first_out, &first, w, NULL, &options));
+    array alone = values_of(&first_out);
+    assert_memory_equal(among_others.at, alone.at, (size_t)alone.count * sizeof *alone.at);
+}
+
+/* Such gaps vanish from a batch of one, so they must not choose the route. */
+static void strict_bits_ignore_gaps_between_results(void)
+{
+    int64_t channels = 2 + case_index;
+    layer l = plain_layer(SHAPE(2, 14, 40, channels), channels, 7, 1, 3);
+    l.geometry.groups = channels;
+    l.w.n[3] = 1;
+    ht_tensor x = dense_input(HT_F32, normal_array(l.x, 1));
+    ht_tensor w = dense_input(HT_F32, normal_array(l.w, 1));
+    ht_tensor all = dense_result(HT_F32, SHAPE(2, 15, 40, channels + 1));
+    ht_tensor out = ht_slice(ht_slice(all, 1, 0, 14), 3, 0, channels);
+    assert_first_image_is_as_alone(&l, &out, &x, &w);
+}
+
+/* Each sum underflows, to a zero whose sign shows how its patch was read. */
+static void strict_bits_ignore_gaps_between_images(void)
+{
+    layer l = plain_layer(SHAPE(2, 8, 8, 64), 16, 1, 2, 0);
+    ht_tensor all = dense_input(HT_F32, filled(SHAPE(2, 9, 8, 64), 0x1p-100));
+    ht_tensor x = ht_slice(all, 1, 0, 8), w = dense_input(HT_F32, filled(l.w, -0x1p-100));
+    ht_tensor out = dense_result(HT_F32, place_layer(&l).out);
+    assert_first_image_is_as_alone(&l, &out, &x, &w);
+}
+
 static void known_corners(void)
 {
     ht_tensor x = dense_input(HT_F16, reshaped(VECTOR(1, 2, 3, 4), SHAPE(1, 2, 2, 1)));
@@ -152,6 +189,8 @@ int main(int argc, char **argv)
         RANDOM(common_layers, 40),
         EACH(empty_shapes, 12),
         EACH(subnormals_that_must_count, 8),
+        EACH(strict_bits_ignore_gaps_between_results, 4),
+        ONCE(strict_bits_ignore_gaps_between_images),
         ONCE(known_corners),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
