@@ -213,9 +213,9 @@ INLINE void write_line_span(void *state, int64_t column, span extent)
 {
     line_writer *line = state;
     f32v values[SPAN_VECTORS];
+    load_floats(values, line->sums + column, extent);
     UNROLLED_FOR (i, SPAN_VECTORS)
-        values[i] =
-            max(line->floor, load(line->sums + column + i % extent.vectors * LANES) + line->bias);
+        values[i] = i < extent.vectors ? max(line->floor, values[i] + line->bias) : splat(0);
     encode_span(line->to, column, values, 0, &line->type, extent);
 }
 

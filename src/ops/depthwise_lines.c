@@ -9,8 +9,7 @@
 enum {
     TASK_ELEMENTS = 16 << 10, /* of x */
     LONGEST_LINE = 1 << 24,
-    TASKS_PER_WORKER = 2,
-    CYCLES_PER_NANOSECOND = 4
+    TASKS_PER_WORKER = 2
 };
 
 static bool is_near(const ht_conv_axis *axis)
@@ -162,8 +161,9 @@ static void plan_tasks(const ht_call *call, ht_depthwise_lines *plan)
 {
     const ht_conv_axis *down = &plan->conv->layer.down;
     int64_t images = plan->x.shape[0], planes = images * plan->x.shape[3], tasks[3];
-    plan->workers = ht_workers_for(call, planes * ht_ceil_div(down->outputs, HT_SLIDING_LINES),
-                                   (double)images * cycles_in_lines(plan) / CYCLES_PER_NANOSECOND);
+    plan->workers =
+        ht_workers_for(call, planes * ht_ceil_div(down->outputs, HT_SLIDING_LINES),
+                       (double)images * cycles_in_lines(plan) / HT_CYCLES_PER_NANOSECOND);
     int64_t wanted = plan->workers > 1 ? TASKS_PER_WORKER * plan->workers : 1;
     int64_t lines =
         ht_max(TASK_ELEMENTS / (plan->across.size * down->stride), ht_pixels_under(down, 1));

@@ -11,7 +11,6 @@ enum {
     NEAR_BYTES = 24 << 10, /* of planes that are to stay in the first cache */
     FAR_BYTES = 128 << 10, /* or in the second */
     SET_FILTERS = 96,
-    CYCLES_PER_NANOSECOND = 4,
     FEWEST_RESULTS = 24, /* of an image */
     LIGHT_STEPS = 24,    /* for each word, which leave no time to wait for the second cache */
     TASKS_PER_WORKER = 4,
@@ -181,7 +180,7 @@ static bool gains_from_sharing_filters(const ht_plane_plan *plan)
 static void plan_tasks(const ht_call *call, ht_plane_plan *plan)
 {
     const ht_layer *layer = &plan->conv->layer;
-    double nanoseconds = ht_plane_cycles(plan, layer->images) / CYCLES_PER_NANOSECOND;
+    double nanoseconds = ht_plane_cycles(plan, layer->images) / HT_CYCLES_PER_NANOSECOND;
     int64_t strips = layer->images * plan->across.tasks;
     plan->workers = ht_workers_for(call, strips * plan->sets * layer->down.outputs, nanoseconds);
     plan->shares_filters = gains_from_sharing_filters(plan);
