@@ -30,10 +30,11 @@ format: format-python
 	@touch $@
 
 # One compilation serves everything: the wheel is built from the sdist, and the tests import what
-# the wheel installs.
+# the wheel installs. The C tests cover the instruction sets that it leaves out.
 $(PYTHON_BUILD)/ready: $(PACKAGE_FILES) $(VENV_READY) | toolchain
 	rm -rf $(PYTHON_BUILD)
-	$(VENV)/bin/python -m build --quiet --outdir $(PYTHON_BUILD)
+	$(VENV)/bin/python -m build --quiet --outdir $(PYTHON_BUILD) \
+	    --config-setting 'cmake.define.HALFTILE_TARGETS=$(KEY_TARGETS)'
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(PYTHON_BUILD)/site \
 	    $(PYTHON_BUILD)/*.whl
 	@touch $@
