@@ -106,8 +106,9 @@ INLINE void multiply_tile(float *to, const char *x, const char *w, tiling *t, ti
     bool pairs = takes_pairs(form.x_type, form.w_type);
     int64_t step = LANES << pairs, at = 0, last = t->depth - step;
     f32v sums[MOST_ROWS * MOST_COLUMNS];
+    /* Spare sums are added to those of the next tile, and only -0 leaves a -0 as it is. */
     UNROLLED_FOR (i, MOST_ROWS * MOST_COLUMNS)
-        sums[i] = splat(0);
+        sums[i] = splat(i % MOST_COLUMNS < form.columns ? 0.0F : -0.0F);
     if (t->pace == 0) {
         do
             add_step(sums, t, x, w, at, splat_bits(UINT32_MAX), form);

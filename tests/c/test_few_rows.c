@@ -113,6 +113,18 @@ static void tiny_rows_survive_large_scales(void)
     check_exact_linear(&x, &w, HT_F32);
 }
 
+static void check_bits_on_threads(const ht_tensor *x, const ht_tensor *w, int threads)
+{
+    ht_tensor outs[2];
+    for (int i = 0; i < 2; i++) {
+        ht_context *context = context_with_threads(i ? threads : 1);
+        outs[i] = dense_result(HT_F32, SHAPE(x->shape[0], w->shape[0]));
+        MUST(ht_linear(context, &outs[i], x, w, NULL, NULL));
+        ht_context_destroy(context);
+    }
+    assert_same_bits(&outs[0], &outs[1]);
+}
+
 /* More threads cut w into narrower bands, and share out the slices of its depth. */
 static void few_rows_have_the_same_bits_on_any_threads(void)
 {
@@ -125,14 +137,15 @@ static void few_rows_have_the_same_bits_on_any_threads(void)
         one_in(2)
             ? ht_transpose(dense_input(random_type(), normal_array(SHAPE(depth, columns), 1)), 0, 1)
             : random_input("w", random_type(), normal_array(SHAPE(columns, depth), 1));
-    ht_tensor outs[2];
-    for (int i = 0; i < 2; i++) {
-        ht_context *context = context_with_threads(1 + 3 * i);
-        outs[i] = dense_result(HT_F32, SHAPE(x.shape[0], columns));
-        MUST(ht_linear(context, &outs[i], &x, &w, NULL, NULL));
-        ht_context_destroy(context);
-    }
-    assert_same_bits(&outs[0], &outs[1]);
+    check_bits_on_threads(&x, &w, 4);
+}
+
+/* Threads move the edges of dot tiles, whose spare sums must not touch their neighbours' signs. */
+static void sums_that_underflow_have_one_sign_on_any_threads(void)
+{
+    ht_tensor x = dense_input(HT_F32, filled(SHAPE(8, 8192), 0x1p-100));
+    ht_tensor w = dense_input(HT_F32, filled(SHAPE(26 + 4 * case_index, 8192), -0x1p-100));
+    check_bits_on_threads(&x, &w, 2);
 }
 
 /* Filters in PyTorch's order are copied into panels, but only after the bands have been planned. */
@@ -162,6 +175,7 @@ int main(int argc, char **argv)
         RANDOM(slices_of_the_depth_add_up, 8),
         RANDOM(tiny_rows_survive_large_scales, 30),
         RANDOM(few_rows_have_the_same_bits_on_any_threads, 48),
+        EACH(sums_that_underflow_have_one_sign_on_any_threads, 2),
         EACH(bands_of_few_pixels_start_on_panels, 3),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
