@@ -68,7 +68,7 @@ static bool suits_decoding_loops(const ht_product *product)
         return rows < HT_LEAST_STRIP_ROWS; /* there is nothing to decode */
     if (ht_has_dense_weight_columns(product->w))
         return suits_sweeps(product);
-    bool in_segments = w->scales.data && w->scales.strides[w->rank - 1] != 0;
+    bool in_segments = ht_has_segments(w);
     return rows <= (in_segments && product->x_is_bf16 ? MOST_SEGMENTED_ROWS : MOST_DOTTED_ROWS) &&
            product->depth >> product->x_is_bf16 >= rows * DOTTED_DEPTH_PER_ROW;
 }

@@ -98,13 +98,6 @@ static void plan_dotted_blocks(ht_product *product, int workers)
     product->sums_pitch = product->width + HT_SPOILT_SUMS;
 }
 
-/* Whether the rows of each batch are evenly spaced. */
-static bool has_even_rows(const ht_product *product)
-{
-    const ht_tensor *x = product->x;
-    return x->rank == 2 || x->shape[x->rank - 2] % product->rows == 0;
-}
-
 bool ht_plan_few_rows(const ht_call *call, ht_product *product)
 {
     product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !ht_x_of(product)->scales.data;
@@ -119,7 +112,7 @@ bool ht_plan_few_rows(const ht_call *call, ht_product *product)
     double elements = (double)product->batches * (double)(product->rows + product->columns) *
                       (double)product->depth;
     product->use = elements > NEAR_ELEMENTS ? HT_STREAMED : HT_NEAR;
-    product->few.holds_x = product->few.kernel == HT_DECODING_LOOPS || !has_even_rows(product);
+    product->few.holds_x = product->few.kernel == HT_DECODING_LOOPS || !ht_has_even_rows(product);
     product->few.slices = slices_of(product);
     product->slab = slab_of(product);
 

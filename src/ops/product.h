@@ -54,6 +54,13 @@ static inline const ht_tensor *ht_x_of(const ht_product *product)
     return product->layer ? product->layer->x : product->x;
 }
 
+/* Whether the rows of each batch of x are evenly spaced. */
+static inline bool ht_has_even_rows(const ht_product *product)
+{
+    const ht_tensor *x = product->x;
+    return x->rank == 2 || x->shape[x->rank - 2] % product->rows == 0;
+}
+
 /* Small products would notice the time that a division takes. */
 static inline int64_t ht_parts_of(int64_t count, int64_t most)
 {

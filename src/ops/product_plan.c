@@ -28,7 +28,7 @@ static bool x_suits_bf16(const ht_product *product)
     const ht_tensor *x = ht_x_of(product);
     if (product->layer)
         return ht_image_suits_bf16(x);
-    if (x->scales.data && x->scales.strides[x->rank - 1] != 0)
+    if (ht_has_segments(x))
         return false;
     return ht_is_exact_in_bf16(x->dtype) && !(x->scales.data && ht_has_f32_range(x->dtype));
 }
@@ -56,11 +56,6 @@ static double bytes_of_weights(const ht_product *product)
 static bool weights_are_small(const ht_product *product)
 {
     return bytes_of_weights(product) <= NEAR_BYTES;
-}
-
-static bool has_segments(const ht_tensor *w)
-{
-    return w->scales.data && w->scales.strides[w->rank - 1] != 0;
 }
 
 static bool weights_are_words(const ht_product *product)
@@ -95,7 +90,7 @@ static bool gains_from_folding(const ht_product *product)
     const ht_tensor *w = &product->w->tensor;
     bool pairs = product->kind == HT_BF16_PAIRS;
     if (!HT_KERNELS(ht_product_kernels, product)->folds || product->math == HT_MATH_STRICT ||
-        product->kind == HT_I16_PAIRS || (pairs && has_segments(w)))
+        product->kind == HT_I16_PAIRS || (pairs && ht_has_segments(w)))
         return false;
     int64_t lanes = product->sums_pitch / 4, before_last = (product->columns - 1) & (4 * lanes - 1);
     int64_t vectors = (before_last & (lanes - 1)) / HT_QUAD + 1;
@@ -114,8 +109,7 @@ static bool can_lend_x(const ht_product *product)
 {
     const ht_tensor *x = product->x;
     return !product->layer && product->kind != HT_I16_PAIRS && !x->scales.data &&
-           x->strides[x->rank - 1] == 1 &&
-           (x->rank == 2 || x->shape[x->rank - 2] % product->rows == 0);
+           x->strides[x->rank - 1] == 1 && ht_has_even_rows(product);
 }
 
 static bool x_is_words(const ht_product *product)
@@ -134,7 +128,7 @@ static int64_t deepest_part(const ht_product *product, bool makes_rows)
                                                                               : HT_I16_BLOCK;
     if (product->use == HT_STREAMED)
         return 2 * close;
-    if (!weights_are_words(product) || has_segments(&product->w->tensor))
+    if (!weights_are_words(product) || ht_has_segments(&product->w->tensor))
         return HT_I16_BLOCK;
     return makes_rows ? 2 * HT_I16_BLOCK : 2 * HT_MOST_PART_STEPS;
 }
@@ -146,7 +140,7 @@ static int64_t part_depth_for(const ht_product *product, bool makes_rows)
     if (product->depth <= most || product->kind == HT_I16_PAIRS || product->math == HT_MATH_STRICT)
         return most;
     int64_t even = ht_ceil_div(product->depth, ht_ceil_div(product->depth, most));
-    return ht_round_up(even, has_segments(&product->w->tensor) ? 128 : 64);
+    return ht_round_up(even, ht_has_segments(&product->w->tensor) ? 128 : 64);
 }
 
 /* Panels share each group of rows where that saves making it again, and where they are so shallow

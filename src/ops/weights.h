@@ -29,6 +29,12 @@ static inline bool ht_is_exact_in_bf16(ht_dtype dtype)
     return dtype == HT_BF16 || ht_is_fp8(dtype);
 }
 
+/* Whether the scales of a matrix change along its rows. */
+static inline bool ht_has_segments(const ht_tensor *matrix)
+{
+    return matrix->scales.data && matrix->scales.strides[matrix->rank - 1] != 0;
+}
+
 /* Whether no scale of a matrix ends within a pair, or too soon to be worth applying to a sum. */
 bool ht_scales_suit_pairs(const ht_tensor *w);
 
