@@ -49,8 +49,9 @@ static inline ht_status ht_check_rounding(const char *operation, const ht_roundi
  * first element, with rows along its last axis. */
 static inline ht_encoding ht_start_encoding(const ht_rounding *rounding, const ht_tensor *out)
 {
-    ht_encoding encoding = {.saturate = rounding->saturate,
-                            .row_pitch = out->rank > 0 ? (uint64_t)out->shape[out->rank - 1] : 1};
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): ht_check_result has refused NULL
+    uint64_t columns = out->rank > 0 ? (uint64_t)out->shape[out->rank - 1] : 1;
+    ht_encoding encoding = {.saturate = rounding->saturate, .row_pitch = columns};
     ht_stream *stream = rounding->stochastic;
     if (stream) {
         encoding.stochastic = out->dtype != HT_F32;

@@ -75,7 +75,7 @@ static void reduce_tile(const void *argument, ht_tile *tile)
     ht_start_sum(&sum, tile, job->count + (job->bias != NULL));
     for (size_t i = 0; i < job->count; i++)
         ht_add_term(&sum, &job->partials[i]);
-    if (job->bias_cycles)
+    if (job->bias && job->bias_cycles)
         *ht_next_term(&sum) =
             (ht_term){.values = ht_rows_in_place(tile, job->bias), .cycles = true, .weight = 1};
     else if (job->bias)
