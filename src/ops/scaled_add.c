@@ -81,7 +81,7 @@ static ht_status add_in_tiles(ht_call *call, const ht_tensor *x, scaled_add_job 
     return HT_OK;
 }
 
-static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job *job,
+static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job job,
                             const ht_scaled_add_options *given)
 {
     const char *operation = call->operation;
@@ -89,17 +89,17 @@ static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job *j
     HT_TRY(ht_read_options(operation, &options, given));
     HT_TRY(ht_check_rounding(operation, &options.rounding));
     HT_TRY(ht_check_result(operation, "x", x, HT_VALUE_TYPES));
-    HT_TRY(ht_check_tensor(operation, "y", job->y, HT_VALUE_TYPES));
+    HT_TRY(ht_check_tensor(operation, "y", job.y, HT_VALUE_TYPES));
     ht_tensor stretched;
-    if (!ht_has_shape(job->y, x->rank, x->shape)) {
-        HT_TRY(ht_check_broadcast(operation, "y", &stretched, job->y, HT_VALUE_TYPES, x->rank,
+    if (!ht_has_shape(job.y, x->rank, x->shape)) {
+        HT_TRY(ht_check_broadcast(operation, "y", &stretched, job.y, HT_VALUE_TYPES, x->rank,
                                   x->shape));
-        job->y = &stretched;
+        job.y = &stretched;
     }
-    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", job->y));
-    if (add_alone(call, x, job, &options.rounding))
+    HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", job.y));
+    if (add_alone(call, x, &job, &options.rounding))
         return HT_OK;
-    return add_in_tiles(call, x, job, &options.rounding);
+    return add_in_tiles(call, x, &job, &options.rounding);
 }
 
 ht_status ht_scaled_add(ht_context *context, const ht_tensor *x, const ht_tensor *y, float a,
@@ -107,5 +107,5 @@ ht_status ht_scaled_add(ht_context *context, const ht_tensor *x, const ht_tensor
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, scaled_add(&call, x, &(scaled_add_job){.y = y, .a = a, .b = b}, options));
+    return ht_end(&call, scaled_add(&call, x, (scaled_add_job){.y = y, .a = a, .b = b}, options));
 }
