@@ -6,10 +6,10 @@
 {'0': 'linear'}
 """
 
-from . import optim
+from . import _pickles, optim
 from ._accelerate import Report, accelerate, report
 from ._attention import scaled_dot_product_attention
-from ._load import from_pretrained
+from .checkpoints.load import from_pretrained
 
 __all__ = [
     "Report",
@@ -19,3 +19,5 @@ __all__ = [
     "report",
     "scaled_dot_product_attention",
 ]
+
+_pickles.register_moved_modules()

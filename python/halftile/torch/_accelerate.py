@@ -16,9 +16,9 @@ from torch import nn
 
 from .._types import DType, Math
 from . import _layers
-from ._frozen import Fp8Tensor
 from ._layers import Layer
-from ._quantize import choose_weights, fp8_type, quantize_weight
+from .quantized.quantize import choose_weights, fp8_type, quantize_weight
+from .quantized.tensor import Fp8Tensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -69,12 +69,13 @@ def accelerate(
         if module in adapters:
             vars(module)["halftile_is_adapter"] = True
     if _uses_transformers():
-        from . import _attention_interface, _save
+        from . import _attention_interface
+        from .checkpoints.save import teach_saving
 
         for module in layers:
             if isinstance(module, _attention_interface.Attention):
                 _attention_interface.switch_attention(module)
-        _save.teach_saving(model)
+        teach_saving(model)
     return model
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from .. import _attention
 from .._types import Math
 from ._routes import has_kernel, is_plain, needs_gradient, register
-from ._storage import Sizes
+from .quantized.storage import Sizes
 
 # Bound now, so that ours may be put in its place.
 TORCH_ATTENTION = functional.scaled_dot_product_attention

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._frozen import Fp8Tensor
 from ._layers import Layer
 from ._linear import linear, stored_linear
 from ._routes import has_kernel, needs_gradient
+from .quantized.tensor import Fp8Tensor
 
 
 class Experts(Layer):

@@ -20,7 +20,7 @@ from ._convolution import convolve_batch
 from ._linear import linear
 from ._multihead import multihead
 from ._routes import has_kernel, needs_gradient
-from ._state import expand_codes, refuse_codes
+from .quantized.state import expand_codes, refuse_codes
 
 
 class Layer(nn.Module):

@@ -13,9 +13,9 @@ from torch.nn import functional
 from .. import _products
 from .._scaled import Scaled
 from .._types import Math
-from ._frozen import Fp8Tensor
 from ._routes import FLOAT_TYPES, has_kernel, is_watched, needs_gradient
-from ._storage import Blocks, Joined, Storage
+from .quantized.storage import Blocks, Joined, Storage
+from .quantized.tensor import Fp8Tensor
 
 
 def _run(

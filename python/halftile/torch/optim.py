@@ -23,8 +23,8 @@ from torch._compile import _disable_dynamo
 
 from .._builtin import builtin
 from .._stream import Stream
-from ._frozen import Fp8Tensor
 from ._routes import MAX_RANK, are_plain_floats
+from .quantized.tensor import Fp8Tensor
 
 __all__ = ["SGD", "AdamW"]
 

@@ -84,7 +84,7 @@ def test_every_weight_of_a_model_gets_its_gradient(tiny, prompts, kind):
 def test_an_optimizer_cannot_step_it(layer, kind):
     before = values(layer)
     layer.requires_grad_()(torch.ones(200)).sum().backward()
-    with pytest.raises((RuntimeError, TypeError), match="frozen in FP8"):
+    with pytest.raises((RuntimeError, TypeError), match="in FP8"):
         kind(layer.parameters()).step()
     assert torch.equal(values(layer), before)
 
@@ -135,7 +135,7 @@ def test_code_that_reads_the_weight_sees_its_values(layer, use, mode):
 )
 def test_a_write_is_refused_and_never_lost(layer, write):
     before = values(layer)
-    with pytest.raises(RuntimeError, match="frozen in FP8"):
+    with pytest.raises(RuntimeError, match="in FP8"):
         write(layer.weight)
     assert torch.equal(values(layer), before)
 

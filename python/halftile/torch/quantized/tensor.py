@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._routes import FLOAT_TYPES, is_plain, needs_gradient
-from ._storage import Blocks, Joined, Sizes, Storage, count_blocks, join, map_tensors
+from .._routes import FLOAT_TYPES, is_plain, needs_gradient
+from .storage import Blocks, Joined, Sizes, Storage, count_blocks, join, map_tensors
 
 aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ class Fp8Tensor(Tensor):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         if isinstance(self, Parameter):
-            return frozen_parameter, (self.stored, self.dtype, self.requires_grad)
+            return fp8_parameter, (self.stored, self.dtype, self.requires_grad)
         return Fp8Tensor, (self.stored, self.dtype, self.is_slice)
 
     def __deepcopy__(self, memo: object) -> Tensor:
@@ -133,7 +133,7 @@ class Fp8Tensor(Tensor):
             return _on_values(operator, args, kwargs) if result is NotImplemented else result
 
 
-def frozen_parameter(stored: Storage, dtype: torch.dtype, requires_grad: bool = False) -> Parameter:
+def fp8_parameter(stored: Storage, dtype: torch.dtype, requires_grad: bool = False) -> Parameter:
     return Parameter(Fp8Tensor(stored, dtype), requires_grad)
 
 
@@ -166,7 +166,7 @@ def _fill(outline: tuple[Any, ...], tensors: Iterator[Tensor]) -> Storage:
 
 def _refuse_write(operator: object) -> NoReturn:
     raise RuntimeError(
-        f"halftile.torch: {operator} would write to a weight that is frozen in FP8; "
+        f"halftile.torch: {operator} would write to a weight that is stored in FP8; "
         "replace the whole of it, with copy_ or load_state_dict, and give it to no optimizer"
     )
 
@@ -309,7 +309,7 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: object) ->
         isinstance(weight, Fp8Tensor) and is_plain(x) and x.ndim == weight.ndim == 2
     ):
         return NotImplemented
-    from ._linear import linear  # which imports this module
+    from .._linear import linear  # which imports this module
 
     # Autograd has seen the product already, so it gets a view that needs no gradient.
     return linear(x, _view(weight, weight.stored), bias, "default", transposed=True)

@@ -13,8 +13,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _elementwise
-from .._scaled import Scaled
+from ... import _elementwise
+from ..._scaled import Scaled
 
 Sizes: TypeAlias = tuple[int, ...]
 

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ._accelerate import accelerate
-from ._files import Files
-from ._frozen import Fp8Tensor
-from ._schemes import read_scheme, take_weights
-from ._state import freeze
-from ._storage import FP8_TYPES, Blocks
+from .._accelerate import accelerate
+from ..quantized.state import store_weight
+from ..quantized.storage import FP8_TYPES, Blocks
+from ..quantized.tensor import Fp8Tensor
+from .files import Files
+from .schemes import read_scheme, take_weights
 
 Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # a model, and transformers' loading info
 
@@ -134,7 +134,7 @@ def _build(
 
 
 def _settle(model: Any) -> None:
-    """Freezes the weights that products read, and expands the few others once and for all."""
+    """Keeps the codes of the weights that products read, and expands the few others."""
     from transformers.pytorch_utils import Conv1D
 
     owners: dict[Fp8Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
@@ -148,7 +148,7 @@ def _settle(model: Any) -> None:
         is_fp8 = all(leaf.codes.dtype in FP8_TYPES for leaf in weight.stored.leaves())
         if is_product and is_fp8 and len(places) == 1 and name in module._parameters:
             # Slices of one tensor must not share scales, since each may be replaced by itself.
-            freeze(
+            store_weight(
                 module, name, weight.stored.map(lambda w: Blocks(w.codes, w.scale.clone(), w.block))
             )
         else:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._frozen import Fp8Tensor, frozen_parameter
-from ._storage import BLOCK, FP8_TYPES, Blocks, Storage, count_blocks
+from .storage import BLOCK, FP8_TYPES, Blocks, Storage, count_blocks
+from .tensor import Fp8Tensor, fp8_parameter
 
 CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX = "_codes", "_scale_inv", "_block"
 
 
-def freeze(module: nn.Module, name: str, stored: Storage) -> None:
+def store_weight(module: nn.Module, name: str, stored: Storage) -> None:
     """Makes `stored` the values of one of the module's parameters."""
-    setattr(module, name, frozen_parameter(stored, getattr(module, name).dtype))
+    setattr(module, name, fp8_parameter(stored, getattr(module, name).dtype))
     if _split_weights not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_split_weights)
         module.register_load_state_dict_pre_hook(gather_weights)

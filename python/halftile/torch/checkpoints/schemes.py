@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._state import BLOCK_SUFFIX, CODES_SUFFIX, SCALE_SUFFIX
-from ._storage import FP8_TYPES, Blocks, count_blocks
+from ..quantized.state import BLOCK_SUFFIX, CODES_SUFFIX, SCALE_SUFFIX
+from ..quantized.storage import FP8_TYPES, Blocks, count_blocks
 
 Block: TypeAlias = tuple[int, int]
 # The blocks that the config allows a layer's scales to stand for, given its name and its scales.

@@ -11,12 +11,12 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .. import _elementwise
-from .._types import DType
-from ._frozen import Fp8Tensor
-from ._routes import FLOAT_TYPES, is_plain
-from ._state import freeze
-from ._storage import BLOCK, FP8_TYPES, Blocks
+from ... import _elementwise
+from ..._types import DType
+from .._routes import FLOAT_TYPES, is_plain
+from .state import store_weight
+from .storage import BLOCK, FP8_TYPES, Blocks
+from .tensor import Fp8Tensor
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -86,4 +86,4 @@ def _tied(model: nn.Module) -> set[int]:
 def quantize_weight(module: nn.Module, name: str, dtype: torch.dtype) -> None:
     weight = getattr(module, name).detach()
     scaled = _elementwise.quantize(weight, dtype, block=BLOCK)
-    freeze(module, name, Blocks(scaled.data, scaled.scale, (1,) * (weight.ndim - 2) + BLOCK))
+    store_weight(module, name, Blocks(scaled.data, scaled.scale, (1,) * (weight.ndim - 2) + BLOCK))

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ._frozen import Fp8Tensor
-from ._state import SCALE_SUFFIX, gather_weights
-from ._storage import Blocks
+from ..quantized.state import SCALE_SUFFIX, gather_weights
+from ..quantized.storage import Blocks
+from ..quantized.tensor import Fp8Tensor
 
 LARGEST_BLOCK = 128
 

@@ -1,0 +1,1 @@
+"""Opening and saving transformers' checkpoints with quantized weights. Nothing here is public."""
