@@ -18,6 +18,9 @@ typedef struct ht_adamw_options {
     double eps;           /* default 1e-8 */
     double weight_decay;  /* default 1e-2 */
     bool maximize;        /* negates the gradient; default false */
+    /* Adam's decay in place of AdamW's: weight_decay * parameter is added to the gradient, and is
+     * left out of the step. Default false. */
+    bool coupled_weight_decay;
     /* AMSGrad's state: the largest mean square so far, which then scales the step. Default NULL. */
     const ht_tensor *max_mean_square;
 } ht_adamw_options;

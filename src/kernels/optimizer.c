@@ -59,12 +59,22 @@ INLINE void divide_by_roots(f32v *values, const f32v *squares, float eps, span e
         values[i] = times(values[i], 1 / (square_root(max(splat(FLT_MIN), squares[i])) + eps));
 }
 
+INLINE void add_decay(const stepper *step, float decay, f32v *gradient, int64_t column, span extent)
+{
+    f32v parameter[SPAN_VECTORS];
+    read_span(parameter, &step->before[HT_PARAMETER], column, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        gradient[i] = fmadd(splat(decay), parameter[i], gradient[i]);
+}
+
 INLINE void adamw_span(void *state, int64_t column, span extent)
 {
     stepper *step = state;
     const ht_adamw_factors *factors = &step->factors.adamw;
     f32v direction[SPAN_VECTORS], squares[SPAN_VECTORS];
     read_span(direction, &step->gradient, column, extent);
+    if (__builtin_expect(factors->coupled_decay != 0, false))
+        add_decay(step, factors->coupled_decay, direction, column, extent);
     UNROLLED_FOR (i, extent.vectors)
         squares[i] = times(direction[i], direction[i]);
     update(step, HT_MEAN_SQUARE, factors->mean_square, squares, column, extent);

@@ -30,6 +30,7 @@ typedef struct ht_adamw_factors {
     ht_average mean, mean_square;
     ht_average parameter; /* observes mean / (sqrt(mean_square) + eps) */
     float eps;
+    float coupled_decay; /* the share of the parameter that is added to the gradient */
 } ht_adamw_factors;
 
 typedef struct ht_sgd_factors {

@@ -116,12 +116,14 @@ static ht_adamw_factors adamw_factors(const ht_adamw_options *options, double st
 {
     double root = sqrt(1 - pow(options->beta2, step));
     double size = options->learning_rate * root / (1 - pow(options->beta1, step));
+    double decoupled = options->coupled_weight_decay ? 0 : options->weight_decay;
+    float sign = options->maximize ? -1.0f : 1; /* which the kernel applies after coupled decay */
     return (ht_adamw_factors){
-        .mean = {(float)options->beta1,
-                 (float)(1 - options->beta1) * (options->maximize ? -1.0f : 1)},
+        .mean = {(float)options->beta1, (float)(1 - options->beta1) * sign},
         .mean_square = {(float)options->beta2, (float)(1 - options->beta2)},
-        .parameter = {(float)(1 - options->learning_rate * options->weight_decay), (float)-size},
+        .parameter = {(float)(1 - options->learning_rate * decoupled), (float)-size},
         .eps = (float)(options->eps * root),
+        .coupled_decay = (float)(options->weight_decay - decoupled) * sign,
     };
 }
 

@@ -58,7 +58,11 @@ static const ht_tensor *optional(const step_case *step, int tensor)
 
 static void expect_adamw(step_case *step, int64_t i, double number, const ht_adamw_options *o)
 {
+    double coupled = o->coupled_weight_decay ? (float)o->weight_decay : 0;
+    double decoupled = o->coupled_weight_decay ? 0 : o->weight_decay;
     double g = step->gradients.at[i] * (o->maximize ? -1 : 1);
+    if (coupled != 0) /* a scaled gradient is read as f32, which shows if the two cancel */
+        g = (float)g + coupled * step->exact[PARAMETER].at[i];
     double kept = o->beta1 * step->exact[MEAN].at[i], taken = (1 - o->beta1) * g;
     double mean = expect(step, MEAN, i, kept + taken, fabs(kept) + fabs(taken));
     double square = o->beta2 * step->exact[MEAN_SQUARE].at[i] + (1 - o->beta2) * g * g;
@@ -69,7 +73,7 @@ static void expect_adamw(step_case *step, int64_t i, double number, const ht_ada
     }
     double size = o->learning_rate / (1 - pow(o->beta1, number)) /
                   (sqrt(square / (1 - pow(o->beta2, number))) + o->eps);
-    double decayed = step->exact[PARAMETER].at[i] * (1 - o->learning_rate * o->weight_decay);
+    double decayed = step->exact[PARAMETER].at[i] * (1 - o->learning_rate * decoupled);
     expect(step, PARAMETER, i, decayed - size * mean,
            fabs(decayed) + size * (fabs(kept) + fabs(taken)));
 }
@@ -85,6 +89,7 @@ static void check_adamw(extents shape)
     options.eps = PICK_REAL(1e-8, 0.1);
     options.weight_decay = PICK_REAL(0, 0.01, 0.5);
     options.maximize = one_in(3);
+    options.coupled_weight_decay = one_in(3);
     options.max_mean_square = optional(&step, MAX_MEAN_SQUARE);
     int64_t number = one_in(2) ? random_between(1, 3) : random_between(4, 100000);
     for (int64_t i = 0; i < step.gradients.count; i++)

@@ -148,6 +148,7 @@ static void draw_adamw(draft *d, sample *s)
     options->beta2 = draw_real(d, "beta2", PICK_REAL(0.999, 0.5));
     options->eps = draw_real(d, "eps", 1e-8);
     options->weight_decay = draw_real(d, "weight_decay", PICK_REAL(0.1, 0));
+    options->coupled_weight_decay = draw_flag("coupled_weight_decay");
     options->maximize = draw_flag("maximize");
 }
 
