@@ -52,7 +52,7 @@ add_library(halftile::static ALIAS halftile_static)
 foreach(library halftile halftile_static)
   target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  target_link_libraries(${library} PRIVATE Threads::Threads m)
+  target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 endforeach()
 set_target_properties(halftile PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 set_target_properties(halftile_static PROPERTIES OUTPUT_NAME halftile EXPORT_NAME static)

@@ -30,7 +30,7 @@ target_compile_definitions(test_ipu_vectors PRIVATE VECTORS="${CMAKE_CURRENT_SOU
 target_link_libraries(test_ipu_vectors PRIVATE jansson)
 
 # A real quota needs privileges, so its reader is compiled in and pointed at made-up files.
-target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c)
+target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c ../src/core/openmp_places.c)
 target_include_directories(test_cpu_quota PRIVATE ../src)
 
 # With a copy of the library linked in, its calls of pthread_create can be made to fail.

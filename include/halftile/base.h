@@ -18,7 +18,7 @@ typedef enum ht_status {
     HT_OK = 0,
     HT_BAD_VALUE,    /* a shape, an option, an overlap or an environment variable */
     HT_BAD_TYPE,     /* a tensor of a type that the argument does not take */
-    HT_NO_RESOURCES, /* memory or a thread could not be had */
+    HT_NO_RESOURCES, /* memory could not be had */
 } ht_status;
 
 /* Why this thread's last failed call failed: "ht_linear: x has 64 columns but w has 32". */

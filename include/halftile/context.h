@@ -1,6 +1,7 @@
-/* A context holds an instruction set, threads and grow-only scratch memory, so that a warm call
- * allocates nothing. Any thread may use any context at any time: a call that finds the context's
- * threads busy runs on its caller's alone. A context keeps working in the child of a fork. */
+/* A context holds an instruction set, threads and scratch memory, so that a warm call allocates
+ * nothing. Any thread may use any context at any time: a call that finds the context's threads busy
+ * runs on its caller's alone, and one that cannot start them all runs on those that did start. A
+ * context keeps working in the child of a fork. */
 #ifndef HALFTILE_CONTEXT_H
 #define HALFTILE_CONTEXT_H
 
@@ -29,7 +30,8 @@ typedef struct ht_allocator {
 typedef struct ht_context_options {
     size_t size;
     /* 1 to HT_MAX_THREADS, the caller's included. The default, HT_AUTO_THREADS, takes
-     * HALFTILE_NUM_THREADS, else the smaller of the affinity mask and the CPU quota. */
+     * HALFTILE_NUM_THREADS, else the smaller of the affinity mask and the CPU quota. Where OpenMP
+     * has pinned the caller, its places stand for the mask. */
     int threads;
     /* A name from ht_isa_name. The default, NULL, takes HALFTILE_ISA, else the CPU's best. */
     const char *isa;
@@ -42,6 +44,10 @@ HT_API ht_context_options ht_context_defaults(void);
 HT_API ht_status ht_context_create(ht_context **context, const ht_context_options *options);
 /* No call may be running on it. NULL is ignored. */
 HT_API void ht_context_destroy(ht_context *context);
+
+/* Frees the scratch memory that the context keeps, which is as much as its largest call needed.
+ * Calls that are running keep theirs, and later ones allocate anew. NULL is the shared default. */
+HT_API void ht_release_scratch(ht_context *context);
 
 /* For these three a NULL context is the shared default, as it is for operations. Where a bad
  * environment variable stops that from being made, they give an error, 0 and NULL. */

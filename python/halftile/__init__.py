@@ -21,7 +21,7 @@ from ._attention import AttentionReport, attention, merge_attention, merge_block
 from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, scaled_add
 from ._products import Packed, conv2d, linear, matmul, pack
 from ._scaled import Scaled
-from ._settings import available_isas, get_num_threads, isa, set_num_threads
+from ._settings import available_isas, get_num_threads, isa, release_scratch, set_num_threads
 from ._stream import Stream
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "pack",
     "quantize",
     "reduce",
+    "release_scratch",
     "rms_norm",
     "scaled_add",
     "set_num_threads",

@@ -1,4 +1,4 @@
-"""Threads and the instruction set."""
+"""Threads, scratch memory and the instruction set."""
 
 from ._builtin import builtin
 
@@ -7,8 +7,8 @@ from ._builtin import builtin
 def set_num_threads(n: int) -> None:
     """Sets the most threads that a call may use, the caller's included.
 
-    A call on torch tensors runs on torch's threads, and also keeps within
-    `torch.get_num_threads()`. Results never depend on the count.
+    A call on torch tensors runs on torch's threads, and uses all `torch.get_num_threads()` of them
+    until this or HALFTILE_NUM_THREADS sets a lower count. Results never depend on the count.
 
     >>> ht.set_num_threads(1)
     >>> ht.get_num_threads()
@@ -18,12 +18,23 @@ def set_num_threads(n: int) -> None:
 
 @builtin
 def get_num_threads() -> int:
-    """The most threads that a call may use.
+    """The most threads that a call on NumPy arrays may use.
 
     It starts as HALFTILE_NUM_THREADS, else the smaller of the affinity mask and the CPU quota.
+    Where OpenMP has pinned the caller, its places stand for the mask.
 
     >>> ht.get_num_threads() >= 1
     True
+    """
+
+
+@builtin
+def release_scratch() -> None:
+    """Frees the scratch memory that is kept between calls: as much as the largest one needed.
+
+    Calls that are running in other threads keep theirs, and later ones allocate anew.
+
+    >>> ht.release_scratch()
     """
 
 

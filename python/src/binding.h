@@ -53,7 +53,7 @@ binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isa
     bind_from_ipu, bind_to_ipu, bind_cast, bind_quantize, bind_scaled_add, bind_reduce,
     bind_layer_norm, bind_rms_norm, bind_attention, bind_softmax_block, bind_merge_block,
     bind_merge_attention, bind_linear, bind_matmul, bind_conv2d, bind_pack, bind_are_plain_floats,
-    bind_adamw, bind_sgd;
+    bind_adamw, bind_sgd, bind_release_scratch;
 
 /* The last arguments of an operation that returns a tensor. */
 enum {
@@ -247,7 +247,10 @@ bool torch_handles_mark_written(PyObject *object);
 
 bool torch_threads_watch_forks(void);
 bool torch_threads_load(void *library);
+/* With all of torch's threads; after torch_threads_limit, with no more than halftile's count. */
 ht_context *torch_threads_context(void);
+void torch_threads_limit(void);
+void torch_threads_release_scratch(void);
 /* Calls one of torch's C++ functions on this thread, and gives false if it throws. */
 bool torch_threads_catch(void (*function)(void *), void *argument);
 

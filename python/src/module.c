@@ -6,6 +6,7 @@ struct package package;
 static const operation operations[] = {
     {"set_num_threads", bind_set_num_threads, 1},
     {"get_num_threads", bind_get_num_threads, 0},
+    {"release_scratch", bind_release_scratch, 0},
     {"isa", bind_isa, 0},
     {"available_isas", bind_available_isas, 0},
     {"scaled", bind_scaled, 4},

@@ -1,4 +1,4 @@
-/* The shared context's threads and instruction set. */
+/* The shared context's threads, scratch and instruction set. */
 #include "binding.h"
 
 PyObject *bind_set_num_threads(py_call *call, PyObject *const *args)
@@ -11,13 +11,21 @@ PyObject *bind_set_num_threads(py_call *call, PyObject *const *args)
                HT_MAX_THREADS);
         return NULL;
     }
-    return begin(call) ? finish(call, ht_set_num_threads(NULL, (int)threads), Py_None) : NULL;
+    torch_threads_limit();
+    return finish(call, ht_set_num_threads(NULL, (int)threads), Py_None);
 }
 
 PyObject *bind_get_num_threads(py_call *Py_UNUSED(call), PyObject *const *Py_UNUSED(args))
 {
     int threads = ht_get_num_threads(NULL);
     return succeeded(threads ? HT_OK : HT_BAD_VALUE) ? PyLong_FromLong(threads) : NULL;
+}
+
+PyObject *bind_release_scratch(py_call *Py_UNUSED(call), PyObject *const *Py_UNUSED(args))
+{
+    ht_release_scratch(NULL);
+    torch_threads_release_scratch();
+    return Py_NewRef(Py_None);
 }
 
 PyObject *bind_isa(py_call *Py_UNUSED(call), PyObject *const *Py_UNUSED(args))

@@ -4,6 +4,8 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 
 typedef void range_task(int64_t begin, int64_t end, void *argument);
 
@@ -12,7 +14,8 @@ static int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, 
                                      void *argument);
 static int32_t (*torch_get_num_threads)(uint32_t *threads);
 
-static ht_context *context; /* guarded by the GIL */
+static _Atomic(ht_context *) context;
+static atomic_bool has_own_limit; /* the user has set halftile's thread count */
 static bool forked;
 
 typedef struct job {
@@ -72,30 +75,43 @@ bool torch_threads_load(void *library)
     return torch_parallel_for && torch_get_num_threads;
 }
 
-static ht_status create_context(int threads)
+static ht_status create_context(void)
 {
     ht_context_options options = ht_context_defaults();
-    options.threads = threads;
+    options.threads = 1;
     options.isa = ht_isa(NULL);
     if (!forked)
         options.executor.parallel_for = parallel_for;
-    return ht_context_create(&context, &options);
+    const char *count = getenv("HALFTILE_NUM_THREADS");
+    if (count && *count)
+        torch_threads_limit();
+    ht_context *made = NULL, *none = NULL;
+    ht_status status = ht_context_create(&made, &options);
+    if (status == HT_OK && !atomic_compare_exchange_strong(&context, &none, made))
+        ht_context_destroy(made); /* another thread came first */
+    return status;
 }
 
 ht_context *torch_threads_context(void)
 {
-    int threads = ht_get_num_threads(NULL);
-    uint32_t torch_threads = 1;
-    torch_get_num_threads(&torch_threads);
-    if (torch_threads < (uint32_t)threads)
-        threads = (int)torch_threads;
+    int own = ht_get_num_threads(NULL); /* 0 for a bad environment variable */
+    if (!succeeded(!own ? HT_BAD_VALUE : context ? HT_OK : create_context()))
+        return NULL;
+    uint32_t torchs = 1, limit = has_own_limit ? (uint32_t)own : HT_MAX_THREADS;
+    torch_get_num_threads(&torchs);
+    int threads = (int)(torchs < limit ? torchs : limit);
+    if (ht_get_num_threads(context) != threads && !succeeded(ht_set_num_threads(context, threads)))
+        return NULL;
+    return context;
+}
 
-    ht_status status = HT_OK;
-    if (threads == 0) /* a bad environment variable */
-        status = HT_BAD_VALUE;
-    else if (!context)
-        status = create_context(threads);
-    else if (ht_get_num_threads(context) != threads)
-        status = ht_set_num_threads(context, threads);
-    return succeeded(status) ? context : NULL;
+void torch_threads_limit(void)
+{
+    has_own_limit = true;
+}
+
+void torch_threads_release_scratch(void)
+{
+    if (context)
+        ht_release_scratch(context);
 }

@@ -4,8 +4,6 @@
 #include "core/context.h"
 #include "core/parallel.h"
 
-#include <errno.h>
-
 /* Handing work to a spinning thread and hearing back takes about a microsecond, and with an
  * executor such as OpenMP's more than two. */
 enum {
@@ -58,20 +56,11 @@ int ht_workers_for(const ht_call *call, int64_t tasks, double nanoseconds)
     return (int)ht_max(worthwhile < (double)most ? (int64_t)worthwhile : most, 1);
 }
 
-static ht_status reserve_workers(ht_call *call, int workers)
+static void claim_workers(ht_call *call, int workers)
 {
-    ht_context *context = call->context;
-    if (workers > 1 && !context->executor.parallel_for) {
-        call->has_pool = ht_pool_claim(&context->pool);
-        if (!call->has_pool)
-            return HT_OK;
-        int error = ht_pool_grow(&context->pool, workers, &context->allocator);
-        if (error)
-            return HT_FAIL(HT_NO_RESOURCES, call->operation, "could not start %d threads: %s",
-                           workers, error == ENOMEM ? "no memory" : "the system refused one");
-    }
-    call->workers = workers;
-    return HT_OK;
+    bool needs_pool = workers > 1 && !call->context->executor.parallel_for;
+    call->has_pool = needs_pool && ht_pool_claim(&call->context->pool);
+    call->workers = needs_pool && !call->has_pool ? 1 : workers;
 }
 
 static size_t lay_out_scratch(ht_call *call, char *base, size_t shared_bytes)
@@ -87,7 +76,7 @@ ht_status ht_reserve(ht_call *call, int workers, size_t shared_bytes, size_t byt
 {
     if (workers == 1 && shared_bytes == 0 && bytes_per_worker == 0)
         return HT_OK;
-    HT_TRY(reserve_workers(call, workers));
+    claim_workers(call, workers);
     ht_arena one_worker = {0};
     ht_take(&one_worker, 1, bytes_per_worker);
     size_t gap = bytes_per_worker < LEAST_SCRATCH_GAP ? LEAST_SCRATCH_GAP : MOST_SCRATCH_GAP;
@@ -101,6 +90,9 @@ ht_status ht_reserve(ht_call *call, int workers, size_t shared_bytes, size_t byt
         return HT_FAIL(HT_NO_RESOURCES, call->operation, "no memory for %zu bytes of scratch",
                        bytes);
     lay_out_scratch(call, (char *)call->workspace + HT_CACHE_LINE, shared_bytes);
+    /* Last, as their stacks might take the memory that scratch needs. */
+    if (call->has_pool)
+        call->workers = ht_pool_grow(&call->context->pool, workers, &call->context->allocator);
     return HT_OK;
 }
 

@@ -97,9 +97,7 @@ void ht_context_destroy(ht_context *context)
         return;
     ht_allocator allocator = context->allocator;
     ht_pool_stop(&context->pool, &allocator);
-    for (int i = 0; i < HT_KEPT_WORKSPACES; i++)
-        if (context->idle[i])
-            allocator.release(allocator.user, context->idle[i]);
+    ht_release_scratch(context);
     allocator.release(allocator.user, context);
 }
 
@@ -142,6 +140,17 @@ int ht_get_num_threads(ht_context *context)
 const char *ht_isa(ht_context *context)
 {
     return ht_resolve_context(__func__, &context) == HT_OK ? ht_target_name(context->target) : NULL;
+}
+
+void ht_release_scratch(ht_context *context)
+{
+    if (!context)
+        context = ht_default_context;
+    for (int i = 0; context && i < HT_KEPT_WORKSPACES; i++) {
+        ht_workspace *workspace = atomic_exchange(&context->idle[i], NULL);
+        if (workspace)
+            context->allocator.release(context->allocator.user, workspace);
+    }
 }
 
 ht_workspace *ht_borrow_workspace(ht_context *context, size_t bytes)

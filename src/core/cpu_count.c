@@ -2,6 +2,9 @@
 #include "core/cpu_count.h"
 
 #include "common.h"
+#ifdef __linux__
+#include "core/openmp_places.h"
+#endif
 
 #include <limits.h>
 #include <sched.h>
@@ -87,7 +90,10 @@ int ht_usable_cpus(void)
     int cpus = (int)sysconf(_SC_NPROCESSORS_ONLN);
 #if defined(__linux__)
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    ht_openmp_places places;
+    if (ht_find_openmp_places(&places))
+        cpus = places.cpus;
+    else if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
         cpus = CPU_COUNT(&allowed);
     cpus = (int)ht_min(cpus, ht_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
 #endif

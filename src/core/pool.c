@@ -1,9 +1,11 @@
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include "core/pool.h"
 
 #include "common.h"
+#ifdef __linux__
+#include "core/openmp_places.h"
+#endif
 
-#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -135,29 +137,46 @@ static int start(ht_pool_thread *thread)
     return error;
 }
 
+/* New threads inherit their starter's CPUs, which under OpenMP's pinning may be a single one. */
+static void spread_threads(const ht_pool *pool, int first)
+{
+#ifdef __linux__
+    ht_openmp_places places;
+    if (first == pool->started || !ht_find_openmp_places(&places))
+        return;
+    if (CPU_COUNT(&places.own) == 1) /* the starter cannot move aside, so leave its CPU to it */
+        CPU_XOR(&places.all, &places.all, &places.own);
+    for (int i = first; i < pool->started; i++)
+        pthread_setaffinity_np(pool->threads[i]->handle, sizeof places.all, &places.all);
+#else
+    (void)pool, (void)first;
+#endif
+}
+
 int ht_pool_grow(ht_pool *pool, int workers, const ht_allocator *allocator)
 {
     if (pool->generation != process_generation) {
         ht_pool_stop(pool, allocator);
         pool->generation = process_generation;
     }
+    int first = pool->started;
     while (pool->started < workers - 1) {
         ht_pool_thread *thread =
             allocator->allocate(allocator->user, sizeof *thread, HT_CACHE_LINE);
         if (!thread)
-            return ENOMEM;
+            break;
         *thread = (ht_pool_thread){.worker = (size_t)pool->started + 1,
                                    .lock = PTHREAD_MUTEX_INITIALIZER,
                                    .woken = PTHREAD_COND_INITIALIZER};
-        int error = start(thread);
-        if (error) {
+        if (start(thread) != 0) {
             allocator->release(allocator->user, thread);
-            return error;
+            break;
         }
         pool->threads[pool->started] = thread;
         pool->started++;
     }
-    return 0;
+    spread_threads(pool, first);
+    return (int)ht_min(workers, pool->started + 1);
 }
 
 void ht_pool_run(ht_pool *pool, int workers, void (*work)(void *argument, size_t worker),

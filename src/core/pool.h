@@ -20,7 +20,8 @@ typedef struct ht_pool {
 bool ht_pool_claim(ht_pool *pool);
 void ht_pool_unclaim(ht_pool *pool);
 
-/* Starts threads until there are `workers`, counting the caller. Returns 0 or an errno value. */
+/* Starts threads until there are `workers`, counting the caller, or until one cannot be started.
+ * Returns how many of the `workers` there are. */
 int ht_pool_grow(ht_pool *pool, int workers, const ht_allocator *allocator);
 
 /* Runs `work` on the caller as worker 0, and offers it to `workers - 1` threads. One that has not

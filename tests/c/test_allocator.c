@@ -37,10 +37,29 @@ static void a_warm_call_allocates_nothing(void)
     assert_settled(&book);
 }
 
+static void scratch_can_be_released(void)
+{
+    ledger book = {0};
+    ht_context *context = new_context(booked_in(&book, 1));
+    size_t bare = book.bytes;
+    sample *s = large_sample(case_index % OPERATIONS);
+    outcome expected = expected_outcome(s);
+    for (int round = 0; round < 2; round++) {
+        MUST(call_sample(context, s));
+        assert_outcome(s, expected);
+        restore_memory();
+        ht_release_scratch(context);
+        assert_int_equal(book.bytes, bare);
+    }
+    ht_context_destroy(context);
+    assert_settled(&book);
+}
+
 /* The linker sends the library's calls of pthread_create here. */
 static struct {
     int requests;
-    int failing_request; /* counted from 1; 0 for none */
+    int failing_request; /* counted from 1, and those after it fail too; 0 for none */
+    int started;
 } threads;
 int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 int __wrap_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
@@ -48,8 +67,9 @@ int __wrap_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *)
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
                           void *job)
 {
-    if (++threads.requests == threads.failing_request)
+    if (++threads.requests >= threads.failing_request && threads.failing_request)
         return EAGAIN;
+    threads.started++;
     return __real_pthread_create(thread, attributes, run, job);
 }
 
@@ -77,8 +97,7 @@ static bool ran_out(ht_status status, trial *t)
 {
     if (status == HT_OK)
         return false;
-    const char *cause = threads.failing_request ? "thread" : "memory";
-    assert_refused(status, "the call", HT_NO_RESOURCES, (const char *[]){cause, NULL});
+    assert_refused(status, "the call", HT_NO_RESOURCES, (const char *[]){"memory", NULL});
     assert_int_equal(t->sample->stream.offset, 0);
     t->book.failing_request = 0;
     t->refusals++;
@@ -108,39 +127,42 @@ static void run_trial(trial *t, int workers)
 static void each_allocation_fails_in_turn(void)
 {
     trial t = new_trial();
-    for (int failing = 1; failing == 1 || t.refusals; failing++) {
+    for (int failing = 1; failing == 1 || t.book.requests >= failing - 1; failing++) {
         note("request %d fails; ", failing);
         t.book = (ledger){.failing_request = failing, .keeps_failing = one_in(2)};
         run_trial(&t, 3);
-        assert_int_equal(t.refusals, t.book.requests >= failing);
+        /* The first is for the context. A call does without a thread that has no memory. */
+        assert_in_range(t.refusals, failing == 1, t.book.requests >= failing);
     }
 }
 
 static void each_thread_fails_in_turn(void)
 {
     trial t = new_trial();
-    for (int failing = 1; failing == 1 || t.refusals; failing++) {
+    for (int failing = 1; failing < 4; failing++) {
         note("thread %d fails; ", failing);
         threads.requests = 0;
         threads.failing_request = failing;
         run_trial(&t, 4);
         threads.failing_request = 0;
-        assert_int_equal(t.refusals, threads.requests >= failing);
+        assert_int_equal(t.refusals, 0);
     }
 }
 
-static void a_context_that_can_start_no_thread_works_with_one(void)
+static void a_thread_that_failed_starts_in_a_later_call(void)
 {
-    ht_context *context = context_with_threads(2);
+    ht_context *context = context_with_threads(3);
     ht_tensor x = dense_input(HT_F32, filled(SHAPE(1 << 20), 3));
-    ht_tensor out = dense_result(HT_F16, SHAPE(1 << 20));
-    threads.failing_request = threads.requests + 1;
-    REFUSE(ht_cast(context, &out, &x, NULL), HT_NO_RESOURCES, "ht_cast", "thread");
-    threads.failing_request++;
-    MUST(ht_set_num_threads(context, 1));
-    MUST(ht_cast(context, &out, &x, NULL));
-    threads.failing_request = 0;
-    assert_values(&out, values_of(&x));
+    threads.started = 0;
+    for (int allowed = 0; allowed < 3; allowed++) {
+        ht_tensor out = dense_result(HT_F16, SHAPE(1 << 20));
+        threads.failing_request = threads.requests + 1 + allowed - threads.started;
+        ht_status status = ht_cast(context, &out, &x, NULL);
+        threads.failing_request = 0;
+        MUST(status);
+        assert_values(&out, values_of(&x));
+        assert_int_equal(threads.started, allowed);
+    }
     ht_context_destroy(context);
 }
 
@@ -196,13 +218,14 @@ int main(int argc, char **argv)
 {
     const test kernels[] = {
         RANDOM(a_warm_call_allocates_nothing, 2 * OPERATIONS),
+        RANDOM(scratch_can_be_released, OPERATIONS),
         RANDOM(each_allocation_fails_in_turn, OPERATIONS + 4),
         ONCE(attention_scratch_is_linear),
         RANDOM(no_operand_is_copied_whole_to_f32, 6),
     };
     const test pool[] = {
         RANDOM(each_thread_fails_in_turn, OPERATIONS + 4),
-        ONCE(a_context_that_can_start_no_thread_works_with_one),
+        ONCE(a_thread_that_failed_starts_in_a_later_call),
     };
     return run_on_every_target(kernels, COUNT_OF(kernels), argc, argv) |
            run_on_one_target(pool, COUNT_OF(pool), argc, argv);

@@ -159,6 +159,7 @@ static void call_at_once(ht_context *context, sample *const samples[CALLERS])
     }
     pthread_barrier_wait(&start);
     ht_status resized = ht_set_num_threads(context, (int)random_between(2, 4));
+    ht_release_scratch(context);
     for (int i = 0; i < CALLERS; i++)
         pthread_join(threads[i], NULL);
     pthread_barrier_destroy(&start);

@@ -1,6 +1,10 @@
 """Thread counts, many Python threads, and forked workers."""
 
+import ctypes
+import json
 import operator
+import os
+import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -153,6 +157,112 @@ def test_the_default_follows_the_affinity_mask():
     """
     assert run_code(code) == "1"
     assert run_code(code, HALFTILE_NUM_THREADS="5") == "5"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_torch_tensors_use_all_of_torchs_threads_unless_halftiles_count_is_set():
+    """In a forked child, where the threads are halftile's own and so can be counted."""
+    code = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import torch, halftile as ht
+        torch.set_num_threads(3)
+        x = torch.empty(512, 512)
+        if os.fork() == 0:
+            torch.get_num_threads()  # which may start threads
+            before = len(os.listdir("/proc/self/task"))
+            ht.linear(x, x)
+            print(ht.get_num_threads(), 1 + len(os.listdir("/proc/self/task")) - before, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_code(code) == "1 3"
+    assert run_code(code, HALFTILE_NUM_THREADS="2") == "2 2"
+
+
+CPUS = sorted(os.sched_getaffinity(0))[:2] if sys.platform == "linux" else []
+needs_two_cpus = pytest.mark.skipif(
+    min(len(CPUS), ht.get_num_threads()) < 2, reason="pins to two CPUs"
+)
+PINNINGS = [
+    {"OMP_PROC_BIND": "close"},
+    {"OMP_PLACES": "threads"},
+    {"GOMP_CPU_AFFINITY": " ".join(map(str, CPUS))},
+]
+OPENMP = "ctypes.CDLL('libgomp.so.1')"  # privately, as scikit-learn loads its own
+
+
+def pinned(steps, pinning, allowed=CPUS):
+    """The default count, the caller's CPUs and those of halftile's threads, after `steps`."""
+    code = f"""
+        import ctypes, os
+        os.sched_setaffinity(0, {allowed})
+        import numpy as np
+        {steps}
+        import halftile as ht
+        before, x = set(os.listdir("/proc/self/task")), np.ones((512, 512), np.float32)
+        ht.linear(x, x)
+        started = set(os.listdir("/proc/self/task")) - before
+        masks = [sorted(os.sched_getaffinity(int(thread))) for thread in [0, *started]]
+        print([ht.get_num_threads(), *masks])
+    """
+    return json.loads(run_code(code, **pinning))
+
+
+@needs_two_cpus
+@pytest.mark.parametrize("pinning", PINNINGS)
+@pytest.mark.parametrize("first", ["pass", "import halftile; halftile.isa()"])
+def test_openmps_pinning_does_not_confine_halftiles_threads(pinning, first):
+    assert pinned(f"{first}; {OPENMP}", pinning) == [2, CPUS[:1], CPUS[1:]]
+
+
+@needs_two_cpus
+def test_torchs_pinning_does_not_confine_halftiles_threads():
+    assert pinned("import torch", PINNINGS[0]) == [2, CPUS[:1], CPUS[1:]]
+
+
+@needs_two_cpus
+@pytest.mark.parametrize("pinning", PINNINGS)
+def test_a_deliberate_mask_holds_beside_openmps_pinning(pinning):
+    for cpu in CPUS:  # as with taskset
+        assert pinned(OPENMP, pinning, allowed=[cpu])[0] == 1
+    moved = f"{OPENMP}; os.sched_setaffinity(0, {CPUS[1:]})"
+    assert pinned(moved, pinning) == [1, CPUS[1:]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_threads_that_cannot_start_leave_memory_for_scratch():
+    run_code("""
+        import os, resource, numpy as np, halftile as ht
+        x, out = np.ones((2, 1024, 1024), np.float16)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        before = len(os.listdir("/proc/self/task"))
+        resource.setrlimit(resource.RLIMIT_AS, (used + (150 << 20), -1))
+        ht.set_num_threads(64)
+        ht.linear(x, x, out=out)
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        assert (out == 1024).all() and 0 < len(os.listdir("/proc/self/task")) - before < 63
+    """)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc what is allocated")
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_scratch_is_released(convert):
+    class Heap(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    def allocated():
+        mallinfo2 = ctypes.CDLL(None).mallinfo2
+        mallinfo2.restype = Heap
+        counts = mallinfo2().counts
+        return counts[4] + counts[7]  # in mappings of its own, and in the heap
+
+    x = convert(np.ones((1024, 1024), np.float16))
+    for _ in range(2):
+        assert ht.linear(x, x)[-1, -1] == 1024
+        before = allocated()
+        ht.release_scratch()
+        assert before - allocated() > 100_000
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025, 2**32 + 1, 1.5, None])
