@@ -34,17 +34,11 @@ INLINE void transform_taps(f32v to[REACH], const f32v taps[3])
 
 static bool filters_suit(const float *from, int64_t tap_pitch, int64_t channels)
 {
-    f32v fractions = {0};
     i32v top = {0};
     for (int64_t tap = 0; tap < 9; tap++)
-        for (int64_t i = 0; i < channels; i++) {
-            f32v size = absolute(load(from + tap * tap_pitch + i * PANEL)),
-                 small = min(size, splat(0x1p21F));
-            top = max_int(top, (i32v)size);
-            fractions = max(fractions, small - round_down(small));
-        }
-    return !any(less_int((i32v)splat(0x1p40F), top)) &&
-           !any(less(splat(0), blend(equal(fractions, splat(0)), (f32v)top, splat(0))));
+        for (int64_t i = 0; i < channels; i++)
+            top = max_int(top, (i32v)absolute(load(from + tap * tap_pitch + i * PANEL)));
+    return !any(less_int((i32v)splat(0x1p40F), top));
 }
 
 /* A channel and the next. This also undoes the growth that both turns give. */
@@ -126,7 +120,8 @@ static bool has_normal_value(const ht_tile_window *window, int64_t tile)
         for (int64_t pixel = first; pixel < end; pixel++) {
             const char *from = x->data + row * x->line_stride + pixel * x->pixel_stride;
             for (int64_t channel = 0; channel < window->channels; channel += LANES)
-                bits |= (u32v)load_channels(from, channel, window->channels - channel, x->dtype);
+                bits |= (u32v)(load_channels(from, channel, window->channels - channel, x->dtype) *
+                               load(window->gains + channel));
         }
     return any(less_int(splat_int(0), (i32v)bits & INFINITY_BITS));
 }
@@ -198,9 +193,10 @@ INLINE void transform_down(float *to, f32v squares[REACH], const char *const fro
                            const ht_tile_window *window, int64_t channel, int64_t count,
                            ht_dtype dtype)
 {
-    f32v slopes = load(window->slopes + channel), line[REACH], points[REACH];
+    f32v slopes = load(window->slopes + channel), gains = load(window->gains + channel);
+    f32v line[REACH], points[REACH];
     UNROLLED_FOR (row, REACH) {
-        line[row] = load_channels(from[row], channel, count, dtype);
+        line[row] = load_channels(from[row], channel, count, dtype) * gains;
         squares[row] = fmadd(line[row], line[row], squares[row]);
         line[row] = fmadd(permute(line[row], lane_numbers() ^ 1), slopes, line[row]);
     }

@@ -29,6 +29,7 @@ typedef struct ht_tile_window {
     int64_t channels, pitch; /* the second is in whole vectors */
     const float *zeros;      /* a pitch of them */
     const float *slopes;     /* likewise */
+    const float *gains;      /* likewise: 0 for a channel that no filter uses, and else 1 */
     float most_contrast;     /* of a safe tile's mean square to any of its patches' */
     float *halfway;          /* scratch, for HT_HALFWAY_PIXELS pixels */
 } ht_tile_window;
@@ -52,8 +53,7 @@ typedef struct ht_point_product {
 } ht_point_product;
 
 typedef struct ht_winograd_kernels {
-    /* To [point][channel][panel]; it spoils the taps. False if the filters are huge or not finite,
-     * or if one is made of integers, whose sums with integers have to be exact. */
+    /* To [point][channel][panel]; it spoils the taps. False if they are huge or not finite. */
     bool (*transform_filters)(float *to, int64_t point_pitch, const ht_filter_taps *from);
     /* To [point][tile][channel]. The transform smears rounding errors over a tile, which is safe if
      * its squares are well within f32's range, and its contrast is low enough. */

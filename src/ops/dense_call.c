@@ -49,7 +49,7 @@ static void plan_weights(const ht_call *call, dense *route)
         route->packing.weights.tensor = matrix;
 }
 
-static void plan_direct(const ht_call *call, dense *route)
+static void plan_direct(const ht_call *call, dense *route, ht_math math)
 {
     ht_convolution *conv = route->conv;
     ht_layer *layer = &conv->layer;
@@ -61,7 +61,7 @@ static void plan_direct(const ht_call *call, dense *route)
                      .depth = taps * layer->channels,
                      .layer = layer,
                      .result = &conv->result,
-                     .math = conv->math};
+                     .math = math};
     if (layer->groups == 1 && is_pointwise(&layer->down) && is_pointwise(&layer->across)) {
         route->pixels = *layer->x;
         ht_merge_rows(&route->pixels);
@@ -142,11 +142,16 @@ static void drop_unmet_pixels(ht_convolution *conv)
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
 {
     drop_unmet_pixels(conv);
-    dense route = {conv,
-                   .winograd = {.layer = &conv->layer, .result = &conv->result, .w = conv->w}};
-    plan_direct(call, &route);
+    ht_filter_survey survey = {0};
+    dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, &survey}};
+    plan_direct(call, &route, conv->math);
+    bool rounds = route.product.kind == HT_I16_PAIRS;
+    if (rounds || takes_winograd(call, &route))
+        survey = conv->packed ? conv->packed->survey : ht_survey_filters(call->target, conv->w);
+    if (rounds && !ht_allows_i16(&survey))
+        plan_direct(call, &route, HT_MATH_DEFAULT);
     size_t worker_bytes = ht_larger(route.product.worker_bytes, route.packing.worker_bytes);
-    if (takes_winograd(call, &route))
+    if (!survey.is_designed && takes_winograd(call, &route))
         return run_winograd(call, &route, worker_bytes);
     HT_TRY(ht_reserve(call, route.product.workers, route.packing.bytes, worker_bytes));
     ht_start_result(&conv->result);

@@ -129,7 +129,7 @@ static bool may_take_winograd(const ht_packed *packed)
     for (int axis = 0; axis < 2; axis++)
         if (geometry->stride[axis] > 1)
             return false;
-    return packed->options.math != HT_MATH_STRICT &&
+    return packed->options.math != HT_MATH_STRICT && !packed->survey.is_designed &&
            ht_winograd_suits(packed->shape, geometry->groups);
 }
 
@@ -228,9 +228,10 @@ static ht_status pack(ht_call *call, ht_packed **packed, const ht_tensor *w,
     HT_TRY(check_weights(call->operation, &filters, w, &header.options));
     header.rank = w->rank;
     memcpy(header.shape, filters.shape, sizeof header.shape);
+    header.survey = ht_survey_filters(call->target, &filters);
 
     ht_packing packing;
-    plan_panels(&packing, &header, &filters, true);
+    plan_panels(&packing, &header, &filters, ht_allows_i16(&header.survey));
     HT_TRY(
         ht_reserve(call, ht_workers_for(call, packing.tasks, (double)ht_element_count(w) / 4), 0,
                    ht_larger(packing.worker_bytes, ht_winograd_filter_worker_bytes(call->target))));

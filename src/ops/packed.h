@@ -2,6 +2,7 @@
 #ifndef HT_OPS_PACKED_H
 #define HT_OPS_PACKED_H
 
+#include "ops/filter_survey.h"
 #include "ops/weights.h"
 
 #include <halftile/products.h>
@@ -14,6 +15,7 @@ struct ht_packed {
     int64_t shape[4]; /* as filters */
     ht_pack_options options;
     ht_weights weights, rows;
+    ht_filter_survey survey;
     const float *winograd; /* NULL where the transform does not suit them */
 };
 

@@ -10,7 +10,7 @@ typedef struct {
     int64_t held, safe_tiles; /* the block whose points these are, for its safe tiles only */
     int64_t point_pitch, product_pitch;
     char *staged;
-    float *zeros, *slopes, *halfway, *points, *products, *results, *bias;
+    float *zeros, *slopes, *gains, *halfway, *points, *products, *results, *bias;
     bool unsafe[HT_LARGEST_TILE_BLOCK];
     float *filters; /* where it transforms apart: all if they are near, and else one part */
     bool has_filters;
@@ -30,6 +30,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     made.staged = ht_take(&arena, 1, staged_bytes);
     made.zeros = ht_take(&arena, channels, sizeof(float));
     made.slopes = ht_take(&arena, channels, sizeof(float));
+    made.gains = ht_take(&arena, channels, sizeof(float));
     made.halfway = ht_take(&arena, channels, HT_HALFWAY_PIXELS * sizeof(float));
     made.points = ht_take(&arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
     made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
@@ -48,6 +49,8 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     *place = made;
     memset(made.zeros, 0, (size_t)channels * sizeof(float));
     ht_draw_slopes(made.slopes, 0, channels, plan->layer->channels);
+    for (int64_t channel = 0; channel < channels; channel++)
+        made.gains[channel] = ht_is_dead_channel(plan->survey, channel) ? 0 : 1;
     return arena.used;
 }
 
@@ -123,6 +126,7 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
     window->pitch = plan->reader.pitch;
     window->zeros = own->zeros;
     window->slopes = own->slopes;
+    window->gains = own->gains;
     window->most_contrast = plan->most_contrast;
     window->halfway = own->halfway;
 }

@@ -4,6 +4,7 @@
 #define HT_OPS_WINOGRAD_H
 
 #include "kernels/winograd.h"
+#include "ops/filter_survey.h"
 #include "ops/layer.h"
 #include "ops/rows.h"
 #include "ops/tile_axis.h"
@@ -22,6 +23,7 @@ typedef struct ht_winograd {
     const ht_layer *layer;
     const ht_result *result;
     const ht_tensor *w; /* NULL if the filters are packed */
+    const ht_filter_survey *survey;
 
     /* The plan. */
     int target, workers;

@@ -4,7 +4,7 @@
 
 enum {
     FEWEST_CHANNELS = 6,
-    MOST_CHANNELS = 1024,
+    MOST_CHANNELS = HT_LISTED_CHANNELS,
     LONGEST_RUN = 64,
     MOST_TILES_APART = 150,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */

@@ -70,26 +70,23 @@ static void dense_winograd_layers(void)
     check_dense_layer(l);
 }
 
-/* Unpacked filters are transformed by each worker, whole or in parts, or else once for all. A
- * filter of integers, whose sums must be exact, is found only after other results are made. */
-static void late_filters_of_integers(void)
+/* Unpacked filters are transformed by each worker, whole or in parts, or else once for all. One
+ * that is not finite is found only after other results are made. */
+static void late_filters_that_are_not_finite(void)
 {
     const int64_t sides[] = {12, 28, 52};
     int64_t side = sides[case_index % 3], filters = side == 28 ? 70 : 130;
-    layer l = plain_layer(SHAPE(1, side, side, 40), filters, 3, 1, 1);
-    array weights = normal_array(l.w, 0.25), last = integer_array(SHAPE(9 * 40), -2, 2);
-    bool has_integers = case_index >= 3, adds_out = case_index >= 6;
-    if (has_integers)
-        memcpy(weights.at + weights.count - last.count, last.at,
-               (size_t)last.count * sizeof *last.at);
-    ht_tensor x = dense_input(HT_F16, integer_array(l.x, -2, 2)), w = dense_input(HT_F16, weights);
+    layer l = plain_layer(SHAPE(1, side + 2, side + 2, 40), filters, 3, 1, 0);
+    array weights = normal_array(l.w, 0.25);
+    bool adds_out = case_index >= 6;
+    if (case_index >= 3)
+        weights.at[weights.count - 1] = INFINITY;
+    ht_tensor x = dense_input(HT_F16, normal_array(l.x, 1)), w = dense_input(HT_F16, weights);
     ht_tensor out = dense_result(HT_F16, place_layer(&l).out);
     product p = reference_conv(&l, values_of(&x), values_of(&w),
                                promised_error(&l, HT_MATH_DEFAULT, HT_F16));
-    for (int64_t i = 0; i < p.exact.count; i++) {
+    for (int64_t i = 0; i < p.exact.count; i++)
         p.exact.at[i] += adds_out;
-        p.slack.at[i] *= !has_integers || i % filters < filters - 1;
-    }
     ht_conv2d_options options = options_for(&l);
     options.add = adds_out ? &out : NULL;
     set_values(&out, filled(place_layer(&l).out, 1));
@@ -150,7 +147,7 @@ int main(int argc, char **argv)
         RANDOM(quiet_patches_beside_loud_ones, 18),
         RANDOM(tiny_and_empty_tiles, 4),
         RANDOM(dense_winograd_layers, 8),
-        EACH(late_filters_of_integers, 9),
+        EACH(late_filters_that_are_not_finite, 9),
         RANDOM(dilated_winograd_layers, 10),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),
