@@ -6,6 +6,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_FLAGS ?=
+FREE_THREADED_PYTHON ?= python3.14t
 
 PYTHON_BUILD := $(abspath $(BUILD))/wheel
 VENV_READY := $(if $(filter .venv,$(VENV)),.venv/ready)
@@ -16,7 +17,7 @@ PACKAGE_FILES := CMakeLists.txt pyproject.toml \
 # cached on first import, which costs far less than compiling all of torch as it is installed.
 RUN_PYTHON = PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(PYTHON_BUILD)/site $(abspath $(VENV))/bin/python
 
-.PHONY: python-install test-python lint-python format-python
+.PHONY: python-install test-python test-free-threaded lint-python format-python
 
 test: test-python
 lint: lint-python
@@ -43,6 +44,14 @@ python-install: $(PYTHON_BUILD)/ready
 
 test-python: python-install
 	$(RUN_PYTHON) -m pytest --quiet $(PYTEST_FLAGS)
+
+# Not part of `test`, as Debian has no such Python. It runs the tests of the extension's own state.
+test-free-threaded: toolchain
+	$(FREE_THREADED_PYTHON) -m venv $(BUILD)/free-threaded
+	$(BUILD)/free-threaded/bin/python -m pip install --quiet . hypothesis pytest torch \
+	    --config-settings 'cmake.define.HALFTILE_TARGETS=$(KEY_TARGETS)'
+	$(BUILD)/free-threaded/bin/python -m pytest --quiet $(PYTEST_FLAGS) \
+	    $(patsubst %,tests/python/test_%.py,dlpack free_threading threads torch_tensors)
 
 lint-python: $(VENV_READY)
 	$(VENV)/bin/ruff check

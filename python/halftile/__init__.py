@@ -1,11 +1,11 @@
-"""Low-precision neural-network kernels, on NumPy arrays and CPU PyTorch tensors.
+"""Low-precision neural-network kernels, on NumPy arrays, PyTorch tensors and DLPack tensors.
 
 Every tensor of values may be float32, float16, bfloat16 or one of four FP8 types, in any mix and
 with any strides. Arithmetic is float32 or better, and a result is rounded once.
 
 Operations that return a tensor share four options:
 
-    out         the tensor to write; otherwise a new one, of the first input's kind
+    out         the tensor to write; otherwise a new array, or a torch tensor if the first input is
     out_dtype   its type; otherwise the first input's, or float32 where that is FP8 or Scaled
     stochastic  a Stream, or True for a freshly seeded one, to round stochastically
     saturate    what becomes of a value too large for the type; see cast

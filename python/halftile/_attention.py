@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypedDict, Unpack, overload
@@ -31,8 +33,16 @@ class AttentionReport:
         return self.int16_products / max(self.int16_products + self.f32_products, 1)
 
     def _add(self, int16_products: int, f32_products: int) -> None:
-        self.int16_products += int16_products
-        self.f32_products += f32_products
+        with _counting:
+            self.int16_products += int16_products
+            self.f32_products += f32_products
+
+
+# Threads may share a report. A fork waits for the lock, so that no child finds it held.
+_counting = threading.Lock()
+os.register_at_fork(
+    before=_counting.acquire, after_in_parent=_counting.release, after_in_child=_counting.release
+)
 
 
 if TYPE_CHECKING:

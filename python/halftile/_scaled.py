@@ -22,6 +22,11 @@ def _scaled(new: Scaled[T], data: T, scale: Tensor | float, block: Sequence[int]
 
 
 @builtin
+def _as_native(tensor: T) -> T:
+    """A NumPy array on the memory of another library's tensor. Anything else passes through."""
+
+
+@builtin
 def _from_ipu(metadata_byte: int) -> tuple[str, float]:
     """The name of the type, and the scale."""
 
@@ -31,7 +36,7 @@ def _to_ipu(scaled: Scaled[T]) -> int:
     """The metadata byte."""
 
 
-def _type_name(tensor: Tensor) -> str:
+def _type_name(tensor: T) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -48,7 +53,8 @@ class Scaled(Generic[T]):
     Without `block`, `scale` has one element, or the rank of `data` and broadcasts to it. With
     `block=(rows, cols)` it has one value for each block of the last two axes; the last block may
     be partial, and -1 is the whole axis. `scale` is a number, or a tensor of float32, float16,
-    bfloat16 or float8_e8m0fnu. Neither tensor is copied.
+    bfloat16 or float8_e8m0fnu. Neither tensor is copied; one that comes through DLPack is kept as
+    a NumPy array on its memory.
 
     Indexing gives a view that carries its scales along, from the middle of a block too.
 
@@ -171,6 +177,7 @@ class Scaled(Generic[T]):
         array([ 8., 16.], dtype=float32)
         """
         name, scale = _from_ipu(metadata_byte)
+        codes = _as_native(codes)
         given = _type_name(codes) if hasattr(codes, "dtype") else type(codes).__name__
         if given not in ("uint8", "int8", name):
             raise TypeError(f"Scaled.from_ipu: codes must be uint8, int8 or {name}, not {given}")

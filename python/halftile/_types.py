@@ -1,7 +1,7 @@
 """Names for annotations. Those that mention torch are strings, so that it is never imported."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,15 @@ if TYPE_CHECKING:
     from ._scaled import Scaled
     from ._stream import Stream
 
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self) -> object: ...
+
+
 # The kind of the first input, which is the kind of the result.
 T = TypeVar("T", NDArray[Any], "torch.Tensor")
 
-Tensor: TypeAlias = "NDArray[Any] | np.generic | torch.Tensor"
+Tensor: TypeAlias = "NDArray[Any] | np.generic | torch.Tensor | SupportsDLPack"
 Input: TypeAlias = "Tensor | Scaled[Any]"
 Number: TypeAlias = "float | Input"
 Integers: TypeAlias = "int | Sequence[int] | Tensor"

@@ -1,6 +1,8 @@
 /* What the bindings share. A binding reads its arguments, makes its results, and calls the library
  * between begin() and finish(). A function here that gives false or NULL has raised an exception.
- */
+ *
+ * Python may have no GIL. So a static is atomic or is set once, before it is published, and no
+ * reference is borrowed from a list or a dict that other threads can reach. */
 #ifndef HALFTILE_BINDING_H
 #define HALFTILE_BINDING_H
 
@@ -10,6 +12,8 @@
 
 #include <halftile/halftile.h>
 
+#include "dlpack.h"
+
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 #define DTYPE_COUNT 11
 #define HELD_INLINE 8
@@ -18,7 +22,8 @@
 typedef enum tensor_kind {
     NO_KIND,
     NUMPY_KIND,
-    TORCH_KIND
+    TORCH_KIND,
+    DLPACK_KIND /* of any other library; its results are arrays */
 } tensor_kind;
 typedef enum tensor_use {
     READ,
@@ -53,7 +58,7 @@ binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isa
     bind_from_ipu, bind_to_ipu, bind_cast, bind_quantize, bind_scaled_add, bind_reduce,
     bind_layer_norm, bind_rms_norm, bind_attention, bind_softmax_block, bind_merge_block,
     bind_merge_attention, bind_linear, bind_matmul, bind_conv2d, bind_pack, bind_are_plain_floats,
-    bind_adamw, bind_sgd, bind_release_scratch;
+    bind_adamw, bind_sgd, bind_release_scratch, bind_as_native;
 
 /* The last arguments of an operation that returns a tensor. */
 enum {
@@ -129,6 +134,9 @@ extern const ht_dtype all_dtypes[DTYPE_COUNT];
 int dtype_index(ht_dtype dtype);
 
 bool is_tensor(PyObject *object);
+/* For another library's tensor, a NumPy array on its memory, which the call holds. Anything else
+ * passes through, NULL included. */
+PyObject *as_native(py_call *call, PyObject *object, const char *name);
 bool is_value_type(ht_dtype dtype);
 bool is_empty(const ht_tensor *tensor);
 bool has_one_element(const ht_tensor *tensor);
@@ -138,12 +146,12 @@ void clear_tensor(ht_tensor *tensor);
 void give_an_address(ht_tensor *tensor);
 /* Raises a TypeError that names the tensor's type. */
 __attribute__((cold)) bool refuse_values(py_call *call, PyObject *object, const char *name);
-/* An array or a torch tensor. A type that the library lacks gives HT_NO_TYPE. */
+/* An array, a torch tensor or a DLPack tensor. A type that the library lacks gives HT_NO_TYPE. */
 bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor);
 /* The same, refusing such a type. */
 bool view_plain(py_call *call, PyObject *object, const char *name, tensor_use use,
                 ht_tensor *tensor);
-/* An array, a torch tensor or a Scaled. */
+/* Any of those, or a Scaled. */
 bool read_tensor(py_call *call, PyObject *object, const char *name, ht_tensor *tensor);
 /* Points `tensor` at `storage`, or at NULL for None. */
 bool read_optional(py_call *call, PyObject *object, const char *name, ht_tensor *storage,
@@ -200,7 +208,7 @@ PyObject *read_block(py_call *call, PyObject *object);
 /* A new Scaled, which the call holds, from parts that are known to fit. */
 PyObject *make_scaled(py_call *call, PyObject *data, PyObject *scale, PyObject *block);
 int64_t count_blocks(int64_t size, int64_t block, int64_t origin);
-/* `scale` itself, or for a number a new f32 tensor. The reference is borrowed. */
+/* as_native of `scale`, or for a number a new f32 tensor. The reference is borrowed. */
 PyObject *scale_tensor(py_call *call, PyObject *scale);
 
 /* numpy.c */
@@ -216,6 +224,16 @@ bool numpy_view(py_call *call, PyObject *object, const char *name, tensor_use us
 PyObject *numpy_empty(ht_tensor *tensor);
 PyObject *numpy_integers(py_call *call, PyObject *object, const char *name);
 ht_dtype numpy_dtype(PyObject *object);
+/* A new array on the view's memory, which keeps `owner` alive. */
+PyObject *numpy_wrap(const dl_tensor *view, PyObject *type_name, bool writable, PyObject *owner);
+
+/* dlpack.c */
+
+bool dlpack_is_tensor(PyObject *object);
+/* A NumPy array on the same memory, which the call holds. */
+PyObject *dlpack_array(py_call *call, PyObject *object, const char *name, tensor_use use);
+/* HT_NO_TYPE for one that the library lacks. */
+ht_dtype dlpack_dtype(const dl_tensor *view);
 
 /* torch.c */
 
@@ -238,10 +256,9 @@ PyObject *torch_dlpack_empty(ht_tensor *tensor, PyObject *dtype);
 
 /* torch_handles.c */
 
-void torch_handles_load(void *library, PyObject *sample);
+void torch_handles_load(void *library);
 bool torch_handles_view(PyObject *object, ht_tensor *tensor);
 PyObject *torch_handles_empty(ht_tensor *tensor);
-bool torch_handles_mark_written(PyObject *object);
 
 /* torch_threads.c */
 
@@ -251,15 +268,13 @@ bool torch_threads_load(void *library);
 ht_context *torch_threads_context(void);
 void torch_threads_limit(void);
 void torch_threads_release_scratch(void);
-/* Calls one of torch's C++ functions on this thread, and gives false if it throws. */
-bool torch_threads_catch(void (*function)(void *), void *argument);
 
 /* module.c */
 
 /* The package's classes, and interned names of attributes. */
 extern struct package {
     PyTypeObject *scaled, *stream, *packed, *report;
-    PyObject *state, *handle;
+    PyObject *state, *handle, *dlpack;
 } package;
 
 #endif

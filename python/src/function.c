@@ -33,8 +33,9 @@ static Py_ssize_t find_parameter(const function *called, PyObject *name)
     return -1;
 }
 
-static __attribute__((noinline)) bool match_arguments(py_call *call, function *called,
-                                                      Py_ssize_t positional, PyObject *keywords)
+static __attribute__((noinline)) bool match_arguments(py_call *call, const function *called,
+                                                      Py_ssize_t positional, PyObject *keywords,
+                                                      matching *last)
 {
     if (positional > called->positional)
         return refuse(call, PyExc_TypeError, "takes at most %zd positional arguments, not %zd",
@@ -57,9 +58,9 @@ static __attribute__((noinline)) bool match_arguments(py_call *call, function *c
     for (Py_ssize_t i = 0; i < called->operation->parameters; i++)
         if (!is_given[i] && !called->defaults[i])
             return refuse(call, PyExc_TypeError, "missing required argument %R", called->names[i]);
-    hold(call, called->last.keywords); /* releasing it here could run code that calls again */
+    hold(call, last->keywords); /* releasing it here could run code that calls again */
     Py_XINCREF(keywords);
-    called->last = found;
+    *last = found;
     return true;
 }
 
@@ -67,11 +68,15 @@ static PyObject *run(PyObject *self, PyObject *const *given, Py_ssize_t position
                      PyObject *keywords)
 {
     function *called = PyModule_GetState(self);
-    const matching *last = &called->last;
+#ifdef Py_GIL_DISABLED /* nothing would guard the shared one, so each call matches anew */
+    matching *last = &(matching){.positional = -1};
+#else
+    matching *last = &called->last;
+#endif
     py_call call;
     open_call(&call, called->operation->name);
     if ((positional != last->positional || keywords != last->keywords) &&
-        !match_arguments(&call, called, positional, keywords))
+        !match_arguments(&call, called, positional, keywords, last))
         return NULL;
     PyObject *args[MAX_PARAMETERS];
     memcpy(args, called->defaults, sizeof args);
@@ -79,6 +84,9 @@ static PyObject *run(PyObject *self, PyObject *const *given, Py_ssize_t position
         args[last->places[i]] = given[i];
     PyObject *result = called->operation->bind(&call, args);
     close_call(&call);
+#ifdef Py_GIL_DISABLED
+    Py_XDECREF(last->keywords);
+#endif
     return result;
 }
 

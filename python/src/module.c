@@ -10,6 +10,7 @@ static const operation operations[] = {
     {"isa", bind_isa, 0},
     {"available_isas", bind_available_isas, 0},
     {"scaled", bind_scaled, 4},
+    {"as_native", bind_as_native, 1},
     {"from_ipu", bind_from_ipu, 1},
     {"to_ipu", bind_to_ipu, 1},
     {"cast", bind_cast, 2 + RESULT_ARGS},
@@ -27,8 +28,8 @@ static const operation operations[] = {
     {"conv2d", bind_conv2d, 10 + RESULT_ARGS},
     {"pack", bind_pack, 6},
     {"are_plain_floats", bind_are_plain_floats, 1},
-    {"adamw", bind_adamw, 13},
-    {"sgd", bind_sgd, 11},
+    {"adamw", bind_adamw, 14},
+    {"sgd", bind_sgd, 12},
 };
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args)
@@ -57,6 +58,7 @@ static bool intern_names(void)
 {
     package.state = PyUnicode_InternFromString("_state");
     package.handle = PyUnicode_InternFromString("_handle");
+    package.dlpack = PyUnicode_InternFromString("__dlpack__");
     return !PyErr_Occurred();
 }
 
@@ -73,5 +75,9 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "version", ht_version()) != 0)
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) != 0)
+        Py_CLEAR(module);
+#endif
     return module;
 }

@@ -149,6 +149,29 @@ PyObject *numpy_empty(ht_tensor *tensor)
     return array;
 }
 
+PyObject *numpy_wrap(const dl_tensor *view, PyObject *type_name, bool writable, PyObject *owner)
+{
+    npy_intp shape[HT_MAX_RANK], strides[HT_MAX_RANK];
+    bool has_elements = true;
+    for (int axis = 0; axis < view->rank; axis++) {
+        shape[axis] = view->shape[axis];
+        strides[axis] = view->strides ? view->strides[axis] * (view->bits / 8) : 0;
+        has_elements &= shape[axis] != 0;
+    }
+    if (!view->data && has_elements) /* NumPy would allocate, and its bytes would pass for values */
+        return PyErr_Format(PyExc_ValueError, "a DLPack tensor has elements but no memory");
+    PyArray_Descr *descr = NULL;
+    if (!PyArray_DescrConverter(type_name, &descr))
+        return NULL;
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, descr, view->rank, shape,
+                                           view->strides ? strides : NULL,
+                                           view->data ? view->data + view->byte_offset : NULL,
+                                           writable && view->data ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(owner)) < 0)
+        Py_CLEAR(array);
+    return array;
+}
+
 PyObject *numpy_integers(py_call *call, PyObject *object, const char *name)
 {
     /* By way of Python's integers, so that a large unsigned value cannot wrap. */

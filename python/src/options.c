@@ -61,9 +61,10 @@ static bool read_only_element(py_call *call, PyObject *object, const char *name,
 bool read_number(py_call *call, PyObject *object, const char *name, float *number)
 {
     bool is_plain = PyFloat_CheckExact(object) || PyLong_CheckExact(object);
-    if (!is_plain && (is_scaled(object) || is_tensor(object)))
-        return read_only_element(call, object, name, number);
-    return read_real(call, object, name, number);
+    if (is_plain || !(is_scaled(object) || is_tensor(object)))
+        return read_real(call, object, name, number);
+    object = as_native(call, object, name);
+    return object && read_only_element(call, object, name, number);
 }
 
 bool is_sequence(PyObject *object)

@@ -135,7 +135,7 @@ bool view_scaled(py_call *call, PyObject *object, const char *name, tensor_use d
 PyObject *scale_tensor(py_call *call, PyObject *scale)
 {
     if (!PyFloat_Check(scale) && !PyLong_Check(scale))
-        return scale;
+        return as_native(call, scale, "scale");
     float number = 0;
     ht_tensor tensor = {.dtype = HT_F32};
     PyObject *made = read_number(call, scale, "scale", &number) ? make_tensor(call, &tensor) : NULL;
@@ -200,13 +200,14 @@ PyObject *bind_scaled(py_call *call, PyObject *const *args)
         return NULL;
     }
     PyObject *block = read_block(call, args[BLOCK]);
-    if (!block || !view_plain(call, args[DATA], "data", READ, &data))
+    PyObject *codes = block ? as_native(call, args[DATA], "data") : NULL;
+    if (!codes || !view_plain(call, codes, "data", READ, &data))
         return NULL;
     PyObject *scales = scale_tensor(call, args[SCALE]);
     if (!scales || !view_plain(call, scales, "scale", READ, &scale) ||
         !attach_scales(call, &data, &scale, block, Py_None))
         return NULL;
-    set_parts(args[SELF], args[DATA], scales, block);
+    set_parts(args[SELF], codes, scales, block);
     return Py_NewRef(Py_None);
 }
 

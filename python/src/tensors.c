@@ -1,4 +1,4 @@
-/* Tensor arguments, of either kind. */
+/* Tensor arguments, of any kind. */
 #include "binding.h"
 
 const ht_dtype all_dtypes[DTYPE_COUNT] = {HT_F32,  HT_F16,      HT_BF16,     HT_E4M3FN,
@@ -19,12 +19,25 @@ static tensor_kind kind_of(PyObject *object)
         return TORCH_KIND;
     if (numpy_is_array(object))
         return NUMPY_KIND;
-    return torch_is_tensor(object) ? TORCH_KIND : NO_KIND;
+    if (torch_is_tensor(object))
+        return TORCH_KIND;
+    return dlpack_is_tensor(object) ? DLPACK_KIND : NO_KIND;
 }
 
 bool is_tensor(PyObject *object)
 {
     return kind_of(object) != NO_KIND;
+}
+
+PyObject *as_native(py_call *call, PyObject *object, const char *name)
+{
+    bool is_foreign = object && kind_of(object) == DLPACK_KIND;
+    return is_foreign ? dlpack_array(call, object, name, READ) : object;
+}
+
+PyObject *bind_as_native(py_call *call, PyObject *const *args)
+{
+    return Py_XNewRef(as_native(call, args[0], "tensor"));
 }
 
 bool is_value_type(ht_dtype dtype)
@@ -69,9 +82,11 @@ view_other(py_call *call, PyObject *object, const char *name, tensor_use use, ht
 {
     tensor_kind kind = kind_of(object);
     if (!kind) {
-        refuse_type(call, object, name, "a NumPy array or a torch tensor");
+        refuse_type(call, object, name, "a NumPy array, a torch tensor or a DLPack tensor");
         return NO_KIND;
     }
+    if (kind == DLPACK_KIND && !(object = dlpack_array(call, object, name, use)))
+        return NO_KIND;
     bool viewed = (kind == TORCH_KIND ? torch_view : numpy_view)(call, object, name, use, tensor);
     return viewed ? kind : NO_KIND;
 }
@@ -93,7 +108,8 @@ bool view_any(py_call *call, PyObject *object, const char *name, tensor_use use,
 
 bool refuse_values(py_call *call, PyObject *object, const char *name)
 {
-    PyObject *dtype = hold(call, PyObject_GetAttrString(object, "dtype"));
+    object = as_native(call, object, name);
+    PyObject *dtype = object ? hold(call, PyObject_GetAttrString(object, "dtype")) : NULL;
     return dtype && refuse(call, PyExc_TypeError,
                            "%s has type %S, but values must be float32, float16, bfloat16 or FP8",
                            name, dtype);
@@ -130,7 +146,8 @@ bool read_integers(py_call *call, PyObject *object, const char *name, ht_tensor 
     if (object == Py_None)
         return true;
     if (is_tensor(object)) {
-        if (!view_any(call, object, name, READ, storage))
+        object = as_native(call, object, name);
+        if (!object || !view_any(call, object, name, READ, storage))
             return false;
         if (storage->dtype)
             return true;

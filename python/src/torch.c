@@ -3,13 +3,15 @@
 #include "binding.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 
 static struct {
-    PyObject *module, *tensor, *dtypes[DTYPE_COUNT];
-    bool loaded;
+    _Atomic(PyObject *) tensor, parameter; /* the classes; `tensor` publishes the next line */
+    PyObject *module, *dtypes[DTYPE_COUNT];
+    atomic_bool loaded; /* publishes the rest, here and in the other files for torch */
     bool (*grad_enabled)(void);
-    PyObject *parameter, *increment_version, *forward_ad;
+    PyObject *increment_version, *forward_ad;
     PyObject *dual_level;    /* a name */
     PyObject *requires_grad; /* a descriptor, which is quicker to ask than the tensor */
     descrgetfunc get;
@@ -25,27 +27,49 @@ PyObject *torch_find(const char *path)
     return found;
 }
 
-static bool is_imported(void)
+/* Runs `find` for one thread at a time. Either lock is let go while its holder waits, so `find` may
+ * run twice, and must then find the same. */
+static void exclusively(PyObject *module, void (*find)(PyObject *module))
 {
-    if (torch.tensor)
-        return true;
-    PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-    PyObject *tensor = module ? PyObject_GetAttrString(module, "Tensor") : NULL;
+#ifdef Py_GIL_DISABLED
+    Py_BEGIN_CRITICAL_SECTION(module);
+    find(module);
+    Py_END_CRITICAL_SECTION();
+#else
+    find(module);
+#endif
+}
+
+static void find_types(PyObject *module)
+{
+    PyObject *tensor = torch.tensor ? NULL : PyObject_GetAttrString(module, "Tensor");
     if (!tensor || !PyType_Check(tensor)) {
-        PyErr_Clear();
         Py_XDECREF(tensor);
-        return false;
+        return;
     }
     torch.module = Py_NewRef(module);
-    torch.tensor = tensor;
     for (size_t i = 0; i < DTYPE_COUNT; i++) {
         torch.dtypes[i] = PyObject_GetAttrString(module, ht_dtype_name(all_dtypes[i]));
         PyErr_Clear(); /* load() reports a torch that is too old */
     }
-    return true;
+    torch.tensor = tensor;
 }
 
-static bool load_symbols(PyObject *sample)
+static bool is_imported(void)
+{
+    if (torch.tensor)
+        return true;
+    PyObject *name = PyUnicode_FromString("torch");
+    PyObject *module = name ? PyImport_GetModule(name) : NULL; /* waits for an import to end */
+    if (module)
+        exclusively(module, find_types);
+    Py_XDECREF(module);
+    Py_XDECREF(name);
+    PyErr_Clear();
+    return torch.tensor;
+}
+
+static bool load_symbols(void)
 {
     PyObject *file = torch_find("_C.__file__");
     PyObject *path = file ? PyUnicode_EncodeFSDefault(file) : NULL;
@@ -56,12 +80,14 @@ static bool load_symbols(PyObject *sample)
         *(void **)&torch.grad_enabled = dlsym(library, "aoti_torch_grad_mode_is_enabled");
     if (!torch.grad_enabled || !torch_threads_load(library))
         return false;
-    torch_handles_load(library, sample);
+    torch_handles_load(library);
     return true;
 }
 
-static bool load(py_call *call, PyObject *sample)
+static void find_functions(PyObject *Py_UNUSED(module))
 {
+    if (torch.loaded)
+        return;
     torch.requires_grad = torch_find("Tensor.requires_grad");
     if (torch.requires_grad)
         *(void **)&torch.get = PyType_GetSlot(Py_TYPE(torch.requires_grad), Py_tp_descr_get);
@@ -69,7 +95,12 @@ static bool load(py_call *call, PyObject *sample)
     torch.parameter = torch_find("nn.Parameter");
     torch.forward_ad = torch_find("autograd.forward_ad");
     torch.increment_version = torch_find("autograd.graph.increment_version");
-    torch.loaded = torch.get && torch_dlpack_load() && load_symbols(sample);
+    torch.loaded = torch.get && torch_dlpack_load() && load_symbols();
+}
+
+static bool load(py_call *call)
+{
+    exclusively(torch.module, find_functions);
     if (torch.loaded)
         return true;
     PyErr_Clear();
@@ -100,12 +131,15 @@ ht_dtype torch_dtype(PyObject *object)
     return HT_NO_TYPE;
 }
 
-static bool join_call(py_call *call, PyObject *first)
+static bool join_call(py_call *call)
 {
-    if (!torch.loaded && !load(call, first))
+    if (!torch.loaded && !load(call))
         return false;
-    PyObject *level = PyDict_GetItemWithError(PyModule_GetDict(torch.forward_ad), torch.dual_level);
+    PyObject *level = PyObject_GetItem(PyModule_GetDict(torch.forward_ad), torch.dual_level);
+    if (!level)
+        PyErr_Clear();
     call->tracks_tangents = !level || PyLong_AsLong(level) >= 0;
+    Py_XDECREF(level);
     call->tracks_gradients = torch.grad_enabled();
     call->uses_torch = true;
     return true;
@@ -135,7 +169,7 @@ static bool check_no_derivative(py_call *call, PyObject *object, const char *nam
 bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use use,
                 ht_tensor *tensor)
 {
-    if (!call->uses_torch && !join_call(call, object))
+    if (!call->uses_torch && !join_call(call))
         return false;
     if (use == WRITE)
         call->written[call->written_count++] = object;
@@ -152,7 +186,7 @@ PyObject *bind_are_plain_floats(py_call *call, PyObject *const *args)
         PyObject *object = PyTuple_GetItem(args[0], i);
         if (object == Py_None)
             continue;
-        if (!call->uses_torch && torch_is_tensor(object) && !join_call(call, object))
+        if (!call->uses_torch && torch_is_tensor(object) && !join_call(call))
             return NULL;
         ht_tensor tensor;
         if (!torch_is_plain(object) || !view_any(call, object, "", READ, &tensor) ||
@@ -192,11 +226,9 @@ PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes)
 
 bool torch_mark_written(py_call *call)
 {
-    for (int i = 0; i < call->written_count; i++) {
-        PyObject *tensor = call->written[i];
-        if (!torch_handles_mark_written(tensor) &&
-            !hold(call, PyObject_CallFunctionObjArgs(torch.increment_version, tensor, NULL)))
-            return false;
-    }
-    return true;
+    PyObject *tensors = hold(call, PyTuple_New(call->written_count));
+    for (int i = 0; tensors && i < call->written_count; i++)
+        PyTuple_SetItem(tensors, i, Py_NewRef(call->written[i]));
+    return tensors &&
+           hold(call, PyObject_CallFunctionObjArgs(torch.increment_version, tensors, NULL));
 }

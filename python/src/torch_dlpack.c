@@ -1,35 +1,6 @@
 /* The general way to a torch tensor, through DLPack. It also says why one cannot be used. */
 #include "binding.h"
 
-/* What is used of DLPack 1's C exchange API. */
-enum {
-    DL_CPU = 1
-};
-
-typedef struct dl_tensor {
-    char *data;
-    int32_t device_type, device_index;
-    int32_t rank;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} dl_tensor;
-
-typedef struct dl_exchange {
-    uint32_t major, minor;
-    void *previous, *allocate, *export_owned, *import_owned;
-    int (*view)(void *object, dl_tensor *tensor);
-} dl_exchange;
-
-static const struct {
-    ht_dtype dtype;
-    uint8_t code, bits;
-} dl_types[DTYPE_COUNT] = {{HT_F32, 2, 32},      {HT_F16, 2, 16},  {HT_BF16, 4, 16},
-                           {HT_E4M3FN, 10, 8},   {HT_E5M2, 12, 8}, {HT_E4M3FNUZ, 11, 8},
-                           {HT_E5M2FNUZ, 13, 8}, {HT_E8M0, 14, 8}, {HT_BOOL, 6, 8},
-                           {HT_I32, 0, 32},      {HT_I64, 0, 64}};
-
 static struct {
     const dl_exchange *exchange;
     PyObject *plain_dispatch, *is_neg, *empty_strided;
@@ -39,6 +10,9 @@ bool torch_dlpack_load(void)
 {
     torch.plain_dispatch = torch_find("Tensor.__torch_dispatch__");
     torch.is_neg = torch_find("Tensor.is_neg");
+    /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
+     * unlike a tensor from DLPack its result can be resized. */
+    torch.empty_strided = torch_find("_C._dynamo.guards._empty_strided_cpu");
     PyObject *capsule = torch_find("Tensor.__dlpack_c_exchange_api__");
     torch.exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
@@ -91,9 +65,7 @@ static void describe(const dl_tensor *view, ht_tensor *tensor)
         tensor->shape[axis] = view->shape[axis];
         tensor->strides[axis] = view->strides[axis];
     }
-    for (size_t i = 0; i < DTYPE_COUNT && !tensor->dtype; i++)
-        if (dl_types[i].code == view->code && dl_types[i].bits == view->bits)
-            tensor->dtype = dl_types[i].dtype;
+    tensor->dtype = dlpack_dtype(view);
 }
 
 bool torch_dlpack_view(py_call *call, PyObject *object, const char *name, ht_tensor *tensor)
@@ -114,11 +86,7 @@ bool torch_dlpack_view(py_call *call, PyObject *object, const char *name, ht_ten
 
 PyObject *torch_dlpack_empty(ht_tensor *tensor, PyObject *dtype)
 {
-    /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
-     * unlike a tensor from DLPack its result can be resized. */
-    if (!torch.empty_strided)
-        torch.empty_strided = torch_find("_C._dynamo.guards._empty_strided_cpu");
-    PyObject *shape = torch.empty_strided ? integer_tuple(tensor->shape, tensor->rank) : NULL;
+    PyObject *shape = integer_tuple(tensor->shape, tensor->rank);
     PyObject *strides = shape ? integer_tuple(tensor->strides, tensor->rank) : NULL;
     PyObject *made =
         strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides, dtype, NULL)

@@ -1,7 +1,6 @@
-/* The quick way to an ordinary torch tensor: torch's stable C calls, on the handle that lies inside
- * the Python object. Every other way copies the handle, and the count of references then costs more
- * than a small call's work. A function here that gives false or NULL has raised nothing: torch.c
- * then takes the general way, as it always does before torch 2.16. */
+/* The quick way to an ordinary torch tensor: torch's stable C calls, which run no Python and which
+ * no function mode sees. A function here that gives false or NULL has raised nothing: torch.c then
+ * takes the general way, as it always does before torch 2.16. */
 #include "binding.h"
 
 #include <dlfcn.h>
@@ -23,8 +22,6 @@ static struct {
     int32_t (*storage_bytes)(void *handle, int64_t *bytes);
     int32_t (*data)(void *handle, void **data);
     int32_t (*is_neg)(void *handle, bool *answer);
-    int32_t (*is_inference)(void *handle, bool *answer);
-    void (*bump_version)(void *handle); /* C++, and may throw: the stable calls have none */
 } torch;
 
 static const struct {
@@ -44,17 +41,10 @@ static const struct {
     {&torch.storage_bytes, "aoti_torch_get_storage_size"},
     {&torch.data, "torch_get_mutable_data_ptr"},
     {&torch.is_neg, "torch_is_neg"},
-    {&torch.is_inference, "torch_is_inference"},
-    {&torch.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"},
 };
 
 static bool usable;
 static int32_t cpu, dtypes[DTYPE_COUNT]; /* torch's numbers */
-
-static void *handle_in(PyObject *object)
-{
-    return object + 1;
-}
 
 static bool load_symbols(void *library)
 {
@@ -73,14 +63,9 @@ static bool load_symbols(void *library)
     return true;
 }
 
-void torch_handles_load(void *library, PyObject *sample)
+void torch_handles_load(void *library)
 {
-    void *copy = NULL;
-    if (!load_symbols(library) || torch.from_object(sample, &copy) != 0)
-        return;
-    /* torch does not promise where the handle lies, so see that it is there. */
-    usable = memcmp(copy, handle_in(sample), sizeof(void *)) == 0;
-    torch.release(copy);
+    usable = load_symbols(library);
 }
 
 static ht_dtype dtype_of(int32_t number)
@@ -101,12 +86,12 @@ static bool holds_its_values(void *handle)
            torch.is_neg(handle, &negated) == 0 && !negated;
 }
 
-bool torch_handles_view(PyObject *object, ht_tensor *tensor)
+static bool describe(void *handle, ht_tensor *tensor)
 {
-    void *handle = handle_in(object), *data = NULL;
+    void *data = NULL;
     int32_t dtype = 0;
     int64_t rank = 0, *shape = NULL, *strides = NULL;
-    if (!usable || !holds_its_values(handle) || torch.dtype(handle, &dtype) != 0 ||
+    if (!holds_its_values(handle) || torch.dtype(handle, &dtype) != 0 ||
         torch.rank(handle, &rank) != 0 || rank > HT_MAX_RANK || torch.shape(handle, &shape) != 0 ||
         torch.strides(handle, &strides) != 0 || torch.data(handle, &data) != 0 || !data)
         return false;
@@ -120,6 +105,16 @@ bool torch_handles_view(PyObject *object, ht_tensor *tensor)
     return true;
 }
 
+bool torch_handles_view(PyObject *object, ht_tensor *tensor)
+{
+    void *handle = NULL;
+    if (!usable || torch.from_object(object, &handle) != 0)
+        return false;
+    bool described = describe(handle, tensor);
+    torch.release(handle);
+    return described;
+}
+
 PyObject *torch_handles_empty(ht_tensor *tensor)
 {
     void *handle = NULL;
@@ -131,11 +126,4 @@ PyObject *torch_handles_empty(ht_tensor *tensor)
         PyErr_Clear();
     torch.release(handle);
     return made;
-}
-
-bool torch_handles_mark_written(PyObject *object)
-{
-    bool has_no_version = false;
-    return usable && torch.is_inference(handle_in(object), &has_no_version) == 0 &&
-           (has_no_version || torch_threads_catch(torch.bump_version, handle_in(object)));
 }

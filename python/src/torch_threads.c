@@ -38,23 +38,6 @@ static void parallel_for(void *user, size_t count, void (*task)(void *argument, 
     torch_parallel_for(0, (int64_t)count, 1, run_range, &work); /* fails only if a task throws */
 }
 
-typedef struct attempt {
-    void (*function)(void *);
-    void *argument;
-} attempt;
-
-static void run_attempt(int64_t Py_UNUSED(begin), int64_t Py_UNUSED(end), void *argument)
-{
-    const attempt *work = argument;
-    work->function(work->argument);
-}
-
-/* C cannot catch, but this call does, and it starts no thread for a single task. */
-bool torch_threads_catch(void (*function)(void *), void *argument)
-{
-    return torch_parallel_for(0, 1, 1, run_attempt, &(attempt){function, argument}) == 0;
-}
-
 /* OpenMP hangs in a forked child, so that gets a new context with threads of its own. The old one
  * is dropped, not destroyed: another of the parent's threads may have been using it. */
 static void leave_torch_threads(void)

@@ -24,6 +24,8 @@ from torch._compile import _disable_dynamo
 from .._builtin import builtin
 from .._stream import Stream
 from ._routes import MAX_RANK, are_plain_floats
+from ._seeds import draw_seed
+from ._shards import is_distributed, is_partial, local, local_gradient, shard_number
 from .quantized.tensor import Fp8Tensor
 
 __all__ = ["SGD", "AdamW"]
@@ -32,6 +34,9 @@ Group: TypeAlias = dict[str, Any]
 
 # Of the state_dict's keys, and of which random bits round which element.
 STATE_VERSION = 1
+
+# Once a velocity has more of a parameter's rows than this, a dense step is quicker.
+SPARSE_SHARE = 1 / 8
 
 
 @builtin
@@ -46,6 +51,7 @@ def _adamw(
     beta1: float,
     beta2: float,
     eps: float,
+    coupled: bool,
     mean: Tensor,
     mean_square: Tensor,
     max_mean_square: Tensor | None,
@@ -66,12 +72,13 @@ def _sgd(
     dampening: float,
     nesterov: bool,
     velocity: Tensor | None,
+    indices: Tensor | None,
 ) -> None:
-    """`ht_sgd`."""
+    """`ht_sgd`. With a sparse tensor's `indices`, `gradient` and `velocity` are those rows."""
 
 
 def _is_ours(parameter: Tensor) -> bool:
-    return are_plain_floats((parameter,))
+    return are_plain_floats((local(parameter),)) and not is_partial(parameter)
 
 
 def _state_type(parameter: Tensor) -> torch.dtype:
@@ -83,14 +90,16 @@ def _zeros(parameter: Tensor) -> Tensor:
 
 
 class _Stochastic(torch.optim.Optimizer):
-    """Each group has a random stream, which is saved among its options."""
+    """A group's random stream is saved among its options, as `seed` and `offset`.
+
+    `seed` is the number that was given. Otherwise it is None, and then a tuple that has a seed for
+    each parameter that has been rounded.
+    """
 
     _stock: ClassVar[Callable[..., torch.optim.Optimizer]]
 
-    def __init__(self, *args: Any, seed: int = 0, **kwargs: Any) -> None:
-        if kwargs.get("differentiable"):
-            raise ValueError("halftile.torch.optim: a step that rounds is not differentiable")
-        self._first_seed = Stream(seed).seed
+    def __init__(self, *args: Any, seed: int | None = None, **kwargs: Any) -> None:
+        self._first_seed = None if seed is None else Stream(seed).seed
         super().__init__(*args, **kwargs)
         self._step_supports_amp_scaling = False  # so GradScaler unscales, even with fused=True
 
@@ -98,12 +107,16 @@ class _Stochastic(torch.optim.Optimizer):
         return super().__getstate__() | {"_first_seed": self._first_seed}
 
     def add_param_group(self, param_group: Group) -> None:
-        seed = (self._first_seed + len(self.param_groups)) % 2**64
+        seed = self._first_seed
+        if seed is not None:
+            seed = (seed + len(self.param_groups)) % 2**64
+        _check_options(self.defaults | param_group)
         super().add_param_group(param_group)
         for key, value in (("halftile_version", STATE_VERSION), ("seed", seed), ("offset", 0)):
             param_group.setdefault(key, value)
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, stream: Stream) -> None:
+    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, stream: Stream) -> int:
+        """Gives the number of tensors that it wrote. `gradient` is this process's part."""
         raise NotImplementedError
 
     @_disable_dynamo  # the public one would import the compiler along with this module
@@ -112,44 +125,24 @@ class _Stochastic(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            for group, ours, others in list(self._share_out()):
-                stream = Stream(group["seed"], group["offset"])
-                try:
-                    for parameter, gradient in ours:
-                        self._update(parameter, gradient, group, stream)
-                finally:
-                    group["offset"] = stream.offset
+            work = [(group, *_share_out(group)) for group in self.param_groups]
+            for number, (group, ours, others) in enumerate(work):
+                seeds = _seeds(group, number, ours)
+                for place, gradient in ours.items():
+                    self._step_one(group["params"][place], gradient, group, seeds[place] or 0)
                 if others:
                     stock = type(self)._stock([group | {"params": others, "fused": None}])
                     stock.state = self.state
                     stock.step()
         return loss
 
-    def _share_out(self) -> Iterator[tuple[Group, list[tuple[Tensor, Tensor]], list[Tensor]]]:
-        """Each group's work: parameters and gradients for halftile, and parameters for PyTorch."""
-        for group in self.param_groups:
-            ours, others = [], []
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is None:
-                    continue
-                if _is_ours(parameter):
-                    ours.append(
-                        (parameter, gradient.to_dense() if gradient.is_sparse else gradient)
-                    )
-                elif isinstance(parameter, Fp8Tensor):
-                    raise TypeError(
-                        "halftile.torch.optim: a weight that is frozen in FP8 has a gradient, but "
-                        "cannot be trained; leave its requires_grad off"
-                    )
-                elif parameter.element_size() > 2:
-                    others.append(parameter)
-                else:
-                    raise TypeError(
-                        f"halftile.torch.optim: only plain tensors on the CPU, of up to {MAX_RANK} "
-                        f"axes, can be rounded stochastically, not a {type(parameter).__name__} "
-                        f"of {parameter.dtype} with {parameter.ndim} on {parameter.device}"
-                    )
-            yield group, ours, others
+    def _step_one(self, parameter: Tensor, gradient: Tensor, group: Group, seed: int) -> None:
+        if is_distributed(parameter):
+            seed = (seed + (shard_number(parameter) << 48)) % 2**64
+            torch.autograd.graph.increment_version(parameter)
+        written = self._update(parameter, gradient, group, Stream(seed, group["offset"]))
+        # By the whole size, so that ranks with shards of different sizes save the same offset.
+        group["offset"] = (group["offset"] + written * parameter.numel()) % 2**64
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a `state_dict` of this class, or of PyTorch's of the same name."""
@@ -172,6 +165,51 @@ class _Stochastic(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
 
+def _check_options(group: Group) -> None:
+    if group.get("differentiable"):
+        raise ValueError("halftile.torch.optim: a step that rounds is not differentiable")
+
+
+def _share_out(group: Group) -> tuple[dict[int, Tensor], list[Tensor]]:
+    """Gradients for halftile, by their parameters' places, and parameters for PyTorch."""
+    _check_options(group)
+    ours, others = {}, []
+    for place, parameter in enumerate(group["params"]):
+        if (gradient := parameter.grad) is None:
+            continue
+        if _is_ours(parameter):
+            gradient = local_gradient(parameter, gradient)
+            ours[place] = gradient.coalesce() if gradient.is_sparse else gradient
+        elif isinstance(parameter, Fp8Tensor):
+            raise TypeError(
+                "halftile.torch.optim: a weight that is frozen in FP8 has a gradient, but "
+                "cannot be trained; leave its requires_grad off"
+            )
+        elif parameter.element_size() > 2:
+            others.append(parameter)
+        else:
+            raise TypeError(
+                f"halftile.torch.optim: only plain tensors on the CPU, of up to {MAX_RANK} "
+                f"axes, can be rounded stochastically, not a {type(parameter).__name__} "
+                f"of {parameter.dtype} with {parameter.ndim} on {parameter.device}"
+            )
+    return ours, others
+
+
+def _seeds(group: Group, number: int, gradients: dict[int, Tensor]) -> list[int | None]:
+    """Each parameter's seed, drawn now if it needs one. float32 is not rounded, and needs none."""
+    parameters, given = group["params"], group["seed"]
+    if not isinstance(given, tuple | list | None):
+        return [Stream(given).seed] * len(parameters)
+    seeds = list(given or ())
+    seeds += [None] * (len(parameters) - len(seeds))
+    for place, gradient in gradients.items():
+        if seeds[place] is None and parameters[place].dtype is not torch.float32:
+            seeds[place] = draw_seed(parameters[place], gradient, number)
+            group["seed"] = tuple(seeds)
+    return seeds
+
+
 def _with_stream(saved: Group, own: Group) -> Group:
     version = saved.get("halftile_version", STATE_VERSION)
     if version != STATE_VERSION:
@@ -179,6 +217,8 @@ def _with_stream(saved: Group, own: Group) -> Group:
             f"halftile.torch.optim: the state_dict has version {version}, "
             f"but this release reads version {STATE_VERSION}"
         )
+    if "halftile_version" not in saved and "decoupled_weight_decay" in saved:
+        saved = saved | {"decoupled_weight_decay": True}  # as PyTorch's AdamW reads Adam's state
     return {key: own[key] for key in ("halftile_version", "seed", "offset")} | saved
 
 
@@ -186,52 +226,108 @@ def _converted(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     return {
         key: torch.tensor(float(value), dtype=torch.float64, device="cpu")
         if key == "step"
-        else value.to_dense().to("cpu", _state_type(parameter), copy=True)
+        else value.to("cpu", _state_type(parameter), copy=True)
         for key, value in state.items()
         if value is not None
     }
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
 class AdamW(_Stochastic, torch.optim.AdamW):
-    """`torch.optim.AdamW` with stochastic rounding, whose random bits come from `seed`."""
+    """`torch.optim.AdamW` with stochastic rounding. `seed` fixes its random bits."""
 
     _stock = torch.optim.AdamW
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, stream: Stream) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # PyTorch's turns the option on, and a resumed run would then not repeat.
+        chosen = [group.get("decoupled_weight_decay", True) for group in state["param_groups"]]
+        super().__setstate__(state)
+        for group, decoupled in zip(self.param_groups, chosen):
+            group["decoupled_weight_decay"] = decoupled
+
+    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, stream: Stream) -> int:
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]:
+        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+        for name in names:
             if name not in state:
                 state[name] = _zeros(parameter)
         step, (beta1, beta2) = int(state["step"]) + 1, group["betas"]
         # fmt: off
         _adamw(
-            parameter, gradient, step, stream, group["maximize"], group["lr"],
-            group["weight_decay"], beta1, beta2, group["eps"], state["exp_avg"],
-            state["exp_avg_sq"], state["max_exp_avg_sq"] if group["amsgrad"] else None,
+            local(parameter), _dense(gradient), step, stream, group["maximize"], group["lr"],
+            group["weight_decay"], beta1, beta2, group["eps"], not group["decoupled_weight_decay"],
+            local(state["exp_avg"]), local(state["exp_avg_sq"]),
+            local(state["max_exp_avg_sq"]) if group["amsgrad"] else None,
         )
         # fmt: on
         state["step"].fill_(step)
+        return 1 + len(names)
+
+
+def _on_the_same_rows(*tensors: Tensor) -> Iterator[Tensor]:
+    """Each coalesced sparse tensor, with zeros stored in the rows that only the others have."""
+    shape, indices = tensors[0].shape, torch.cat([tensor.indices() for tensor in tensors], 1)
+    flat = indices.new_zeros(indices.shape[1])
+    for size, index in zip(shape, indices):
+        flat = flat * size + index
+    rows, places = flat.unique(return_inverse=True)
+    union = indices.new_empty(len(indices), len(rows)).index_copy_(1, places, indices)
+    for tensor in tensors:
+        given = tensor.values()
+        own, places = places[: len(given)], places[len(given) :]
+        values = given.new_zeros(len(rows), *given.shape[1:]).index_copy_(0, own, given)
+        yield torch.sparse_coo_tensor(
+            union, values, shape, device="cpu", is_coalesced=True, check_invariants=False
+        )
+
+
+def _stays_sparse(gradient: Tensor, velocity: Tensor | None, group: Group) -> bool:
+    """Whether a step can leave out the rows that have neither a gradient nor a velocity."""
+    if not gradient.is_sparse or group["weight_decay"] != 0:
+        return False
+    return velocity is None or (
+        velocity.is_sparse
+        and velocity.sparse_dim() == gradient.sparse_dim()
+        and velocity.values().numel() <= SPARSE_SHARE * velocity.numel()
+    )
 
 
 class SGD(_Stochastic, torch.optim.SGD):
-    """`torch.optim.SGD` with stochastic rounding, whose random bits come from `seed`."""
+    """`torch.optim.SGD` with stochastic rounding. `seed` fixes its random bits."""
 
     _stock = torch.optim.SGD
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, stream: Stream) -> None:
-        velocity, step = None, 2  # the steps after the first are all alike
-        if group["momentum"] != 0:
-            velocity = self.state[parameter].get("momentum_buffer")
-            if velocity is None:
-                velocity, step = _zeros(parameter), 1
+    def _update(self, parameter: Tensor, gradient: Tensor, group: Group, stream: Stream) -> int:
+        has_momentum = group["momentum"] != 0
+        velocity = self.state[parameter].get("momentum_buffer") if has_momentum else None
+        step = 1 if velocity is None else 2  # the steps after the first are all alike
+        if velocity is not None and velocity.is_sparse:
+            velocity = velocity.coalesce()  # PyTorch's optimizer leaves rows repeated
+
+        if _stays_sparse(gradient, velocity, group):
+            if velocity is not None:
+                gradient, velocity = _on_the_same_rows(gradient, velocity)
+            elif has_momentum:
+                velocity = gradient.to(_state_type(parameter), copy=True)
+            indices, gradient = gradient.indices(), gradient.values()
+            written = None if velocity is None else velocity.values()
+        else:
+            if has_momentum:
+                velocity = _zeros(parameter) if velocity is None else _dense(velocity)
+            indices, gradient = None, _dense(gradient)
+            written = None if velocity is None else local(velocity)
         # fmt: off
         _sgd(
-            parameter, gradient, step, stream, group["maximize"], group["lr"],
+            local(parameter), gradient, step, stream, group["maximize"], group["lr"],
             group["weight_decay"], group["momentum"], group["dampening"], group["nesterov"],
-            velocity,
+            written, indices,
         )
         # fmt: on
-        if step == 1:
+        if has_momentum:
             self.state[parameter]["momentum_buffer"] = velocity
+        return 2 if has_momentum else 1
