@@ -17,12 +17,10 @@ from torch import nn
 from .._types import DType, Math
 from . import _layers
 from ._layers import Layer
-from .quantized.quantize import choose_weights, fp8_type, quantize_weight
-from .quantized.tensor import Fp8Tensor
+from .quantized.quantize import quantize_model
+from .quantized.tensor import has_codes
 
 Model = TypeVar("Model", bound=nn.Module)
-
-HEAD_NAMES = ("lm_head", "head", "classifier")
 
 # A stock class, the method that a subclass must have left alone, and what replaces it.
 STOCK_LAYERS: tuple[tuple[type[nn.Module], str, type[Layer]], ...] = (
@@ -57,17 +55,11 @@ def accelerate(
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]
     layers = {m: layer for m in modules if isinstance(layer := _find_layer(m), type)}
-    adapters = _adapters(model)
 
     if weights is not None:
-        dtype, wide = fp8_type(weights), _output_heads(model) | adapters
-        candidates = {m: layer.halftile_weights for m, layer in layers.items() if m not in wide}
-        for module, name in choose_weights(model, candidates, dtype):
-            quantize_weight(module, name, dtype)
+        quantize_model(model, modules, weights)
     for module, layer in layers.items():
         _layers.mix_in(module, layer, math)
-        if module in adapters:
-            vars(module)["halftile_is_adapter"] = True
     if _uses_transformers():
         from . import _attention_interface
         from .checkpoints.save import teach_saving
@@ -142,28 +134,6 @@ def _layer_for_class(module: nn.Module) -> type[Layer] | str | None:
     return "it computes attention by itself" if is_attention else None
 
 
-def _output_heads(model: nn.Module) -> set[nn.Module]:
-    heads = {
-        m for name, child in model.named_children() if name in HEAD_NAMES for m in child.modules()
-    }
-    if _uses_transformers():
-        from . import _transformers
-
-        heads |= _transformers.output_heads(model)
-    return heads
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """PEFT's, which are there to be trained."""
-    return {
-        inner
-        for module in model.modules()
-        for name, child in module.named_children()
-        if name in getattr(module, "adapter_layer_names", ())
-        for inner in child.modules()
-    }
-
-
 @dataclass(frozen=True)
 class Report:
     """By the modules' names: what each is now, or why it was left to PyTorch."""
@@ -193,5 +163,5 @@ def report(model: nn.Module) -> Report:
 
 
 def _code_types(module: nn.Module) -> list[str]:
-    weights = (p for p in module.parameters(recurse=False) if isinstance(p, Fp8Tensor))
+    weights = (p for p in module.parameters(recurse=False) if has_codes(p))
     return sorted({str(p.codes0.dtype).removeprefix("torch.") for p in weights})

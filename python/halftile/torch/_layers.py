@@ -20,14 +20,12 @@ from ._convolution import convolve_batch
 from ._linear import linear
 from ._multihead import multihead
 from ._routes import has_kernel, needs_gradient
-from .quantized.state import expand_codes, refuse_codes
 
 
 class Layer(nn.Module):
     halftile_kind: ClassVar[str]
     halftile_weights: ClassVar[tuple[str, ...]] = ()  # the parameters that may be quantized
     halftile_math: Math
-    halftile_is_adapter = False
 
     def halftile_obstacle(self) -> str | None:
         """Why a later change to the model has left all its work to PyTorch."""
@@ -35,10 +33,6 @@ class Layer(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _new_layer, type(self).__bases__, self.__getstate__()
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
-        (expand_codes if self.halftile_is_adapter else refuse_codes)(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
 @cache

@@ -101,7 +101,7 @@ def linear(
 ) -> Tensor:
     """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
     if type(weight) is Fp8Tensor:  # isinstance is slow for tensors
-        if not needs_gradient(weight):
+        if weight.codes0.itemsize == 1 and not needs_gradient(weight):
             return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
         weight = weight.dequantize()
     weight = weight.t() if transposed else weight

@@ -10,7 +10,7 @@ from types import ModuleType
 # Within this package: a module that is gone, a name in it, and what stands for that name today.
 MOVED = {
     "_frozen": {
-        "Fp8Tensor": "quantized.tensor:Fp8Tensor",
+        "Fp8Tensor": "quantized.tensor:fp8_tensor",
         "frozen_parameter": "quantized.tensor:fp8_parameter",
     },
     "_save": {"save_pretrained": "checkpoints.save:save_pretrained"},

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from torch import nn
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -54,13 +53,3 @@ def find_layer(module: Any, names: frozenset[str]) -> type[Layer] | str | None:
     if type(module) in GELUS:
         return GELUS[type(module)]
     return RmsNorm if _is_llama_norm(type(module)) else None
-
-
-def output_heads(model: nn.Module) -> set[nn.Module]:
-    """The output embeddings, and all else that a model adds to its base model."""
-    heads: set[nn.Module] = set()
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel):
-            heads |= set(part.modules()) - set(part.base_model.modules())
-            heads.add(part.get_output_embeddings())
-    return heads

@@ -50,6 +50,7 @@ def lose_the_map(folder):
 
 def keep_an_older_file(folder):
     """As when shards are saved into a folder that holds a whole model, which is read first."""
+    lose_a_shard(folder)
     (folder / "values/model.safetensors").replace(folder / "model.safetensors")
 
 

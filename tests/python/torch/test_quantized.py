@@ -118,42 +118,11 @@ def test_code_that_reads_the_weight_sees_its_values(layer, use, mode):
         assert_close(USES[use](layer.weight) + 0, USES[use](values(layer)), rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda w: w.mul_(3),
-        lambda w: w.mul_(2.0**-140),
-        lambda w: w.div_(0),
-        lambda w: w[:128].mul_(2),
-        lambda w: w.data.zero_(),
-        lambda w: w[:3].copy_(torch.ones(200)),
-        lambda w: w.view(-1)[::2].zero_(),
-        lambda w: w.__setitem__(0, 1),
-        lambda w: torch.add(w, 1, out=w),
-        lambda w: torch._foreach_mul_([w], 2),
-    ],
-)
-def test_a_write_is_refused_and_never_lost(layer, write):
-    before = values(layer)
-    with pytest.raises(RuntimeError, match="in FP8"):
-        write(layer.weight)
-    assert torch.equal(values(layer), before)
-
-
-@pytest.mark.parametrize(
-    "replace",
-    [
-        lambda layer, new: layer.load_state_dict(new.state_dict()),
-        lambda layer, new: layer.weight.data.copy_(new.weight),
-        lambda layer, new: setattr(layer.weight, "data", new.weight),
-    ],
-)
 @torch.no_grad()
-def test_new_values_are_quantized(layer, replace):
+def test_a_plain_state_dict_is_quantized(layer):
     new, x = nn.Linear(200, 300), torch.randn(200)
-    new.bias = layer.bias
     layer(x)
-    replace(layer, new)
+    layer.load_state_dict(new.state_dict())
     assert torch.equal(layer(x), htt.accelerate(new, weights=FP8)(x))
 
 
@@ -213,6 +182,10 @@ def test_other_libraries_get_no_memory_to_write_to(layer):
         layer.weight.numpy().fill(0)
     with pytest.raises(BufferError, match="dequantize"):
         torch.from_dlpack(layer.weight)
+    plain = nn.Linear(200, 300)
+    plain.weight.data = layer.weight.data  # which PyTorch does not let a subclass see
+    with pytest.raises(RuntimeError, match="dequantize"):
+        plain.weight + 0
 
 
 def test_it_moves_to_shared_memory(layer):
@@ -253,9 +226,6 @@ def test_an_unquantized_model_never_takes_codes_for_values(layer, options):
     for given in state, *files:
         with pytest.raises(RuntimeError, match="size mismatch for weight"):
             other.load_state_dict(given, **options)
-    for given in state, as_in_a_checkpoint(state):
-        with pytest.raises(RuntimeError, match="weight as FP8 codes, but the model's is not"):
-            htt.accelerate(other).load_state_dict(given, **options)
     assert torch.equal(other.weight, before)
 
 
@@ -264,7 +234,17 @@ def test_other_blocks_on_the_same_grid_are_not_mistaken(layer):
     codes, block = torch.ones(300, 200).to(torch.float8_e4m3fn), torch.tensor([100, 100])
     changes = dict(weight_codes=codes, weight_scale_inv=scale, weight_block=block)
     layer.load_state_dict(layer.state_dict() | changes)
-    assert_close(values(layer), torch.kron(scale, torch.ones(100, 100)))
+    assert_close(layer.weight.dequantize(), torch.kron(scale, torch.ones(100, 100)))
+
+
+@pytest.mark.parametrize("weights", [None, FP8])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_weights_that_were_only_cast_to_fp8_load(weights, dtype):
+    state = {key: t.to(dtype) for key, t in nn.Linear(200, 300).state_dict().items()}
+    layer, x = htt.accelerate(nn.Linear(200, 300), weights=weights), torch.randn(200)
+    layer.load_state_dict(state)
+    assert layer.weight.equal(state["weight"].float())
+    assert_close(layer(x), state["weight"].float() @ x + state["bias"].float())
 
 
 def test_codes_need_their_scales(layer):
@@ -272,6 +252,8 @@ def test_codes_need_their_scales(layer):
     scale = state.pop("weight_scale_inv")
     with pytest.raises(RuntimeError, match="must come together"):
         layer.load_state_dict(state, strict=False)
+    with pytest.raises(RuntimeError, match="comes with weight_scale,"):
+        layer.load_state_dict(dict(weight=state["weight_codes"], weight_scale=scale), strict=False)
     with pytest.raises(RuntimeError, match=r"with scales \[2, 3\]"):
         layer.load_state_dict(state | {"weight_scale_inv": scale.T})
     with pytest.raises(RuntimeError, match=r"with scales \[75, 25\]"):

@@ -21,6 +21,15 @@ HUB_OPTIONS = (
 )
 
 
+MODELOPT_FILE = "hf_quant_config.json"
+
+
+def safetensors_names(variant: str | None) -> list[str]:
+    """Of the whole file, and of the index of shards."""
+    tag = f".{variant}" if variant else ""
+    return [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+
+
 def _damaged(path: str | None, cause: object) -> ValueError:
     return ValueError(f"from_pretrained: {path} is damaged or cut short: {cause}")
 
@@ -59,7 +68,7 @@ class Files:
             for place in places
             for key in ("quantization_config", "compression_config")
         )
-        return next(filter(None, found), None) or self.read_json("hf_quant_config.json")
+        return next(filter(None, found), None) or self.read_json(MODELOPT_FILE)
 
     def base_name(self) -> str | None:
         """Of the model that the PEFT adapter in these files changes. None if they have none."""
@@ -76,7 +85,7 @@ class Files:
         if named := (self.read_json("config.json") or {}).get("transformers_weights"):
             return [named]
         tag = f".{self.variant}" if self.variant else ""
-        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+        safe = safetensors_names(self.variant)
         pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
         return {None: safe + pickled, True: safe, False: pickled}[self.use_safetensors]
 
@@ -84,6 +93,10 @@ class Files:
     def chosen(self) -> str | None:
         """The first of the candidates that is there."""
         return next(filter(self.find, self.candidates()), None)
+
+    @property
+    def is_pickled(self) -> bool:
+        return ".bin" in Path(self.chosen or "").suffixes
 
     def _shards(self) -> list[str]:
         if self.chosen is None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._accelerate import accelerate
-from ..quantized.state import store_weight
-from ..quantized.storage import FP8_TYPES, Blocks
-from ..quantized.tensor import Fp8Tensor
+from ..quantized.state import own_tensors, store_weight, teach_loading
+from ..quantized.storage import Blocks
+from ..quantized.tensor import VALUE_TYPES, Fp8Tensor, has_codes
 from .files import Files
 from .schemes import read_scheme, take_weights
 
@@ -36,20 +36,27 @@ def from_pretrained(
     options = {key: kwargs.pop(key) for key in ("weights", "skip", "math") if key in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
     name = os.fspath(name_or_folder)
-    model, info = _open_fp8(name, model_class, dict(kwargs)) or model_class.from_pretrained(
-        name, output_loading_info=True, **kwargs
-    )
+    given = Files(name, kwargs)
+    base_name = given.base_name()
+    elsewhere = {"revision", "subfolder"} if base_name not in (None, name) else set()
+    base_kwargs = {key: kwargs[key] for key in kwargs.keys() - elsewhere}  # those are the adapter's
+    files = Files(base_name or name, base_kwargs)
+    adapter_name = base_kwargs.pop("adapter_name", None)
+    adapter_options = given.hub_options | (base_kwargs.pop("adapter_kwargs", None) or {})
+    if loaded := _open_fp8(files, model_class, base_kwargs):
+        model, info = loaded
+        if base_name is not None:
+            model.load_adapter(name, adapter_name, adapter_kwargs=adapter_options)
+    else:
+        model, info = model_class.from_pretrained(name, output_loading_info=True, **kwargs)
+    if files.is_pickled or kwargs.get("disable_mmap"):
+        _leave_files(model)
     accelerate(model, **options)
     return (model, info) if wants_info else model
 
 
-def _open_fp8(name: str, model_class: Any, kwargs: dict[str, Any]) -> Loaded | None:
+def _open_fp8(files: Files, model_class: Any, kwargs: dict[str, Any]) -> Loaded | None:
     """None for a checkpoint that is not quantized."""
-    given = Files(name, kwargs)
-    base_name = given.base_name()
-    if base_name not in (None, name):  # these two say where the adapter is
-        kwargs = {key: kwargs[key] for key in kwargs.keys() - {"revision", "subfolder"}}
-    files = Files(base_name or name, kwargs)
     quantization = files.quantization_config()
     scheme = None if quantization is None else read_scheme(quantization)
     tensors = files.tensors()
@@ -57,18 +64,30 @@ def _open_fp8(name: str, model_class: Any, kwargs: dict[str, Any]) -> Loaded | N
     if not weights:
         if scheme is None:
             return None
-        cause = (
-            f"its {files.chosen} has no FP8 weights"
-            if files.chosen
-            else f"has none of {', '.join(files.candidates())}"
-        )
-        raise ValueError(f"from_pretrained: {files.name} names a scheme, but {cause}")
-    adapter_name = kwargs.pop("adapter_name", None)
-    adapter_options = given.hub_options | (kwargs.pop("adapter_kwargs", None) or {})
+        _check_without_weights(files)
     model, info = _build(files, model_class, tensors, weights, kwargs)
-    if base_name is not None:
-        model.load_adapter(name, adapter_name, adapter_kwargs=adapter_options)
+    if weights and quantization is not None:  # or saving the config would erase it
+        model.config.quantization_config = quantization
     return model, info
+
+
+def _check_without_weights(files: Files) -> None:
+    """A quantized model's config may have been saved beside plain weights, which is no harm."""
+    present = list(filter(files.find, files.candidates()))
+    if not present:
+        cause = f"has none of {', '.join(files.candidates())}"
+    elif len(present) > 1:
+        cause = f"its {present[0]} has no FP8 weights, and hides {present[1]}"
+    else:
+        return
+    raise ValueError(f"from_pretrained: {files.name} names a scheme, but {cause}")
+
+
+def _leave_files(model: nn.Module) -> None:
+    """`torch.save` empties a file before it reads the tensors, which must not be mapped from it."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu:
+            tensor.data = deepcopy(tensor.data) if has_codes(tensor) else tensor.data.clone()
 
 
 def _configure(files: Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -112,18 +131,15 @@ def _build(
 
     asked = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
     model_class, config = _configure(files, model_class, kwargs)
-    stored_types = (t.dtype for t in tensors.values() if t.is_floating_point())
-    dtype = (
-        (config.dtype or next(stored_types, torch.bfloat16)) if asked in (None, "auto") else asked
-    )
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    saved_as = (files.read_json("config.json") or {}).get("architectures") or []
+    dtype = _model_type(asked, config, tensors)
     if (generation := files.read_json("generation_config.json")) is not None:
         kwargs.setdefault("generation_config", GenerationConfig.from_dict(generation))
     state = tensors | {key: Fp8Tensor(stored, dtype) for key, stored in weights.items()}
     model, info = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **kwargs
     )
-    if missing := sorted(info["missing_keys"]):
+    if missing := _lost_keys(model, info["missing_keys"], saved_as):
         raise ValueError(
             f"from_pretrained: {files.name} lacks {len(missing)} of the model's tensors, "
             f"such as {missing[0]}"
@@ -133,26 +149,48 @@ def _build(
     return model, info
 
 
+def _model_type(asked: Any, config: Any, tensors: dict[str, Tensor]) -> torch.dtype:
+    if asked not in (None, "auto"):
+        return getattr(torch, asked) if isinstance(asked, str) else asked
+    types = config.dtype, *(tensor.dtype for tensor in tensors.values())
+    return next((dtype for dtype in types if dtype in VALUE_TYPES), torch.bfloat16)
+
+
+def _lost_keys(model: Any, missing: set[str], saved_as: list[str]) -> list[str]:
+    """Those that the saved model had. The others are a new head, or a pooler that it needs."""
+    import transformers
+
+    if not missing or type(model).__name__ in saved_as:
+        return sorted(missing)
+    body = model.base_model
+    prefix = "" if body is model else f"{model.base_model_prefix}."
+    kind = getattr(transformers, saved_as[0], None) if saved_as else None
+    if type(model.config) is getattr(kind, "config_class", None):
+        with torch.device("meta"):
+            body = kind(deepcopy(model.config)).base_model
+    return sorted(missing & body.state_dict(prefix=prefix).keys())
+
+
 def _settle(model: Any) -> None:
     """Keeps the codes of the weights that products read, and expands the few others."""
     from transformers.pytorch_utils import Conv1D
 
     owners: dict[Fp8Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
-        for name, weight in (*module._parameters.items(), *module._buffers.items()):
+        for name, weight in own_tensors(module):
             if isinstance(weight, Fp8Tensor):
                 owners[weight].append((module, name))
     for weight, places in owners.items():
         module, name = places[0]
-        is_product = isinstance(module, nn.Linear | Conv1D) or weight.ndim == 3
-        is_fp8 = all(leaf.codes.dtype in FP8_TYPES for leaf in weight.stored.leaves())
-        if is_product and is_fp8 and len(places) == 1 and name in module._parameters:
-            # Slices of one tensor must not share scales, since each may be replaced by itself.
-            store_weight(
-                module, name, weight.stored.map(lambda w: Blocks(w.codes, w.scale.clone(), w.block))
-            )
+        is_parameter = isinstance(weight, nn.Parameter)
+        is_matrix = isinstance(module, nn.Linear | Conv1D) and weight.ndim == 2
+        is_stack = weight.ndim == 3 and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
+        if (is_matrix or is_stack) and has_codes(weight) and len(places) == 1 and is_parameter:
+            store_weight(module, name, weight.stored)
         else:
-            values = weight.dequantize()
-            values = nn.Parameter(values) if name in module._parameters else values
+            values = weight.detach().dequantize()
+            values = nn.Parameter(values) if is_parameter else values
             for module, name in places:
                 setattr(module, name, values)
+    if any(map(has_codes, owners)):
+        teach_loading(model)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..quantized.state import BLOCK_SUFFIX, CODES_SUFFIX, SCALE_SUFFIX
-from ..quantized.storage import FP8_TYPES, Blocks, count_blocks
+from ..quantized.storage import FP8_TYPES, Blocks, count_blocks, unscaled
 
 Block: TypeAlias = tuple[int, int]
 # The blocks that the config allows a layer's scales to stand for, given its name and its scales.
@@ -20,6 +20,7 @@ WHOLE = -1
 PER_TENSOR, PER_ROW, MX = (WHOLE, WHOLE), (1, WHOLE), (1, 32)
 SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
 WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+SCALES = re.compile(r"(weight|proj)_scale|scale_(inv|weight)|(^|\.)scales?$|zero_point$")
 # These serve FP8 activations and caches, where ours stay in the model's type.
 UNUSED = re.compile(
     r"(^|[._])(input|activation|output|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$|\.qscale_act$"
@@ -191,6 +192,15 @@ def take_weights(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str,
     return weights | _take_by_scheme(tensors, scheme)
 
 
+def _take_unscaled(tensors: dict[str, Tensor], keys: list[str]) -> dict[str, Blocks]:
+    """A model that was only cast to FP8 has its values as codes."""
+    if keys and (scale := next(filter(SCALES.search, tensors), None)):
+        raise _refuse(
+            f"{keys[0]} is FP8 and there is {scale}, but the checkpoint does not name its scheme"
+        )
+    return {key: unscaled(tensors.pop(key)) for key in keys}
+
+
 def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Blocks]:
     for key in list(filter(UNUSED.search, tensors) if scheme else ()):
         layer = key.rpartition(".")[0]
@@ -198,9 +208,7 @@ def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[s
             del tensors[key]
     keys = [k for k, t in tensors.items() if t.dtype in FP8_TYPES and not k.endswith("_zero_point")]
     if scheme is None:
-        if keys:
-            raise _refuse(f"{keys[0]} is FP8, but the checkpoint does not name its scheme")
-        return {}
+        return _take_unscaled(tensors, keys)
     weights = {k: _attach(k, tensors.pop(k), _take_scale(tensors, k), scheme) for k in keys}
     for key in tensors:
         layer, _, name = key.rpartition(".")

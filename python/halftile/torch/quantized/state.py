@@ -12,10 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .storage import BLOCK, FP8_TYPES, Blocks, Storage, count_blocks
-from .tensor import Fp8Tensor, fp8_parameter
+from .storage import BLOCK, FP8_TYPES, Blocks, Joined, Storage, count_blocks, unscaled
+from .tensor import VALUE_TYPES, Fp8Tensor, fp8_parameter, has_codes
 
 CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX = "_codes", "_scale_inv", "_block"
+
+
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Its parameters and buffers, under each name that they have."""
+    kinds = module.named_parameters, module.named_buffers
+    return [pair for named in kinds for pair in named(recurse=False, remove_duplicate=False)]
 
 
 def store_weight(module: nn.Module, name: str, stored: Storage) -> None:
@@ -33,18 +39,22 @@ def _pieces(key: str, stored: Storage) -> dict[str, Blocks]:
 
 
 def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Fp8Tensor]]:
-    for name, weight in module._parameters.items():
+    for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
         if isinstance(weight, Fp8Tensor):
             yield prefix + name, weight
 
 
 def _split_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for key, weight in _weights(module, prefix):
-        if state.get(key, weight) is not weight:  # keep_vars=True asks for the parameter itself
-            state[key] = weight.codes0.new_empty(0)
-            for name, piece in _pieces(key, weight.stored).items():
-                state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
-                state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
+        if state.get(key, weight) is weight:  # keep_vars=True asks for the parameter itself
+            continue
+        if not has_codes(weight):
+            state[key] = weight.data
+            continue
+        state[key] = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        for name, piece in _pieces(key, weight.stored).items():
+            state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
+            state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
 
 
 def _without_repeats(scale: Tensor, like: Blocks) -> Tensor:
@@ -82,46 +92,87 @@ def _take_piece(state: dict[str, Any], name: str, like: Blocks) -> Blocks:
     return Blocks(codes, scale, block)
 
 
-def _holds_codes(state: dict[str, Any], key: str) -> bool:
-    names = (piece + suffix for piece in (key, f"{key}.0") for suffix in ("", CODES_SUFFIX))
-    return key + SCALE_SUFFIX in state or any(
-        getattr(state.get(name), "dtype", None) in FP8_TYPES for name in names
+def _has_scales(state: dict[str, Any], name: str) -> bool:
+    return name + CODES_SUFFIX in state or name + SCALE_SUFFIX in state
+
+
+def take_weight(state: dict[str, Any], key: str, weight: Tensor) -> Fp8Tensor | None:
+    """Takes the codes and scales for `weight` out of `state`. None if it has none."""
+    form = weight.form if isinstance(weight, Fp8Tensor) else None
+    if isinstance(form, Joined) and _has_scales(state, f"{key}.0"):
+        names = list(_pieces(key, form))
+    elif _has_scales(state, key):
+        names = [key]
+        if not (isinstance(form, Blocks) and form.has_codes):
+            block = (1,) * (weight.ndim - 2) + BLOCK
+            scale = torch.empty(count_blocks(weight.shape, block), dtype=torch.float32)
+            form = Blocks(weight, scale, block)
+    else:
+        return None
+    dtype = getattr(state.get(key), "dtype", None)
+    stored = form.map(lambda like: _take_piece(state, names.pop(0), like))
+    return Fp8Tensor(stored, dtype if dtype in VALUE_TYPES else weight.dtype)
+
+
+def _quantized(state: dict[str, Any], key: str, weight: Fp8Tensor) -> Storage:
+    """The state's plain values for the weight."""
+    given = state[key].detach()
+    if given.dtype in FP8_TYPES:  # it was cast, which needs no scales
+        layer = key[: key.rfind(".") + 1]
+        for name in state:
+            if name.startswith(layer) and "scale" in name.removeprefix(layer):
+                raise RuntimeError(
+                    f"halftile.torch: {key} is FP8 and comes with {name}, but its codes and "
+                    f"{key}{SCALE_SUFFIX} must come together; open it with from_pretrained"
+                )
+        return unscaled(given)
+    if weight.holds(given):
+        return weight.stored
+    return weight.stored.quantize(given.to("cpu", torch.float32))
+
+
+def gather_weights(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
+    """Gives each of the module's own quantized weights codes to load."""
+    assigns = metadata.get("assign_to_params_buffers", False)
+    for key, weight in _weights(module, prefix):
+        if (given := take_weight(state, key, weight)) is not None:
+            state[key] = given
+            if not has_codes(weight) and not assigns:
+                weight.data = given.to(weight, copy=True)
+        elif has_codes(weight) and _is_plain_for(weight, state.get(key)):
+            takes_as_is = assigns and state[key].dtype not in FP8_TYPES
+            if not takes_as_is:
+                state[key] = Fp8Tensor(_quantized(state, key, weight), weight.dtype)
+
+
+def _is_plain_for(weight: Tensor, given: object) -> bool:
+    """PyTorch reports a wrong shape."""
+    return (
+        isinstance(given, Tensor)
+        and not (has_codes(given) or given.is_meta)
+        and given.shape == weight.shape
     )
 
 
-def _gather(state: dict[str, Any], key: str, weight: Fp8Tensor) -> None:
-    names = iter(_pieces(key, weight.stored))
-    stored = weight.stored.map(lambda like: _take_piece(state, next(names), like))
-    state[key] = Fp8Tensor(stored, weight.dtype)
+def _load_exactly(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """For the state of a model that had other weights in FP8 than this one has."""
+    if not any(key.endswith(SCALE_SUFFIX) for key in state):
+        return
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        key = prefix + name
+        if not isinstance(weight, Fp8Tensor):
+            is_wide = weight.dtype in VALUE_TYPES and weight.ndim >= 2
+            if is_wide and (given := take_weight(state, key, weight)) is not None:
+                state[key] = given.dequantize()
+        elif _is_plain_for(weight, state.get(key)) and state[key].dtype in VALUE_TYPES:
+            weight.data.copy_(state[key].detach())
 
 
-def gather_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """Puts the codes and scales of the module's own weights together again."""
-    for key, weight in _weights(module, prefix):
-        if _holds_codes(state, key):
-            _gather(state, key, weight)
-
-
-def _wide_weights_given_codes(
-    module: nn.Module, state: dict[str, Any], prefix: str
-) -> Iterator[tuple[str, Tensor]]:
-    for name, weight in module.named_parameters(recurse=False):
-        is_wide = not isinstance(weight, Fp8Tensor) and weight.dtype not in FP8_TYPES
-        if is_wide and _holds_codes(state, prefix + name):
-            yield prefix + name, weight
-
-
-def refuse_codes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """For those of the module's own weights that are not quantized."""
-    for key, _ in _wide_weights_given_codes(module, state, prefix):
-        raise RuntimeError(
-            f"halftile.torch: the state_dict has {key} as FP8 codes, but the model's is not "
-            "quantized; call accelerate(model, weights=...) before loading it"
-        )
-
-
-def expand_codes(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Gives those weights the codes' values. Release 0.1.0 stored adapters as codes."""
-    for key, weight in _wide_weights_given_codes(module, state, prefix):
-        like = Blocks(weight, torch.empty(count_blocks(weight.shape, BLOCK)), BLOCK)
-        state[key] = _take_piece(state, key, like).values().to(weight.dtype)
+def teach_loading(model: nn.Module) -> None:
+    """For the whole of a model, as a layer sees only its own part of a `state_dict`."""
+    hooks = model._load_state_dict_pre_hooks
+    if not any(getattr(hook, "hook", None) is _load_exactly for hook in hooks.values()):
+        handle = model.register_load_state_dict_pre_hook(_load_exactly)
+        hooks.move_to_end(handle.id, last=False)  # before gather_weights, if it is one layer

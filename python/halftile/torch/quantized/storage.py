@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import gcd
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -30,8 +30,30 @@ def _spliced(sizes: Sizes, axis: int, dropped: int, *inserted: int) -> Sizes:
     return (*sizes[:axis], *inserted, *sizes[axis + dropped :])
 
 
+class _Shared:
+    """What a product asks of either kind of storage at every call, worked out once."""
+
+    @property
+    def first(self: Any) -> Blocks:
+        return self if isinstance(self, Blocks) else self.parts[0].first
+
+    @cached_property
+    def has_codes(self) -> bool:
+        return self.first.codes.dtype in FP8_TYPES
+
+    @cached_property
+    def transposed(self: Any) -> Storage:
+        """In the last two axes."""
+        return self.transpose(len(self.shape) - 2, len(self.shape) - 1)
+
+    @cached_property
+    def matrices(self: Any) -> list[Storage]:
+        """Those of a stack of experts."""
+        return [self.narrow(0, i, i + 1).squeeze(0) for i in range(self.shape[0])]
+
+
 @dataclass(eq=False)
-class Blocks:
+class Blocks(_Shared):
     """Codes, and a scale for each block of them. The last block of an axis may be partial."""
 
     codes: Tensor
@@ -67,8 +89,12 @@ class Blocks:
         scale = Blocks(self.codes, self.scale.float(), self.block).refine((1,) * len(self.block))
         return self.codes.float() * scale.scale
 
-    def assign(self, values: Tensor) -> None:
-        _elementwise.quantize(values, self.codes.dtype, out=self.scaled)
+    def quantize(self, values: Tensor) -> Blocks:
+        """Other values, in these blocks and types."""
+        codes, scale = (torch.empty_like(t, device="cpu") for t in (self.codes, self.scale))
+        fresh = Blocks(codes, scale, self.block)
+        _elementwise.quantize(values, codes.dtype, out=fresh.scaled)
+        return fresh
 
     def refine(self, block: Sizes) -> Blocks:
         """The same values in other blocks, each of which lies within one of these."""
@@ -106,17 +132,30 @@ class Blocks:
         return Blocks(self.codes.transpose(a, b), self.scale.transpose(a, b), tuple(block))
 
 
+def unscaled(tensor: Tensor) -> Blocks:
+    """As one block, with a scale of 1."""
+    block = tuple(max(size, 1) for size in tensor.shape)
+    with torch.inference_mode(False):
+        ones = torch.ones(
+            count_blocks(tensor.shape, block), dtype=torch.float32, device=tensor.device
+        )
+    return Blocks(tensor, ones, block)
+
+
 def _from_bytes(parts: list[tuple[Tensor, torch.dtype]], block: Sizes) -> Blocks:
     codes, scale = (tensor.view(dtype) for tensor, dtype in parts)
     return Blocks(codes, scale, block)
 
 
 @dataclass(eq=False)
-class Joined:
+class Joined(_Shared):
     """Parts side by side along an axis: experts that a model stacks and a file stores apart."""
 
     parts: list[Storage]
     axis: int
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Joined, (self.parts, self.axis)
 
     @cached_property
     def starts(self) -> list[int]:
@@ -136,9 +175,9 @@ class Joined:
     def values(self) -> Tensor:
         return torch.cat([part.values() for part in self.parts], self.axis)
 
-    def assign(self, values: Tensor) -> None:
-        for part, share in zip(self.parts, values.tensor_split(self.starts[1:-1], self.axis)):
-            part.assign(share)
+    def quantize(self, values: Tensor) -> Joined:
+        shares = values.tensor_split(self.starts[1:-1], self.axis)
+        return Joined([part.quantize(share) for part, share in zip(self.parts, shares)], self.axis)
 
     def narrow(self, axis: int, start: int, stop: int) -> Storage:
         if axis != self.axis:

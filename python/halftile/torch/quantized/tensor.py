@@ -4,72 +4,154 @@ A model may do anything with a layer's `weight`: ask for its type, slice it, mul
 quantized weight has the model's type, and an operator that is not listed here gets its values.
 The listed ones keep the codes. They are the products, and what transformers does to a checkpoint's
 tensors on their way to and from a model.
+
+A write is never rounded, since a small change, such as a merged adapter, would be lost in FP8's
+error. If it changes a value, the weight is *widened*: it holds plain values from then on. Codes
+and scales are replaced and never written to, so tensors and mapped files can share them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cached_property
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
 from math import frexp
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._routes import FLOAT_TYPES, is_plain, needs_gradient
-from .storage import Blocks, Joined, Sizes, Storage, count_blocks, join, map_tensors
+from .storage import Blocks, Joined, Sizes, Storage, join, map_tensors, unscaled
+from .views import VIEWS
 
 aten = torch.ops.aten
 
+Place: TypeAlias = tuple[Sizes, int]  # strides and an offset
 
-class Fp8Tensor(Tensor):
-    """Read-only, except that the whole of it may be replaced, or scaled by a power of two."""
+VALUE_TYPES = (*FLOAT_TYPES, torch.float64)
+NO_MEMORY = "halftile.torch: a weight in FP8 has no values in memory to share; dequantize() it"
+
+
+@dataclass(eq=False)
+class _Whole:
+    """What a weight and its views share, so that each sees what is written to another."""
 
     stored: Storage
-    is_slice: bool  # so it may share scales with other elements, and cannot be replaced
+    dtype: torch.dtype
+    form: Storage | None = None  # the storage that it had before it was widened, with no data
 
-    # The storage again, as torch.compile can read it. Further pieces are codes1, scale1 and so on.
-    codes0: Tensor
-    scale0: Tensor
-    block: Sizes | None  # None for several pieces
+    def values(self) -> Tensor:
+        return _values(self.stored, self.dtype)
+
+    def widen(self, values: Tensor) -> None:
+        if self.stored.has_codes:
+            self.form = map_tensors(self.stored, lambda tensor: tensor.to("meta"))
+        self.stored = unscaled(values)
+
+
+class Fp8Tensor(Tensor):
+    _whole: _Whole
+    _part: tuple[Storage, Storage] | None  # of a view: its storage, and what it was taken from
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, stored: Storage, dtype: torch.dtype, is_slice: bool = False) -> Fp8Tensor:
+    def __new__(
+        cls,
+        stored: Storage,
+        dtype: torch.dtype,
+        whole: _Whole | None = None,
+        place: Place | None = None,
+    ) -> Fp8Tensor:
+        """A view has the `whole` of its base, and a `place` in it."""
         self = Tensor._make_wrapper_subclass(
-            cls, stored.shape, dtype=dtype, device=stored.leaves()[0].codes.device
+            cls,
+            stored.shape,
+            strides=place and place[0],
+            storage_offset=place and place[1],
+            dtype=dtype,
+            device=stored.first.codes.device,
         )
-        self.is_slice = is_slice
-        self._hold(stored)
+        self._whole = whole or _Whole(stored, dtype)
+        self._part = None if stored is self._whole.stored else (stored, self._whole.stored)
+        # Or `plain.data = weight` would make a tensor that crashes the process.
+        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, NO_MEMORY)
         return self
 
-    def _hold(self, stored: Storage) -> None:
-        self.stored = stored
-        self.block = stored.block if isinstance(stored, Blocks) else None
-        vars(self).pop("matrices", None)
-        for index, leaf in enumerate(stored.leaves()):
-            vars(self).update({f"codes{index}": leaf.codes, f"scale{index}": leaf.scale})
+    @property
+    def stored(self) -> Storage:
+        """Plain values with a scale of 1, for a widened weight or a view that blocks cannot be."""
+        whole = self._whole
+        if self._part is None:
+            return whole.stored
+        if self._part[1] is not whole.stored:
+            self._part = unscaled(self._part_of(whole.values())), whole.stored
+        return self._part[0]
+
+    @property
+    def form(self) -> Storage:
+        """The shapes and types of its codes and scales, or of those that it last had."""
+        return self.stored if self.stored.has_codes else self._whole.form or self.stored
+
+    @property
+    def _is_widened(self) -> bool:
+        return not self._whole.stored.has_codes
+
+    @property
+    def _is_whole(self) -> bool:
+        return self._part is None
+
+    def _part_of(self, whole: Tensor) -> Tensor:
+        elements = whole.view(-1).view(self.dtype)
+        return elements.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    # The storage again, as torch.compile can read it. Further pieces are codes1, scale1 and so on.
+    @property
+    def codes0(self) -> Tensor:
+        return self.stored.first.codes
+
+    @property
+    def scale0(self) -> Tensor:
+        return self.stored.first.scale
+
+    @property
+    def block(self) -> Sizes | None:
+        """None for several pieces."""
+        stored = self.stored
+        return stored.block if isinstance(stored, Blocks) else None
+
+    @property
+    def matrices(self) -> list[Storage]:
+        return self.stored.matrices
 
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        names = [name for name in vars(self) if name.startswith(("codes", "scale"))]
-        return names, (_outline(self.stored), self.dtype, self.is_slice)
+        names = []
+        for index, leaf in enumerate(self.stored.leaves()):
+            names += [f"codes{index}", f"scale{index}"]
+            if index:
+                vars(self).update(zip(names[-2:], (leaf.codes, leaf.scale)))
+        return names, (_outline(self.stored), self.dtype, _place(self))
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, *_: object) -> Fp8Tensor:
-        outline, dtype, is_slice = context
-        return Fp8Tensor(_fill(outline, iter(tensors.values())), dtype, is_slice)
+        outline, dtype, place = context
+        return Fp8Tensor(_fill(outline, iter(tensors.values())), dtype, None, place)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.stored.has_codes:
+            return self._like_self(self.stored.first.codes.detach()).__reduce_ex__(protocol)
         if isinstance(self, Parameter):
             return fp8_parameter, (self.stored, self.dtype, self.requires_grad)
-        return Fp8Tensor, (self.stored, self.dtype, self.is_slice)
+        return fp8_tensor, (self.stored, self.dtype)
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        copy = Fp8Tensor(map_tensors(self.stored, Tensor.clone), self.dtype, self.is_slice)
+        stored = map_tensors(self.stored, Tensor.clone)
+        return self._like_self(
+            Fp8Tensor(stored, self.dtype) if stored.has_codes else stored.first.codes
+        )
+
+    def _like_self(self, copy: Tensor) -> Tensor:
         return Parameter(copy, self.requires_grad) if isinstance(self, Parameter) else copy
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -77,38 +159,56 @@ class Fp8Tensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return _read(self) if self._is_widened else self.detach()
 
     @data.setter
-    def data(self, values: Tensor) -> None:
-        """As for any tensor, an earlier `data` keeps the old values, and so can be put back."""
-        fresh = _view(self, map_tensors(self.stored, torch.empty_like))
-        fresh.copy_(values)
-        self._hold(fresh.stored)
+    def data(self, new: Tensor) -> None:
+        """As any tensor does, it takes the type and shape too, and leaves its views alone."""
+        if not isinstance(new, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(new).__name__}")
+        with torch.inference_mode(self.is_inference()):
+            if isinstance(new, Fp8Tensor) and new.stored.has_codes:
+                whole = new._whole if new._is_whole else _Whole(new.stored, new.dtype)
+            else:
+                values = _read(new) if isinstance(new, Fp8Tensor) else new.detach()
+                whole = _Whole(self.stored, values.dtype, self._whole.form)
+                if not self.holds(values):
+                    whole.widen(_trainable(values.contiguous()))
+            fresh = Fp8Tensor(whole.stored, whole.dtype, whole)
+            Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]
+        vars(self).update(vars(fresh))
 
-    @cached_property
-    def matrices(self) -> list[Storage]:
-        """Those of a stack of experts."""
-        return [self.stored.narrow(0, i, i + 1).squeeze(0) for i in range(len(self))]
+    def holds(self, values: Tensor) -> bool:
+        """Whether these are what its codes stand for, in its type or in theirs."""
+        if not self.stored.has_codes or self.is_meta or values.dtype not in VALUE_TYPES:
+            return False
+        if (values.shape, values.device) != (self.shape, self.device):
+            return False
+        exact = self.stored.values()
+        return any(exact.to(t).to(values.dtype).equal(values) for t in {self.dtype, values.dtype})
 
     def element_size(self) -> int:
         return self.codes0.element_size()
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
+        if not self.stored.has_codes:
+            return self.codes0.nbytes
         return sum(leaf.codes.nbytes + leaf.scale.nbytes for leaf in self.stored.leaves())
 
     def dequantize(self) -> Tensor:
-        return _Dequantize.apply(self) if needs_gradient(self) else _values(self)
+        return _Dequantize.apply(self) if needs_gradient(self) else _read(self)
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self.dequantize().numpy(force=force)
-        values.flags.writeable = False  # a write to this copy would be lost
+        values.flags.writeable = self._is_widened  # or a write to this copy would be lost
         return values
 
-    # PyTorch's own versions of the next three would use memory that this tensor does not have.
-    def __dlpack__(self, *_: object, **__: object) -> NoReturn:
-        raise BufferError("halftile.torch: a weight in FP8 has no values to share; dequantize() it")
+    # PyTorch's own versions of the next four would use memory that this tensor does not have.
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_widened:
+            return self.dequantize().__dlpack__(*args, **kwargs)
+        raise BufferError(NO_MEMORY)
 
     def share_memory_(self) -> Fp8Tensor:
         map_tensors(self.stored, Tensor.share_memory_)
@@ -124,27 +224,49 @@ class Fp8Tensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        keep_codes = KEEPS_CODES.get(operator, operator.decompose)
         # A view is an inference tensor only if its base is.
         escapes = operator.is_view and torch.is_inference_mode_enabled() != args[0].is_inference()
         with torch.inference_mode(args[0].is_inference()) if escapes else nullcontext():
-            result = keep_codes(*args, **kwargs)
-            return _on_values(operator, args, kwargs) if result is NotImplemented else result
+            return _dispatch(operator, args, kwargs or {})
+
+
+def has_codes(tensor: object) -> TypeGuard[Fp8Tensor]:
+    """False for a plain tensor, and for a weight that has been widened."""
+    return isinstance(tensor, Fp8Tensor) and tensor.stored.has_codes
+
+
+def fp8_tensor(stored: Storage, dtype: torch.dtype, *_: object) -> Tensor:
+    """Pickles call it, older ones with more arguments."""
+    return Fp8Tensor(stored, dtype) if stored.has_codes else _values(stored, dtype).clone()
 
 
 def fp8_parameter(stored: Storage, dtype: torch.dtype, requires_grad: bool = False) -> Parameter:
     return Parameter(Fp8Tensor(stored, dtype), requires_grad)
 
 
-def _values(tensor: Fp8Tensor) -> Tensor:
-    return tensor.stored.values().to(tensor.dtype).contiguous()
+def _values(stored: Storage, dtype: torch.dtype) -> Tensor:
+    if isinstance(stored, Blocks) and not stored.has_codes:
+        return stored.codes.detach()
+    return stored.values().to(dtype).contiguous()
+
+
+def _read(tensor: Fp8Tensor) -> Tensor:
+    """A copy of its values or, once it is widened, the values themselves."""
+    if tensor.stored.has_codes or tensor._is_widened:
+        return _values(tensor.stored, tensor.dtype)
+    return tensor.codes0.clone(memory_format=torch.contiguous_format)
+
+
+def _trainable(values: Tensor) -> Tensor:
+    """No gradient could ever pass a weight that was made in inference mode."""
+    with torch.inference_mode(False):
+        return values.clone() if values.is_inference() else values
 
 
 class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, tensor: Fp8Tensor) -> Tensor:
-        return _values(tensor)
+        return _read(tensor)
 
     @staticmethod
     def backward(ctx: object, *gradients: Tensor) -> tuple[Tensor, ...]:
@@ -164,39 +286,97 @@ def _fill(outline: tuple[Any, ...], tensors: Iterator[Tensor]) -> Storage:
     return Joined([_fill(part, tensors) for part in inside], axis)
 
 
-def _refuse_write(operator: object) -> NoReturn:
-    raise RuntimeError(
-        f"halftile.torch: {operator} would write to a weight that is stored in FP8; "
-        "replace the whole of it, with copy_ or load_state_dict, and give it to no optimizer"
+def _replace(change: Callable[[Fp8Tensor], object], value: Any) -> Any:
+    """Of an operator's arguments, those that are Fp8Tensors."""
+    if isinstance(value, list | tuple):
+        return [_replace(change, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _replace(change, item) for name, item in value.items()}
+    return change(value) if type(value) is Fp8Tensor else value
+
+
+def _find(value: Any) -> list[Fp8Tensor]:
+    found: list[Fp8Tensor] = []
+    _replace(found.append, value)
+    return found
+
+
+def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if operator in (aten.detach.default, aten.alias.default):  # Parameter needs the same class
+        return Fp8Tensor(args[0].stored, args[0].dtype, args[0]._whole, _place(args[0]))
+    tensors = _find((args, kwargs))
+    if any(tensor._is_widened for tensor in tensors):
+        args, kwargs = _replace(lambda t: _read(t) if t._is_widened else t, (args, kwargs))
+        return operator(*args, **kwargs)
+    if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    if operator.is_view:
+        return _view(operator, args[0], args[1:], kwargs)
+    if operator in KEEPS_CODES and all(tensor.stored.has_codes for tensor in tensors):
+        result = KEEPS_CODES[operator](*args, **kwargs)
+    return _on_values(operator, args, kwargs) if result is NotImplemented else result
+
+
+def _place(tensor: Tensor) -> Place:
+    return tensor.stride(), tensor.storage_offset()
+
+
+def _view(operator: Any, base: Fp8Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """It has a plain view's strides, which decide whether `contiguous` and `reshape` copy it."""
+    ghost = torch.empty(2**48, dtype=base.dtype, device="meta")  # room for any place
+    ghosts = operator(ghost.as_strided(base.shape, *_place(base)), *args, **kwargs)
+
+    def wrap(stored: Storage, ghost: Tensor) -> Fp8Tensor:
+        return Fp8Tensor(stored, ghost.dtype, base._whole, _place(ghost))
+
+    parts: Any = NotImplemented
+    if operator in VIEWS and base.stored.has_codes:
+        parts = VIEWS[operator](base.stored, *args, **kwargs)
+    if parts is NotImplemented:
+        values = base._whole.values() if operator is aten.as_strided.default else _read(base)
+        values = operator(values, *args, **kwargs)
+        parts = list(map(unscaled, values)) if isinstance(values, list) else unscaled(values)
+    return list(map(wrap, parts, ghosts)) if isinstance(parts, list) else wrap(parts, ghosts)
+
+
+def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Fp8Tensor]:
+    if operator.namespace == "c10d":  # whose schemas do not say
+        return _find(args) if operator.__name__.partition(".")[0].endswith("_") else []
+    return _find(
+        [
+            args[index] if index < len(args) else kwargs.get(formal.name)
+            for index, formal in enumerate(operator._schema.arguments)
+            if formal.alias_info is not None and formal.alias_info.is_write
+        ]
     )
 
 
-def _read_only(values: Tensor) -> Fp8Tensor:
-    """Stands for a view, since writing to a copy would be lost without a word."""
-    block = tuple(max(size, 1) for size in values.shape)
-    one = torch.ones(count_blocks(values.shape, block), device=values.device)
-    return Fp8Tensor(Blocks(values, one, block), values.dtype, is_slice=True)
-
-
 def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    for index, formal in enumerate(operator._schema.arguments):
-        actual = args[index] if index < len(args) else kwargs.get(formal.name)
-        is_written = formal.alias_info is not None and formal.alias_info.is_write
-        if is_written and any(isinstance(leaf, Fp8Tensor) for leaf in tree_leaves(actual)):
-            _refuse_write(operator)
-    args, kwargs = tree_map_only(Fp8Tensor, _values, (args, kwargs))
+    written = _written(operator, args, kwargs)
+    if written and torch.Tag.inplace_view in operator.tags:
+        raise RuntimeError(f"halftile.torch: {operator} cannot reshape a weight in FP8 in place")
+    if operator is not aten.copy_.default and any(tensor.requires_grad for tensor in written):
+        raise RuntimeError(
+            f"halftile.torch: {operator} would train a weight that is stored in FP8; "
+            "leave its requires_grad off, or keep it unquantized with skip="
+        )
+    values = {id(tensor): _read(tensor) for tensor in _find((args, kwargs))}
+    args, kwargs = _replace(lambda tensor: values[id(tensor)], (args, kwargs))
     result = operator(*args, **kwargs)
-    return tree_map_only(Tensor, _read_only, result) if operator.is_view else result
+    if written and operator.namespace == "c10d":
+        work = result[-1] if isinstance(result, tuple) else result
+        torch.distributed.Work.unbox(work).wait()
+    for tensor in written:
+        _write(tensor, values[id(tensor)])
+    return result
 
 
-def _view(base: Fp8Tensor, stored: Storage) -> Fp8Tensor:
-    return Fp8Tensor(stored, base.dtype, base.is_slice)
-
-
-def _axis(dim: int, rank: int) -> int:
-    if not -rank <= dim < rank:
-        raise IndexError(f"halftile.torch: a tensor of rank {rank} has no dimension {dim}")
-    return dim % rank
+def _write(tensor: Fp8Tensor, values: Tensor) -> None:
+    if tensor.is_meta or _read(tensor).equal(values):
+        return
+    whole = tensor._whole.values()
+    tensor._part_of(whole).copy_(values)
+    tensor._whole.widen(_trainable(whole))
 
 
 def _convert(
@@ -206,36 +386,31 @@ def _convert(
     **_: Any,
 ) -> Any:
     dtype = dtype or tensor.dtype
-    if dtype not in (*FLOAT_TYPES, torch.float64) or tensor.is_slice:
+    if dtype not in VALUE_TYPES:
         return NotImplemented
-    return Fp8Tensor(map_tensors(tensor.stored, lambda t: t.to(device, copy=True)), dtype)
+    return Fp8Tensor(map_tensors(tensor.stored, lambda t: t.to(device)), dtype)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    if not isinstance(target, Fp8Tensor) or target.is_slice:
+    """Takes another quantized weight's codes, in whatever blocks it has them."""
+    if not (isinstance(target, Fp8Tensor) and isinstance(source, Fp8Tensor) and target._is_whole):
         return NotImplemented
-    if isinstance(source, Fp8Tensor) and _format(source.stored) == _format(target.stored):
-        for old, new in zip(target.stored.leaves(), source.stored.leaves()):
-            old.codes.copy_(new.codes)
-            old.scale.copy_(new.scale)
-    else:
-        values = (
-            source.stored.values() if isinstance(source, Fp8Tensor) else torch.as_tensor(source)
-        )
-        target.stored.assign(values.detach().to("cpu", torch.float32).expand(target.shape))
+    if source.shape != target.shape:
+        return NotImplemented
+    target._whole.stored = map_tensors(source.stored, lambda t: t.to(target.device, copy=True))
     return target
 
 
 def _multiply(tensor: Tensor, factor: object) -> Any:
     """Only the scales change, and only if that rounds nothing. RWKV does this before it runs."""
-    if not isinstance(tensor, Fp8Tensor) or tensor.is_slice or not _is_power_of_two(factor):
+    if not (isinstance(tensor, Fp8Tensor) and tensor._is_whole and _is_power_of_two(factor)):
         return NotImplemented
-    scales = [leaf.scale for leaf in tensor.stored.leaves()]
-    products = [scale.double() * factor for scale in scales]
-    if not all(new.to(old.dtype).double().equal(new) for old, new in zip(scales, products)):
+    old = tensor.stored
+    new = old.map(lambda w: Blocks(w.codes, _trainable(w.scale.float() * factor), w.block))
+    pairs = zip(old.leaves(), new.leaves())
+    if not all(b.scale.double().equal(a.scale.double() * factor) for a, b in pairs):
         return NotImplemented
-    for old, new in zip(scales, products):
-        old.copy_(new)
+    tensor._whole.stored = new
     return tensor
 
 
@@ -247,57 +422,15 @@ def _is_power_of_two(number: object) -> TypeGuard[float]:
     return isinstance(number, int | float) and frexp(number)[0] == 0.5
 
 
-def _format(stored: Storage) -> object:
-    leaves = stored.leaves()
-    return _outline(stored), [(leaf.shape, leaf.codes.dtype, leaf.scale.dtype) for leaf in leaves]
-
-
-def _slice(
-    tensor: Fp8Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Any:
-    axis = _axis(dim, tensor.ndim)
-    start, end, step = slice(start, end, step).indices(tensor.shape[axis])
-    if step != 1 or start >= end:
-        return NotImplemented
-    is_slice = tensor.is_slice or end - start < tensor.shape[axis]
-    return Fp8Tensor(tensor.stored.narrow(axis, start, end), tensor.dtype, is_slice)
-
-
-def _select(tensor: Fp8Tensor, dim: int, index: int) -> Any:
-    size = tensor.shape[dim]
-    if not -size <= index < size:
-        return NotImplemented
-    return _squeeze(_slice(tensor, dim, index % size, index % size + 1), dim)
-
-
-def _split(tensor: Fp8Tensor, sizes: int | list[int], dim: int = 0) -> Any:
-    size = tensor.shape[dim]
-    if isinstance(sizes, int):
-        sizes = [min(sizes, size - start) for start in range(0, size, max(sizes, 1))]
-    if min(sizes, default=0) <= 0 or sum(sizes) != size:
-        return NotImplemented
-    return [_slice(tensor, dim, *ends) for ends in pairwise([0, *accumulate(sizes)])]
-
-
-def _squeeze(tensor: Fp8Tensor, dim: int) -> Fp8Tensor:
-    stored = tensor.stored
-    return _view(tensor, stored.squeeze(dim % tensor.ndim) if tensor.shape[dim] == 1 else stored)
-
-
-def _unsqueeze(tensor: Fp8Tensor, dim: int) -> Fp8Tensor:
-    return _view(tensor, tensor.stored.unsqueeze(_axis(dim, tensor.ndim + 1)))
-
-
-def _transpose(tensor: Fp8Tensor, a: int = 0, b: int = -1) -> Fp8Tensor:
-    return _view(tensor, tensor.stored.transpose(_axis(a, tensor.ndim), _axis(b, tensor.ndim)))
-
-
 def _cat(tensors: list[Any], dim: int = 0) -> Any:
-    axis = _axis(dim, tensors[0].ndim)
+    rank = tensors[0].ndim
+    if not -rank <= dim < rank:
+        return NotImplemented
+    axis = dim % rank
     others = {(t.dtype, t.device, t.shape[:axis], t.shape[axis + 1 :], t.ndim) for t in tensors}
     if len(others) > 1 or not all(isinstance(t, Fp8Tensor) and t.numel() for t in tensors):
         return NotImplemented
-    return Fp8Tensor(join([t.stored for t in tensors], axis), tensors[0].dtype, is_slice=True)
+    return Fp8Tensor(join([t.stored for t in tensors], axis), tensors[0].dtype)
 
 
 def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
@@ -312,26 +445,16 @@ def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: object) ->
     from .._linear import linear  # which imports this module
 
     # Autograd has seen the product already, so it gets a view that needs no gradient.
-    return linear(x, _view(weight, weight.stored), bias, "default", transposed=True)
+    return linear(x, Fp8Tensor(weight.stored, weight.dtype), bias, "default", transposed=True)
 
 
 # A function here may give NotImplemented, for a case that it leaves to the values.
 KEEPS_CODES: dict[object, Callable[..., Any]] = {
-    aten.alias.default: lambda tensor: _view(tensor, tensor.stored),
-    aten.detach.default: lambda tensor: _view(tensor, tensor.stored),
     aten.clone.default: _convert,
     aten._to_copy.default: _convert,
     aten.copy_.default: _copy,
     aten.mul_.Tensor: _multiply,
     aten.div_.Tensor: _divide,
-    aten.slice.Tensor: _slice,
-    aten.select.int: _select,
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split,
-    aten.squeeze.dim: _squeeze,
-    aten.unsqueeze.default: _unsqueeze,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.addmm.default: _addmm,
