@@ -70,7 +70,7 @@ def test_experts_in_the_state_dict_of_the_first_release(tiny, prompts, tmp_path)
     state = {
         key.removesuffix("_codes"): tensor.clone()
         for key, tensor in ours.state_dict().items()
-        if tensor.numel() and not key.endswith("_block")
+        if tensor.numel() and not key.endswith(("_block", "_joins"))
     }
     assert state["model.layers.0.mlp.experts.down_proj.3"].dtype is FP8
     with pytest.raises(RuntimeError, match=r"size mismatch for .*experts\.down_proj"):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._accelerate import accelerate
 from ..quantized.state import own_tensors, store_weight, teach_loading
-from ..quantized.storage import Blocks
+from ..quantized.storage import Storage
 from ..quantized.tensor import VALUE_TYPES, Fp8Tensor, has_codes
 from .files import Files
 from .schemes import read_scheme, take_weights
@@ -114,7 +114,7 @@ def _configure(files: Files, model_class: Any, kwargs: dict[str, Any]) -> tuple[
     if issubclass(model_class, PreTrainedModel):
         return model_class, config
     with torch.device("meta"):
-        outline = model_class.from_config(deepcopy(config), **trust)
+        outline = model_class.from_config(deepcopy(config), dtype=torch.float32, **trust)
     is_whole = type(config) is type(outline.config)  # or only a larger model's text part
     return type(outline), config if is_whole else config.get_text_config()
 
@@ -123,7 +123,7 @@ def _build(
     files: Files,
     model_class: Any,
     tensors: dict[str, Tensor],
-    weights: dict[str, Blocks],
+    weights: dict[str, Storage],
     kwargs: dict[str, Any],
 ) -> Loaded:
     """transformers renames, stacks and ties the tensors, as it would those of a 16-bit model."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..quantized.state import BLOCK_SUFFIX, CODES_SUFFIX, SCALE_SUFFIX
-from ..quantized.storage import FP8_TYPES, Blocks, count_blocks, unscaled
+from ..quantized.state import BLOCK_SUFFIX, CODES_SUFFIX, JOINS_SUFFIX, SCALE_SUFFIX, take_joined
+from ..quantized.storage import FP8_TYPES, Blocks, Storage, count_blocks, unscaled
 
 Block: TypeAlias = tuple[int, int]
 # The blocks that the config allows a layer's scales to stand for, given its name and its scales.
@@ -172,7 +173,7 @@ def _take_scale(tensors: dict[str, Tensor], key: str) -> Tensor:
 
 
 def _take_from_state_dict(tensors: dict[str, Tensor], key: str) -> Blocks:
-    """transformers saves this form where only a part of its model was given to `accelerate`."""
+    """`torch.save` writes this form, and so does transformers for a partly accelerated model."""
     names = [key + suffix for suffix in (CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX)]
     if missing := [name for name in names if name not in tensors]:
         raise _refuse(f"{names[0]} comes without {missing[0]}")
@@ -181,14 +182,16 @@ def _take_from_state_dict(tensors: dict[str, Tensor], key: str) -> Blocks:
     return _attach(key, codes, scale, _always(_block(block.flatten().tolist()[-2:])))
 
 
-def take_weights(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Blocks]:
+def take_weights(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Storage]:
     """Takes the FP8 weights and all that belongs to them out of a checkpoint's tensors."""
-    split = [
-        key.removesuffix(CODES_SUFFIX)
-        for key, tensor in tensors.items()
-        if key.endswith(CODES_SUFFIX) and tensor.dtype in FP8_TYPES
-    ]
-    weights = {key: _take_from_state_dict(tensors, key) for key in split}
+    weights: dict[str, Storage] = {}
+    for key in [k.removesuffix(JOINS_SUFFIX) for k in tensors if k.endswith(JOINS_SUFFIX)]:
+        if f"{key}.0{CODES_SUFFIX}" in tensors:
+            tensors.pop(key, None)
+            weights[key] = take_joined(tensors, key, partial(_take_from_state_dict, tensors))
+    for key in [k for k, t in tensors.items() if k.endswith(CODES_SUFFIX) and t.dtype in FP8_TYPES]:
+        name = key.removesuffix(CODES_SUFFIX)
+        weights[name] = _take_from_state_dict(tensors, name)
     return weights | _take_by_scheme(tensors, scheme)
 
 

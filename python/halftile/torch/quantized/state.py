@@ -2,20 +2,34 @@
 
 PyTorch would copy codes under the weight's own key into an unquantized model as if they were
 values. So that key holds an empty tensor, which no such model accepts, and the codes lie beside it.
+A weight of several pieces has them under `weight.0`, `weight.1` and so on, and its outline under
+`weight_joins`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .storage import BLOCK, FP8_TYPES, Blocks, Joined, Storage, count_blocks, unscaled
+from .storage import (
+    BLOCK,
+    FP8_TYPES,
+    Blocks,
+    Joined,
+    Storage,
+    assemble,
+    count_blocks,
+    outline,
+    unscaled,
+)
 from .tensor import VALUE_TYPES, Fp8Tensor, fp8_parameter, has_codes
 
 CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX = "_codes", "_scale_inv", "_block"
+JOINS_SUFFIX = "_joins"
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -52,6 +66,8 @@ def _split_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: obj
             state[key] = weight.data
             continue
         state[key] = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        if isinstance(weight.stored, Joined):
+            state[key + JOINS_SUFFIX] = torch.tensor(outline(weight.stored), device="cpu")
         for name, piece in _pieces(key, weight.stored).items():
             state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
             state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
@@ -73,21 +89,24 @@ def _without_repeats(scale: Tensor, like: Blocks) -> Tensor:
     return own_scale if repeated.equal(scale.float()) else scale
 
 
-def _take_piece(state: dict[str, Any], name: str, like: Blocks) -> Blocks:
+def _take_piece(state: dict[str, Any], name: str, like: Blocks | None) -> Blocks:
     """An FP8 checkpoint's form is read too: the codes under the name itself, and no block."""
     codes = state.pop(name + CODES_SUFFIX, state.pop(name, None))
     scale, given = state.pop(name + SCALE_SUFFIX, None), state.pop(name + BLOCK_SUFFIX, None)
     if codes is None or scale is None:
         raise RuntimeError(f"halftile.torch: the codes and scales of {name} must come together")
-    if given is None:
+    if given is not None:
+        block = tuple(given.tolist())
+    elif like is not None:
         block, scale = like.block, _without_repeats(scale, like)
     else:
-        block = tuple(given.tolist())
-    grid = count_blocks(like.shape, block)
-    if (codes.shape, scale.shape) != (like.shape, grid):
+        raise RuntimeError(f"halftile.torch: {name} comes without {name}{BLOCK_SUFFIX}")
+    shape = tuple(codes.shape) if like is None else like.shape
+    grid = count_blocks(shape, block)
+    if (codes.shape, scale.shape) != (shape, grid):
         raise RuntimeError(
             f"halftile.torch: {name} is {list(codes.shape)} with scales {list(scale.shape)}, "
-            f"but must be {list(like.shape)} with scales {list(grid)}"
+            f"but must be {list(shape)} with scales {list(grid)}"
         )
     return Blocks(codes, scale, block)
 
@@ -96,21 +115,26 @@ def _has_scales(state: dict[str, Any], name: str) -> bool:
     return name + CODES_SUFFIX in state or name + SCALE_SUFFIX in state
 
 
+def take_joined(state: dict[str, Any], key: str, take_piece: Callable[[str], Blocks]) -> Storage:
+    joins = state.pop(key + JOINS_SUFFIX).tolist()
+    return assemble(iter(joins), (take_piece(f"{key}.{index}") for index in count()))
+
+
 def take_weight(state: dict[str, Any], key: str, weight: Tensor) -> Fp8Tensor | None:
     """Takes the codes and scales for `weight` out of `state`. None if it has none."""
-    form = weight.form if isinstance(weight, Fp8Tensor) else None
-    if isinstance(form, Joined) and _has_scales(state, f"{key}.0"):
-        names = list(_pieces(key, form))
+    dtype = getattr(state.get(key), "dtype", None)
+    own = weight.stored if has_codes(weight) else None
+    if key + JOINS_SUFFIX in state:
+        stored = take_joined(state, key, lambda name: _take_piece(state, name, None))
+    elif isinstance(own, Joined) and _has_scales(state, f"{key}.0"):  # stored without its outline
+        names = iter(_pieces(key, own))
+        stored = own.map(lambda like: _take_piece(state, next(names), like))
     elif _has_scales(state, key):
-        names = [key]
-        if not (isinstance(form, Blocks) and form.has_codes):
-            block = (1,) * (weight.ndim - 2) + BLOCK
-            scale = torch.empty(count_blocks(weight.shape, block), dtype=torch.float32)
-            form = Blocks(weight, scale, block)
+        block = (1,) * (weight.ndim - 2) + BLOCK
+        usual = Blocks(weight, torch.empty(count_blocks(weight.shape, block)).float(), block)
+        stored = _take_piece(state, key, own if isinstance(own, Blocks) else usual)
     else:
         return None
-    dtype = getattr(state.get(key), "dtype", None)
-    stored = form.map(lambda like: _take_piece(state, names.pop(0), like))
     return Fp8Tensor(stored, dtype if dtype in VALUE_TYPES else weight.dtype)
 
 
@@ -139,7 +163,7 @@ def gather_weights(
     for key, weight in _weights(module, prefix):
         if (given := take_weight(state, key, weight)) is not None:
             state[key] = given
-            if not has_codes(weight) and not assigns:
+            if not (has_codes(weight) or assigns) and given.shape == weight.shape:
                 weight.data = given.to(weight, copy=True)
         elif has_codes(weight) and _is_plain_for(weight, state.get(key)):
             takes_as_is = assigns and state[key].dtype not in FP8_TYPES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -19,6 +19,7 @@ from ..._scaled import Scaled
 Sizes: TypeAlias = tuple[int, ...]
 
 BLOCK = (128, 128)  # what `accelerate` quantizes in, and the commonest in FP8 checkpoints
+LEAF = -1
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
@@ -208,6 +209,20 @@ Storage: TypeAlias = Blocks | Joined
 def join(parts: list[Storage], axis: int) -> Storage:
     """The parts are not empty."""
     return parts[0] if len(parts) == 1 else Joined(parts, axis)
+
+
+def outline(stored: Storage) -> tuple[int, ...]:
+    """How its leaves are joined: an axis, a number of parts and their outlines; or LEAF."""
+    if isinstance(stored, Blocks):
+        return (LEAF,)
+    return stored.axis, len(stored.parts), *(n for part in stored.parts for n in outline(part))
+
+
+def assemble(joins: Iterator[int], leaves: Iterator[Blocks]) -> Storage:
+    """From an outline."""
+    if (axis := next(joins)) == LEAF:
+        return next(leaves)
+    return Joined([assemble(joins, leaves) for _ in range(next(joins))], axis)
 
 
 def map_tensors(storage: Storage, change: Callable[[Tensor], Tensor]) -> Storage:

@@ -12,7 +12,7 @@ and scales are replaced and never written to, so tensors and mapped files can sh
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from math import frexp
@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._routes import FLOAT_TYPES, is_plain, needs_gradient
-from .storage import Blocks, Joined, Sizes, Storage, join, map_tensors, unscaled
+from .storage import Blocks, Sizes, Storage, assemble, join, map_tensors, outline, unscaled
 from .views import VIEWS
 
 aten = torch.ops.aten
@@ -40,15 +40,9 @@ class _Whole:
 
     stored: Storage
     dtype: torch.dtype
-    form: Storage | None = None  # the storage that it had before it was widened, with no data
 
     def values(self) -> Tensor:
         return _values(self.stored, self.dtype)
-
-    def widen(self, values: Tensor) -> None:
-        if self.stored.has_codes:
-            self.form = map_tensors(self.stored, lambda tensor: tensor.to("meta"))
-        self.stored = unscaled(values)
 
 
 class Fp8Tensor(Tensor):
@@ -90,11 +84,6 @@ class Fp8Tensor(Tensor):
         return self._part[0]
 
     @property
-    def form(self) -> Storage:
-        """The shapes and types of its codes and scales, or of those that it last had."""
-        return self.stored if self.stored.has_codes else self._whole.form or self.stored
-
-    @property
     def _is_widened(self) -> bool:
         return not self._whole.stored.has_codes
 
@@ -131,12 +120,15 @@ class Fp8Tensor(Tensor):
             names += [f"codes{index}", f"scale{index}"]
             if index:
                 vars(self).update(zip(names[-2:], (leaf.codes, leaf.scale)))
-        return names, (_outline(self.stored), self.dtype, _place(self))
+        blocks = tuple(leaf.block for leaf in self.stored.leaves())
+        return names, (outline(self.stored), blocks, self.dtype, _place(self))
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, *_: object) -> Fp8Tensor:
-        outline, dtype, place = context
-        return Fp8Tensor(_fill(outline, iter(tensors.values())), dtype, None, place)
+        joins, blocks, dtype, place = context
+        inner = iter(tensors.values())
+        leaves = (Blocks(next(inner), next(inner), block) for block in blocks)
+        return Fp8Tensor(assemble(iter(joins), leaves), dtype, None, place)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.stored.has_codes:
@@ -171,9 +163,9 @@ class Fp8Tensor(Tensor):
                 whole = new._whole if new._is_whole else _Whole(new.stored, new.dtype)
             else:
                 values = _read(new) if isinstance(new, Fp8Tensor) else new.detach()
-                whole = _Whole(self.stored, values.dtype, self._whole.form)
+                whole = _Whole(self.stored, values.dtype)
                 if not self.holds(values):
-                    whole.widen(_trainable(values.contiguous()))
+                    whole.stored = unscaled(_trainable(values.contiguous()))
             fresh = Fp8Tensor(whole.stored, whole.dtype, whole)
             Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]
         vars(self).update(vars(fresh))
@@ -273,19 +265,6 @@ class _Dequantize(torch.autograd.Function):
         return gradients
 
 
-def _outline(stored: Storage) -> tuple[Any, ...]:
-    if isinstance(stored, Blocks):
-        return None, stored.block
-    return stored.axis, tuple(map(_outline, stored.parts))
-
-
-def _fill(outline: tuple[Any, ...], tensors: Iterator[Tensor]) -> Storage:
-    axis, inside = outline
-    if axis is None:
-        return Blocks(next(tensors), next(tensors), inside)
-    return Joined([_fill(part, tensors) for part in inside], axis)
-
-
 def _replace(change: Callable[[Fp8Tensor], object], value: Any) -> Any:
     """Of an operator's arguments, those that are Fp8Tensors."""
     if isinstance(value, list | tuple):
@@ -376,7 +355,7 @@ def _write(tensor: Fp8Tensor, values: Tensor) -> None:
         return
     whole = tensor._whole.values()
     tensor._part_of(whole).copy_(values)
-    tensor._whole.widen(_trainable(whole))
+    tensor._whole.stored = unscaled(_trainable(whole))
 
 
 def _convert(
