@@ -26,13 +26,13 @@ _latest = WeakTensorKeyDictionary()
 
 
 def _checksum(tensor: Tensor, start: int) -> int:
-    values = (tensor.values() if tensor.is_sparse else tensor).reshape(-1)
+    values = (tensor.coalesce().values() if tensor.is_sparse else tensor).reshape(-1)
     sample = values[:: 1 + len(values) // MOST_SAMPLES].clone(memory_format=torch.contiguous_format)
     return zlib.crc32(sample.view(torch.uint8).numpy().data, start)
 
 
 def draw_seed(parameter: Tensor, gradient: Tensor, group_number: int) -> int:
-    """`gradient` is this process's part, and is coalesced if it is sparse."""
+    """`gradient` is this process's part."""
     checksum = _checksum(gradient, _checksum(local(parameter), group_number))
     checksum = sum_over_processes(checksum, parameter) % 2**32
     # A round that moved no weight would otherwise be replayed for ever.

@@ -14,7 +14,7 @@ parameters is bfloat16, and is rounded the same way. That of float32 parameters 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -25,8 +25,8 @@ from .._builtin import builtin
 from .._stream import Stream
 from ._routes import MAX_RANK, are_plain_floats
 from ._seeds import draw_seed
-from ._shards import is_distributed, is_partial, local, local_gradient, shard_number
-from .quantized.tensor import Fp8Tensor
+from ._shards import is_partial, local, local_gradient, shard_number
+from .quantized.tensor import Fp8Tensor, has_codes
 
 __all__ = ["SGD", "AdamW"]
 
@@ -77,8 +77,14 @@ def _sgd(
     """`ht_sgd`. With a sparse tensor's `indices`, `gradient` and `velocity` are those rows."""
 
 
+def _held(parameter: Tensor) -> Tensor:
+    """The memory that a step writes: this rank's shard, or a widened FP8 weight's plain values."""
+    is_widened = isinstance(parameter, Fp8Tensor) and not has_codes(parameter)
+    return parameter.data if is_widened else local(parameter)
+
+
 def _is_ours(parameter: Tensor) -> bool:
-    return are_plain_floats((local(parameter),)) and not is_partial(parameter)
+    return are_plain_floats((_held(parameter),)) and not is_partial(parameter)
 
 
 def _state_type(parameter: Tensor) -> torch.dtype:
@@ -137,8 +143,8 @@ class _Stochastic(torch.optim.Optimizer):
         return loss
 
     def _step_one(self, parameter: Tensor, gradient: Tensor, group: Group, seed: int) -> None:
-        if is_distributed(parameter):
-            seed = (seed + (shard_number(parameter) << 48)) % 2**64
+        seed = (seed + (shard_number(parameter) << 48)) % 2**64
+        if _held(parameter) is not parameter:  # autograd watches the wrapper
             torch.autograd.graph.increment_version(parameter)
         written = self._update(parameter, gradient, group, Stream(seed, group["offset"]))
         # By the whole size, so that ranks with shards of different sizes save the same offset.
@@ -178,11 +184,10 @@ def _share_out(group: Group) -> tuple[dict[int, Tensor], list[Tensor]]:
         if (gradient := parameter.grad) is None:
             continue
         if _is_ours(parameter):
-            gradient = local_gradient(parameter, gradient)
-            ours[place] = gradient.coalesce() if gradient.is_sparse else gradient
-        elif isinstance(parameter, Fp8Tensor):
+            ours[place] = local_gradient(parameter, gradient)
+        elif has_codes(parameter):
             raise TypeError(
-                "halftile.torch.optim: a weight that is frozen in FP8 has a gradient, but "
+                "halftile.torch.optim: a weight that is stored in FP8 has a gradient, but "
                 "cannot be trained; leave its requires_grad off"
             )
         elif parameter.element_size() > 2:
@@ -259,7 +264,7 @@ class AdamW(_Stochastic, torch.optim.AdamW):
         step, (beta1, beta2) = int(state["step"]) + 1, group["betas"]
         # fmt: off
         _adamw(
-            local(parameter), _dense(gradient), step, stream, group["maximize"], group["lr"],
+            _held(parameter), _dense(gradient), step, stream, group["maximize"], group["lr"],
             group["weight_decay"], beta1, beta2, group["eps"], not group["decoupled_weight_decay"],
             local(state["exp_avg"]), local(state["exp_avg_sq"]),
             local(state["max_exp_avg_sq"]) if group["amsgrad"] else None,
@@ -269,21 +274,29 @@ class AdamW(_Stochastic, torch.optim.AdamW):
         return 1 + len(names)
 
 
-def _on_the_same_rows(*tensors: Tensor) -> Iterator[Tensor]:
-    """Each coalesced sparse tensor, with zeros stored in the rows that only the others have."""
-    shape, indices = tensors[0].shape, torch.cat([tensor.indices() for tensor in tensors], 1)
+def _sparse(indices: Tensor, values: Tensor, shape: Sequence[int], coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device="cpu", is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def _shared_rows(*tensors: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The indices of the rows that any of these sparse tensors has, and each one's values there."""
+    indices = torch.cat([tensor._indices() for tensor in tensors], 1)
     flat = indices.new_zeros(indices.shape[1])
-    for size, index in zip(shape, indices):
+    for size, index in zip(tensors[0].shape, indices):
         flat = flat * size + index
     rows, places = flat.unique(return_inverse=True)
-    union = indices.new_empty(len(indices), len(rows)).index_copy_(1, places, indices)
+    union, values = indices.new_empty(len(indices), len(rows)).index_copy_(1, places, indices), []
     for tensor in tensors:
-        given = tensor.values()
+        given = tensor._values()
         own, places = places[: len(given)], places[len(given) :]
-        values = given.new_zeros(len(rows), *given.shape[1:]).index_copy_(0, own, given)
-        yield torch.sparse_coo_tensor(
-            union, values, shape, device="cpu", is_coalesced=True, check_invariants=False
-        )
+        shape = len(rows), *given.shape[1:]
+        if tensor.is_coalesced():
+            values.append(given.new_zeros(shape).index_copy_(0, own, given))
+        else:  # `coalesce` adds repeated rows in another order, so with other bits than a dense step
+            values.append(_sparse(own[None], given, shape, coalesced=False).to_dense())
+    return union, values
 
 
 def _stays_sparse(gradient: Tensor, velocity: Tensor | None, group: Group) -> bool:
@@ -293,7 +306,7 @@ def _stays_sparse(gradient: Tensor, velocity: Tensor | None, group: Group) -> bo
     return velocity is None or (
         velocity.is_sparse
         and velocity.sparse_dim() == gradient.sparse_dim()
-        and velocity.values().numel() <= SPARSE_SHARE * velocity.numel()
+        and velocity._values().numel() <= SPARSE_SHARE * velocity.numel()
     )
 
 
@@ -306,24 +319,22 @@ class SGD(_Stochastic, torch.optim.SGD):
         has_momentum = group["momentum"] != 0
         velocity = self.state[parameter].get("momentum_buffer") if has_momentum else None
         step = 1 if velocity is None else 2  # the steps after the first are all alike
-        if velocity is not None and velocity.is_sparse:
-            velocity = velocity.coalesce()  # PyTorch's optimizer leaves rows repeated
-
+        indices = written = None
         if _stays_sparse(gradient, velocity, group):
-            if velocity is not None:
-                gradient, velocity = _on_the_same_rows(gradient, velocity)
-            elif has_momentum:
-                velocity = gradient.to(_state_type(parameter), copy=True)
-            indices, gradient = gradient.indices(), gradient.values()
-            written = None if velocity is None else velocity.values()
+            if has_momentum:
+                velocity = gradient.to(_state_type(parameter)) if velocity is None else velocity
+                indices, (gradient, written) = _shared_rows(gradient, velocity)
+                velocity = _sparse(indices, written, parameter.shape, coalesced=True)
+            else:
+                indices, (gradient,) = _shared_rows(gradient)
         else:
+            gradient = _dense(gradient)
             if has_momentum:
                 velocity = _zeros(parameter) if velocity is None else _dense(velocity)
-            indices, gradient = None, _dense(gradient)
-            written = None if velocity is None else local(velocity)
+                written = local(velocity)
         # fmt: off
         _sgd(
-            local(parameter), gradient, step, stream, group["maximize"], group["lr"],
+            _held(parameter), gradient, step, stream, group["maximize"], group["lr"],
             group["weight_decay"], group["momentum"], group["dampening"], group["nesterov"],
             written, indices,
         )

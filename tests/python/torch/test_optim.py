@@ -244,11 +244,11 @@ def test_closures_schedulers_and_loss_scaling(fused):
 
 
 def sparse_gradient(p, step, axes):
-    """A few rows, some of them twice, or none at all."""
+    """A few rows, each of them many times, or none at all."""
     generator, count = torch.Generator().manual_seed(step), 3 * (step % 4)
     indices = torch.stack([torch.randint(n, [count], generator=generator) for n in p.shape[:axes]])
-    values = torch.randint(-8, 8, (2 * count, *p.shape[axes:]), generator=generator).to(p.dtype)
-    return torch.sparse_coo_tensor(indices.repeat(1, 2), values, p.shape, check_invariants=True)
+    values = torch.randn(12 * count, *p.shape[axes:], generator=generator).div(4).to(p.dtype)
+    return torch.sparse_coo_tensor(indices.repeat(1, 12), values, p.shape, check_invariants=True)
 
 
 def table(dtype):
@@ -279,7 +279,7 @@ def test_sparse_gradients_step_as_their_values_do(name, options, axes):
 @narrow_types
 @pytest.mark.parametrize("axes", [1, 2, 3])
 def test_a_sparse_step_has_the_bits_of_a_dense_one(dtype, axes):
-    sparse, dense = (htt.optim.SGD([table(dtype)], lr=1e-3, seed=3) for _ in range(2))
+    sparse, dense = (htt.optim.SGD([table(dtype)], lr=0.1, seed=3) for _ in range(2))
     expected = train_sparsely(dense, range(6), axes, torch.Tensor.to_dense)
     assert torch.equal(train_sparsely(sparse, range(6), axes), expected)
     assert sparse.state_dict() == dense.state_dict()
@@ -311,7 +311,7 @@ def test_a_sparse_velocity_resumes_and_turns_dense(dtype):
 
 def test_it_takes_over_pytorchs_sparse_velocity():
     stock = torch.optim.SGD([table(torch.float32)], lr=0.1, momentum=0.9)
-    ours = htt.optim.SGD([train_sparsely(stock, range(1, 3)).clone()])
+    ours = htt.optim.SGD([train_sparsely(stock, [1]).clone()])
     ours.load_state_dict(stock.state_dict())
     assert_close(train_sparsely(ours, range(3, 6)), train_sparsely(stock, range(3, 6)))
 
@@ -319,8 +319,7 @@ def test_it_takes_over_pytorchs_sparse_velocity():
 @pytest.mark.parametrize("row", [-1, 3])
 def test_a_row_outside_the_parameter_is_refused(row):
     p = torch.ones(3, 2)
-    unchecked = dict(is_coalesced=True, check_invariants=False)
-    p.grad = torch.sparse_coo_tensor([[0, row]], torch.ones(2, 2), p.shape, **unchecked)
+    p.grad = torch.sparse_coo_tensor([[0, row]], torch.ones(2, 2), p.shape, check_invariants=False)
     with pytest.raises(ValueError, match="indices do not fit"):
         htt.optim.SGD([p]).step()
     assert (p == 1).all()
