@@ -14,7 +14,7 @@ parameters is bfloat16, and is rounded the same way. That of float32 parameters 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -274,7 +274,7 @@ class AdamW(_Stochastic, torch.optim.AdamW):
         return 1 + len(names)
 
 
-def _sparse(indices: Tensor, values: Tensor, shape: Sequence[int], coalesced: bool) -> Tensor:
+def _sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, device="cpu", is_coalesced=coalesced, check_invariants=False
     )
@@ -294,7 +294,7 @@ def _shared_rows(*tensors: Tensor) -> tuple[Tensor, list[Tensor]]:
         shape = len(rows), *given.shape[1:]
         if tensor.is_coalesced():
             values.append(given.new_zeros(shape).index_copy_(0, own, given))
-        else:  # `coalesce` adds repeated rows in another order, so with other bits than a dense step
+        else:  # `coalesce` adds repeated rows in another order than a dense step does
             values.append(_sparse(own[None], given, shape, coalesced=False).to_dense())
     return union, values
 
