@@ -3,7 +3,8 @@
 #   make run   a ViT-sized encoder block through every IPU kernel, offline
 #   make vit   classifies a photograph: IMAGE=photo.jpg WEIGHTS=f16|bf16|fp8 MATH=default|strict|fast
 
-EXAMPLE_PACKAGES = pkgconf libjansson-dev libstb-dev libjpeg-dev libexif-dev
+BLOCK_PACKAGES = pkgconf libjansson-dev
+EXAMPLE_PACKAGES = $(BLOCK_PACKAGES) libvips-dev
 
 DOWNLOADS ?= $(BUILD)/downloads
 VIT_URL ?= https://huggingface.co/google/vit-base-patch16-224/resolve/main
@@ -25,12 +26,18 @@ sha256.model.safetensors = 1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9
 test: test-examples
 test-examples: run
 
-examples: toolchain
-	@tools/need $(EXAMPLE_PACKAGES)
-	@$(call configure,$(BUILD),-DHALFTILE_EXAMPLES=ON) >/dev/null
-	@cmake --build $(BUILD) --target block vit
+# $(call build_examples,packages,programs)
+define build_examples
+@tools/need $(1)
+@$(call configure,$(BUILD),-DHALFTILE_EXAMPLES=ON) >/dev/null
+@cmake --build $(BUILD) --target $(2)
+endef
 
-run: examples
+examples: toolchain
+	$(call build_examples,$(EXAMPLE_PACKAGES),block vit)
+
+run: toolchain
+	$(call build_examples,$(BLOCK_PACKAGES),block)
 	@$(BUILD)/examples/block
 
 # The photograph's name goes by the environment, so that the shell takes it as it is.

@@ -1,22 +1,14 @@
 #include "photo.h"
 #include "support.h"
 
-#include <errno.h>
-#include <libexif/exif-data.h>
 #include <math.h>
-#include <stb_image.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <vips/vips.h>
 
-#include <jerror.h>
-#include <jpeglib.h> /* after stdio.h, which it needs */
-
-#define JPEG_FIRST_BYTE 0xFF
-#define PNG_FIRST_BYTE 0x89
 #define WEIGHT_BITS 22
 
-/* A strided view of RGB pixels, so that turning and mirroring copy nothing. */
+/* A strided view of RGB pixels, so that transposing copies nothing. */
 typedef struct picture {
     uint8_t *pixels;
     int64_t height, width;
@@ -31,38 +23,6 @@ static picture dense(uint8_t *pixels, int64_t height, int64_t width)
 static picture transposed(picture p)
 {
     return (picture){p.pixels, p.width, p.height, .down = p.right, .right = p.down};
-}
-
-static picture mirrored(picture p)
-{
-    return (picture){p.pixels + (p.width - 1) * p.right, p.height, p.width, p.down, -p.right};
-}
-
-/* Phones store the sensor's rows as they come, and note the camera's orientation, from 1 to 8. */
-static int read_orientation(const char *path)
-{
-    ExifData *exif = exif_data_new_from_file(path);
-    if (!exif)
-        return 1;
-    const ExifEntry *entry = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
-    bool found = entry && entry->format == EXIF_FORMAT_SHORT && entry->size >= 2;
-    int orientation = found ? exif_get_short(entry->data, exif_data_get_byte_order(exif)) : 1;
-    exif_data_unref(exif);
-    return orientation;
-}
-
-static picture upright(picture p, int orientation)
-{
-    switch (orientation) {
-    case 2: return mirrored(p);
-    case 3: return transposed(mirrored(transposed(mirrored(p))));
-    case 4: return transposed(mirrored(transposed(p)));
-    case 5: return transposed(p);
-    case 6: return mirrored(transposed(p));
-    case 7: return mirrored(transposed(mirrored(p)));
-    case 8: return transposed(mirrored(p));
-    default: return p;
-    }
 }
 
 static double tent(int64_t x, double centre, double reach)
@@ -97,74 +57,94 @@ static void resize_rows(picture to, picture from)
     free(weights);
 }
 
-static void refuse_jpeg(j_common_ptr decoder)
+static __attribute__((noreturn)) void refuse(const char *path, const char *cause)
 {
-    char cause[JMSG_LENGTH_MAX];
-    decoder->err->format_message(decoder, cause);
-    fail("%s: is not a whole RGB or grey JPEG (%s)", (const char *)decoder->client_data, cause);
+    fail("%s: is not a whole picture of a known format (%.*s)", path, (int)strcspn(cause, "\n"),
+         cause);
 }
 
-/* libjpeg only warns of a cut or damaged file. These two warnings are cameras' harmless quirks. */
-static void refuse_warnings(j_common_ptr decoder, int level)
+/* libjpeg only warns of damage. Its warning of extraneous bytes is a harmless quirk of cameras. */
+static void refuse_damage(const char *domain, GLogLevelFlags level, const char *warning, void *path)
 {
-    int code = decoder->err->msg_code;
-    if (level < 0 && code != JWRN_NOT_SEQUENTIAL && code != JWRN_EXTRANEOUS_DATA)
-        refuse_jpeg(decoder);
+    (void)domain, (void)level;
+    if (strstr(warning, "Corrupt JPEG data") && !strstr(warning, "extraneous"))
+        refuse(path, warning);
 }
 
-/* By libjpeg, as in Pillow. stb_image rounds otherwise, which can move a logit by 0.3. */
-static picture decode_jpeg(FILE *file, const char *path)
+/* Each ink darkens what the others leave, as in Pillow. libvips would assume a printing press. */
+static int mix_inks(VipsObject *owner, VipsImage *inks, VipsImage **rgb)
 {
-    struct jpeg_error_mgr errors;
-    struct jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&errors),
-                                          .client_data = (void *)path};
-    errors.error_exit = refuse_jpeg;
-    errors.emit_message = refuse_warnings;
-    jpeg_create_decompress(&jpeg);
-    jpeg_stdio_src(&jpeg, file);
-    jpeg_read_header(&jpeg, TRUE);
-    jpeg.out_color_space = JCS_RGB;
-    jpeg_start_decompress(&jpeg);
-    int64_t height = jpeg.output_height, width = jpeg.output_width;
-    picture p = dense(allocate(height * width, 3), height, width);
-    while (jpeg.output_scanline < height)
-        jpeg_read_scanlines(&jpeg, &(uint8_t *){p.pixels + jpeg.output_scanline * p.down}, 1);
-    jpeg_destroy_decompress(&jpeg);
-    return p;
+    VipsImage **step = (VipsImage **)vips_object_local_array(owner, 6);
+    return vips_cast_uchar(inks, &step[0], "shift", TRUE, NULL) ||
+           vips_invert(step[0], &step[1], NULL) ||
+           vips_extract_band(step[1], &step[2], 0, "n", 3, NULL) ||
+           vips_extract_band(step[1], &step[3], 3, NULL) ||
+           vips_multiply(step[2], step[3], &step[4], NULL) ||
+           vips_linear1(step[4], &step[5], 1.0 / 255, 0.5, "uchar", TRUE, NULL) ||
+           vips_copy(step[5], rgb, "interpretation", VIPS_INTERPRETATION_sRGB, NULL);
 }
 
-static picture decode_png(FILE *file, const char *path)
+/* In floats, as libvips would round integers down. */
+static int lay_on_white(VipsObject *owner, VipsImage *rgba, VipsImage **rgb)
 {
-    int width = 0, height = 0, channels = 0;
-    uint8_t *pixels = stbi_load_from_file(file, &width, &height, &channels, 3);
-    if (!pixels || width < 1 || height < 1)
-        fail("%s: is not a whole PNG (%s)", path, pixels ? "no pixels" : stbi_failure_reason());
-    return dense(pixels, height, width);
+    VipsImage **step = (VipsImage **)vips_object_local_array(owner, 2);
+    VipsArrayDouble *white = vips_array_double_newv(1, 255.0);
+    int failed = vips_cast_float(rgba, &step[0], NULL) ||
+                 vips_flatten(step[0], &step[1], "background", white, NULL) ||
+                 vips_linear1(step[1], rgb, 1, 0.5, "uchar", TRUE, NULL);
+    vips_area_unref(VIPS_AREA(white));
+    return failed;
 }
 
-/* stb_image does not notice when files of its other formats are cut short. */
-static picture decode(const char *path)
+/* NULL if a step fails. Every step is freed with `owner`. */
+static VipsImage *as_displayed(VipsObject *owner, VipsImage *stored)
 {
-    FILE *file = fopen(path, "rb");
-    if (!file)
-        fail("%s: %s", path, strerror(errno));
-    int first = ungetc(getc(file), file);
-    if (first != JPEG_FIRST_BYTE && first != PNG_FIRST_BYTE)
-        fail("%s: is not a JPEG or PNG picture", path);
-    picture p = first == JPEG_FIRST_BYTE ? decode_jpeg(file, path) : decode_png(file, path);
-    fclose(file);
-    return p;
+    VipsImage **step = (VipsImage **)vips_object_local_array(owner, 4);
+    bool failed = vips_autorot(stored, &step[0], NULL) ||
+                  (vips_image_get_interpretation(stored) == VIPS_INTERPRETATION_CMYK
+                       ? mix_inks(owner, step[0], &step[1])
+                       : vips_colourspace(step[0], &step[1], VIPS_INTERPRETATION_sRGB, NULL)) ||
+                  (vips_image_hasalpha(step[1]) ? lay_on_white(owner, step[1], &step[2])
+                                                : vips_copy(step[1], &step[2], NULL)) ||
+                  vips_extract_band(step[2], &step[3], 0, "n", 3, NULL);
+    return failed ? NULL : step[3];
+}
+
+/* The caller frees the pixels with g_free. */
+static picture read_picture(const char *path)
+{
+    char *bytes;
+    size_t size;
+    GError *error = NULL;
+    if (!g_file_get_contents(path, &bytes, &size, &error))
+        fail("%s", error->message);
+    if (VIPS_INIT("vit"))
+        fail("%s", vips_error_buffer());
+    vips_cache_set_max(0); /* or it would keep each picture, and point into `bytes` */
+    guint handler = g_log_set_handler("VIPS", G_LOG_LEVEL_WARNING, refuse_damage, (void *)path);
+    VipsImage *stored =
+        vips_image_new_from_buffer(bytes, size, "", "fail_on", VIPS_FAIL_ON_ERROR, NULL);
+    VipsObject *owner = VIPS_OBJECT(vips_image_new());
+    VipsImage *shown = stored ? as_displayed(owner, stored) : NULL;
+    uint8_t *pixels = shown ? vips_image_write_to_memory(shown, NULL) : NULL;
+    if (!pixels)
+        refuse(path, vips_error_buffer());
+    picture whole = dense(pixels, vips_image_get_height(shown), vips_image_get_width(shown));
+    g_object_unref(owner);
+    g_object_unref(stored);
+    g_log_remove_handler("VIPS", handler);
+    g_free(bytes);
+    return whole;
 }
 
 uint8_t *load_photo(const char *path, int64_t side)
 {
-    picture stored = decode(path);
-    picture whole = upright(stored, read_orientation(path));
+    picture whole = read_picture(path);
     picture narrow = dense(allocate(whole.height * side, 3), whole.height, side);
     picture square = dense(allocate(side * side, 3), side, side);
     resize_rows(narrow, whole);
     resize_rows(transposed(square), transposed(narrow));
-    free(stored.pixels);
+    g_free(whole.pixels);
     free(narrow.pixels);
     return square.pixels;
 }

@@ -3,8 +3,8 @@
 
 #include <stdint.h>
 
-/* A photograph as transformers prepares it: upright, in 8-bit RGB without its alpha, and stretched
- * to [side, side, 3]. The caller frees it. */
+/* A picture as a viewer shows it on white, in 8-bit RGB, and stretched to [side, side, 3] as
+ * transformers does. The caller frees it. */
 uint8_t *load_photo(const char *path, int64_t side);
 
 #endif

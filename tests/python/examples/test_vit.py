@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import skimage
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessorPil
 from transformers.image_utils import load_image
 
@@ -112,10 +112,13 @@ def tiny(tmp_path_factory):
 
 
 def assert_prepared_as_by_pillow(vit, tiny, photos):
-    """Each photo gives the very logits of a copy that Pillow has decoded, turned and resized."""
-    prepared = [photo.with_name(f"{photo.stem}-prepared.png") for photo in photos]
+    """Each photo gives the very logits of a copy that Pillow has decoded, turned, laid on white
+    and resized."""
+    prepared = [photo.with_name(f"{photo.name}-prepared.png") for photo in photos]
     for photo, copy in zip(photos, prepared):
-        load_image(str(photo)).resize((48, 48), Image.BILINEAR).save(copy)
+        upright = ImageOps.exif_transpose(Image.open(photo)).convert("RGBA")
+        shown = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
+        load_image(shown).resize((48, 48), Image.BILINEAR).save(copy)
     np.testing.assert_array_equal(logits(vit, tiny, *photos), logits(vit, tiny, *prepared))
 
 
@@ -137,55 +140,96 @@ def test_pixels_are_scaled_as_the_preprocessor_says(vit, tiny, tmp_path, keys):
     np.testing.assert_allclose(logits(vit, folder, CAT), reference(folder, [CAT]), atol=0.01)
 
 
-def test_pngs_of_any_mode_and_size(vit, tiny, tmp_path):
-    cat = Image.open(CAT)
-    translucent = cat.convert("RGBA")
-    translucent.putalpha(cat.convert("L"))
-    pictures = [cat, translucent, translucent.convert("LA"), cat.convert("L"), cat.convert("P")]
-    pictures += [cat.resize(size) for size in [(1, 1), (20, 31), (48, 500), (1500, 9)]]
-    photos = [tmp_path / f"{index}.png" for index in range(len(pictures))]
-    for picture, photo in zip(pictures, photos):
-        picture.save(photo)
+def test_pictures_of_any_size(vit, tiny, tmp_path):
+    sizes = [(1, 1), (20, 31), (48, 500), (1500, 9)]
+    photos = [tmp_path / f"{width}.png" for width, _ in sizes]
+    for size, photo in zip(sizes, photos):
+        Image.open(CAT).resize(size).save(photo)
     assert_prepared_as_by_pillow(vit, tiny, photos)
 
 
-def test_sixteen_bit_grey_is_scaled_not_clipped(vit, tiny, tmp_path):
-    grey = Image.open(CAT).convert("L")
+def cat_in(mode):
+    cat = Image.open(CAT).resize((150, 100))
+    grey = cat.convert("L")
+    if mode == "CMYK":
+        return Image.merge(mode, [*cat.convert(mode).split()[:3], grey.point(lambda v: v // 3)])
+    if mode == "keyed":
+        cat = cat.convert("P")
+        cat.info["transparency"] = cat.getpixel((5, 5))
+        return cat
+    cat = cat.convert(mode)
+    if mode.endswith("A"):
+        cat.putalpha(grey.point(lambda value: 3 * value - 200))
+    return cat
+
+
+MODES = {
+    "png": ["RGB", "RGBA", "L", "LA", "P", "keyed", "1"],
+    "jpg": ["RGB", "L", "CMYK"],
+    "webp": ["RGB", "RGBA"],
+    "bmp": ["RGB", "L", "P", "1"],
+    "gif": ["L", "P", "keyed"],
+    "tiff": ["RGB", "RGBA", "L", "LA", "P", "1", "CMYK"],
+}
+
+
+@pytest.mark.parametrize("suffix", MODES)
+def test_pictures_of_any_mode(vit, tiny, tmp_path, suffix):
+    photos = [tmp_path / f"{mode} [1].{suffix}" for mode in MODES[suffix]]
+    for mode, photo in zip(MODES[suffix], photos):
+        cat_in(mode).save(photo)
+    assert_prepared_as_by_pillow(vit, tiny, photos)
+
+
+def test_the_first_of_several_frames_is_read(vit, tiny, tmp_path):
+    photos = [tmp_path / f"frames.{suffix}" for suffix in ["png", "webp", "gif", "tiff"]]
+    for photo in photos:
+        cat_in("RGB").save(photo, save_all=True, append_images=[cat_in("RGB").rotate(90)])
+    assert_prepared_as_by_pillow(vit, tiny, photos)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+def test_sixteen_bit_grey_is_scaled_not_clipped(vit, tiny, tmp_path, suffix):
+    grey, deep = cat_in("L"), tmp_path / f"16.{suffix}"
     grey.save(tmp_path / "8.png")
-    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "16.png")
-    np.testing.assert_array_equal(*logits(vit, tiny, tmp_path / "8.png", tmp_path / "16.png"))
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(deep)
+    np.testing.assert_array_equal(*logits(vit, tiny, tmp_path / "8.png", deep))
 
 
-def test_jpegs_of_any_orientation(vit, tiny, tmp_path):
-    photos = [tmp_path / f"{orientation}.jpg" for orientation in range(1, 9)]
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
+def test_pictures_of_any_orientation(vit, tiny, tmp_path, suffix):
+    photos = [tmp_path / f"{orientation}.{suffix}" for orientation in range(1, 9)]
     for orientation, photo in enumerate(photos, 1):
         exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = orientation
-        picture = Image.open(CAT).convert("L" if orientation == 2 else "RGB")
-        picture.save(
+        cat_in("L" if orientation == 2 else "RGB").save(
             photo, exif=exif, progressive=orientation == 8, subsampling=2 - orientation % 3
         )
     assert_prepared_as_by_pillow(vit, tiny, photos)
 
 
-def test_a_cmyk_jpeg_is_refused(vit, tiny, tmp_path):
-    Image.open(CAT).convert("CMYK").save(tmp_path / "print.jpg")
-    assert_refused(vit(tiny, tmp_path / "print.jpg"), "print.jpg", "RGB or grey")
-
-
-@pytest.mark.parametrize("source", [CAT, DATA / "rocket.jpg"])
+@pytest.mark.parametrize("suffix", MODES)
 @pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.99])
-def test_a_cut_picture_is_refused(vit, tiny, tmp_path, source, kept):
-    whole = source.read_bytes()
-    photo = tmp_path / source.name
+def test_a_cut_picture_is_refused(vit, tiny, tmp_path, suffix, kept):
+    photo = tmp_path / f"cut.{suffix}"
+    cat_in("RGB").save(photo)
+    whole = photo.read_bytes()
     photo.write_bytes(whole[: int(len(whole) * kept)])
-    assert_refused(vit(tiny, photo), photo, "is not a")
+    assert_refused(vit(tiny, photo), photo, "is not a whole picture")
+
+
+def test_a_jpeg_is_refused_for_a_gap_but_not_for_spare_bytes(vit, tiny, tmp_path):
+    whole, photo = (DATA / "rocket.jpg").read_bytes(), tmp_path / "rocket.jpg"
+    photo.write_bytes(whole[: len(whole) // 2] + whole[-1000:])
+    assert_refused(vit(tiny, photo), photo, "Corrupt JPEG data")
+    photo.write_bytes(whole[:-2] + bytes(50) + whole[-2:])
+    np.testing.assert_array_equal(*logits(vit, tiny, photo, DATA / "rocket.jpg"))
 
 
 def test_wrong_arguments_are_refused(vit, tiny, tmp_path):
     assert_refused(vit(tiny, tmp_path / "none.jpg"), "none.jpg", "No such file")
-    assert_refused(vit(tiny, tiny / "config.json"), "config.json", "not a JPEG or PNG")
-    assert_refused(vit(tiny, tmp_path), tmp_path, "not a JPEG or PNG")
+    assert_refused(vit(tiny, tiny / "config.json"), "config.json", "known format")
+    assert_refused(vit(tiny, tmp_path), tmp_path, "Is a directory")
     assert_refused(vit(tmp_path, CAT), "config.json", "No such file")
     assert_refused(vit("--weights", "int4", tiny, CAT), "f16, bf16 or fp8", "int4")
     assert_refused(vit("--colour", tiny, CAT), "usage")
