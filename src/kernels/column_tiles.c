@@ -4,7 +4,8 @@
 
 enum {
     MOST_ROWS = STRIP_VECTORS == 4 ? 6 : 3, /* of a tile */
-    LISTED_ROWS = 6
+    LISTED_ROWS = 6,
+    I16_ROWS = HT_LEAST_STRIP_ROWS - 1 /* any more suit the register tile */
 };
 
 enum {
@@ -248,7 +249,7 @@ static void go_down_copies(pass *p)
     p->is_padded = true;
     t->w_pitch = SPAN_ELEMENTS * sizeof(float);
     t->pace = 0;
-    ht_panel part = {.kind = HT_F32_WORDS, .is_packed = product->panel_bytes != 0};
+    ht_panel part = {.kind = product->kind, .is_packed = product->panel_bytes != 0};
     for (int64_t column = 0; column < w->rows; column += SPAN_ELEMENTS)
         for (int64_t step = 0; step < w->columns; step += DECODED_STEPS) {
             t->steps = ht_min(w->columns - step, DECODED_STEPS);
@@ -312,15 +313,91 @@ static void add_last_step(const ht_light_product *product)
     go_across(&p, 0, 1);
 }
 
+/* The block from `at` on, of one panel. */
+INLINE void add_i16_block(const ht_light_product *product, const ht_row_block *x, int64_t column,
+                          int64_t at, int rows)
+{
+    const ht_matrix *w = product->w;
+    const char *from =
+        w->data + column / SPAN_ELEMENTS * product->panel_bytes + at * w->column_stride;
+    i32v sums[I16_ROWS][SPAN_VECTORS] = {0};
+    for (int64_t step = at / 2, end = (ht_min(at + HT_I16_BLOCK, w->columns) + 1) / 2; step < end;
+         step++, from += SPAN_VECTORS * VECTOR_BYTES) {
+        UNROLLED_FOR (i, SPAN_VECTORS) {
+            if (i * VECTOR_BYTES % HT_CACHE_LINE == 0 && product->streams)
+                ht_prefetch(from, AHEAD_BYTES + i * VECTOR_BYTES);
+            u32v words = (u32v)load(from + i * VECTOR_BYTES);
+            UNROLLED_FOR (row, rows)
+                sums[row][i] =
+                    dot_i16(sums[row][i], splat_bits(x->words[row * x->pitch + step]), words);
+        }
+    }
+    int64_t block = at / HT_I16_BLOCK;
+    const float *scales =
+        (const float *)(w->scales.data + block * w->scales.columns.stride) + column;
+    UNROLLED_FOR (i, SPAN_VECTORS) {
+        if (column + i * LANES >= w->rows)
+            break;
+        f32v scale = load_first(scales + i * LANES, ht_min(w->rows - column - i * LANES, LANES));
+        UNROLLED_FOR (row, rows) {
+            float *to = product->sums + row * product->pitch + column + i * LANES;
+            f32v sum = to_float(sums[row][i]) * scale * x->scales[block * HT_BLOCK_ROWS + row];
+            store(to, product->accumulates || at > 0 ? sum + load(to) : sum);
+        }
+    }
+}
+
+static void add_row_as_f32(const ht_light_product *product, int64_t row)
+{
+    ht_matrix x = ht_matrix_rows(product->x, row, 1);
+    ht_light_product alone = *product;
+    alone.sums += row * product->pitch;
+    alone.x = &x;
+    alone.accumulates = true;
+    pass p;
+    start_pass(&p, &alone, rows_as_f32(&x, product->copies), FROM_F32);
+    go_down_copies(&p);
+}
+
+/* A row that int16 cannot hold first counts as zeros, and is then added in f32. */
+static void multiply_as_i16(const ht_light_product *product)
+{
+    int64_t rows = product->x->rows, depth = product->x->columns, pitch = ht_copy_pitch(depth);
+    ht_row_block x = {HT_I16_PAIRS, rows, pitch / 2, product->panel_scratch,
+                      .scales = (float *)product->panel_scratch + pitch};
+    bool fits[I16_ROWS];
+    for (int64_t row = 0; row < rows; row++) {
+        ht_matrix given = ht_matrix_rows(product->x, row, 1);
+        ht_matrix values = ht_f32_matrix(product->copies, 1, depth, pitch);
+        HT_HERE(ht_matrix_kernels).read(product->copies, pitch, &given);
+        fits[row] = HT_HERE(ht_pairs_kernels).quantize_rows(&x, row, &values);
+        for (int64_t block = 0; !fits[row] && block * HT_I16_BLOCK < depth; block++)
+            x.scales[block * HT_BLOCK_ROWS + row] = 0;
+    }
+    for (int64_t column = 0; column < product->w->rows; column += SPAN_ELEMENTS)
+        for (int64_t at = 0; at < depth; at += HT_I16_BLOCK) {
+            if (rows == 1)
+                add_i16_block(product, &x, column, at, 1);
+            else
+                add_i16_block(product, &x, column, at, I16_ROWS);
+        }
+    for (int64_t row = 0; row < rows; row++)
+        if (!fits[row])
+            add_row_as_f32(product, row);
+}
+
 static void multiply(const ht_light_product *product)
 {
     const ht_matrix *x = product->x, *w = product->w;
     int64_t depth = w->columns;
     pass p;
-    if (w->scales.data || ht_is_fp8(w->dtype) || w->row_stride != ht_element_bytes(w->dtype)) {
+    if (FAST_I16_DOT && product->kind == HT_I16_PAIRS) {
+        multiply_as_i16(product);
+    } else if (w->scales.data || ht_is_fp8(w->dtype) ||
+               w->row_stride != ht_element_bytes(w->dtype)) {
         start_pass(&p, product, rows_as_f32(x, product->copies), FROM_F32);
         go_down_copies(&p);
-    } else if (product->is_paired) {
+    } else if (product->kind == HT_BF16_PAIRS) {
         start_pass(&p, product, rows_as_pairs(x, product->copies, true), FROM_PAIRS);
         go_down_panels(&p, (depth + 1) / 2);
     } else if (product->x_is_bf16 && w->dtype == HT_BF16 && !product->panel_bytes &&

@@ -7,7 +7,7 @@
 #ifndef HT_KERNELS_LIGHT_TILES_H
 #define HT_KERNELS_LIGHT_TILES_H
 
-#include "kernels/matrix.h"
+#include "kernels/product.h"
 
 enum {
     HT_DOTTED_ROWS = 16, /* of x, that dot tiles copy at a time */
@@ -29,7 +29,7 @@ typedef struct ht_light_product {
     bool accumulates;
     bool streams;        /* the operand with more rows comes from a far cache, or from memory */
     bool x_is_bf16;      /* exactly; then subnormals may flush */
-    bool is_paired;      /* w is packed as bf16 pairs, which need such an x */
+    ht_words kind;       /* of a packed w. bf16 pairs need such an x, and int16 at most two rows */
     int64_t panel_bytes; /* 0 unless w is packed */
     float *copies;       /* for the rows of x, and in dot tiles then for those of w */
     void *panel_scratch; /* HT_PANEL_WORDS_BYTES, for column tiles */

@@ -97,7 +97,7 @@ static void multiply_slice(float *sums, const ht_product_task *task, worker *own
                              &x,
                              .streams = product->use == HT_STREAMED,
                              .x_is_bf16 = product->x_is_bf16,
-                             .is_paired = panel->kind == HT_BF16_PAIRS,
+                             .kind = panel->kind,
                              .panel_bytes = panel->is_packed ? product->w->panel_bytes : 0,
                              .copies = own->copies,
                              .panel_scratch = own->kernel_scratch};

@@ -86,14 +86,16 @@ static bool suits_small_tiles(const ht_product *product)
 
 static bool has_plain_columns(const ht_weights *w)
 {
-    return ht_has_dense_weight_columns(w) && is_plain(&w->tensor);
+    return w->kind == HT_I16_PAIRS || (ht_has_dense_weight_columns(w) && is_plain(&w->tensor));
 }
 
 /* Weights that they must copy only gain from how little they prepare. */
 static bool allows_column_tiles(const ht_product *product)
 {
     const ht_weights *w = product->w;
-    if (product->rows > MOST_LIGHT_ROWS || product->kind == HT_I16_PAIRS)
+    if (product->kind == HT_I16_PAIRS)
+        return w->kind == HT_I16_PAIRS && product->rows < HT_LEAST_STRIP_ROWS;
+    if (product->rows > MOST_LIGHT_ROWS)
         return false;
     if (!has_plain_columns(w))
         return w->kind == HT_F32_WORDS && has_wide_vectors(product) &&

@@ -54,7 +54,8 @@ static int64_t slab_of(const ht_product *product)
         most = ht_dotted_slab(product);
     int64_t slabs =
         (ht_parts_of(product->depth, most) + product->few.slices - 1) & -product->few.slices;
-    return ht_max(even_share(product->depth, slabs, SLAB_UNIT), 1);
+    int64_t unit = product->w->kind == HT_I16_PAIRS ? HT_I16_BLOCK : SLAB_UNIT;
+    return ht_max(even_share(product->depth, slabs, unit), 1);
 }
 
 static void plan_bands(ht_product *product, int workers)
@@ -116,7 +117,7 @@ bool ht_plan_few_rows(const ht_call *call, ht_product *product)
     product->few.slices = slices_of(product);
     product->slab = slab_of(product);
 
-    int workers = ht_workers_for(call, INT64_MAX, (double)product->batches * nanoseconds);
+    int workers = ht_workers_for_product(call, product, (double)product->batches * nanoseconds);
     (product->few.kernel == HT_DOT_TILES ? plan_dotted_blocks : plan_bands)(product, workers);
     product->blocks = ht_parts_of(product->rows, product->block_rows);
     product->bands = ht_parts_of(product->columns, product->width);

@@ -78,6 +78,9 @@ static inline int64_t ht_part_bytes(const ht_product *product)
 /* The words in which operands of these types and scales are best multiplied. */
 ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w);
 
+/* For arithmetic that would take one thread so long. */
+int ht_workers_for_product(const ht_call *call, const ht_product *product, double nanoseconds);
+
 /* For a result that is not empty. Reserve the plan's workers and their bytes, and then run it. */
 void ht_plan_product(const ht_call *call, ht_product *product);
 size_t ht_product_worker_bytes(const ht_product *planned);

@@ -20,7 +20,8 @@ enum {
     FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
     FAR_BYTES = 1 << 20,
     FAR_RESULT_BYTES = 8 << 20,
-    MOST_LENT_BLOCKS = 4 /* of sums, in a task */
+    BYTES_PER_NANOSECOND = 64, /* about the most that one core reads from memory */
+    MOST_LENT_BLOCKS = 4       /* of sums, in a task */
 };
 
 static bool x_suits_bf16(const ht_product *product)
@@ -233,6 +234,15 @@ static double nanoseconds_for(const ht_product *product)
            (double)(product->columns + 16) * (double)steps * (1.0 / 120);
 }
 
+/* A model's weights are too many for the near caches, whatever one layer's size. So with few rows,
+ * reading them takes longer than the arithmetic. */
+int ht_workers_for_product(const ht_call *call, const ht_product *product, double nanoseconds)
+{
+    double reading =
+        (double)product->batches * bytes_of_weights(product) * (1.0 / BYTES_PER_NANOSECOND);
+    return ht_workers_for(call, INT64_MAX, reading > nanoseconds ? reading : nanoseconds);
+}
+
 void ht_plan_product(const ht_call *call, ht_product *product)
 {
     const ht_weights *w = product->w;
@@ -252,6 +262,6 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->folds = gains_from_folding(product);
     plan_operands(product);
     ht_cut_product(product, most_block_rows(product),
-                   ht_workers_for(call, INT64_MAX, nanoseconds_for(product)));
+                   ht_workers_for_product(call, product, nanoseconds_for(product)));
     product->worker_bytes = ht_product_worker_bytes(product);
 }
