@@ -94,7 +94,8 @@ static void find_functions(PyObject *Py_UNUSED(module))
     torch.dual_level = PyUnicode_InternFromString("_current_level");
     torch.parameter = torch_find("nn.Parameter");
     torch.forward_ad = torch_find("autograd.forward_ad");
-    torch.increment_version = torch_find("autograd.graph.increment_version");
+    /* What autograd.graph.increment_version calls, in a quarter of its time. */
+    torch.increment_version = torch_find("_C._increment_version");
     torch.loaded = torch.get && torch_dlpack_load() && load_symbols();
 }
 

@@ -20,6 +20,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn import Parameter
 
 from .._builtin import builtin
 from .._stream import Stream
@@ -79,6 +80,8 @@ def _sgd(
 
 def _held(parameter: Tensor) -> Tensor:
     """The memory that a step writes: this rank's shard, or a widened FP8 weight's plain values."""
+    if type(parameter) in (Tensor, Parameter):  # the usual case, and quick to see
+        return parameter
     is_widened = isinstance(parameter, Fp8Tensor) and not has_codes(parameter)
     return parameter.data if is_widened else local(parameter)
 
@@ -143,9 +146,9 @@ class _Stochastic(torch.optim.Optimizer):
         return loss
 
     def _step_one(self, parameter: Tensor, gradient: Tensor, group: Group, seed: int) -> None:
-        seed = (seed + (shard_number(parameter) << 48)) % 2**64
-        if _held(parameter) is not parameter:  # autograd watches the wrapper
-            torch.autograd.graph.increment_version(parameter)
+        if _held(parameter) is not parameter:
+            seed = (seed + (shard_number(parameter) << 48)) % 2**64  # each shard has its own noise
+            torch.autograd.graph.increment_version(parameter)  # autograd watches the wrapper
         written = self._update(parameter, gradient, group, Stream(seed, group["offset"]))
         # By the whole size, so that ranks with shards of different sizes save the same offset.
         group["offset"] = (group["offset"] + written * parameter.numel()) % 2**64
