@@ -27,6 +27,7 @@ INLINE lanemask equal(f32v a, f32v b) { return (lanemask)(a == b); }
 INLINE lanemask is_nan(f32v x) { return _mm256_cmp_ps(x, x, _CMP_UNORD_Q); }
 INLINE lanemask less_int(i32v a, i32v b) { return (lanemask)(a < b); }
 INLINE f32v blend(lanemask mask, f32v yes, f32v no) { return _mm256_blendv_ps(no, yes, mask); }
+INLINE uint32_t lane_bits(lanemask mask) { return (uint32_t)_mm256_movemask_ps(mask); }
 INLINE bool any(lanemask mask) { return _mm256_movemask_ps(mask) != 0; }
 INLINE bool any_byte_equal(u32v a, u32v b) { return _mm256_movemask_epi8((__m256i)((u8v)a == (u8v)b)) != 0; }
 

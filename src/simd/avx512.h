@@ -30,6 +30,7 @@ INLINE lanemask equal(f32v a, f32v b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_
 INLINE lanemask is_nan(f32v x) { return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q); }
 INLINE lanemask less_int(i32v a, i32v b) { return _mm512_cmplt_epi32_mask((__m512i)a, (__m512i)b); }
 INLINE f32v blend(lanemask mask, f32v yes, f32v no) { return _mm512_mask_blend_ps(mask, no, yes); }
+INLINE uint32_t lane_bits(lanemask mask) { return mask; }
 INLINE bool any(lanemask mask) { return mask != 0; }
 INLINE bool any_byte_equal(u32v a, u32v b) { return _mm512_cmpeq_epi8_mask((__m512i)a, (__m512i)b) != 0; }
 

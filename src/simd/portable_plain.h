@@ -9,6 +9,7 @@
 INLINE f32v min(f32v a, f32v b) { return blend(a < b, a, b); }
 INLINE f32v max(f32v a, f32v b) { return blend(a > b, a, b); }
 INLINE f32v square_root(f32v x) { return (f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+INLINE uint32_t lane_bits(lanemask mask) { return (uint32_t)((mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8)); }
 INLINE bool any(lanemask mask) { return (((two_words)mask)[0] | ((two_words)mask)[1]) != 0; }
 INLINE bool any_byte_equal(u32v a, u32v b) { return any((lanemask)((u8v)a == (u8v)b)); }
 

@@ -8,6 +8,7 @@ INLINE f32v min(f32v a, f32v b) { return _mm_min_ps(a, b); }
 INLINE f32v max(f32v a, f32v b) { return _mm_max_ps(a, b); }
 INLINE f32v square_root(f32v x) { return _mm_sqrt_ps(x); }
 INLINE i32v round_to_int(f32v x) { return (i32v)_mm_cvtps_epi32(x); }
+INLINE uint32_t lane_bits(lanemask mask) { return (uint32_t)_mm_movemask_ps((f32v)mask); }
 INLINE bool any(lanemask mask) { return _mm_movemask_ps((f32v)mask) != 0; }
 INLINE bool any_byte_equal(u32v a, u32v b) { return _mm_movemask_epi8((__m128i)((u8v)a == (u8v)b)) != 0; }
 INLINE i32v dot_i16(i32v sum, u32v a, u32v b) { return (i32v)((u32v)sum + (u32v)_mm_madd_epi16((__m128i)a, (__m128i)b)); }

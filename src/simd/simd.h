@@ -17,6 +17,7 @@
  *
  *   lanemask                   from less(a, b), equal(a, b), is_nan(x), less_int(a, b)
  *   blend(mask, yes, no), any(mask), any_byte_equal(a, b)
+ *   lane_bits(mask)            bit i is set where lane i is
  *
  *   load_bytes(p, n)           touches only n bytes, up to a vector. The rest is zero, unless n is
  *                              a constant half or quarter vector, when it is undefined

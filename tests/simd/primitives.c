@@ -142,6 +142,8 @@ static void masks(void)
     vector mixed = {blend(first_lanes(count), a.f, b.f)};
     HOLDS(LANES, mixed.u[i] == (i < count ? a : b).u[i]);
     assert_int_equal(any(equal(to_float(lane_numbers()), splat((float)count))), count < LANES);
+    HOLDS(LANES, (lane_bits(less(a.f, b.f)) >> i & 1) == (a.f[i] < b.f[i]));
+    assert_int_equal(lane_bits(first_lanes(count)), (1U << (count < LANES ? count : LANES)) - 1);
 
     vector other = {.u8 = a.u8 ^ (uint8_t)random_between(1, 255)};
     assert_false(any_byte_equal(a.u, other.u));
