@@ -53,8 +53,8 @@ HT_API ht_attention_options ht_attention_defaults(void);
  * v [..., Hkv, S, Dv], all of one rank. Query head h uses key head h / (Hq / Hkv). A batch axis of
  * q, k or v may be 1, and broadcasts. Matrices are a single head.
  *
- * A row that sees no key is zero, with lse -inf or its sink. NaN or infinity in a hidden key or
- * value never reaches the result; a NaN in a visible one does. */
+ * A row that sees no key is zero, with lse -inf or its sink. Hidden keys and values, and other
+ * queries, change no bit of a row, even as NaN; a NaN in a visible one reaches it. */
 HT_API ht_status ht_attention(ht_context *context, const ht_tensor *out, const ht_tensor *q,
                               const ht_tensor *k, const ht_tensor *v,
                               const ht_attention_options *options);

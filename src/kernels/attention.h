@@ -12,9 +12,6 @@ enum {
     HT_KEY_ALIGNMENT = 768
 };
 
-/* The deviation that the int16 route may add to its sums, in units of the promise's u. */
-#define HT_SUM_ERROR_LIMIT 1.5F
-
 /* One matrix for each head. */
 typedef struct ht_heads {
     ht_matrix first; /* its data is NULL where there is no such tensor */
@@ -32,34 +29,32 @@ static inline ht_matrix ht_head_rows(const ht_heads *heads, int64_t head, int64_
     return matrix;
 }
 
+/* Whether heads are so short that a tile's queries go on from one of them into the next. */
+static inline bool ht_heads_share_tiles(int64_t queries)
+{
+    return queries < HT_QUERY_ALIGNMENT;
+}
+
 /* What all of a call's tasks share. */
 typedef struct ht_attention_settings {
     int64_t queries, depth, value_depth; /* L, D and Dv */
     float scale, softcap;
-    bool strict;
     int64_t task_heads, task_queries; /* the most in one task */
-    /* Tasks are made of whole juries, whose queries the guard judges together: this many queries
-     * of one head, the last jury taking what is left, or all those of this many heads. */
-    int64_t jury_queries, jury_heads;
-    /* For the int16 route: the u of the accuracy promise, or 0 to stay in f32; and how many heads
-     * share their packed keys and values, which is one or all of a group. */
-    float unit;
-    int64_t balanced_heads;
+    bool causal, may_use_int16;
 } ht_attention_settings;
 
 /* Softmax states before the final division, a row for each query of each head. */
 typedef struct ht_attention_part {
     float *sums; /* [rows][Dv]; not set for a row whose total is 0 */
     float *tops, *totals;
-    float *deviations; /* [rows][Dv], of the noise in the sums; NULL unless int16 is allowed */
 } ht_attention_part;
 
 /* Some queries of some of the heads that share a key head, on some of its keys. */
 typedef struct ht_attention_task {
     const ht_attention_settings *settings;
     ht_heads q, mask, sinks, out, lse; /* from the first of the task's heads, and from query 0 */
-    ht_heads sampled_q, sampled_mask;  /* from the first of the heads that are balanced together */
     ht_matrix k, v;                    /* all the valid keys */
+    float unit; /* for the int16 route, the u of the accuracy promise; or 0, to stay in f32 */
     int64_t heads, query, queries;
     int64_t key_begin, key_end;
     int64_t first_seen, last_seen; /* by position, query i sees these keys plus i, inclusive */
@@ -87,10 +82,17 @@ HT_DECLARE_KERNELS(ht_attention_row_kernels);
 
 typedef struct ht_attention_join_kernels {
     /* Writes the task's results from `count` parts, the first being its own, each `pitch` rows
-     * after the last. Where parts have deviations, the task is one head's share of a jury, and this
-     * returns false if a channel is too noisy. */
-    bool (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
+     * after the last. */
+    void (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
 } ht_attention_join_kernels;
 HT_DECLARE_KERNELS(ht_attention_join_kernels);
+
+typedef struct ht_attention_overflow_kernels {
+    /* For `rows` finished results, from a query of one of the task's heads on, of which some are
+     * past the largest value of their type. Those that are means of finite values become finite. */
+    void (*mend)(const ht_attention_task *task, int64_t head, int64_t query, int64_t rows,
+                 float *results, int64_t pitch, const float *totals);
+} ht_attention_overflow_kernels;
+HT_DECLARE_KERNELS(ht_attention_overflow_kernels);
 
 #endif

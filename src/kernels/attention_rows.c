@@ -192,45 +192,6 @@ static void multiply_keys(const row_state *state, const ht_matrix *keys)
     }
 }
 
-static void weigh_by_pieces(const row_state *state, float *weights, const ht_matrix *values)
-{
-    bool in_place = is_read_in_place(values);
-    cache_rows piece = rows_in_place(values);
-    for (int64_t key = 0; key < values->rows; key += PIECE_KEYS) {
-        piece.data = values->data + key * values->row_stride;
-        piece.keys = ht_min(values->rows - key, PIECE_KEYS);
-        if (!in_place)
-            piece = read_piece(state, state->pitch, values, key);
-        weigh_values((query_rows){state->product, state->pitch},
-                     (query_rows){weights + key, SCORE_PITCH}, state->rows, &piece);
-    }
-}
-
-static void multiply_values(const row_state *state, float *weights, ht_matrix values)
-{
-    fill(state->product, 0, state->rows * state->pitch, 0);
-    if (suits_few_rows(state, &values)) {
-        values = ht_transposed(&values);
-        FEW_ROWS.multiply(state->product, state->pitch, weights, SCORE_PITCH, state->rows, &values,
-                          state->product_scratch);
-    } else {
-        weigh_by_pieces(state, weights, &values);
-    }
-}
-
-static void add_product(const row_state *state)
-{
-    float *sums = state->sums, *product = state->product;
-    for (int64_t i = 0, count = state->rows * state->pitch; i < count; i += LANES)
-        store(sums + i, load(sums + i) + load(product + i));
-}
-
-static void add_values(const row_state *state, float *weights, ht_matrix values)
-{
-    multiply_values(state, weights, values);
-    add_product(state);
-}
-
 static void release_value(const row_state *state, int64_t key, uint64_t seen)
 {
     if (!seen)
@@ -244,58 +205,88 @@ static void release_value(const row_state *state, int64_t key, uint64_t seen)
     }
 }
 
-/* For the keys from `offset` in the block, of which some are hidden. */
-static void add_screened_values(const row_state *state, key_range keys, const float *bias,
-                                int64_t offset)
+/* Quarantines the piece of values that has been read, whose first key and bias are given. */
+static void screen_piece(const row_state *state, int64_t first, int64_t count, const float *bias)
 {
-    int64_t count = ht_min(keys.end - keys.begin - offset, PIECE_KEYS), first = keys.begin + offset;
     ht_matrix values = ht_matrix_rows(&state->task->v, first, count);
-    bool tainted[PIECE_KEYS] = {0};
-    read_values(state->piece, state->pitch, &values);
-    bool has_taint = quarantine_values(tainted, state->piece, state->pitch, &values);
-    add_values(state, state->scores + offset,
-               ht_f32_matrix(state->piece, count, state->pitch, state->pitch));
-    for (int64_t key = 0; has_taint && key < count; key++)
+    bool tainted[PIECE_KEYS];
+    if (!quarantine_values(tainted, state->piece, state->pitch, &values))
+        return;
+    for (int64_t key = 0; key < count; key++)
         if (tainted[key])
-            release_value(state, first + key,
-                          witnesses(bias + offset + key, SCORE_PITCH, state->rows));
+            release_value(state, first + key, witnesses(bias + key, SCORE_PITCH, state->rows));
 }
 
-/* A hidden value does no harm unless it is NaN or infinite. But under strict math the path may
- * depend only on what is hidden, and not on what it holds. */
+/* Sets `product`. With a `bias`, values that are not finite reach only the queries that see them,
+ * and nothing else changes by a bit. */
+static void weigh_by_pieces(const row_state *state, key_range keys, float *weights,
+                            const float *bias)
+{
+    ht_matrix values = ht_matrix_rows(&state->task->v, keys.begin, keys.end - keys.begin);
+    bool in_place = is_read_in_place(&values) && !bias;
+    cache_rows piece = rows_in_place(&values);
+    fill(state->product, 0, state->rows * state->pitch, 0);
+    for (int64_t key = 0; key < values.rows; key += PIECE_KEYS) {
+        piece.data = values.data + key * values.row_stride;
+        piece.keys = ht_min(values.rows - key, PIECE_KEYS);
+        if (!in_place)
+            piece = read_piece(state, state->pitch, &values, key);
+        if (bias)
+            screen_piece(state, keys.begin + key, piece.keys, bias + key);
+        weigh_values((query_rows){state->product, state->pitch},
+                     (query_rows){weights + key, SCORE_PITCH}, state->rows, &piece);
+    }
+}
+
+static void add_product(const row_state *state)
+{
+    float *sums = state->sums, *product = state->product;
+    for (int64_t i = 0, count = state->rows * state->pitch; i < count; i += LANES)
+        store(sums + i, load(sums + i) + load(product + i));
+}
+
+/* For keys that all the queries see. */
+static void add_values(const row_state *state, key_range keys)
+{
+    ht_matrix values = ht_matrix_rows(&state->task->v, keys.begin, keys.end - keys.begin);
+    if (suits_few_rows(state, &values)) {
+        values = ht_transposed(&values);
+        fill(state->product, 0, state->rows * state->pitch, 0);
+        FEW_ROWS.multiply(state->product, state->pitch, state->scores, SCORE_PITCH, state->rows,
+                          &values, state->product_scratch);
+    } else {
+        weigh_by_pieces(state, keys, state->scores, NULL);
+    }
+    add_product(state);
+}
+
+/* A hidden value does no harm unless it is NaN or infinite, which the product then shows. */
 static void add_partly_hidden_values(const row_state *state, key_range keys, const float *bias)
 {
-    int64_t count = keys.end - keys.begin, done = 0;
-    if (!state->task->settings->strict) {
-        multiply_values(state, state->scores, ht_matrix_rows(&state->task->v, keys.begin, count));
-        if (all_finite(state->product, LANES, state->rows * state->pitch / LANES, LANES)) {
-            add_product(state);
-            return;
-        }
-    }
-    for (int64_t offset = 0; done < count; offset += PIECE_KEYS) {
-        if (offset < count && !any_hidden(state, bias + offset, ht_min(count - offset, PIECE_KEYS)))
-            continue;
-        if (offset > done)
-            add_values(
-                state, state->scores + done,
-                ht_matrix_rows(&state->task->v, keys.begin + done, ht_min(offset, count) - done));
-        if (offset < count)
-            add_screened_values(state, keys, bias, offset);
-        done = offset + PIECE_KEYS;
-    }
+    int64_t count = keys.end - keys.begin, open = 0;
+    while (open < count && !any_hidden(state, bias + open, ht_min(count - open, PIECE_KEYS)))
+        open = ht_min(open + PIECE_KEYS, count);
+    if (open > 0)
+        add_values(state, (key_range){keys.begin, keys.begin + open});
+    if (open == count)
+        return;
+    keys.begin += open;
+    weigh_by_pieces(state, keys, state->scores + open, NULL);
+    if (!all_finite(state->product, LANES, state->rows * state->pitch / LANES, LANES))
+        weigh_by_pieces(state, keys, state->scores + open, bias + open);
+    add_product(state);
 }
 
 static void attend_block(row_state *state, key_range keys)
 {
     const ht_attention_task *task = state->task;
-    mask_effect mask = survey_mask(task, state->run, keys);
-    if (mask == MASK_HIDES_ALL)
+    float mask = uniform_bias(task, state->run, keys);
+    if (mask == -INFINITY)
         return;
     key_range open = keys_seen_by_all(task, state->run);
     const float *bias = NULL;
-    if (mask == MASK_MIXED || keys.begin < open.begin || keys.end > open.end) {
-        find_bias(state, keys, mask == MASK_MIXED);
+    if (mask != 0 || keys.begin < open.begin || keys.end > open.end) {
+        find_bias(state, keys, mask != 0);
         int64_t origin = keys.begin;
         while (keys.begin < keys.end && hidden_from_all(state, keys.begin - origin))
             keys.begin++;
@@ -314,7 +305,7 @@ static void attend_block(row_state *state, key_range keys)
     if (bias)
         add_partly_hidden_values(state, keys, bias);
     else
-        add_values(state, state->scores, ht_matrix_rows(&task->v, keys.begin, count));
+        add_values(state, keys);
 }
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
@@ -334,10 +325,13 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
         attend_block(&state, (key_range){key, end});
     }
 
-    for (int64_t row = 0; row < state.rows && !task->part.sums; row++)
-        divide_row(state.sums + row * state.pitch, state.pitch, state.totals[row]);
-    (task->part.sums ? write_part : write_results)(task, state.run, state.sums, state.pitch,
-                                                   state.tops, state.totals);
+    if (task->part.sums) {
+        write_part(task, state.run, state.sums, state.pitch, state.tops, state.totals);
+    } else {
+        for (int64_t row = 0; row < state.rows; row++)
+            divide_row(state.sums + row * state.pitch, state.pitch, state.totals[row]);
+        write_results(task, state.run, state.sums, state.pitch, state.tops, state.totals);
+    }
     return (ht_attention_report){
         .f32_products = (uint64_t)(state.taken * state.rows * (task->k.columns + task->v.columns))};
 }

@@ -1,7 +1,8 @@
 /* Attention for many queries: takes a task's tiles of queries through its blocks of keys. */
 #include "kernels/attention/block_step.h"
-#include "kernels/attention/guard.h"
+#include "kernels/attention/centre.h"
 #include "kernels/attention/scratch.h"
+#include "kernels/attention/weightless.h"
 
 _Static_assert(HT_KEY_ALIGNMENT % BLOCK_KEYS == 0, "parts start at a block");
 
@@ -22,23 +23,26 @@ static void number_lanes(const tile_state *state, query_tile *queries)
     }
 }
 
-static void start_tile(const tile_state *state, query_tile *queries, bool on_int16)
+static void start_tile(const tile_state *state, query_tile *queries, bool may_skip)
 {
-    queries->on_int16 = on_int16;
-    queries->rejected = queries->finished = false;
+    queries->finished = false;
+    queries->may_skip = may_skip;
+    queries->skipped_top = -INFINITY;
     queries->work = (ht_attention_report){0};
     start_softmax((float *)queries->top, (float *)queries->total, TILE_COLUMNS, state->task,
                   queries->run);
     memset(queries->sums, 0, (size_t)ht_round_up(state->channels, LANES) * sizeof(per_query));
-    if (FAST_I16_DOT && on_int16) {
-        memset(queries->noise, 0, sizeof queries->noise);
-        memset(queries->live, 0, (size_t)state->pitch * sizeof *queries->live);
-        pack_queries(state, queries);
+    for (int i = 0; on_int16(state) && i < queries->vectors; i++) {
+        noise_account *account = &queries->accounts[i];
+        memset(account->floors, 0, (size_t)state->groups * sizeof(f32v));
+        account->noise = account->mass = account->uneven_mass = splat(0);
+        queries->heavy[i].shrink = splat(1);
+        queries->heavy[i].started = false;
     }
 }
 
 /* A last tile of one vector would be slow, so it takes another from the one before. */
-static void cut_jury(tile_state *state, query_run whole, bool on_int16)
+static void cut_run(tile_state *state, query_run whole)
 {
     for (int64_t row = 0, rows; row < whole.rows; row += rows) {
         rows = ht_min(whole.rows - row, TILE_COLUMNS);
@@ -47,24 +51,21 @@ static void cut_jury(tile_state *state, query_run whole, bool on_int16)
         query_tile *queries = &state->tiles[state->tile_count++];
         queries->run = part_of_run(state->task, whole, row, rows);
         queries->vectors = (int)ht_ceil_div(rows, LANES);
-        queries->ends_jury = row + rows == whole.rows;
         queries->has_f32 = false;
         number_lanes(state, queries);
-        start_tile(state, queries, on_int16);
+        start_tile(state, queries, true);
+        if (on_int16(state))
+            pack_queries(state, queries);
     }
 }
 
-static void cut_tiles(tile_state *state, bool on_int16)
+static void cut_tiles(tile_state *state)
 {
     const ht_attention_task *task = state->task;
-    int64_t heads = task->settings->jury_heads, size = task->settings->jury_queries;
+    int64_t heads = ht_heads_share_tiles(task->settings->queries) ? task->heads : 1;
     state->tile_count = 0;
     for (int64_t head = 0; head < task->heads; head += heads)
-        for (int64_t query = 0, queries; query < task->queries; query += queries) {
-            queries = task->queries - query < 2 * size ? task->queries - query : size;
-            int64_t rows = ht_min(task->heads - head, heads) * queries;
-            cut_jury(state, (query_run){head, task->query + query, rows}, on_int16);
-        }
+        cut_run(state, (query_run){head, task->query, heads * task->queries});
 }
 
 static void read_f32_values(const tile_state *state, key_block *block)
@@ -84,18 +85,17 @@ static void read_f32_values(const tile_state *state, key_block *block)
     memset(block->values + block->count * pitch, 0, (size_t)(padding * pitch) * sizeof(float));
 }
 
-/* The whole block whatever the task's queries see, so that it is the same in every task. All the
- * tiles of a sweep are on one route. */
-static void load_block(tile_state *state, bool on_int16)
+static void load_block(tile_state *state)
 {
     key_block *block = &state->block;
     block->loaded = true;
     block->has_f32 = false;
-    block->packed = FAST_I16_DOT && on_int16 && pack_values(state, block);
-    if (block->packed)
+    if (on_int16(state)) {
+        pack_values(state, block);
         pack_keys(state, block);
-    else if (!on_int16)
+    } else {
         read_f32_values(state, block);
+    }
 }
 
 static void visit_block(tile_state *state, query_tile *queries)
@@ -105,17 +105,15 @@ static void visit_block(tile_state *state, query_tile *queries)
                                (key_range){block->begin, block->begin + block->count});
     if (seen.begin >= seen.end)
         return;
-    mask_effect mask = survey_mask(state->task, queries->run, seen);
-    if (mask == MASK_HIDES_ALL)
+    float bias = uniform_bias(state->task, queries->run, seen);
+    if (bias == -INFINITY || skip_on_trial(state, queries, bias))
         return;
     block->fetches_next = !block->loaded;
     if (!block->loaded)
-        load_block(state, queries->on_int16);
-    queries->rejected = queries->on_int16 && !block->packed;
+        load_block(state);
     strip_range keys = {(seen.begin - block->begin) / TILE_ROWS * TILE_ROWS,
                         ht_round_up(seen.end - block->begin, TILE_ROWS)};
-    if (!queries->rejected)
-        step_tile(state, queries, keys, mask == MASK_MIXED);
+    step_tile(state, queries, keys, bias != 0);
 }
 
 /* Blocks lie at fixed key positions, so the keys that are skipped change no bit. */
@@ -124,82 +122,73 @@ static void sweep(tile_state *state)
     const ht_attention_task *task = state->task;
     key_range seen = keys_in_view(task, task->query, task->query + task->queries - 1);
     key_block *block = &state->block;
-    for (int64_t key = seen.begin / BLOCK_KEYS * BLOCK_KEYS; key < seen.end; key += BLOCK_KEYS) {
+    int64_t first = seen.begin / BLOCK_KEYS,
+            blocks = seen.begin < seen.end ? ht_ceil_div(seen.end, BLOCK_KEYS) - first : 0;
+    /* Under causality the last keys mostly weigh most, and the guard gains by meeting them first.
+     */
+    bool backwards = on_int16(state) && task->settings->causal;
+    state->block_step = backwards ? -BLOCK_KEYS : BLOCK_KEYS;
+    for (int64_t i = 0; i < blocks; i++) {
+        int64_t key = (first + (backwards ? blocks - 1 - i : i)) * BLOCK_KEYS;
         block->begin = key;
         block->count = ht_min(task->key_end - key, BLOCK_KEYS);
-        block->loaded = false;
+        block->loaded = block->has_reach = false;
         for (int64_t t = 0; t < state->tile_count; t++)
-            if (!state->tiles[t].finished && !state->tiles[t].rejected)
+            if (!state->tiles[t].finished)
                 visit_block(state, &state->tiles[t]);
     }
-    for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count; queries++)
-        for (int i = 0; i < queries->vectors; i++)
-            queries->reciprocal[i] = softmax_reciprocal(queries->total[i]);
 }
 
-static void guard_tiles(const tile_state *state)
+/* Puts a vector's sums in `state->rows`, with those of its heavy keys, each times its `factor`. */
+static void gather_sums(const tile_state *state, const query_tile *queries, int vector, f32v factor)
 {
-    for (int64_t t = 0, first = 0; t < state->tile_count; t++)
-        if (state->tiles[t].ends_jury) {
-            judge(state, state->tiles + first, t + 1 - first);
-            first = t + 1;
-        }
+    const heavy_sums *heavy = &queries->heavy[vector];
+    float factors[LANES];
+    store(factors, factor);
+    const float *shrink = (const float *)&heavy->shrink;
+    for (int64_t channel = 0; channel < state->task->v.columns; channel += LANES) {
+        f32v square[LANES];
+        UNROLLED_FOR (j, LANES)
+            square[j] = queries->sums[channel + j][vector];
+        transpose(square);
+        if (on_int16(state) && heavy->started)
+            UNROLLED_FOR (j, LANES)
+                square[j] = fmadd(load(heavy->rows + j * state->pitch + channel), splat(shrink[j]),
+                                  square[j]);
+        /* Adding zero clears the sign that a hidden value may have given to a sum of zero. */
+        UNROLLED_FOR (j, LANES)
+            store(state->rows + j * state->row_pitch + channel,
+                  fmadd(square[j], splat(factors[j]), splat(0)));
+    }
 }
 
-/* Transposes the sums to rows, undoing any balance. A part's are not divided. */
 static void write_tile(const tile_state *state, const query_tile *queries)
 {
     const ht_attention_task *task = state->task;
     for (int i = 0; i < queries->vectors; i++) {
-        f32v factor = task->part.sums ? splat(1) : queries->reciprocal[i];
-        for (int64_t channel = 0, pitch = state->row_pitch; channel < task->v.columns;
-             channel += LANES) {
-            f32v square[LANES];
-            f32v size =
-                queries->on_int16 ? 1 / load(state->balance.value_gain + channel) : splat(1);
-            UNROLLED_FOR (j, LANES)
-                square[j] = queries->sums[channel + j][i] * factor;
-            transpose(square);
-            UNROLLED_FOR (j, LANES)
-                store(state->rows + j * pitch + channel, square[j] * size);
-        }
-        (task->part.sums ? write_part : write_results)(
-            task, vector_run(state, queries, i), state->rows, state->row_pitch,
-            (const float *)&queries->top[i], (const float *)&queries->total[i]);
+        query_run run = vector_run(state, queries, i);
+        const float *tops = (const float *)&queries->top[i];
+        const float *totals = (const float *)&queries->total[i];
+        gather_sums(state, queries, i,
+                    task->part.sums ? splat(1) : softmax_reciprocal(queries->total[i]));
+        if (task->part.sums)
+            write_part(task, run, state->rows, state->row_pitch, tops, totals);
+        else
+            write_results(task, run, state->rows, state->row_pitch, tops, totals);
     }
 }
 
-/* The guard has seen only this part of the keys, so the join judges the channels again. */
-static void write_deviations(const tile_state *state, const query_tile *queries)
-{
-    int64_t width = state->task->v.columns;
-    int64_t first = queries->run.head * state->task->settings->queries + queries->run.query;
-    float *to = state->task->part.deviations + first * width;
-    for (int64_t row = 0; row < queries->run.rows; row++, to += width) {
-        float noise = queries->on_int16 ? ((const float *)queries->noise)[row] : 0;
-        float deviation = noise > 0 ? sqrtf(noise) : 0;
-        for (int64_t channel = 0; channel < width; channel += LANES) {
-            f32v size = noise > 0 ? load(queries->live + channel) /
-                                        load(state->balance.value_gain + channel)
-                                  : splat(0);
-            store_first(to + channel, size * deviation, ht_min(width - channel, LANES));
-        }
-    }
-}
-
-/* Writes the tiles that stand, and starts the rest again in f32. Returns whether there are any. */
+/* Writes the tiles that stand, and starts the rest again. Returns whether there are any. */
 static bool finish_tiles(const tile_state *state, ht_attention_report *report)
 {
     bool again = false;
     for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count;
          queries++) {
-        if (queries->rejected) {
+        if (skipped_wrongly(queries)) {
             start_tile(state, queries, false);
             again = true;
         } else if (!queries->finished) {
             write_tile(state, queries);
-            if (state->task->part.deviations)
-                write_deviations(state, queries);
             report->int16_products += queries->work.int16_products;
             report->f32_products += queries->work.f32_products;
             queries->finished = true;
@@ -212,24 +201,20 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
     tile_state state;
     state.task = task;
+    state.has_query_peaks = false;
     lay_out(&state, task->settings, scratch);
-    key_range sample =
-        FAST_I16_DOT && task->settings->unit > 0 ? keys_to_sample(&state) : (key_range){0};
-    bool on_int16 =
-        sample.begin < sample.end && head_suits_int16(&state, balance_heads(&state, sample));
-
-    if (on_int16) {
+    if (on_int16(&state)) {
+        find_centre(&state);
         draw_dither(state.query_dither, state.depth, QUERY_DITHER);
         draw_dither(state.key_dither, state.depth, KEY_DITHER);
+        memset(state.block.value_terms, 0, (size_t)state.pitch * sizeof(uint32_t));
     }
 
     ht_attention_report report = {0};
-    cut_tiles(&state, on_int16);
-    sweep(&state);
-    if (on_int16)
-        guard_tiles(&state);
-    while (finish_tiles(&state, &report))
+    cut_tiles(&state);
+    do
         sweep(&state);
+    while (finish_tiles(&state, &report));
     return report;
 }
 

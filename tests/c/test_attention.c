@@ -1,5 +1,6 @@
 /* ht_attention on random shapes, types, strides and options. */
 #include "support/attention.h"
+#include "support/hooks.h"
 #include "support/support.h"
 
 typedef struct sizes {
@@ -214,13 +215,13 @@ static void keys_past_the_length_are_never_read(void)
     assert_rounded(&call->lse, exact.lse, filled(exact.lse.shape, 8 * 0x1p-8), NEAREST);
 }
 
-static attention_call *strict_batch(int64_t keys)
+static attention_call *batch_of_three(int64_t keys)
 {
     int64_t queries = PICK(1, 1, 3, random_size(100)), depth = PICK(64, random_size(100));
     attention_call *call = dense_attention_call(
         PICK(HT_F32, HT_F16, HT_BF16), normal_array(SHAPE(3, PICK(1, 4), queries, depth), 2),
         normal_array(SHAPE(3, 1, keys, depth), 1), normal_array(SHAPE(3, 1, keys, depth), 1));
-    call->options.math = HT_MATH_STRICT;
+    call->options.math = PICK(HT_MATH_STRICT, random_math());
     return call;
 }
 
@@ -232,35 +233,10 @@ static void assert_first_entry_is(const attention_call *call, const char *out, c
     assert_has_bytes(&first_lse, lse);
 }
 
-static void fill_with_junk(ht_tensor tensor)
-{
-    double junk = PICK_REAL(0, 1e30, NAN, INFINITY);
-    set_values(&tensor, normal_array(shape_of(&tensor), junk));
-}
-
-static void strict_math_ignores_what_hidden_keys_and_other_entries_hold(void)
-{
-    int64_t keys = random_size(600) + 1, begin = random_between(0, keys - 1);
-    int64_t end = random_between(begin + 1, keys);
-    attention_call *call = strict_batch(keys);
-    array visible = filled(SHAPE(keys), 1);
-    memset(visible.at + begin, 0, (size_t)(end - begin) * sizeof(double));
-    use_mask(call, dense_input(HT_BOOL, visible));
-    run_attention(call);
-    const char *out = bytes_of(&call->out), *lse = bytes_of(&call->lse);
-
-    fill_with_junk(ht_slice(call->k, 2, begin, end));
-    fill_with_junk(ht_slice(call->v, 2, begin, end));
-    fill_with_junk(ht_slice(call->q, 0, 1, 3));
-    fill_with_junk(ht_slice(call->k, 0, 1, 3));
-    fill_with_junk(ht_slice(call->v, 0, 1, 3));
-    assert_first_entry_is(call, out, lse);
-}
-
-static void strict_math_gives_a_padded_entry_the_bits_that_it_has_alone(void)
+static void a_padded_entry_has_the_bits_that_it_has_alone(void)
 {
     int64_t keys = PICK(random_size(300), random_size(2500)), length = random_size(keys);
-    attention_call *call = strict_batch(keys);
+    attention_call *call = batch_of_three(keys);
     use_kv_lengths(call, dense_input(HT_I64, VECTOR((double)length, (double)keys, 1)));
     run_attention(call);
     const char *out = bytes_of(&call->out), *lse = bytes_of(&call->lse);
@@ -272,6 +248,50 @@ static void strict_math_gives_a_padded_entry_the_bits_that_it_has_alone(void)
     for (int i = 0; i < COUNT_OF(tensors); i++)
         *tensors[i] = ht_slice(*tensors[i], 0, 0, 1);
     assert_first_entry_is(call, out, lse);
+}
+
+static void entries_of_very_different_lengths(void)
+{
+    int64_t queries = PICK(1, 3, 40), keys = random_between(1600, 3300);
+    attention_call *call = dense_attention_call(
+        PICK(HT_F16, HT_BF16), normal_array(SHAPE(5, 4, queries, 32), 1),
+        normal_array(SHAPE(1, 2, keys, 32), 1), normal_array(SHAPE(1, 2, keys, 32), 1));
+    array lengths = zeros(SHAPE(5));
+    for (int64_t i = 0; i < lengths.count; i++)
+        lengths.at[i] = (double)PICK(0, random_size(100), random_size(keys), keys);
+    use_kv_lengths(call, dense_input(HT_I32, lengths));
+    call->options.causal = one_in(2);
+    call->options.window_before = PICK(HT_UNBOUNDED, random_size(keys));
+    call->options.q_offset = HT_OFFSET_END;
+    check_attention(call);
+}
+
+/* The cache is one key, repeated. */
+static size_t scratch_for(array lengths)
+{
+    attention_call *call =
+        dense_attention_call(HT_F16, zeros(SHAPE(lengths.count, 4, 24, 32)),
+                             zeros(SHAPE(1, 1, 1, 32)), filled(SHAPE(1, 1, 1, 32), 1));
+    call->k.shape[2] = call->v.shape[2] = 16384;
+    call->k.strides[2] = call->v.strides[2] = 0;
+    use_kv_lengths(call, dense_input(HT_I32, lengths));
+    ledger book = {0};
+    ht_context_options options = ht_context_defaults();
+    options.isa = ht_isa(target);
+    options.threads = 1;
+    options.allocator = booked_allocator(&book);
+    ht_context *context = new_context(options);
+    MUST(ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options));
+    ht_context_destroy(context);
+    assert_close(&call->out, filled(shape_of(&call->out), 1), 0x1p-10);
+    return book.peak;
+}
+
+static void short_entries_add_no_scratch_to_a_long_one(void)
+{
+    array lengths = filled(SHAPE(16), 20);
+    lengths.at[3] = 16384;
+    assert_true(scratch_for(lengths) <= scratch_for(VECTOR(16384)) + 1024);
 }
 
 int main(int argc, char **argv)
@@ -289,8 +309,9 @@ int main(int argc, char **argv)
         RANDOM(wide_heads, 12),
         RANDOM(parts_merge_into_the_whole, 10),
         RANDOM(keys_past_the_length_are_never_read, 30),
-        RANDOM(strict_math_ignores_what_hidden_keys_and_other_entries_hold, 16),
-        RANDOM(strict_math_gives_a_padded_entry_the_bits_that_it_has_alone, 16),
+        RANDOM(a_padded_entry_has_the_bits_that_it_has_alone, 32),
+        RANDOM(entries_of_very_different_lengths, 10),
+        ONCE(short_entries_add_no_scratch_to_a_long_one),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -181,13 +181,49 @@ static void scores_and_sums_beyond_f16(void)
     expect(small_call(VECTOR(1), filled(SHAPE(4), 1), filled(SHAPE(4), large)), VECTOR(large));
 }
 
-/* A route that errs upwards by one part in 2^12 would make this infinite. */
-static void the_mean_of_the_largest_f16_is_finite(void)
+/* A route that errs upwards by one part in 2^12 would make f16's infinite, and the others' sums
+ * overflow an f32 before they are divided. Many keys are split into parts. */
+static void the_mean_of_the_largest_values_is_finite(void)
 {
+    ht_dtype type = variant_type();
+    int64_t keys = case_index / 3 % 2 ? 1700 : 300, queries = variant_copies();
+    array signs = zeros(SHAPE(64));
+    for (int64_t i = 0; i < signs.count; i++)
+        signs.at[i] = i % 3 == 0 ? -largest_value(type) : largest_value(type);
     attention_call *call =
-        dense_attention_call(HT_F16, normal_array(SHAPE(variant_copies(), 64), 1),
-                             normal_array(SHAPE(300, 64), 1), filled(SHAPE(300, 64), 65504));
+        dense_attention_call(type, normal_array(SHAPE(queries, 64), 2),
+                             normal_array(SHAPE(keys, 64), 1), broadcast(signs, SHAPE(keys, 64)));
+    call->options.causal = true;
+    call->options.q_offset = HT_OFFSET_END;
+    ht_stream stream = {.seed = 1};
+    for (int stochastic = 0; stochastic <= (type != HT_F32); stochastic++) {
+        call->options.rounding.stochastic = stochastic ? &stream : NULL;
+        run_attention(call);
+        array out = values_of(&call->out);
+        for (int64_t i = 0; i < out.count; i++)
+            assert_true(fabs(out.at[i] / signs.at[i % 64] - 1) <= (type == HT_F32 ? 1e-5 : 0x1p-7));
+    }
+}
+
+static void huge_values_of_both_signs_under_every_option(void)
+{
+    array v = normal_array(SHAPE(2, 150, 40), 1);
+    for (int64_t i = 0; i < v.count; i++)
+        v.at[i] = i % 2 ? v.at[i] : random_uniform(-2e38, 3e38);
+    attention_call *call =
+        dense_attention_call(PICK(HT_F32, HT_BF16), normal_array(SHAPE(4, PICK(1, 3, 70), 32), 1),
+                             normal_array(SHAPE(2, 150, 32), 1), v);
+    choose_attention_options(call);
     check_attention(call);
+}
+
+static void a_mean_that_its_type_cannot_hold_is_infinite(void)
+{
+    attention_call *call = small_call(VECTOR(0), VECTOR(0, 0), VECTOR(6e4, 6e4));
+    call->v = dense_input(HT_F32, scaled_by(values_of(&call->v), 1.2));
+    call->out = dense_result(HT_F16, shape_of(&call->out));
+    run_attention(call);
+    assert_true(values_of(&call->out).at[0] == INFINITY);
 }
 
 static void the_mask_comes_after_the_scale(void)
@@ -342,7 +378,9 @@ int main(int argc, char **argv)
         EACH(junk_in_a_hidden_slot, VARIANTS),
         EACH(a_real_nan_is_not_swallowed, VARIANTS),
         EACH(scores_and_sums_beyond_f16, VARIANTS),
-        EACH(the_mean_of_the_largest_f16_is_finite, VARIANTS),
+        EACH(the_mean_of_the_largest_values_is_finite, VARIANTS),
+        RANDOM(huge_values_of_both_signs_under_every_option, 16),
+        EACH(a_mean_that_its_type_cannot_hold_is_infinite, VARIANTS),
         EACH(the_mask_comes_after_the_scale, VARIANTS),
         EACH(a_transposed_v, 3),
         ONCE(empty_shapes),

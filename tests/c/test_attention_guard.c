@@ -93,14 +93,81 @@ static void values_are_copied_exactly(void)
     assert_true(distance(values_of(&call->out).at, v.at, v.count) == 0);
 }
 
-static void heads_with_large_scores_never_start_on_int16(void)
+static double int16_share(attention_call *call)
+{
+    check_attention(call);
+    const ht_attention_report *work = call->options.report;
+    return (double)work->int16_products / (double)(work->int16_products + work->f32_products);
+}
+
+/* Of Gaussian data; 0 on a target without the route. */
+static double usual_share(void)
+{
+    extents shape = SHAPE(2 * BLOCK, DEPTH);
+    return int16_share(dense_attention_call(HT_F16, normal_array(shape, 1), normal_array(shape, 1),
+                                            normal_array(shape, 1)));
+}
+
+static void large_scores_take_f32_and_their_values_int16(void)
 {
     extents shape = SHAPE(BLOCK, DEPTH);
     attention_call *call = dense_attention_call(HT_F16, normal_array(shape, 8),
                                                 normal_array(shape, 8), normal_array(shape, 1));
     call->options.softcap = 1;
+    double share = int16_share(call);
+    assert_true(share <= 0.5 && share >= 0.45 * usual_share());
+}
+
+static void one_large_key_costs_only_its_own_scores(void)
+{
+    extents shape = SHAPE(2 * BLOCK, DEPTH);
+    array k = normal_array(shape, 1);
+    for (int64_t d = 0; d < DEPTH; d++)
+        k.at[d] *= 100;
+    attention_call *call =
+        dense_attention_call(HT_F16, normal_array(shape, 1), k, normal_array(shape, 1));
+    assert_true(int16_share(call) >= 0.95 * usual_share());
+}
+
+static void keys_that_share_an_offset_stay_on_int16(void)
+{
+    extents shape = SHAPE(2 * BLOCK, DEPTH);
+    array k = normal_array(shape, 1);
+    for (int64_t i = 0; i < k.count; i += DEPTH)
+        k.at[i] += 200;
+    attention_call *call =
+        dense_attention_call(HT_F16, normal_array(shape, 1), k, normal_array(shape, 1));
+    call->options.causal = case_index;
+    assert_true(int16_share(call) >= 0.9 * usual_share());
+}
+
+static void sparse_values_take_f32(void)
+{
+    array v = normal_array(SHAPE(2 * BLOCK, DEPTH), 1);
+    for (int64_t i = 0; i < v.count; i++)
+        v.at[i] *= one_in(10);
+    assert_true(int16_share(biased_call(HT_F16, 1, zeros(SHAPE(QUERIES, 2 * BLOCK)), v)) <= 0.5);
+}
+
+/* With equal queries a channel's error is one element's, and no other row averages it down. A few
+ * keys lead by every margin, and hold nearly nothing in one channel. */
+static void equal_queries_that_favour_a_few_keys(void)
+{
+    skip_where_qemu_flushes_f16();
+    int64_t keys = random_between(60, 3 * BLOCK), width = PICK(32, 64, 72, 128);
+    array v = one_in(2) ? normal_array(SHAPE(keys, width), 1) : filled(SHAPE(keys, width), 1);
+    array bias = normal_array(SHAPE(keys), PICK_REAL(0, 1, 3));
+    int64_t channel = random_between(0, width - 1);
+    double lead = random_uniform(3, 16);
+    for (int64_t i = random_size(12); i > 0; i--) {
+        int64_t key = random_between(0, keys - 1);
+        bias.at[key] = lead + random_normal();
+        v.at[key * width + channel] *= PICK_REAL(0, 1e-3, 0.03);
+    }
+    attention_call *call =
+        biased_call(PICK(HT_F16, HT_BF16), 1, broadcast(bias, SHAPE(QUERIES, keys)), v);
+    call->options.scale = 0;
     check_attention(call);
-    assert_int_equal(call->options.report->int16_products, 0);
 }
 
 /* Without dither, equal weights all round the same way. */
@@ -113,7 +180,7 @@ static void a_tail_of_equal_weights(void)
     check_attention(call);
 }
 
-/* And so do equal values. The sampled keys are hidden, and leave every gain at 1. */
+/* And so do equal values. */
 static void a_floor_of_equal_values(void)
 {
     int64_t keys = 10 * BLOCK;
@@ -180,26 +247,11 @@ static void a_channel_that_is_loud_only_before_the_join(void)
     check_attention(call);
 }
 
-static uint64_t int16_products(attention_call *call)
-{
-    check_attention(call);
-    return call->options.report->int16_products;
-}
-
 /* So few channels can all cancel under flat attention, which leaves a floor below the noise. */
 static void narrow_values_take_f32(void)
 {
     array v = normal_array(SHAPE(BLOCK, 16), 1);
-    assert_int_equal(int16_products(biased_call(HT_F16, 1, zeros(SHAPE(QUERIES, BLOCK)), v)), 0);
-}
-
-static void a_last_query_that_sees_one_key_does_not_spoil_the_balance(void)
-{
-    array v = normal_array(SHAPE(4 * BLOCK, 64), 1), bias = zeros(SHAPE(QUERIES, 4 * BLOCK));
-    uint64_t usual = int16_products(biased_call(HT_F16, 1, bias, v));
-    for (int64_t key = 1; key < 4 * BLOCK; key++)
-        bias.at[bias.count - 1 - key] = -INFINITY;
-    assert_true(int16_products(biased_call(HT_F16, 1, bias, v)) >= usual / 2);
+    assert_true(int16_share(biased_call(HT_F16, 1, zeros(SHAPE(QUERIES, BLOCK)), v)) == 0);
 }
 
 int main(int argc, char **argv)
@@ -212,14 +264,17 @@ int main(int argc, char **argv)
         EACH(a_channel_that_wakes_late, 2),
         ONCE(weights_whose_squares_underflow),
         ONCE(values_are_copied_exactly),
-        ONCE(heads_with_large_scores_never_start_on_int16),
+        ONCE(large_scores_take_f32_and_their_values_int16),
+        ONCE(one_large_key_costs_only_its_own_scores),
+        EACH(keys_that_share_an_offset_stay_on_int16, 2),
+        ONCE(sparse_values_take_f32),
+        RANDOM(equal_queries_that_favour_a_few_keys, 60),
         EACH(a_tail_of_equal_weights, 4),
         EACH(a_floor_of_equal_values, 4),
         ONCE(a_query_of_one_large_element_and_many_tiny_ones),
         ONCE(a_key_of_the_same_kind),
         ONCE(a_channel_that_is_loud_only_before_the_join),
         ONCE(narrow_values_take_f32),
-        ONCE(a_last_query_that_sees_one_key_does_not_spoil_the_balance),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -1,188 +1,186 @@
-/* The last step of the int16 route's guard. It compares the noise in finished results with their
- * size, in every row and every channel, and rejects the tiles that must be redone in f32. A result
- * is never larger than the same attention over |v|, to which the promise refers. */
+/* Keeps the rounding of weights and values within the promise, for each query from its own weights.
+ *
+ * The promise is relative to the same attention over |v|, channel by channel. The guard keeps a
+ * floor under that: the attention over the least |v| in a group of channels. Block by block, it
+ * takes as many of a query's heaviest keys in f32 as leave the rounding's noise under the floor's
+ * allowance. So the promise holds after every block, and nothing is ever done again.
+ *
+ * A hidden key has a weight of zero, and so no part in any figure here. */
 #ifndef HT_KERNELS_ATTENTION_GUARD_H
 #define HT_KERNELS_ATTENTION_GUARD_H
 
-#include "kernels/attention/int16_route.h"
+#include "kernels/attention/heavy_keys.h"
+#include "kernels/attention/pack_values.h"
 
-/* Tiles whose channels are judged together, head by head. Their sums are still those of balanced
- * values, and have not been divided by their totals. */
+/* A standard deviation, in units of the promise's u. The promise itself is 8u. */
+#define SUM_ERROR_LIMIT 1.5F
+
+/* As integers. With the second, no sum of weights times values overflows an int32. */
+#define LARGEST_WEIGHT 32750.0F
+#define LARGEST_MASS 262000.0F
+
+/* These decide only the speed. A query tops up its floors while it has room for fewer blocks than
+ * the first. Values are uneven if u times their floor, as a share of their peak, is under the
+ * second; Gaussian values in f16 have five times that. */
+#define ROOM_IN_BLOCKS 12.0F
+#define UNEVEN_FLOOR 4.5e-6F
+
+/* Bounds on each query's weights in a block: on any one, on their sum, and on their number. */
 typedef struct {
-    query_tile *tiles;
-    int64_t count;
-    float allowance; /* the most variance per unit of a result's square */
-} jury;
+    f32v largest, mass, count;
+} weight_sizes;
 
-/* Channels that were all zero are exact, and take no part. */
-static inline const float *pool_live_channels(const tile_state *state, jury tiles)
+INLINE f32v weight_step(weight_sizes sizes)
 {
-    float *live = tiles.tiles[0].live;
-    for (int64_t t = 1; t < tiles.count; t++)
-        for (int64_t channel = 0; channel < state->channels; channel += LANES)
-            store(live + channel, max(load(live + channel), load(tiles.tiles[t].live + channel)));
-    return live;
+    f32v step = max(sizes.largest * (1 / LARGEST_WEIGHT), sizes.mass * (1 / LARGEST_MASS));
+    return max(step, splat(0x1p-62F)); /* whose square an f32 still holds */
 }
 
-/* Each channel's share in a row's mean square, once the balance is undone. */
-static inline void share_channels(float *shares, const tile_state *state, const float *live)
+/* The most variance that rounding adds to a sum. Each rounding has 1/6 of its step's square on
+ * average; a weight's meets a value of at most 1, and a value's meets its weight. */
+INLINE f32v block_noise(weight_sizes sizes)
 {
-    f32v sum = splat(0);
-    for (int64_t channel = 0; channel < state->channels; channel += LANES) {
-        f32v size = load(live + channel) / load(state->balance.value_gain + channel);
-        store(shares + channel, size * size);
-        sum += size * size;
-    }
-    f32v reciprocal = softmax_reciprocal(splat(sum_lanes(sum)));
-    for (int64_t channel = 0; channel < state->channels; channel += LANES)
-        store(shares + channel, load(shares + channel) * reciprocal);
+    f32v step = weight_step(sizes);
+    f32v noise = fmadd(step * sizes.count * (1.0F / 6), step,
+                       sizes.largest * sizes.mass * (1 / (6 * VALUE_PEAK * VALUE_PEAK)));
+    return blend(less(splat(0), sizes.largest), noise, splat(0));
 }
 
-static inline bool rows_are_quiet(const tile_state *state, const query_tile *queries,
-                                  const float *shares, float allowance)
+/* The variance that a block may add. It leaves some for later blocks that raise no floor. */
+INLINE f32v room_for_noise(const tile_state *state, const noise_account *account)
 {
-    for (int i = 0; i < queries->vectors; i++) {
-        if (!any(less(splat(0), nan_to_infinity(queries->noise[i]))))
-            continue;
-        f32v squares[4] = {0};
-        for (int64_t channel = 0; channel < state->channels; channel += 4)
-            UNROLLED_FOR (j, 4) {
-                f32v result = queries->sums[channel + j][i];
-                squares[j] = fmadd(result * shares[channel + j], result, squares[j]);
-            }
-        f32v excess = nan_to_infinity(
-            queries->noise[i] - (squares[0] + squares[1] + squares[2] + squares[3]) * allowance);
-        if (any(less(splat(0), blend(lanes_in_use(queries, i), excess, splat(0)))))
-            return false;
-    }
-    return true;
+    f32v floor = account->floors[0];
+    for (int64_t group = 0; group < state->groups; group += BAND_GROUPS)
+        UNROLLED_FOR (i, BAND_GROUPS)
+            floor = min(floor, account->floors[group + i]);
+    f32v allowed = floor * (SUM_ERROR_LIMIT * state->task->unit);
+    return max(allowed * allowed - account->noise, splat(0)) * 0.75F;
 }
 
-/* The lanes of a tile that belong to one head. */
-typedef struct {
-    int64_t begin, end;
-} lane_range;
-
-static inline lane_range lanes_of_head(const tile_state *state, const query_tile *queries,
-                                       int64_t head)
+/* Returns the least that it added. */
+static __attribute__((noinline)) f32v raise_floors(const tile_state *state, noise_account *account,
+                                                   strip_range keys, int vector, lanemask lanes)
 {
-    int64_t length = state->task->settings->queries;
-    int64_t first = (head - queries->run.head) * length - queries->run.query;
-    int64_t rows = queries->rejected ? 0 : queries->run.rows;
-    return (lane_range){ht_clamp(first, 0, rows), ht_clamp(first + length, 0, rows)};
-}
-
-/* `x` in those lanes of a tile's vector that are in the range, and 0 in the others. */
-INLINE f32v within(lane_range lanes, int64_t vector, f32v x)
-{
-    x = blend(first_lanes(lanes.end - vector * LANES), x, splat(0));
-    return blend(first_lanes(lanes.begin - vector * LANES), splat(0), x);
-}
-
-/* A query whose weight is all on one key copies a value, which f32 does exactly. Where too many
- * of a head's do, the result's own rounding is too small to cover any noise. */
-static inline bool mostly_copies(const tile_state *state, jury tiles, int64_t head)
-{
-    float unit = state->task->settings->unit, fineness = 0x1p-11F / unit;
-    f32v blends = splat(0);
-    int64_t rows = 0;
-    for (const query_tile *queries = tiles.tiles; queries < tiles.tiles + tiles.count; queries++) {
-        lane_range lanes = lanes_of_head(state, queries, head);
-        rows += lanes.end - lanes.begin;
-        for (int64_t i = lanes.begin / LANES; i * LANES < lanes.end; i++) {
-            lanemask copies = less(absolute(queries->total[i] - 1), splat(unit));
-            blends += within(lanes, i, blend(copies, splat(0), splat(1)));
+    tile_shape shape = {DOT_F32, BAND_GROUPS, 1};
+    tile_operand weights = {&state->scores[keys.begin][vector], TILE_COLUMNS, 0};
+    f32v least = splat(INFINITY);
+    for (int64_t group = 0; group < state->groups; group += BAND_GROUPS) {
+        tile_operand floors = {state->block.floors + group * BLOCK_KEYS + keys.begin, 1,
+                               BLOCK_KEYS};
+        tile product;
+        clear_tile(&product, shape);
+        multiply_tile(&product, shape, floors, weights, keys.end - keys.begin);
+        UNROLLED_FOR (i, BAND_GROUPS) {
+            account->floors[group + i] += blend(lanes, tile_sum(&product, DOT_F32, i, 0), splat(0));
+            least = min(least, tile_sum(&product, DOT_F32, i, 0));
         }
     }
-    return 3 * sum_lanes(blends) < fineness * fineness * (float)rows;
+    return least;
 }
 
-static inline void reject_head(const tile_state *state, jury tiles, int64_t head)
+/* Sparse or outlying values leave floors so low that most keys would be heavy, block after block.
+ * Then it is faster to take them all, in every query that meets such values, and to stop asking. */
+INLINE void note_uneven_values(const tile_state *state, noise_account *account, weight_sizes sizes,
+                               f32v floor, lanemask lanes)
 {
-    for (int64_t t = 0; t < tiles.count; t++) {
-        lane_range lanes = lanes_of_head(state, &tiles.tiles[t], head);
-        tiles.tiles[t].rejected |= lanes.begin < lanes.end;
+    f32v many_keys = blend(less(sizes.largest * 6, sizes.mass), sizes.mass, splat(0));
+    lanemask is_low = less(floor * state->task->unit, many_keys * UNEVEN_FLOOR);
+    account->uneven_mass += blend(lanes, blend(is_low, sizes.mass, splat(0)), splat(0));
+}
+
+INLINE lanemask takes_all(const noise_account *account)
+{
+    return less(account->mass, account->uneven_mass * 32);
+}
+
+/* The weight above which keys must be taken in f32 whatever the noise. A query whose weight is
+ * nearly all on one key copies a value, and only f32 does that exactly. */
+INLINE f32v required_cap(const tile_state *state, const noise_account *account, strip_range keys,
+                         int vector, f32v largest)
+{
+    const key_block *block = &state->block;
+    f32v cap = blend(less(account->mass * 0.95F, largest), largest * 0.5F, splat(INFINITY));
+    cap = blend(takes_all(account), splat(0), cap);
+    for (int i = 0; i < block->huge_count; i++) {
+        int key = block->huge_keys[i];
+        if (key >= keys.begin && key < keys.end)
+            cap = blend(less(splat(0), state->scores[key][vector]), splat(0), cap);
     }
+    return cap;
 }
 
-/* The least sum of a head's squared results in a live channel, over the tiles still standing. */
-static inline float faintest_channel(const tile_state *state, jury tiles, int64_t head,
-                                     const float *live)
+/* The cap that fits if the weights under it add up to `mass` times it. Where that would take most
+ * of the keys, it takes all, which may spare the int16 product. */
+INLINE f32v fitting_cap(weight_sizes sizes, f32v room, float mass)
 {
-    f32v faintest = splat(INFINITY);
-    for (int64_t channel = 0; channel < state->channels; channel += LANES) {
-        f32v squares[LANES] = {0};
-        for (const query_tile *queries = tiles.tiles; queries < tiles.tiles + tiles.count;
-             queries++) {
-            lane_range lanes = lanes_of_head(state, queries, head);
-            for (int64_t i = lanes.begin / LANES; i * LANES < lanes.end; i++)
-                UNROLLED_FOR (j, LANES) {
-                    f32v result =
-                        within(lanes, i, queries->sums[channel + j][i] * queries->reciprocal[i]);
-                    squares[j] = fmadd(result, result, squares[j]);
-                }
+    f32v cap = square_root(room / block_noise((weight_sizes){splat(1), splat(mass), sizes.count}));
+    return blend(less(cap * 48, sizes.mass - sizes.largest), splat(0), cap * 0.99F);
+}
+
+/* Takes keys out until the rest fit. */
+static __attribute__((noinline)) void lighten(const tile_state *state, query_tile *queries,
+                                              strip_range keys, int vector, weight_sizes *sizes,
+                                              f32v cap, f32v room)
+{
+    lanemask too_noisy = less(room, block_noise(*sizes));
+    for (int round = 0; round == 0 || any(too_noisy); round++) {
+        f32v fit = round < 2 ? fitting_cap(*sizes, room, round ? 32 : 10) : splat(0);
+        cap = blend(too_noisy, min(cap, fit), cap);
+        lanemask lowered = less(cap, sizes->largest);
+        if (any(lowered)) {
+            f32v taken =
+                take_heavy_keys(state, queries, keys, vector, blend(lowered, cap, splat(INFINITY)));
+            /* With a margin for the rounding of both sums. */
+            f32v left = min(fmadd(sizes->mass, splat(1 + 0x1p-16F), -taken), cap * sizes->count);
+            sizes->largest = blend(lowered, cap, sizes->largest);
+            sizes->mass = blend(lowered, left, sizes->mass);
         }
-        f32v sum = sum_each(squares);
-        faintest = min(faintest, blend(equal(load(live + channel), splat(0)), faintest, sum));
-    }
-    return -max_lanes(-faintest);
-}
-
-static inline float tile_noise(const tile_state *state, const query_tile *queries, int64_t head)
-{
-    lane_range lanes = lanes_of_head(state, queries, head);
-    f32v sum = splat(0);
-    for (int64_t i = lanes.begin / LANES; i * LANES < lanes.end; i++) {
-        f32v reciprocal = queries->reciprocal[i];
-        sum += within(lanes, i, max(splat(0), queries->noise[i]) * reciprocal * reciprocal);
-    }
-    return sum_lanes(sum);
-}
-
-/* Rejects a head's noisiest tiles until its faintest channel bears the rest. */
-static inline void judge_channels(const tile_state *state, jury tiles, int64_t head,
-                                  const float *live)
-{
-    float bearable = 0;
-    for (bool measured = false;; measured = true) {
-        query_tile *noisiest = NULL;
-        float total = 0, highest = 0;
-        for (int64_t t = 0; t < tiles.count; t++) {
-            float noise = tile_noise(state, &tiles.tiles[t], head);
-            total += noise;
-            noisiest = noise > highest ? &tiles.tiles[t] : noisiest;
-            highest = noise > highest ? noise : highest;
-        }
-        if (noisiest && !measured)
-            bearable = faintest_channel(state, tiles, head, live) * tiles.allowance;
-        if (!noisiest || total <= bearable)
-            return;
-        noisiest->rejected = true;
+        too_noisy = less(room, block_noise(*sizes));
     }
 }
 
-static inline void judge(const tile_state *state, query_tile *first, int64_t count)
+INLINE void shrink_account(const tile_state *state, noise_account *account, f32v shrink)
 {
-    float limit = HT_SUM_ERROR_LIMIT * state->task->settings->unit;
-    jury tiles = {first, count, limit * limit};
-    const float *live = pool_live_channels(state, tiles);
-    float *shares = state->rows;
-    share_channels(shares, state, live);
-    bool any_live = false;
-    for (int64_t channel = 0; channel < state->channels; channel += LANES)
-        any_live |= any(less(splat(0), load(live + channel)));
-    if (!any_live)
-        return;
-    for (int64_t t = 0; t < count; t++)
-        first[t].rejected =
-            first[t].rejected || !rows_are_quiet(state, &first[t], shares, tiles.allowance);
-    query_run last = first[count - 1].run;
-    last = part_of_run(state->task, last, last.rows - 1, 1);
-    for (int64_t head = first->run.head; head <= last.head; head++) {
-        if (mostly_copies(state, tiles, head))
-            reject_head(state, tiles, head);
-        judge_channels(state, tiles, head, live);
+    account->noise = account->noise * shrink * shrink;
+    account->mass *= shrink;
+    account->uneven_mass *= shrink;
+    for (int64_t group = 0; group < state->groups; group += BAND_GROUPS)
+        UNROLLED_FOR (i, BAND_GROUPS)
+            account->floors[group + i] *= shrink;
+}
+
+/* For one of a tile's vectors, once its sums are to shrink by `shrink`. It leaves `sizes` as those
+ * of the weights that remain for the int16 product. */
+static __attribute__((noinline)) void guard_weights(const tile_state *state, query_tile *queries,
+                                                    strip_range keys, int vector,
+                                                    weight_sizes *sizes, f32v shrink)
+{
+    noise_account *account = &queries->accounts[vector];
+    lane_view view = view_of_lanes(state, queries, vector);
+    sizes->largest = blend(lanes_in_use(queries, vector), sizes->largest, splat(0));
+    sizes->count = to_float(max_int(view.last - view.first + 1, splat_int(1)));
+    queries->heavy[vector].shrink *= shrink;
+    shrink_account(state, account, shrink);
+    account->mass += sizes->mass;
+
+    /* The floors of earlier blocks are often enough. Queries that are running short all top up in
+     * the blocks that add most, or each would do so in another, at a whole vector's cost. */
+    f32v noise = block_noise(*sizes), room = room_for_noise(state, account);
+    f32v wanted =
+        noise * blend(less(account->mass * 0.25F, sizes->mass), splat(ROOM_IN_BLOCKS), splat(1));
+    lanemask is_short = less(room, blend(takes_all(account), splat(0), wanted));
+    if (any(is_short)) {
+        f32v floor = raise_floors(state, account, keys, vector, is_short);
+        room = room_for_noise(state, account);
+        note_uneven_values(state, account, *sizes, floor,
+                           less(blend(is_short, room, noise), noise));
     }
+    f32v cap = required_cap(state, account, keys, vector, sizes->largest);
+    if (any(less(room, noise)) || any(less(cap, sizes->largest))) {
+        lighten(state, queries, keys, vector, sizes, cap, room);
+        noise = block_noise(*sizes);
+    }
+    account->noise += noise;
 }
 
 #endif

@@ -98,19 +98,14 @@ static bool apply_window(const tile_state *state, const query_tile *queries, str
     if (left_end == keys.begin && right_begin == keys.end)
         return false;
 
-    int64_t origin = state->block.begin - queries->run.query, far = 1 << 20;
-    int32_t earliest = (int32_t)ht_clamp(origin - task->last_seen, -far, far);
-    int32_t latest = (int32_t)ht_clamp(origin - task->first_seen, -far, far);
     per_query *scores = state->scores;
     for (int i = 0; i < queries->vectors; i++) {
-        i32v first_key = queries->position[i] - latest;
-        i32v last_key =
-            min_int(queries->position[i] - earliest, splat_int((int32_t)state->block.count - 1));
+        lane_view view = view_of_lanes(state, queries, i);
         for (int64_t key = keys.begin; key < left_end; key++)
-            scores[key][i] = blend(less_int(splat_int((int32_t)key), first_key), splat(-INFINITY),
+            scores[key][i] = blend(less_int(splat_int((int32_t)key), view.first), splat(-INFINITY),
                                    scores[key][i]);
         for (int64_t key = right_begin; key < keys.end; key++)
-            scores[key][i] = blend(less_int(last_key, splat_int((int32_t)key)), splat(-INFINITY),
+            scores[key][i] = blend(less_int(view.last, splat_int((int32_t)key)), splat(-INFINITY),
                                    scores[key][i]);
     }
     return true;

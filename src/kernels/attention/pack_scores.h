@@ -19,19 +19,19 @@ typedef struct {
     decoder type;
     const char *from;
     float *to;
-    const float *gain, *key_mean;
+    const float *key_mean;
     f32v energy, peak_square, along_mean;
-} row_balancer;
+} row_reader;
 
-INLINE void balance_span(void *state, int64_t column, span extent)
+INLINE void measure_span(void *state, int64_t column, span extent)
 {
-    row_balancer *row = state;
+    row_reader *row = state;
     f32v values[SPAN_VECTORS];
     decode_span(values, row->from, column, &row->type, extent);
     UNROLLED_FOR (i, extent.vectors) {
         int64_t d = column + i * LANES;
         f32v mean = load(row->key_mean + d);
-        f32v x = (row->of_keys ? values[i] - mean : values[i]) * load(row->gain + d);
+        f32v x = row->of_keys ? values[i] - mean : values[i];
         store(row->to + d, x);
         row->energy += x * x;
         row->peak_square = max(row->peak_square, x * x);
@@ -46,25 +46,23 @@ INLINE f32v nan_to_infinity(f32v x)
 
 /* For each row of a piece. */
 typedef struct {
-    f32v step, norm; /* infinite for a row that cannot be packed */
+    row_sizes sizes;
     f32v along_mean; /* a query's product with the keys' mean */
 } packed_rows;
 
-/* Puts a piece of queries or keys in `state->rows`, balanced. */
-INLINE packed_rows balance_piece(const tile_state *state, ht_rows from, int64_t rows, bool of_keys)
+/* Puts a piece of queries or keys in `state->rows`, the keys less their centre. */
+INLINE packed_rows measure_piece(const tile_state *state, ht_rows from, int64_t rows, bool of_keys)
 {
-    const head_balance *balance = &state->balance;
-    row_balancer row = {.of_keys = of_keys,
-                        .type = make_decoder(from.dtype),
-                        .to = state->rows,
-                        .gain = of_keys ? balance->key_gain : balance->query_gain,
-                        .key_mean = balance->key_mean};
+    row_reader row = {.of_keys = of_keys,
+                      .type = make_decoder(from.dtype),
+                      .to = state->rows,
+                      .key_mean = state->centre.mean};
     f32v energies[LANES], peak_squares[LANES], along_mean[LANES];
     for (int64_t i = 0, pitch = state->row_pitch, depth = state->depth; i < LANES; i++) {
         row.from = ht_row(&from, i);
         row.energy = row.peak_square = row.along_mean = splat(0);
         if (i < rows)
-            for_each_span(balance_span, &row, depth);
+            for_each_span(measure_span, &row, depth);
         energies[i] = row.energy;
         peak_squares[i] = row.peak_square;
         along_mean[i] = row.along_mean;
@@ -72,9 +70,8 @@ INLINE packed_rows balance_piece(const tile_state *state, ht_rows from, int64_t 
     }
     f32v peak = square_root(largest_of_each(peak_squares));
     f32v norm = nan_to_infinity(square_root(sum_each(energies) + 0x1p-90F));
-    return (packed_rows){.step = max(peak * (1 / LARGEST_ELEMENT), norm * (1 / SCORE_NORM)),
-                         .norm = norm,
-                         .along_mean = of_keys ? splat(0) : sum_each(along_mean)};
+    f32v step = max(peak * (1 / LARGEST_ELEMENT), norm * (1 / SCORE_NORM));
+    return (packed_rows){{step, norm}, of_keys ? splat(0) : sum_each(along_mean)};
 }
 
 static inline void draw_dither(channel_dither to, int64_t depth, dither_use use)
@@ -132,10 +129,40 @@ static __attribute__((noinline)) row_excess round_piece(const tile_state *state,
     return (row_excess){own_terms, (shares[0] + shares[1]) >> 8};
 }
 
+#define EMPTY_RANGE ((size_range){{splat(INFINITY), splat(INFINITY)}, {splat(0), splat(0)}})
+
+/* Lane by lane, until close_range. */
+INLINE void widen_range(size_range *range, row_sizes sizes, lanemask in_use)
+{
+    row_sizes least = range->least, most = range->most;
+    range->least = (row_sizes){min(least.step, blend(in_use, sizes.step, least.step)),
+                               min(least.norm, blend(in_use, sizes.norm, least.norm))};
+    range->most = (row_sizes){max(most.step, blend(in_use, sizes.step, most.step)),
+                              max(most.norm, blend(in_use, sizes.norm, most.norm))};
+}
+
+INLINE row_sizes largest_sizes(row_sizes sizes)
+{
+    return (row_sizes){splat(max_lanes(sizes.step)), splat(max_lanes(sizes.norm))};
+}
+
+INLINE size_range close_range(size_range range)
+{
+    row_sizes least = largest_sizes((row_sizes){-range.least.step, -range.least.norm});
+    return (size_range){{-least.step, -least.norm}, largest_sizes(range.most)};
+}
+
+/* The queries that the centre is hidden from, in part. */
+INLINE lanemask lanes_before_centre(const tile_state *state, const query_tile *queries, int vector)
+{
+    int64_t first = ht_clamp(state->centre.first - queries->run.query, INT32_MIN, INT32_MAX);
+    return less_int(queries->position[vector], splat_int((int32_t)first));
+}
+
 static __attribute__((noinline)) void pack_queries(const tile_state *state, query_tile *queries)
 {
     float scale = state->task->settings->scale;
-    f32v widest = splat(0), longest = splat(0);
+    size_range range = EMPTY_RANGE;
     for (int i = 0; i < queries->vectors; i++) {
         query_run run = vector_run(state, queries, i);
         ht_matrix q = run_rows(state->task, &state->task->q, run, 0);
@@ -144,48 +171,40 @@ static __attribute__((noinline)) void pack_queries(const tile_state *state, quer
                      q.columns);
             q = ht_f32_matrix(state->rows, run.rows, q.columns, state->row_pitch);
         }
-        packed_rows piece = balance_piece(state, open_piece(state, &q, 0, q.rows), q.rows, false);
+        packed_rows piece = measure_piece(state, open_piece(state, &q, 0, q.rows), q.rows, false);
         row_excess excess = round_piece(state, (float *)&queries->query_pairs[0][i], TILE_COLUMNS,
-                                        piece.step, false);
+                                        piece.sizes.step, false);
         queries->start[i] = -(u32v)excess.dither_share;
         if (is_crossed(i, queries->vectors))
             queries->start[i] -= (u32v)excess.own_terms;
         queries->offset[i] = piece.along_mean * scale;
-        queries->step[i] = piece.step * scale;
-        widest = max(widest, piece.step);
-        longest = max(longest, piece.norm);
-    }
-    queries->bounds =
-        (row_bounds){max_lanes(widest) * fabsf(scale), max_lanes(longest) * fabsf(scale)};
-}
+        queries->step[i] = piece.sizes.step * scale;
 
-INLINE row_bounds wider(row_bounds a, row_bounds b)
-{
-    return (row_bounds){a.step > b.step ? a.step : b.step, a.norm > b.norm ? a.norm : b.norm};
+        f32v step = blend(lanes_before_centre(state, queries, i), splat(INFINITY),
+                          nan_to_infinity(absolute(queries->step[i])));
+        queries->sizes[i] = (row_sizes){blend(lanes_in_use(queries, i), step, splat(0)),
+                                        nan_to_infinity(piece.sizes.norm * fabsf(scale))};
+        widen_range(&range, queries->sizes[i], lanes_in_use(queries, i));
+    }
+    queries->range = close_range(range);
 }
 
 static __attribute__((noinline)) void pack_keys(const tile_state *state, key_block *block)
 {
-    float norms[BLOCK_KEYS] = {0};
+    size_range range = EMPTY_RANGE;
     for (int64_t key = 0; key < padded_keys(block->count); key += LANES) {
         int64_t rows = ht_clamp(block->count - key, 0, LANES);
         ht_rows from = open_piece(state, &state->task->k, block->begin + key, rows);
-        packed_rows piece = balance_piece(state, from, rows, true);
+        row_sizes sizes = measure_piece(state, from, rows, true).sizes;
         row_excess excess =
-            round_piece(state, block->key_pairs + key, BLOCK_KEYS, piece.step, true);
+            round_piece(state, block->key_pairs + key, BLOCK_KEYS, sizes.step, true);
         store(block->key_terms + key, (f32v)excess.own_terms);
-        store(block->key_offsets + key, -to_float(excess.dither_share) * piece.step);
-        store(block->key_steps + key, piece.step);
-        store(norms + key, piece.norm);
+        store(block->key_offsets + key, -to_float(excess.dither_share) * sizes.step);
+        store(block->key_steps + key, sizes.step);
+        store(block->key_norms + key, sizes.norm);
+        widen_range(&range, sizes, first_lanes(rows));
     }
-    block->bounds = (row_bounds){0};
-    for (int64_t key = 0; key < block->count; key += TILE_ROWS) {
-        row_bounds most = {0};
-        UNROLLED_FOR (i, TILE_ROWS)
-            most = wider(most, (row_bounds){block->key_steps[key + i], norms[key + i]});
-        block->strip_bounds[key / TILE_ROWS] = most;
-        block->bounds = wider(block->bounds, most);
-    }
+    block->range = close_range(range);
 }
 
 #endif

@@ -6,27 +6,6 @@
 
 #include "kernels/attention/queries.h"
 
-/* Rows are padded with zeros to whole vectors. */
-static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, int64_t width)
-{
-    i32v top[2] = {0};
-    for (int64_t i = 0; i < width; i += LANES)
-        for (int64_t row = 0; row < rows; row += 2)
-            UNROLLED_FOR (j, 2) {
-                f32v value = load(values + ht_min(row + j, rows - 1) * pitch + i);
-                top[j] = max_int(top[j], (i32v)absolute(value));
-            }
-    return !any(less_int(splat_int(INFINITY_BITS - 1), max_int(top[0], top[1])));
-}
-
-/* Pads each row with zeros to whole vectors. */
-static inline void read_values(float *to, int64_t pitch, const ht_matrix *values)
-{
-    for (int64_t key = 0; key < values->rows && values->columns % LANES; key++)
-        store(to + key * pitch + values->columns / LANES * LANES, splat(0));
-    MATRIX.read(to, pitch, values);
-}
-
 /* For values that have been read. Returns whether it found any, and only then sets `tainted` for
  * each key. */
 static inline bool quarantine_values(bool *tainted, float *to, int64_t pitch,

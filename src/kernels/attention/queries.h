@@ -52,6 +52,33 @@ static inline void read_run(float *to, int64_t pitch, const ht_attention_task *t
     }
 }
 
+/* Pads each row with zeros to whole vectors. */
+static inline void read_values(float *to, int64_t pitch, const ht_matrix *values)
+{
+    for (int64_t key = 0; key < values->rows && values->columns % LANES; key++)
+        store(to + key * pitch + values->columns / LANES * LANES, splat(0));
+    MATRIX.read(to, pitch, values);
+}
+
+/* Whether no magnitude is NaN or above `limit`, in rows that are padded to whole vectors. */
+static inline bool all_within(float limit, const float *values, int64_t pitch, int64_t rows,
+                              int64_t width)
+{
+    i32v top[2] = {0};
+    for (int64_t i = 0; i < width; i += LANES)
+        for (int64_t row = 0; row < rows; row += 2)
+            UNROLLED_FOR (j, 2) {
+                f32v value = load(values + ht_min(row + j, rows - 1) * pitch + i);
+                top[j] = max_int(top[j], (i32v)absolute(value));
+            }
+    return !any(less_int((i32v)splat(limit), max_int(top[0], top[1])));
+}
+
+static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, int64_t width)
+{
+    return all_within(FLT_MAX, values, pitch, rows, width);
+}
+
 INLINE void prefetch_bytes(const char *start, int64_t bytes)
 {
     for (int64_t at = -(int64_t)((uintptr_t)start % HT_CACHE_LINE); at < bytes; at += HT_CACHE_LINE)
@@ -85,9 +112,13 @@ static inline void divide_row(float *sums, int64_t width, float total)
 }
 
 /* `values` are rows that have been divided by their totals. */
-static inline void write_results(const ht_attention_task *task, query_run run, const float *values,
+static inline void write_results(const ht_attention_task *task, query_run run, float *values,
                                  int64_t pitch, const float *tops, const float *totals)
 {
+    float largest = ht_formats[task->out.first.dtype].largest;
+    if (!all_within(largest, values, pitch, run.rows, task->settings->value_depth))
+        HT_HERE(ht_attention_overflow_kernels)
+            .mend(task, run.head, run.query, run.rows, values, pitch, totals);
     int64_t first = run.head * task->settings->queries + run.query;
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix out = run_rows(task, &task->out, run, row);

@@ -64,12 +64,6 @@ static inline bool row_repeats(const char *row, int64_t row_bytes, const char *e
     return !any(less_int(splat_int(0), (i32v)((different | different >> 1) & ~SIGN_BIT)));
 }
 
-typedef enum {
-    MASK_CHANGES_NOTHING,
-    MASK_HIDES_ALL,
-    MASK_MIXED
-} mask_effect;
-
 /* Whether every element has the bytes of `element`; or false, where that is slow to find out. */
 static inline bool matrix_repeats(ht_matrix matrix, const char *element)
 {
@@ -87,29 +81,28 @@ static inline bool matrix_repeats(ht_matrix matrix, const char *element)
     return true;
 }
 
-/* Looks only at the mask's bytes, which is far cheaper than applying it. */
-static inline mask_effect survey_mask(const ht_attention_task *task, query_run run, key_range keys)
+/* The bias that the mask gives to all of these scores, or NaN if they have no one bias. It looks
+ * only at the mask's bytes, which is far cheaper than applying it. */
+static inline float uniform_bias(const ht_attention_task *task, query_run run, key_range keys)
 {
     const ht_heads *mask = &task->mask;
     if (!mask->first.data)
-        return MASK_CHANGES_NOTHING;
+        return 0;
     if (mask->first.scales.data)
-        return MASK_MIXED;
+        return NAN;
     ht_matrix corner = ht_head_rows(mask, run.head, run.query, 1);
     corner = ht_submatrix(&corner, 0, 1, keys.begin, 1);
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix rows = run_rows(task, mask, run, row);
         if (!matrix_repeats(ht_submatrix(&rows, 0, rows.rows, keys.begin, keys.end - keys.begin),
                             corner.data))
-            return MASK_MIXED;
+            return NAN;
         row += rows.rows;
     }
 
     float bias;
     MATRIX.read(&bias, 1, &corner);
-    if (bias == 0)
-        return MASK_CHANGES_NOTHING;
-    return bias == -INFINITY ? MASK_HIDES_ALL : MASK_MIXED;
+    return bias;
 }
 
 #endif

@@ -2,9 +2,7 @@
 #ifndef HT_KERNELS_ATTENTION_SCRATCH_H
 #define HT_KERNELS_ATTENTION_SCRATCH_H
 
-#include "kernels/attention/pack_values.h"
-
-_Static_assert(SAMPLE_ROWS >= LANES, "`rows` also holds a vector of queries, or of keys");
+#include "kernels/attention/tiles.h"
 
 /* Rows a large power of two apart would crowd into a few sets of the cache. */
 static int64_t spread_pitch(int64_t floats)
@@ -29,19 +27,23 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
     int64_t pitch = state->pitch = spread_pitch(state->channels);
     state->row_pitch =
         spread_pitch(ht_max(ht_max(ht_round_up(state->depth, 2 * LANES), pitch), BLOCK_KEYS));
-    int64_t pairs = settings->unit > 0 ? state->pairs : 0, depth = ht_round_up(state->depth, LANES);
+    int64_t pairs = settings->may_use_int16 ? state->pairs : 0,
+            depth = ht_round_up(state->depth, LANES);
 
     state->scores = ht_take(&arena, BLOCK_KEYS, sizeof(per_query));
     state->block.key_pairs = take_floats(&arena, pairs * BLOCK_KEYS);
     state->block.value_pairs = take_floats(&arena, BLOCK_KEYS / 2 * pitch);
     state->block.keys = take_floats(&arena, BLOCK_KEYS * state->key_pitch);
     state->block.value_terms = ht_take(&arena, (BLOCK_STRIPS + 1) * pitch, sizeof(uint32_t));
-    state->block.tallies = ht_take(&arena, pitch / LANES, sizeof(value_tally));
     state->block.values = take_floats(&arena, BLOCK_KEYS * pitch);
-    state->block.live = take_floats(&arena, pitch);
-    state->rows = take_floats(&arena, SAMPLE_ROWS * state->row_pitch);
-    state->balance = (head_balance){take_floats(&arena, depth), take_floats(&arena, depth),
-                                    take_floats(&arena, depth), take_floats(&arena, pitch)};
+    state->rows = take_floats(&arena, LANES * state->row_pitch);
+    state->query_peaks = take_floats(&arena, depth);
+    state->peaks = take_floats(&arena, state->row_pitch);
+    state->centre.mean = take_floats(&arena, depth);
+    state->groups =
+        ht_max((settings->value_depth + BAND_CHANNELS / 2) / BAND_CHANNELS, 1) * BAND_GROUPS;
+    state->block.floors = take_floats(&arena, state->groups * BLOCK_KEYS);
+    state->heavy_weights = ht_take(&arena, BLOCK_KEYS, sizeof(f32v));
 
     int64_t padded = ht_round_up(depth, 2 * LANES);
     state->query_dither =
@@ -49,15 +51,20 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
     state->key_dither =
         (channel_dither){take_floats(&arena, padded), take_floats(&arena, padded / 2)};
 
-    int64_t tiles = ht_ceil_div(settings->task_heads, settings->jury_heads) *
-                    ht_ceil_div(settings->jury_heads * settings->task_queries, TILE_COLUMNS);
+    int64_t heads = settings->task_heads, length = settings->task_queries;
+    int64_t tiles = ht_heads_share_tiles(settings->queries)
+                        ? ht_ceil_div(heads * length, TILE_COLUMNS)
+                        : heads * ht_ceil_div(length, TILE_COLUMNS);
     state->tiles = ht_take(&arena, tiles, sizeof(query_tile));
     for (int64_t t = 0; t < tiles; t++) {
         query_tile unplaced, *queries = scratch ? &state->tiles[t] : &unplaced;
         queries->queries = ht_take(&arena, depth, sizeof(per_query));
         queries->query_pairs = ht_take(&arena, pairs, sizeof(per_query));
         queries->sums = ht_take(&arena, ht_round_up(state->channels, LANES), sizeof(per_query));
-        queries->live = take_floats(&arena, pitch);
+        for (int i = 0; settings->may_use_int16 && i < TILE_VECTORS; i++) {
+            queries->accounts[i].floors = ht_take(&arena, state->groups, sizeof(f32v));
+            queries->heavy[i].rows = take_floats(&arena, LANES * pitch);
+        }
     }
     return arena.used;
 }
