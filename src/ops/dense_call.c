@@ -88,12 +88,10 @@ static bool takes_winograd(const ht_call *call, const dense *route)
            ht_winograd_pays(call, &route->winograd, route->product.kind != HT_F32_WORDS);
 }
 
-static void run_direct(ht_call *call, dense *route)
+static void run_direct(const ht_call *call, dense *route)
 {
-    ht_convolution *conv = route->conv;
     if (route->packs)
         ht_run_packing(call, &route->packing, call->shared_scratch);
-    ht_flush_for_layer(call, conv);
     ht_run_product(call, &route->product);
 }
 
@@ -115,6 +113,7 @@ static ht_status run_winograd(ht_call *call, dense *route, size_t direct_worker_
     HT_TRY(ht_reserve(call, plan.workers, shared.used,
                       ht_larger(plan.worker_bytes, direct_worker_bytes)));
     ht_start_result(&conv->result);
+    ht_flush_for_layer(call, conv);
 
     plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
     plan.unsafe = (bool *)call->shared_scratch + before_tiles;
@@ -155,6 +154,7 @@ ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
         return run_winograd(call, &route, worker_bytes);
     HT_TRY(ht_reserve(call, route.product.workers, route.packing.bytes, worker_bytes));
     ht_start_result(&conv->result);
+    ht_flush_for_layer(call, conv);
     run_direct(call, &route);
     return HT_OK;
 }
