@@ -96,7 +96,7 @@ static void find_functions(PyObject *Py_UNUSED(module))
     torch.forward_ad = torch_find("autograd.forward_ad");
     /* What autograd.graph.increment_version calls, in a quarter of its time. */
     torch.increment_version = torch_find("_C._increment_version");
-    torch.loaded = torch.get && torch_dlpack_load() && load_symbols();
+    torch.loaded = torch.get && torch.increment_version && torch_dlpack_load() && load_symbols();
 }
 
 static bool load(py_call *call)

@@ -8,11 +8,12 @@ static struct {
 
 bool torch_dlpack_load(void)
 {
-    torch.plain_dispatch = torch_find("Tensor.__torch_dispatch__");
-    torch.is_neg = torch_find("Tensor.is_neg");
     /* What torch.compile's code allocates with. It takes a quarter of torch.empty's time, and
      * unlike a tensor from DLPack its result can be resized. */
     torch.empty_strided = torch_find("_C._dynamo.guards._empty_strided_cpu");
+    PyErr_Clear(); /* a later torch may drop it, and does not need it */
+    torch.plain_dispatch = torch_find("Tensor.__torch_dispatch__");
+    torch.is_neg = torch_find("Tensor.is_neg");
     PyObject *capsule = torch_find("Tensor.__dlpack_c_exchange_api__");
     torch.exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
@@ -86,7 +87,7 @@ bool torch_dlpack_view(py_call *call, PyObject *object, const char *name, ht_ten
 
 PyObject *torch_dlpack_empty(ht_tensor *tensor, PyObject *dtype)
 {
-    PyObject *shape = integer_tuple(tensor->shape, tensor->rank);
+    PyObject *shape = torch.empty_strided ? integer_tuple(tensor->shape, tensor->rank) : NULL;
     PyObject *strides = shape ? integer_tuple(tensor->strides, tensor->rank) : NULL;
     PyObject *made =
         strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides, dtype, NULL)

@@ -289,6 +289,7 @@ def test_a_sparse_step_has_the_bits_of_a_dense_one(dtype, axes):
 def test_a_sparse_step_touches_only_its_rows(momentum, tmp_path):
     """The table is a file of 64 GB with no contents."""
     p = torch.from_file(str(tmp_path / "table"), True, 2**35, dtype=torch.bfloat16).view(-1, 8)
+    (tmp_path / "table").unlink()
     optimizer = htt.optim.SGD([p], lr=0.5, momentum=momentum, seed=0)
     for row in 5, 2**32 - 1:
         ones = torch.ones(1, 8, dtype=p.dtype)
