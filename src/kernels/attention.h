@@ -47,6 +47,7 @@ typedef struct ht_attention_settings {
 typedef struct ht_attention_part {
     float *sums; /* [rows][Dv]; not set for a row whose total is 0 */
     float *tops, *totals;
+    float *skipped_tops; /* see attention/weightless.h */
 } ht_attention_part;
 
 /* Some queries of some of the heads that share a key head, on some of its keys. */
@@ -54,7 +55,8 @@ typedef struct ht_attention_task {
     const ht_attention_settings *settings;
     ht_heads q, mask, sinks, out, lse; /* from the first of the task's heads, and from query 0 */
     ht_matrix k, v;                    /* all the valid keys */
-    float unit; /* for the int16 route, the u of the accuracy promise; or 0, to stay in f32 */
+    float unit;    /* for the int16 route, the u of the accuracy promise; or 0, to stay in f32 */
+    bool may_skip; /* blocks under a very low bias */
     int64_t heads, query, queries;
     int64_t key_begin, key_end;
     int64_t first_seen, last_seen; /* by position, query i sees these keys plus i, inclusive */
@@ -82,8 +84,9 @@ HT_DECLARE_KERNELS(ht_attention_row_kernels);
 
 typedef struct ht_attention_join_kernels {
     /* Writes the task's results from `count` parts, the first being its own, each `pitch` rows
-     * after the last. */
-    void (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
+     * after the last. Returns false, and may have written some, if the parts must be done again
+     * without skipping. */
+    bool (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
 } ht_attention_join_kernels;
 HT_DECLARE_KERNELS(ht_attention_join_kernels);
 

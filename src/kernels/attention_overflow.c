@@ -13,12 +13,6 @@ INLINE f32v pull_back(f32v x, float largest, float error)
     return (f32v)((u32v)size | ((u32v)x & SIGN_BIT));
 }
 
-static void read_row(float *to, const ht_matrix *matrix, int64_t row)
-{
-    ht_matrix one = ht_matrix_rows(matrix, row, 1);
-    read_values(to, 0, &one);
-}
-
 static bool has_huge_values(const ht_matrix *v)
 {
     if (!ht_has_f32_range(v->dtype) && !v->scales.data)

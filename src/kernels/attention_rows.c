@@ -2,7 +2,7 @@
  * instead, and the cache is read once for all the heads that share it. */
 #include "kernels/attention/cache.h"
 #include "kernels/attention/quarantine.h"
-#include "kernels/attention/scores.h"
+#include "kernels/attention/weightless.h"
 #include "kernels/few_rows.h"
 
 #define FEW_ROWS HT_HERE(ht_few_rows_kernels)
@@ -25,6 +25,8 @@ typedef struct {
     int64_t rows, depth, pitch; /* these two are D and Dv in whole vectors */
     int64_t taken;              /* keys so far */
     float tops[STATE_ROWS], totals[STATE_ROWS];
+    score_bound bound;
+    float skipped_top;
     float *queries;        /* [rows][depth] */
     float *scores, *bias;  /* [rows][SCORE_PITCH] */
     float *sums, *product; /* [rows][pitch] */
@@ -44,6 +46,7 @@ static size_t lay_out(row_state *state, const ht_attention_settings *settings, v
     state->sums = ht_take(&arena, rows * state->pitch, sizeof(float));
     state->product = ht_take(&arena, rows * state->pitch, sizeof(float));
     state->piece = ht_take(&arena, PIECE_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
+    state->bound.query_peaks = ht_take(&arena, state->depth, sizeof(float));
     state->product_scratch = ht_take(&arena, HT_FEW_ROWS_SCRATCH_BYTES, 1);
     return arena.used;
 }
@@ -277,11 +280,12 @@ static void add_partly_hidden_values(const row_state *state, key_range keys, con
     add_product(state);
 }
 
-static void attend_block(row_state *state, key_range keys)
+static void attend_block(row_state *state, key_range keys, bool may_skip)
 {
     const ht_attention_task *task = state->task;
     float mask = uniform_bias(task, state->run, keys);
-    if (mask == -INFINITY)
+    if (mask == -INFINITY ||
+        (may_skip && skip_on_trial(&state->bound, task, keys, mask, &state->skipped_top)))
         return;
     key_range open = keys_seen_by_all(task, state->run);
     const float *bias = NULL;
@@ -308,6 +312,19 @@ static void attend_block(row_state *state, key_range keys)
         add_values(state, keys);
 }
 
+static void sweep(row_state *state, bool may_skip)
+{
+    state->taken = 0;
+    state->skipped_top = -INFINITY;
+    start_softmax(state->tops, state->totals, STATE_ROWS, state->task, state->run);
+    fill(state->sums, 0, state->rows * state->pitch, 0);
+    key_range seen = keys_seen_by_any(state->task, state->run);
+    for (int64_t key = seen.begin, end; key < seen.end; key = end) {
+        end = ht_min((key / BLOCK_KEYS + 1) * BLOCK_KEYS, seen.end);
+        attend_block(state, (key_range){key, end}, may_skip);
+    }
+}
+
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
     row_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
@@ -316,17 +333,14 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     if (task->k.columns < state.depth)
         fill(state.queries, 0, state.rows * state.depth, 0);
     read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->k.columns);
-    start_softmax(state.tops, state.totals, STATE_ROWS, task, state.run);
-    fill(state.sums, 0, state.rows * state.pitch, 0);
-
-    key_range seen = keys_seen_by_any(task, state.run);
-    for (int64_t key = seen.begin, end; key < seen.end; key = end) {
-        end = ht_min((key / BLOCK_KEYS + 1) * BLOCK_KEYS, seen.end);
-        attend_block(&state, (key_range){key, end});
-    }
+    /* The fewest queries wait only for memory, of which a bound would read as much. */
+    sweep(&state, task->may_skip && state.rows > PASS_QUERIES);
+    if (!task->part.sums && skipped_wrongly(state.skipped_top, state.tops, state.rows))
+        sweep(&state, false);
 
     if (task->part.sums) {
-        write_part(task, state.run, state.sums, state.pitch, state.tops, state.totals);
+        write_part(task, state.run, state.sums, state.pitch, state.tops, state.totals,
+                   state.skipped_top);
     } else {
         for (int64_t row = 0; row < state.rows; row++)
             divide_row(state.sums + row * state.pitch, state.pitch, state.totals[row]);

@@ -2,7 +2,6 @@
 #include "kernels/attention/block_step.h"
 #include "kernels/attention/centre.h"
 #include "kernels/attention/scratch.h"
-#include "kernels/attention/weightless.h"
 
 _Static_assert(HT_KEY_ALIGNMENT % BLOCK_KEYS == 0, "parts start at a block");
 
@@ -53,7 +52,7 @@ static void cut_run(tile_state *state, query_run whole)
         queries->vectors = (int)ht_ceil_div(rows, LANES);
         queries->has_f32 = false;
         number_lanes(state, queries);
-        start_tile(state, queries, true);
+        start_tile(state, queries, state->task->may_skip);
         if (on_int16(state))
             pack_queries(state, queries);
     }
@@ -101,12 +100,13 @@ static void load_block(tile_state *state)
 static void visit_block(tile_state *state, query_tile *queries)
 {
     key_block *block = &state->block;
-    key_range seen = intersect(keys_seen_by_any(state->task, queries->run),
-                               (key_range){block->begin, block->begin + block->count});
+    key_range whole = {block->begin, block->begin + block->count};
+    key_range seen = intersect(keys_seen_by_any(state->task, queries->run), whole);
     if (seen.begin >= seen.end)
         return;
     float bias = uniform_bias(state->task, queries->run, seen);
-    if (bias == -INFINITY || skip_on_trial(state, queries, bias))
+    if (bias == -INFINITY || (queries->may_skip && skip_on_trial(&state->bound, state->task, whole,
+                                                                 bias, &queries->skipped_top)))
         return;
     block->fetches_next = !block->loaded;
     if (!block->loaded)
@@ -132,7 +132,7 @@ static void sweep(tile_state *state)
         int64_t key = (first + (backwards ? blocks - 1 - i : i)) * BLOCK_KEYS;
         block->begin = key;
         block->count = ht_min(task->key_end - key, BLOCK_KEYS);
-        block->loaded = block->has_reach = false;
+        block->loaded = false;
         for (int64_t t = 0; t < state->tile_count; t++)
             if (!state->tiles[t].finished)
                 visit_block(state, &state->tiles[t]);
@@ -172,7 +172,8 @@ static void write_tile(const tile_state *state, const query_tile *queries)
         gather_sums(state, queries, i,
                     task->part.sums ? splat(1) : softmax_reciprocal(queries->total[i]));
         if (task->part.sums)
-            write_part(task, run, state->rows, state->row_pitch, tops, totals);
+            write_part(task, run, state->rows, state->row_pitch, tops, totals,
+                       queries->skipped_top);
         else
             write_results(task, run, state->rows, state->row_pitch, tops, totals);
     }
@@ -184,7 +185,8 @@ static bool finish_tiles(const tile_state *state, ht_attention_report *report)
     bool again = false;
     for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count;
          queries++) {
-        if (skipped_wrongly(queries)) {
+        if (!state->task->part.sums &&
+            skipped_wrongly(queries->skipped_top, (const float *)queries->top, queries->run.rows)) {
             start_tile(state, queries, false);
             again = true;
         } else if (!queries->finished) {
@@ -201,7 +203,6 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
     tile_state state;
     state.task = task;
-    state.has_query_peaks = false;
     lay_out(&state, task->settings, scratch);
     if (on_int16(&state)) {
         find_centre(&state);

@@ -186,6 +186,7 @@ static size_t lay_out_partials(attention_job *job, void *scratch)
         job->before = ht_take(&arena, job->entries, sizeof(part_count));
         job->partials.tops = ht_take(&arena, parts, row_bytes);
         job->partials.totals = ht_take(&arena, parts, row_bytes);
+        job->partials.skipped_tops = ht_take(&arena, parts, row_bytes);
         job->partials.sums = ht_take(&arena, parts, row_bytes * (size_t)job->settings.value_depth);
     }
     return arena.used;
@@ -250,6 +251,7 @@ static ht_attention_task make_task(const attention_job *job, const entry_plan *e
     ht_attention_task task = {
         .settings = settings,
         .unit = entry->unit,
+        .may_skip = true,
         .heads = ht_min(job->group - in_group, settings->task_heads),
         .query = (piece * share + ht_min(piece, extra)) * unit,
         .encoding = ht_encoding_at(job->encoding, entry->number * job->rows + row, 0)};
@@ -260,7 +262,8 @@ static ht_attention_task make_task(const attention_job *job, const entry_plan *e
         row += (job->before[entry->number].joined_parts + part) * job->rows;
         task.part = (ht_attention_part){.sums = job->partials.sums + row * settings->value_depth,
                                         .tops = job->partials.tops + row,
-                                        .totals = job->partials.totals + row};
+                                        .totals = job->partials.totals + row,
+                                        .skipped_tops = job->partials.skipped_tops + row};
     }
     return task;
 }
@@ -278,6 +281,15 @@ static int64_t find_entry(const attention_job *job, int64_t part)
     return low;
 }
 
+static void run_task(const attention_job *job, const ht_attention_task *task, void *scratch)
+{
+    ht_attention_report work = job->route->attend(task, scratch);
+    if (job->arguments->options.report) {
+        job->work->int16_products += work.int16_products;
+        job->work->f32_products += work.f32_products;
+    }
+}
+
 static void attend(const void *argument, int64_t number, void *scratch)
 {
     const attention_job *job = argument;
@@ -289,22 +301,22 @@ static void attend(const void *argument, int64_t number, void *scratch)
     ht_attention_task task =
         heads_first ? make_task(job, &entry, number % job->cuts, number / job->cuts)
                     : make_task(job, &entry, number / entry.parts, number % entry.parts);
-    ht_attention_report work = job->route->attend(&task, scratch);
-    if (job->arguments->options.report) {
-        job->work->int16_products += work.int16_products;
-        job->work->f32_products += work.f32_products;
-    }
+    run_task(job, &task, scratch);
 }
 
 static void join(const void *argument, int64_t number, void *scratch)
 {
-    (void)scratch;
     const attention_job *job = argument;
     entry_plan entry = plan_entry(job, number / job->cuts);
     if (entry.parts == 1)
         return;
-    ht_attention_task task = make_task(job, &entry, number % job->cuts, 0);
-    job->joiner->join(&task, entry.parts, job->rows);
+    ht_attention_task first = make_task(job, &entry, number % job->cuts, 0);
+    while (!job->joiner->join(&first, entry.parts, job->rows))
+        for (int64_t part = 0; part < entry.parts; part++) {
+            ht_attention_task task = make_task(job, &entry, number % job->cuts, part);
+            task.may_skip = false;
+            run_task(job, &task, scratch);
+        }
 }
 
 static ht_status plan_and_run(ht_call *call, attention_job *job, int64_t all_rows)

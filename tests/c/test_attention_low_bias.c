@@ -1,29 +1,48 @@
-/* Masks that hide keys with a very low bias in place of -inf. */
+/* Masks that hide keys with a very low bias in place of -inf. Each test runs in three types, for
+ * a few queries or many, with the keys whole or split into parts. */
 #include "support/attention.h"
 #include "support/support.h"
 
 enum {
-    LENGTH = 4 * 96,
-    DEPTH = 32
+    VARIANTS = 12,
+    DEPTH = 32,
+    PADDING = 768 /* whole blocks on every route */
 };
 
-static ht_dtype case_type(void)
+static ht_dtype variant_type(void)
 {
     return HT_F32 + case_index % 3;
 }
 
-/* Query i sees the keys from `first` to i, or to the end. */
-static ht_tensor mask_of(int64_t first, bool causal, double hidden)
+static int64_t variant_queries(void)
 {
-    array mask = zeros(SHAPE(LENGTH, LENGTH));
-    for (int64_t i = 0; i < mask.count; i++)
-        mask.at[i] = i % LENGTH < first || (causal && i % LENGTH > i / LENGTH) ? hidden : 0;
-    return dense_input(case_type(), mask);
+    return case_index / 3 % 2 ? 100 : 5;
 }
 
-static array gaussian_rows(void)
+static int64_t variant_padding(void)
 {
-    return normal_array(SHAPE(LENGTH, DEPTH), 1);
+    return case_index / 6 % 2 ? 2 * PADDING : PADDING;
+}
+
+static array gaussian_queries(void)
+{
+    return normal_array(SHAPE(variant_queries(), DEPTH), 1);
+}
+
+static array gaussian_keys(void)
+{
+    return normal_array(SHAPE(variant_padding() + 50, DEPTH), 1);
+}
+
+/* The keys are padded on the left, and the last `padded_queries` have nothing but padding. */
+static void mask_padding(attention_call *call, double hidden, int64_t padded_queries)
+{
+    int64_t keys = call->k.shape[0], queries = variant_queries();
+    array mask = zeros(SHAPE(queries, keys));
+    for (int64_t i = 0; i < mask.count; i++)
+        if (i % keys < variant_padding() || i / keys >= queries - padded_queries)
+            mask.at[i] = hidden;
+    use_mask(call, dense_input(variant_type(), mask));
 }
 
 static uint64_t products(attention_call *call)
@@ -37,48 +56,53 @@ static uint64_t products(attention_call *call)
 
 static void they_cost_and_give_what_infinity_does(void)
 {
-    bool causal = case_index / 3;
     attention_call *call =
-        dense_attention_call(case_type(), gaussian_rows(), gaussian_rows(), gaussian_rows());
-    use_mask(call, mask_of(causal ? 0 : 200, causal, -INFINITY));
+        dense_attention_call(variant_type(), gaussian_queries(), gaussian_keys(), gaussian_keys());
+    mask_padding(call, -INFINITY, 0);
     uint64_t work = products(call);
     const char *out = bytes_of(&call->out), *lse = bytes_of(&call->lse);
-    assert_true(work < (uint64_t)LENGTH * LENGTH * 2 * DEPTH * 2 / 3);
+    assert_true(work < (uint64_t)variant_queries() * 60 * 2 * DEPTH);
 
-    use_mask(call, mask_of(causal ? 0 : 200, causal, -largest_value(case_type())));
+    mask_padding(call, -largest_value(variant_type()), 0);
     assert_int_equal(products(call), work);
     assert_has_bytes(&call->out, out);
     assert_has_bytes(&call->lse, lse);
 }
 
-/* As under left padding, the first 200 queries have only such keys. */
 static void a_query_with_no_other_keys_attends_to_them(void)
 {
+    array v = gaussian_keys();
+    for (int64_t i = 0; i < variant_padding() * DEPTH; i++)
+        v.at[i] += 5;
     attention_call *call =
-        dense_attention_call(case_type(), gaussian_rows(), gaussian_rows(), gaussian_rows());
-    use_mask(call, mask_of(200, true, -2000));
+        dense_attention_call(variant_type(), gaussian_queries(), gaussian_keys(), v);
+    mask_padding(call, -2000, 1);
+    check_attention(call);
+    call->k = ht_slice(call->k, 0, 0, 500);
+    call->v = ht_slice(call->v, 0, 0, 500);
+    mask_padding(call, -2000, 0);
     check_attention(call);
 }
 
 static void a_score_can_outweigh_them(void)
 {
-    array q = gaussian_rows(), k = gaussian_rows();
-    for (int64_t i = 0; i < q.count; i += DEPTH) {
+    array q = gaussian_queries(), k = gaussian_keys();
+    for (int64_t i = 0; i < q.count; i += DEPTH)
         q.at[i] = 100;
+    for (int64_t i = 0; i < k.count; i += DEPTH)
         k.at[i] = i == 7 * DEPTH ? 200 : 0;
-    }
-    attention_call *call = dense_attention_call(case_type(), q, k, gaussian_rows());
-    use_mask(call, mask_of(200, false, -2000));
+    attention_call *call = dense_attention_call(variant_type(), q, k, gaussian_keys());
+    mask_padding(call, -2000, 0);
     check_attention(call);
     assert_true(values_of(&call->lse).at[0] > 1000);
 }
 
 static void a_nan_under_them_reaches_the_result(void)
 {
-    array k = gaussian_rows(), v = gaussian_rows();
-    (case_index / 3 ? k : v).at[7 * DEPTH] = NAN;
-    attention_call *call = dense_attention_call(case_type(), gaussian_rows(), k, v);
-    use_mask(call, mask_of(200, false, -largest_value(case_type())));
+    array k = gaussian_keys(), v = gaussian_keys();
+    (case_index < VARIANTS ? k : v).at[7 * DEPTH] = NAN;
+    attention_call *call = dense_attention_call(variant_type(), gaussian_queries(), k, v);
+    mask_padding(call, -largest_value(variant_type()), 0);
     run_attention(call);
     assert_true(isnan(values_of(&call->out).at[0]));
 }
@@ -86,10 +110,10 @@ static void a_nan_under_them_reaches_the_result(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        EACH(they_cost_and_give_what_infinity_does, 6),
-        EACH(a_query_with_no_other_keys_attends_to_them, 3),
-        EACH(a_score_can_outweigh_them, 3),
-        EACH(a_nan_under_them_reaches_the_result, 6),
+        EACH(they_cost_and_give_what_infinity_does, VARIANTS),
+        EACH(a_query_with_no_other_keys_attends_to_them, VARIANTS),
+        EACH(a_score_can_outweigh_them, VARIANTS),
+        EACH(a_nan_under_them_reaches_the_result, 2 * VARIANTS),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -29,8 +29,7 @@ static inline void find_centre(tile_state *state)
     memset(mean, 0, (size_t)ht_round_up(state->depth, LANES) * sizeof *mean);
     state->centre.first = spacing > 0 ? keys.end - 1 - task->last_seen : 0;
     for (int64_t i = 0; spacing > 0 && i < CENTRE_KEYS; i++) {
-        ht_matrix key = ht_matrix_rows(&task->k, keys.begin + i * spacing + spacing / 2, 1);
-        read_values(state->rows, 0, &key);
+        read_row(state->rows, &task->k, keys.begin + i * spacing + spacing / 2);
         for (int64_t d = 0; d < state->depth; d += LANES)
             store(mean + d,
                   fmadd(load(state->rows + d), splat(1.0F / CENTRE_KEYS), load(mean + d)));

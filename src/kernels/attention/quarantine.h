@@ -34,9 +34,8 @@ static inline uint64_t witnesses(const float *scores, int64_t query_stride, int6
 /* What the quarantine took from a key's value, with zeros elsewhere, in whole vectors. */
 static inline void read_taint(float taint[HT_MAX_HEAD_SIZE], const ht_matrix *v, int64_t key)
 {
-    ht_matrix row = ht_matrix_rows(v, key, 1);
-    read_values(taint, 0, &row);
-    for (int64_t i = 0; i < row.columns; i += LANES)
+    read_row(taint, v, key);
+    for (int64_t i = 0; i < v->columns; i += LANES)
         store(taint + i, blend(is_finite(load(taint + i)), splat(0), load(taint + i)));
 }
 

@@ -60,6 +60,12 @@ static inline void read_values(float *to, int64_t pitch, const ht_matrix *values
     MATRIX.read(to, pitch, values);
 }
 
+static inline void read_row(float *to, const ht_matrix *matrix, int64_t row)
+{
+    ht_matrix one = ht_matrix_rows(matrix, row, 1);
+    read_values(to, 0, &one);
+}
+
 /* Whether no magnitude is NaN or above `limit`, in rows that are padded to whole vectors. */
 static inline bool all_within(float limit, const float *values, int64_t pitch, int64_t rows,
                               int64_t width)
@@ -137,12 +143,14 @@ static inline void write_results(const ht_attention_task *task, query_run run, f
 
 /* `sums` are rows that have not been divided. */
 static inline void write_part(const ht_attention_task *task, query_run run, const float *sums,
-                              int64_t pitch, const float *tops, const float *totals)
+                              int64_t pitch, const float *tops, const float *totals,
+                              float skipped_top)
 {
     int64_t width = task->settings->value_depth;
     for (int64_t row = 0; row < run.rows; row++) {
         int64_t at = run.head * task->settings->queries + run.query + row;
         task->part.tops[at] = tops[row];
+        task->part.skipped_tops[at] = skipped_top;
         task->part.totals[at] = totals[row];
         if (totals[row] != 0)
             memcpy(task->part.sums + at * width, sums + row * pitch, (size_t)width * sizeof *sums);

@@ -11,7 +11,7 @@
 #ifndef HT_KERNELS_ATTENTION_TILES_H
 #define HT_KERNELS_ATTENTION_TILES_H
 
-#include "kernels/attention/scores.h"
+#include "kernels/attention/weightless.h"
 #include "kernels/vector/crossed_tile.h"
 
 enum {
@@ -83,8 +83,6 @@ typedef struct {
     float *keys;       /* [BLOCK_KEYS][key_pitch] */
     float *values;     /* [BLOCK_KEYS][pitch] */
     bool has_taint, tainted[BLOCK_KEYS];
-    bool has_reach;
-    float reach; /* see weightless.h */
 
     /* The int16 route's. */
     float *key_pairs;   /* [D / 2][BLOCK_KEYS] */
@@ -123,8 +121,7 @@ typedef struct {
     int64_t tile_count;
     int64_t block_step; /* from one block's first key to the next's */
     key_block block;
-    bool has_query_peaks;
-    float *query_peaks, *peaks; /* [D] and [D or Dv], for weightless.h */
+    score_bound bound;
 
     /* The int16 route's. */
     int64_t groups; /* of channels, in whole bands; the last band takes what is left */
