@@ -24,10 +24,18 @@ HUB_OPTIONS = (
 MODELOPT_FILE = "hf_quant_config.json"
 
 
+def _tag(variant: str | None) -> str:
+    return f".{variant}" if variant else ""
+
+
 def safetensors_names(variant: str | None) -> list[str]:
     """Of the whole file, and of the index of shards."""
-    tag = f".{variant}" if variant else ""
-    return [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+    return [f"model{_tag(variant)}.safetensors", f"model.safetensors.index{_tag(variant)}.json"]
+
+
+def spare_scales_name(variant: str | None) -> str:
+    """It is in safetensors' format, but some servers take every such file for weights."""
+    return f"model{_tag(variant)}.halftile_scales"
 
 
 def _damaged(path: str | None, cause: object) -> ValueError:
@@ -84,8 +92,7 @@ class Files:
         """The files that may hold or list the tensors, in the order in which transformers looks."""
         if named := (self.read_json("config.json") or {}).get("transformers_weights"):
             return [named]
-        tag = f".{self.variant}" if self.variant else ""
-        safe = safetensors_names(self.variant)
+        tag, safe = _tag(self.variant), safetensors_names(self.variant)
         pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
         return {None: safe + pickled, True: safe, False: pickled}[self.use_safetensors]
 
@@ -108,23 +115,29 @@ class Files:
             raise _damaged(self.find(self.chosen), "it has no weight_map")
         return sorted(set(places.values()))
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Mapped, and so not yet read."""
+    def _read_tensors(self, path: str) -> dict[str, Tensor]:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
         from transformers.modeling_utils import load_state_dict
 
+        try:
+            if path.endswith(".bin"):
+                return load_state_dict(path, weights_only=self.weights_only)
+            return load_file(path)
+        except (SafetensorError, UnpicklingError, RuntimeError, EOFError, OSError) as error:
+            raise _damaged(path, error) from None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Mapped, and so not yet read."""
         tensors: dict[str, Tensor] = {}
         for shard in self._shards():
             if (path := self.find(shard)) is None:
                 raise ValueError(
                     f"from_pretrained: {self.name} lacks {shard}, which its index names"
                 )
-            try:
-                if shard.endswith(".bin"):
-                    tensors |= load_state_dict(path, weights_only=self.weights_only)
-                else:
-                    tensors |= load_file(path)
-            except (SafetensorError, UnpicklingError, RuntimeError, EOFError, OSError) as error:
-                raise _damaged(path, error) from None
+            tensors |= self._read_tensors(path)
         return {key: value for key, value in tensors.items() if isinstance(value, Tensor)}
+
+    def spare_scales(self) -> dict[str, Tensor]:
+        path = self.find(spare_scales_name(self.variant))
+        return {} if path is None else self._read_tensors(path)

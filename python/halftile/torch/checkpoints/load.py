@@ -16,6 +16,7 @@ from ..quantized.storage import Storage
 from ..quantized.tensor import VALUE_TYPES, Fp8Tensor, has_codes
 from .files import Files
 from .schemes import read_scheme, take_weights
+from .spare_scales import restore_codes
 
 Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # a model, and transformers' loading info
 
@@ -43,12 +44,12 @@ def from_pretrained(
     files = Files(base_name or name, base_kwargs)
     adapter_name = base_kwargs.pop("adapter_name", None)
     adapter_options = given.hub_options | (base_kwargs.pop("adapter_kwargs", None) or {})
-    if loaded := _open_fp8(files, model_class, base_kwargs):
-        model, info = loaded
-        if base_name is not None:
-            model.load_adapter(name, adapter_name, adapter_kwargs=adapter_options)
-    else:
-        model, info = model_class.from_pretrained(name, output_loading_info=True, **kwargs)
+    loaded = _open_fp8(files, model_class, base_kwargs)
+    model, info = loaded or model_class.from_pretrained(name, output_loading_info=True, **kwargs)
+    if scales := files.spare_scales():
+        restore_codes(model, scales)
+    if loaded and base_name is not None:
+        model.load_adapter(name, adapter_name, adapter_kwargs=adapter_options)
     if files.is_pickled or kwargs.get("disable_mmap"):
         _leave_files(model)
     accelerate(model, **options)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -19,8 +19,11 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from ..quantized.state import SCALE_SUFFIX, take_weight
 from ..quantized.storage import Blocks
 from ..quantized.tensor import Fp8Tensor, has_codes
-from .files import MODELOPT_FILE, safetensors_names
+from .files import MODELOPT_FILE, safetensors_names, spare_scales_name
+from .readable import readable_in_fp8
+from .spare_scales import list_scales
 
+FP8 = torch.float8_e4m3fn  # the only type that the format has
 LARGEST_BLOCK = 128
 
 
@@ -42,26 +45,17 @@ def _common_side(weights: Sequence[Blocks], axis: int) -> int:
     return next(s for s in range(LARGEST_BLOCK, 0, -1) if all(fits(s, *pair) for pair in axes))
 
 
-def _is_one_piece(tensor: Fp8Tensor) -> bool:
-    return has_codes(tensor) and isinstance(tensor.stored, Blocks)
-
-
-def _split_weights(state: dict[str, Any]) -> dict[str, Any]:
+def _split_weights(state: dict[str, Any], readable: set[str]) -> dict[str, Any]:
     """Replaces the quantized weights by codes and scales, and gives the config that says so."""
     weights = {}
     for key, tensor in state.items():
         if not isinstance(tensor, Fp8Tensor):
             continue
-        if key.endswith(".weight") and tensor.ndim == 2 and _is_one_piece(tensor):
-            weights[key] = tensor.stored
-        else:  # transformers would lose the scales of a stack, or of a matrix that it must split
+        stored = tensor.stored
+        if key in readable and tensor.ndim == 2 and isinstance(stored, Blocks) and stored.has_codes:
+            weights[key] = stored
+        else:
             state[key] = tensor.dequantize()
-    for key, weight in weights.items():
-        if weight.codes.dtype != torch.float8_e4m3fn:
-            raise ValueError(
-                f"save_pretrained: {key} is {weight.codes.dtype}, but FP8 checkpoints hold "
-                "float8_e4m3fn; save the state_dict"
-            )
     block = [_common_side(list(weights.values()), axis) for axis in (-2, -1)]
     for key, weight in weights.items():
         scale = weight.refine(tuple(block)).scale
@@ -70,18 +64,23 @@ def _split_weights(state: dict[str, Any]) -> dict[str, Any]:
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
 
 
-def _as_in_files(
-    model: PreTrainedModel, given: dict[str, Any] | None, reverts: bool
-) -> dict[str, Any]:
+def _gathered(model: PreTrainedModel, given: dict[str, Any] | None) -> dict[str, Any]:
+    """The tensors to save, under the model's own keys, each quantized weight as one."""
     state = dict(model.state_dict() if given is None else given)
     for key, weight in model.named_parameters(remove_duplicate=False):
-        if isinstance(weight, Fp8Tensor) and (given := take_weight(state, key, weight)) is not None:
-            state[key] = given
+        if isinstance(weight, Fp8Tensor) and (taken := take_weight(state, key, weight)) is not None:
+            state[key] = taken
     quantized = {key: state.pop(key) for key in list(state) if isinstance(state[key], Fp8Tensor)}
+    for key, weight in quantized.items():
+        if has_codes(weight) and weight.codes0.dtype is not FP8:
+            raise ValueError(
+                f"save_pretrained: {key} is {weight.codes0.dtype}, but FP8 checkpoints hold "
+                "float8_e4m3fn; save the state_dict"
+            )
     state = remove_tied_weights_from_state_dict(state, model) | quantized
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
-    return revert_weight_conversion(model, state) if reverts else state
+    return state
 
 
 def _unquantized_modules(model: PreTrainedModel, state: dict[str, Any]) -> set[str]:
@@ -96,16 +95,21 @@ def _stamps(paths: Sequence[Path]) -> list[tuple[int, int] | None]:
     return [stat and (stat.st_ino, stat.st_mtime_ns) for stat in stats]
 
 
-@contextmanager
-def _replacing_checkpoint(folder: Path, variant: str | None) -> Iterator[None]:
-    """transformers leaves an older whole file beside new shards, and reads it first."""
+def _write(
+    save: Callable[[], None], folder: Path, variant: str | None, scales: dict[str, Tensor]
+) -> None:
+    """Leaves nothing of an older save: transformers would read a whole file before new shards."""
     paths = [folder / name for name in safetensors_names(variant)]
     before = _stamps(paths)
-    yield
+    save()
     stale = [path for path, old, new in zip(paths, before, _stamps(paths)) if old == new]
-    if len(stale) < len(paths):
-        for path in (*stale, folder / MODELOPT_FILE):
-            path.unlink(missing_ok=True)
+    if stale == paths:  # another process writes
+        return
+    scales_path = folder / spare_scales_name(variant)
+    for path in (*stale, folder / MODELOPT_FILE, scales_path):
+        path.unlink(missing_ok=True)
+    if scales:
+        save_file(scales, scales_path)
 
 
 def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
@@ -116,13 +120,24 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     call.apply_defaults()
     options = call.arguments
     _, folder, more = (options.pop(name) for name in ("self", "save_directory", "kwargs"))
-    state = _as_in_files(model, options["state_dict"], options["save_original_format"])
-    scheme = _split_weights(state)
+
+    state = _gathered(model, options["state_dict"])
+    weights = {key: tensor for key, tensor in state.items() if has_codes(tensor)}
+    if options["save_original_format"]:
+        state = revert_weight_conversion(model, state)
+    scheme = _split_weights(state, readable_in_fp8(model, state))
     scheme["modules_to_not_convert"] = sorted(_unquantized_modules(model, state))
+    codes = sum(tensor.numel() for tensor in state.values() if tensor.dtype is FP8)
+    is_all_codes = codes == sum(weight.numel() for weight in weights.values())
+
     # The scheme stays in the config, so that saving that again keeps the checkpoint whole.
     vars(model.config).pop("quantization_config", None)
-    if any(tensor.dtype is torch.float8_e4m3fn for tensor in state.values()):
+    if codes:
         model.config.quantization_config = scheme
     options |= {"state_dict": state, "save_original_format": False}  # it is in its format already
-    with _replacing_checkpoint(Path(folder), options["variant"]):
-        stock(model, folder, **options, **more)
+    save = partial(stock, model, folder, **options, **more)
+    scales = {} if is_all_codes else list_scales(model, weights)
+    if options["is_main_process"]:
+        _write(save, Path(folder), options["variant"], scales)
+    else:
+        save()

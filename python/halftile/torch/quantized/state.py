@@ -58,19 +58,20 @@ def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Fp8Tensor]]:
             yield prefix + name, weight
 
 
+def split_weight(key: str, weight: Fp8Tensor) -> dict[str, Tensor]:
+    state = {key: torch.empty(0, dtype=weight.dtype, device=weight.device)}
+    if isinstance(weight.stored, Joined):
+        state[key + JOINS_SUFFIX] = torch.tensor(outline(weight.stored), device="cpu")
+    for name, piece in _pieces(key, weight.stored).items():
+        state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
+        state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
+    return state
+
+
 def _split_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for key, weight in _weights(module, prefix):
-        if state.get(key, weight) is weight:  # keep_vars=True asks for the parameter itself
-            continue
-        if not has_codes(weight):
-            state[key] = weight.data
-            continue
-        state[key] = torch.empty(0, dtype=weight.dtype, device=weight.device)
-        if isinstance(weight.stored, Joined):
-            state[key + JOINS_SUFFIX] = torch.tensor(outline(weight.stored), device="cpu")
-        for name, piece in _pieces(key, weight.stored).items():
-            state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
-            state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
+        if state.get(key, weight) is not weight:  # keep_vars=True asks for the parameter itself
+            state.update(split_weight(key, weight) if has_codes(weight) else {key: weight.data})
 
 
 def _without_repeats(scale: Tensor, like: Blocks) -> Tensor:
@@ -152,7 +153,7 @@ def _quantized(state: dict[str, Any], key: str, weight: Fp8Tensor) -> Storage:
         return unscaled(given)
     if weight.holds(given):
         return weight.stored
-    return weight.stored.quantize(given.to("cpu", torch.float32))
+    return weight.stored.map_values(Blocks.quantize, given.to("cpu", torch.float32))
 
 
 def gather_weights(

@@ -85,13 +85,27 @@ class Blocks(_Shared):
     def map(self, change: Callable[[Blocks], Blocks]) -> Blocks:
         return change(self)
 
+    def map_values(self, change: Callable[[Blocks, Tensor], Blocks], values: Tensor) -> Blocks:
+        """As `map`, giving each leaf its share of `values`."""
+        return change(self, values)
+
     def values(self) -> Tensor:
         """In float32, on any device."""
-        scale = Blocks(self.codes, self.scale.float(), self.block).refine((1,) * len(self.block))
-        return self.codes.float() * scale.scale
+        return self.codes.float() * self._scale_of_each()
+
+    def _scale_of_each(self) -> Tensor:
+        return (
+            Blocks(self.codes, self.scale.float(), self.block).refine((1,) * len(self.block)).scale
+        )
+
+    def encode(self, values: Tensor) -> Blocks:
+        """Other values, with these very scales."""
+        ratios = (values.float() / self._scale_of_each()).nan_to_num(0)
+        codes = _elementwise.cast(ratios, self.codes.dtype, saturate=True)
+        return Blocks(codes, self.scale, self.block)
 
     def quantize(self, values: Tensor) -> Blocks:
-        """Other values, in these blocks and types."""
+        """Other values, with new scales in these blocks and types."""
         codes, scale = (torch.empty_like(t, device="cpu") for t in (self.codes, self.scale))
         fresh = Blocks(codes, scale, self.block)
         _elementwise.quantize(values, codes.dtype, out=fresh.scaled)
@@ -176,9 +190,9 @@ class Joined(_Shared):
     def values(self) -> Tensor:
         return torch.cat([part.values() for part in self.parts], self.axis)
 
-    def quantize(self, values: Tensor) -> Joined:
-        shares = values.tensor_split(self.starts[1:-1], self.axis)
-        return Joined([part.quantize(share) for part, share in zip(self.parts, shares)], self.axis)
+    def map_values(self, change: Callable[[Blocks, Tensor], Blocks], values: Tensor) -> Joined:
+        pairs = zip(self.parts, values.tensor_split(self.starts[1:-1], self.axis))
+        return Joined([part.map_values(change, share) for part, share in pairs], self.axis)
 
     def narrow(self, axis: int, start: int, stop: int) -> Storage:
         if axis != self.axis:

@@ -1,0 +1,55 @@
+"""Which tensors of an FP8 checkpoint transformers would read right.
+
+It pairs codes with scales by patterns over their names, and takes codes that it has not paired for
+values. So the names go through its own patterns here, before anything is written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from transformers import FineGrainedFP8Config, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer
+
+from ..quantized.state import SCALE_SUFFIX
+
+# From a key in the files to one of the model's, and the pattern of the converter that takes it.
+Router = Callable[[str], tuple[str, str | None]]
+
+
+def _router(model: PreTrainedModel, quantizer: HfQuantizer | None) -> Router:
+    rules = get_model_conversion_mapping(model, hf_quantizer=quantizer)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    own = model.state_dict(keep_vars=True)
+    rename = partial(
+        rename_source_key, base_model_prefix=model.base_model_prefix, meta_state_dict=own
+    )
+
+    def route(key: str) -> tuple[str, str | None]:
+        target, pattern = rename(key, renamings, converters)
+        return rename(key, [], []) if target not in own and key in own else (target, pattern)
+
+    return route
+
+
+def readable_in_fp8(model: PreTrainedModel, keys: Collection[str]) -> set[str]:
+    """Those of a checkpoint's keys that may hold codes. None may, for some architectures."""
+    scheme = FineGrainedFP8Config(dequantize=True)  # as on a CPU
+    try:
+        fp8 = _router(model, AutoHfQuantizer.from_config(scheme, pre_quantized=True))
+    except ValueError:  # it cannot both dequantize a tensor and split it, and refuses the model
+        return set()
+    plain = _router(model, None)
+    routes = {key: fp8(key) for key in keys}
+    if any(target != plain(key)[0] for key, (target, _) in routes.items()):
+        return set()
+    return {
+        key
+        for key, (target, pattern) in routes.items()
+        if key.endswith(".weight")
+        and fp8(key + SCALE_SUFFIX) == (target, f"{pattern}{SCALE_SUFFIX}")
+    }
