@@ -7,9 +7,10 @@
 """
 
 from . import _pickles, optim
-from ._accelerate import Report, accelerate, report
-from ._attention import scaled_dot_product_attention
+from ._accelerate import accelerate
+from ._report import Report, report
 from .checkpoints.load import from_pretrained
+from .ops.attention import scaled_dot_product_attention
 
 __all__ = [
     "Report",

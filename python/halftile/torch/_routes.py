@@ -10,11 +10,11 @@ from typing import TypeVarTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from .._builtin import builtin
+from ._private import has_tangents, is_in_functorch, is_profiling, is_tracing
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -30,7 +30,7 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not tensor.is_nested
-        and (is_compiling() or not tensor.is_neg())
+        and (is_dynamo_compiling() or not tensor.is_neg())
     )
 
 
@@ -39,8 +39,10 @@ def are_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether those that are not None are plain, of a rank that fits, and of one of FLOAT_TYPES."""
 
 
-def _will_be_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
-    """The same, for the stand-ins that torch.compile traces with."""
+def has_kernel(*tensors: Tensor | None) -> bool:
+    """`are_plain_floats`, also for the stand-ins that torch.compile traces with."""
+    if not is_dynamo_compiling():
+        return are_plain_floats(tensors)
     given = [tensor for tensor in tensors if tensor is not None]
     return all(
         is_plain(t) and t.ndim <= MAX_RANK and t.dtype in FLOAT_TYPES and t.dtype is given[0].dtype
@@ -48,30 +50,26 @@ def _will_be_plain_floats(tensors: tuple[Tensor | None, ...]) -> bool:
     )
 
 
-def has_kernel(*tensors: Tensor | None) -> bool:
-    """Whether these are plain tensors of one type, and no mode gives the call another meaning."""
-    compiling = is_compiling()
-    return (_will_be_plain_floats if compiling else are_plain_floats)(tensors) and not (
-        torch.is_autocast_enabled("cpu")
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or (not compiling and torch._C._is_tracing())  # torch 2.10 cannot compile the question
+def is_transformed() -> bool:
+    """Whether operators do more than compute: under `torch.func`, `jit.trace` or with tangents."""
+    return (
+        has_tangents()
+        or is_in_functorch()
+        or (not is_dynamo_compiling() and is_tracing())  # torch 2.10 cannot compile the question
     )
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
+def needs_gradient(*values: object) -> bool:
     if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
+        for value in values:
+            if getattr(value, "requires_grad", False):
                 return True
     return False
 
 
 def is_watched() -> bool:
     """Whether something records operators. If not, the dispatcher's cost buys nothing."""
-    return (
-        is_compiling() or profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
-    )
+    return is_dynamo_compiling() or is_profiling()
 
 
 def register(

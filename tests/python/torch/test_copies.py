@@ -46,9 +46,14 @@ def test_the_names_in_saved_models_stay(module):
         assert callable(pickle.loads(f"chalftile.torch.{module}\n{name}\n.".encode()))
 
 
+@torch.no_grad()
 def test_a_pickle_keeps_the_math():
-    model = pickle.loads(pickle.dumps(htt.accelerate(nn.Linear(2, 2), math="fast")))
-    assert model.halftile_math == "fast"
+    layer, x = nn.Linear(256, 256), torch.randn(256, 256)
+    default = htt.accelerate(layer)(x)
+    fast = htt.accelerate(layer, math="fast")(x)
+    if fast.equal(default):
+        pytest.skip("this instruction set has no int16 route")
+    assert pickle.loads(pickle.dumps(layer))(x).equal(fast)
 
 
 def test_a_pickle_of_a_checkpoints_experts(tiny, prompts, tmp_path):

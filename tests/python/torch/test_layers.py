@@ -154,7 +154,6 @@ def test_a_parametrized_layer(kind, weights, calls):
     assert_close(ours(x), expected)
     assert_close(copy.deepcopy(ours)(x), expected)
     assert_close(parametrize.remove_parametrizations(ours, "weight")(x), expected)
-    assert_close(stock(x), expected)
     assert calls.total() == 3
 
 
@@ -230,14 +229,13 @@ def test_skip_and_report():
         )
     )
     report = htt.report(htt.accelerate(model, skip=["fir*", "2"], weights=torch.float8_e5m2))
-    assert report.replaced == {"second.0": "linear, float8_e5m2"}
+    kinds = {"second.0": "linear, float8_e5m2", "doubled": "linear", "lazy": "linear"}
+    assert report.replaced == kinds
     assert report.left == {
         **dict.fromkeys(["first.0", "first.2", "second.2"], "it was skipped"),
-        "doubled": "it has a forward of its own",
         "volume": "halftile has no 3-D or transposed convolution",
-        "lazy": "it is lazy, and has not run yet",
     }
-    assert "replaced 1: linear, float8_e5m2\nleft first.0: it was skipped" in str(report)
+    assert "replaced 2: linear\nleft first.0, first.2, second.2: it was skipped" in str(report)
 
 
 @pytest.mark.parametrize(

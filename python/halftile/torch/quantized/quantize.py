@@ -55,8 +55,6 @@ def _is_multiplied(module: nn.Module, name: str, weight: Tensor) -> bool:
     """A layer with a forward of its own may do anything, such as route or look up."""
     if is_lazy(weight) or not weight.numel() or "forward" in vars(module):
         return False
-    if name in getattr(module, "halftile_weights", ()):
-        return True
     if name in STACK_NAMES:
         return weight.ndim == 3
     kinds = [nn.Linear]

@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from math import frexp
 from typing import Any, TypeAlias, TypeGuard
 
@@ -22,7 +23,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._routes import FLOAT_TYPES, is_plain, needs_gradient
+from .._private import GROUPED_MM
+from .._routes import FLOAT_TYPES, needs_gradient
 from .storage import Blocks, Sizes, Storage, assemble, join, map_tensors, outline, unscaled
 from .views import VIEWS
 
@@ -416,15 +418,10 @@ def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
     return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
-def _addmm(bias: Tensor | None, x: Tensor, weight: Tensor, **factors: object) -> Any:
-    if factors or not (
-        isinstance(weight, Fp8Tensor) and is_plain(x) and x.ndim == weight.ndim == 2
-    ):
-        return NotImplemented
-    from .._linear import linear  # which imports this module
+def _product(operator: object, *args: Any, **kwargs: Any) -> Any:
+    from ..ops.products import quantized_product  # which imports this module
 
-    # Autograd has seen the product already, so it gets a view that needs no gradient.
-    return linear(x, Fp8Tensor(weight.stored, weight.dtype), bias, "default", transposed=True)
+    return quantized_product(operator, *args, **kwargs)
 
 
 # A function here may give NotImplemented, for a case that it leaves to the values.
@@ -436,6 +433,8 @@ KEEPS_CODES: dict[object, Callable[..., Any]] = {
     aten.div_.Tensor: _divide,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
-    aten.addmm.default: _addmm,
-    aten.mm.default: lambda x, weight: _addmm(None, x, weight),
+    **{
+        operator: partial(_product, operator)
+        for operator in (aten.mm.default, aten.addmm.default, aten.bmm.default, GROUPED_MM)
+    },
 }

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.compiler import is_dynamo_compiling
+from torch.profiler import record_function
 
-from .. import _attention
-from .._types import Math
-from ._routes import has_kernel, is_plain, needs_gradient, register
-from .quantized.storage import Sizes
+from ... import _attention
+from ..._types import Math
+from .._private import STOCK_ATTENTION, count_dispatch_modes
+from .._routes import has_kernel, is_plain, is_transformed, is_watched, needs_gradient, register
 
-# Bound now, so that ours may be put in its place.
-TORCH_ATTENTION = functional.scaled_dot_product_attention
 MAX_HEAD_SIZE = 1024
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
-def _interleaved_result(q: Tensor, v: Tensor) -> Tensor | None:
-    """Where the query's heads lie within its tokens, so do the result's: merging them is a view."""
-    if q.is_contiguous() or q.ndim != 4 or q.stride(1) >= q.stride(2):
-        return None
-    (batch, heads, tokens, _), size = q.shape, v.shape[3]
-    strides = tokens * heads * size, size, heads * size, 1
-    return q.new_empty_strided((batch, heads, tokens, size), strides)
+def _strided_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
+    """PyTorch's flash kernel lays its result out as the query. None stands for contiguous."""
+    is_flash = (
+        q.ndim == 4
+        and q.shape[3] == v.shape[3]
+        and q.stride(3) == k.stride(3) == v.stride(3) == 1
+        and (mask is None or mask.ndim != 3)
+        and torch.backends.cuda.flash_sdp_enabled()  # the CPU heeds it too
+    )
+    return torch.empty_like(q) if is_flash else None
 
 
-def _result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    interleaved = _interleaved_result(q, v)
-    return q.new_empty((*q.shape[:-1], v.shape[-1])) if interleaved is None else interleaved
+def _result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> Tensor:
+    strided = _strided_result(q, k, v, mask)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])) if strided is None else strided
 
 
 def _attend(
@@ -55,7 +58,7 @@ def _attend(
         softcap=softcap,
         sinks=sinks,
         math=cast(Math, math),
-        out=_interleaved_result(q, v),
+        out=_strided_result(q, k, v, mask),
     )
 
 
@@ -63,7 +66,7 @@ def _attend(
 attend = register("attention", _attend, _result)
 
 
-def _shapes_fit(q: Sizes, k: Sizes, v: Sizes, grouped: bool) -> bool:
+def _shapes_fit(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], grouped: bool) -> bool:
     """Plain tuples, since a torch.Size is slow to slice."""
     rank = len(q)
     return (
@@ -92,14 +95,13 @@ def can_attend(
     """Whether halftile has a kernel for the call. PyTorch computes or refuses the others."""
     return (
         has_kernel(q, k, v)
-        and not needs_gradient(q, k, v, mask)
         and _shapes_fit(tuple(q.shape), tuple(k.shape), tuple(v.shape), grouped)
         and (mask is None or _mask_fits(mask, q, k))
         and (scale is None or (isinstance(scale, float | int) and abs(scale) <= LARGEST_FLOAT32))
     )
 
 
-def attention_with_math(
+def attention(
     math: Math,
     query: Tensor,
     key: Tensor,
@@ -110,16 +112,47 @@ def attention_with_math(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> Tensor | None:
     if (
         dropout_p == 0
         and (attn_mask is None or not is_causal)
         and can_attend(query, key, value, attn_mask, scale, enable_gqa)
     ):
         return attend(query, key, value, attn_mask, is_causal, scale, None, None, math)
-    return TORCH_ATTENTION(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    return None
+
+
+def flash_attention(
+    math: Math,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor] | None:
+    """What attention becomes in a compiled graph, or with gradients. They need each row's lse."""
+    if dropout_p or q.ndim != 4 or not can_attend(q, k, v, attn_mask, scale, grouped=True):
+        return None
+    with record_function("halftile::attention") if is_watched() else nullcontext():
+        out, lse = _attention.attention(
+            q,
+            k,
+            v,
+            mask=attn_mask,
+            causal=is_causal,
+            q_offset=0,
+            scale=scale,
+            math=math,
+            out=_result(q, k, v, attn_mask),
+            return_lse=True,
+        )
+    batch, heads, tokens = lse.shape
+    theirs = lse.new_empty((batch, tokens, heads)).transpose(1, 2)
+    # For a row that sees no key, PyTorch's backward pass expects zero.
+    return out, theirs.copy_(lse.masked_fill_(lse.isneginf(), 0))
 
 
 def scaled_dot_product_attention(
@@ -143,14 +176,14 @@ def scaled_dot_product_attention(
     >>> htt.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
     [[2.0], [4.0]]
     """
-    return attention_with_math(
-        "default",
-        query,
-        key,
-        value,
-        attn_mask,
-        dropout_p,
-        is_causal,
-        scale=scale,
-        enable_gqa=enable_gqa,
-    )
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if not (
+        needs_gradient(*arguments)
+        or is_transformed()
+        or torch.is_autocast_enabled("cpu")
+        or (not is_dynamo_compiling() and count_dispatch_modes())
+    ):
+        result = attention("default", *arguments, scale=scale, enable_gqa=enable_gqa)
+        if result is not None:
+            return result
+    return STOCK_ATTENTION(*arguments, scale=scale, enable_gqa=enable_gqa)

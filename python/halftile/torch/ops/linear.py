@@ -8,14 +8,17 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.compiler import is_dynamo_compiling
 
-from .. import _products
-from .._scaled import Scaled
-from .._types import Math
-from ._routes import FLOAT_TYPES, has_kernel, is_watched, needs_gradient
-from .quantized.storage import Blocks, Joined, Storage
-from .quantized.tensor import Fp8Tensor
+from ... import _products
+from ..._scaled import Scaled
+from ..._types import Math
+from .._dispatch import on_pytorch
+from .._private import STOCK_LINEAR
+from .._routes import FLOAT_TYPES, has_kernel, is_watched, needs_gradient
+from ..quantized.storage import Blocks, Joined, Storage
+from ..quantized.tensor import Fp8Tensor
+from .amx import HAS_AMX, amx_is_faster
 
 
 def _run(
@@ -96,63 +99,82 @@ def _fits(x: Tensor, weight_shape: Sequence[int], bias: Tensor | None) -> bool:
     )
 
 
+def is_for_amx(math: Math, x: Tensor, weight: Tensor) -> bool:
+    rows = prod(x.shape[:-1])
+    return amx_is_faster(math, x, rows, rows * weight.numel())
+
+
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, math: Math, transposed: bool = False
-) -> Tensor:
+    math: Math, x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
+) -> Tensor | None:
     """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
     if type(weight) is Fp8Tensor:  # isinstance is slow for tensors
-        if weight.codes0.itemsize == 1 and not needs_gradient(weight):
-            return _quantized_linear(x, weight, weight.dtype, bias, math, transposed)
+        if weight.codes0.itemsize == 1:  # `has_codes`, as torch.compile can read it
+            return _quantized_linear(math, x, weight, weight.dtype, bias, transposed)
         weight = weight.dequantize()
+    if not has_kernel(x, weight, bias) or weight.ndim != 2:
+        return None
     weight = weight.t() if transposed else weight
-    if has_kernel(x, weight, bias):
-        if not (is_watched() or needs_gradient(x, weight, bias)):
-            try:  # the library checks shapes faster than Python can
-                return _products.linear(x, weight, bias, math=math)
-            except ValueError:
-                pass
-        if _fits(x, weight.shape, bias):
-            return _product(x, weight, bias, math, None, None)
-    return functional.linear(x, weight, bias)
+    if HAS_AMX and is_for_amx(math, x, weight):
+        if is_dynamo_compiling():
+            return None
+        return on_pytorch(STOCK_LINEAR, x, weight, bias)  # or each of its parts would come back
+    if is_watched():
+        fits = _fits(x, weight.shape, bias)
+        return _operator(x, weight, bias, math, None, None) if fits else None
+    try:  # the library checks shapes faster than Python can
+        return _products.linear(x, weight, bias, math=math)
+    except ValueError:
+        return None
+
+
+def autocast_linear(
+    math: Math, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False
+) -> Tensor | None:
+    """`linear`, for a call that autocast has not seen. It would copy a quantized weight."""
+    if not torch.is_autocast_enabled("cpu"):
+        return linear(math, x, weight, bias, transposed)
+    is_quantized = type(weight) is Fp8Tensor and weight.codes0.itemsize == 1
+    if not (is_quantized and weight.dtype in FLOAT_TYPES and has_kernel(x)):
+        return None
+    dtype = torch.get_autocast_dtype("cpu")
+    bias = None if bias is None else bias.to(dtype)
+    return _quantized_linear(math, x.to(dtype), weight, dtype, bias, transposed)
 
 
 def _quantized_linear(
+    math: Math,
     x: Tensor,
     weight: Fp8Tensor,
     dtype: torch.dtype,
     bias: Tensor | None,
-    math: Math,
     transposed: bool,
-) -> Tensor:
-    if has_kernel(x, bias) and x.dtype is dtype:
-        if not (is_watched() or needs_gradient(x, bias)) and type(w := weight.stored) is Blocks:
-            try:  # as in `linear`
-                scaled = w.scaled_transposed if transposed else w.scaled
-                return _products.linear(x, scaled, bias, math=math)
-            except ValueError:
-                pass
-        if weight.is_cpu and _fits(x, weight.shape[::-1] if transposed else weight.shape, bias):
-            block = weight.block  # torch.compile cannot see into `stored`
-            w = weight.stored if block is None else Blocks(weight.codes0, weight.scale0, block)
-            return stored_linear(x, w, bias, math, transposed)
-    elif torch.is_autocast_enabled("cpu") and x.is_cpu and x.dtype in FLOAT_TYPES:
-        dtype = torch.get_autocast_dtype("cpu")
-        with torch.autocast("cpu", enabled=False):
-            bias = None if bias is None else bias.to(dtype)
-            return _quantized_linear(x.to(dtype), weight, dtype, bias, math, transposed)
-    values = weight.dequantize().to(dtype)
-    return functional.linear(x, values.t() if transposed else values, bias)
+) -> Tensor | None:
+    if not has_kernel(x, bias) or x.dtype is not dtype or needs_gradient(weight):
+        return None
+    if not (is_watched() or needs_gradient(x, bias)) and type(w := weight.stored) is Blocks:
+        try:  # as in `linear`
+            scaled = w.scaled_transposed if transposed else w.scaled
+            return _products.linear(x, scaled, bias, math=math)
+        except ValueError:
+            pass
+    if not (weight.is_cpu and _fits(x, weight.shape[::-1] if transposed else weight.shape, bias)):
+        return None
+    block = weight.block  # torch.compile cannot see into `stored`
+    w = weight.stored if block is None else Blocks(weight.codes0, weight.scale0, block)
+    return stored_linear(math, x, w, bias, transposed)
 
 
 def stored_linear(
-    x: Tensor, w: Storage, bias: Tensor | None, math: Math, transposed: bool
+    math: Math, x: Tensor, w: Storage, bias: Tensor | None, transposed: bool
 ) -> Tensor:
     """For operands that halftile has a kernel for."""
     if isinstance(w, Joined):
         if w.axis != transposed:
-            return linear(x, w.values().to(x.dtype), bias, math, transposed)
+            values = w.values().to(x.dtype)
+            return _product(x, values.t() if transposed else values, bias, math, None, None)
         biases = [None] * len(w.parts) if bias is None else bias.tensor_split(w.starts[1:-1])
-        results = [stored_linear(x, *pair, math, transposed) for pair in zip(w.parts, biases)]
+        results = [stored_linear(math, x, *pair, transposed) for pair in zip(w.parts, biases)]
         return torch.cat(results, -1)
     if is_watched() or needs_gradient(x, bias):
         w = w.transpose(0, 1) if transposed else w

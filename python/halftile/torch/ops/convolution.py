@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor
-from torch.nn import functional
 
-from .. import _products
-from .._types import Math
-from ._routes import register
+from ... import _products
+from ..._types import Math
+from .._routes import has_kernel, register
+from .amx import HAS_AMX, amx_is_faster
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -76,28 +76,60 @@ _operator = register("convolution", _convolve, _result)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    strides = tensor.stride()
-    return strides[1] < strides[3]
+    """PyTorch's test: the strides grow from channels to columns, rows and batch, with any gaps."""
+    shape, strides = tensor.shape, tensor.stride()
+    least = strides[1]
+    for axis in 1, 3, 2, 0:
+        if not 0 < least <= strides[axis] or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
 
 
-def convolve_batch(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Laid out as PyTorch's would be. None for shapes that are empty or wrong."""
-    stride, dilation, groups, is_line = layer.stride, layer.dilation, layer.groups, x.ndim == 3
-    if isinstance(layer.padding, str) or layer.padding_mode != "zeros":
-        padding = tuple(layer._reversed_padding_repeated_twice)
-    else:
-        padding = (layer.padding[-1],) * 2 + tuple(layer.padding[:-1]) * 2
-    if not len(stride) == len(dilation) == len(padding) // 2 == x.ndim - 2 or not x.numel():
+def _for_two_axes(values: Sequence[int], is_line: bool, neutral: int) -> tuple[int, int]:
+    """One value stands for all axes. A line is an image of one row."""
+    return (neutral if is_line else values[0]), values[-1]
+
+
+def convolution(
+    math: Math,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor | None:
+    rank = x.ndim
+    if (
+        transposed
+        or not has_kernel(x, weight, bias)
+        or not 3 <= rank == weight.ndim <= 4
+        or not {len(stride), len(padding), len(dilation)} <= {1, rank - 2}
+        or min(*stride, *dilation, groups, *x.shape, *weight.shape) < 1
+        or min(padding) < 0
+    ):
         return None
-    if layer.padding_mode != "zeros":
-        x, padding = functional.pad(x, padding, layer.padding_mode), (0,) * len(padding)
-    if is_line:
+    if is_line := rank == 3:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        stride, padding, dilation = (1, *stride), (*padding, 0, 0), (1, *dilation)
-    shape = _result_shape(x, weight, stride, padding, dilation)
-    if x.shape[1] != weight.shape[1] * groups or min(shape) <= 0 or not weight.numel():
+    stride, dilation = _for_two_axes(stride, is_line, 1), _for_two_axes(dilation, is_line, 1)
+    down, across = _for_two_axes(padding, is_line, 0)
+    padding = across, across, down, down
+    batch, filters, height, width = _result_shape(x, weight, stride, padding, dilation)
+    if (
+        min(height, width) < 1
+        or x.shape[1] != weight.shape[1] * groups
+        or filters % groups
+        or (bias is not None and bias.shape != (filters,))
+    ):
         return None
-    channels_last = not is_line and (_is_channels_last(x) or _is_channels_last(weight))
-    math = layer.halftile_math
+    rows = batch * height * width
+    if HAS_AMX and groups == 1 and amx_is_faster(math, x, rows, rows * weight.numel()):
+        return None
+    # PyTorch makes a line contiguous first.
+    channels_last = _is_channels_last(weight) or (not is_line and _is_channels_last(x))
     out = _operator(x, weight, bias, stride, padding, dilation, groups, channels_last, math)
     return out.squeeze(2) if is_line else out

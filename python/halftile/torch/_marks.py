@@ -1,0 +1,74 @@
+"""How a module is accelerated: it carries a mark, and its calls turn halftile's operators on.
+
+The mark is read by one wrapper round the calls of all modules. Hooks would be slower, and would
+change what PyTorch does. A wrapper on the module itself would have to hold the module: that would
+outlive its last reference, and a shallow copy would call the original.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .._types import Math
+from ._compiled import call_in_graph
+from ._direct import Direct, choose_direct
+from ._dispatch import MARK, TOP, thread
+from ._private import is_key_on, turn_key, uncompiled, wrap_module_calls
+from .ops.table import replace_operators
+
+
+class Mark:
+    """Pickled models name this class."""
+
+    def __init__(self, math: Math | None) -> None:
+        _install()
+        self.math = math  # None for a module that was skipped
+        self.direct: Direct | None = choose_direct if math else None
+        self.ran: set[str] = set()
+        self.was_called = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Mark, (self.math,)
+
+
+def mark_of(module: nn.Module) -> Mark | None:
+    return vars(module).get(MARK)
+
+
+def set_mark(module: nn.Module, math: Math | None) -> None:
+    vars(module)[MARK] = Mark(math)
+
+
+def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        mark = module.__dict__.get(MARK)
+        if mark is None:
+            return stock_call(module, *args, **kwargs)
+        if is_dynamo_compiling():
+            return call_in_graph(mark.math, stock_call, module, args, kwargs)
+        if mark.direct is not None and len(args) == 1 and not kwargs:
+            result = mark.direct(mark, module, args[0])
+            if result is not None:
+                return result
+        outer, was_on = thread.caller, is_key_on(TOP)
+        try:
+            thread.caller, mark.was_called = mark, True
+            turn_key(TOP, mark.math is not None)
+            return stock_call(module, *args, **kwargs)
+        finally:
+            thread.caller = outer
+            turn_key(TOP, was_on)
+
+    return wraps(stock_call)(uncompiled(call, callees_too=False))
+
+
+@cache
+def _install() -> None:
+    """Once, and only in a process that accelerates something."""
+    replace_operators()
+    wrap_module_calls(_with_marks)

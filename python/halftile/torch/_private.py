@@ -1,0 +1,160 @@
+"""Every private name of torch and transformers that this package uses.
+
+Any release may change them, so tests/python/torch/test_private.py checks what each must do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from importlib import import_module
+from operator import or_
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as _modules
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_aten: Any = torch.ops.aten
+
+# Modes
+
+is_tracing: Callable[[], bool] = _C._is_tracing
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled  # on any device
+is_in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled  # much quicker than no_grad
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode derivatives are being taken."""
+    return forward_ad._current_level >= 0
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def has_dispatch_modes() -> bool:
+    """Not counting the one that checks a compiled graph's first run, and changes nothing."""
+    return count_dispatch_modes() > 0 and any(
+        type(mode).__name__ != "_AnalyzeCustomOpInputOutputMode"
+        for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+# The dispatcher
+
+dispatch_key: Callable[[str], Any] = _C._parse_dispatch_key
+is_key_on: Callable[[Any], bool] = _C._dispatch_tls_is_dispatch_key_included  # for this thread
+turn_key: Callable[[Any, bool], None] = _C._dispatch_tls_set_dispatch_key_included
+
+
+def key_bits(*names: str) -> int:
+    """As in the `raw_repr` of a set of keys."""
+    return reduce(or_, (_C.DispatchKeySet(dispatch_key(name)).raw_repr() for name in names))
+
+
+def pass_through_control_flow(key: Any) -> None:
+    """`torch.cond`, `flex_attention` and their like dispatch in Python, and refuse a new key."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(key)
+
+
+# Operators
+
+GROUPED_MM = _aten._grouped_mm.default
+FLASH_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
+MULTIHEAD_ATTENTION = _aten._native_multi_head_attention.default
+ENCODER_LAYER = _aten._transformer_encoder_layer_fwd.default
+
+# What these public names hold, unless a program has patched them.
+STOCK_LINEAR = _C._nn.linear
+STOCK_ATTENTION = _C._nn.scaled_dot_product_attention
+STOCK_ADDMM = _C._VariableFunctions.addmm
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_amx() -> bool:
+    """Whether the CPU has Intel's matrix units, and the system lets this process use them."""
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+# Modules
+
+MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}  # the attributes that all modules have
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """A tenth of the cost of asking the module for each."""
+    return module._parameters
+
+
+def with_parameters(module: nn.Module, parameters: dict[str, Tensor]) -> nn.Module:
+    """A shallow copy that has other parameters."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=parameters)
+    return twin
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs more than its `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+    )
+
+
+def wrap_module_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the method that runs a module's hooks and its `forward`."""
+    # torch.compile passes by whichever method it found when it was imported.
+    import_module("torch._dynamo")
+    nn.Module._call_impl = wrap(nn.Module._call_impl)  # type: ignore[method-assign]
+
+
+# torch.compile
+
+
+def uncompiled(function: Function, *, callees_too: bool = True) -> Function:
+    """torch.compile starts no graph at this function, but may trace it as part of one.
+
+    Unlike `torch.compiler.disable`, it adds nothing to a call.
+    """
+    assert isinstance(function, FunctionType)
+    frames = _C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+# transformers
+
+
+def attention_implementation(config: object) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """Of this config alone: the public setter also reaches those inside it."""
+    config._attn_implementation_internal = name

@@ -1,0 +1,142 @@
+"""Says which of a model's modules run on halftile."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ._direct import is_transposed_linear
+from ._formulas import find_formula, may_have_formula
+from ._marks import Mark, mark_of
+from ._private import attention_implementation
+from ._routes import FLOAT_TYPES, has_kernel
+from .quantized.tensor import has_codes
+
+STOCK_KINDS: dict[type, str] = {
+    nn.Linear: "linear",
+    nn.Conv1d: "convolution",
+    nn.Conv2d: "convolution",
+    nn.RMSNorm: "norm",
+}
+NO_KERNEL = (nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# A module that has run several kinds of operator is named for the first.
+KINDS = ("encoder layer", "attention", "experts", "convolution", "linear", "norm", "activation")
+NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Report:
+    """By the modules' names: what halftile runs for each, or why it was left to PyTorch."""
+
+    replaced: dict[str, str]
+    left: dict[str, str]
+
+    def __str__(self) -> str:
+        counts = Counter(self.replaced.values())
+        lines = [f"replaced {count}: {kind}" for kind, count in counts.items()]
+        by_reason = defaultdict(list)
+        for name, reason in self.left.items():
+            by_reason[reason].append(name)
+        for reason, names in by_reason.items():
+            more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+            lines.append(f"left {', '.join(names[:NAMES_SHOWN])}{more}: {reason}")
+        return "\n".join(lines)
+
+
+def report(model: nn.Module) -> Report:
+    """Says which of the model's modules run on halftile, and why the others do not.
+
+    It lists all that hold weights, and attention. A module with a `forward` of its own is known by
+    what it has called, so the report says most once the model has run.
+    """
+    result = Report({}, {})
+    marks: dict[str, Mark | None] = {}
+    for name, module in model.named_modules():
+        # One that was added later runs as its parent does.
+        mark = marks[name] = mark_of(module) or marks.get(name.rpartition(".")[0])
+        ran = mark.ran if mark and mark is mark_of(module) else set()
+        weights = [*module.parameters(recurse=False)]
+        kind = _kind(module, ran)
+        if not (weights or kind not in ("", "products") or _is_attention(module)):
+            continue
+        if reason := _obstacle(module, mark) or (None if kind else _why_not(module, ran)):
+            result.left[name] = reason
+        else:
+            codes = {str(w.codes0.dtype) for w in weights if has_codes(w)}
+            result.replaced[name] = ", ".join([kind, *sorted(codes)]).replace("torch.", "")
+    return result
+
+
+def _stock_kind(module: nn.Module) -> str:
+    if any(map(is_transposed_linear, type(module).__mro__)):
+        return "linear"
+    return next((kind for stock, kind in STOCK_KINDS.items() if isinstance(module, stock)), "")
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """By its name, which only decides whether it is listed. A wrapper of attention is not."""
+    named = [m for m in module.modules() if type(m).__name__.endswith("Attention")]
+    return named == [module]
+
+
+def _was_called(module: nn.Module) -> bool:
+    mark = mark_of(module)
+    return mark is not None and mark.was_called
+
+
+def _obstacle(module: nn.Module, mark: Mark | None) -> str | None:
+    if mark is None:
+        return "it is not accelerated"
+    if mark.math is None:
+        return "it was skipped"
+    if isinstance(module, NO_KERNEL):
+        return "halftile has no 3-D or transposed convolution"
+    for weight in module.parameters(recurse=False):
+        if not weight.is_cpu or weight.dtype not in FLOAT_TYPES:
+            return f"its weights are {weight.dtype} on {weight.device}"
+    return None
+
+
+def _kind(module: nn.Module, ran: set[str]) -> str:
+    """What halftile has run for it, or is sure to run. Empty if that is nothing."""
+    implementation = attention_implementation(getattr(module, "config", None))
+    if _is_attention(module):
+        is_promised = implementation == "sdpa" or isinstance(module, nn.MultiheadAttention)
+        has_run = "attention" in ran and implementation in (None, "sdpa")
+        return "attention" if has_run or (is_promised and not _was_called(module)) else ""
+    stock, is_own = _stock_kind(module), not type(module).forward.__module__.startswith("torch.")
+    if stock and (ran or not (_was_called(module) and (is_own or "forward" in vars(module)))):
+        return stock
+    is_stack = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+    if ran:
+        is_experts = is_stack and ran <= {"linear", "products"} and _is_experts(module)
+        return "experts" if is_experts else next((k for k in KINDS if k in ran), "products")
+    if _was_called(module):
+        return ""
+    if is_stack and _is_experts(module):
+        return "experts"
+    if not may_have_formula(module):
+        return ""
+    weight = next(module.parameters(), torch.ones(8))
+    formula = find_formula(module, weight.view(1, 1, -1)) if has_kernel(weight) else None
+    return formula.kind if formula else ""
+
+
+def _is_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts")
+
+
+def _why_not(module: nn.Module, ran: set[str]) -> str:
+    implementation = attention_implementation(getattr(module, "config", None))
+    if _is_attention(module):
+        products = "; its products run on halftile" if ran & {"products", "linear"} else ""
+        if implementation not in (None, "sdpa"):
+            return f"its attention implementation is {implementation!r}{products}"
+        if _was_called(module):
+            return f"halftile's attention has served none of its calls{products}"
+    if _was_called(module) or type(module).__module__.startswith("torch."):
+        return "halftile replaces none of its operators"
+    return "it has a forward of its own, and has not run yet"
