@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as _modules
 
@@ -146,6 +147,22 @@ def uncompiled(function: Function, *, callees_too: bool = True) -> Function:
     strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+# Optimizers
+
+# `torch.compiler.disable`, without importing the compiler until the first call.
+never_traced = _disable_dynamo
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values, which unlike the public calls' need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
+    """`GradScaler` would otherwise expect an optimizer with `fused=True` to unscale gradients."""
+    optimizer._step_supports_amp_scaling = False
 
 
 # transformers

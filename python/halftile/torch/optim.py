@@ -19,11 +19,11 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn import Parameter
 
 from .._builtin import builtin
 from .._stream import Stream
+from ._private import leave_unscaling_to_the_scaler, never_traced, sparse_parts
 from ._routes import MAX_RANK, are_plain_floats
 from ._seeds import draw_seed
 from ._shards import is_partial, local, local_gradient, shard_number
@@ -110,7 +110,7 @@ class _Stochastic(torch.optim.Optimizer):
     def __init__(self, *args: Any, seed: int | None = None, **kwargs: Any) -> None:
         self._first_seed = None if seed is None else Stream(seed).seed
         super().__init__(*args, **kwargs)
-        self._step_supports_amp_scaling = False  # so GradScaler unscales, even with fused=True
+        leave_unscaling_to_the_scaler(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_first_seed": self._first_seed}
@@ -128,7 +128,7 @@ class _Stochastic(torch.optim.Optimizer):
         """Gives the number of tensors that it wrote. `gradient` is this process's part."""
         raise NotImplementedError
 
-    @_disable_dynamo  # the public one would import the compiler along with this module
+    @never_traced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters that have gradients, and returns what `closure` did."""
         with torch.enable_grad():
@@ -285,14 +285,14 @@ def _sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: 
 
 def _shared_rows(*tensors: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The indices of the rows that any of these sparse tensors has, and each one's values there."""
-    indices = torch.cat([tensor._indices() for tensor in tensors], 1)
+    indices = torch.cat([sparse_parts(tensor)[0] for tensor in tensors], 1)
     flat = indices.new_zeros(indices.shape[1])
     for size, index in zip(tensors[0].shape, indices):
         flat = flat * size + index
     rows, places = flat.unique(return_inverse=True)
     union, values = indices.new_empty(len(indices), len(rows)).index_copy_(1, places, indices), []
     for tensor in tensors:
-        given = tensor._values()
+        _, given = sparse_parts(tensor)
         own, places = places[: len(given)], places[len(given) :]
         shape = len(rows), *given.shape[1:]
         if tensor.is_coalesced():
@@ -309,7 +309,7 @@ def _stays_sparse(gradient: Tensor, velocity: Tensor | None, group: Group) -> bo
     return velocity is None or (
         velocity.is_sparse
         and velocity.sparse_dim() == gradient.sparse_dim()
-        and velocity._values().numel() <= SPARSE_SHARE * velocity.numel()
+        and sparse_parts(velocity)[1].numel() <= SPARSE_SHARE * velocity.numel()
     )
 
 

@@ -331,6 +331,13 @@ def test_ddp_and_fsdp2(tmp_path):
     run_python(str(ROOT / "tests/python/torch/ranks.py"), str(tmp_path))
 
 
+def test_a_compiled_step_is_the_same_step():
+    plain, compiled = (htt.optim.AdamW(parameters(torch.bfloat16)) for _ in range(2))
+    step = compiled.step
+    compiled.step = torch.compile(lambda: step(), backend="eager")
+    assert torch.equal(train(compiled, range(2)), train(plain, range(2)))
+
+
 def test_autograd_notices_a_step():
     p = torch.ones(3, requires_grad=True)
     p.grad, loss = torch.ones(3), p.square().sum()
