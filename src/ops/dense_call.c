@@ -142,7 +142,7 @@ ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
 {
     drop_unmet_pixels(conv);
     ht_filter_survey survey = {0};
-    dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, &survey}};
+    dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, .survey = &survey}};
     plan_direct(call, &route, conv->math);
     bool rounds = route.product.kind == HT_I16_PAIRS;
     if (rounds || takes_winograd(call, &route))
