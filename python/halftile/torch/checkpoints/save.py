@@ -116,14 +116,16 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     stock = type(model).save_pretrained
     if getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
         return stock(model, *args, **kwargs)
-    call = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs)
-    call.apply_defaults()
-    options = call.arguments
-    _, folder, more = (options.pop(name) for name in ("self", "save_directory", "kwargs"))
+    options = (
+        inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments
+    )
+    del options["self"]
+    folder = options.pop("save_directory")
+    options |= options.pop("kwargs", {})
 
-    state = _gathered(model, options["state_dict"])
+    state = _gathered(model, options.get("state_dict"))
     weights = {key: tensor for key, tensor in state.items() if has_codes(tensor)}
-    if options["save_original_format"]:
+    if options.get("save_original_format", True):
         state = revert_weight_conversion(model, state)
     scheme = _split_weights(state, readable_in_fp8(model, state))
     scheme["modules_to_not_convert"] = sorted(_unquantized_modules(model, state))
@@ -135,9 +137,9 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     if codes:
         model.config.quantization_config = scheme
     options |= {"state_dict": state, "save_original_format": False}  # it is in its format already
-    save = partial(stock, model, folder, **options, **more)
+    save = partial(stock, model, folder, **options)
     scales = {} if is_all_codes else list_scales(model, weights)
-    if options["is_main_process"]:
-        _write(save, Path(folder), options["variant"], scales)
+    if options.get("is_main_process", True):
+        _write(save, Path(folder), options.get("variant"), scales)
     else:
         save()
