@@ -5,7 +5,7 @@ Any release may change them, so tests/python/torch/test_private.py checks what e
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from importlib import import_module
 from operator import or_
@@ -95,6 +95,27 @@ def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
 
+# Subclasses of Tensor
+
+TO_COPY = _aten._to_copy.default
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+
+
+def new_wrapper(kind: type, shape: Sequence[int], complaint: str, **options: Any) -> Any:
+    """A tensor with no memory. Code that reaches for it gets the `complaint`, not a crash."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, **options)
+    _C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, complaint)
+    return tensor
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[index] if index < len(args) else kwargs.get(formal.name)
+        for index, formal in enumerate(operator._schema.arguments)
+        if formal.alias_info is not None and formal.alias_info.is_write
+    ]
+
+
 # Modules
 
 MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}  # the attributes that all modules have
@@ -124,6 +145,20 @@ def has_hooks(module: nn.Module) -> bool:
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
     )
+
+
+def has_load_hook(module: nn.Module, hook: Callable[..., None]) -> bool:
+    return any(getattr(h, "hook", None) is hook for h in module._load_state_dict_pre_hooks.values())
+
+
+def prepend_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    hooks: Any = module._load_state_dict_pre_hooks
+    hooks.move_to_end(module.register_load_state_dict_pre_hook(hook).id, last=False)
+
+
+def is_assigning(metadata: dict[str, Any]) -> bool:
+    """From what a hook is given: whether `load_state_dict` was called with `assign=True`."""
+    return metadata.get("assign_to_params_buffers", False)
 
 
 def wrap_module_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -166,6 +201,21 @@ def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
 
 
 # transformers
+
+
+def find_file(name: str, file: str, **hub_options: Any) -> str | None:
+    """In a folder or on the hub. None if it is not there."""
+    from transformers.utils.hub import cached_file
+
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+
+
+def keys_not_to_save(model: Any) -> Iterable[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def saves_only_an_adapter(model: Any) -> bool:
+    return model._hf_peft_config_loaded
 
 
 def attention_implementation(config: object) -> str | None:

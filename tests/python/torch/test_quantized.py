@@ -188,6 +188,11 @@ def test_other_libraries_get_no_memory_to_write_to(layer):
         plain.weight + 0
 
 
+def test_its_address_tells_tied_weights_from_others(layer):
+    others = layer.weight.data, copy.deepcopy(layer).weight
+    assert [other.data_ptr() == layer.weight.data_ptr() for other in others] == [True, False]
+
+
 def test_it_moves_to_shared_memory(layer):
     x = torch.randn(200)
     expected = layer(x)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Each is one that transformers reads in a way of its own.
 SAMPLE = {"dinov2", "llama4_text", "pixtral", "qianfan_ocr", "qwen4_text"}
-assert SAMPLE <= set(TRANSFORMERS)
+assert set(TRANSFORMERS) >= SAMPLE
 
 
 def values(model):

@@ -152,3 +152,27 @@ def test_trainer_resumes_and_saves(tiny, prompts, tmp_path):
         assert_still_fp8(models[-1], tmp_path / "base")
     assert_same_model(*models, prompts)
     assert_both_open(tmp_path / "checkpoint-2", models[0], prompts)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_that_are_saved_as_values_get_their_codes_back(tiny, tmp_path, dtype):
+    """transformers would lose the scales of these experts."""
+    ours = htt.accelerate(tiny("gpt_oss", dtype), weights=FP8)
+    ours.save_pretrained(tmp_path)
+    bases = (
+        htt.from_pretrained(tmp_path).model,
+        htt.from_pretrained(tmp_path, transformers.AutoModel, dtype=torch.float32),
+    )
+    for base in bases:
+        assert fp8_elements(base.state_dict()) == fp8_elements(ours.state_dict())
+        pairs = zip(base.parameters(), ours.model.parameters(), strict=True)
+        assert all(a.float().equal(b.float()) for a, b in pairs)
+
+
+def test_the_scales_of_an_older_save_do_no_harm(tiny, prompts, tmp_path):
+    htt.accelerate(tiny("gpt_oss"), weights=FP8).save_pretrained(tmp_path)
+    stock = tiny("gpt_oss")
+    stock.save_pretrained(tmp_path)
+    assert_same_model(htt.from_pretrained(tmp_path), stock, prompts)
+    htt.accelerate(tiny("llama"), weights=FP8).save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*scales"))

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .._private import find_file
+
 HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -51,11 +53,7 @@ class Files:
         self.variant = options.get("variant")
 
     def find(self, file: str) -> str | None:
-        from transformers.utils.hub import cached_file
-
-        return cached_file(
-            self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub_options
-        )
+        return find_file(self.name, file, **self.hub_options)
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:

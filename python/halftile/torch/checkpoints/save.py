@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from .._private import keys_not_to_save, saves_only_an_adapter
 from ..quantized.state import SCALE_SUFFIX, take_weight
 from ..quantized.storage import Blocks
 from ..quantized.tensor import Fp8Tensor, has_codes
@@ -78,7 +79,7 @@ def _gathered(model: PreTrainedModel, given: dict[str, Any] | None) -> dict[str,
                 "float8_e4m3fn; save the state_dict"
             )
     state = remove_tied_weights_from_state_dict(state, model) | quantized
-    for key in model._keys_to_ignore_on_save or ():
+    for key in keys_not_to_save(model):
         state.pop(key, None)
     return state
 
@@ -114,7 +115,7 @@ def _write(
 
 def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     stock = type(model).save_pretrained
-    if getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
+    if saves_only_an_adapter(model):
         return stock(model, *args, **kwargs)
     options = (
         inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments

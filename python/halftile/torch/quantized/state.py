@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._private import has_load_hook, is_assigning, prepend_load_hook
 from .storage import (
     BLOCK,
     FP8_TYPES,
@@ -41,7 +42,7 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 def store_weight(module: nn.Module, name: str, stored: Storage) -> None:
     """Makes `stored` the values of one of the module's parameters."""
     setattr(module, name, fp8_parameter(stored, getattr(module, name).dtype))
-    if _split_weights not in module._state_dict_hooks.values():
+    if not has_load_hook(module, gather_weights):
         module.register_state_dict_post_hook(_split_weights)
         module.register_load_state_dict_pre_hook(gather_weights)
 
@@ -160,7 +161,7 @@ def gather_weights(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
 ) -> None:
     """Gives each of the module's own quantized weights codes to load."""
-    assigns = metadata.get("assign_to_params_buffers", False)
+    assigns = is_assigning(metadata)
     for key, weight in _weights(module, prefix):
         if (given := take_weight(state, key, weight)) is not None:
             state[key] = given
@@ -197,7 +198,5 @@ def _load_exactly(model: nn.Module, state: dict[str, Any], prefix: str, *_: obje
 
 def teach_loading(model: nn.Module) -> None:
     """For the whole of a model, as a layer sees only its own part of a `state_dict`."""
-    hooks = model._load_state_dict_pre_hooks
-    if not any(getattr(hook, "hook", None) is _load_exactly for hook in hooks.values()):
-        handle = model.register_load_state_dict_pre_hook(_load_exactly)
-        hooks.move_to_end(handle.id, last=False)  # before gather_weights, if it is one layer
+    if not has_load_hook(model, _load_exactly):
+        prepend_load_hook(model, _load_exactly)  # before gather_weights, if it is one layer

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._private import GROUPED_MM
+from .._private import GROUPED_MM, NO_TORCH_FUNCTION, TO_COPY, new_wrapper, written_arguments
 from .._routes import FLOAT_TYPES, needs_gradient
 from .storage import Blocks, Sizes, Storage, assemble, join, map_tensors, outline, unscaled
 from .views import VIEWS
@@ -51,7 +51,7 @@ class Fp8Tensor(Tensor):
     _whole: _Whole
     _part: tuple[Storage, Storage] | None  # of a view: its storage, and what it was taken from
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(
         cls,
@@ -61,9 +61,10 @@ class Fp8Tensor(Tensor):
         place: Place | None = None,
     ) -> Fp8Tensor:
         """A view has the `whole` of its base, and a `place` in it."""
-        self = Tensor._make_wrapper_subclass(
+        self = new_wrapper(
             cls,
             stored.shape,
+            NO_MEMORY,  # `plain.data = weight` takes the memory, and no subclass can refuse that
             strides=place and place[0],
             storage_offset=place and place[1],
             dtype=dtype,
@@ -71,8 +72,6 @@ class Fp8Tensor(Tensor):
         )
         self._whole = whole or _Whole(stored, dtype)
         self._part = None if stored is self._whole.stored else (stored, self._whole.stored)
-        # Or `plain.data = weight` would make a tensor that crashes the process.
-        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, NO_MEMORY)
         return self
 
     @property
@@ -198,7 +197,11 @@ class Fp8Tensor(Tensor):
         values.flags.writeable = self._is_widened  # or a write to this copy would be lost
         return values
 
-    # PyTorch's own versions of the next four would use memory that this tensor does not have.
+    # PyTorch's own versions of the next five would use memory that this tensor does not have.
+    def data_ptr(self) -> int:
+        """Tools compare these to find tied weights."""
+        return self.codes0.data_ptr()
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_widened:
             return self.dequantize().__dlpack__(*args, **kwargs)
@@ -323,13 +326,7 @@ def _view(operator: Any, base: Fp8Tensor, args: Sequence[Any], kwargs: dict[str,
 def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Fp8Tensor]:
     if operator.namespace == "c10d":  # whose schemas do not say
         return _find(args) if operator.__name__.partition(".")[0].endswith("_") else []
-    return _find(
-        [
-            args[index] if index < len(args) else kwargs.get(formal.name)
-            for index, formal in enumerate(operator._schema.arguments)
-            if formal.alias_info is not None and formal.alias_info.is_write
-        ]
-    )
+    return _find(written_arguments(operator, args, kwargs))
 
 
 def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -427,7 +424,7 @@ def _product(operator: object, *args: Any, **kwargs: Any) -> Any:
 # A function here may give NotImplemented, for a case that it leaves to the values.
 KEEPS_CODES: dict[object, Callable[..., Any]] = {
     aten.clone.default: _convert,
-    aten._to_copy.default: _convert,
+    TO_COPY: _convert,
     aten.copy_.default: _copy,
     aten.mul_.Tensor: _multiply,
     aten.div_.Tensor: _divide,
