@@ -14,9 +14,8 @@ from operator import attrgetter, is_
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.nn import functional
-from torch.overrides import has_torch_function_unary
 
 from ._dispatch import MARK
 from ._formulas import Formula, added_methods, find_formula, home_of, may_have_formula
@@ -24,13 +23,12 @@ from ._private import (
     MODULE_STATE,
     STOCK_ADDMM,
     STOCK_LINEAR,
-    count_dispatch_modes,
-    has_hooks,
     is_autocasting,
+    is_observed,
     own_parameters,
     uncompiled,
 )
-from ._routes import are_plain_floats, is_transformed, needs_gradient
+from ._routes import are_plain_floats, needs_gradient
 from .ops.linear import autocast_linear, linear
 from .quantized.tensor import Fp8Tensor
 
@@ -56,16 +54,6 @@ def choose_direct(mark: Any, module: nn.Module, x: object) -> Tensor | None:
     return None if direct is None else direct(mark, module, x)
 
 
-def _is_seen(module: nn.Module, x: object) -> bool:
-    """Whether anything would notice that `forward` was not called."""
-    return bool(
-        has_hooks(module)
-        or has_torch_function_unary(x)
-        or count_dispatch_modes()
-        or is_transformed()
-    )
-
-
 @uncompiled
 def _call_linear(kind: Any, forward: object, mark: Any, module: Any, x: Any) -> Tensor | None:
     transposed = kind is not nn.Linear
@@ -74,7 +62,7 @@ def _call_linear(kind: Any, forward: object, mark: Any, module: Any, x: Any) -> 
         or kind.forward is not forward
         or "forward" in module.__dict__
         or type(x) is not Tensor
-        or _is_seen(module, x)
+        or is_observed(module, x)
         or not (
             torch.addmm is STOCK_ADDMM and x.is_contiguous()  # `forward` takes a view of it
             if transposed
@@ -87,7 +75,7 @@ def _call_linear(kind: Any, forward: object, mark: Any, module: Any, x: Any) -> 
         weight, bias = parameters["weight"], parameters["bias"]
     except KeyError:  # it is a plain attribute
         return None
-    if type(weight) is not Fp8Tensor and needs_gradient(x, weight, bias):
+    if is_grad_enabled() and type(weight) is not Fp8Tensor and needs_gradient(x, weight, bias):
         return None
     run = autocast_linear if is_autocasting() else linear
     return run(mark.math, x, weight, bias, transposed)
@@ -120,7 +108,7 @@ class _FormulaCall:
             or x is None
             or not x.is_contiguous()  # PyTorch's result would have its strides
             or needs_gradient(x, weight)
-            or _is_seen(module, x)
+            or is_observed(module, x)
         ):
             return None
         shape = x.shape

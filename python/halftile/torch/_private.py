@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as _modules
+from torch.overrides import has_torch_function_unary
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -133,17 +134,23 @@ def with_parameters(module: nn.Module, parameters: dict[str, Tensor]) -> nn.Modu
     return twin
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it runs more than its `forward`."""
+def is_observed(module: nn.Module, x: Tensor) -> bool:
+    """Whether a hook, a mode or a transform would see `module(x)` run. One frame, for speed."""
+    own = module.__dict__
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
         or _modules._global_forward_hooks
         or _modules._global_forward_pre_hooks
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
+        or has_torch_function_unary(x)
+        or count_dispatch_modes()
+        or forward_ad._current_level >= 0
+        or is_in_functorch()
+        or is_tracing()
     )
 
 

@@ -22,7 +22,8 @@ LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 def _strided_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
     """PyTorch's flash kernel lays its result out as the query. None stands for contiguous."""
     is_flash = (
-        q.ndim == 4
+        not q.is_contiguous()
+        and q.ndim == 4
         and q.shape[3] == v.shape[3]
         and q.stride(3) == k.stride(3) == v.stride(3) == 1
         and (mask is None or mask.ndim != 3)
@@ -66,16 +67,22 @@ def _attend(
 attend = register("attention", _attend, _result)
 
 
-def _shapes_fit(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], grouped: bool) -> bool:
-    """Plain tuples, since a torch.Size is slow to slice."""
-    rank = len(q)
+def _shapes_fit(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    rank = q.ndim
+    if not 2 + grouped <= rank == k.ndim == v.ndim:
+        return False
+    (*q_lead, queries, size), (*k_lead, keys, key_size) = q.shape, k.shape
+    *v_lead, values, value_size = v.shape
     return (
-        2 + grouped <= rank == len(k)
-        and 0 not in q + k + v
-        and q[:-3] == k[:-3]
-        and k[:-1] == v[:-1]
-        and q[-1] == k[-1] <= MAX_HEAD_SIZE >= v[-1]
-        and (rank == 2 or (q[-3] % k[-3] == 0 if grouped else q[-3] == k[-3]))
+        k_lead == v_lead
+        and 0 < keys == values
+        and 0 < size == key_size <= MAX_HEAD_SIZE >= value_size > 0
+        and queries > 0
+        and 0 not in q_lead + k_lead
+        and (
+            q_lead == k_lead
+            or (grouped and q_lead[:-1] == k_lead[:-1] and q_lead[-1] % k_lead[-1] == 0)
+        )
     )
 
 
@@ -95,7 +102,7 @@ def can_attend(
     """Whether halftile has a kernel for the call. PyTorch computes or refuses the others."""
     return (
         has_kernel(q, k, v)
-        and _shapes_fit(tuple(q.shape), tuple(k.shape), tuple(v.shape), grouped)
+        and _shapes_fit(q, k, v, grouped)
         and (mask is None or _mask_fits(mask, q, k))
         and (scale is None or (isinstance(scale, float | int) and abs(scale) <= LARGEST_FLOAT32))
     )

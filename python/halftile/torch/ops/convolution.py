@@ -3,61 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ... import _products
 from ..._types import Math
-from .._routes import has_kernel, register
-from .amx import HAS_AMX, amx_is_faster
+from .._routes import has_kernel, is_watched, register
+from .amx import HAS_AMX, amx_convolves_faster
+
+Sizes: TypeAlias = Sequence[int]
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def _result_shape(
-    x: Tensor,
-    weight: Tensor,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> tuple[int, int, int, int]:
-    """`padding` is as `functional.pad` takes it."""
-    (batch, _, height, width), (filters, _, rows, columns) = x.shape, weight.shape
-    left, right, top, bottom = padding
+class Geometry(NamedTuple):
+    """The operator's arguments between its tensors and `math`."""
+
+    stride: Sizes
+    padding: Sizes  # as `functional.pad` takes it
+    dilation: Sizes
+    groups: int
+    channels_last: bool  # of the result
+
+
+def _layout(x: Sizes, weight: Sizes, geometry: Geometry) -> tuple[Sizes, Sizes]:
+    """The result's shape and strides."""
+    (batch, _, height, width), (filters, _, rows, columns) = x, weight
+    stride, (left, right, top, bottom), dilation, _, channels_last = geometry
     down = (top + height + bottom - dilation[0] * (rows - 1) - 1) // stride[0] + 1
     across = (left + width + right - dilation[1] * (columns - 1) - 1) // stride[1] + 1
-    return batch, filters, down, across
-
-
-def _result(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    channels_last: bool,
-    math: str,
-) -> Tensor:
-    _, filters, down, across = shape = _result_shape(x, weight, stride, padding, dilation)
     inner = (1, across * filters, filters) if channels_last else (down * across, across, 1)
-    return x.new_empty_strided(shape, (filters * down * across, *inner))
+    return (batch, filters, down, across), (filters * down * across, *inner)
 
 
-def _convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    channels_last: bool,
-    math: str,
+def _result(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    return x.new_empty_strided(*_layout(x.shape, weight.shape, Geometry(*options[:-1])))
+
+
+def _fill(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, math: str
 ) -> Tensor:
-    out = _result(x, weight, bias, stride, padding, dilation, groups, channels_last, math)
+    stride, padding, dilation, groups, _ = geometry
     _products.conv2d(
         x.permute(CHANNELS_LAST),
         weight.permute(CHANNELS_LAST),
@@ -72,12 +61,26 @@ def _convolve(
     return out
 
 
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    channels_last: bool,
+    math: str,
+) -> Tensor:
+    geometry = Geometry(stride, padding, dilation, groups, channels_last)
+    return _fill(_result(x, weight, bias, *geometry, math), x, weight, bias, geometry, math)
+
+
 _operator = register("convolution", _convolve, _result)
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
+def _is_channels_last(shape: Sizes, strides: Sizes) -> bool:
     """PyTorch's test: the strides grow from channels to columns, rows and batch, with any gaps."""
-    shape, strides = tensor.shape, tensor.stride()
     least = strides[1]
     for axis in 1, 3, 2, 0:
         if not 0 < least <= strides[axis] or (axis == 0 and least == strides[1]):
@@ -86,9 +89,34 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return True
 
 
-def _for_two_axes(values: Sequence[int], is_line: bool, neutral: int) -> tuple[int, int]:
-    """One value stands for all axes. A line is an image of one row."""
-    return (neutral if is_line else values[0]), values[-1]
+def _plan(
+    is_line: bool,
+    shapes: tuple[Sizes, Sizes],
+    strides: tuple[Sizes, Sizes],
+    options: tuple[Sizes, Sizes, Sizes],
+    groups: int,
+) -> tuple[Geometry, tuple[Sizes, Sizes]] | None:
+    """None for sizes that are empty or wrong. A line comes as an image of one row."""
+    (x, weight), (stride, padding, dilation) = shapes, options
+    if (
+        not all(len(values) in (1, 2 - is_line) for values in options)
+        or min(*stride, *dilation, groups, *x, *weight) < 1
+        or min(padding) < 0
+        or x[1] != weight[1] * groups
+        or weight[0] % groups
+    ):
+        return None
+    stride, dilation = ((1 if is_line else each[0], each[-1]) for each in (stride, dilation))
+    down, across = 0 if is_line else padding[0], padding[-1]
+    channels_last = _is_channels_last(weight, strides[1]) or (
+        not is_line and _is_channels_last(x, strides[0])  # PyTorch makes a line contiguous first
+    )
+    geometry = Geometry(stride, (across, across, down, down), dilation, groups, channels_last)
+    layout = _layout(x, weight, geometry)
+    return (geometry, layout) if min(layout[0]) > 0 else None
+
+
+_remembered_plan = lru_cache(1024)(_plan)
 
 
 def convolution(
@@ -96,40 +124,28 @@ def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
     transposed: bool,
-    output_padding: Sequence[int],
+    output_padding: Sizes,
     groups: int,
 ) -> Tensor | None:
-    rank = x.ndim
-    if (
-        transposed
-        or not has_kernel(x, weight, bias)
-        or not 3 <= rank == weight.ndim <= 4
-        or not {len(stride), len(padding), len(dilation)} <= {1, rank - 2}
-        or min(*stride, *dilation, groups, *x.shape, *weight.shape) < 1
-        or min(padding) < 0
-    ):
+    if transposed or not has_kernel(x, weight, bias) or not 3 <= x.ndim == weight.ndim <= 4:
         return None
-    if is_line := rank == 3:
+    if is_line := x.ndim == 3:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    stride, dilation = _for_two_axes(stride, is_line, 1), _for_two_axes(dilation, is_line, 1)
-    down, across = _for_two_axes(padding, is_line, 0)
-    padding = across, across, down, down
-    batch, filters, height, width = _result_shape(x, weight, stride, padding, dilation)
-    if (
-        min(height, width) < 1
-        or x.shape[1] != weight.shape[1] * groups
-        or filters % groups
-        or (bias is not None and bias.shape != (filters,))
-    ):
+    sizes, options = weight.shape, (tuple(stride), tuple(padding), tuple(dilation))
+    plan = (_plan if is_dynamo_compiling() else _remembered_plan)(
+        is_line, (x.shape, sizes), (x.stride(), weight.stride()), options, groups
+    )
+    if plan is None or (bias is not None and bias.shape != (sizes[0],)):
         return None
-    rows = batch * height * width
-    if HAS_AMX and groups == 1 and amx_is_faster(math, x, rows, rows * weight.numel()):
+    geometry, layout = plan
+    if HAS_AMX and amx_convolves_faster(math, x, sizes, layout[0], geometry.channels_last):
         return None
-    # PyTorch makes a line contiguous first.
-    channels_last = _is_channels_last(weight) or (not is_line and _is_channels_last(x))
-    out = _operator(x, weight, bias, stride, padding, dilation, groups, channels_last, math)
+    if is_watched():
+        out = _operator(x, weight, bias, *geometry, math)
+    else:
+        out = _fill(x.new_empty_strided(*layout), x, weight, bias, geometry, math)
     return out.squeeze(2) if is_line else out

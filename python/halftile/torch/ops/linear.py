@@ -14,11 +14,11 @@ from ... import _products
 from ..._scaled import Scaled
 from ..._types import Math
 from .._dispatch import on_pytorch
-from .._private import STOCK_LINEAR
-from .._routes import FLOAT_TYPES, has_kernel, is_watched, needs_gradient
+from .._private import STOCK_LINEAR, is_profiling
+from .._routes import FLOAT_TYPES, are_plain_floats, has_kernel, is_watched, needs_gradient
 from ..quantized.storage import Blocks, Joined, Storage
 from ..quantized.tensor import Fp8Tensor
-from .amx import HAS_AMX, amx_is_faster
+from .amx import FEWEST_ROWS, HAS_AMX, amx_is_faster
 
 
 def _run(
@@ -99,33 +99,35 @@ def _fits(x: Tensor, weight_shape: Sequence[int], bias: Tensor | None) -> bool:
     )
 
 
-def is_for_amx(math: Math, x: Tensor, weight: Tensor) -> bool:
-    rows = prod(x.shape[:-1])
-    return amx_is_faster(math, x, rows, rows * weight.numel())
-
-
 def linear(
     math: Math, x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
 ) -> Tensor | None:
     """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
+    compiling = is_dynamo_compiling()
     if type(weight) is Fp8Tensor:  # isinstance is slow for tensors
-        if weight.codes0.itemsize == 1:  # `has_codes`, as torch.compile can read it
+        if weight.codes0.itemsize == 1 if compiling else weight.stored.has_codes:
             return _quantized_linear(math, x, weight, weight.dtype, bias, transposed)
         weight = weight.dequantize()
-    if not has_kernel(x, weight, bias) or weight.ndim != 2:
+    if not (has_kernel(x, weight, bias) if compiling else are_plain_floats((x, weight, bias))):
+        return None
+    if weight.ndim != 2:
         return None
     weight = weight.t() if transposed else weight
-    if HAS_AMX and is_for_amx(math, x, weight):
-        if is_dynamo_compiling():
-            return None
-        return on_pytorch(STOCK_LINEAR, x, weight, bias)  # or each of its parts would come back
-    if is_watched():
+    if HAS_AMX and x.numel() >= FEWEST_ROWS * weight.shape[1] and _is_for_amx(math, x, weight):
+        # Left to go on down, each of its parts would come back.
+        return None if compiling else on_pytorch(STOCK_LINEAR, x, weight, bias)
+    if compiling or is_profiling():
         fits = _fits(x, weight.shape, bias)
         return _operator(x, weight, bias, math, None, None) if fits else None
     try:  # the library checks shapes faster than Python can
         return _products.linear(x, weight, bias, math=math)
     except ValueError:
         return None
+
+
+def _is_for_amx(math: Math, x: Tensor, weight: Tensor) -> bool:
+    rows = prod(x.shape[:-1])
+    return amx_is_faster(math, x, rows, rows * weight.numel())
 
 
 def autocast_linear(
@@ -150,14 +152,16 @@ def _quantized_linear(
     bias: Tensor | None,
     transposed: bool,
 ) -> Tensor | None:
-    if not has_kernel(x, bias) or x.dtype is not dtype or needs_gradient(weight):
+    if not has_kernel(x, bias) or x.dtype is not dtype:
         return None
-    if not (is_watched() or needs_gradient(x, bias)) and type(w := weight.stored) is Blocks:
+    if not (is_watched() or needs_gradient(x, weight, bias)) and type(w := weight.stored) is Blocks:
         try:  # as in `linear`
             scaled = w.scaled_transposed if transposed else w.scaled
             return _products.linear(x, scaled, bias, math=math)
         except ValueError:
             pass
+    if needs_gradient(weight):
+        return None
     if not (weight.is_cpu and _fits(x, weight.shape[::-1] if transposed else weight.shape, bias)):
         return None
     block = weight.block  # torch.compile cannot see into `stored`
