@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter, is_
+from functools import cache, lru_cache
+from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import functional
 
-from ._dispatch import MARK
+from ._dispatch import MARK, on_pytorch
 from ._formulas import Formula, added_methods, find_formula, home_of, may_have_formula
 from ._private import (
+    CONV_METHODS,
     MODULE_STATE,
     STOCK_ADDMM,
+    STOCK_CONV2D,
     STOCK_LINEAR,
     is_autocasting,
     is_observed,
@@ -29,11 +31,14 @@ from ._private import (
     uncompiled,
 )
 from ._routes import are_plain_floats, needs_gradient
+from .ops.convolution import convolution
 from .ops.linear import autocast_linear, linear
 from .quantized.tensor import Fp8Tensor
 
 # Takes the module's mark, the module and its one argument.
 Direct: TypeAlias = Callable[[Any, Any, Any], Tensor | None]
+
+conv_methods = attrgetter(*CONV_METHODS)
 
 
 def is_transposed_linear(kind: type) -> bool:
@@ -43,82 +48,126 @@ def is_transposed_linear(kind: type) -> bool:
 
 @uncompiled
 def choose_direct(mark: Any, module: nn.Module, x: object) -> Tensor | None:
-    """Is a mark's `direct` until the module's first call."""
+    """Is a mark's `direct` until the module's first call, and again after any change to it.
+
+    Like modules share one. Weights that stream past empty the caches, and then each object that a
+    call touches costs more than its Python does.
+    """
     kind, direct = type(module), None
     if kind is nn.Linear or is_transposed_linear(kind):
         if home_of(kind.forward) == kind.__module__:
-            direct = partial(_call_linear, kind, kind.forward)
+            direct = _linear_call(kind, kind.forward)
+    elif kind is nn.Conv2d:
+        if all(home_of(method) == kind.__module__ for method in conv_methods(kind)):
+            direct = _convolution_call(conv_methods(kind))
     elif may_have_formula(module):
-        direct = _FormulaCall(module).call
+        names = tuple(name for name in vars(module) if name not in MODULE_STATE | {MARK})
+        methods = tuple((name, getattr(kind, name)) for name in ("forward", *added_methods(kind)))
+        direct = _formula_call(kind, methods, names, tuple(vars(module)[name] for name in names))
     mark.direct = direct
     return None if direct is None else direct(mark, module, x)
 
 
-@uncompiled
-def _call_linear(kind: Any, forward: object, mark: Any, module: Any, x: Any) -> Tensor | None:
+@cache
+def _linear_call(kind: Any, forward: object) -> Direct:
     transposed = kind is not nn.Linear
-    if (
-        type(module) is not kind
-        or kind.forward is not forward
-        or "forward" in module.__dict__
-        or type(x) is not Tensor
-        or is_observed(module, x)
-        or not (
-            torch.addmm is STOCK_ADDMM and x.is_contiguous()  # `forward` takes a view of it
-            if transposed
-            else functional.linear is STOCK_LINEAR
-        )
-    ):
-        return None
-    parameters = own_parameters(module)
-    try:
-        weight, bias = parameters["weight"], parameters["bias"]
-    except KeyError:  # it is a plain attribute
-        return None
-    if is_grad_enabled() and type(weight) is not Fp8Tensor and needs_gradient(x, weight, bias):
-        return None
-    run = autocast_linear if is_autocasting() else linear
-    return run(mark.math, x, weight, bias, transposed)
-
-
-class _FormulaCall:
-    """Finds what a norm or an activation computes, and finds it again after any change to it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.kind, self.attribute_count = type(module), len(vars(module))
-        self.methods_of = attrgetter("forward", *added_methods(self.kind))
-        self.methods = self.methods_of(self.kind)
-        self.names = [name for name in vars(module) if name not in MODULE_STATE | {MARK}]
-        self.values = [vars(module)[name] for name in self.names]
-        self.formulas: dict[object, Formula | None] = {}
 
     @uncompiled
-    def call(self, mark: Any, module: nn.Module, x: Any) -> Tensor | None:
-        attributes = module.__dict__
-        if not (
-            self.methods_of(self.kind) == self.methods
-            and type(module) is self.kind
-            and len(attributes) == self.attribute_count
-            and all(map(is_, map(attributes.get, self.names), self.values))
+    def call(mark: Any, module: Any, x: Any) -> Tensor | None:
+        if (
+            type(module) is not kind
+            or kind.forward is not forward
+            or "forward" in module.__dict__
+            or type(x) is not Tensor
+            or is_observed(module, x)
+            or not (
+                torch.addmm is STOCK_ADDMM and x.is_contiguous()  # `forward` takes a view of it
+                if transposed
+                else functional.linear is STOCK_LINEAR
+            )
         ):
-            return choose_direct(mark, module, x)
+            return None
+        parameters = own_parameters(module)
+        try:
+            weight, bias = parameters["weight"], parameters["bias"]
+        except KeyError:  # it is a plain attribute
+            return None
+        if is_grad_enabled() and type(weight) is not Fp8Tensor and needs_gradient(x, weight, bias):
+            return None
+        run = autocast_linear if is_autocasting() else linear
+        return run(mark.math, x, weight, bias, transposed)
+
+    return call
+
+
+@cache
+def _convolution_call(methods: tuple[object, object]) -> Direct:
+    @uncompiled
+    def call(mark: Any, module: Any, x: Any) -> Tensor | None:
+        if (
+            type(module) is not nn.Conv2d
+            or conv_methods(nn.Conv2d) != methods
+            or not module.__dict__.keys().isdisjoint(CONV_METHODS)
+            or functional.conv2d is not STOCK_CONV2D
+            or type(x) is not Tensor
+            or is_observed(module, x)
+            or is_autocasting()
+            or module.padding_mode != "zeros"
+            or not type(module.stride) is type(module.padding) is type(module.dilation) is tuple
+        ):
+            return None
+        parameters = own_parameters(module)
+        try:
+            arguments = x, parameters["weight"], parameters["bias"]
+        except KeyError:
+            return None
+        if needs_gradient(*arguments):
+            return None
+        geometry = module.stride, module.padding, module.dilation
+        result = convolution(mark.math, *arguments, *geometry, False, (), module.groups)
+        if result is None and x.ndim == 4:
+            return on_pytorch(STOCK_CONV2D, *arguments, *geometry, module.groups)
+        return result
+
+    return call
+
+
+@lru_cache(256)
+def _formula_call(
+    kind: type, methods: tuple[tuple[str, object], ...], names: tuple[str, ...], values: Any
+) -> Direct:
+    """For a norm or an activation whose class has these methods, and which has these attributes."""
+    methods_of, values_of = attrgetter(*dict(methods), "forward"), itemgetter(*names, "training")
+    functions, size = methods_of(kind), len(MODULE_STATE) + len(names) + 1
+    values += (values[names.index("training")],)  # a getter gives a tuple only for several names
+    formulas: dict[object, Formula | None] = {}
+
+    @uncompiled
+    def call(mark: Any, module: nn.Module, x: Any) -> Tensor | None:
+        attributes = module.__dict__
+        try:
+            is_same = len(attributes) == size and values_of(attributes) == values
+        except (KeyError, RuntimeError, ValueError):  # one is gone, or is now a tensor
+            is_same = False
+        if not (is_same and type(module) is kind and methods_of(kind) == functions):
+            mark.direct = choose_direct
+            return None
         weight = own_parameters(module).get("weight")
         if (
-            not are_plain_floats((x, weight))
-            or x is None
+            type(x) is not Tensor
+            or not are_plain_floats((x, weight))
             or not x.is_contiguous()  # PyTorch's result would have its strides
-            or needs_gradient(x, weight)
+            or not (shape := x.shape)
+            or (is_grad_enabled() and needs_gradient(x, weight))
             or is_observed(module, x)
         ):
             return None
-        shape = x.shape
-        if not shape:
-            return None
         case = x.dtype, len(shape), shape[-1], None if weight is None else weight.shape
-        if case not in self.formulas:
-            self.formulas[case] = find_formula(module, x)
-        formula = self.formulas[case]
-        if formula is None:
+        if case not in formulas:
+            formulas[case] = find_formula(module, x)
+        if (formula := formulas[case]) is None:
             return None
         mark.ran.add(formula.kind)
         return formula.run(x, weight)
+
+    return call

@@ -63,14 +63,15 @@ class Caller(Protocol):
 
 
 class _Thread(threading.local):
-    caller: Caller | None = None  # counts only while TOP is on
+    caller: Caller | None = None
+    in_backward: Caller | None = None  # counts only while TOP is on
 
 
 thread = _Thread()
 
 
 def current_math() -> Math:
-    return (is_key_on(TOP) and thread.caller and thread.caller.math) or "default"
+    return (thread.caller and thread.caller.math) or "default"
 
 
 def on_pytorch(function: Callable[..., Tensor], *args: object) -> Tensor:
@@ -86,7 +87,7 @@ def on_pytorch(function: Callable[..., Tensor], *args: object) -> Tensor:
 @uncompiled
 def _enter_backward(caller: Caller | None, gradients: object) -> None:
     """Autograd restores the thread's keys after each node."""
-    thread.caller = caller
+    thread.in_backward = caller
     turn_key(TOP, True)
 
 
@@ -98,7 +99,7 @@ def replace(operator: Any, kind: str, run: Replacement, *, is_primitive: bool = 
     """
 
     def attempt(args: Any, kwargs: Any) -> Any:
-        caller = thread.caller
+        caller = thread.caller or thread.in_backward
         if caller is None or caller.math is None:  # PyTorch copies the keys to threads of its own
             return None
         result = run(caller.math, *args, **kwargs)
@@ -117,7 +118,8 @@ def replace(operator: Any, kind: str, run: Replacement, *, is_primitive: bool = 
         elif is_primitive and args[0].is_cpu:
             result = operator.redispatch(keys.remove(TOP).add(BOTTOM), *args, **kwargs)
             if type(result) is Tensor and result.grad_fn is not None:
-                result.grad_fn.register_prehook(partial(_enter_backward, thread.caller))
+                caller = thread.caller or thread.in_backward
+                result.grad_fn.register_prehook(partial(_enter_backward, caller))
             return result
         return operator.redispatch(keys.remove(TOP), *args, **kwargs)
 

@@ -21,7 +21,7 @@ from .ops.pointwise import activate, rms_norm
 # Their norms do nothing but compute. A program's own may also count, log or keep its input.
 LIBRARIES = ("transformers", "transformers_modules", "kernels", "diffusers")
 ROW_SIZES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 4.0, 1e2, 1e5)
-CONSTANTS = (type(None), bool, int, float, str, tuple, torch.dtype)
+CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
 ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
 
@@ -48,7 +48,7 @@ def may_have_formula(module: nn.Module) -> bool:
     attributes = vars(module).keys() - MODULE_STATE - {MARK}
     homes = (home_of(getattr(kind, name)) for name in ("forward", *added_methods(kind)))
     return (
-        any(word in kind.__name__.lower() for word in ("norm", "gelu"))
+        any(word in kind.__name__.lower() for word in ("norm", "gelu", "silu"))
         and all(home.partition(".")[0] in LIBRARIES for home in homes)
         and all(isinstance(vars(module)[name], CONSTANTS) for name in attributes)
         and {name for name, _ in module.named_parameters()} <= {"weight"}
@@ -75,7 +75,7 @@ def _candidates(module: nn.Module, has_weight: bool) -> Iterator[Formula]:
         if has_weight:
             yield Formula("norm", partial(_offset_norm, eps))
     if not has_weight:
-        for name in "gelu", "gelu_tanh":
+        for name in "gelu", "gelu_tanh", "silu":
             yield Formula("activation", partial(_activation, name))
 
 

@@ -25,6 +25,8 @@ from .ops.table import replace_operators
 class Mark:
     """Pickled models name this class."""
 
+    __slots__ = ("direct", "math", "ran", "was_called")
+
     def __init__(self, math: Math | None) -> None:
         _install()
         self.math = math  # None for a module that was skipped
@@ -55,14 +57,18 @@ def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
             result = mark.direct(mark, module, args[0])
             if result is not None:
                 return result
-        outer, was_on = thread.caller, is_key_on(TOP)
+        outer = thread.caller
+        is_nested = outer is not None and outer.math == mark.math  # so the key is as it should be
+        was_on = is_nested or is_key_on(TOP)
         try:
             thread.caller, mark.was_called = mark, True
-            turn_key(TOP, mark.math is not None)
+            if not is_nested:
+                turn_key(TOP, mark.math is not None)
             return stock_call(module, *args, **kwargs)
         finally:
             thread.caller = outer
-            turn_key(TOP, was_on)
+            if not is_nested:
+                turn_key(TOP, was_on)
 
     return wraps(stock_call)(uncompiled(call, callees_too=False))
 

@@ -83,6 +83,7 @@ ENCODER_LAYER = _aten._transformer_encoder_layer_fwd.default
 # What these public names hold, unless a program has patched them.
 STOCK_LINEAR = _C._nn.linear
 STOCK_ATTENTION = _C._nn.scaled_dot_product_attention
+STOCK_CONV2D = _C._VariableFunctions.conv2d
 STOCK_ADDMM = _C._VariableFunctions.addmm
 
 
@@ -120,6 +121,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 # Modules
 
 MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}  # the attributes that all modules have
+CONV_METHODS = "forward", "_conv_forward"  # all that a call of nn.Conv2d runs
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import prod
-
 import torch
 from torch import Tensor
 
@@ -15,7 +12,6 @@ HAS_AMX = has_amx()
 # Fewer rows are bound by memory. On less work, oneDNN's cost for each call is most of the time.
 FEWEST_ROWS = 8
 LEAST_WORK = 2**22  # multiply-adds
-DEEP_FILTER = 128  # channels
 
 
 def amx_is_faster(math: str, x: Tensor, rows: int, work: int) -> bool:
@@ -26,17 +22,4 @@ def amx_is_faster(math: str, x: Tensor, rows: int, work: int) -> bool:
         and work >= LEAST_WORK
         and math != "strict"  # the units flush subnormals to zero
         and torch.backends.mkldnn.enabled
-    )
-
-
-def amx_convolves_faster(
-    math: str, x: Tensor, weight: Sequence[int], result: Sequence[int], channels_last: bool
-) -> bool:
-    """Of these shapes. oneDNN reorders other layouts, which only a deep filter pays for."""
-    filters, channels, height, width = weight
-    rows = prod(result) // filters
-    return (
-        channels > 1  # a depthwise one has no use for the units
-        and (channels_last or (height * width > 1 and channels >= DEEP_FILTER))
-        and amx_is_faster(math, x, rows, rows * prod(weight))
     )

@@ -14,8 +14,10 @@ from ... import _attention
 from ..._types import Math
 from .._private import STOCK_ATTENTION, count_dispatch_modes
 from .._routes import has_kernel, is_plain, is_transformed, is_watched, needs_gradient, register
+from .amx import HAS_AMX, amx_is_faster
 
 MAX_HEAD_SIZE = 1024
+AMX_QUERIES = 128
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
@@ -108,6 +110,16 @@ def can_attend(
     )
 
 
+def _is_for_amx(math: Math, q: Tensor, k: Tensor) -> bool:
+    """On narrower heads the softmax is most of the work."""
+    return (
+        HAS_AMX
+        and (shape := q.shape)[-2] >= AMX_QUERIES
+        and shape[-1] > 64
+        and amx_is_faster(math, q, shape[-2], q.numel() * k.shape[-2])
+    )
+
+
 def attention(
     math: Math,
     query: Tensor,
@@ -124,6 +136,7 @@ def attention(
         dropout_p == 0
         and (attn_mask is None or not is_causal)
         and can_attend(query, key, value, attn_mask, scale, enable_gqa)
+        and not _is_for_amx(math, query, key)
     ):
         return attend(query, key, value, attn_mask, is_causal, scale, None, None, math)
     return None
@@ -142,6 +155,8 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor] | None:
     """What attention becomes in a compiled graph, or with gradients. They need each row's lse."""
     if dropout_p or q.ndim != 4 or not can_attend(q, k, v, attn_mask, scale, grouped=True):
+        return None
+    if _is_for_amx(math, q, k):
         return None
     with record_function("halftile::attention") if is_watched() else nullcontext():
         out, lse = _attention.attention(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ... import _products
 from ..._types import Math
 from .._routes import has_kernel, is_watched, register
-from .amx import HAS_AMX, amx_convolves_faster
+from .amx import HAS_AMX, amx_is_faster
 
 Sizes: TypeAlias = Sequence[int]
 
@@ -142,8 +143,10 @@ def convolution(
     if plan is None or (bias is not None and bias.shape != (sizes[0],)):
         return None
     geometry, layout = plan
-    if HAS_AMX and amx_convolves_faster(math, x, sizes, layout[0], geometry.channels_last):
-        return None
+    if HAS_AMX and sizes[1] > 1:  # a depthwise convolution has no use for the units
+        rows = prod(layout[0]) // sizes[0]
+        if amx_is_faster(math, x, rows, rows * prod(sizes)):
+            return None
     if is_watched():
         out = _operator(x, weight, bias, *geometry, math)
     else:

@@ -108,9 +108,8 @@ def linear(
         if weight.codes0.itemsize == 1 if compiling else weight.stored.has_codes:
             return _quantized_linear(math, x, weight, weight.dtype, bias, transposed)
         weight = weight.dequantize()
-    if not (has_kernel(x, weight, bias) if compiling else are_plain_floats((x, weight, bias))):
-        return None
-    if weight.ndim != 2:
+    is_plain = has_kernel(x, weight, bias) if compiling else are_plain_floats((x, weight, bias))
+    if not is_plain or weight.ndim != 2:
         return None
     weight = weight.t() if transposed else weight
     if HAS_AMX and x.numel() >= FEWEST_ROWS * weight.shape[1] and _is_for_amx(math, x, weight):
