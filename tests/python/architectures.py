@@ -75,7 +75,8 @@ def _shrink_config(config, depth):
 
 def _built(build):
     with torch.device("meta"):
-        if sum(tensor.numel() for tensor in build().state_dict().values()) > MOST_WEIGHTS:
+        outline = build()
+        if sum(t.numel() for t in (*outline.parameters(), *outline.buffers())) > MOST_WEIGHTS:
             raise MemoryError("it is still large")
     return build().eval()
 

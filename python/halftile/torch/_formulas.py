@@ -48,7 +48,7 @@ def may_have_formula(module: nn.Module) -> bool:
     attributes = vars(module).keys() - MODULE_STATE - {MARK}
     homes = (home_of(getattr(kind, name)) for name in ("forward", *added_methods(kind)))
     return (
-        any(word in kind.__name__.lower() for word in ("norm", "gelu", "silu"))
+        any(word in kind.__name__.lower() for word in ("norm", "gelu"))
         and all(home.partition(".")[0] in LIBRARIES for home in homes)
         and all(isinstance(vars(module)[name], CONSTANTS) for name in attributes)
         and {name for name, _ in module.named_parameters()} <= {"weight"}
@@ -75,7 +75,7 @@ def _candidates(module: nn.Module, has_weight: bool) -> Iterator[Formula]:
         if has_weight:
             yield Formula("norm", partial(_offset_norm, eps))
     if not has_weight:
-        for name in "gelu", "gelu_tanh", "silu":
+        for name in "gelu", "gelu_tanh":
             yield Formula("activation", partial(_activation, name))
 
 
