@@ -18,6 +18,8 @@ WIDTH, HEADS, VOCABULARY, TOKENS = 32, 2, 96, 7
 LIMITS = {
     r"token_id|token_index|_idx$": 3,
     r"vocab": VOCABULARY,
+    r"image_size": 64,
+    r"rotary_dim": 8,
     r"head_dim|d_kv|head_size|kv_channels": WIDTH // HEADS,
     r"(heads?|groups?)$": HEADS,
     r"experts?_per_tok|top_?k": 2,
@@ -29,6 +31,8 @@ LIMITS = {
         WIDTH
     ),
 }
+# For settings that a default configuration leaves at None.
+MISSING = dict(head_dim=WIDTH // HEADS, num_experts_per_tok=2, n_routed_experts=4, n_shared_experts=1)
 DEPTH = r"layers?$|depths?$|num_blocks"
 MAPPINGS = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -60,12 +64,14 @@ def _shrunk(name, value, depth):
     return min(value, limit) if type(value) is int and limit else value
 
 
-def _shrink_config(config, depth):
+def _shrink_config(config, depth, kept):
     settings = vars(config)
     for name, value in settings.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink_config(value, depth)
-        else:
+            _shrink_config(value, depth, kept)
+        elif value is None:
+            settings[name] = MISSING.get(name)
+        elif not re.search(kept, name):
             settings[name] = _shrunk(name, value, depth)
     layers = getattr(config, "num_hidden_layers", None)
     for name, value in settings.items():
@@ -81,17 +87,27 @@ def _built(build):
     return build().eval()
 
 
+def _transformer(kind, depth, kept="^$"):
+    name = next(mapping[kind] for mapping in MAPPINGS if kind in mapping)
+    model_class = getattr(transformers, name if isinstance(name, str) else name[0])
+    config = model_class.config_class()
+    _shrink_config(config, depth, kept)
+    return _built(lambda: model_class(type(config).from_dict(config.to_dict())))
+
+
 def tiny_transformer(kind):
     """One of TRANSFORMERS, with its language-modelling head if it has one."""
+    return _first_that_works(lambda depth: _transformer(kind, depth), (2, 4, None))
 
-    def attempt(depth):
-        name = next(mapping[kind] for mapping in MAPPINGS if kind in mapping)
-        model_class = getattr(transformers, name if isinstance(name, str) else name[0])
-        config = model_class.config_class()
-        _shrink_config(config, depth)
-        return _built(lambda: model_class(type(config).from_dict(config.to_dict())))
 
-    return _first_that_works(attempt, (2, 4, None))
+def callable_transformer(kind):
+    """The same, at sizes at which it also runs, and its arguments."""
+
+    def attempt(choice):
+        model = _transformer(kind, *choice)
+        return model, transformer_inputs(model)
+
+    return _first_that_works(attempt, ((2,), (4, "head_dim|window|num_mel_bins|feature_size")))
 
 
 def _inputs_that_work(model, choices):
@@ -109,7 +125,7 @@ def transformer_inputs(model):
     vision = getattr(config, "vision_config", config)
     side = getattr(vision, "image_size", None) or 64
     sides = (side, side) if isinstance(side, int) else side[-2:]
-    ids, mask = torch.randint(4, VOCABULARY, (2, TOKENS)), torch.ones(2, TOKENS, dtype=torch.long)
+    ids, mask = torch.randint(4, 20, (2, TOKENS)), torch.ones(2, TOKENS, dtype=torch.long)
     mask[1, -2:] = 0
     text = dict(input_ids=ids, attention_mask=mask, decoder_input_ids=ids[:, :5])
     picture = dict(pixel_values=torch.randn(2, getattr(vision, "num_channels", 3), *sides))

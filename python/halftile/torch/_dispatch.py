@@ -46,6 +46,7 @@ TOP, BOTTOM = dispatch_key(TOP_NAME), dispatch_key(BOTTOM_NAME)
 NOT_PLAIN = ~key_bits(
     *(TOP_NAME, "CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU"),
     *("Python", "PythonTLSSnapshot", "NestedTensorCPU", "AutogradNestedTensor"),
+    "AutogradOther",  # a missing bias has it
 )
 
 _all_operators, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

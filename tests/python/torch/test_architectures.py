@@ -94,17 +94,12 @@ def check(build, name):
     assert report.replaced
 
 
-def transformer(kind):
-    model = architectures.tiny_transformer(kind)
-    return model, architectures.transformer_inputs(model)
-
-
 SAMPLE = "bart bert deberta-v2 gemma3_text llama4_text mamba qwen3_next siglip t5 whisper".split()
 
 
 @pytest.mark.parametrize("kind", cases(architectures.TRANSFORMERS, SAMPLE))
 def test_transformers(kind):
-    check(transformer, kind)
+    check(architectures.callable_transformer, kind)
 
 
 @pytest.mark.parametrize(

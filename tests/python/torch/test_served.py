@@ -1,0 +1,166 @@
+"""What is accelerated runs on halftile, and `report` says so."""
+
+import importlib
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+import halftile.torch as htt
+from architectures import callable_transformer
+from halftile.torch.ops import amx
+from models import CLOSE, mlp, pair, quantized_pair
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def operators(call):
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        call()
+    return {event.name for event in profile.events() if event.name.startswith("halftile::")}
+
+
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+def test_autocast(weights, calls):
+    model = nn.Sequential(nn.Conv1d(2, 2, 1, bias=False), mlp())
+    models, x = quantized_pair(model) if weights else pair(model), torch.randn(3, 2, 12)
+    with torch.autocast("cpu"):
+        results = [model(x) for model in models]
+    assert_close(*results, rtol=2**-6, atol=2**-6)
+    assert calls == {"conv2d": 1, "linear": 2}
+    results[0].sum().backward()
+    assert calls["linear"] == (4 if weights else 6)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_trainer_in_bfloat16(tiny, tmp_path, checkpointing, calls):
+    def train(model):
+        options = dict(bf16=True, use_cpu=True, gradient_checkpointing=checkpointing)
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, save_strategy="no", disable_tqdm=True, **options
+        )
+        adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+        return transformers.Trainer(adapted, arguments, train_dataset=rows).train().training_loss
+
+    rows = [dict(input_ids=ids, labels=ids) for ids in torch.randint(3, 96, (2, 6))]
+    ours, stock = map(train, pair(tiny("llama")))
+    assert ours == pytest.approx(stock, rel=0.01)
+    assert calls["attention"] == 2 * 2 * (1 + checkpointing)
+    assert calls["linear"] > 2 * 2 * 15
+
+
+@torch.no_grad()
+def test_a_subclass_with_its_own_forward(calls):
+    from timm.layers import Conv2dSame
+
+    layers, x = pair(Conv2dSame(4, 8, 3, 2, bias=False)), torch.randn(2, 4, 10, 10)
+    assert_close(*(layer(x) for layer in layers))
+    assert (calls, htt.report(layers[0]).replaced) == ({"conv2d": 1}, {"": "convolution"})
+
+
+@torch.no_grad()
+def test_diffusers_attention(calls):
+    from diffusers.models.attention_processor import Attention
+
+    layers, x = pair(Attention(16, heads=2, dim_head=8)), torch.randn(1, 5, 16)
+    assert_close(*(layer(x) for layer in layers))
+    assert calls == {"linear": 4, "attention": 1}
+    assert htt.report(layers[0]).replaced[""] == "attention"
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("options", [{}, dict(norm_first=True, activation="gelu")])
+@torch.no_grad()
+def test_a_padded_encoder(options, quantized, calls):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, **options)
+    models = (quantized_pair if quantized else pair)(nn.TransformerEncoder(layer, 2).eval())
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    assert_close(*(model(x, src_key_padding_mask=padding) for model in models), **CLOSE)
+    assert calls == {"linear": 8, "attention": 2 if options else 4}  # or one for each sequence
+    causal = torch.ones(5, 5).triu(1).bool()
+    for masks in (causal, padding), (None, padding.flip(1)), (causal, padding.flip(1)):
+        assert_close(*(model(x, *masks) for model in models), **CLOSE, equal_nan=True)
+    assert not {"layers.0.self_attn", "layers.0.linear1"} & htt.report(models[0]).left.keys()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "expected"),
+    [
+        ("gemma4_text", "self_attn", "attention"),
+        ("llama4_text", "experts", "experts"),
+        ("qwen3_moe", "experts", "experts"),
+        ("qwen3_moe", "gate", "linear"),
+    ],
+)
+def test_modules_that_call_operators_themselves(kind, name, expected):
+    model, inputs = callable_transformer(kind)
+    names = [key for key, _ in model.named_modules() if key.endswith(f".{name}")]
+    operators(lambda: htt.accelerate(model)(**inputs))
+    assert {htt.report(model).replaced[key] for key in names} == {expected}
+
+
+NORMS = "gemma.Gemma gemma3.Gemma3 gemma4.Gemma4 qwen3.Qwen3 qwen3_next.Qwen3Next olmo2.Olmo2"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [*NORMS.split(), "gpt_oss.GptOss", "llama4.Llama4Text"])
+@torch.no_grad()
+def test_rms_norms(name, dtype):
+    family, prefix = name.split(".")
+    home = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    norm = getattr(home, f"{prefix}RMSNorm")(24, eps=0.1).to(dtype)
+    norm.weight.normal_()
+    (ours, stock), x = pair(norm), torch.randn(2, 3, 24, dtype=dtype)
+    assert htt.report(ours).replaced == {"": "norm"}
+    assert_close(ours(x), stock(x))
+    assert operators(lambda: ours(x)) == {"halftile::rms_norm"}
+
+
+@torch.no_grad()
+def test_what_only_resembles_a_formula_is_left():
+    from transformers.activations import ClippedGELUActivation, QuickGELUActivation
+    from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+
+    x = 30 * torch.randn(3, 24)
+    for module in CohereLayerNorm(24), QuickGELUActivation(), ClippedGELUActivation(-10, 10):
+        ours, stock = pair(module)
+        assert_close(ours(x), stock(x))
+        assert "halftile::rms_norm" not in operators(lambda ours=ours: ours(x))
+
+
+@torch.no_grad()
+def test_the_report_follows_the_model(tiny, prompts):
+    model, attention = tiny("llama"), "model.layers.0.self_attn"
+    assert set(htt.report(model).left.values()) == {"it is not accelerated"}
+    report = htt.report(htt.accelerate(model))
+    assert report.left == {"model.embed_tokens": "halftile replaces none of its operators"}
+    assert report.replaced[attention] == "attention"
+    model.set_attn_implementation("eager")
+    model(**prompts)
+    reason = "its attention implementation is 'eager'; its products run on halftile"
+    assert htt.report(model).left[attention] == reason
+    model.lm_head = nn.Linear(64, 2)
+    assert htt.report(model).replaced["lm_head"] == "linear"
+    assert htt.report(model.double()).left["lm_head"] == "its weights are torch.float64 on cpu"
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "options", "is_left"),
+    [
+        (64, torch.bfloat16, {}, True),
+        (1, torch.bfloat16, {}, False),
+        (64, torch.float16, {}, False),
+        (64, torch.bfloat16, dict(math="strict"), False),
+        (64, torch.bfloat16, dict(weights="float8_e4m3fn"), False),
+    ],
+)
+@torch.no_grad()
+def test_amx_gets_only_many_rows_of_plain_bfloat16(rows, dtype, options, is_left, calls):
+    layer = htt.accelerate(nn.Linear(512, 512, dtype=dtype), **options)
+    x = torch.randn(rows, 512, dtype=dtype)
+    expected = x.float() @ (layer.weight + 0).float().T + layer.bias
+    assert_close(layer(x).float(), expected, rtol=2**-7, atol=2**-7)
+    assert calls["linear"] == (0 if is_left and amx.HAS_AMX else 1)
