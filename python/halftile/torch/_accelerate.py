@@ -28,7 +28,7 @@ def accelerate(
     That changes its speed and the last bits of its results, and nothing else.
 
     Args:
-        weights: an FP8 type, to which the linear weights are quantized. They are then frozen. The
+        weights: an FP8 type, to which the linear weights are quantized. They do not train. The
             output head, tied weights and PEFT's adapters stay as they are.
         skip: modules to leave as they are, with all that is in them. Each is a module's name or its
             last parts (`"lm_head"`, `"layers.0"`), and may have shell wildcards.

@@ -105,7 +105,7 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 
 def new_wrapper(kind: type, shape: Sequence[int], complaint: str, **options: Any) -> Any:
     """A tensor with no memory. Code that reaches for it gets the `complaint`, not a crash."""
-    tensor = Tensor._make_wrapper_subclass(kind, shape, **options)
+    tensor: Tensor = Tensor._make_wrapper_subclass(kind, shape, **options)
     _C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, complaint)
     return tensor
 

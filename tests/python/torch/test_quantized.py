@@ -189,7 +189,7 @@ def test_other_libraries_get_no_memory_to_write_to(layer):
 
 
 def test_its_address_tells_tied_weights_from_others(layer):
-    others = layer.weight.data, copy.deepcopy(layer).weight
+    others = layer.weight.data, layer.weight.clone()
     assert [other.data_ptr() == layer.weight.data_ptr() for other in others] == [True, False]
 
 
@@ -250,6 +250,15 @@ def test_weights_that_were_only_cast_to_fp8_load(weights, dtype):
     layer.load_state_dict(state)
     assert layer.weight.equal(state["weight"].float())
     assert_close(layer(x), state["weight"].float() @ x + state["bias"].float())
+
+
+def test_a_state_dict_that_was_cast_keeps_its_scales(layer):
+    state = {k: t.float() if t.is_floating_point() else t for k, t in layer.state_dict().items()}
+    other = htt.accelerate(nn.Linear(200, 300), weights=FP8)
+    other.load_state_dict(state)
+    assert torch.equal(values(other), values(layer))
+    with pytest.raises(RuntimeError, match="does not hold FP8 codes"):
+        other.load_state_dict(state | {"weight_codes": torch.rand(300, 200)})
 
 
 def test_codes_need_their_scales(layer):

@@ -166,7 +166,7 @@ def _lost_keys(model: Any, missing: set[str], saved_as: list[str]) -> list[str]:
     body = model.base_model
     prefix = "" if body is model else f"{model.base_model_prefix}."
     kind = getattr(transformers, saved_as[0], None) if saved_as else None
-    if type(model.config) is getattr(kind, "config_class", None):
+    if kind is not None and type(model.config) is kind.config_class:
         with torch.device("meta"):
             body = kind(deepcopy(model.config)).base_model
     return sorted(missing & body.state_dict(prefix=prefix).keys())

@@ -91,12 +91,22 @@ def _without_repeats(scale: Tensor, like: Blocks) -> Tensor:
     return own_scale if repeated.equal(scale.float()) else scale
 
 
+def _narrowed(name: str, codes: Tensor) -> Tensor:
+    """Programs cast a whole `state_dict` to another type, which leaves the codes' values alone."""
+    for dtype in FP8_TYPES:
+        if (narrow := codes.to(dtype)).to(codes.dtype).equal(codes):
+            return narrow
+    raise RuntimeError(f"halftile.torch: {name} comes with scales, but does not hold FP8 codes")
+
+
 def _take_piece(state: dict[str, Any], name: str, like: Blocks | None) -> Blocks:
     """An FP8 checkpoint's form is read too: the codes under the name itself, and no block."""
     codes = state.pop(name + CODES_SUFFIX, state.pop(name, None))
     scale, given = state.pop(name + SCALE_SUFFIX, None), state.pop(name + BLOCK_SUFFIX, None)
     if codes is None or scale is None:
         raise RuntimeError(f"halftile.torch: the codes and scales of {name} must come together")
+    if codes.dtype not in FP8_TYPES:
+        codes = _narrowed(name, codes)
     if given is not None:
         block = tuple(given.tolist())
     elif like is not None:
@@ -166,7 +176,7 @@ def gather_weights(
         if (given := take_weight(state, key, weight)) is not None:
             state[key] = given
             if not (has_codes(weight) or assigns) and given.shape == weight.shape:
-                weight.data = given.to(weight, copy=True)
+                weight.data = given.to(weight).clone()
         elif has_codes(weight) and _is_plain_for(weight, state.get(key)):
             takes_as_is = assigns and state[key].dtype not in FP8_TYPES
             if not takes_as_is:

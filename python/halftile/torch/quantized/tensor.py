@@ -302,7 +302,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def _place(tensor: Tensor) -> Place:
-    return tensor.stride(), tensor.storage_offset()
+    return tensor.stride(), int(tensor.storage_offset())
 
 
 def _view(operator: Any, base: Fp8Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -369,6 +369,13 @@ def _convert(
     return Fp8Tensor(map_tensors(tensor.stored, lambda t: t.to(device)), dtype)
 
 
+def _clone(tensor: Fp8Tensor, memory_format: object = None) -> Fp8Tensor:
+    """`contiguous` names a format, and transformers calls it on weights that must stay mapped."""
+    is_layout_only = memory_format is torch.contiguous_format
+    stored = tensor.stored if is_layout_only else map_tensors(tensor.stored, Tensor.clone)
+    return Fp8Tensor(stored, tensor.dtype)
+
+
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     """Takes another quantized weight's codes, in whatever blocks it has them."""
     if not (isinstance(target, Fp8Tensor) and isinstance(source, Fp8Tensor) and target._is_whole):
@@ -423,7 +430,7 @@ def _product(operator: object, *args: Any, **kwargs: Any) -> Any:
 
 # A function here may give NotImplemented, for a case that it leaves to the values.
 KEEPS_CODES: dict[object, Callable[..., Any]] = {
-    aten.clone.default: _convert,
+    aten.clone.default: _clone,
     TO_COPY: _convert,
     aten.copy_.default: _copy,
     aten.mul_.Tensor: _multiply,
