@@ -2,6 +2,7 @@
 
 #include "kernels/vector/activation.h"
 #include "kernels/vector/decode.h"
+#include "kernels/vector/mean.h"
 #include "kernels/vector/writer.h"
 
 /* With several streams and an activation to wait for, the CPU's own prefetching falls behind. */
@@ -63,6 +64,7 @@ typedef struct {
     decoder shared; /* by the terms before `unlike`, which is often a wider bias */
     ht_activation activation;
     bool for_f32;
+    float largest;
     writer out;
 } adder;
 
@@ -81,6 +83,21 @@ INLINE void add_term(f32v *sums, const row_term *term, int64_t column, span exte
         sums[i] = fmadd(values[i], splat(term->weight), sums[i]);
 }
 
+/* For one vector of a mean. Where all its terms are finite, an infinity is the sum's own. */
+static __attribute__((noinline, cold)) f32v limit_mean(f32v mean, const row_term *term,
+                                                       const row_term *end, float largest,
+                                                       int64_t column, int64_t lanes)
+{
+    f32v probe = splat(0);
+    for (; term < end; term++) {
+        f32v value;
+        read_term(&value, term, column, VECTOR_SPAN(lanes));
+        probe += value * 0;
+    }
+    f32v finite = max(splat(-FLT_MAX), min(splat(FLT_MAX), mean));
+    return pull_back(blend(is_nan(probe), mean, finite), largest, F32_MEAN_ERROR);
+}
+
 INLINE void sum_span(void *state, int64_t column, span extent)
 {
     adder *row = state;
@@ -92,13 +109,19 @@ INLINE void sum_span(void *state, int64_t column, span extent)
         add_term(sums, &(row_term){row->shared, term->values, term->weight, 0}, column, extent);
     for (; term < row->end; term++)
         add_term(sums, term, column, extent);
+    if (row->largest > 0)
+        UNROLLED_FOR (i, extent.vectors)
+            if (any(less(splat(row->largest), absolute(sums[i]))))
+                sums[i] =
+                    limit_mean(sums[i], row->first, row->end, row->largest, column + i * LANES,
+                               ht_min(span_elements(extent) - i * LANES, LANES));
     activate_span(sums, row->activation, row->for_f32, extent);
     write_span(&row->out, column, sums, extent);
 }
 
 /* `plain` is the type of the first term and of the result, or HT_NO_TYPE. */
 INLINE void sum_rows(ht_dtype plain, const ht_destination *to, const ht_term *terms, int count,
-                     ht_activation activation, bool for_f32)
+                     ht_activation activation, bool for_f32, float largest)
 {
     row_term each[HT_MOST_TERMS], present[HT_MOST_TERMS];
     int alike = 0;
@@ -112,6 +135,7 @@ INLINE void sum_rows(ht_dtype plain, const ht_destination *to, const ht_term *te
                    .shared = make_decoder_as(plain, terms->values.dtype),
                    .activation = activation,
                    .for_f32 = for_f32,
+                   .largest = largest,
                    .out = make_writer_as(plain, false, to)};
     for (int64_t row = 0; row < to->rows; row++) {
         row_term *end = present;
@@ -133,17 +157,17 @@ INLINE void sum_rows(ht_dtype plain, const ht_destination *to, const ht_term *te
 }
 
 APART void sum_any(const ht_destination *to, const ht_term *terms, int count,
-                   ht_activation activation, bool for_f32)
+                   ht_activation activation, bool for_f32, float largest)
 {
     ht_dtype plain = plain_type(to, &terms->values);
     if (plain == HT_F16)
-        sum_rows(HT_F16, to, terms, count, activation, false);
+        sum_rows(HT_F16, to, terms, count, activation, false, largest);
     else if (plain == HT_BF16)
-        sum_rows(HT_BF16, to, terms, count, activation, false);
+        sum_rows(HT_BF16, to, terms, count, activation, false, largest);
     else if (plain == HT_F32)
-        sum_rows(HT_F32, to, terms, count, activation, for_f32);
+        sum_rows(HT_F32, to, terms, count, activation, for_f32, largest);
     else
-        sum_rows(HT_NO_TYPE, to, terms, count, activation, for_f32);
+        sum_rows(HT_NO_TYPE, to, terms, count, activation, for_f32, largest);
 }
 
 /* Two terms are so little work that the loop over them, and each branch on a type, would show. */
@@ -215,11 +239,12 @@ static bool has_absent_row(const ht_term *term, int64_t rows)
 }
 
 static void sum(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
-                bool for_f32)
+                bool for_f32, float largest)
 {
-    if (activation != HT_NO_ACTIVATION || count != 2 || terms[0].repeats || terms[1].cycles ||
-        has_absent_row(&terms[0], to->rows) || has_absent_row(&terms[1], to->rows)) {
-        sum_any(to, terms, count, activation, for_f32);
+    if (largest > 0 || activation != HT_NO_ACTIVATION || count != 2 || terms[0].repeats ||
+        terms[1].cycles || has_absent_row(&terms[0], to->rows) ||
+        has_absent_row(&terms[1], to->rows)) {
+        sum_any(to, terms, count, activation, for_f32, largest);
         return;
     }
     ht_dtype dtype = to->at.dtype;

@@ -23,9 +23,10 @@ typedef struct ht_term {
 } ht_term;
 
 typedef struct ht_sum_kernels {
-    /* Adds the terms in order. `for_f32` is the activation's. */
+    /* Adds the terms in order. `for_f32` is the activation's. If the weights make it a mean,
+     * `largest` may be that of the result's type, which rounding errors then never pass; else 0. */
     void (*sum)(const ht_destination *to, const ht_term *terms, int count, ht_activation activation,
-                bool for_f32);
+                bool for_f32, float largest);
 } ht_sum_kernels;
 HT_DECLARE_KERNELS(ht_sum_kernels);
 

@@ -79,6 +79,9 @@ static void merge_tile(const void *argument, ht_tile *tile)
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += tile->columns) {
         ht_sum sum;
         ht_start_sum(&sum, tile, job->count);
+        /* Rounding to the nearest of a narrower type leaves room for f32's errors. */
+        if (job->out->dtype == HT_F32 || tile->walk->encoding.stochastic)
+            sum.largest = ht_formats[job->out->dtype].largest;
         for (size_t i = 0; i < job->count; i++) {
             ht_term *term = ht_add_term(&sum, &job->outs[i]);
             float *weight = weights[term - sum.terms];

@@ -58,7 +58,7 @@ static bool add_alone(const ht_call *call, const ht_tensor *x, const scaled_add_
     } else {
         const ht_term terms[] = {{.values = ht_rows_at(&tile.to.at, 0, 0), .weight = job->a},
                                  {.values = ht_rows_at(&tile.codes, 0, 0), .weight = job->b}};
-        HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false);
+        HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false, 0);
     }
     ht_close_lone_tile(&tile);
     return true;

@@ -11,6 +11,7 @@ void ht_start_sum(ht_sum *sum, ht_tile *tile, size_t terms)
 {
     sum->tile = tile;
     sum->count = 0;
+    sum->largest = 0;
     if (terms > HT_MOST_TERMS)
         sum->subtotal = ht_open_buffer(tile);
 }
@@ -19,7 +20,7 @@ static void add_up(const ht_sum *sum, const ht_destination *to, ht_activation ac
 {
     const ht_walk *walk = sum->tile->walk;
     HT_KERNELS(ht_sum_kernels, walk->call)
-        ->sum(to, sum->terms, sum->count, activation, walk->result->dtype == HT_F32);
+        ->sum(to, sum->terms, sum->count, activation, walk->result->dtype == HT_F32, sum->largest);
 }
 
 ht_term *ht_next_term(ht_sum *sum)

@@ -8,6 +8,7 @@
 typedef struct ht_sum {
     ht_tile *tile;
     int count;
+    float largest; /* as the kernel takes it; 0 at the start */
     ht_term terms[HT_MOST_TERMS];
     ht_destination subtotal; /* once there are more terms than the kernel takes */
 } ht_sum;
