@@ -50,6 +50,11 @@ typedef struct ht_attention_part {
     float *skipped_tops; /* see attention/weightless.h */
 } ht_attention_part;
 
+/* Whether a task's values could overflow a sum, once a result has raised the question. */
+typedef struct ht_huge_values {
+    bool is_known, any;
+} ht_huge_values;
+
 /* Some queries of some of the heads that share a key head, on some of its keys. */
 typedef struct ht_attention_task {
     const ht_attention_settings *settings;
@@ -62,6 +67,7 @@ typedef struct ht_attention_task {
     int64_t first_seen, last_seen; /* by position, query i sees these keys plus i, inclusive */
     ht_encoding encoding;          /* of `out` */
     ht_attention_part part;        /* written in place of `out` and `lse`, if its sums are set */
+    ht_huge_values *huge_values;
 } ht_attention_task;
 
 typedef struct ht_attention_route {
@@ -77,7 +83,8 @@ HT_DECLARE_KERNELS(ht_attention_tile_kernels);
 
 typedef struct ht_attention_row_kernels {
     ht_attention_route route;
-    /* For so many queries on a key head, and D + Dv. If not, the route must not be taken. */
+    /* For so many queries on a key head, and D + Dv. If not, the route must not be taken. Its
+     * tasks have at most HT_KEY_ALIGNMENT keys. */
     bool (*beats_tiles)(int64_t queries, int64_t channels);
 } ht_attention_row_kernels;
 HT_DECLARE_KERNELS(ht_attention_row_kernels);

@@ -1,32 +1,40 @@
 /* A mean of finite values is finite, but its rounding errors can take it past the largest value of
  * the result's type, and its sum can overflow an f32 before it is divided. This mends both. */
 #include "kernels/attention/scores.h"
+#include "kernels/vector/mean.h"
 
-/* Values are summed this much smaller, which leaves room for more keys than a call has time for. */
-#define HEADROOM 0x1p48F
-
-/* Magnitudes that are above `largest` by less than the share `error` become it. */
-INLINE f32v pull_back(f32v x, float largest, float error)
+/* For a row in whole vectors. */
+static bool is_huge(const float *value, int64_t width)
 {
-    f32v size = absolute(x);
-    size = blend(less(size - largest, splat(largest * error)), min(size, splat(largest)), size);
-    return (f32v)((u32v)size | ((u32v)x & SIGN_BIT));
-}
-
-static bool has_huge_values(const ht_matrix *v)
-{
-    if (!ht_has_f32_range(v->dtype) && !v->scales.data)
-        return false;
-    float value[HT_MAX_HEAD_SIZE];
-    for (int64_t key = 0; key < v->rows; key++) {
-        read_row(value, v, key);
-        for (int64_t channel = 0; channel < v->columns; channel += LANES) {
-            f32v x = load(value + channel);
-            if (any(less(splat(FLT_MAX / HEADROOM), blend(is_finite(x), absolute(x), splat(0)))))
-                return true;
-        }
+    for (int64_t channel = 0; channel < width; channel += LANES) {
+        f32v x = load(value + channel);
+        if (any(less(splat(FLT_MAX / SUM_HEADROOM), blend(is_finite(x), absolute(x), splat(0)))))
+            return true;
     }
     return false;
+}
+
+/* In all the parts, for any of the queries from `first` to `last`. */
+static key_range all_keys_in_view(const ht_attention_task *task, int64_t first, int64_t last)
+{
+    return intersect((key_range){task->first_seen + first, task->last_seen + last + 1},
+                     (key_range){0, task->k.rows});
+}
+
+/* Most results that are not finite come from a NaN, and are not worth redoing. */
+static bool has_huge_values(const ht_attention_task *task)
+{
+    ht_huge_values *found = task->huge_values;
+    if (found->is_known || (!ht_has_f32_range(task->v.dtype) && !task->v.scales.data))
+        return found->any;
+    float value[HT_MAX_HEAD_SIZE];
+    key_range keys = all_keys_in_view(task, task->query, task->query + task->queries - 1);
+    for (int64_t key = keys.begin; key < keys.end && !found->any; key++) {
+        read_row(value, &task->v, key);
+        found->any = is_huge(value, task->v.columns);
+    }
+    found->is_known = true;
+    return found->any;
 }
 
 static f32v score_key(const ht_attention_task *task, query_run run, const float *query, int64_t key)
@@ -42,7 +50,8 @@ static f32v score_key(const ht_attention_task *task, query_run run, const float 
     return add_bias(softcap != INFINITY ? cap_score(score, softcap) : score, splat(bias));
 }
 
-/* Attends again, a key at a time, and takes the finite results where there were none. */
+/* Attends again, a key at a time, on smaller values. If it sees a huge one, it takes the finite
+ * results where there were none. */
 static void redo_row(const ht_attention_task *task, query_run run, float *result)
 {
     float query[HT_MAX_HEAD_SIZE], value[HT_MAX_HEAD_SIZE], sums[HT_MAX_HEAD_SIZE] = {0};
@@ -52,9 +61,8 @@ static void redo_row(const ht_attention_task *task, query_run run, float *result
     start_softmax((float *)&top, (float *)&total, LANES, task, run);
     top = splat(top[0]);
 
-    key_range keys =
-        intersect((key_range){task->first_seen + run.query, task->last_seen + run.query + 1},
-                  (key_range){0, task->k.rows});
+    key_range keys = all_keys_in_view(task, run.query, run.query);
+    bool sees_huge = false;
     for (int64_t key = keys.begin; key < keys.end; key++) {
         f32v score = score_key(task, run, query, key), new_top = max(top, score);
         if (score[0] == -INFINITY)
@@ -63,12 +71,14 @@ static void redo_row(const ht_attention_task *task, query_run run, float *result
         top = new_top;
         total = fmadd(total, shrink, weight);
         read_row(value, &task->v, key);
+        sees_huge |= is_huge(value, task->v.columns);
         for (int64_t channel = 0; channel < task->v.columns; channel += LANES)
-            store(sums + channel, fmadd(load(value + channel) * (1 / HEADROOM), weight,
+            store(sums + channel, fmadd(load(value + channel) * (1 / SUM_HEADROOM), weight,
                                         load(sums + channel) * shrink));
     }
-    for (int64_t channel = 0; channel < task->v.columns; channel += LANES) {
-        f32v mean = pull_back(load(sums + channel) / total, FLT_MAX / HEADROOM, 1) * HEADROOM;
+    for (int64_t channel = 0; sees_huge && channel < task->v.columns; channel += LANES) {
+        f32v mean =
+            pull_back(load(sums + channel) / total, FLT_MAX / SUM_HEADROOM, 1) * SUM_HEADROOM;
         f32v first = load(result + channel);
         store(result + channel,
               blend(is_finite(first), first, blend(is_finite(mean), mean, first)));
@@ -78,13 +88,11 @@ static void redo_row(const ht_attention_task *task, query_run run, float *result
 static void mend(const ht_attention_task *task, int64_t head, int64_t query, int64_t rows,
                  float *results, int64_t pitch, const float *totals)
 {
-    /* In f32, less than what rounds to the largest f16 in any case. */
-    float error = task->unit > 0 ? 8 * task->unit : 0x1p-12F;
+    float error = task->unit > 0 ? 8 * task->unit : F32_MEAN_ERROR;
     float largest = ht_formats[task->out.first.dtype].largest;
     int64_t width = task->settings->value_depth;
-    bool may_overflow = !all_finite(results, pitch, rows, width) && has_huge_values(&task->v);
     for (int64_t row = 0; row < rows; row++, results += pitch) {
-        if (may_overflow && !isnan(totals[row]) && !all_finite(results, 0, 1, width))
+        if (!isnan(totals[row]) && !all_finite(results, 0, 1, width) && has_huge_values(task))
             redo_row(task, part_of_run(task, (query_run){head, query, rows}, row, 1), results);
         for (int64_t channel = 0; channel < width; channel += LANES)
             store(results + channel, pull_back(load(results + channel), largest, error));

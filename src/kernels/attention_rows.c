@@ -1,5 +1,6 @@
 /* Attention for a few queries, which would leave most lanes of a tile empty. Keys lie in the lanes
- * instead, and the cache is read once for all the heads that share it. */
+ * instead, and the cache is read once for all the heads that share it. A task has one block of
+ * keys. */
 #include "kernels/attention/cache.h"
 #include "kernels/attention/quarantine.h"
 #include "kernels/attention/weightless.h"
@@ -23,7 +24,9 @@ typedef struct {
     const ht_attention_task *task;
     query_run run;
     int64_t rows, depth, pitch; /* these two are D and Dv in whole vectors */
-    int64_t taken;              /* keys so far */
+    /* Set where the keys that are left out depend on more than a query's own row of the mask. Every
+     * piece is then summed in one way, so that leaving it out changes no bit. */
+    bool by_pieces;
     float tops[STATE_ROWS], totals[STATE_ROWS];
     score_bound bound;
     float skipped_top;
@@ -82,9 +85,16 @@ static void find_bias(const row_state *state, key_range keys, bool masked)
     }
 }
 
-static bool hidden_from_all(const row_state *state, int64_t key)
+/* The highest bias of `count` keys; infinite if one is NaN. */
+static float highest_bias(const row_state *state, const float *bias, int64_t count)
 {
-    return witnesses(state->bias + key, SCORE_PITCH, state->rows) == 0;
+    f32v highest = splat(-INFINITY);
+    for (int64_t row = 0; row < state->rows; row++)
+        for (int64_t key = 0; key < count; key += LANES) {
+            f32v some = min(load(bias + row * SCORE_PITCH + key), splat(INFINITY));
+            highest = max(highest, blend(first_lanes(count - key), some, highest));
+        }
+    return max_lanes(highest);
 }
 
 /* Whether any query has one of `count` keys hidden. */
@@ -130,7 +140,7 @@ INLINE f32v make_weights(float *scores, int64_t count, float top)
     return total;
 }
 
-/* Turns products into weights, and moves the running state under their maximum. Each step goes
+/* Turns products into weights, and adds those to the sinks' under their maximum. Each step goes
  * over a vector's worth of rows, which hides the latency of short ones. */
 static void fold_rows(row_state *state, const float *bias, int64_t count)
 {
@@ -145,11 +155,6 @@ static void fold_rows(row_state *state, const float *bias, int64_t count)
         f32v shrink = softmax_shrink(old_tops, load(tops));
         store(state->totals + first,
               fmadd(load(state->totals + first), shrink, sum_each_of(totals, rows)));
-        for (int64_t i = 0; state->taken > 0 && i < rows; i++) {
-            float *sums = state->sums + (first + i) * state->pitch;
-            for (int64_t channel = 0; channel < state->pitch; channel += LANES)
-                store(sums + channel, load(sums + channel) * shrink[i]);
-        }
     }
 }
 
@@ -158,7 +163,7 @@ static void fold_rows(row_state *state, const float *bias, int64_t count)
 static bool suits_few_rows(const row_state *state, const ht_matrix *cache)
 {
     bool in_spans = cache->columns % SPAN_ELEMENTS == 0;
-    if (cache->rows < PIECE_KEYS)
+    if (cache->rows < PIECE_KEYS || state->by_pieces)
         return false;
     if (ht_is_fp8(cache->dtype))
         return state->rows <= PASS_QUERIES * (in_spans + (cache->scales.data != NULL));
@@ -267,7 +272,8 @@ static void add_values(const row_state *state, key_range keys)
 static void add_partly_hidden_values(const row_state *state, key_range keys, const float *bias)
 {
     int64_t count = keys.end - keys.begin, open = 0;
-    while (open < count && !any_hidden(state, bias + open, ht_min(count - open, PIECE_KEYS)))
+    while (!state->by_pieces && open < count &&
+           !any_hidden(state, bias + open, ht_min(count - open, PIECE_KEYS)))
         open = ht_min(open + PIECE_KEYS, count);
     if (open > 0)
         add_values(state, (key_range){keys.begin, keys.begin + open});
@@ -280,49 +286,67 @@ static void add_partly_hidden_values(const row_state *state, key_range keys, con
     add_product(state);
 }
 
-static void attend_block(row_state *state, key_range keys, bool may_skip)
+static bool weighs_nothing(row_state *state, key_range keys, float bias, bool may_skip)
+{
+    return bias == -INFINITY ||
+           (may_skip && skip_on_trial(&state->bound, state->task, keys, bias, &state->skipped_top));
+}
+
+/* Drops whole pieces at either end. `state->bias` starts at the first of `keys`. */
+static key_range trim(row_state *state, key_range keys, bool may_skip)
+{
+    int64_t origin = keys.begin;
+    for (int at_end = 0; at_end <= 1; at_end++)
+        while (keys.begin < keys.end) {
+            int64_t first =
+                at_end ? keys.end - 1 - (keys.end - 1 - origin) % PIECE_KEYS : keys.begin;
+            key_range piece = {first, ht_min(first + PIECE_KEYS, keys.end)};
+            float bias = highest_bias(state, state->bias + (first - origin), piece.end - first);
+            if (!weighs_nothing(state, piece, bias, may_skip))
+                break;
+            keys = at_end ? (key_range){keys.begin, piece.begin} : (key_range){piece.end, keys.end};
+        }
+    return keys;
+}
+
+/* Returns how many keys it took. */
+static int64_t attend_block(row_state *state, bool may_skip)
 {
     const ht_attention_task *task = state->task;
-    float mask = uniform_bias(task, state->run, keys);
-    if (mask == -INFINITY ||
-        (may_skip && skip_on_trial(&state->bound, task, keys, mask, &state->skipped_top)))
-        return;
-    key_range open = keys_seen_by_all(task, state->run);
+    state->skipped_top = -INFINITY;
+    start_softmax(state->tops, state->totals, STATE_ROWS, task, state->run);
+    fill(state->sums, 0, state->rows * state->pitch, 0);
+    key_range keys = keys_seen_by_any(task, state->run), open = keys_seen_by_all(task, state->run);
+    float mask = keys.begin < keys.end ? uniform_bias(task, state->run, keys) : -INFINITY;
+    if (mask == -INFINITY)
+        return 0;
+
     const float *bias = NULL;
     if (mask != 0 || keys.begin < open.begin || keys.end > open.end) {
         find_bias(state, keys, mask != 0);
-        int64_t origin = keys.begin;
-        while (keys.begin < keys.end && hidden_from_all(state, keys.begin - origin))
-            keys.begin++;
-        while (keys.begin < keys.end && hidden_from_all(state, keys.end - 1 - origin))
-            keys.end--;
-        bias = state->bias + (keys.begin - origin);
+        key_range trimmed = trim(state, keys, may_skip);
+        bias = state->bias + (trimmed.begin - keys.begin);
+        keys = trimmed;
     }
     int64_t count = keys.end - keys.begin;
     if (count == 0)
-        return;
+        return 0;
 
     ht_matrix k = ht_matrix_rows(&task->k, keys.begin, count);
     multiply_keys(state, &k);
     fold_rows(state, bias, count);
-    state->taken += count;
     if (bias)
         add_partly_hidden_values(state, keys, bias);
     else
         add_values(state, keys);
+    return count;
 }
 
-static void sweep(row_state *state, bool may_skip)
+/* Whether the task's queries may have different rows in a tensor. */
+static bool rows_differ(const ht_heads *tensor, const ht_attention_task *task)
 {
-    state->taken = 0;
-    state->skipped_top = -INFINITY;
-    start_softmax(state->tops, state->totals, STATE_ROWS, state->task, state->run);
-    fill(state->sums, 0, state->rows * state->pitch, 0);
-    key_range seen = keys_seen_by_any(state->task, state->run);
-    for (int64_t key = seen.begin, end; key < seen.end; key = end) {
-        end = ht_min((key / BLOCK_KEYS + 1) * BLOCK_KEYS, seen.end);
-        attend_block(state, (key_range){key, end}, may_skip);
-    }
+    return (task->heads > 1 && tensor->stride != 0) ||
+           (task->queries > 1 && tensor->first.row_stride != 0) || tensor->first.scales.data;
 }
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
@@ -333,10 +357,14 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     if (task->k.columns < state.depth)
         fill(state.queries, 0, state.rows * state.depth, 0);
     read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->k.columns);
+
+    const ht_heads *mask = &task->mask;
     /* The fewest queries wait only for memory, of which a bound would read as much. */
-    sweep(&state, task->may_skip && state.rows > PASS_QUERIES);
+    bool skips = mask->first.data && mask->first.dtype != HT_BOOL && state.rows > PASS_QUERIES;
+    state.by_pieces = skips || (mask->first.data && rows_differ(mask, task));
+    int64_t taken = attend_block(&state, skips && task->may_skip);
     if (!task->part.sums && skipped_wrongly(state.skipped_top, state.tops, state.rows))
-        sweep(&state, false);
+        taken = attend_block(&state, false);
 
     if (task->part.sums) {
         write_part(task, state.run, state.sums, state.pitch, state.tops, state.totals,
@@ -347,7 +375,7 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
         write_results(task, state.run, state.sums, state.pitch, state.tops, state.totals);
     }
     return (ht_attention_report){
-        .f32_products = (uint64_t)(state.taken * state.rows * (task->k.columns + task->v.columns))};
+        .f32_products = (uint64_t)(taken * state.rows * (task->k.columns + task->v.columns))};
 }
 
 /* Measured: here each query pays for summing lanes, and a tile pays for reading the cache as for

@@ -281,8 +281,9 @@ static int64_t find_entry(const attention_job *job, int64_t part)
     return low;
 }
 
-static void run_task(const attention_job *job, const ht_attention_task *task, void *scratch)
+static void run_task(const attention_job *job, ht_attention_task *task, void *scratch)
 {
+    task->huge_values = &(ht_huge_values){0};
     ht_attention_report work = job->route->attend(task, scratch);
     if (job->arguments->options.report) {
         job->work->int16_products += work.int16_products;
@@ -311,6 +312,7 @@ static void join(const void *argument, int64_t number, void *scratch)
     if (entry.parts == 1)
         return;
     ht_attention_task first = make_task(job, &entry, number % job->cuts, 0);
+    first.huge_values = &(ht_huge_values){0};
     while (!job->joiner->join(&first, entry.parts, job->rows))
         for (int64_t part = 0; part < entry.parts; part++) {
             ht_attention_task task = make_task(job, &entry, number % job->cuts, part);

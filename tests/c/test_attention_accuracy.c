@@ -268,7 +268,7 @@ static double int16_share(data d)
 /* The tests below would prove nothing if their shapes were too small for the fast route. */
 static void ordinary_data_takes_the_fast_route_where_there_is_one(void)
 {
-    if (int16_share(gaussian_data(HT_BF16, 512, 512, 1)) > 0)
+    if (has_int16_route())
         assert_true(int16_share(ordinary_data()) > 0.9);
 }
 

@@ -181,6 +181,14 @@ static void scores_and_sums_beyond_f16(void)
     expect(small_call(VECTOR(1), filled(SHAPE(4), 1), filled(SHAPE(4), large)), VECTOR(large));
 }
 
+/* Stochastic rounding may give the next value down. */
+static void assert_means_of_largest(const ht_tensor *result, array exact)
+{
+    array out = values_of(result);
+    for (int64_t i = 0; i < out.count; i++)
+        assert_true(fabs(out.at[i] / exact.at[i] - 1) <= (result->dtype == HT_F32 ? 1e-5 : 0x1p-7));
+}
+
 /* A route that errs upwards by one part in 2^12 would make f16's infinite, and the others' sums
  * overflow an f32 before they are divided. Many keys are split into parts. */
 static void the_mean_of_the_largest_values_is_finite(void)
@@ -199,9 +207,7 @@ static void the_mean_of_the_largest_values_is_finite(void)
     for (int stochastic = 0; stochastic <= (type != HT_F32); stochastic++) {
         call->options.rounding.stochastic = stochastic ? &stream : NULL;
         run_attention(call);
-        array out = values_of(&call->out);
-        for (int64_t i = 0; i < out.count; i++)
-            assert_true(fabs(out.at[i] / signs.at[i % 64] - 1) <= (type == HT_F32 ? 1e-5 : 0x1p-7));
+        assert_means_of_largest(&call->out, broadcast(signs, shape_of(&call->out)));
     }
 }
 
@@ -215,6 +221,28 @@ static void huge_values_of_both_signs_under_every_option(void)
                              normal_array(SHAPE(2, 150, 32), 1), v);
     choose_attention_options(call);
     check_attention(call);
+}
+
+static void the_merge_of_the_largest_values_is_finite(void)
+{
+    enum {
+        MOST_PARTS = 12,
+        ROWS = 3000
+    };
+    ht_dtype type = variant_type();
+    size_t count = (size_t[]){2, 3, 9, MOST_PARTS}[case_index / 3];
+    array values = broadcast(scaled_by(VECTOR(1, -1, 1, 1, 1, 1, 1, -1, 1), largest_value(type)),
+                             SHAPE(ROWS, 9));
+    ht_tensor outs[MOST_PARTS], lses[MOST_PARTS], out = dense_result(type, values.shape);
+    for (size_t i = 0; i < count; i++) {
+        outs[i] = i ? outs[0] : dense_input(type, values);
+        lses[i] = dense_input(HT_F32, normal_array(SHAPE(ROWS), 1));
+    }
+    ht_stream stream = {.seed = 1};
+    ht_merge_attention_options options = ht_merge_attention_defaults();
+    options.rounding.stochastic = type == HT_F32 ? NULL : &stream;
+    MUST(ht_merge_attention(target, &out, NULL, outs, lses, count, &options));
+    assert_means_of_largest(&out, values);
 }
 
 static void a_mean_that_its_type_cannot_hold_is_infinite(void)
@@ -379,6 +407,7 @@ int main(int argc, char **argv)
         EACH(a_real_nan_is_not_swallowed, VARIANTS),
         EACH(scores_and_sums_beyond_f16, VARIANTS),
         EACH(the_mean_of_the_largest_values_is_finite, VARIANTS),
+        EACH(the_merge_of_the_largest_values_is_finite, VARIANTS),
         RANDOM(huge_values_of_both_signs_under_every_option, 16),
         EACH(a_mean_that_its_type_cannot_hold_is_infinite, VARIANTS),
         EACH(the_mask_comes_after_the_scale, VARIANTS),

@@ -82,6 +82,17 @@ static void weights_whose_squares_underflow(void)
     check_attention(call);
 }
 
+/* The last block has one key, whose noise is the least that there can be. */
+static void a_lone_key_of_tiny_weight(void)
+{
+    array v = zeros(SHAPE(BLOCK + 1, 32)), bias = filled(SHAPE(BLOCK + 1), -INFINITY);
+    for (int64_t channel = 0; channel < 32; channel++)
+        v.at[BLOCK * 32 + channel] = 1;
+    bias.at[0] = 0;
+    bias.at[BLOCK] = -35 - 5 * case_index;
+    check_attention(biased_call(HT_BF16, 1, broadcast(bias, SHAPE(QUERIES, BLOCK + 1)), v));
+}
+
 static void values_are_copied_exactly(void)
 {
     array bias = filled(SHAPE(QUERIES, BLOCK), -100);
@@ -100,14 +111,6 @@ static double int16_share(attention_call *call)
     return (double)work->int16_products / (double)(work->int16_products + work->f32_products);
 }
 
-/* Of Gaussian data; 0 on a target without the route. */
-static double usual_share(void)
-{
-    extents shape = SHAPE(2 * BLOCK, DEPTH);
-    return int16_share(dense_attention_call(HT_F16, normal_array(shape, 1), normal_array(shape, 1),
-                                            normal_array(shape, 1)));
-}
-
 static void large_scores_take_f32_and_their_values_int16(void)
 {
     extents shape = SHAPE(BLOCK, DEPTH);
@@ -115,7 +118,7 @@ static void large_scores_take_f32_and_their_values_int16(void)
                                                 normal_array(shape, 8), normal_array(shape, 1));
     call->options.softcap = 1;
     double share = int16_share(call);
-    assert_true(share <= 0.5 && share >= 0.45 * usual_share());
+    assert_true(share <= 0.5 && share >= 0.45 * has_int16_route());
 }
 
 static void one_large_key_costs_only_its_own_scores(void)
@@ -126,7 +129,7 @@ static void one_large_key_costs_only_its_own_scores(void)
         k.at[d] *= 100;
     attention_call *call =
         dense_attention_call(HT_F16, normal_array(shape, 1), k, normal_array(shape, 1));
-    assert_true(int16_share(call) >= 0.95 * usual_share());
+    assert_true(int16_share(call) >= 0.95 * has_int16_route());
 }
 
 static void keys_that_share_an_offset_stay_on_int16(void)
@@ -138,7 +141,7 @@ static void keys_that_share_an_offset_stay_on_int16(void)
     attention_call *call =
         dense_attention_call(HT_F16, normal_array(shape, 1), k, normal_array(shape, 1));
     call->options.causal = case_index;
-    assert_true(int16_share(call) >= 0.9 * usual_share());
+    assert_true(int16_share(call) >= 0.9 * has_int16_route());
 }
 
 static void sparse_values_take_f32(void)
@@ -263,6 +266,7 @@ int main(int argc, char **argv)
         ONCE(a_row_whose_peak_is_in_a_faint_channel),
         EACH(a_channel_that_wakes_late, 2),
         ONCE(weights_whose_squares_underflow),
+        EACH(a_lone_key_of_tiny_weight, 6),
         ONCE(values_are_copied_exactly),
         ONCE(large_scores_take_f32_and_their_values_int16),
         ONCE(one_large_key_costs_only_its_own_scores),

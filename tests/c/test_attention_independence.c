@@ -1,5 +1,5 @@
 /* The bits of a query's result depend on that query, the keys and values that it sees, the options
- * and the shapes. Each test keeps those for a few queries, and changes everything else. */
+ * and the shapes. Each test keeps those for one query, and changes all else, the threads too. */
 #include "support/attention.h"
 #include "support/support.h"
 
@@ -38,7 +38,8 @@ static array random_rows(extents shape, bool are_values)
 static problem random_problem(void)
 {
     problem p = {.entries = PICK(1, 1, 2), .key_heads = PICK(1, 1, 2), .group = PICK(1, 1, 2, 4)};
-    p.queries = PICK(1, random_size(12), random_between(13, 95), random_between(96, 230));
+    p.queries =
+        PICK(random_size(3), random_size(12), random_between(13, 95), random_between(96, 230));
     p.keys = PICK(p.queries, p.queries + random_size(200), random_between(100, 400));
     if (p.queries < 50 && one_in(4))
         p.keys = random_between(800, 1800);
@@ -141,15 +142,21 @@ static void change_rows(const ht_tensor *tensor, array values, const bool *kept,
     set_values(&codes, fresh);
 }
 
-/* The other queries keep what the mask hides from them, but not their biases. */
-static void change_biases(const problem *p, int64_t entry, int64_t query)
+/* The other rows of the mask hide more keys, or none, or have other biases. */
+static void change_mask(const problem *p, int64_t entry, int64_t query)
 {
-    if (!p->call->options.mask || p->call->mask.dtype == HT_BOOL)
+    if (!p->call->options.mask)
         return;
     array mask = values_of(&p->call->mask);
-    for (int64_t i = 0; i < mask.count; i++)
-        if (i / p->keys != entry * p->queries + query && mask.at[i] > -100)
-            mask.at[i] = random_normal();
+    bool boolean = p->call->mask.dtype == HT_BOOL;
+    int64_t begin = PICK(0, random_between(0, p->keys)),
+            end = PICK(p->keys, begin + 1, random_between(begin, p->keys));
+    double hidden = boolean ? 0 : PICK_REAL(-INFINITY, -FLT_MAX), bias = PICK_REAL(0, 1);
+    for (int64_t i = 0; i < mask.count; i++) {
+        bool sees = i % p->keys >= begin && i % p->keys < end;
+        if (i / p->keys != entry * p->queries + query)
+            mask.at[i] = !sees ? hidden : boolean ? 1 : bias * random_normal();
+    }
     set_values(&p->call->mask, mask);
 }
 
@@ -179,8 +186,12 @@ static void assert_independent(const problem *p)
     change_rows(&call->k, p->k, keys, p->hides_by_bias);
     change_rows(&call->v, p->v, keys, p->hides_by_bias);
     if (one_in(2))
-        change_biases(p, entry, query);
-    run_attention(call);
+        change_mask(p, entry, query);
+    ht_context *context = context_with_threads((int)PICK(1, 2, 5));
+    ht_status status =
+        ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options);
+    ht_context_destroy(context);
+    MUST(status);
     assert_has_bytes(&out, out_bytes);
     assert_has_bytes(&lse, lse_bytes);
 }

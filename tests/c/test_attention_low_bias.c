@@ -5,8 +5,7 @@
 
 enum {
     VARIANTS = 12,
-    DEPTH = 32,
-    PADDING = 768 /* whole blocks on every route */
+    DEPTH = 32
 };
 
 static ht_dtype variant_type(void)
@@ -19,9 +18,10 @@ static int64_t variant_queries(void)
     return case_index / 3 % 2 ? 100 : 5;
 }
 
+/* In whole blocks of tiles. */
 static int64_t variant_padding(void)
 {
-    return case_index / 6 % 2 ? 2 * PADDING : PADDING;
+    return case_index / 6 % 2 ? 17 * 96 : 6 * 96;
 }
 
 static array gaussian_queries(void)
@@ -107,6 +107,25 @@ static void a_nan_under_them_reaches_the_result(void)
     assert_true(isnan(values_of(&call->out).at[0]));
 }
 
+/* Their sums overflow before they are dropped, unless a bound lets them be skipped. */
+static void huge_values_under_them_let_no_other_query_matter(void)
+{
+    array q = gaussian_queries(), v = gaussian_keys();
+    for (int64_t i = 0; i < variant_padding() * DEPTH; i++)
+        v.at[i] = largest_value(variant_type());
+    attention_call *call = dense_attention_call(variant_type(), q, gaussian_keys(), v);
+    mask_padding(call, -largest_value(variant_type()), 0);
+    ht_tensor first = ht_select(call->out, 0, 0);
+    run_attention(call);
+    const char *bytes = bytes_of(&first);
+    assert_true(fabs(values_of(&first).at[0]) < 5);
+
+    q.at[q.count - 1] = NAN;
+    set_values(&call->q, q);
+    run_attention(call);
+    assert_has_bytes(&first, bytes);
+}
+
 int main(int argc, char **argv)
 {
     const test tests[] = {
@@ -114,6 +133,7 @@ int main(int argc, char **argv)
         EACH(a_query_with_no_other_keys_attends_to_them, VARIANTS),
         EACH(a_score_can_outweigh_them, VARIANTS),
         EACH(a_nan_under_them_reaches_the_result, 2 * VARIANTS),
+        EACH(huge_values_under_them_let_no_other_query_matter, VARIANTS),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

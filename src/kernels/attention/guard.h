@@ -33,7 +33,7 @@ typedef struct {
 INLINE f32v weight_step(weight_sizes sizes)
 {
     f32v step = max(sizes.largest * (1 / LARGEST_WEIGHT), sizes.mass * (1 / LARGEST_MASS));
-    return max(step, splat(0x1p-62F)); /* whose square an f32 still holds */
+    return max(step, splat(0x1p-60F)); /* so that its noise is never flushed to zero */
 }
 
 /* The most variance that rounding adds to a sum. Each rounding has 1/6 of its step's square on

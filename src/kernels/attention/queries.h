@@ -7,6 +7,9 @@
 
 #define MATRIX HT_HERE(ht_matrix_kernels)
 
+/* Values that are finite at this many times their size overflow no sum that a call has time for. */
+#define SUM_HEADROOM 0x1p48F
+
 /* Consecutive queries from one of a task's heads on. After a head's last comes the next's first. */
 typedef struct {
     int64_t head, query, rows;

@@ -80,10 +80,9 @@ APART float largest_product(const ht_matrix *matrix, key_range rows, float *peak
 }
 
 /* Above the magnitude of any of the task's scores with these keys, before the mask. It is not
- * finite unless every query, key and value is. */
+ * finite unless every query and key is, and the values are too small to overflow a sum. */
 APART float find_reach(score_bound *bound, const ht_attention_task *task, key_range keys)
 {
-    static const float zeros[HT_MAX_HEAD_SIZE];
     if (!bound->has_peaks)
         memset(bound->query_peaks, 0, (size_t)ht_round_up(task->k.columns, LANES) * sizeof(float));
     for (int64_t head = 0; !bound->has_peaks && head < task->heads; head++) {
@@ -91,8 +90,12 @@ APART float find_reach(score_bound *bound, const ht_attention_task *task, key_ra
         scan_rows(raise_peaks, &q, bound->query_peaks);
     }
     bound->has_peaks = true;
-    return largest_product(&task->k, keys, bound->query_peaks) * fabsf(task->settings->scale) +
-           largest_product(&task->v, keys, (float *)zeros);
+    float headroom[HT_MAX_HEAD_SIZE];
+    for (int64_t channel = 0; channel < task->v.columns; channel += LANES)
+        store(headroom + channel, splat(SUM_HEADROOM));
+    if (!isfinite(largest_product(&task->v, keys, headroom)))
+        return NAN;
+    return largest_product(&task->k, keys, bound->query_peaks) * fabsf(task->settings->scale);
 }
 
 /* For a block of keys to all of whose scores the mask adds `bias`. If it may be skipped, this

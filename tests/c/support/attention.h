@@ -22,6 +22,8 @@ void use_sinks(attention_call *call, ht_tensor sinks);
 void choose_attention_options(attention_call *call);
 
 void run_attention(const attention_call *call);
+/* Of the target that is being tested. */
+bool has_int16_route(void);
 
 typedef struct attention_reference {
     array out, lse;

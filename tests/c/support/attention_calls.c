@@ -146,3 +146,12 @@ void run_attention(const attention_call *call)
     RUN(ht_attention(target, &call->out, &call->q, &call->k, &call->v, &call->options), &call->out,
         call->options.lse);
 }
+
+bool has_int16_route(void)
+{
+#ifdef __x86_64__
+    return strcmp(ht_isa(target), "avx512") != 0;
+#else
+    return false;
+#endif
+}
