@@ -12,17 +12,18 @@ its first step. Each parameter has its own, as a group may also hold some that r
 from __future__ import annotations
 
 import zlib
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from ._shards import local, sum_over_processes
+from ._shards import sum_over_processes
 
 MOST_SAMPLES = 2**16
 
-# Each parameter's latest checksum, and how many times in a row it has come again.
-_latest = WeakTensorKeyDictionary()
+# Each parameter's latest checksum, and how many times in a row it has come again. They go by its
+# storage and its offset there, as `Module.to` cannot swap a tensor that has a weak reference.
+_latest: WeakKeyDictionary[torch.UntypedStorage, dict[int, tuple[int, int]]] = WeakKeyDictionary()
 
 
 def _checksum(tensor: Tensor, start: int) -> int:
@@ -31,12 +32,13 @@ def _checksum(tensor: Tensor, start: int) -> int:
     return zlib.crc32(sample.view(torch.uint8).numpy().data, start)
 
 
-def draw_seed(parameter: Tensor, gradient: Tensor, group_number: int) -> int:
-    """`gradient` is this process's part."""
-    checksum = _checksum(gradient, _checksum(local(parameter), group_number))
+def draw_seed(parameter: Tensor, values: Tensor, gradient: Tensor, group_number: int) -> int:
+    """`values` and `gradient` are this process's parts."""
+    checksum = _checksum(gradient, _checksum(values, group_number))
     checksum = sum_over_processes(checksum, parameter) % 2**32
     # A round that moved no weight would otherwise be replayed for ever.
-    last, repeats = _latest.get(parameter, (None, 0))
+    latest, offset = _latest.setdefault(values.untyped_storage(), {}), int(values.storage_offset())
+    last, repeats = latest.get(offset, (None, 0))
     repeats = repeats + 1 if checksum == last else 0
-    _latest[parameter] = checksum, repeats
+    latest[offset] = checksum, repeats
     return repeats << 32 | checksum

@@ -212,8 +212,9 @@ def _seeds(group: Group, number: int, gradients: dict[int, Tensor]) -> list[int 
     seeds = list(given or ())
     seeds += [None] * (len(parameters) - len(seeds))
     for place, gradient in gradients.items():
-        if seeds[place] is None and parameters[place].dtype is not torch.float32:
-            seeds[place] = draw_seed(parameters[place], gradient, number)
+        parameter = parameters[place]
+        if seeds[place] is None and parameter.dtype is not torch.float32:
+            seeds[place] = draw_seed(parameter, _held(parameter), gradient, number)
             group["seed"] = tuple(seeds)
     return seeds
 

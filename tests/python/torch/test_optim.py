@@ -110,6 +110,15 @@ def test_each_new_optimizer_has_new_noise(size, copies):
     assert size == 1 or abs(moves.std() - deviation) < 0.03 * deviation
 
 
+def test_a_stepped_parameter_can_still_be_swapped():
+    """As `Module.to` does with FSDP2's parameters, and on request with all."""
+    p = torch.ones(4, dtype=torch.bfloat16)
+    p.grad = torch.ones_like(p)
+    htt.optim.SGD([p]).step()
+    torch.utils.swap_tensors(p, torch.zeros(2))
+    assert p.tolist() == [0, 0]
+
+
 def test_ranks_agree_on_what_they_share_whatever_else_they_do():
     def run(rank):
         torch.manual_seed(rank)
