@@ -211,11 +211,16 @@ def _seeds(group: Group, number: int, gradients: dict[int, Tensor]) -> list[int 
         return [Stream(given).seed] * len(parameters)
     seeds = list(given or ())
     seeds += [None] * (len(parameters) - len(seeds))
-    for place, gradient in gradients.items():
+    unseeded = [
+        place
+        for place in gradients
+        if seeds[place] is None and parameters[place].dtype is not torch.float32
+    ]
+    for place in unseeded:
         parameter = parameters[place]
-        if seeds[place] is None and parameter.dtype is not torch.float32:
-            seeds[place] = draw_seed(parameter, _held(parameter), gradient, number)
-            group["seed"] = tuple(seeds)
+        seeds[place] = draw_seed(parameter, _held(parameter), gradients[place], number)
+    if unseeded:
+        group["seed"] = tuple(seeds)
     return seeds
 
 
