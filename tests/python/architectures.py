@@ -27,12 +27,13 @@ LIMITS = {
     r"window": 4,
     r"max_pos|n_positions": 64,
     r"patch|image|kernel|layers|sample": None,
-    r"hidden|dims?$|d_model|n_embd|d_ff|intermediate|channels|rank|width|d_inner|embed|ffn|_size$": (
-        WIDTH
-    ),
+    r"hidden|dims?$|d_model|n_embd|d_ff|intermediate|channels": WIDTH,
+    r"rank|width|d_inner|embed|ffn|_size$": WIDTH,
 }
 # For settings that a default configuration leaves at None.
-MISSING = dict(head_dim=WIDTH // HEADS, num_experts_per_tok=2, n_routed_experts=4, n_shared_experts=1)
+MISSING = dict(
+    head_dim=WIDTH // HEADS, num_experts_per_tok=2, n_routed_experts=4, n_shared_experts=1
+)
 DEPTH = r"layers?$|depths?$|num_blocks"
 MAPPINGS = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -92,7 +93,10 @@ def _transformer(kind, depth, kept="^$"):
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
     config = model_class.config_class()
     _shrink_config(config, depth, kept)
-    return _built(lambda: model_class(type(config).from_dict(config.to_dict())))
+    settings = config.to_dict()
+    for part in settings, settings.get("text_config") or {}:
+        part.pop("per_layer_config", None)  # it names layers that are gone
+    return _built(lambda: model_class(type(config).from_dict(settings)))
 
 
 def tiny_transformer(kind):

@@ -44,8 +44,10 @@ def _convolve(
 ) -> Any:
     if isinstance(padding, str):
         return None
-    geometry = [[each] if isinstance(each, int) else each for each in (stride, padding, dilation)]
-    return convolution(math, input, weight, bias, *geometry, False, (), groups)
+    stride, padding, dilation = [
+        [n] if isinstance(n, int) else n for n in (stride, padding, dilation)
+    ]
+    return convolution(math, input, weight, bias, stride, padding, dilation, False, (), groups)
 
 
 WITH_GRADIENTS = {STOCK_LINEAR: _linear, STOCK_ADDMM: _addmm}

@@ -53,7 +53,8 @@ def choose_direct(mark: Any, module: nn.Module, x: object) -> Tensor | None:
     Like modules share one. Weights that stream past empty the caches, and then each object that a
     call touches costs more than its Python does.
     """
-    kind, direct = type(module), None
+    kind: Any = type(module)
+    direct = None
     if kind is nn.Linear or is_transposed_linear(kind):
         if home_of(kind.forward) == kind.__module__:
             direct = _linear_call(kind, kind.forward)

@@ -1,6 +1,6 @@
 """Puts halftile's operators in the place of PyTorch's, for one thread and for the time of a call.
 
-PyTorch's dispatcher passes a call down a list of keys. halftile takes two that PyTorch leaves spare:
+PyTorch's dispatcher passes a call down a list of keys. halftile takes two that are spare:
 
     TOP        a plain call is answered here, and any other goes on down
     ...        autocast, torch.func and the like, whose plain calls come to TOP afresh

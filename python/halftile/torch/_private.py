@@ -129,7 +129,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def with_parameters(module: nn.Module, parameters: dict[str, Tensor]) -> nn.Module:
+def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> nn.Module:
     """A shallow copy that has other parameters."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _parameters=parameters)

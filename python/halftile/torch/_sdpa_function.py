@@ -44,7 +44,7 @@ def _attend(
     if (
         caller is None
         or caller.math is None
-        or not (position_bias is softcap is None and query.ndim == 4)
+        or not (position_bias is None and softcap is None and query.ndim == 4)
         or output_attentions
         or functional.scaled_dot_product_attention is not STOCK_ATTENTION
         or not isinstance(module, nn.Module)
@@ -73,4 +73,6 @@ def _function(*args: Any, **kwargs: Any) -> Any:
 def wrap_sdpa_function() -> None:
     current = AttentionInterface()["sdpa"]
     if current is STOCK_FUNCTION and home_of(current) == sdpa_attention.__name__:
-        AttentionInterface.register("sdpa", wraps(current)(uncompiled(_function, callees_too=False)))
+        AttentionInterface.register(
+            "sdpa", wraps(current)(uncompiled(_function, callees_too=False))
+        )

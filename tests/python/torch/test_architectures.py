@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import architectures
@@ -91,10 +92,22 @@ def check(build, name):
     report = htt.report(model)
     holders = {name for name, m in model.named_modules() if [*m.parameters(recurse=False)]}
     assert holders <= report.replaced.keys() | report.left.keys()
-    assert report.replaced
+    layers = {name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    assert layers <= report.replaced.keys()
 
 
-SAMPLE = "bart bert deberta-v2 gemma3_text llama4_text mamba qwen3_next siglip t5 whisper".split()
+SAMPLE = [
+    "bart",
+    "bert",
+    "deberta-v2",
+    "gemma3_text",
+    "llama4_text",
+    "mamba",
+    "qwen3_next",
+    "siglip",
+    "t5",
+    "whisper",
+]
 
 
 @pytest.mark.parametrize("kind", cases(architectures.TRANSFORMERS, SAMPLE))

@@ -31,7 +31,7 @@ def through(transform):
 
 
 MODES = {
-    "is_tracing": through(lambda f: torch.jit.trace(f, torch.ones(1), check_trace=False)),
+    "is_tracing": through(lambda f: torch.jit._trace.trace(f, torch.ones(1), check_trace=False)),
     "is_in_functorch": through(lambda f: torch.vmap(f)(torch.ones(1))),
     "is_autocasting": within(lambda: torch.autocast("cpu")),
     "has_tangents": within(forward_ad.dual_level),

@@ -297,7 +297,7 @@ def test_control_flow_and_scripts():
     x = torch.rand(12, 12)
     assert_close(htt.accelerate(Calls(branch))(x), x @ x)
     ours, stock = pair(mlp())
-    for converted in torch.jit.script(ours), torch.jit.trace(ours, -x):
+    for converted in torch.jit._script.script(ours), torch.jit._trace.trace(ours, -x):
         assert_close(converted(x), stock(x))
 
 

@@ -21,5 +21,5 @@ def amx_is_faster(math: str, x: Tensor, rows: int, work: int) -> bool:
         and rows >= FEWEST_ROWS
         and work >= LEAST_WORK
         and math != "strict"  # the units flush subnormals to zero
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )

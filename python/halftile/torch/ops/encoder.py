@@ -38,7 +38,7 @@ def _on_batch(
     mask: Tensor | None,
     mask_type: int | None,
 ) -> Tensor | None:
-    """Gives `run` a dense batch, the lengths of any sequences in its one entry, and what is seen."""
+    """Gives `run` a dense batch, the lengths of any sequences joined in it, and what is seen."""
     if x.ndim != 3 or not x.numel():
         return None
     if x.is_nested:
@@ -96,9 +96,12 @@ def encoder_layer(
     activation = torch.ops.aten.gelu.default if use_gelu else torch.relu_
 
     def with_residual(x: Tensor, block: Callable[[Tensor], Tensor], norm: Any) -> Tensor:
+        def normalize(x: Tensor) -> Tensor:
+            return functional.layer_norm(x, (width,), norm[0], norm[1], eps)
+
         if norm_first:
-            return block(functional.layer_norm(x, (width,), *norm, eps)).add_(x)
-        return functional.layer_norm(block(x).add_(x), (width,), *norm, eps)
+            return block(normalize(x)).add_(x)
+        return normalize(block(x).add_(x))
 
     def feed_forward(x: Tensor) -> Tensor:
         return STOCK_LINEAR(activation(STOCK_LINEAR(x, *up)), *down)

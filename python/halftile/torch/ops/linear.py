@@ -135,8 +135,9 @@ def autocast_linear(
     """`linear`, for a call that autocast has not seen. It would copy a quantized weight."""
     if not torch.is_autocast_enabled("cpu"):
         return linear(math, x, weight, bias, transposed)
-    is_quantized = type(weight) is Fp8Tensor and weight.codes0.itemsize == 1
-    if not (is_quantized and weight.dtype in FLOAT_TYPES and has_kernel(x)):
+    if type(weight) is not Fp8Tensor or weight.codes0.itemsize > 1:
+        return None
+    if weight.dtype not in FLOAT_TYPES or not has_kernel(x):
         return None
     dtype = torch.get_autocast_dtype("cpu")
     bias = None if bias is None else bias.to(dtype)
