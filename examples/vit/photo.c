@@ -124,6 +124,10 @@ static picture read_picture(const char *path)
     guint handler = g_log_set_handler("VIPS", G_LOG_LEVEL_WARNING, refuse_damage, (void *)path);
     VipsImage *stored =
         vips_image_new_from_buffer(bytes, size, "", "fail_on", VIPS_FAIL_ON_ERROR, NULL);
+    VipsBandFormat samples = stored ? vips_image_get_format(stored) : VIPS_FORMAT_UCHAR;
+    if (samples != VIPS_FORMAT_UCHAR && samples != VIPS_FORMAT_USHORT)
+        fail("%s: has samples of type %s, so its white is unknown; save it with 8 or 16 bits", path,
+             vips_enum_nick(VIPS_TYPE_BAND_FORMAT, samples));
     VipsObject *owner = VIPS_OBJECT(vips_image_new());
     VipsImage *shown = stored ? as_displayed(owner, stored) : NULL;
     uint8_t *pixels = shown ? vips_image_write_to_memory(shown, NULL) : NULL;

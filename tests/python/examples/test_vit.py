@@ -196,6 +196,12 @@ def test_sixteen_bit_grey_is_scaled_not_clipped(vit, tiny, tmp_path, suffix):
     np.testing.assert_array_equal(*logits(vit, tiny, tmp_path / "8.png", deep))
 
 
+@pytest.mark.parametrize(("mode", "samples"), [("F", "float"), ("I", "int")])
+def test_samples_with_no_agreed_white_are_refused(vit, tiny, tmp_path, mode, samples):
+    cat_in(mode).save(photo := tmp_path / "deep.tiff")
+    assert_refused(vit(tiny, photo), photo, f"samples of type {samples}")
+
+
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
 def test_pictures_of_any_orientation(vit, tiny, tmp_path, suffix):
     photos = [tmp_path / f"{orientation}.{suffix}" for orientation in range(1, 9)]
