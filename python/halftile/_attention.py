@@ -65,7 +65,7 @@ if TYPE_CHECKING:
 
 
 @overload
-def attention(
+def attention(  # type: ignore[overload-overlap]
     q: T | Scaled[T],
     k: Input,
     v: Input,
@@ -74,7 +74,7 @@ def attention(
     **options: Unpack[_Options[T]],
 ) -> T: ...
 @overload
-def attention(
+def attention(  # type: ignore[overload-overlap]
     q: T | Scaled[T],
     k: Input,
     v: Input,

@@ -5,15 +5,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any, Generic, NoReturn, final
+from typing import Any, Generic, NoReturn, TypeAlias, final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ._builtin import builtin
 from ._slicing import WHOLE_AXIS, Axis, Item, Key, expand, select
 from ._types import T, Tensor
 
 Sizes = tuple[int, ...] | None
+Part: TypeAlias = NDArray[Any]  # or a torch tensor, which has all of the methods that are used here
 
 
 @builtin
@@ -22,7 +24,7 @@ def _scaled(new: Scaled[T], data: T, scale: Tensor | float, block: Sequence[int]
 
 
 @builtin
-def _as_native(tensor: T) -> T:
+def _as_native(tensor: Tensor) -> Part:
     """A NumPy array on the memory of another library's tensor. Anything else passes through."""
 
 
@@ -36,11 +38,11 @@ def _to_ipu(scaled: Scaled[T]) -> int:
     """The metadata byte."""
 
 
-def _type_name(tensor: T) -> str:
+def _type_name(tensor: Part) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _reinterpret(tensor: T, name: str) -> T:
+def _reinterpret(tensor: Part, name: str) -> Part:
     if isinstance(tensor, np.ndarray):
         return tensor.view(name)
     return tensor.view(getattr(sys.modules["torch"], name))
@@ -66,8 +68,8 @@ class Scaled(Generic[T]):
 
     __slots__ = ("_block", "_cut", "_data", "_origin", "_scale")
 
-    _data: T
-    _scale: T
+    _data: Part
+    _scale: Part
     _block: Sizes
     _origin: Sizes  # where in its block the first element lies; None for the start
     _cut: bool  # whether it shares a scale with elements outside it
@@ -75,21 +77,21 @@ class Scaled(Generic[T]):
     def __init__(self, data: T, scale: Tensor | float, block: Sequence[int] | None = None) -> None:
         _scaled(self, data, scale, block)
 
-    def __getstate__(self) -> tuple[T, T, Sizes, Sizes, bool]:
+    def __getstate__(self) -> tuple[Part, Part, Sizes, Sizes, bool]:
         return self._data, self._scale, self._block, self._origin, self._cut
 
-    def __setstate__(self, state: tuple[T, T, Sizes, Sizes, bool]) -> None:
+    def __setstate__(self, state: tuple[Part, Part, Sizes, Sizes, bool]) -> None:
         self._data, self._scale, self._block, self._origin, self._cut = state
 
     @property
     def data(self) -> T:
         """The stored codes."""
-        return self._data
+        return self._data  # type: ignore[return-value]
 
     @property
     def scale(self) -> T:
         """The scales; for a slice, those of the blocks that it touches."""
-        return self._scale
+        return self._scale  # type: ignore[return-value]
 
     @property
     def block(self) -> tuple[int, ...] | None:
@@ -124,7 +126,7 @@ class Scaled(Generic[T]):
             f"scale={_type_name(self._scale)}{list(self._scale.shape)}, block={self._block})"
         )
 
-    def _axes(self) -> tuple[T, list[Axis]]:
+    def _axes(self) -> tuple[Part, list[Axis]]:
         """The scales at the rank of the data, and how they cover each axis."""
         shape, scale = self._data.shape, self._scale
         if scale.ndim != len(shape):
@@ -136,7 +138,7 @@ class Scaled(Generic[T]):
             axes[-len(self._block) :] = zip(self._block, self._origin or repeat(0))
         return scale, axes
 
-    def _view(self, data: T, scale: T, axes: Sequence[Axis], cut: bool) -> Scaled[T]:
+    def _view(self, data: Part, scale: Part, axes: Sequence[Axis], cut: bool) -> Scaled[T]:
         view: Scaled[T] = Scaled.__new__(Scaled)
         view._data, view._scale, view._block, view._origin, view._cut = data, scale, None, None, cut
         if self._block is not None:
@@ -177,11 +179,11 @@ class Scaled(Generic[T]):
         array([ 8., 16.], dtype=float32)
         """
         name, scale = _from_ipu(metadata_byte)
-        codes = _as_native(codes)
-        given = _type_name(codes) if hasattr(codes, "dtype") else type(codes).__name__
+        data = _as_native(codes)
+        given = _type_name(data) if hasattr(data, "dtype") else type(data).__name__
         if given not in ("uint8", "int8", name):
             raise TypeError(f"Scaled.from_ipu: codes must be uint8, int8 or {name}, not {given}")
-        return Scaled(_reinterpret(codes, name), scale)
+        return Scaled(_reinterpret(data, name), scale)  # type: ignore[arg-type]
 
     def to_ipu(self) -> tuple[T, int]:
         """A uint8 view of the codes, and the metadata byte.
@@ -192,10 +194,10 @@ class Scaled(Generic[T]):
         (array([64, 72], dtype=uint8), 131)
         """
         metadata_byte = _to_ipu(self)
-        return _reinterpret(self._data, "uint8"), metadata_byte
+        return _reinterpret(self._data, "uint8"), metadata_byte  # type: ignore[return-value]
 
 
-def _index(tensor: T, keys: Sequence[Key]) -> T:
+def _index(tensor: Part, keys: Sequence[Key]) -> Part:
     index: Any = (*keys, ...)  # the ellipsis keeps a single element a view
-    view: T = tensor[index]
+    view: Part = tensor[index]
     return view

@@ -17,8 +17,8 @@ class SupportsDLPack(Protocol):
     def __dlpack__(self) -> object: ...
 
 
-# The kind of the first input, which is the kind of the result.
-T = TypeVar("T", NDArray[Any], "torch.Tensor")
+# The kind of the first input, which is the kind of the result. The last is an array, or `out`.
+T = TypeVar("T", NDArray[Any], "torch.Tensor", SupportsDLPack)
 
 Tensor: TypeAlias = "NDArray[Any] | np.generic | torch.Tensor | SupportsDLPack"
 Input: TypeAlias = "Tensor | Scaled[Any]"
