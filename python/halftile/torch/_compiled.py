@@ -45,7 +45,7 @@ def _convolve(
     if isinstance(padding, str):
         return None
     stride, padding, dilation = [
-        [n] if isinstance(n, int) else n for n in (stride, padding, dilation)
+        [each] if isinstance(each, int) else each for each in (stride, padding, dilation)
     ]
     return convolution(math, input, weight, bias, stride, padding, dilation, False, (), groups)
 

@@ -96,18 +96,8 @@ def check(build, name):
     assert layers <= report.replaced.keys()
 
 
-SAMPLE = [
-    "bart",
-    "bert",
-    "deberta-v2",
-    "gemma3_text",
-    "llama4_text",
-    "mamba",
-    "qwen3_next",
-    "siglip",
-    "t5",
-    "whisper",
-]
+SAMPLE = ["bart", "bert", "bit", "deberta-v2", "fastspeech2_conformer", "gemma3_text"]
+SAMPLE += ["gemma4_text", "llama4_text", "mamba", "qwen3_next", "siglip", "whisper"]
 
 
 @pytest.mark.parametrize("kind", cases(architectures.TRANSFORMERS, SAMPLE))

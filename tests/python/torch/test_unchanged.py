@@ -168,6 +168,8 @@ def assert_same_layout(got, expected):
         ((2, 3, 5, 4), (3, 1, 2, 2)),
         ((2, 3, 5), (4, 3, 2)),
         ((2, 3, 5), (4, 3, 1)),
+        ((2, 1, 5), (4, 1, 1)),
+        ((2, 3, 1), (4, 3, 1)),
     ],
 )
 def test_the_strides_of_a_convolution(x_shape, w_shape, calls):

@@ -109,9 +109,7 @@ def _plan(
         return None
     stride, dilation = ((1 if is_line else each[0], each[-1]) for each in (stride, dilation))
     down, across = 0 if is_line else padding[0], padding[-1]
-    channels_last = _is_channels_last(weight, strides[1]) or (
-        not is_line and _is_channels_last(x, strides[0])  # PyTorch makes a line contiguous first
-    )
+    channels_last = _is_channels_last(x, strides[0]) or _is_channels_last(weight, strides[1])
     geometry = Geometry(stride, (across, across, down, down), dilation, groups, channels_last)
     layout = _layout(x, weight, geometry)
     return (geometry, layout) if min(layout[0]) > 0 else None
@@ -134,11 +132,13 @@ def convolution(
 ) -> Tensor | None:
     if transposed or not has_kernel(x, weight, bias) or not 3 <= x.ndim == weight.ndim <= 4:
         return None
-    if is_line := x.ndim == 3:
+    is_line, decides_layout = x.ndim == 3, x
+    if is_line:  # PyTorch makes it contiguous first, which may leave odd strides on axes of one
+        decides_layout = (x if x.is_contiguous() else x.new_empty(x.shape)).unsqueeze(2)
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
     sizes, options = weight.shape, (tuple(stride), tuple(padding), tuple(dilation))
     plan = (_plan if is_dynamo_compiling() else _remembered_plan)(
-        is_line, (x.shape, sizes), (x.stride(), weight.stride()), options, groups
+        is_line, (x.shape, sizes), (decides_layout.stride(), weight.stride()), options, groups
     )
     if plan is None or (bias is not None and bias.shape != (sizes[0],)):
         return None
