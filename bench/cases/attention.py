@@ -1,11 +1,12 @@
 """Shapes are heads, length and head size."""
 
+import math
 from dataclasses import asdict, replace
 from typing import Any
 
 from ..case import F32_PEERS, PYTORCH, Case, Group, Ourselves, by_isa, case
 from ..data import HALVES, WHOLE, Form
-from ..problems import Attention, HostileAttention, RealAttention
+from ..problems import Attention, HostileAttention, PaddedByBias, RealAttention, UnevenAttention
 
 SHAPES = [(12, 197, 64), (16, 729, 72), (8, 2048, 64), (8, 2048, 128)]
 
@@ -54,10 +55,21 @@ def f32() -> list[Group]:
         for shape in SHAPES[:3]
         for dtype in HALVES
     ]
+    uneven = [
+        case(UnevenAttention(*shape, values=values), "f16")
+        for shape in SHAPES[:3]
+        for values in ("sparse", "outlying")
+    ]
     plain = [case(Attention(*shape), "f32") for shape in SHAPES]
     strict = [replace(case(Attention(*shape), "f16"), math="strict") for shape in SHAPES]
     return [
         Group("Attention, data that the guard sends to f32", hostile, ratio=1.0),
+        Group(
+            "Attention, sparse or outlying values, against strict",
+            uneven,
+            ratio=1 / 1.2,
+            against=Ourselves("strict", lambda row: replace(row, math="strict")),
+        ),
         Group(
             "Attention, f32 and strict, against f32 peers",
             plain + strict,
@@ -77,6 +89,13 @@ def shapes() -> list[Group]:
         "16 heads, 2048 keys", lambda row: replace(row, problem=Attention(16, 2048, 64))
     )
     interleaved = [case(Attention(*shape), Form("f16", "transposed")) for shape in SHAPES[:2]]
+
+    def padded_by(hidden: float, queries: int) -> Attention:
+        return PaddedByBias(8, queries, 64, keys=2048, mask="added", hidden=hidden)
+
+    by_infinity = Ourselves(
+        "-inf", lambda row: replace(row, problem=padded_by(-math.inf, row.problem.sizes["l"]))
+    )
     return [
         *(
             Group(
@@ -98,6 +117,12 @@ def shapes() -> list[Group]:
             interleaved,
             ratio=0.95,
             against=Ourselves("dense", lambda row: row.laid_out("dense")),
+        ),
+        Group(
+            "Attention, a mask of the lowest f16, against -inf",
+            [case(padded_by(-65504, queries), "f16") for queries in (256, 2048)],
+            ratio=1 / 1.2,
+            against=by_infinity,
         ),
     ]
 

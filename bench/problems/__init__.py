@@ -1,6 +1,6 @@
 """What is computed, apart from who computes it and in which types."""
 
-from .attention import Attention, HostileAttention, RealAttention
+from .attention import Attention, HostileAttention, PaddedByBias, RealAttention, UnevenAttention
 from .base import Problem
 from .products import Conv, Linear, Matmul
 from .streaming import (
@@ -27,6 +27,7 @@ __all__ = [
     "Matmul",
     "MergeAttention",
     "MergeBlock",
+    "PaddedByBias",
     "Problem",
     "Quantize",
     "RealAttention",
@@ -35,5 +36,6 @@ __all__ = [
     "ScaledAdd",
     "SoftmaxBlock",
     "Streaming",
+    "UnevenAttention",
     "activate",
 ]

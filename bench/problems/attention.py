@@ -1,4 +1,4 @@
-"""Attention, on three kinds of data."""
+"""Attention, on Gaussian, hostile and real data."""
 
 import math
 from dataclasses import dataclass
@@ -135,6 +135,35 @@ class HostileAttention(Attention):
     def operands(self) -> list[Array]:
         q, k, v = super().operands()
         return [convert(convert(x, self.dtype), "f32") for x in (q * 24, k * 24, v)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnevenAttention(Attention):
+    """Values that int16 cannot resolve in every channel."""
+
+    values: Literal["sparse", "outlying"]
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, {self.values} values"
+
+    def operands(self) -> list[Array]:
+        q, k, v = super().operands()
+        rare = gaussian(v.shape, seed=4) > 2.3  # one in a hundred
+        return [q, k, np.where(rare, v * 128, v if self.values == "outlying" else 0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedByBias(Attention):
+    """The first three quarters of the keys are hidden by adding `hidden`."""
+
+    hidden: float
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} of {self.hidden:g}"
+
+    def given_mask(self) -> Array:
+        row = np.where(np.arange(self.keys) < self.keys * 3 // 4, self.hidden, 0)
+        return np.tile(row.astype(np.float32), (self.queries, 1))
 
 
 @dataclass(frozen=True, kw_only=True)
