@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
 import halftile.torch as htt
 from checkpoints import FAMILIES, write
@@ -67,3 +69,15 @@ def test_a_model_that_the_first_release_saved(monkeypatch):
     model, x = htt.accelerate(mlp(), weights="float8_e4m3fn"), torch.randn(12)
     monkeypatch.delattr("halftile.torch.quantized.storage.Blocks.__reduce__")
     assert torch.equal(saved_and_loaded(model, weights_only=False)(x), model(x))
+
+
+@torch.no_grad()
+def test_layers_that_the_first_release_saved(calls):
+    stored = torch.load(Path(__file__).parent / "stored/layers.pt", weights_only=False)
+    for model, x, expected in stored:
+        assert_close(model(x)[0], expected)
+        assert_close(copy.deepcopy(model)(x)[0], expected)
+    assert calls == {"conv2d": 2, "attention": 2 * 2, "linear": 2 * (4 + 2 + 4)}
+    (layers, *_), (gpt2, *_) = stored
+    assert [type(layer) for layer in layers[:2]] == [nn.Conv1d, nn.TransformerEncoderLayer]
+    assert len(gpt2(torch.arange(4)[None], output_attentions=True).attentions) == 1
