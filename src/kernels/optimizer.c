@@ -59,12 +59,13 @@ INLINE void divide_by_roots(f32v *values, const f32v *squares, float eps, span e
         values[i] = times(values[i], 1 / (square_root(max(splat(FLT_MIN), squares[i])) + eps));
 }
 
+/* Not fused, or targets would differ wherever the two terms cancel. */
 INLINE void add_decay(const stepper *step, float decay, f32v *gradient, int64_t column, span extent)
 {
     f32v parameter[SPAN_VECTORS];
     read_span(parameter, &step->before[HT_PARAMETER], column, extent);
     UNROLLED_FOR (i, extent.vectors)
-        gradient[i] = fmadd(splat(decay), parameter[i], gradient[i]);
+        gradient[i] += times(splat(decay), parameter[i]);
 }
 
 INLINE void adamw_span(void *state, int64_t column, span extent)

@@ -61,8 +61,8 @@ static void expect_adamw(step_case *step, int64_t i, double number, const ht_ada
     double coupled = o->coupled_weight_decay ? (float)o->weight_decay : 0;
     double decoupled = o->coupled_weight_decay ? 0 : o->weight_decay;
     double g = step->gradients.at[i] * (o->maximize ? -1 : 1);
-    if (coupled != 0) /* a scaled gradient is read as f32, which shows if the two cancel */
-        g = (float)g + coupled * step->exact[PARAMETER].at[i];
+    if (coupled != 0) /* both terms are f32, which shows if they cancel */
+        g = (double)(float)g + (float)(coupled * step->exact[PARAMETER].at[i]);
     double kept = o->beta1 * step->exact[MEAN].at[i], taken = (1 - o->beta1) * g;
     double mean = expect(step, MEAN, i, kept + taken, fabs(kept) + fabs(taken));
     double square = o->beta2 * step->exact[MEAN_SQUARE].at[i] + (1 - o->beta2) * g * g;
