@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..case import Group
-from . import attention, calls, convolution, growth, linear, streaming, subnormals
+from . import attention, calls, convolution, growth, layers, linear, streaming, subnormals
 
 FAMILIES: dict[str, Callable[[], list[Group]]] = {
     "attention-gaussian": attention.gaussian,
@@ -16,6 +16,8 @@ FAMILIES: dict[str, Callable[[], list[Group]]] = {
     "linear-many": linear.many_rows,
     "conv-3x3": convolution.three_by_three,
     "conv-layers": convolution.layers,
+    "layers-linear": layers.linear,
+    "layers-conv": layers.convolution,
     "streaming-cast": streaming.casts,
     "streaming-arithmetic": streaming.arithmetic,
     "streaming-large": streaming.large,

@@ -84,6 +84,7 @@ class Conv(Problem):
     groups: int = 1
     dilation: int = 1
     width: int = 0  # the same as the side
+    padded: bool = True
     fused: bool = False  # with a bias and a ReLU
 
     def __str__(self) -> str:
@@ -102,7 +103,7 @@ class Conv(Problem):
     def padding(self) -> tuple[int, int]:
         """None for even kernels, which embed patches."""
         height, width = (size // 2 * (size % 2) * self.dilation for size in self.kernel)
-        return height, width
+        return (height, width) if self.padded else (0, 0)
 
     @property
     def axes(self) -> str:
