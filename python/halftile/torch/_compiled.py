@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._types import Math
-from ._private import STOCK_ADDMM, STOCK_ATTENTION, STOCK_LINEAR, function_modes
+from ._private import STOCK_ADDMM, STOCK_ATTENTION, STOCK_LINEAR, as_harmless, function_modes
 from ._routes import is_transformed, needs_gradient
 from .ops.attention import attention
 from .ops.convolution import convolution
@@ -79,6 +79,12 @@ class _Replace(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _touch_modes() -> None:
+    """Only a graph's first change to the stack of modes counts as a side effect."""
+    with _Replace(None):
+        pass
+
+
 def call_in_graph(
     math: Math | None, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
 ) -> Any:
@@ -87,10 +93,12 @@ def call_in_graph(
         if isinstance(mode, _Replace):
             if mode.math == math:
                 return call(module, *args, **kwargs)
-            outer, mode.math = mode.math, math
+            outer = mode.math
+            as_harmless(setattr, mode, "math", math)
             try:
                 return call(module, *args, **kwargs)
             finally:
-                mode.math = outer
+                as_harmless(setattr, mode, "math", outer)
+    as_harmless(_touch_modes)
     with _Replace(math):
         return call(module, *args, **kwargs)

@@ -18,7 +18,7 @@ from .._types import Math
 from ._compiled import call_in_graph
 from ._direct import Direct, choose_direct
 from ._dispatch import MARK, TOP, thread
-from ._private import is_key_on, turn_key, uncompiled, wrap_module_calls
+from ._private import frame_compiler, is_key_on, turn_key, uncompiled, wrap_module_calls
 from .ops.table import replace_operators
 
 
@@ -53,7 +53,7 @@ def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
             return stock_call(module, *args, **kwargs)
         if is_dynamo_compiling():
             return call_in_graph(mark.math, stock_call, module, args, kwargs)
-        if mark.direct is not None and len(args) == 1 and not kwargs:
+        if mark.direct is not None and len(args) == 1 and not kwargs and frame_compiler() is None:
             result = mark.direct(mark, module, args[0])
             if result is not None:
                 return result

@@ -6,7 +6,7 @@ Any release may change them, so tests/python/torch/test_private.py checks what e
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import reduce, wraps
 from importlib import import_module
 from operator import or_
 from types import FunctionType
@@ -173,11 +173,33 @@ def is_assigning(metadata: dict[str, Any]) -> bool:
 def wrap_module_calls(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wraps the method that runs a module's hooks and its `forward`."""
     # torch.compile passes by whichever method it found when it was imported.
-    import_module("torch._dynamo")
+    dynamo = import_module("torch._dynamo")
     nn.Module._call_impl = wrap(nn.Module._call_impl)  # type: ignore[method-assign]
+
+    # No graph starts in PyTorch's own modules, so torch.compile adds a frame round their calls.
+    # It knows those by their file, and the wrapper is in another.
+    needs_frame = getattr(dynamo.OptimizedModule, "_should_wrap_module_call_impl", None)
+    stock_compile = nn.Module.compile
+
+    @wraps(stock_compile)
+    def compile(module: Any, *args: Any, **kwargs: Any) -> None:
+        stock_compile(module, *args, **kwargs)
+        if needs_frame is not None and needs_frame(module._call_impl):
+            call = dynamo.external_utils.wrap_inline(module._call_impl)
+            module._compiled_call_impl = torch.compile(call, *args, **kwargs)
+
+    nn.Module.compile = compile  # type: ignore[method-assign, assignment]
 
 
 # torch.compile
+
+# Not None within a compiled call, even between its graphs.
+frame_compiler: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def as_harmless(function: Callable[..., object], *args: object) -> None:
+    """Traces a side effect that will be undone. `torch.cond` and `checkpoint` refuse any other."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
 
 
 def uncompiled(function: Function, *, callees_too: bool = True) -> Function:

@@ -136,6 +136,7 @@ def test_a_modules_state():
 
 def test_every_call_of_a_module_is_wrapped(monkeypatch):
     monkeypatch.setattr(nn.Module, "_call_impl", nn.Module._call_impl)
+    monkeypatch.setattr(nn.Module, "compile", nn.Module.compile)
     _private.wrap_module_calls(lambda call: lambda module, x: call(module, x) + 1)
     assert nn.Sequential(nn.Identity())(0) == 2
 
@@ -147,6 +148,19 @@ def test_no_graph_starts_at_an_uncompiled_function():
 
     assert torch.compile(is_traced, backend="eager")(torch.zeros(1)) == 0
     assert torch.compile(lambda x: is_traced(x), backend="eager")(torch.zeros(1)) == 1
+
+
+def test_a_compiled_call_is_known_between_its_graphs():
+    @torch.compile(backend="eager")
+    def call(x):
+        seen.append(ask())
+        return x + 1
+
+    seen = []
+    ask = _private.uncompiled(lambda: _private.frame_compiler(), callees_too=False)
+    call(torch.zeros(1))
+    assert seen[0] is not None
+    assert ask() is None
 
 
 def test_the_attention_implementation_of_one_config():
