@@ -43,7 +43,9 @@ def accelerate(
     if weights is not None:
         quantize_model(model, modules, weights)
     for module in modules:
-        set_mark(module, math)
+        # This one never calls its `out_proj`, but computes with the weights itself.
+        is_left = isinstance(module, nn.MultiheadAttention) and module.out_proj in skipped
+        set_mark(module, None if is_left else math)
     for module in skipped:
         if mark_of(module) is None:
             set_mark(module, None)

@@ -17,7 +17,7 @@ from .._types import Math
 from ._private import STOCK_ADDMM, STOCK_ATTENTION, STOCK_LINEAR, as_harmless, function_modes
 from ._routes import is_transformed, needs_gradient
 from .ops.attention import attention
-from .ops.convolution import convolution
+from .ops.convolution import are_integers, convolution
 from .ops.linear import autocast_linear
 from .ops.pointwise import gelu
 
@@ -42,11 +42,11 @@ def _convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    if isinstance(padding, str):
-        return None
     stride, padding, dilation = [
-        [each] if isinstance(each, int) else each for each in (stride, padding, dilation)
+        each if isinstance(each, (tuple, list)) else [each] for each in (stride, padding, dilation)
     ]
+    if not are_integers(*stride, *padding, *dilation, groups):
+        return None
     return convolution(math, input, weight, bias, stride, padding, dilation, False, (), groups)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -18,20 +18,21 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.nn import functional
 
 from ._dispatch import MARK, on_pytorch
-from ._formulas import Formula, added_methods, find_formula, home_of, may_have_formula
+from ._formulas import Formula, find_formula, home_of, may_have_formula, places_read
 from ._private import (
     CONV_METHODS,
     MODULE_STATE,
     STOCK_ADDMM,
     STOCK_CONV2D,
     STOCK_LINEAR,
+    holds_at_most_a_weight,
     is_autocasting,
     is_observed,
     own_parameters,
     uncompiled,
 )
 from ._routes import are_plain_floats, needs_gradient
-from .ops.convolution import convolution
+from .ops.convolution import are_integers, convolution
 from .ops.linear import autocast_linear, linear
 from .quantized.tensor import Fp8Tensor
 
@@ -39,6 +40,10 @@ from .quantized.tensor import Fp8Tensor
 Direct: TypeAlias = Callable[[Any, Any, Any], Tensor | None]
 
 conv_methods = attrgetter(*CONV_METHODS)
+
+# An attribute of a module's own hides the method or the parameter of that name.
+LINEAR_NAMES = "forward", "weight", "bias"
+CONV_NAMES = *CONV_METHODS, "weight", "bias"
 
 
 def is_transposed_linear(kind: type) -> bool:
@@ -63,8 +68,9 @@ def choose_direct(mark: Any, module: nn.Module, x: object) -> Tensor | None:
             direct = _convolution_call(conv_methods(kind))
     elif may_have_formula(module):
         names = tuple(name for name in vars(module) if name not in MODULE_STATE | {MARK})
-        methods = tuple((name, getattr(kind, name)) for name in ("forward", *added_methods(kind)))
-        direct = _formula_call(kind, methods, names, tuple(vars(module)[name] for name in names))
+        places = tuple(places_read(kind))
+        values = *(vars(module)[name] for name in names), *(getattr(*place) for place in places)
+        direct = _formula_call(kind, names, places, *values)
     mark.direct = direct
     return None if direct is None else direct(mark, module, x)
 
@@ -78,7 +84,7 @@ def _linear_call(kind: Any, forward: object) -> Direct:
         if (
             type(module) is not kind
             or kind.forward is not forward
-            or "forward" in module.__dict__
+            or not module.__dict__.keys().isdisjoint(LINEAR_NAMES)
             or type(x) is not Tensor
             or is_observed(module, x)
             or not (
@@ -108,13 +114,14 @@ def _convolution_call(methods: tuple[object, object]) -> Direct:
         if (
             type(module) is not nn.Conv2d
             or conv_methods(nn.Conv2d) != methods
-            or not module.__dict__.keys().isdisjoint(CONV_METHODS)
+            or not module.__dict__.keys().isdisjoint(CONV_NAMES)
             or functional.conv2d is not STOCK_CONV2D
             or type(x) is not Tensor
             or is_observed(module, x)
             or is_autocasting()
             or module.padding_mode != "zeros"
             or not type(module.stride) is type(module.padding) is type(module.dilation) is tuple
+            or not are_integers(*module.stride, *module.padding, *module.dilation, module.groups)
         ):
             return None
         parameters = own_parameters(module)
@@ -133,24 +140,34 @@ def _convolution_call(methods: tuple[object, object]) -> Direct:
     return call
 
 
-@lru_cache(256)
+@lru_cache(256, typed=True)
 def _formula_call(
-    kind: type, methods: tuple[tuple[str, object], ...], names: tuple[str, ...], values: Any
+    kind: type, names: tuple[str, ...], places: tuple[tuple[object, str], ...], *values: object
 ) -> Direct:
-    """For a norm or an activation whose class has these methods, and which has these attributes."""
-    methods_of, values_of = attrgetter(*dict(methods), "forward"), itemgetter(*names, "training")
-    functions, size = methods_of(kind), len(MODULE_STATE) + len(names) + 1
-    values += (values[names.index("training")],)  # a getter gives a tuple only for several names
+    """For a norm or an activation. `values` are of its attributes, and then of the places."""
+    homes, keys = zip(*places)
+    size, own, found = (
+        len(MODULE_STATE) + len(names) + 1,
+        values[: len(names)],
+        values[len(names) :],
+    )
+    expected = [*own, *map(type, own), *found]  # 1, 1.0 and True are equal
     formulas: dict[object, Formula | None] = {}
 
     @uncompiled
     def call(mark: Any, module: nn.Module, x: Any) -> Tensor | None:
         attributes = module.__dict__
         try:
-            is_same = len(attributes) == size and values_of(attributes) == values
-        except (KeyError, RuntimeError, ValueError):  # one is gone, or is now a tensor
+            own = [*map(attributes.__getitem__, names)]
+            is_same = [*own, *map(type, own), *map(getattr, homes, keys)] == expected
+        except (KeyError, AttributeError, RuntimeError, ValueError):  # gone, or now a tensor
             is_same = False
-        if not (is_same and type(module) is kind and methods_of(kind) == functions):
+        if not (
+            is_same
+            and len(attributes) == size
+            and type(module) is kind
+            and holds_at_most_a_weight(module)
+        ):
             mark.direct = choose_direct
             return None
         weight = own_parameters(module).get("weight")

@@ -65,6 +65,7 @@ class Caller(Protocol):
 
 class _Thread(threading.local):
     caller: Caller | None = None
+    module: object = None  # the caller's
     in_backward: Caller | None = None  # counts only while TOP is on
 
 
@@ -83,6 +84,16 @@ def on_pytorch(function: Callable[..., Tensor], *args: object) -> Tensor:
         return function(*args)
     finally:
         turn_key(TOP, was_on)
+
+
+def as_part(name: str, function: Callable[..., Tensor], *args: object) -> Tensor:
+    """Calls it for the caller's child of that name, which may be skipped or have other `math`."""
+    caller = thread.caller
+    try:
+        thread.caller = getattr(getattr(thread.module, name, None), MARK, caller)
+        return function(*args)
+    finally:
+        thread.caller = caller
 
 
 @uncompiled

@@ -6,22 +6,27 @@ it is given rows of very different sizes and a random weight, and each formula m
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import BuiltinFunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ._dispatch import MARK
-from ._private import MODULE_STATE, own_parameters, with_parameters
+from ._private import MODULE_STATE, holds_at_most_a_weight, own_parameters, with_parameters
 from .ops.pointwise import activate, rms_norm
 
 # Their norms do nothing but compute. A program's own may also count, log or keep its input.
 LIBRARIES = ("transformers", "transformers_modules", "kernels", "diffusers")
 ROW_SIZES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 4.0, 1e2, 1e5)
 CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
+BUILTINS = (BuiltinFunctionType, MethodDescriptorType, type)
 ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
 
@@ -36,23 +41,43 @@ def home_of(function: object) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
-def added_methods(kind: type) -> list[str]:
-    """The names of those that are not nn.Module's."""
+def _methods(kind: type) -> Iterator[tuple[type, str]]:
+    """Those that a call may run and are not nn.Module's, each with a class that has it."""
     bases = [base for base in kind.__mro__ if base not in (nn.Module, object)]
-    return [name for base in bases for name, value in vars(base).items() if callable(value)]
+    for name in {"forward"}.union(*map(vars, bases)) - {"__init__", "extra_repr"}:
+        yield from ((base, name) for base in bases if callable(getattr(base, name, None)))
+
+
+def places_read(kind: type) -> list[tuple[object, str]]:
+    """Where a call may find functions and settings, besides the module: each object and name."""
+    places: set[tuple[object, str]] = {*_methods(kind)}
+    for base, method in _methods(kind):
+        function = inspect.unwrap(getattr(base, method))
+        home = sys.modules.get(home_of(function))
+        for name in function.__code__.co_names if home else ():
+            own = (each for each in (kind, home) if hasattr(each, name))
+            places |= {(o, name) for o in own if not isinstance(getattr(o, name), ModuleType)}
+            places |= {(o, name) for o in (torch, functional) if callable(vars(o).get(name))}
+            places |= {(Tensor, name)} if callable(getattr(Tensor, name, None)) else set()
+    return sorted(places, key=repr)
+
+
+def _is_stock(value: object) -> bool:
+    library = home_of(value).partition(".")[0]
+    return isinstance(value, CONSTANTS + BUILTINS) or library in (*LIBRARIES, "torch")
 
 
 def may_have_formula(module: nn.Module) -> bool:
-    """Whether it is safe to question, and its answers can depend on nothing that may change."""
+    """Whether it is safe to question, and answers only from its attributes and `places_read`."""
     kind = type(module)
     attributes = vars(module).keys() - MODULE_STATE - {MARK}
-    homes = (home_of(getattr(kind, name)) for name in ("forward", *added_methods(kind)))
+    homes = (home_of(getattr(*method)) for method in _methods(kind))
     return (
         any(word in kind.__name__.lower() for word in ("norm", "gelu"))
         and all(home.partition(".")[0] in LIBRARIES for home in homes)
         and all(isinstance(vars(module)[name], CONSTANTS) for name in attributes)
-        and {name for name, _ in module.named_parameters()} <= {"weight"}
-        and not [*module.children(), *module.buffers()]
+        and all(_is_stock(getattr(*place)) for place in places_read(kind))
+        and holds_at_most_a_weight(module)
     )
 
 

@@ -57,16 +57,16 @@ def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
             result = mark.direct(mark, module, args[0])
             if result is not None:
                 return result
-        outer = thread.caller
+        outer, outer_module = thread.caller, thread.module
         is_nested = outer is not None and outer.math == mark.math  # so the key is as it should be
         was_on = is_nested or is_key_on(TOP)
         try:
-            thread.caller, mark.was_called = mark, True
+            thread.caller, thread.module, mark.was_called = mark, module, True
             if not is_nested:
                 turn_key(TOP, mark.math is not None)
             return stock_call(module, *args, **kwargs)
         finally:
-            thread.caller = outer
+            thread.caller, thread.module = outer, outer_module
             if not is_nested:
                 turn_key(TOP, was_on)
 

@@ -129,6 +129,22 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def holds_at_most_a_weight(module: nn.Module) -> bool:
+    """No other parameter, buffer or module, nor a place for one."""
+    parameters = module._parameters
+    return len(parameters) == ("weight" in parameters) and not (module._buffers or module._modules)
+
+
+def has_stored_state(module: nn.Module) -> bool:
+    """Whether it has saved buffers or packed weights, as quantized layers do for parameters."""
+    saved = dict(module.named_buffers(recurse=False)).keys() - module._non_persistent_buffers_set
+    return (
+        bool(saved)
+        or "_packed_params" in module._modules
+        or any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
+    )
+
+
 def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> nn.Module:
     """A shallow copy that has other parameters."""
     twin = object.__new__(type(module))

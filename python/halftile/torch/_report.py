@@ -6,14 +6,16 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ._direct import is_transposed_linear
-from ._formulas import find_formula, may_have_formula
+from ._formulas import find_formula, home_of, may_have_formula
 from ._marks import Mark, mark_of
-from ._private import attention_implementation
-from ._routes import FLOAT_TYPES, has_kernel
-from .quantized.tensor import has_codes
+from ._private import attention_implementation, has_stored_state
+from ._routes import FLOAT_TYPES, has_kernel, is_plain
+from .ops import amx
+from .quantized.tensor import Fp8Tensor, has_codes
 
 STOCK_KINDS: dict[type, str] = {
     nn.Linear: "linear",
@@ -39,7 +41,7 @@ class Report:
         lines = [f"replaced {count}: {kind}" for kind, count in counts.items()]
         by_reason = defaultdict(list)
         for name, reason in self.left.items():
-            by_reason[reason].append(name)
+            by_reason[reason].append(name or "the model")
         for reason, names in by_reason.items():
             more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
             lines.append(f"left {', '.join(names[:NAMES_SHOWN])}{more}: {reason}")
@@ -60,13 +62,16 @@ def report(model: nn.Module) -> Report:
         ran = mark.ran if mark and mark is mark_of(module) else set()
         weights = [*module.parameters(recurse=False)]
         kind = _kind(module, ran)
-        if not (weights or kind not in ("", "products") or _is_attention(module)):
+        holds_weights = weights or has_stored_state(module)
+        if not (holds_weights or kind not in ("", "products") or _is_attention(module)):
             continue
-        if reason := _obstacle(module, mark) or (None if kind else _why_not(module, ran)):
+        if reason := _obstacle(module, mark, ran) or (None if kind else _why_not(module, ran)):
             result.left[name] = reason
         else:
-            codes = {str(w.codes0.dtype) for w in weights if has_codes(w)}
-            result.replaced[name] = ", ".join([kind, *sorted(codes)]).replace("torch.", "")
+            notes = sorted({str(w.codes0.dtype) for w in weights if has_codes(w)})
+            if mark and not notes and _shares_with_amx(module, kind, mark):
+                notes = ["except where PyTorch's AMX is faster"]
+            result.replaced[name] = ", ".join([kind, *notes]).replace("torch.", "")
     return result
 
 
@@ -87,17 +92,35 @@ def _was_called(module: nn.Module) -> bool:
     return mark is not None and mark.was_called
 
 
-def _obstacle(module: nn.Module, mark: Mark | None) -> str | None:
+def _obstacle(module: nn.Module, mark: Mark | None, ran: set[str]) -> str | None:
     if mark is None:
         return "it is not accelerated"
     if mark.math is None:
         return "it was skipped"
     if isinstance(module, NO_KERNEL):
         return "halftile has no 3-D or transposed convolution"
+    if isinstance(module, nn.RMSNorm) and len(module.normalized_shape) > 1:
+        return "halftile has no norm over several axes"
     for weight in module.parameters(recurse=False):
         if not weight.is_cpu or weight.dtype not in FLOAT_TYPES:
             return f"its weights are {weight.dtype} on {weight.device}"
+        if not (ran or _is_readable(weight)):  # a subclass may have passed plain values on
+            form = type(weight).__name__ if weight.layout is torch.strided else weight.layout
+            return f"its weights are {form}, and halftile has served none of its calls"
     return None
+
+
+def _is_readable(weight: Tensor) -> bool:
+    return is_lazy(weight) or isinstance(weight, Fp8Tensor) or is_plain(weight)
+
+
+def _shares_with_amx(module: nn.Module, kind: str, mark: Mark) -> bool:
+    """Whether PyTorch keeps its large calls. Their type is taken to be that of the weights."""
+    return (
+        amx.HAS_AMX
+        and kind not in ("norm", "activation")
+        and any(amx.amx_takes(mark.math, weight) for weight in module.parameters())
+    )
 
 
 def _kind(module: nn.Module, ran: set[str]) -> str:
@@ -107,8 +130,9 @@ def _kind(module: nn.Module, ran: set[str]) -> str:
         is_promised = implementation == "sdpa" or isinstance(module, nn.MultiheadAttention)
         has_run = "attention" in ran and implementation in (None, "sdpa")
         return "attention" if has_run or (is_promised and not _was_called(module)) else ""
-    stock, is_own = _stock_kind(module), not type(module).forward.__module__.startswith("torch.")
-    if stock and (ran or not (_was_called(module) and (is_own or "forward" in vars(module)))):
+    stock, is_own = _stock_kind(module), "forward" in vars(module)
+    is_own = is_own or not home_of(getattr(type(module), "forward", None)).startswith("torch.")
+    if stock and (ran or not (_was_called(module) and is_own)):
         return stock
     is_stack = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
     if ran:

@@ -7,7 +7,9 @@ but the plain ones of an accelerated module. A function that a program registers
 
 from __future__ import annotations
 
-from functools import cache, wraps
+from functools import cache, update_wrapper
+from inspect import isfunction
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
@@ -23,6 +25,13 @@ from ._routes import needs_gradient
 from .ops.attention import attention
 
 STOCK_FUNCTION = sdpa_attention.sdpa_attention_forward
+GLOBALS = vars(sdpa_attention)
+# What it calls, such as `repeat_kv`. A program may patch those too.
+HELPERS = {
+    name: GLOBALS[name]
+    for name in STOCK_FUNCTION.__code__.co_names
+    if isfunction(GLOBALS.get(name))
+}
 
 
 @uncompiled
@@ -47,6 +56,7 @@ def _attend(
         or not (position_bias is None and softcap is None and query.ndim == 4)
         or output_attentions
         or functional.scaled_dot_product_attention is not STOCK_ATTENTION
+        or not HELPERS.items() <= GLOBALS.items()
         or not isinstance(module, nn.Module)
         or is_observed(module, query)
         or is_autocasting()
@@ -64,15 +74,21 @@ def _attend(
     return result.transpose(1, 2).contiguous()
 
 
-def _function(*args: Any, **kwargs: Any) -> Any:
-    result = None if is_dynamo_compiling() else _attend(*args, **kwargs)
-    return STOCK_FUNCTION(*args, **kwargs) if result is None else (result, None)
+class _Function:
+    """Pickles as the function that it wraps, which a plain function cannot."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = None if is_dynamo_compiling() else _attend(*args, **kwargs)
+        return STOCK_FUNCTION(*args, **kwargs) if result is None else (result, None)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return resolve_name, (f"{STOCK_FUNCTION.__module__}:{STOCK_FUNCTION.__name__}",)
 
 
 @cache
 def wrap_sdpa_function() -> None:
     current = AttentionInterface()["sdpa"]
-    if current is STOCK_FUNCTION and home_of(current) == sdpa_attention.__name__:
-        AttentionInterface.register(
-            "sdpa", wraps(current)(uncompiled(_function, callees_too=False))
-        )
+    homes = {home_of(function).partition(".")[0] for function in (current, *HELPERS.values())}
+    if current is STOCK_FUNCTION and homes == {"transformers"}:
+        uncompiled(_Function.__call__, callees_too=False)
+        AttentionInterface.register("sdpa", update_wrapper(_Function(), current))

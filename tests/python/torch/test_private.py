@@ -132,6 +132,11 @@ def test_a_modules_state():
     assert _private.own_parameters(layer) == {"weight": layer.weight, "bias": None}
     assert _private.with_parameters(layer, {"weight": weight, "bias": None})(weight) == 9
     assert layer.weight is not weight
+    assert not _private.holds_at_most_a_weight(layer)
+    del layer.bias
+    assert _private.holds_at_most_a_weight(layer)
+    assert not _private.has_stored_state(layer)
+    assert _private.has_stored_state(nn.BatchNorm1d(1))
 
 
 def test_every_call_of_a_module_is_wrapped(monkeypatch):

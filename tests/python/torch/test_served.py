@@ -86,6 +86,25 @@ def test_a_padded_encoder(options, quantized, calls):
     assert not {"layers.0.self_attn", "layers.0.linear1"} & htt.report(models[0]).left.keys()
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(
+    ("skip", "expected"),
+    [
+        ("linear1", {"linear": 3, "attention": 1}),
+        ("linear?", {"linear": 2, "attention": 1}),
+        ("self_attn", {"linear": 2}),
+        ("out_proj", {"linear": 2}),
+    ],
+)
+@torch.no_grad()
+def test_a_skipped_part_of_an_encoder_layer(skip, expected, is_fused, calls):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).train(not is_fused)
+    models, x = pair(layer, skip=skip), torch.randn(2, 5, 16)
+    assert_close(*(model(x) for model in models), **CLOSE)
+    assert calls == expected
+    assert ("self_attn" in htt.report(models[0]).replaced) == ("attention" in expected)
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "expected"),
     [
@@ -145,6 +164,60 @@ def test_the_report_follows_the_model(tiny, prompts):
     model.lm_head = nn.Linear(64, 2)
     assert htt.report(model).replaced["lm_head"] == "linear"
     assert htt.report(model.double()).left["lm_head"] == "its weights are torch.float64 on cpu"
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+def with_weight(layer, convert):
+    layer.weight = convert(layer.weight.detach())
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: nn.RMSNorm([2, 8]), "halftile has no norm over several axes"),
+        (lambda: with_weight(nn.Conv1d(2, 2, 1), Tagged), "its weights are Tagged"),
+        (
+            lambda: with_weight(nn.Linear(8, 8, False), lambda w: nn.Parameter(w.to_sparse_csr())),
+            "its weights are torch.sparse_csr",
+        ),
+    ],
+)
+def test_the_report_leaves_what_has_no_kernel(build, reason):
+    layer = htt.accelerate(build())
+    for _ in range(2):
+        assert str(htt.report(layer)).startswith(f"left the model: {reason}")
+        assert not operators(lambda: layer(torch.randn(2, 8)))
+
+
+def test_the_report_follows_a_subclass_that_passes_plain_values_on():
+    layer = htt.accelerate(with_weight(nn.Linear(8, 8, False), Tagged))
+    assert operators(lambda: layer(torch.randn(2, 8))) == {"halftile::linear"}
+    assert htt.report(layer).replaced == {"": "linear"}
+
+
+def test_the_report_lists_weights_that_are_not_parameters():
+    packed = torch.ao.nn.quantized
+    model = nn.Sequential(packed.Linear(4, 4), packed.Conv2d(4, 4, 1), nn.Module(), nn.Module())
+    model[2].register_buffer("codes", torch.ones(4, dtype=torch.int32))
+    model[3].register_buffer("scratch", torch.ones(4), persistent=False)
+    report = htt.report(htt.accelerate(model))
+    assert not report.replaced
+    assert report.left.keys() & {*"0123"} == {*"012"}
+
+
+def test_the_report_says_what_amx_may_keep(monkeypatch):
+    def kinds(dtype, **options):
+        model = nn.Sequential(nn.Linear(4, 4), nn.RMSNorm(4)).to(dtype)
+        return [*htt.report(htt.accelerate(model, **options)).replaced.values()]
+
+    monkeypatch.setattr(amx, "HAS_AMX", True)
+    assert kinds(torch.bfloat16) == ["linear, except where PyTorch's AMX is faster", "norm"]
+    assert kinds(torch.bfloat16, math="strict") == kinds(torch.float16) == ["linear", "norm"]
+    assert kinds(torch.bfloat16, weights="float8_e4m3fn") == ["linear, float8_e4m3fn", "norm"]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,12 @@
 
 import copy
 import gc
+import inspect
 import itertools
+import pickle
+import sys
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +19,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations import sdpa_attention
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
@@ -90,6 +95,107 @@ def test_a_patched_function_is_called(kind, home, name, monkeypatch, calls):
     monkeypatch.setattr(home, name, lambda *args: stock(*args) + 1)
     assert_close(layer(x), expected)
     assert calls.total() == 2
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "home", "name"),
+    [("norm", torch, "rsqrt"), ("norm", torch.Tensor, "mean"), ("activation", torch, "tanh")],
+)
+@pytest.mark.parametrize("gain", [1, 2])
+@torch.no_grad()
+def test_a_function_in_a_formula_may_be_patched(kind, home, name, first, gain, monkeypatch):
+    def patch(*args, **kwargs):
+        seen.append(args[0].shape)
+        return gain * function(*args, **kwargs)
+
+    (ours, stock), x, seen = pair(LAYERS[kind]()), torch.randn(3, 8), []
+    if not first:
+        ours(x)
+    function = getattr(home, name)
+    monkeypatch.setattr(home, name, patch)
+    for _ in range(2):
+        assert_close(ours(x), stock(x))
+    assert seen == seen[:1] * 4
+
+
+# As if a library had written it: only those are given formulas.
+LIBRARY_NORM = """
+def epsilon():
+    return 1e-6
+
+class Base(torch.nn.Module):
+    gain = 1.0
+
+    def forward(self, x):
+        x = x * torch.rsqrt(x.square().mean(self.axis, True) + (self.eps or epsilon()))
+        return self.gain * x + getattr(self, "shift", 0)
+
+class Norm(Base):
+    def __init__(self, axis=-1):
+        super().__init__()
+        self.axis, self.eps, self.other = axis, None, 1e-6
+
+    def forward(self, x):
+        return super().forward(x)
+"""
+
+
+@pytest.fixture
+def library(monkeypatch):
+    module = types.ModuleType("transformers_modules.norms")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    module.torch = torch
+    exec(LIBRARY_NORM, vars(module))
+    return module
+
+
+LATER = {
+    "parameter": lambda norm, _: setattr(norm, "shift", nn.Parameter(torch.ones(8))),
+    "buffer": lambda norm, _: norm.register_buffer("shift", torch.ones(8)),
+    "class attribute": lambda _, library: setattr(library.Base, "gain", 2.0),
+    "base's method": lambda _, library: setattr(library.Base, "forward", lambda self, x: -x),
+    "global function": lambda _, library: setattr(library, "epsilon", lambda: 1.0),
+}
+
+
+@pytest.mark.parametrize("change", LATER)
+@torch.no_grad()
+def test_what_a_formula_reads_may_change(library, change):
+    norms, x = pair(library.Norm()), torch.randn(3, 8)
+    before = norms[0](x)
+    assert htt.report(norms[0]).replaced == {"": "norm"}
+    for norm in norms:
+        LATER[change](norm, library)
+    assert not torch.allclose(norms[1](x), before)
+    for _ in range(2):
+        assert_close(*(norm(x) for norm in norms))
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("name", ["axis", "stride", "padding", "dilation", "groups"])
+@torch.no_grad()
+def test_a_float_does_not_pass_for_an_equal_integer(library, name, first):
+    x = torch.randn(2, 8, 5 + first, 4 + len(name))  # a shape that no cache has seen
+    good, stock = pair(library.Norm() if name == "axis" else nn.Conv2d(8, 8, 3))
+    bad, value = copy.deepcopy(good), getattr(good, name)
+    if not first:
+        bad(x)
+    setattr(bad, name, tuple(map(float, value)) if type(value) is tuple else float(value))
+    for _ in range(2):
+        with pytest.raises(TypeError, match=r"(mean|conv2d)\(\)"):
+            bad(x)
+        assert_close(good(x), stock(x))
+
+
+@pytest.mark.parametrize("kind", ["linear", "transposed", "convolution", "norm"])
+@torch.no_grad()
+def test_an_attribute_that_hides_a_parameter(kind):
+    layers, x = pair(LAYERS[kind]()), torch.randn(2, 8, 4, 8)
+    for layer in layers:
+        layer(x)
+        vars(layer)["weight"] = -layer.weight
+    assert_close(*(layer(x) for layer in layers))
 
 
 @torch.no_grad()
@@ -309,9 +415,10 @@ def test_tools_that_match_a_class_find_it():
     assert_close(torch.ao.quantization.fuse_modules(model, ["0", "1"])(x), model(x))
 
 
-def test_fast_math_leaves_positions_exact():
+@pytest.mark.parametrize("product", [torch.bmm, torch.matmul, lambda a, b: a[0] @ b[0]])
+def test_fast_math_leaves_positions_exact(product):
     frequencies, positions = torch.rand(1, 256, 64), torch.rand(1, 64, 256) * 4096
-    fast, default = (htt.accelerate(Calls(torch.bmm), math=math) for math in ("fast", "default"))
+    fast, default = (htt.accelerate(Calls(product), math=math) for math in ("fast", "default"))
     assert fast(frequencies, positions).equal(default(frequencies, positions))
 
 
@@ -346,6 +453,21 @@ def test_a_programs_own_attention_is_called(tiny, prompts, monkeypatch, name, fi
     monkeypatch.setitem(home, name, own)
     (htt.accelerate(model) if first else model)(**prompts)
     assert len(seen) == 2
+
+
+@torch.no_grad()
+def test_a_patched_helper_of_attention_is_called(tiny, prompts, monkeypatch):
+    models, stock = pair(tiny("llama")), sdpa_attention.repeat_kv
+    monkeypatch.setattr(sdpa_attention, "repeat_kv", lambda *args: stock(*args).flip(1))
+    assert_close(*(model(**prompts).logits for model in models), **CLOSE)
+
+
+def test_the_attention_function_is_pickled_as_stocks(tiny):
+    htt.accelerate(tiny("llama"))
+    ours, stock = transformers.AttentionInterface()["sdpa"], sdpa_attention.sdpa_attention_forward
+    assert (ours.__name__, inspect.signature(ours)) == (stock.__name__, inspect.signature(stock))
+    for function in ours, stock:
+        assert pickle.loads(pickle.dumps(function)) is stock
 
 
 @torch.no_grad()

@@ -14,12 +14,14 @@ FEWEST_ROWS = 8
 LEAST_WORK = 2**22  # multiply-adds
 
 
-def amx_is_faster(math: str, x: Tensor, rows: int, work: int) -> bool:
-    """For a product of `x` and unquantized weights, on a CPU that `HAS_AMX`."""
+def amx_takes(math: str | None, x: Tensor) -> bool:
     return (
         x.dtype is torch.bfloat16
-        and rows >= FEWEST_ROWS
-        and work >= LEAST_WORK
         and math != "strict"  # the units flush subnormals to zero
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def amx_is_faster(math: str, x: Tensor, rows: int, work: int) -> bool:
+    """For a product of `x` and unquantized weights, on a CPU that `HAS_AMX`."""
+    return rows >= FEWEST_ROWS and work >= LEAST_WORK and amx_takes(math, x)

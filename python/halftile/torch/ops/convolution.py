@@ -118,6 +118,11 @@ def _plan(
 _remembered_plan = lru_cache(1024)(_plan)
 
 
+def are_integers(*options: object) -> bool:
+    """For those that PyTorch has not parsed. It refuses 1.0, which a cache would take for 1."""
+    return {*map(type, options)} == {int}
+
+
 def convolution(
     math: Math,
     x: Tensor,

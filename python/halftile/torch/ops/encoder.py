@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._types import Math
+from .._dispatch import as_part
 from .._private import STOCK_ATTENTION, STOCK_LINEAR
 from .._routes import has_kernel
 
@@ -104,11 +105,12 @@ def encoder_layer(
         return normalize(block(x).add_(x))
 
     def feed_forward(x: Tensor) -> Tensor:
-        return STOCK_LINEAR(activation(STOCK_LINEAR(x, *up)), *down)
+        hidden = as_part("activation", activation, as_part("linear1", STOCK_LINEAR, x, *up))
+        return as_part("linear2", STOCK_LINEAR, hidden, *down)
 
     def run(x: Tensor, lengths: list[int] | None, seen: Tensor | None) -> Tensor:
         def attend(x: Tensor) -> Tensor:
-            return _self_attention(x, lengths, heads, attention_weights, seen)
+            return as_part("self_attn", _self_attention, x, lengths, heads, attention_weights, seen)
 
         return with_residual(with_residual(x, attend, first_norm), feed_forward, second_norm)
 
