@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.trainer_utils import load_sharded_checkpoint
 
 import halftile.torch as htt
 from checkpoints import FAMILIES, FP8, as_pickle, assert_still_fp8, fp8_elements, write
@@ -52,6 +53,15 @@ def test_each_save_replaces_the_last(tiny, prompts, tmp_path, variant):
             opened.append((open_model(tmp_path, variant=variant), stock))
     for model, stock in opened:
         assert_same_model(model, stock, prompts)
+
+
+def test_shards_load_one_by_one(tiny, prompts, tmp_path):
+    """As transformers' Trainer resumes."""
+    sizes = dict(hidden_size=128, intermediate_size=256, head_dim=32)
+    saved, ours = (htt.accelerate(tiny("llama", **sizes), weights=FP8) for _ in range(2))
+    saved.save_pretrained(tmp_path, max_shard_size="100KB")
+    load_sharded_checkpoint(ours, tmp_path, strict=False)
+    assert_same_model(ours, saved, prompts)
 
 
 @pytest.mark.parametrize("folder", ["", "values"])

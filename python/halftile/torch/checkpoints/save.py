@@ -58,10 +58,12 @@ def _split_weights(state: dict[str, Any], readable: set[str]) -> dict[str, Any]:
         else:
             state[key] = tensor.dequantize()
     block = [_common_side(list(weights.values()), axis) for axis in (-2, -1)]
-    for key, weight in weights.items():
-        scale = weight.refine(tuple(block)).scale
-        state[key] = weight.codes.contiguous()
-        state[key + SCALE_SUFFIX] = scale.float().clone(memory_format=torch.contiguous_format)
+    for key in list(state):  # scales go right after their codes, and so into the same shard
+        state[key] = state.pop(key)
+        if weight := weights.get(key):
+            scale = weight.refine(tuple(block)).scale
+            state[key] = weight.codes.contiguous()
+            state[key + SCALE_SUFFIX] = scale.float().clone(memory_format=torch.contiguous_format)
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
 
 
