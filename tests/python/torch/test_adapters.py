@@ -1,5 +1,7 @@
 """PEFT's adapters on quantized models."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -52,7 +54,7 @@ def test_a_state_dict_with_quantized_adapters_still_loads(
     tiny, prompts, monkeypatch, codes_under_weight, assign
 ):
     with monkeypatch.context() as first_release:
-        first_release.setattr("halftile.torch.quantized.quantize._adapters", lambda model: set())
+        first_release.setattr("halftile.torch.quantized.quantize.adapter_modules", lambda _: set())
         saved = htt.accelerate(with_lora(tiny("llama")), weights=FP8)
     state = as_in_a_checkpoint(saved.state_dict()) if codes_under_weight else saved.state_dict()
     assert fp8_elements({key: tensor for key, tensor in state.items() if "lora" in key})
@@ -138,3 +140,37 @@ def test_an_adapter_that_transformers_holds_is_saved_by_itself(tiny, prompts, tm
     ours.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     ours.save_pretrained(tmp_path / "adapter")
     assert_same_model(htt.from_pretrained(tmp_path / "adapter"), ours, prompts)
+
+
+WHOLE_LAYERS = {
+    "lora": ("LORA", dict(target_modules=["q_proj"], modules_to_save=["down_proj"])),
+    "ln_tuning": ("LN_TUNING", dict(target_modules=["down_proj"])),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_LAYERS)
+def test_an_adapters_copy_of_a_layer_trains_and_opens_again(tiny, prompts, tmp_path, name):
+    base, stock = quantized_pair(tiny("llama"))
+    base.save_pretrained(tmp_path / "base")
+    ours, stock = (
+        adapt(model, *WHOLE_LAYERS[name])
+        for model in (htt.from_pretrained(tmp_path / "base"), stock)
+    )
+    for model in ours, stock:
+        gradients(model, prompts)
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
+    assert_same_model(ours, stock, prompts)
+    assert_still_fp8(ours, tmp_path / "base")
+
+    ours.save_pretrained(tmp_path / "adapter")
+    assert_same_model(htt.from_pretrained(tmp_path / "adapter"), stock, prompts)
+    again = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_same_model(again.merge_and_unload(), stock, prompts)
+
+
+def test_a_second_adapters_copy_of_a_layer_is_plain(tiny):
+    model = copy.deepcopy(adapt(tiny("llama"), *WHOLE_LAYERS["lora"]))
+    htt.accelerate(model, weights=FP8).add_adapter("second", model.peft_config["default"])
+    layer = model.get_base_model().model.layers[0].mlp.down_proj
+    assert fp8_elements(layer.original_module.state_dict())
+    assert not fp8_elements(layer.modules_to_save.state_dict())

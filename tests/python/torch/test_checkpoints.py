@@ -251,8 +251,9 @@ def test_arguments_reach_transformers_and_accelerate(tiny, prompts, tmp_path):
     assert len(out.attentions) == 2
     assert_close(out.last_hidden_state, stock.model(prompts["input_ids"])[0], **CLOSE)
 
-    half = htt.from_pretrained(tmp_path / "inner", dtype="float16")
-    assert half(**prompts).logits.dtype is torch.float16
+    for dtype in "float16", {"": torch.float16}:
+        half = htt.from_pretrained(tmp_path / "inner", dtype=dtype)
+        assert half(**prompts).logits.dtype is torch.float16
     plain = htt.from_pretrained(tmp_path / "inner/values", weights=FP8)
     assert htt.report(plain).replaced[Q_PROJ] == "linear, float8_e4m3fn"
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._accelerate import accelerate
-from ..quantized.state import own_tensors, store_weight, teach_loading
+from ..quantized.state import own_tensors, store_weight, teach_model
 from ..quantized.storage import Storage
 from ..quantized.tensor import VALUE_TYPES, Fp8Tensor, has_codes
 from .files import Files
@@ -151,6 +151,8 @@ def _build(
 
 
 def _model_type(asked: Any, config: Any, tensors: dict[str, Tensor]) -> torch.dtype:
+    if isinstance(asked, dict):  # transformers gives every part the type of the whole
+        asked = asked.get("", torch.get_default_dtype())
     if asked not in (None, "auto"):
         return getattr(torch, asked) if isinstance(asked, str) else asked
     types = config.dtype, *(tensor.dtype for tensor in tensors.values())
@@ -194,4 +196,4 @@ def _settle(model: Any) -> None:
             for module, name in places:
                 setattr(module, name, values)
     if any(map(has_codes, owners)):
-        teach_loading(model)
+        teach_model(model)

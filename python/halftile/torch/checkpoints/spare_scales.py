@@ -20,7 +20,7 @@ from ..quantized.state import (
     split_weight,
     store_weight,
     take_joined,
-    teach_loading,
+    teach_model,
 )
 from ..quantized.storage import Blocks
 from ..quantized.tensor import Fp8Tensor, has_codes
@@ -60,4 +60,4 @@ def restore_codes(model: Any, tensors: dict[str, Tensor]) -> None:
         if Fp8Tensor(stored, tensors[key].dtype).holds(weight.detach()):
             path, _, last = name.rpartition(".")
             store_weight(model.get_submodule(path), last, stored)
-            teach_loading(model)
+            teach_model(model)

@@ -16,7 +16,8 @@ from torch.nn.parameter import is_lazy
 from ... import _elementwise
 from ..._types import DType
 from .._routes import FLOAT_TYPES, is_plain
-from .state import own_tensors, store_weight, teach_loading
+from .adapters import adapter_modules
+from .state import own_tensors, store_weight, teach_model
 from .storage import BLOCK, FP8_TYPES, Blocks
 from .tensor import Fp8Tensor, has_codes
 
@@ -28,7 +29,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def quantize_model(model: nn.Module, modules: Iterable[nn.Module], weights: DType) -> None:
     """Quantizes the weights of the products in `modules`. If it raises, it has changed nothing."""
     dtype, tied, chosen = _fp8_type(weights), _tied(model), []
-    allowed = set(modules) - _output_heads(model) - _adapters(model)
+    allowed = set(modules) - _output_heads(model) - adapter_modules(model)
     for path, module in model.named_modules():
         for label, weight in module.named_parameters(path, recurse=False):
             name = label.rpartition(".")[2]
@@ -39,7 +40,7 @@ def quantize_model(model: nn.Module, modules: Iterable[nn.Module], weights: DTyp
     for module, name in chosen:
         _quantize_weight(module, name, dtype)
     if any(map(has_codes, model.parameters())):
-        teach_loading(model)
+        teach_model(model)
 
 
 def _fp8_type(weights: DType) -> torch.dtype:
@@ -74,17 +75,6 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
                 heads |= set(part.modules()) - set(part.base_model.modules())
                 heads.add(part.get_output_embeddings())
     return heads
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """PEFT's, which are there to be trained."""
-    return {
-        inner
-        for module in model.modules()
-        for name, child in module.named_children()
-        if name in getattr(module, "adapter_layer_names", ())
-        for inner in child.modules()
-    }
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._private import has_load_hook, is_assigning, prepend_load_hook
+from .adapters import keep_adapters_plain
 from .storage import (
     BLOCK,
     FP8_TYPES,
@@ -42,6 +43,10 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 def store_weight(module: nn.Module, name: str, stored: Storage) -> None:
     """Makes `stored` the values of one of the module's parameters."""
     setattr(module, name, fp8_parameter(stored, getattr(module, name).dtype))
+    _teach_layer(module)
+
+
+def _teach_layer(module: nn.Module) -> None:
     if not has_load_hook(module, gather_weights):
         module.register_state_dict_post_hook(_split_weights)
         module.register_load_state_dict_pre_hook(gather_weights)
@@ -206,7 +211,18 @@ def _load_exactly(model: nn.Module, state: dict[str, Any], prefix: str, *_: obje
             weight.data.copy_(state[key].detach())
 
 
-def teach_loading(model: nn.Module) -> None:
-    """For the whole of a model, as a layer sees only its own part of a `state_dict`."""
+def _teach_layers(model: nn.Module, *_: object) -> None:
+    """A weight may have moved to a new layer, as it does for a parametrization."""
+    for module in model.modules():
+        if any(_weights(module, "")):
+            _teach_layer(module)
+
+
+def teach_model(model: nn.Module) -> None:
+    """What a layer cannot do, as it sees only itself and its own part of a `state_dict`."""
+    keep_adapters_plain(model)
     if not has_load_hook(model, _load_exactly):
+        _teach_layer(model)  # now, since it cannot get hooks while they run
+        model.register_state_dict_pre_hook(_teach_layers)
+        model.register_load_state_dict_pre_hook(_teach_layers)
         prepend_load_hook(model, _load_exactly)  # before gather_weights, if it is one layer
