@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import halftile.torch as htt
 from checkpoints import as_in_a_checkpoint
-from models import CLOSE, quantized_pair, saved_and_loaded
+from halftile.torch.quantized.storage import Blocks
+from models import CLOSE, assert_same_model, mlp, quantized_pair, saved_and_loaded
 
 FP8 = "float8_e4m3fn"
 
@@ -101,6 +102,8 @@ USES = {
     "stack": lambda w: torch.stack([w[:50], w[150:200]], 1).transpose(0, 1)[1, 10:],
     "stack of joined": lambda w: torch.stack([torch.cat([w[200:], w[:70]])] * 2, -1)[150:, :, 1],
     "list": lambda w: torch.tensor(w[:2].tolist()),
+    "transposed stack": lambda w: torch.stack([w[:50], w[150:200]]).transpose(-2, -1)[1, 10:],
+    "chosen of a stack": lambda w: torch.stack(w.chunk(5))[torch.tensor([3, -1, 0, 3])],
     "mixed": lambda w: torch.cat([w, torch.ones(1, 200)]),
     "product": lambda w: torch.ones(2, 3, 300) @ w,
     "linear": lambda w: nn.functional.linear(torch.ones(2, 200), w[50:], torch.ones(250)),
@@ -116,6 +119,31 @@ USES = {
 def test_code_that_reads_the_weight_sees_its_values(layer, use, mode):
     with mode():
         assert_close(USES[use](layer.weight) + 0, USES[use](values(layer)), rtol=1e-5, atol=1e-4)
+
+
+def test_only_the_chosen_experts_are_expanded(tiny, prompts, monkeypatch):
+    ours, stock = quantized_pair(tiny("qwen3_moe", num_hidden_layers=1))
+    ours.set_experts_implementation("batched_mm")
+    assert_same_model(ours, stock, prompts)
+    shapes, expand = [], Blocks.values
+    monkeypatch.setattr(Blocks, "values", lambda w: shapes.append(w.shape) or expand(w))
+    ours(torch.tensor([[5]]))
+    assert shapes == [(96, 64)] * 2 + [(64, 48)] * 2
+
+
+def move_to_a_new_layer(model):
+    new = nn.Linear(12, 20, bias=False)
+    new.weight, model[0] = model[0].weight, new
+
+
+@pytest.mark.parametrize(
+    "move", [move_to_a_new_layer, lambda model: nn.utils.parametrizations.weight_norm(model[0])]
+)
+def test_the_state_of_a_weight_that_has_moved(move):
+    saved, ours = (htt.accelerate(mlp(), weights=FP8) for _ in range(2))
+    move(saved), move(ours)
+    ours.load_state_dict(safetensors.torch.load(safetensors.torch.save(saved.state_dict())))
+    assert torch.equal(ours(x := torch.randn(12)), saved(x))
 
 
 @torch.no_grad()

@@ -49,6 +49,7 @@ WRITES = {
     "a column": lambda w: w.t()[7].fill_(2),
     "steps": lambda w: w.view(-1)[::2].zero_(),
     "a diagonal": lambda w: w.diagonal(3).add_(1),
+    "a row of the transpose": lambda w: w[3:].transpose(-2, -1)[7].fill_(2),
     "a chunk": lambda w: w.chunk(2, 1)[1].neg_(),
     "indexed": lambda w: w.__setitem__(([0, 9], [4, 4]), 1),
     "out": lambda w: torch.add(w, 1, out=w),
@@ -244,6 +245,10 @@ assert ours[1].bias.grad.eq(0.5).all()
 differing = build(rank)
 nn.parallel.DistributedDataParallel(differing)
 assert differing[0].weight.equal(first[0].weight)
+
+asking = build(0)[0].requires_grad_()
+dist.broadcast(asking.weight, 0)
+assert asking.state_dict()["weight_codes"].equal(first[0].state_dict()["weight_codes"])
 
 summed = build(rank)[0].weight
 dist.all_reduce(summed.data)

@@ -13,7 +13,6 @@ and scales are replaced and never written to, so tensors and mapped files can sh
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from math import frexp
@@ -29,6 +28,7 @@ from .storage import Blocks, Sizes, Storage, assemble, join, map_tensors, outlin
 from .views import VIEWS
 
 aten = torch.ops.aten
+TRANSPOSE = aten.transpose.int
 
 Place: TypeAlias = tuple[Sizes, int]  # strides and an offset
 
@@ -221,10 +221,10 @@ class Fp8Tensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # A view is an inference tensor only if its base is.
-        escapes = operator.is_view and torch.is_inference_mode_enabled() != args[0].is_inference()
-        with torch.inference_mode(args[0].is_inference()) if escapes else nullcontext():
-            return _dispatch(operator, args, kwargs or {})
+        if operator.is_view and torch.is_inference_mode_enabled() != args[0].is_inference():
+            with torch.inference_mode(args[0].is_inference()):  # a view's mode is its base's
+                return _dispatch(operator, args, kwargs or {})
+        return _dispatch(operator, args, kwargs or {})
 
 
 def has_codes(tensor: object) -> TypeGuard[Fp8Tensor]:
@@ -286,6 +286,12 @@ def _find(value: Any) -> list[Fp8Tensor]:
 
 
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if (
+        operator is TRANSPOSE
+        and args[1:] == (-2, -1)
+        and (view := _transposed(args[0])) is not None
+    ):
+        return view
     if operator in (aten.detach.default, aten.alias.default):  # Parameter needs the same class
         return Fp8Tensor(args[0].stored, args[0].dtype, args[0]._whole, _place(args[0]))
     tensors = _find((args, kwargs))
@@ -303,6 +309,16 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 def _place(tensor: Tensor) -> Place:
     return tensor.stride(), int(tensor.storage_offset())
+
+
+def _transposed(base: Fp8Tensor) -> Fp8Tensor | None:
+    """A short way to the view that a mixture of experts takes of its stacks at every call."""
+    stored = base.stored
+    if base.ndim < 2 or not stored.has_codes:
+        return None
+    *outer, down, across = base.stride()
+    place = (*outer, across, down), int(base.storage_offset())
+    return Fp8Tensor(stored.transposed, base.dtype, base._whole, place)
 
 
 def _view(operator: Any, base: Fp8Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -333,15 +349,17 @@ def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     written = _written(operator, args, kwargs)
     if written and torch.Tag.inplace_view in operator.tags:
         raise RuntimeError(f"halftile.torch: {operator} cannot reshape a weight in FP8 in place")
-    if operator is not aten.copy_.default and any(tensor.requires_grad for tensor in written):
+    is_collective = operator.namespace == "c10d"
+    is_update = not (is_collective or operator is aten.copy_.default)
+    if is_update and any(tensor.requires_grad for tensor in written):
         raise RuntimeError(
             f"halftile.torch: {operator} would train a weight that is stored in FP8; "
-            "leave its requires_grad off, or keep it unquantized with skip="
+            "leave its requires_grad off, or replace it by nn.Parameter(weight.dequantize())"
         )
     values = {id(tensor): _read(tensor) for tensor in _find((args, kwargs))}
     args, kwargs = _replace(lambda tensor: values[id(tensor)], (args, kwargs))
     result = operator(*args, **kwargs)
-    if written and operator.namespace == "c10d":
+    if written and is_collective:
         work = result[-1] if isinstance(result, tuple) else result
         torch.distributed.Work.unbox(work).wait()
     for tensor in written:
@@ -422,6 +440,24 @@ def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
     return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
+def _index(tensor: Tensor, indices: list[Tensor | None]) -> Any:
+    """The values of the chosen experts, without those of the whole stack."""
+    chosen, *others = indices
+    if (
+        not isinstance(tensor, Fp8Tensor)
+        or tensor.ndim != 3
+        or others
+        or type(chosen) is not Tensor
+    ):
+        return NotImplemented
+    if chosen.ndim != 1 or chosen.dtype not in (torch.int32, torch.int64) or not chosen.is_cpu:
+        return NotImplemented
+    used, places = chosen.unique(return_inverse=True)
+    if not 0 < len(used) < len(tensor):
+        return NotImplemented
+    return torch.stack([_values(tensor.matrices[i], tensor.dtype) for i in used.tolist()])[places]
+
+
 def _product(operator: object, *args: Any, **kwargs: Any) -> Any:
     from ..ops.products import quantized_product  # which imports this module
 
@@ -437,6 +473,7 @@ KEEPS_CODES: dict[object, Callable[..., Any]] = {
     aten.div_.Tensor: _divide,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
+    aten.index.Tensor: _index,
     **{
         operator: partial(_product, operator)
         for operator in (aten.mm.default, aten.addmm.default, aten.bmm.default, GROUPED_MM)
