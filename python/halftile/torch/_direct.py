@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -41,9 +41,7 @@ Direct: TypeAlias = Callable[[Any, Any, Any], Tensor | None]
 
 conv_methods = attrgetter(*CONV_METHODS)
 
-# An attribute of a module's own hides the method or the parameter of that name.
-LINEAR_NAMES = "forward", "weight", "bias"
-CONV_NAMES = *CONV_METHODS, "weight", "bias"
+CONV_NAMES = *CONV_METHODS, "weight", "bias"  # a module's own attribute would hide each
 
 
 def is_transposed_linear(kind: type) -> bool:
@@ -84,7 +82,9 @@ def _linear_call(kind: Any, forward: object) -> Direct:
         if (
             type(module) is not kind
             or kind.forward is not forward
-            or not module.__dict__.keys().isdisjoint(LINEAR_NAMES)
+            or "forward" in (attributes := module.__dict__)
+            or "weight" in attributes
+            or "bias" in attributes
             or type(x) is not Tensor
             or is_observed(module, x)
             or not (
@@ -145,21 +145,20 @@ def _formula_call(
     kind: type, names: tuple[str, ...], places: tuple[tuple[object, str], ...], *values: object
 ) -> Direct:
     """For a norm or an activation. `values` are of its attributes, and then of the places."""
-    homes, keys = zip(*places)
-    size, own, found = (
-        len(MODULE_STATE) + len(names) + 1,
-        values[: len(names)],
-        values[len(names) :],
-    )
-    expected = [*own, *map(type, own), *found]  # 1, 1.0 and True are equal
+    (homes, keys), found = zip(*places), [*values[len(names) :]]
+    size, values_of = len(MODULE_STATE) + len(names) + 1, itemgetter(*names, names[0])
+    own = *values[: len(names)], values[0]  # a getter gives a tuple only for several names
+    types = [*map(type, own)]  # 1, 1.0 and True are equal
     formulas: dict[object, Formula | None] = {}
 
     @uncompiled
     def call(mark: Any, module: nn.Module, x: Any) -> Tensor | None:
         attributes = module.__dict__
         try:
-            own = [*map(attributes.__getitem__, names)]
-            is_same = [*own, *map(type, own), *map(getattr, homes, keys)] == expected
+            now = values_of(attributes)
+            is_same = (
+                [*map(type, now)] == types and now == own and [*map(getattr, homes, keys)] == found
+            )
         except (KeyError, AttributeError, RuntimeError, ValueError):  # gone, or now a tensor
             is_same = False
         if not (

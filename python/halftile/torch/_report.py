@@ -24,6 +24,7 @@ STOCK_KINDS: dict[type, str] = {
     nn.RMSNorm: "norm",
 }
 NO_KERNEL = (nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+HOLDERS = (nn.ParameterList, nn.ParameterDict, torch.jit.ScriptModule)
 # A module that has run several kinds of operator is named for the first.
 KINDS = ("encoder layer", "attention", "experts", "convolution", "linear", "norm", "activation")
 NAMES_SHOWN = 3
@@ -161,6 +162,8 @@ def _why_not(module: nn.Module, ran: set[str]) -> str:
             return f"its attention implementation is {implementation!r}{products}"
         if _was_called(module):
             return f"halftile's attention has served none of its calls{products}"
+    if not _was_called(module) and (type(module) is nn.Module or isinstance(module, HOLDERS)):
+        return "it holds weights for other modules, and is not called"
     if _was_called(module) or type(module).__module__.startswith("torch."):
         return "halftile replaces none of its operators"
     return "it has a forward of its own, and has not run yet"

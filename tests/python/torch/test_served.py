@@ -209,6 +209,15 @@ def test_the_report_lists_weights_that_are_not_parameters():
     assert report.left.keys() & {*"0123"} == {*"012"}
 
 
+@torch.no_grad()
+def test_the_report_of_a_script_names_the_module_that_is_called():
+    model = htt.accelerate(torch.jit._script.script(mlp()))
+    assert operators(lambda: model(torch.ones(2, 12))) == {"halftile::linear"}
+    report = htt.report(model)
+    assert report.replaced.keys() == {""}
+    assert report.left["0"] == "it holds weights for other modules, and is not called"
+
+
 def test_the_report_says_what_amx_may_keep(monkeypatch):
     def kinds(dtype, **options):
         model = nn.Sequential(nn.Linear(4, 4), nn.RMSNorm(4)).to(dtype)

@@ -313,9 +313,31 @@ def test_the_strides_of_other_operators(function, shape):
         assert_same_layout(ours(x, w), function(x, w))
 
 
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Conv1d, nn.Conv2d])
+def test_a_result_without_gradients_may_be_added_to_with_them(kind):
+    layer, term = kind(2, 2, 1), torch.zeros((), requires_grad=True)
+    with torch.no_grad():
+        result = htt.accelerate(layer)(torch.ones((2,) * layer.weight.ndim))
+    assert result.add_(term).requires_grad
+
+
+def encoder_layer():
+    return nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(("home", "name"), [(functional, "layer_norm"), (torch, "relu_")])
+def test_a_patch_stays_out_of_a_fused_layer(home, name, monkeypatch):
+    layers, x = pair(encoder_layer()), torch.randn(2, 5, 8)
+    monkeypatch.setattr(home, name, lambda x, *args: -x)
+    assert_close(*(layer(x) for layer in layers), **CLOSE)
+
+
 def test_errors_are_stocks_to_the_word():
-    x = torch.ones(2, 4, 3, 3)
+    x, encoder = torch.ones(2, 4, 3, 3), encoder_layer()
     for function, *args in [
+        (encoder, torch.ones(2, 5, 8).half()),
+        (encoder, torch.ones(2, 5, 8), None, torch.zeros(1, 5)),
+        (encoder, torch.ones(2, 5, 8), None, torch.zeros(2, 1)),
         (functional.linear, x, torch.ones(2, 4)),
         (functional.linear, x, torch.ones(2, 3), torch.ones(3)),
         (functional.conv2d, x, x[:, :3]),

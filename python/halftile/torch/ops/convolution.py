@@ -156,4 +156,7 @@ def convolution(
         out = _operator(x, weight, bias, *geometry, math)
     else:
         out = _fill(x.new_empty_strided(*layout), x, weight, bias, geometry, math)
-    return out.squeeze(2) if is_line else out
+    if not is_line:
+        return out
+    # PyTorch's result is no view, and one that is made without gradients refuses some writes.
+    return out.squeeze(2) if is_dynamo_compiling() else out.squeeze_(2)

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..._types import Math
 from .._dispatch import as_part
 from .._private import STOCK_ATTENTION, STOCK_LINEAR
 from .._routes import has_kernel
+
+aten = torch.ops.aten  # a program's patches reach neither these nor PyTorch's fused operators
 
 PADDING_MASK, FULL_MASK = 1, 2  # PyTorch's `mask_type`: [batch, keys], or one for each score
 
@@ -33,9 +34,14 @@ def _self_attention(
     return STOCK_LINEAR(merged, *weights[2:])
 
 
+def _fits(x: Tensor, width: int, weight: Tensor) -> bool:
+    return x.size(-1) == width and x.dtype is weight.dtype
+
+
 def _on_batch(
     run: Callable[[Tensor, list[int] | None, Tensor | None], Tensor],
     x: Tensor,
+    heads: int,
     mask: Tensor | None,
     mask_type: int | None,
 ) -> Tensor | None:
@@ -53,7 +59,9 @@ def _on_batch(
         return None
     if mask is None:
         return run(x, None, None)
-    if (mask_type, mask.ndim) not in ((PADDING_MASK, 2), (FULL_MASK, 4)):
+    batch, tokens, _ = x.shape
+    shapes = (PADDING_MASK, (batch, tokens)), (FULL_MASK, (batch, heads, tokens, tokens))
+    if (mask_type, mask.shape) not in shapes:
         return None
     seen = mask.logical_not()
     if not seen.any(-1).all():  # these operators give NaN for such a row, and attention gives zero
@@ -77,14 +85,14 @@ def multihead_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, None] | None:
-    if need_weights or not query is key is value or query.size(-1) != width:
+    if need_weights or not query is key is value or not _fits(query, width, qkv_weight):
         return None
 
     def run(x: Tensor, lengths: list[int] | None, seen: Tensor | None) -> Tensor:
         weights = qkv_weight, qkv_bias, out_weight, out_bias
         return _self_attention(x, lengths, heads, weights, seen)
 
-    out = _on_batch(run, query, mask, mask_type)
+    out = _on_batch(run, query, heads, mask, mask_type)
     return None if out is None else (out, None)
 
 
@@ -94,11 +102,11 @@ def encoder_layer(
     attention_weights, (use_gelu, norm_first, eps) = arguments[:4], arguments[4:7]
     first_norm, second_norm, up, down = (arguments[at : at + 2] for at in range(7, 15, 2))
     mask, mask_type = (*arguments[15:], None, None)[:2]
-    activation = torch.ops.aten.gelu.default if use_gelu else torch.relu_
+    activation = aten.gelu.default if use_gelu else aten.relu_.default
 
     def with_residual(x: Tensor, block: Callable[[Tensor], Tensor], norm: Any) -> Tensor:
         def normalize(x: Tensor) -> Tensor:
-            return functional.layer_norm(x, (width,), norm[0], norm[1], eps)
+            return aten.layer_norm.default(x, (width,), norm[0], norm[1], eps)
 
         if norm_first:
             return block(normalize(x)).add_(x)
@@ -114,4 +122,5 @@ def encoder_layer(
 
         return with_residual(with_residual(x, attend, first_norm), feed_forward, second_norm)
 
-    return _on_batch(run, source, mask, mask_type) if source.size(-1) == width else None
+    fits = _fits(source, width, attention_weights[0])
+    return _on_batch(run, source, heads, mask, mask_type) if fits else None
