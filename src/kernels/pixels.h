@@ -21,10 +21,4 @@ typedef struct ht_outlet {
     float floor;       /* 0 for ReLU, and else -infinity */
 } ht_outlet;
 
-/* Where pixels lie side by side instead. The bias has no more than the filters. */
-typedef struct ht_line_outlet {
-    ht_outlet at;
-    int64_t filter_stride;
-} ht_line_outlet;
-
 #endif

@@ -3,9 +3,7 @@
 #include "core/view.h"
 #include "ops/convolution.h"
 #include "ops/depthwise.h"
-#include "ops/depthwise_lines.h"
 #include "ops/geometry.h"
-#include "ops/planes.h"
 
 ht_conv2d_options ht_conv2d_defaults(void)
 {
@@ -56,12 +54,6 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
                                                         options.rounding, options.math}));
     if (ht_element_count(out) == 0)
         return HT_OK;
-    ht_depthwise_lines lines;
-    if (ht_plan_depthwise_lines(call, &lines, &conv))
-        return ht_convolve_depthwise_lines(call, &lines, &conv);
-    ht_plane_plan planes;
-    if (ht_plan_planes(call, &planes, &conv))
-        return ht_convolve_planes(call, &planes, &conv);
     return ht_depthwise_suits(call->target, w_shape, layer->groups)
                ? ht_convolve_depthwise(call, &conv)
                : ht_convolve_dense(call, &conv);

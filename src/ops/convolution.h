@@ -7,8 +7,7 @@
 #include "ops/rows.h"
 
 enum {
-    HT_SHORTEST_DROPPED_LINE = 32, /* gaps between shorter ones cost a copy more than they save */
-    HT_CYCLES_PER_NANOSECOND = 4   /* for the routes' estimates */
+    HT_SHORTEST_DROPPED_LINE = 32 /* gaps between shorter ones cost a copy more than they save */
 };
 
 typedef struct ht_convolution {

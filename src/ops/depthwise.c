@@ -93,7 +93,7 @@ static int64_t group_words(const ht_depthwise *plan)
 }
 
 /* A vector of a pixel holds few deep groups, whose filters may then fill few of its lanes. */
-bool ht_groups_need_planes(const ht_layer *layer, int64_t words, int64_t lanes)
+static bool groups_need_planes(const ht_layer *layer, int64_t words, int64_t lanes)
 {
     if (words == 1 || words > lanes)
         return words > lanes;
@@ -118,7 +118,7 @@ static void plan_reading(ht_depthwise *plan)
     else
         plan->form = HT_F32_GROUPS;
     /* Scaled pairs may yet be staged as f32, whose groups are twice as wide. */
-    plan->in_planes = ht_groups_need_planes(layer, group_words(plan), ht_lanes(plan->target)) ||
+    plan->in_planes = groups_need_planes(layer, group_words(plan), ht_lanes(plan->target)) ||
                       (x->scales.data && layer->channels > ht_lanes(plan->target));
     plan->is_readable = ht_has_plain_pixels(x) && !plan->in_planes &&
                         (plan->form == HT_OWN_CHANNEL ||

@@ -11,16 +11,6 @@ bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);
 /* Into f32 panels that ignore the groups. */
 void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w);
 
-/* Those of a row's taps that share no pixel with their neighbours, and so cost more. */
-static inline int64_t ht_unslid_taps(const ht_conv_axis *across)
-{
-    bool slides = across->dilation == 1 && across->stride <= 2;
-    return slides ? ht_min(across->taps % 3, across->taps % 5) : across->taps;
-}
-
-/* For groups of so many words. */
-bool ht_groups_need_planes(const ht_layer *layer, int64_t words, int64_t lanes);
-
 typedef struct ht_depthwise {
     const ht_layer *layer;
     const ht_weights *w;

@@ -1,7 +1,6 @@
 /* Takes a call of conv2d through the depthwise route. */
 #include "ops/convolution.h"
 #include "ops/depthwise.h"
-#include "ops/depthwise_lines.h"
 
 enum {
     FEWEST_DROPPED_CHANNELS = 32
@@ -49,14 +48,5 @@ ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv)
     HT_TRY(start(call, conv, &packing, plan.workers, plan.worker_bytes));
     ht_keep_depthwise_in_range(&plan);
     ht_run_depthwise(call, &plan);
-    return HT_OK;
-}
-
-ht_status ht_convolve_depthwise_lines(ht_call *call, ht_depthwise_lines *plan, ht_convolution *conv)
-{
-    ht_packing packing;
-    plan->w = plan_weights(call, conv, &packing);
-    HT_TRY(start(call, conv, &packing, plan->workers, plan->worker_bytes));
-    ht_run_depthwise_lines(call, plan);
     return HT_OK;
 }

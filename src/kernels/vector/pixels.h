@@ -13,12 +13,6 @@ INLINE f32v load_wide(const char *from, ht_dtype dtype)
     return dtype == HT_BF16 ? load_bf16(from) : load(from);
 }
 
-INLINE f32v even_lanes(f32v first, f32v second)
-{
-    i32v order = lane_numbers() * 2 & (LANES - 1);
-    return blend(first_lanes(LANES / 2), permute(first, order), permute(second, order));
-}
-
 typedef struct {
     int64_t line, pixel, pixels, filter;
 } outlet_place;

@@ -1,4 +1,4 @@
-/* Convolutions with a pixel in each lane: few filters in a group, and PyTorch's order of axes. */
+/* Convolutions with few filters in a group, and in PyTorch's order of axes. */
 #include "support/layers.h"
 #include "support/support.h"
 
