@@ -118,9 +118,6 @@ typedef struct ht_words_kernels {
      * may read and write up to a vector too much. */
     void (*gather_runs)(char *to, int64_t pitch, int64_t rows, const char *from, int64_t step,
                         const ht_runs *runs);
-    /* Row i of some sums, [rows][panel_width], goes to row order[i]. */
-    void (*scatter_sums)(float *to, const int16_t *order, const float *from, int64_t rows,
-                         int64_t columns);
     /* The scale of each row of a matrix whose scales do not change along a row. */
     void (*read_row_scales)(float *to, const ht_matrix *from);
 } ht_words_kernels;

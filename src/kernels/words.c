@@ -144,16 +144,6 @@ static void gather_runs(char *to, int64_t pitch, int64_t rows, const char *from,
     }
 }
 
-static void scatter_sums(float *to, const int16_t *order, const float *from, int64_t rows,
-                         int64_t columns)
-{
-    for (int64_t row = 0; row < rows; row++)
-        UNROLLED_FOR (i, SPAN_VECTORS)
-            if (i * LANES < columns)
-                store(to + order[row] * SPAN_ELEMENTS + i * LANES,
-                      load(from + row * SPAN_ELEMENTS + i * LANES));
-}
-
 static void read_row_scales(float *to, const ht_matrix *from)
 {
     read_segment_scales(to, 0, from);
@@ -162,5 +152,5 @@ static void read_row_scales(float *to, const ht_matrix *from)
 const ht_words_kernels HT_HERE(ht_words_kernels) = {.copy_rows = copy_rows,
                                                     .read_bf16 = read_bf16,
                                                     .gather_runs = gather_runs,
-                                                    .scatter_sums = scatter_sums,
+
                                                     .read_row_scales = read_row_scales};

@@ -1,7 +1,6 @@
 /* Takes a call of conv2d through the direct route, or Winograd's. */
 #include "core/view.h"
 #include "ops/convolution.h"
-#include "ops/patch_order.h"
 #include "ops/product.h"
 #include "ops/winograd.h"
 
@@ -71,9 +70,6 @@ static void plan_direct(const ht_call *call, dense *route, ht_math math)
     plan_weights(call, route);
     route->product.depth = route->product.w->tensor.shape[1];
     layer->tap_depth = route->product.depth / taps;
-    ht_words kind = ht_choose_words(&route->product, call->target, &route->product.w->tensor);
-    layer->skips_across =
-        ht_gains_from_skipping_across(layer, ht_lanes(call->target), kind == HT_BF16_PAIRS);
     ht_plan_product(call, &route->product);
     route->packing.skips_unused_vectors = !route->product.few_rows;
 }

@@ -11,7 +11,6 @@ typedef struct ht_layer {
     ht_conv_axis down, across;
     int64_t images, groups, channels, filters; /* the last two are of one group */
     int64_t tap_depth; /* in a patch: the channels, and any spare one that the weights have */
-    bool skips_across; /* the padding beside the image, as well as that above and below it */
     /* NULL for all; or, for each of Winograd's tiles, whether its results are to be computed. */
     const bool *wanted;
 } ht_layer;

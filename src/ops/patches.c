@@ -1,8 +1,6 @@
 #include "ops/patches.h"
-
 #include "core/view.h"
 #include "ops/operand.h"
-#include "ops/patch_order.h"
 #include "ops/tile_axis.h"
 
 #include <string.h>
@@ -137,7 +135,6 @@ void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_sou
     patches->runs = layer->down.taps * layer->across.taps / taps_in_run(layer);
     patches->starts = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->starts);
     patches->used = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->used);
-    patches->order = ht_take(arena, block_rows, sizeof *patches->order);
     patches->run_starts = ht_take(arena, patches->runs, sizeof *patches->run_starts);
 }
 
@@ -331,13 +328,11 @@ static uint64_t bits_of_taps(const ht_conv_axis *axis, int64_t output, int64_t s
 static void mark_used_runs(const ht_layer *layer, uint64_t *used, ht_range results)
 {
     int64_t step = layer->across.taps / taps_in_run(layer);
-    uint64_t line = UINT64_MAX >> (64 - step), across[HT_WIDEST_SORTED_LINE];
-    for (int64_t column = 0; layer->skips_across && column < layer->across.outputs; column++)
-        across[column] = bits_of_taps(&layer->across, column, 1);
+    uint64_t line = UINT64_MAX >> (64 - step);
     for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
         uint64_t down = bits_of_taps(&layer->down, run.row, step);
         for (int64_t i = 0; i < run.count; i++)
-            *used++ = down * (layer->skips_across ? across[run.column + i] : line);
+            *used++ = down * line;
     }
 }
 
@@ -345,8 +340,8 @@ static void mark_used_runs(const ht_layer *layer, uint64_t *used, ht_range resul
 static bool meets_padding(const ht_layer *layer, ht_range results)
 {
     const ht_conv_axis *down = &layer->down;
-    if (layer->skips_across || layer->wanted || is_unpadded(down))
-        return layer->skips_across || !is_unpadded(down);
+    if (layer->wanted || is_unpadded(down))
+        return !is_unpadded(down);
     result_run run = first_run(layer, results);
     int64_t lines = 1 + ht_ceil_div(run.rest, layer->across.outputs);
     return ht_first_pixel(down, run.row) < 0 || run.row + lines > down->outputs ||
@@ -369,8 +364,6 @@ void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range re
             starts[i] = (int32_t)(start + i * step);
         block->rows += run.count;
     }
-    if (ht_sorts_patches(layer, patches->source))
-        ht_sort_patches(patches, block);
     for (int64_t row = block->rows; row < HT_LEAST_STRIP_ROWS; row++) {
         patches->starts[row] = patches->starts[0];
         patches->used[row] = 0;

@@ -21,17 +21,10 @@ typedef enum ht_patch_source {
 ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, ht_math math,
                                        bool may_borrow);
 
-/* Whether the rows of a block are lent in an order of their own. */
-static inline bool ht_sorts_patches(const ht_layer *layer, ht_patch_source source)
-{
-    return layer->skips_across && source == HT_STAGED_PIXELS && !layer->wanted;
-}
-
 /* The runs that a patch is lent as: its lines, or else its taps. */
 static inline int64_t ht_runs_in_patch(const ht_layer *layer)
 {
-    bool joins_taps = layer->across.dilation == 1 && !layer->skips_across;
-    return layer->down.taps * (joins_taps ? 1 : layer->across.taps);
+    return layer->down.taps * (layer->across.dilation == 1 ? 1 : layer->across.taps);
 }
 
 /* One worker's. */
@@ -47,7 +40,7 @@ typedef struct ht_patches {
     ht_range staged; /* counted through all the padded images */
     int32_t *starts, *run_starts;
     uint64_t *used;
-    int16_t *order; /* of a sorted block: the result in each row, from the block's first */
+
 } ht_patches;
 
 void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,

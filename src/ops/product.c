@@ -13,11 +13,6 @@ typedef struct {
     bool flushes;
 } worker;
 
-static bool sorts_rows(const ht_product *product)
-{
-    return product->layer && ht_sorts_patches(product->layer, product->patch_source);
-}
-
 static size_t lay_out_worker(const ht_product *product, char *base)
 {
     ht_arena arena = {.base = base};
@@ -27,8 +22,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     int64_t rows = product->block_rows;
     ht_lay_out_rows(&made->x, product, may_redo ? HT_F32_WORDS : product->kind, &arena);
     made->sums = ht_take(&arena, rows * product->sums_pitch * product->set_panels, sizeof(float));
-    made->plain_sums = ht_take(
-        &arena, may_redo || sorts_rows(product) ? rows * product->sums_pitch : 0, sizeof(float));
+    made->plain_sums = ht_take(&arena, may_redo ? rows * product->sums_pitch : 0, sizeof(float));
     made->bias = ht_take(&arena, product->width, sizeof(float));
     made->kernel_scratch = ht_take(
         &arena, HT_PANEL_SCRATCH_BYTES + (product->set_panels - 1) * ht_part_bytes(product), 1);
@@ -103,15 +97,6 @@ static void redo_in_f32(const ht_product_task *task, worker *own, const ht_sums 
             sums->values[at] = isfinite(sums->values[at]) ? sums->values[at] : own->plain_sums[at];
 }
 
-static void finish_sorted(const ht_product_task *task, worker *own, ht_sums sums)
-{
-    HT_KERNELS(ht_words_kernels, task->product)
-        ->scatter_sums(own->plain_sums, own->x.patches.order, sums.values, own->x.block.rows,
-                       sums.columns);
-    sums.values = own->plain_sums;
-    ht_finish_task(task, sums, 0);
-}
-
 /* Does what the kernel has left of each panel, and moves the sums past them. */
 static void finish_set(const ht_product_task *task, worker *own, ht_sums *sums,
                        const ht_set_sums *made, const ht_panel_set *set, bool finished)
@@ -122,9 +107,7 @@ static void finish_set(const ht_product_task *task, worker *own, ht_sums *sums,
         bool is_sound = made->sound[i] == own->x.block.rows;
         if (!is_sound)
             redo_in_f32(task, own, sums, *set, i, made->sound[i]);
-        if (sorts_rows(task->product))
-            finish_sorted(task, own, *sums);
-        else if (!finished || !is_sound)
+        if (!finished || !is_sound)
             ht_finish_task(task, *sums, finished ? made->sound[i] : 0);
         sums->column += sums->columns;
         sums->bias = sums->bias ? sums->bias + sums->columns : NULL;
@@ -158,7 +141,7 @@ static void multiply_band(ht_product_task *task, worker *own, ht_sums *sums, ht_
     epilogue.flushes = own->flushes;
     epilogue.is_far = product->result_is_far;
     bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
-                    !(product->layer && product->layer->wanted) && !sorts_rows(product);
+                    !(product->layer && product->layer->wanted);
     ht_set_sums made = {.values = sums->values, .stride = product->block_rows * sums->pitch};
     set->stride = first->is_packed                 ? product->w->panel_bytes
                   : product->columns > sums->pitch ? sums->pitch * first->w.row_stride
