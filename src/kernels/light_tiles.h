@@ -9,11 +9,6 @@
 
 #include "kernels/product.h"
 
-enum {
-    HT_DOTTED_ROWS = 16, /* of x, that dot tiles copy at a time */
-    HT_SPOILT_SUMS = 3   /* after each row, by dot tiles; column tiles write whole vectors */
-};
-
 /* In floats, of the rows that an operand is copied to. */
 static inline int64_t ht_copy_pitch(int64_t depth)
 {
@@ -34,11 +29,6 @@ typedef struct ht_light_product {
     float *copies;       /* for the rows of x, and in dot tiles then for those of w */
     void *panel_scratch; /* HT_PANEL_WORDS_BYTES, for column tiles */
 } ht_light_product;
-
-typedef struct ht_dot_tile_kernels {
-    void (*multiply)(const ht_light_product *product);
-} ht_dot_tile_kernels;
-HT_DECLARE_KERNELS(ht_dot_tile_kernels);
 
 typedef struct ht_column_tile_kernels {
     void (*multiply)(const ht_light_product *product);

@@ -13,7 +13,7 @@ typedef struct {
     ht_range steps;
     int64_t first_run, count;
     bool has_segments;
-    uint64_t gaps, ragged; /* as the strips take them */
+    uint64_t gaps; /* as the strips take them */
     piece pieces[HT_MOST_PART_STEPS];
 } cut_steps;
 
@@ -30,12 +30,6 @@ typedef struct {
     int count;
     int64_t chances; /* to fetch, in TALL_ROWS rows */
 } panel_passes;
-
-typedef struct {
-    piece pieces[HT_MOST_PART_STEPS];
-    /* Runs of at least a quad are less than doubled. */
-    alignas(VECTOR_BYTES) uint32_t words[2 * HT_MOST_PART_STEPS * LANES];
-} folded_columns;
 
 static void cut_into_pieces(cut_steps *cut, const ht_row_block *x, ht_range steps,
                             const ht_matrix *w)
@@ -64,77 +58,34 @@ static void cut_into_pieces(cut_steps *cut, const ht_row_block *x, ht_range step
         }
     }
     cut->count = count;
-    cut->gaps = cut->ragged = 0;
+    cut->gaps = 0;
     for (int64_t i = 1; runs->count && runs->used && !cut->has_segments && i < count; i++) {
         const piece *before = &cut->pieces[i - 1];
         cut->gaps |= (uint64_t)(before[1].x != before->x + before->steps) << i;
-        cut->ragged |= (uint64_t)(before->steps % QUAD != 0) << i;
     }
 }
 
-INLINE void add_pass(panel_passes *to, const cut_steps *cut, pass added, bool folded)
+INLINE void add_pass(panel_passes *to, const cut_steps *cut, pass added)
 {
     const strip_kernels *kernels = &HT_HERE(ht_strip_kernels);
     ht_words kind = cut->x->kind;
-    int64_t vectors = ht_ceil_div(added.columns << (folded ? 2 : 0), LANES);
-    int64_t steps = (cut->steps.end - cut->steps.first) >> (folded ? 2 : 0);
-    added.multiply = (folded ? kernels->folded : kernels->plain)[kind][vectors - 1];
+    int64_t vectors = ht_ceil_div(added.columns, LANES);
+    int64_t steps = cut->steps.end - cut->steps.first;
+    added.multiply = kernels->plain[kind][vectors - 1];
     to->passes[to->count++] = added;
     to->chances += (strip_height(vectors) == TALL_ROWS ? 1 : 2) *
                    ht_max(ht_ceil_div(steps, STEPS_PER_FETCH), 1);
 }
 
-/* Up to four steps of a vector of columns. */
-INLINE void fold_quad(uint32_t *to, const uint32_t *from, int64_t steps, int64_t vectors)
-{
-    i32v lane = lane_numbers();
-    f32v four[QUAD];
-    UNROLLED_FOR (step, QUAD)
-        four[step] = step < steps ? load(from + step * PANEL) : splat(0);
-    UNROLLED_FOR (i, QUAD) {
-        if (i == vectors)
-            return;
-        i32v column = (lane >> 2) + i * (LANES / QUAD);
-        f32v quads = permute(four[0], column);
-        UNROLLED_FOR (step, QUAD - 1)
-            quads = blend(less_int(splat_int(step), lane & (QUAD - 1)),
-                          permute(four[step + 1], column), quads);
-        store(to + i * LANES, quads);
-    }
-}
-
-/* Each piece starts a new quad. */
-static void fold_columns(folded_columns *to, const cut_steps *cut, const uint32_t *words,
-                         int64_t columns)
-{
-    int64_t vectors = ht_ceil_div(columns, LANES / QUAD), at = 0;
-    for (int64_t i = 0; i < cut->count; i++) {
-        piece p = to->pieces[i] = cut->pieces[i];
-        to->pieces[i].w = (int32_t)at;
-        for (int64_t step = 0; step < p.steps; step += QUAD, at += vectors * LANES)
-            fold_quad(to->words + at, words + p.w + step * PANEL, p.steps - step, vectors);
-    }
-}
-
-/* `folded` is NULL, or room for the last vector of columns. */
 static void plan_passes(panel_passes *to, const cut_steps *cut, const uint32_t *words,
-                        int64_t columns, folded_columns *folded)
+                        int64_t columns)
 {
-    const ht_runs *runs = &cut->x->runs;
     to->count = 0;
     to->chances = 0;
-    if (MASKS_ARE_CHEAP && folded && (runs->count == 0 || runs->bytes >= 4 * QUAD)) {
-        int64_t first = (columns - 1) / LANES * LANES;
-        fold_columns(folded, cut, words + first, columns - first);
-        add_pass(to, cut, (pass){NULL, folded->words, folded->pieces, first, columns - first},
-                 true);
-        columns = first;
-    }
     for (int64_t first = 0; first < columns; first += STRIP_COLUMNS)
-        add_pass(
-            to, cut,
-            (pass){NULL, words + first, cut->pieces, first, ht_min(columns - first, STRIP_COLUMNS)},
-            false);
+        add_pass(to, cut,
+                 (pass){NULL, words + first, cut->pieces, first,
+                        ht_min(columns - first, STRIP_COLUMNS)});
 }
 
 static bool has_finite_words(const cut_steps *cut, const uint32_t *words, int64_t columns)

@@ -31,7 +31,7 @@ typedef struct {
     uint32_t rows[TALL_ROWS * (HT_MOST_PART_STEPS + 2 * LANES)];
     cut_steps cut;
     piece chosen[HT_MOST_SKIPPED_RUNS];
-    folded_columns folded;
+
     ready_panel panels[HT_MOST_SET_PANELS];
     alignas(HT_CACHE_LINE) char words[]; /* each panel's are read where the last one's end */
 } workspace;
@@ -118,7 +118,7 @@ static void read_part(ready_panel *p, const job *j, const ht_panel *part, void *
     const cut_steps *cut = &j->space->cut;
     const float *scales;
     const uint32_t *words = HT_HERE(ht_panel_kernels).read_panel(room, &scales, part, j->x->kind);
-    plan_passes(&p->passes, cut, words, p->columns, part->folds ? &j->space->folded : NULL);
+    plan_passes(&p->passes, cut, words, p->columns);
     /* Strips leave out what all their rows can, which must not show in the results. */
     p->used = j->x->runs.count && !cut->has_segments ? j->x->runs.used : NULL;
     if (p->used && !part->is_finite && !has_finite_words(cut, words, p->columns))
@@ -145,7 +145,7 @@ static void read_parts(job *j)
     for (int64_t i = 0;; i++) {
         ready_panel *p = &j->space->panels[i];
         part.w.rows = p->columns = ht_min(first->w.rows - i * PANEL, PANEL);
-        part.folds = first->folds && i == j->panels - 1;
+
         p->column = i * PANEL;
         p->fits = j->at == 0 || p->fits;
         read_part(p, j, &part, j->space->words + i * (steps.end - steps.first) * PANEL * 4);
@@ -324,7 +324,7 @@ static void multiply_part(job *j)
     s->first_run = j->space->cut.first_run;
     s->piece_count = j->space->cut.count;
     s->gaps = j->space->cut.gaps;
-    s->ragged = j->space->cut.ragged;
+
     j->makes_rows = j->x->source && !source_is_words(j);
     s->x_stride = j->x->source ? j->x->source->row_stride : 4 * j->x->pitch;
     if (j->makes_rows) {
@@ -381,5 +381,5 @@ static void multiply_set(ht_set_sums *sums, bool accumulate, const ht_row_block 
 const ht_product_kernels HT_HERE(ht_product_kernels) = {.panel_width = PANEL,
                                                         .has_bf16_pairs = HAS_BF16_PAIRS,
                                                         .has_i16_pairs = FAST_I16_DOT,
-                                                        .folds = MASKS_ARE_CHEAP,
+
                                                         .multiply_set = multiply_set};

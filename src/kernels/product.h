@@ -24,7 +24,6 @@ enum {
     HT_I16_BLOCK = 512,  /* elements along K that share an int16 scale */
     HT_MOST_PART_STEPS = 1024,
     HT_MOST_SET_PANELS = 16,
-    HT_QUAD = 4, /* steps, that a folded vector holds of each column */
     HT_FINEST_PAIR_SEGMENT = 32,
     HT_PANEL_WORDS_BYTES = 168 * 1024,
     HT_PANEL_SCRATCH_BYTES = HT_PANEL_WORDS_BYTES + 352 * 1024
@@ -73,13 +72,11 @@ typedef struct ht_panel {
     ht_panel_use use;
     bool is_finite;   /* known to be, as words */
     const char *next; /* the data of the panel that will probably follow, to be fetched early */
-    bool folds;       /* its last vector of columns is multiplied four steps at a time */
 } ht_panel;
 
 /* Neighbouring panels, which each row goes through at once. */
 typedef struct ht_panel_set {
-    ht_panel
-        first; /* but with the rows of all; `next` is the next set's, and only the last folds */
+    ht_panel first; /* but with the rows of all; `next` is the next set's */
     int64_t stride; /* bytes from each panel to the next */
     /* The elements that are summed in registers: HT_I16_BLOCK for int16, and no more for others
      * unless they are words already, with no segments. */
@@ -144,7 +141,6 @@ HT_DECLARE_KERNELS(ht_panel_kernels);
 typedef struct ht_product_kernels {
     int64_t panel_width;
     bool has_bf16_pairs, has_i16_pairs; /* where they are faster than f32 */
-    bool folds;                         /* whether panels may ask for it */
     /* Sets the sums, or adds to them, or else finishes them with a dense epilogue. The scratch has
      * HT_PANEL_SCRATCH_BYTES, and room for a part's words of each panel but one. */
     void (*multiply_set)(ht_set_sums *sums, bool accumulate, const ht_row_block *x,

@@ -9,55 +9,43 @@ typedef struct {
 } values;
 
 /* One step, or up to a quad of them. */
-INLINE void add_step(tile *sums, const char *const *x, int64_t at, const uint32_t *w, int64_t steps,
-                     tile_shape shape, bool folded)
+INLINE void add_step(tile *sums, const char *const *x, int64_t at, const uint32_t *w,
+                     tile_shape shape)
 {
     u32v columns[STRIP_VECTORS];
     UNROLLED_FOR (i, shape.vectors)
         columns[i] = (u32v)in_register(load(w + i * LANES));
     UNROLLED_FOR (r, shape.rows) {
-#ifdef HAS_MASKED_MOVES
-        if (folded) {
-            u32v quad = load_quad(x[r] + 4 * at, steps);
-            UNROLLED_FOR (i, shape.vectors)
-                add_lanewise(sums, shape.kind, r, i, quad, columns[i]);
-            continue;
-        }
-#endif
         uint32_t word;
         memcpy(&word, x[r] + 4 * at, sizeof word);
         UNROLLED_FOR (i, shape.vectors)
             add_dot(sums, shape.kind, r, i, word, columns[i]);
     }
-    (void)steps, (void)folded;
 }
 
-INLINE void add_piece(tile *sums, strips *s, const char *const *x, const piece *p, tile_shape shape,
-                      bool folded)
+INLINE void add_piece(tile *sums, strips *s, const char *const *x, const piece *p, tile_shape shape)
 {
-    const int step = folded ? QUAD : 1;
+
     const uint32_t *w = s->w + p->w;
-    int64_t at = p->x, pitch = folded ? shape.vectors * LANES : PANEL;
-    for (int64_t end = at + (p->steps & -step); at < end;) {
+    int64_t at = p->x;
+    for (int64_t end = at + p->steps; at < end;) {
         int64_t stop = end;
         if (s->ahead.pace | s->rows_ahead.pace) {
-            stop = ht_min(end, at + STEPS_PER_FETCH * step);
+            stop = ht_min(end, at + STEPS_PER_FETCH);
             fetch_some(&s->ahead);
             fetch_some(&s->rows_ahead);
         }
         do {
-            add_step(sums, x, at, w, step, shape, folded);
-            w += pitch;
-        } while ((at += step) < stop);
+            add_step(sums, x, at, w, shape);
+            w += PANEL;
+        } while (++at < stop);
     }
-    if (p->steps & (step - 1))
-        add_step(sums, x, at, w, p->steps & (step - 1), shape, folded);
 }
 
 /* The pieces that some rows use, joined where they can be. */
-APART const piece *choose_pieces(const strips *s, int64_t row, int rows, bool folded)
+APART const piece *choose_pieces(const strips *s, int64_t row, int rows)
 {
-    uint64_t used = 0, breaks = s->gaps | (folded ? s->ragged : 0);
+    uint64_t used = 0, breaks = s->gaps;
     for (int r = 0; r < rows; r++)
         used |= s->used[row + r];
     used = used >> s->first_run & UINT64_MAX >> (64 - s->piece_count);
@@ -84,21 +72,13 @@ INLINE void find_rows(const char **x, const strips *s, int64_t row, int rows)
     }
 }
 
-INLINE void take_sums(values *v, const tile *sums, tile_shape shape, bool folded)
+INLINE void take_sums(values *v, const tile *sums, tile_shape shape)
 {
     v->rows = shape.rows;
-    v->vectors = folded ? 1 : shape.vectors;
+    v->vectors = shape.vectors;
     UNROLLED_FOR (r, shape.rows) {
-        const f32v *quads = sums->floats[r];
-        if (folded) {
-            f32v low = add_neighbours(quads[0], quads[shape.vectors > 1]);
-            f32v high =
-                shape.vectors > 2 ? add_neighbours(quads[2], quads[shape.vectors - 1]) : low;
-            v->at[r][0] = add_neighbours(low, high);
-        } else {
-            UNROLLED_FOR (i, shape.vectors)
-                v->at[r][i] = tile_sum(sums, shape.kind, r, i);
-        }
+        UNROLLED_FOR (i, shape.vectors)
+            v->at[r][i] = tile_sum(sums, shape.kind, r, i);
     }
 }
 
@@ -230,11 +210,11 @@ INLINE void finish_values(strips *s, int64_t row, values *v, dot_kind kind)
 }
 #endif
 
-INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded)
+INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape)
 {
     static const float zeros[PANEL];
-    bool has_segments = shape.kind == DOT_BF16 && !folded;
-    const piece *pieces = s->used ? choose_pieces(s, row, shape.rows, folded) : s->pieces;
+    bool has_segments = shape.kind == DOT_BF16;
+    const piece *pieces = s->used ? choose_pieces(s, row, shape.rows) : s->pieces;
     ht_range taken = {0, pieces->segment_end};
     const char *x[TALL_ROWS];
     find_rows(x, s, row, shape.rows);
@@ -244,8 +224,8 @@ INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded
         tile sums;
         clear_tile(&sums, shape);
         for (; taken.first < taken.end; taken.first++)
-            add_piece(&sums, s, x, pieces + taken.first, shape, folded);
-        take_sums(&v, &sums, shape, folded);
+            add_piece(&sums, s, x, pieces + taken.first, shape);
+        take_sums(&v, &sums, shape);
         if (shape.kind != DOT_I16 && s->row_starts)
             add_values(&v, zeros,
                        0); /* a run of zeros would have made an underflow's -0 positive */
@@ -268,52 +248,42 @@ INLINE void multiply_strip(strips *s, int64_t row, tile_shape shape, bool folded
     store_values(s->sums + row * PANEL, &v);
 }
 
-INLINE void multiply_strips(strips *s, dot_kind kind, int vectors, bool folded)
+INLINE void multiply_strips(strips *s, dot_kind kind, int vectors)
 {
     if (vectors > STRIP_VECTORS || (kind == DOT_I16 && !FAST_I16_DOT) ||
-        (kind == DOT_BF16 && !HAS_BF16_PAIRS) || (folded && !MASKS_ARE_CHEAP))
+        (kind == DOT_BF16 && !HAS_BF16_PAIRS))
         return;
     int64_t row = 0, rows = s->rows;
     for (; strip_height(vectors) == TALL_ROWS && suits_strip(rows - row, TALL_ROWS);
          row += TALL_ROWS)
-        multiply_strip(s, row, (tile_shape){kind, TALL_ROWS, vectors}, folded);
+        multiply_strip(s, row, (tile_shape){kind, TALL_ROWS, vectors});
     for (; suits_strip(rows - row, HT_STRIP_ROWS); row += HT_STRIP_ROWS)
-        multiply_strip(s, row, (tile_shape){kind, HT_STRIP_ROWS, vectors}, folded);
+        multiply_strip(s, row, (tile_shape){kind, HT_STRIP_ROWS, vectors});
     for (; suits_strip(rows - row, 4); row += 4)
-        multiply_strip(s, row, (tile_shape){kind, 4, vectors}, folded);
+        multiply_strip(s, row, (tile_shape){kind, 4, vectors});
     if (rows - row == 5)
-        multiply_strip(s, row, (tile_shape){kind, 5, vectors}, folded);
+        multiply_strip(s, row, (tile_shape){kind, 5, vectors});
     else if (row < rows)
-        multiply_strip(s, row, (tile_shape){kind, HT_LEAST_STRIP_ROWS, vectors}, folded);
+        multiply_strip(s, row, (tile_shape){kind, HT_LEAST_STRIP_ROWS, vectors});
 }
 
 /* Apart, as gcc allocates registers badly in a function of many loops. */
 // clang-format off
-static void f32_strips_1(strips *s) { multiply_strips(s, DOT_F32, 1, false); }
-static void f32_strips_2(strips *s) { multiply_strips(s, DOT_F32, 2, false); }
-static void f32_strips_3(strips *s) { multiply_strips(s, DOT_F32, 3, false); }
-static void f32_strips_4(strips *s) { multiply_strips(s, DOT_F32, 4, false); }
-static void i16_strips_1(strips *s) { multiply_strips(s, DOT_I16, 1, false); }
-static void i16_strips_2(strips *s) { multiply_strips(s, DOT_I16, 2, false); }
-static void i16_strips_3(strips *s) { multiply_strips(s, DOT_I16, 3, false); }
-static void i16_strips_4(strips *s) { multiply_strips(s, DOT_I16, 4, false); }
-static void bf16_strips_1(strips *s) { multiply_strips(s, DOT_BF16, 1, false); }
-static void bf16_strips_2(strips *s) { multiply_strips(s, DOT_BF16, 2, false); }
-static void bf16_strips_3(strips *s) { multiply_strips(s, DOT_BF16, 3, false); }
-static void bf16_strips_4(strips *s) { multiply_strips(s, DOT_BF16, 4, false); }
-static void f32_quads_1(strips *s) { multiply_strips(s, DOT_F32, 1, true); }
-static void f32_quads_2(strips *s) { multiply_strips(s, DOT_F32, 2, true); }
-static void f32_quads_3(strips *s) { multiply_strips(s, DOT_F32, 3, true); }
-static void f32_quads_4(strips *s) { multiply_strips(s, DOT_F32, 4, true); }
-static void bf16_quads_1(strips *s) { multiply_strips(s, DOT_BF16, 1, true); }
-static void bf16_quads_2(strips *s) { multiply_strips(s, DOT_BF16, 2, true); }
-static void bf16_quads_3(strips *s) { multiply_strips(s, DOT_BF16, 3, true); }
-static void bf16_quads_4(strips *s) { multiply_strips(s, DOT_BF16, 4, true); }
+static void f32_strips_1(strips *s) { multiply_strips(s, DOT_F32, 1); }
+static void f32_strips_2(strips *s) { multiply_strips(s, DOT_F32, 2); }
+static void f32_strips_3(strips *s) { multiply_strips(s, DOT_F32, 3); }
+static void f32_strips_4(strips *s) { multiply_strips(s, DOT_F32, 4); }
+static void i16_strips_1(strips *s) { multiply_strips(s, DOT_I16, 1); }
+static void i16_strips_2(strips *s) { multiply_strips(s, DOT_I16, 2); }
+static void i16_strips_3(strips *s) { multiply_strips(s, DOT_I16, 3); }
+static void i16_strips_4(strips *s) { multiply_strips(s, DOT_I16, 4); }
+static void bf16_strips_1(strips *s) { multiply_strips(s, DOT_BF16, 1); }
+static void bf16_strips_2(strips *s) { multiply_strips(s, DOT_BF16, 2); }
+static void bf16_strips_3(strips *s) { multiply_strips(s, DOT_BF16, 3); }
+static void bf16_strips_4(strips *s) { multiply_strips(s, DOT_BF16, 4); }
 // clang-format on
 
 const strip_kernels HT_HERE(ht_strip_kernels) = {
     .plain = {[HT_F32_WORDS] = {f32_strips_1, f32_strips_2, f32_strips_3, f32_strips_4},
               [HT_I16_PAIRS] = {i16_strips_1, i16_strips_2, i16_strips_3, i16_strips_4},
-              [HT_BF16_PAIRS] = {bf16_strips_1, bf16_strips_2, bf16_strips_3, bf16_strips_4}},
-    .folded = {[HT_F32_WORDS] = {f32_quads_1, f32_quads_2, f32_quads_3, f32_quads_4},
-               [HT_BF16_PAIRS] = {bf16_quads_1, bf16_quads_2, bf16_quads_3, bf16_quads_4}}};
+              [HT_BF16_PAIRS] = {bf16_strips_1, bf16_strips_2, bf16_strips_3, bf16_strips_4}}};

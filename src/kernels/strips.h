@@ -1,7 +1,5 @@
 /* The inner loops of product.c: some steps of some rows times a few vectors of a panel's columns.
- *
- * Columns that would leave much of a vector empty are folded. A vector of w then holds a quad, four
- * steps, of each of LANES / 4 columns, and the four sums of a column are added up at the end. */
+ */
 #ifndef HT_KERNELS_STRIPS_H
 #define HT_KERNELS_STRIPS_H
 
@@ -13,8 +11,7 @@ enum {
     PANEL = SPAN_ELEMENTS,
     STRIP_COLUMNS = STRIP_VECTORS * LANES,
     TALL_ROWS = 2 * HT_STRIP_ROWS, /* of a narrow tile, which needs them to hide latency */
-    STEPS_PER_FETCH = 8,
-    QUAD = HT_QUAD
+    STEPS_PER_FETCH = 8
 };
 
 /* Without masks, the end of a row or of a run costs more than folding or finishing saves. */
@@ -72,7 +69,7 @@ typedef struct {
     const uint64_t *used; /* NULL; or as in ht_runs, with a piece for each run from `first_run` */
     int64_t first_run;
     /* With `used`, a bit for each piece that does not follow the last in x, or start a quad. */
-    uint64_t gaps, ragged;
+    uint64_t gaps;
     piece *chosen;                    /* room for the pieces of one strip */
     const float *x_scales, *w_scales; /* for pairs, or NULL; w's are [segment][PANEL] */
     float *sums, *totals;             /* the second is room for one strip */
@@ -85,7 +82,7 @@ typedef void strip_function(strips *s);
 
 typedef struct {
     /* By the kind of words, and the vectors less one. */
-    strip_function *plain[3][4], *folded[3][4];
+    strip_function *plain[3][4];
 } strip_kernels;
 extern const strip_kernels HT_HERE(ht_strip_kernels);
 

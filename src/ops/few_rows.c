@@ -17,9 +17,8 @@ static void lay_out_kernel(worker *made, const ht_product *product, ht_arena *ar
     int64_t copied_rows = 0;
     size_t bytes = HT_FEW_ROWS_SCRATCH_BYTES;
     if (product->few.kernel != HT_DECODING_LOOPS) {
-        bool dots = product->few.kernel == HT_DOT_TILES;
-        copied_rows = dots ? HT_DOTTED_ROWS + product->width : product->rows;
-        bytes = dots ? 0 : HT_PANEL_WORDS_BYTES;
+        copied_rows = product->rows;
+        bytes = HT_PANEL_WORDS_BYTES;
     }
     made->copies = ht_take(arena, copied_rows * ht_copy_pitch(product->slab), sizeof(float));
     made->kernel_scratch = ht_take(arena, 1, bytes);
@@ -105,9 +104,7 @@ static void multiply_slice(float *sums, const ht_product_task *task, worker *own
          start += product->few.slices * product->slab) {
         place_x(&x, task, own, start);
         part.w = &ht_slab_of(&slab, panel, start, product->slab)->w;
-        if (product->few.kernel == HT_DOT_TILES)
-            HT_KERNELS(ht_dot_tile_kernels, product)->multiply(&part);
-        else if (product->few.kernel == HT_COLUMN_TILES)
+        if (product->few.kernel == HT_COLUMN_TILES)
             HT_KERNELS(ht_column_tile_kernels, product)->multiply(&part);
         else
             decode_and_multiply(&part, product, own);

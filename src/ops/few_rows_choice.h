@@ -13,7 +13,4 @@ static inline bool ht_has_dense_weight_columns(const ht_weights *w)
  * the tiles for many rows are faster. */
 bool ht_choose_few_rows_kernel(ht_product *product, double *nanoseconds);
 
-/* The most depth that dot tiles should take at a time. */
-int64_t ht_dotted_slab(const ht_product *product);
-
 #endif

@@ -33,8 +33,7 @@ static int64_t even_share(int64_t count, int64_t parts, int64_t unit)
 static int64_t slices_of(const ht_product *product)
 {
     if (product->depth < 2 * SHALLOWEST_SLICE || product->layer || product->batches > 1 ||
-        product->columns > MOST_SLICED_COLUMNS || product->few.kernel == HT_DOT_TILES ||
-        !ht_has_dense_weight_columns(product->w))
+        product->columns > MOST_SLICED_COLUMNS || !ht_has_dense_weight_columns(product->w))
         return 1;
     int64_t slices = 1, steps = (product->rows + 2) * ht_max(product->columns, 32);
     int64_t least =
@@ -50,8 +49,7 @@ static int64_t slab_of(const ht_product *product)
     if (product->layer)
         return ht_max(product->depth, 1);
     int64_t most = product->few.kernel == HT_COLUMN_TILES ? TILED_SLAB : SLAB;
-    if (product->few.kernel == HT_DOT_TILES)
-        most = ht_dotted_slab(product);
+
     int64_t slabs =
         (ht_parts_of(product->depth, most) + product->few.slices - 1) & -product->few.slices;
     int64_t unit = product->w->kind == HT_I16_PAIRS ? HT_I16_BLOCK : SLAB_UNIT;
@@ -86,19 +84,6 @@ static void plan_bands(ht_product *product, int workers)
     product->sums_pitch = product->width = unit * ht_parts_of(units, tasks);
 }
 
-static void plan_dotted_blocks(ht_product *product, int workers)
-{
-    int64_t blocks = ht_parts_of(product->rows, TALLEST_DOTTED_TASK),
-            bands = ht_parts_of(product->columns, WIDEST_DOTTED_TASK);
-    if (workers > 1 && product->batches < 4 * (int64_t)workers && product->batches % workers != 0) {
-        int64_t *longer = product->rows > product->columns ? &blocks : &bands;
-        *longer = ht_round_up(*longer, workers);
-    }
-    product->block_rows = even_share(product->rows, blocks, product->rows > 32 ? 4 : 1);
-    product->width = even_share(product->columns, bands, product->columns > 32 ? 4 : 1);
-    product->sums_pitch = product->width + HT_SPOILT_SUMS;
-}
-
 bool ht_plan_few_rows(const ht_call *call, ht_product *product)
 {
     product->x_is_bf16 = product->kind == HT_BF16_PAIRS && !ht_x_of(product)->scales.data;
@@ -106,8 +91,6 @@ bool ht_plan_few_rows(const ht_call *call, ht_product *product)
     product->few_rows = ht_choose_few_rows_kernel(product, &nanoseconds);
     if (!product->few_rows)
         return false;
-    if (product->few.kernel == HT_DOT_TILES && product->w->in_panels)
-        product->w = product->w->as_rows;
     product->kind = HT_F32_WORDS;
     product->patch_source = HT_COPIED_ROWS;
     double elements = (double)product->batches * (double)(product->rows + product->columns) *
@@ -118,7 +101,7 @@ bool ht_plan_few_rows(const ht_call *call, ht_product *product)
     product->slab = slab_of(product);
 
     int workers = ht_workers_for_product(call, product, (double)product->batches * nanoseconds);
-    (product->few.kernel == HT_DOT_TILES ? plan_dotted_blocks : plan_bands)(product, workers);
+    plan_bands(product, workers);
     product->blocks = ht_parts_of(product->rows, product->block_rows);
     product->bands = ht_parts_of(product->columns, product->width);
     product->workers = (int)ht_min(workers, product->batches * product->blocks * product->bands *

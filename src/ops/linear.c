@@ -3,7 +3,7 @@
 #include "core/overlap.h"
 #include "core/view.h"
 #include "ops/packed.h"
-#include "ops/tiny_product.h"
+#include "ops/product.h"
 
 #include <string.h>
 
@@ -49,11 +49,6 @@ static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, 
         merged = *x;
         ht_merge_rows(&merged);
         product.x = &merged;
-    }
-    if (ht_is_tiny_product(&product)) {
-        ht_start_result(result);
-        ht_run_tiny_product(&product);
-        return HT_OK;
     }
     ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));

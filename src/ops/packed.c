@@ -10,10 +10,6 @@
 
 #include <string.h>
 
-enum {
-    COPIED_FLOATS = 4096
-};
-
 ht_pack_options ht_pack_defaults(void)
 {
     return (ht_pack_options){.size = sizeof(ht_pack_options),
@@ -81,44 +77,9 @@ static void copy_scales(ht_tensor *w, char *to)
     w->scales.strides[1] = grid.strides[1] != 0 ? grid.shape[0] : 0;
 }
 
-/* Linear weights that leave half of their panel empty are kept as dense rows too, for dots. */
-static bool keeps_rows(const ht_packed *header, const ht_weights *w)
-{
-    return header->rank == 2 && header->options.math != HT_MATH_STRICT && w->kind != HT_I16_PAIRS &&
-           header->shape[0] > 0 && 2 * header->shape[0] <= w->width;
-}
-
-/* In elements: an odd number of cache lines, so that rows do not compete for one cache set. */
-static int64_t row_pitch(const ht_tensor *w)
-{
-    int64_t line = HT_CACHE_LINE / ht_element_bytes(w->dtype);
-    return (ht_ceil_div(w->shape[1], line) | 1) * line;
-}
-
-static void keep_rows(const ht_call *call, ht_packed *packed, char *to, const ht_tensor *filters)
-{
-    packed->weights.as_rows = &packed->rows;
-    packed->rows = (ht_weights){packed->weights.tensor, .kind = HT_F32_WORDS};
-    ht_tensor *w = &packed->rows.tensor;
-    w->data = to;
-    w->strides[0] = row_pitch(w);
-    w->strides[1] = 1;
-    for (int64_t column = 0, step = COPIED_FLOATS / w->shape[0]; column < w->shape[1];
-         column += step) {
-        float values[COPIED_FLOATS];
-        ht_matrix codes = ht_matrix_at(filters, (int64_t[]){0, 0, 0, column}, 0, 3);
-        ht_matrix copy = ht_matrix_at(w, (int64_t[]){0, column}, 0, 1);
-        codes.scales.data = NULL;
-        copy.columns = codes.columns = ht_min(codes.columns, step);
-        HT_KERNELS(ht_matrix_kernels, call)->read(values, step, &codes);
-        HT_KERNELS(ht_matrix_kernels, call)
-            ->write(&copy, values, step, &(ht_encoding){.saturate = HT_SATURATE_OFF});
-    }
-}
-
 typedef struct {
     ht_packed *packed;
-    char *panels, *rows, *scales;
+    char *panels, *scales;
     float *winograd;
     size_t bytes;
 } allocation;
@@ -139,9 +100,6 @@ static allocation lay_out(const ht_packed *header, const ht_packing *packing, ch
     ht_arena arena = {.base = base};
     allocation parts = {.packed = ht_take(&arena, 1, sizeof(ht_packed))};
     parts.panels = ht_take(&arena, 1, packing->bytes);
-    if (keeps_rows(header, &packing->weights))
-        parts.rows =
-            ht_take(&arena, row_pitch(w), (size_t)(w->shape[0] * ht_element_bytes(w->dtype)));
     if (w->scales.data && packing->weights.kind != HT_I16_PAIRS) {
         ht_tensor grid = ht_scales_view(w);
         parts.scales =
@@ -191,8 +149,6 @@ static ht_status fill(ht_call *call, ht_packed **made, const ht_packed *header, 
         (*made)->winograd = parts.winograd;
     if (parts.scales)
         copy_scales(&(*made)->weights.tensor, parts.scales);
-    if (parts.rows)
-        keep_rows(call, *made, parts.rows, w);
     return HT_OK;
 }
 

@@ -14,7 +14,7 @@ struct ht_packed {
     int target, rank;
     int64_t shape[4]; /* as filters */
     ht_pack_options options;
-    ht_weights weights, rows;
+    ht_weights weights;
     ht_filter_survey survey;
     const float *winograd; /* NULL where the transform does not suit them */
 };

@@ -89,7 +89,7 @@ static void redo_in_f32(const ht_product_task *task, worker *own, const ht_sums 
 {
     ht_next_panel(&set.first, number * set.stride, number * sums->pitch);
     set.first.w.rows = sums->columns;
-    set.first.folds = false;
+
     set.part_depth = ht_close_steps(sums->pitch);
     multiply_set(task, own, &(ht_set_sums){.values = own->plain_sums}, &set, HT_F32_WORDS, NULL);
     for (int64_t row = first; row < own->x.block.rows; row++)
@@ -154,7 +154,7 @@ static void multiply_band(ht_product_task *task, worker *own, ht_sums *sums, ht_
         int64_t bytes =
             is_last ? 0 : (task->columns >> __builtin_ctzll((uint64_t)sums->pitch)) * set->stride;
         first->next = is_last ? next_weights(task, set) : first->w.data + bytes;
-        first->folds = product->folds && is_last;
+
         multiply_set(task, own, &made, set, product->kind, finishes ? &epilogue : NULL);
         finish_set(task, own, sums, &made, set, finishes);
         if (task->column + task->columns == end)

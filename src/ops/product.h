@@ -14,7 +14,7 @@
 typedef struct ht_few_rows_plan {
     enum {
         HT_DECODING_LOOPS,
-        HT_DOT_TILES,
+
         HT_COLUMN_TILES
     } kernel;
     bool holds_x;   /* as f32, or else the kernel reads it where it lies */
@@ -37,7 +37,6 @@ typedef struct ht_product {
     ht_patch_source patch_source;
     ht_panel_use use;
     ht_words kind;
-    bool folds;   /* the last vector of columns */
     bool lends_x; /* to the kernel, where it lies; otherwise a worker holds a block as words */
     bool x_is_far, result_is_far;
     int64_t block_rows, blocks, slab, part_depth, set_panels;

@@ -5,8 +5,6 @@
 enum {
     FEWEST_STREAMING_ROWS = 12,
     MOST_STREAMING_ROWS = 40,
-    FOLDING_ROWS = 6, /* take as long to multiply as weights do to fold */
-    FOLDING_START = 1200,
     FEWEST_I16_ROWS = 16,
     FEWEST_I16_COLUMNS = 32,
     MOST_BORROWING_PANELS = 4, /* any more repay staging a layer's pixels */
@@ -82,28 +80,6 @@ static ht_panel_use use_of_weights(const ht_product *product)
         return HT_NEAR;
     /* Sums of reused weights are cut differently, which a strict row's bits must not show. */
     return are_few || product->math == HT_MATH_STRICT ? HT_STREAMED : HT_REUSED;
-}
-
-/* Folding changes the order of a sum, so the choice may not follow the threads, nor under strict
- * math the batch. Costs are for one row, in eighths of a cycle. */
-static bool gains_from_folding(const ht_product *product)
-{
-    const ht_tensor *w = &product->w->tensor;
-    bool pairs = product->kind == HT_BF16_PAIRS;
-    if (!HT_KERNELS(ht_product_kernels, product)->folds || product->math == HT_MATH_STRICT ||
-        product->kind == HT_I16_PAIRS || (pairs && ht_has_segments(w)))
-        return false;
-    int64_t lanes = product->sums_pitch / 4, before_last = (product->columns - 1) & (4 * lanes - 1);
-    int64_t vectors = (before_last & (lanes - 1)) / HT_QUAD + 1;
-    int64_t runs = product->patch_source == HT_COPIED_ROWS ? 1 : ht_runs_in_patch(product->layer);
-    int64_t steps = (product->depth + pairs) >> pairs, length = runs == 1 ? steps : steps / runs;
-    double each_run = (double)(ht_round_up(length, HT_QUAD) * vectors + (length % HT_QUAD ? 4 : 0));
-    double folded = (double)runs * each_run + 24;
-    folded += (folded * FOLDING_ROWS + FOLDING_START) / (double)product->rows;
-    /* A tile of one plain vector waits for its loads. */
-    return length >= HT_QUAD && folded < (double)steps * (before_last < lanes       ? 4.6
-                                                          : before_last < 2 * lanes ? 3.1
-                                                                                    : 3.6);
 }
 
 static bool can_lend_x(const ht_product *product)
@@ -218,7 +194,7 @@ static int64_t most_block_rows(const ht_product *product)
     int64_t row_bytes = 4 * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
     if (product->use != HT_NEAR)
         return ht_clamp(BLOCK_BYTES / row_bytes, FEWEST_BLOCK_ROWS / 4, HT_BLOCK_ROWS);
-    bool are_ready = weights_are_words(product) && weights_are_small(product) && !product->folds;
+    bool are_ready = weights_are_words(product) && weights_are_small(product);
     return are_ready
                ? ht_clamp(CLOSE_BYTES * 3 / 2 / row_bytes, FEWEST_BLOCK_ROWS / 4, HT_BLOCK_ROWS)
                : ht_clamp(NEAR_BYTES / row_bytes, FEWEST_BLOCK_ROWS, HT_BLOCK_ROWS);
@@ -259,7 +235,7 @@ void ht_plan_product(const ht_call *call, ht_product *product)
     product->patch_source = product->layer ? ht_choose_patch_source(product->layer, product->kind,
                                                                     product->math, may_borrow)
                                            : HT_COPIED_ROWS;
-    product->folds = gains_from_folding(product);
+
     plan_operands(product);
     ht_cut_product(product, most_block_rows(product),
                    ht_workers_for_product(call, product, nanoseconds_for(product)));

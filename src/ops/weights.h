@@ -14,9 +14,8 @@ typedef struct ht_weights {
     char *panels;   /* NULL until they are made; each group starts a new one */
     ht_words kind;
     int64_t width, panel_bytes;
-    bool are_finite;                  /* known only of filters that were packed beforehand */
-    bool are_bf16_values;             /* those in the panels, whatever their words */
-    const struct ht_weights *as_rows; /* for panels: NULL, or a second copy with dense rows */
+    bool are_finite;      /* known only of filters that were packed beforehand */
+    bool are_bf16_values; /* those in the panels, whatever their words */
 } ht_weights;
 
 static inline size_t ht_larger(size_t a, size_t b)

@@ -53,12 +53,9 @@ static double cycles_of_direct(const ht_layer *layer, int target, bool pairs, bo
 {
     double filters = vectors_of(layer->filters, target),
            words = (double)layer->channels / (pairs ? 2 : 1);
-    double folded = ht_product_kernels_by_target[target]->folds
-                        ? vectors_of(HT_QUAD * layer->filters, target) / HT_QUAD
-                        : filters;
     double taps = (double)ht_taps_met(&layer->down) * (double)ht_taps_met(&layer->across);
     double pixels = (double)layer->down.outputs * (double)layer->across.outputs;
-    double each_image = 0.52 * taps * words * folded +
+    double each_image = 0.52 * taps * words * filters +
                         pixels * (6 * filters + 14 * vectors_of(layer->channels, target));
     return (double)layer->images * each_image + 9 * words * filters * (is_packed ? 8 : 21);
 }

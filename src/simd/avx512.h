@@ -144,14 +144,6 @@ INLINE void store_bytes(void *to, u32v bytes, size_t count)
 }
 
 #define HAS_MASKED_MOVES
-INLINE u32v load_quad(const void *from, int64_t count)
-{
-    if (__builtin_constant_p(count) && count == 4)
-        return (u32v)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
-    return (u32v)_mm512_broadcast_i32x4(
-        _mm_maskz_loadu_epi8((__mmask16)_bzhi_u64(UINT64_MAX, 4 * (unsigned)count), from));
-}
-
 INLINE void store_half(void *to, u32v bytes, size_t count)
 {
     if (__builtin_constant_p(count))

@@ -47,8 +47,7 @@
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
  *   HAS_MASKED_MOVES: part of a vector moves as fast as all of it; MASKED_MOVES is then true
- *     Also load_quad(p, n), which puts n <= 4 words and then zeros in each 16 bytes, and
- *     store_half(p, bytes, n), for n up to half a vector
+ *     Also store_half(p, bytes, n), for n up to half a vector
  *   HAS_MEMORY_OPERANDS: in_register(x), as defined below
  *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
  *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below

@@ -184,12 +184,10 @@ static void moves(void)
 static void masked_moves(void)
 {
     vector bytes = draw();
-    int count = (int)case_index % (VECTOR_BYTES / 2 + 1), words = count < 16 ? count / 4 : 4;
+    int count = (int)case_index % (VECTOR_BYTES / 2 + 1);
     char *memory = guarded_memory((size_t)count, false);
     store_half(memory, bytes.u, (size_t)count);
     assert_memory_equal(memory, &bytes, (size_t)count);
-    u32v quad = load_quad(memory, words), whole = load_quad(&bytes, 4);
-    HOLDS(LANES, quad[i] == (i % 4 < words ? bytes.u[i % 4] : 0) && whole[i] == bytes.u[i % 4]);
 }
 #endif
 

@@ -64,17 +64,6 @@ INLINE void add_dot(tile *sums, dot_kind kind, int row, int i, uint32_t a, u32v 
 #endif
 }
 
-/* The same for an `a` whose lanes differ. Not for int16. */
-INLINE void add_lanewise(tile *sums, dot_kind kind, int row, int i, u32v a, u32v b)
-{
-    if (kind == DOT_F32)
-        sums->floats[row][i] = fmadd((f32v)a, (f32v)b, sums->floats[row][i]);
-#ifdef HAS_BF16_DOT
-    if (kind == DOT_BF16)
-        sums->floats[row][i] = dot_bf16(sums->floats[row][i], a, b);
-#endif
-}
-
 /* `starts` is NULL, or has those of a's rows where they are not evenly spaced. */
 INLINE void multiply_uneven_tile(tile *sums, tile_shape shape, tile_operand a,
                                  const int64_t *starts, tile_operand b, int64_t steps)
