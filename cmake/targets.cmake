@@ -1,8 +1,8 @@
-# Compiles src/kernels once per instruction set. Only these objects get -m flags.
+# Compiles each subject's kernels once per instruction set. Only these objects get -m flags.
 
 set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty builds all")
 option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their instructions" OFF)
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.c)
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/*/kernels/*.c)
 set(built_targets "")
 
 # Kernels call one inlined body with several constants. clang would merge those calls into one, with
@@ -48,7 +48,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   # In the tiles it would also keep counters in mask and vector registers, which are reached only
   # by queueing behind the multiplications.
   set(tuning "$<$<IN_LIST:HT_WITH_AVX512,$<TARGET_PROPERTY:COMPILE_DEFINITIONS>>:-mtune=znver3>")
-  set_source_files_properties(src/kernels/strips.c PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(src/matmul/kernels/microkernel.c PROPERTIES COMPILE_OPTIONS
       "$<$<C_COMPILER_ID:GNU>:${tuning};-fno-tree-vectorize;-fno-tree-scev-cprop;-fno-ivopts>")
   halftile_add_target(avx2 avx2.h FEATURES AVX2 FLAGS ${avx2})
   halftile_add_target(avx_vnni avx2.h FEATURES AVX2 AVX_VNNI FLAGS ${avx2} -mavxvnni)

@@ -1,6 +1,6 @@
 #include "core/call.h"
 
-#include "common.h"
+#include "core/common.h"
 #include "core/context.h"
 #include "core/parallel.h"
 

@@ -1,6 +1,6 @@
 #include "core/check.h"
 
-#include "common.h"
+#include "core/common.h"
 #include "core/overlap.h"
 #include "core/view.h"
 

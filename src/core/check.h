@@ -2,7 +2,7 @@
 #ifndef HT_CORE_CHECK_H
 #define HT_CORE_CHECK_H
 
-#include "common.h"
+#include "core/common.h"
 #include "core/error.h"
 
 #include <halftile/tensor.h>

@@ -1,7 +1,7 @@
 #include "core/context.h"
 
-#include "common.h"
 #include "core/check.h"
+#include "core/common.h"
 #include "core/cpu_count.h"
 #include "core/target.h"
 

@@ -1,7 +1,7 @@
 #define _GNU_SOURCE
 #include "core/cpu_count.h"
 
-#include "common.h"
+#include "core/common.h"
 #ifdef __linux__
 #include "core/openmp_places.h"
 #endif

@@ -1,5 +1,5 @@
 /* The names of the types. */
-#include "common.h"
+#include "core/common.h"
 
 #include <string.h>
 

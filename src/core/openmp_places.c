@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "common.h"
+#include "core/common.h"
 
 #ifdef __linux__
 #include "core/openmp_places.h"

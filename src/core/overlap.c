@@ -1,6 +1,6 @@
 #include "core/overlap.h"
 
-#include "common.h"
+#include "core/common.h"
 #include "core/error.h"
 #include "core/view.h"
 

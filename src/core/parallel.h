@@ -2,7 +2,7 @@
 #ifndef HT_CORE_PARALLEL_H
 #define HT_CORE_PARALLEL_H
 
-#include "common.h"
+#include "core/common.h"
 
 #include <stdalign.h>
 

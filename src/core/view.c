@@ -1,7 +1,7 @@
 #include "core/view.h"
 
-#include "common.h"
 #include "core/check.h"
+#include "core/common.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 
 #include "support/support.h"
 
-#include "kernels/table.h"
+#include "core/kernels.h"
 
 typedef struct {
     const test *tests;

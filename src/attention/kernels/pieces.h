@@ -1,0 +1,52 @@
+/* The int16 route packs a piece of up to LANES rows at a time. The piece passes through
+ * `state->rows`, so it stays in the first-level cache, and its rows' figures fill one vector. */
+#ifndef HT_ATTENTION_KERNELS_PIECES_H
+#define HT_ATTENTION_KERNELS_PIECES_H
+
+#include "attention/kernels/tiles.h"
+#include "formats/kernels/decode.h"
+#include "vector/noise.h"
+
+typedef enum {
+    QUERY_DITHER = 1,
+    VALUE_DITHER,
+    WEIGHT_DITHER,
+    KEY_DITHER
+} dither_use;
+
+/* From 0 to 1 in steps of 1/256, for LANES indices from `first`. */
+INLINE f32v dither(int64_t first, dither_use use)
+{
+    return to_float((i32v)(hash_positions((uint64_t)first, 0, scramble(use)) >> 24)) * 0x1p-8F;
+}
+
+/* The rows where they lie if decode_span can read them there, and in `state->rows` otherwise. Rows
+ * of `state->rows` that the piece lacks become zero. */
+INLINE ht_rows open_piece(const tile_state *state, const ht_matrix *matrix, int64_t row,
+                          int64_t rows)
+{
+    int64_t pitch = state->row_pitch;
+    if (rows < LANES)
+        memset(state->rows + rows * pitch, 0, (size_t)((LANES - rows) * pitch) * sizeof(float));
+    if (ht_has_dense_rows(matrix) && !matrix->scales.data)
+        return (ht_rows){matrix->data + row * matrix->row_stride, matrix->row_stride,
+                         matrix->dtype};
+    ht_matrix piece = ht_matrix_rows(matrix, row, rows);
+    MATRIX.read(state->rows, pitch, &piece);
+    return ht_f32_rows(state->rows, pitch);
+}
+
+/* Lane i is the largest lane of sizes[i], which have no sign. NaN is larger than any number. */
+INLINE f32v largest_of_each(const f32v sizes[LANES])
+{
+    f32v square[LANES];
+    UNROLLED_FOR (i, LANES)
+        square[i] = sizes[i];
+    transpose(square);
+    UNROLLED_FOR (round, __builtin_ctz(LANES))
+        UNROLLED_FOR (i, LANES / 2 >> round)
+            square[i] = (f32v)max_int((i32v)square[2 * i], (i32v)square[2 * i + 1]);
+    return square[0];
+}
+
+#endif

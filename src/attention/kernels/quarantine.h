@@ -1,0 +1,42 @@
+/* A weight of 0 times NaN or infinity is NaN, so a hidden value could reach the result through the
+ * product. Values that are not finite are set to 0 for it, and then added to the sums of just those
+ * queries that see them. */
+#ifndef HT_ATTENTION_KERNELS_QUARANTINE_H
+#define HT_ATTENTION_KERNELS_QUARANTINE_H
+
+#include "attention/kernels/queries.h"
+
+/* For values that have been read. Returns whether it found any, and only then sets `tainted` for
+ * each key. */
+static inline bool quarantine_values(bool *tainted, float *to, int64_t pitch,
+                                     const ht_matrix *values)
+{
+    int64_t width = values->columns;
+    if (all_finite(to, pitch, values->rows, width))
+        return false;
+    for (int64_t key = 0; key < values->rows; key++, to += pitch) {
+        tainted[key] = !all_finite(to, pitch, 1, width);
+        for (int64_t i = 0; i < width; i += LANES)
+            store(to + i, blend(is_finite(load(to + i)), load(to + i), splat(0)));
+    }
+    return true;
+}
+
+/* A bit for each of up to 64 queries whose score for a key is not hidden. */
+static inline uint64_t witnesses(const float *scores, int64_t query_stride, int64_t queries)
+{
+    uint64_t seen = 0;
+    for (int64_t query = 0; query < queries; query++)
+        seen |= (uint64_t)(scores[query * query_stride] != -INFINITY) << query;
+    return seen;
+}
+
+/* What the quarantine took from a key's value, with zeros elsewhere, in whole vectors. */
+static inline void read_taint(float taint[HT_MAX_HEAD_SIZE], const ht_matrix *v, int64_t key)
+{
+    read_row(taint, v, key);
+    for (int64_t i = 0; i < v->columns; i += LANES)
+        store(taint + i, blend(is_finite(load(taint + i)), splat(0), load(taint + i)));
+}
+
+#endif

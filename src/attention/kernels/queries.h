@@ -1,0 +1,163 @@
+/* A run of a task's queries that are computed together: reading them, and writing their results. */
+#ifndef HT_ATTENTION_KERNELS_QUERIES_H
+#define HT_ATTENTION_KERNELS_QUERIES_H
+
+#include "attention/kernels/attention.h"
+#include "vector/exp.h"
+
+#define MATRIX HT_HERE(ht_matrix_kernels)
+
+/* Values that are finite at this many times their size overflow no sum that a call has time for. */
+#define SUM_HEADROOM 0x1p48F
+
+/* Consecutive queries from one of a task's heads on. After a head's last comes the next's first. */
+typedef struct {
+    int64_t head, query, rows;
+} query_run;
+
+static inline query_run part_of_run(const ht_attention_task *task, query_run run, int64_t row,
+                                    int64_t rows)
+{
+    int64_t query = run.query + row, length = task->settings->queries;
+    if (query < length)
+        return (query_run){run.head, query, rows};
+    return (query_run){run.head + query / length, query % length, rows};
+}
+
+static inline bool has_one_head(const ht_attention_task *task, query_run run)
+{
+    return run.query + run.rows <= task->settings->queries;
+}
+
+/* As many of the run's rows in `tensor`, from `row` on, as are evenly spaced. */
+static inline ht_matrix run_rows(const ht_attention_task *task, const ht_heads *tensor,
+                                 query_run run, int64_t row)
+{
+    int64_t length = task->settings->queries;
+    run = part_of_run(task, run, row, run.rows - row);
+    ht_matrix rows = ht_head_rows(tensor, run.head, run.query, run.rows);
+    if (length == 1)
+        rows.row_stride = tensor->stride;
+    if (rows.scales.data || tensor->stride != length * rows.row_stride)
+        rows.rows = ht_min(run.rows, length - run.query);
+    return rows;
+}
+
+/* Reads `columns` from `column` on of the run's rows in `tensor`. */
+static inline void read_run(float *to, int64_t pitch, const ht_attention_task *task,
+                            const ht_heads *tensor, query_run run, int64_t column, int64_t columns)
+{
+    for (int64_t row = 0; row < run.rows;) {
+        ht_matrix rows = run_rows(task, tensor, run, row);
+        rows = ht_submatrix(&rows, 0, rows.rows, column, columns);
+        MATRIX.read(to + row * pitch, pitch, &rows);
+        row += rows.rows;
+    }
+}
+
+/* Pads each row with zeros to whole vectors. */
+static inline void read_values(float *to, int64_t pitch, const ht_matrix *values)
+{
+    for (int64_t key = 0; key < values->rows && values->columns % LANES; key++)
+        store(to + key * pitch + values->columns / LANES * LANES, splat(0));
+    MATRIX.read(to, pitch, values);
+}
+
+static inline void read_row(float *to, const ht_matrix *matrix, int64_t row)
+{
+    ht_matrix one = ht_matrix_rows(matrix, row, 1);
+    read_values(to, 0, &one);
+}
+
+/* Whether no magnitude is NaN or above `limit`, in rows that are padded to whole vectors. */
+static inline bool all_within(float limit, const float *values, int64_t pitch, int64_t rows,
+                              int64_t width)
+{
+    i32v top[2] = {0};
+    for (int64_t i = 0; i < width; i += LANES)
+        for (int64_t row = 0; row < rows; row += 2)
+            UNROLLED_FOR (j, 2) {
+                f32v value = load(values + ht_min(row + j, rows - 1) * pitch + i);
+                top[j] = max_int(top[j], (i32v)absolute(value));
+            }
+    return !any(less_int((i32v)splat(limit), max_int(top[0], top[1])));
+}
+
+static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, int64_t width)
+{
+    return all_within(FLT_MAX, values, pitch, rows, width);
+}
+
+INLINE void prefetch_bytes(const char *start, int64_t bytes)
+{
+    for (int64_t at = -(int64_t)((uintptr_t)start % HT_CACHE_LINE); at < bytes; at += HT_CACHE_LINE)
+        __builtin_prefetch(start + ht_max(at, 0), 0, 2);
+}
+
+INLINE void prefetch_rows(const ht_matrix *matrix, int64_t begin, int64_t end)
+{
+    int64_t bytes = ht_has_dense_rows(matrix) ? matrix->columns * matrix->column_stride : 0;
+    for (int64_t row = begin; row < end; row++)
+        prefetch_bytes(matrix->data + row * matrix->row_stride, bytes);
+}
+
+/* The softmax state before any key, for `padded` rows. A sink is a key with no value. */
+static inline void start_softmax(float *tops, float *totals, int64_t padded,
+                                 const ht_attention_task *task, query_run run)
+{
+    for (int64_t row = 0; row < padded; row += LANES) {
+        store(tops + row, splat(-INFINITY));
+        store(totals + row, splat(task->sinks.first.data ? 1 : 0));
+    }
+    if (task->sinks.first.data)
+        read_run(tops, 1, task, &task->sinks, run, 0, 1);
+}
+
+static inline void divide_row(float *sums, int64_t width, float total)
+{
+    f32v reciprocal = softmax_reciprocal(splat(total));
+    for (int64_t channel = 0; channel < width; channel += LANES)
+        store(sums + channel, load(sums + channel) * reciprocal);
+}
+
+/* `values` are rows that have been divided by their totals. */
+static inline void write_results(const ht_attention_task *task, query_run run, float *values,
+                                 int64_t pitch, const float *tops, const float *totals)
+{
+    float largest = ht_formats[task->out.first.dtype].largest;
+    if (!all_within(largest, values, pitch, run.rows, task->settings->value_depth))
+        HT_HERE(ht_attention_overflow_kernels)
+            .mend(task, run.head, run.query, run.rows, values, pitch, totals);
+    int64_t first = run.head * task->settings->queries + run.query;
+    for (int64_t row = 0; row < run.rows;) {
+        ht_matrix out = run_rows(task, &task->out, run, row);
+        ht_encoding encoding = ht_encoding_at(task->encoding, first + row, 0);
+        MATRIX.write(&out, values + row * pitch, pitch, &encoding);
+        row += out.rows;
+    }
+    for (int64_t row = 0; row < run.rows && task->lse.first.data;) {
+        ht_matrix lses = run_rows(task, &task->lse, run, row);
+        for (int64_t i = 0; i < lses.rows; i++, row++) {
+            float lse = tops[row] + logf(totals[row]);
+            memcpy(lses.data + i * lses.row_stride, &lse, sizeof lse);
+        }
+    }
+}
+
+/* `sums` are rows that have not been divided. */
+static inline void write_part(const ht_attention_task *task, query_run run, const float *sums,
+                              int64_t pitch, const float *tops, const float *totals,
+                              float skipped_top)
+{
+    int64_t width = task->settings->value_depth;
+    for (int64_t row = 0; row < run.rows; row++) {
+        int64_t at = run.head * task->settings->queries + run.query + row;
+        task->part.tops[at] = tops[row];
+        task->part.skipped_tops[at] = skipped_top;
+        task->part.totals[at] = totals[row];
+        if (totals[row] != 0)
+            memcpy(task->part.sums + at * width, sums + row * pitch, (size_t)width * sizeof *sums);
+    }
+}
+
+#endif

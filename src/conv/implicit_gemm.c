@@ -1,0 +1,156 @@
+/* Takes a call of conv2d through the direct route, or Winograd's. */
+#include "conv/conv.h"
+#include "conv/winograd.h"
+#include "core/view.h"
+#include "matmul/gemm.h"
+
+enum {
+    MOST_UNPACKED_ROWS = 6 * HT_BLOCK_ROWS,
+    COPIED_ROWS_PER_FILTER = 16, /* take as long as it does to pack */
+    FEWEST_DROPPED_CHANNELS = 8
+};
+
+typedef struct {
+    ht_convolution *conv;
+    ht_tensor pixels;
+    ht_product product;
+    bool packs; /* the weights, for this call */
+    ht_packing packing;
+    ht_winograd winograd;
+} dense;
+
+static bool is_pointwise(const ht_conv_axis *axis)
+{
+    return axis->taps == 1 && axis->stride == 1 && axis->outputs == axis->size;
+}
+
+static void plan_weights(const ht_call *call, dense *route)
+{
+    ht_convolution *conv = route->conv;
+    route->product.w = conv->packed ? &conv->packed->weights : &route->packing.weights;
+    if (conv->packed)
+        return;
+    ht_tensor matrix;
+    bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
+                 ht_choose_words(&route->product, call->target, &matrix) == HT_BF16_PAIRS;
+    /* Each block of rows would turn a matrix into words again, and its patches would have to be
+     * copied if pairs straddled the taps. */
+    bool straddles =
+        pairs && conv->layer.channels % 2 != 0 && matrix.shape[1] > conv->layer.channels;
+    int64_t most_rows = MOST_UNPACKED_ROWS;
+    if (straddles)
+        most_rows = ht_min(COPIED_ROWS_PER_FILTER * conv->layer.filters, most_rows);
+    route->packs = route->product.rows > most_rows || !ht_filters_as_matrix(&matrix, conv->w, true);
+    if (route->packs)
+        ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
+                        pairs ? HT_BF16_PAIRS : HT_F32_WORDS, HT_F32, !pairs);
+    else
+        route->packing.weights.tensor = matrix;
+}
+
+static void plan_direct(const ht_call *call, dense *route, ht_math math)
+{
+    ht_convolution *conv = route->conv;
+    ht_layer *layer = &conv->layer;
+    int64_t taps = layer->down.taps * layer->across.taps;
+    route->product =
+        (ht_product){.batches = layer->groups,
+                     .rows = layer->images * layer->down.outputs * layer->across.outputs,
+                     .columns = layer->filters,
+                     .depth = taps * layer->channels,
+                     .layer = layer,
+                     .result = &conv->result,
+                     .math = math};
+    if (layer->groups == 1 && is_pointwise(&layer->down) && is_pointwise(&layer->across)) {
+        route->pixels = *layer->x;
+        ht_merge_rows(&route->pixels);
+        route->product.x = &route->pixels;
+        route->product.layer = NULL;
+    }
+    plan_weights(call, route);
+    route->product.depth = route->product.w->tensor.shape[1];
+    layer->tap_depth = route->product.depth / taps;
+    ht_plan_product(call, &route->product);
+    route->packing.skips_unused_vectors = !route->product.few_rows;
+}
+
+static bool takes_winograd(const ht_call *call, const dense *route)
+{
+    const ht_convolution *conv = route->conv;
+    bool allowed = conv->math == HT_MATH_FAST ||
+                   (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
+    return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
+           (!conv->packed || conv->packed->winograd) &&
+           ht_winograd_pays(call, &route->winograd, route->product.kind != HT_F32_WORDS);
+}
+
+static void run_direct(const ht_call *call, dense *route)
+{
+    if (route->packs)
+        ht_run_packing(call, &route->packing, call->shared_scratch);
+    ht_run_product(call, &route->product);
+}
+
+static ht_status run_winograd(ht_call *call, dense *route, size_t direct_worker_bytes)
+{
+    ht_convolution *conv = route->conv;
+    ht_winograd plan = route->winograd;
+    atomic_bool unsuited = false;
+    plan.unsuited = &unsuited;
+    ht_plan_winograd(call, &plan);
+    /* The filters are done with before the direct route packs its own. */
+    ht_arena shared = {0};
+    bool shares_filters = conv->w && !plan.transforms_apart;
+    size_t filter_bytes =
+        shares_filters ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
+    ht_take(&shared, 1, ht_larger(filter_bytes, route->packing.bytes));
+    size_t before_tiles = shared.used;
+    ht_take(&shared, plan.tiles, sizeof(bool));
+    HT_TRY(ht_reserve(call, plan.workers, shared.used,
+                      ht_larger(plan.worker_bytes, direct_worker_bytes)));
+    ht_start_result(&conv->result);
+    ht_flush_for_layer(call, conv);
+
+    plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
+    plan.unsafe = (bool *)call->shared_scratch + before_tiles;
+    if (!shares_filters || ht_transform_filters(call, call->shared_scratch, conv->w)) {
+        if (!ht_run_winograd(call, &plan))
+            return HT_OK;
+        conv->layer.wanted = unsuited ? NULL : plan.unsafe;
+    }
+    run_direct(call, route);
+    return HT_OK;
+}
+
+/* A padded layer's pixels are staged. */
+static void drop_unmet_pixels(ht_convolution *conv)
+{
+    ht_layer *layer = &conv->layer;
+    bool is_planar = conv->x.strides[3] != 1,
+         is_padded = layer->down.before + layer->across.before > 0;
+    if (is_planar ? conv->x.shape[2] >= HT_SHORTEST_DROPPED_LINE : is_padded)
+        ht_drop_unmet_pixels(&conv->x, 1, &layer->down);
+    if (!is_planar && is_padded && layer->channels >= FEWEST_DROPPED_CHANNELS)
+        ht_drop_unmet_pixels(&conv->x, 2, &layer->across);
+}
+
+ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
+{
+    drop_unmet_pixels(conv);
+    ht_filter_survey survey = {0};
+    dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, .survey = &survey}};
+    plan_direct(call, &route, conv->math);
+    bool rounds = route.product.kind == HT_I16_PAIRS;
+    if (rounds || takes_winograd(call, &route))
+        survey = conv->packed ? conv->packed->survey : ht_survey_filters(call->target, conv->w);
+    if (rounds && !ht_allows_i16(&survey))
+        plan_direct(call, &route, HT_MATH_DEFAULT);
+    size_t worker_bytes = ht_larger(route.product.worker_bytes, route.packing.worker_bytes);
+    if (!survey.is_designed && takes_winograd(call, &route))
+        return run_winograd(call, &route, worker_bytes);
+    HT_TRY(ht_reserve(call, route.product.workers, route.packing.bytes, worker_bytes));
+    ht_start_result(&conv->result);
+    ht_flush_for_layer(call, conv);
+    run_direct(call, &route);
+    return HT_OK;
+}

@@ -1,0 +1,54 @@
+/* Convolution whose groups are too narrow for the register tile. Each lane is a filter, and meets
+ * the channels of its own group. */
+#ifndef HT_CONV_KERNELS_DEPTHWISE_H
+#define HT_CONV_KERNELS_DEPTHWISE_H
+
+#include "conv/axis.h"
+#include "conv/pixels.h"
+#include "core/kernels.h"
+
+enum {
+    HT_MOST_DEPTHWISE_FILTERS = 256, /* in a window */
+    HT_DEPTHWISE_STRIP = 7           /* results side by side, whose sums fill the registers */
+};
+
+/* How a filter finds its channels. */
+typedef enum ht_group_form {
+    HT_OWN_CHANNEL, /* one of f32, f16 or bf16, in its own lane */
+    HT_F32_GROUPS,
+    HT_BF16_GROUPS /* as pairs, which the weights are too */
+} ht_group_form;
+
+/* A tap, or a few side by side, and one word of each group. */
+typedef struct ht_depthwise_step {
+    uintptr_t x; /* bytes from the start of the patch */
+    int64_t w;   /* words from the start of the filter */
+    const uint32_t *inside;
+    int32_t word;
+} ht_depthwise_step;
+
+/* A rectangle of results of some filters, and the pixels under it from the first one's group on. */
+typedef struct ht_depthwise_window {
+    ht_conv_axis down, across;
+    ht_group_form form;
+    ht_pixels x;
+    bool has_room; /* to read whole vectors; else a pixel has a vector of channels or more */
+    float scale;   /* of the sums */
+    int64_t filters, group_filters, group_words;
+    /* From one word of a group to the next, or 0 if they lie side by side within a vector. */
+    int64_t plane_bytes;
+    int64_t lost_filters; /* of the first group, which come before these */
+    const char
+        *w; /* panels of words, [tap][group_words][panel]; for groups, with a vector to spare */
+    int64_t panel_bytes;
+    ht_outlet out;
+    ht_depthwise_step *steps; /* scratch, for each word of a filter */
+    uint32_t *inside;         /* and for each tap across */
+} ht_depthwise_window;
+
+typedef struct ht_depthwise_kernels {
+    void (*convolve)(const ht_depthwise_window *window);
+} ht_depthwise_kernels;
+HT_DECLARE_KERNELS(ht_depthwise_kernels);
+
+#endif

@@ -1,0 +1,68 @@
+/* A convolution's shapes, and the reading of its input. */
+#ifndef HT_CONV_LAYER_H
+#define HT_CONV_LAYER_H
+
+#include "conv/axis.h"
+#include "conv/pixels.h"
+#include "matmul/kernels/gemm.h"
+
+typedef struct ht_layer {
+    const ht_tensor *x;
+    ht_conv_axis down, across;
+    int64_t images, groups, channels, filters; /* the last two are of one group */
+    int64_t tap_depth; /* in a patch: the channels, and any spare one that the weights have */
+    /* NULL for all; or, for each of Winograd's tiles, whether its results are to be computed. */
+    const bool *wanted;
+} ht_layer;
+
+static inline bool ht_is_dilated(const ht_layer *layer)
+{
+    return layer->down.dilation > 1 || layer->across.dilation > 1;
+}
+
+static inline int64_t ht_lanes(int target)
+{
+    return ht_product_kernels_by_target[target]->panel_width / 4;
+}
+
+/* Where a single tap strides over pixels, makes axis `index` of x a view that leaves them out. */
+void ht_drop_unmet_pixels(ht_tensor *x, int index, ht_conv_axis *axis);
+
+/* How rows are read: as f32 values, or as bf16 codes that leave their scales out. */
+typedef struct ht_row_reader {
+    int target;
+    bool as_bf16;
+    int64_t pitch; /* in elements */
+} ht_row_reader;
+
+static inline int64_t ht_reader_bytes(const ht_row_reader *reader)
+{
+    return reader->as_bf16 ? 2 : 4;
+}
+
+void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *from);
+
+/* Whether a bf16 holds each code of x, and each image has at most one scale, for its sums. */
+bool ht_image_suits_bf16(const ht_tensor *x);
+/* That scale, for each of some results, which are counted through all the images. */
+void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range results);
+
+/* Some pixels of an image. Those outside it are zero. */
+typedef struct ht_region {
+    int64_t image, row, rows, column, columns, channel, channels;
+} ht_region;
+
+/* To lines that are `line_bytes` apart. What lies between the pixels may be cleared. */
+void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to,
+                    int64_t line_bytes, const ht_region *region);
+/* A region of one line, whose pixels are `step` apart. Nothing between them is touched. */
+void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, void *to,
+                           int64_t step, const ht_region *region);
+
+/* Whether kernels can read x where it lies. */
+bool ht_has_plain_pixels(const ht_tensor *x);
+/* A region within the image: copied to `staged`, or else if that is NULL, where it lies. */
+ht_pixels ht_take_pixels(const ht_layer *layer, const ht_region *region,
+                         const ht_row_reader *reader, char *staged);
+
+#endif

@@ -1,0 +1,294 @@
+/* Runs the tasks of Winograd's route. */
+#include "conv/winograd.h"
+
+#include "conv/outlet.h"
+#include "formats/operand.h"
+
+#include <string.h>
+
+typedef struct {
+    int64_t held, safe_tiles; /* the block whose points these are, for its safe tiles only */
+    int64_t point_pitch, product_pitch;
+    char *staged;
+    float *zeros, *slopes, *gains, *halfway, *points, *products, *results, *bias;
+    bool unsafe[HT_LARGEST_TILE_BLOCK];
+    float *filters; /* where it transforms apart: all if they are near, and else one part */
+    bool has_filters;
+    void *filter_scratch;
+} worker;
+
+static size_t lay_out_worker(const ht_winograd *plan, char *base)
+{
+    int64_t channels = plan->reader.pitch;
+    int64_t staged_pixels =
+        plan->stages ? HT_TILE_REACH * (plan->window_tiles * HT_TILE_SIDE + 2) : 0;
+    size_t staged_bytes = (size_t)(staged_pixels * channels * ht_reader_bytes(&plan->reader));
+    ht_arena arena = {.base = base};
+    worker *place = ht_take(&arena, 1, sizeof *place), made = {.held = -1};
+    made.point_pitch = plan->block_tiles * channels + HT_POINT_GAP;
+    made.product_pitch = plan->block_tiles * plan->panel_width + HT_POINT_GAP;
+    made.staged = ht_take(&arena, 1, staged_bytes);
+    made.zeros = ht_take(&arena, channels, sizeof(float));
+    made.slopes = ht_take(&arena, channels, sizeof(float));
+    made.gains = ht_take(&arena, channels, sizeof(float));
+    made.halfway = ht_take(&arena, channels, HT_HALFWAY_PIXELS * sizeof(float));
+    made.points = ht_take(&arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
+    made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
+    made.results =
+        ht_take(&arena, plan->window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->panel_width, 4);
+    made.bias = ht_take(&arena, 2 * plan->panel_width, sizeof(float));
+    if (plan->w)
+        made.filter_scratch = ht_take(&arena, 1, ht_winograd_filter_worker_bytes(plan->target));
+    const int64_t part[] = {1, 3, 3, HT_TRANSFORMED_CHANNELS};
+    if (plan->transforms_apart)
+        made.filters = ht_take(
+            &arena, 1,
+            ht_winograd_filter_bytes(plan->target, plan->has_near_filters ? plan->w->shape : part));
+    if (!place)
+        return arena.used;
+    *place = made;
+    memset(made.zeros, 0, (size_t)channels * sizeof(float));
+    ht_draw_slopes(made.slopes, 0, channels, plan->layer->channels);
+    for (int64_t channel = 0; channel < channels; channel++)
+        made.gains[channel] = ht_is_dead_channel(plan->survey, channel) ? 0 : 1;
+    return arena.used;
+}
+
+size_t ht_winograd_worker_bytes(const ht_winograd *planned)
+{
+    return lay_out_worker(planned, NULL);
+}
+
+/* Tiles side by side in one image. */
+typedef struct {
+    int64_t image, row, column; /* of the first result */
+    ht_tile_window window;
+} tile_run;
+
+/* In the same phase, and including it. */
+static int64_t results_from(const ht_conv_axis *axis, int64_t first, int64_t most)
+{
+    return ht_places_before(axis->outputs, first, axis->dilation, most);
+}
+
+static tile_run run_at(const ht_winograd *plan, int64_t tile, int64_t end)
+{
+    const ht_layer *layer = plan->layer;
+    int64_t at[3];
+    ht_unravel(at, tile, 3, (int64_t[]){layer->images, plan->down.tiles, plan->across.tiles});
+    tile_run run;
+    run.image = at[0];
+    run.row = ht_first_of_tile(&plan->down, at[1]);
+    run.column = ht_first_of_tile(&plan->across, at[2]);
+    run.window.rows = results_from(&layer->down, run.row, HT_TILE_SIDE);
+    run.window.columns = results_from(&layer->across, run.column,
+                                      ht_min(end - tile, plan->window_tiles) * HT_TILE_SIDE);
+    run.window.tiles = ht_ceil_div(run.window.columns, HT_TILE_SIDE);
+    return run;
+}
+
+static ht_pixels take_dilated_pixels(const ht_winograd *plan, ht_region region, char *staged)
+{
+    const ht_layer *layer = plan->layer;
+    if (!staged || region.columns == 0) {
+        ht_pixels pixels = ht_take_pixels(layer, &region, &plan->reader, NULL);
+        pixels.line_stride *= region.rows > 1 ? layer->down.dilation : 1;
+        pixels.pixel_stride *= region.columns > 1 ? layer->across.dilation : 1;
+        return pixels;
+    }
+    int64_t bytes = plan->reader.pitch * ht_reader_bytes(&plan->reader);
+    for (int64_t line = 0; line < region.rows; line++, region.row += layer->down.dilation)
+        ht_read_spaced_pixels(layer, &plan->reader, staged + line * region.columns * bytes,
+                              layer->across.dilation, &region);
+    return (ht_pixels){staged, plan->reader.as_bf16 ? HT_BF16 : HT_F32, region.columns * bytes,
+                       bytes};
+}
+
+static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *run)
+{
+    const ht_layer *layer = plan->layer;
+    const ht_conv_axis *down = &layer->down, *across = &layer->across;
+    ht_tile_window *window = &run->window;
+    int64_t top = ht_first_pixel(down, run->row), left = ht_first_pixel(across, run->column);
+    window->down = ht_places_within(down, top, down->dilation, HT_TILE_REACH);
+    window->across =
+        ht_places_within(across, left, across->dilation, window->tiles * HT_TILE_SIDE + 2);
+    ht_region inside = {.image = run->image,
+                        .row = top + window->down.first * down->dilation,
+                        .rows = window->down.end - window->down.first,
+                        .column = left + window->across.first * across->dilation,
+                        .columns = window->across.end - window->across.first,
+                        .channels = layer->channels};
+    char *staged = plan->stages ? own->staged : NULL;
+    window->pixels = ht_is_dilated(layer) ? take_dilated_pixels(plan, inside, staged)
+                                          : ht_take_pixels(layer, &inside, &plan->reader, staged);
+    window->channels = layer->channels;
+    window->pitch = plan->reader.pitch;
+    window->zeros = own->zeros;
+    window->slopes = own->slopes;
+    window->gains = own->gains;
+    window->most_contrast = plan->most_contrast;
+    window->halfway = own->halfway;
+}
+
+/* From the tiles that have just been transformed, after those that are kept already. */
+static void keep_safe_tiles(worker *own, const bool *unsafe, int64_t tiles, int64_t channels)
+{
+    for (int64_t tile = 0, start = own->safe_tiles; tile < tiles;
+         own->safe_tiles += !unsafe[tile++]) {
+        if (unsafe[tile] || own->safe_tiles == start + tile)
+            continue;
+        for (int64_t at = 0; at < HT_TILE_POINTS * own->point_pitch; at += own->point_pitch)
+            memcpy(own->points + at + own->safe_tiles * channels,
+                   own->points + at + (start + tile) * channels, (size_t)channels * sizeof(float));
+    }
+}
+
+static void transform_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end)
+{
+    int64_t channels = plan->reader.pitch;
+    own->safe_tiles = 0;
+    for (int64_t tile = first; tile < end;) {
+        tile_run run = run_at(plan, tile, end);
+        place_pixels(plan, own, &run);
+        bool *unsafe = own->unsafe + (tile - first);
+        HT_KERNELS(ht_winograd_kernels, plan)
+            ->transform_tiles(own->points + own->safe_tiles * channels, own->point_pitch, unsafe,
+                              &run.window);
+        keep_safe_tiles(own, unsafe, run.window.tiles, channels);
+        tile += run.window.tiles;
+    }
+    int64_t missing = HT_LEAST_STRIP_ROWS - own->safe_tiles;
+    for (int64_t point = 0; missing > 0 && point < HT_TILE_POINTS; point++)
+        memset(own->points + point * own->point_pitch + own->safe_tiles * channels, 0,
+               (size_t)(missing * channels) * sizeof(float));
+}
+
+static int64_t filters_start(const ht_winograd *plan, int64_t filter, int64_t channel)
+{
+    int64_t width = plan->panel_width,
+            pitch = ht_filter_point_pitch(plan->target, plan->layer->channels);
+    return filter / width * HT_TILE_POINTS * pitch + channel * width + filter % width;
+}
+
+static ht_filter_part part_at(const ht_layer *layer, int64_t filter, int64_t most, int64_t channel)
+{
+    return (ht_filter_part){filter, ht_min(layer->filters - filter, most), channel,
+                            ht_min(layer->channels - channel, HT_TRANSFORMED_CHANNELS)};
+}
+
+static bool transform_own_filters(const ht_winograd *plan, worker *own, int64_t pitch)
+{
+    const ht_layer *layer = plan->layer;
+    for (int64_t filter = 0; filter < layer->filters; filter += plan->panel_width)
+        for (int64_t channel = 0; channel < layer->channels; channel += HT_TRANSFORMED_CHANNELS)
+            if (!ht_transform_part(plan->target,
+                                   own->filters + filters_start(plan, filter, channel), pitch,
+                                   plan->w, part_at(layer, filter, plan->panel_width, channel),
+                                   own->filter_scratch))
+                return false;
+    own->has_filters = true;
+    return true;
+}
+
+/* Each part of the filters is used while it is in a near cache. */
+static bool multiply_part_by_part(const ht_winograd *plan, worker *own, ht_point_product *product,
+                                  int64_t filter)
+{
+    product->filters = own->filters;
+    product->filter_pitch = ht_filter_point_pitch(plan->target, HT_TRANSFORMED_CHANNELS);
+    product->run = HT_TRANSFORMED_CHANNELS;
+    for (int64_t channel = 0; channel < plan->layer->channels; channel += product->channels) {
+        ht_filter_part part = part_at(plan->layer, filter, plan->width, channel);
+        if (!ht_transform_part(plan->target, own->filters, product->filter_pitch, plan->w, part,
+                               own->filter_scratch))
+            return false;
+        product->points = own->points + channel;
+        product->channels = part.channels;
+        product->accumulate = channel > 0;
+        HT_KERNELS(ht_winograd_kernels, plan)->multiply_points(product);
+    }
+    return true;
+}
+
+/* False if the filters turn out to be unsuited. */
+static bool multiply_points(const ht_winograd *plan, worker *own, int64_t filter, int64_t filters)
+{
+    ht_point_product product = {.products = own->products,
+                                .points = own->points,
+                                .product_pitch = own->product_pitch,
+                                .point_pitch = own->point_pitch,
+                                .tile_pitch = plan->reader.pitch,
+                                .filter_pitch =
+                                    ht_filter_point_pitch(plan->target, plan->layer->channels),
+                                .tiles = own->safe_tiles,
+                                .channels = plan->layer->channels,
+                                .columns = filters,
+                                .run = plan->run};
+    if (plan->transforms_apart && !plan->has_near_filters)
+        return multiply_part_by_part(plan, own, &product, filter);
+    if (plan->transforms_apart && !own->has_filters &&
+        !transform_own_filters(plan, own, product.filter_pitch))
+        return false;
+    product.filters =
+        (plan->transforms_apart ? own->filters : plan->filters) + filters_start(plan, filter, 0);
+    product.fetches = !plan->has_near_filters;
+    HT_KERNELS(ht_winograd_kernels, plan)->multiply_points(&product);
+    return true;
+}
+
+static void finish_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end,
+                         ht_sums sums)
+{
+    const ht_layer *layer = plan->layer;
+    ht_pixel_writer writer = {plan->result, layer->across.outputs, sums, NULL};
+    ht_start_pixel_writer(&writer, own->bias);
+    const float *products = own->products;
+    for (int64_t tile = first; tile < end;) {
+        int64_t safe_end = tile;
+        while (safe_end < end && !own->unsafe[safe_end - first])
+            safe_end++;
+        tile_run run = run_at(plan, tile, safe_end);
+        ht_rectangle results = {run.image * layer->down.outputs + run.row, run.window.rows,
+                                run.column, run.window.columns};
+        ht_outlet out = ht_open_outlet(&writer, results);
+        out.line_stride *= results.lines > 1 ? layer->down.dilation : 1;
+        out.pixel_stride *= results.columns > 1 ? layer->across.dilation : 1;
+        HT_KERNELS(ht_winograd_kernels, plan)
+            ->restore_tiles(&out, sums.columns, products, own->product_pitch, &run.window);
+        ht_close_outlet(&writer, results);
+        products += run.window.tiles * plan->panel_width;
+        tile += ht_max(run.window.tiles, 1);
+    }
+}
+
+static void run_task(const void *job, int64_t task, void *scratch)
+{
+    const ht_winograd *plan = job;
+    worker *own = scratch;
+    int64_t block = task / plan->bands, column = task % plan->bands * plan->width;
+    int64_t first = block * plan->block_tiles, end = ht_min(first + plan->block_tiles, plan->tiles);
+    int64_t filters = ht_min(plan->layer->filters - column, plan->width);
+    if (*plan->unsuited)
+        return;
+    if (own->held != block)
+        transform_block(plan, own, first, end);
+    own->held = block;
+    if (column == 0)
+        memcpy(plan->unsafe + first, own->unsafe, (size_t)(end - first) * sizeof(bool));
+    if (own->safe_tiles == 0)
+        return;
+    if (multiply_points(plan, own, column, filters))
+        finish_block(plan, own, first, end,
+                     (ht_sums){own->results, plan->panel_width, column, filters, NULL});
+    else
+        *plan->unsuited = true;
+}
+
+bool ht_run_winograd(const ht_call *call, const ht_winograd *plan)
+{
+    for (int i = 0; i < call->workers; i++)
+        lay_out_worker(plan, ht_worker_scratch(call, i));
+    ht_parallel(call, ht_ceil_div(plan->tiles, plan->block_tiles) * plan->bands, run_task, plan);
+    return *plan->unsuited || memchr(plan->unsafe, true, (size_t)plan->tiles) != NULL;
+}

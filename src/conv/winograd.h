@@ -1,0 +1,53 @@
+/* 3 x 3 convolution with a quarter of the multiplications. It leaves the tiles that its guard finds
+ * unsafe to the direct route. */
+#ifndef HT_CONV_WINOGRAD_H
+#define HT_CONV_WINOGRAD_H
+
+#include "conv/filter_survey.h"
+#include "conv/kernels/winograd.h"
+#include "conv/layer.h"
+#include "conv/tile_axis.h"
+#include "conv/winograd_filters.h"
+#include "matmul/result.h"
+
+#include <stdatomic.h>
+
+enum {
+    HT_LARGEST_TILE_BLOCK = 6 * HT_STRIP_ROWS
+};
+
+/* Whether filters of this shape, at a stride of 1, can ever gain. */
+bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups);
+
+typedef struct ht_winograd {
+    const ht_layer *layer;
+    const ht_result *result;
+    const ht_tensor *w; /* NULL if the filters are packed */
+    const ht_filter_survey *survey;
+
+    /* The plan. */
+    int target, workers;
+    ht_tile_axis down, across;
+    int64_t tiles, block_tiles, panel_width, width, bands; /* a task has `width` filters */
+    bool has_near_filters, stages;
+    bool transforms_apart; /* each worker transforms the filters that it needs */
+    ht_row_reader reader;  /* its pitch is the channels, in whole vectors */
+    int64_t window_tiles;
+    int64_t run; /* of channels, that are summed on their own */
+    float most_contrast;
+    size_t worker_bytes;
+
+    /* To be set before it runs. */
+    const float *filters;  /* unless it transforms apart */
+    bool *unsafe;          /* one for each tile */
+    atomic_bool *unsuited; /* set if the filters' values rule the route out after all */
+} ht_winograd;
+
+/* Before it is planned: whether it gains, against a direct route of f32 words or of pairs. */
+bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs);
+void ht_plan_winograd(const ht_call *call, ht_winograd *plan);
+size_t ht_winograd_worker_bytes(const ht_winograd *planned);
+/* Returns whether any tile is left. */
+bool ht_run_winograd(const ht_call *call, const ht_winograd *plan);
+
+#endif

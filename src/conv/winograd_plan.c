@@ -1,0 +1,144 @@
+/* Decides whether Winograd's route takes a layer, and cuts it into tasks. */
+#include "conv/outlet.h"
+#include "conv/winograd.h"
+
+enum {
+    FEWEST_CHANNELS = 6,
+    MOST_CHANNELS = HT_LISTED_CHANNELS,
+    LONGEST_RUN = 64,
+    MOST_TILES_APART = 150,
+    NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
+    SMALL_BLOCK = 4 * HT_STRIP_ROWS,
+    WINDOW_BYTES = 32 << 10
+};
+
+bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups)
+{
+    return groups == 1 && w_shape[1] == 3 && w_shape[2] == 3 && w_shape[0] >= FEWEST_CHANNELS &&
+           w_shape[3] >= FEWEST_CHANNELS && w_shape[3] <= MOST_CHANNELS;
+}
+
+static int64_t tiles_of(const ht_layer *layer)
+{
+    return layer->images * ht_tile_axis_of(&layer->down).tiles *
+           ht_tile_axis_of(&layer->across).tiles;
+}
+
+static bool has_few_pairs(const ht_layer *layer)
+{
+    return layer->filters <= NEAR_FILTER_BYTES / (4 * HT_TILE_POINTS * layer->channels);
+}
+
+static double vectors_of(int64_t count, int target)
+{
+    return (double)ht_ceil_div(count, ht_lanes(target));
+}
+
+/* The constants in these two were fitted to timings of a few hundred layers. */
+static double cycles_of_winograd(const ht_layer *layer, int target, bool is_packed)
+{
+    int64_t tiles = tiles_of(layer);
+    double filters = vectors_of(layer->filters, target);
+    int64_t transforms = has_few_pairs(layer)
+                             ? 2
+                             : ht_ceil_div(ht_min(tiles, MOST_TILES_APART), HT_LARGEST_TILE_BLOCK);
+    double each_channel =
+        (double)ht_max(tiles, HT_LEAST_STRIP_ROWS) * (filters > 1 ? 18 * filters : 24) +
+        filters * (is_packed ? 130 : 300 * (double)transforms);
+    return (double)layer->channels * each_channel +
+           (double)tiles * (380 * vectors_of(layer->channels, target) + 195 * filters);
+}
+
+static double cycles_of_direct(const ht_layer *layer, int target, bool pairs, bool is_packed)
+{
+    double filters = vectors_of(layer->filters, target),
+           words = (double)layer->channels / (pairs ? 2 : 1);
+    double taps = (double)ht_taps_met(&layer->down) * (double)ht_taps_met(&layer->across);
+    double pixels = (double)layer->down.outputs * (double)layer->across.outputs;
+    double each_image = 0.52 * taps * words * filters +
+                        pixels * (6 * filters + 14 * vectors_of(layer->channels, target));
+    return (double)layer->images * each_image + 9 * words * filters * (is_packed ? 8 : 21);
+}
+
+bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs)
+{
+    const ht_layer *layer = plan->layer;
+    if (layer->down.stride != 1 || layer->across.stride != 1)
+        return false;
+    /* Pixels that are spaced out would be transposed or finished one at a time. */
+    if (ht_is_dilated(layer) && (layer->x->strides[3] != 1 || !ht_has_outlet(plan->result)))
+        return false;
+    return cycles_of_winograd(layer, call->target, !plan->w) <
+           cycles_of_direct(layer, call->target, against_pairs, !plan->w);
+}
+
+/* The kernel reads pixels of a wide type. Other pixels are staged so. */
+static void plan_reading(ht_winograd *plan)
+{
+    const ht_tensor *x = plan->layer->x;
+    bool as_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs && !x->scales.data &&
+                   ht_image_suits_bf16(x);
+    int64_t channels = ht_round_up(plan->layer->channels, ht_lanes(plan->target));
+    plan->reader = (ht_row_reader){plan->target, as_bf16, channels};
+    plan->stages = !ht_has_plain_pixels(x);
+    int64_t tile_bytes = HT_TILE_REACH * HT_TILE_SIDE * channels * ht_reader_bytes(&plan->reader);
+    int64_t fewest = x->strides[3] == 1 ? 4 : 8; /* which fill the squares of a transposition */
+    plan->window_tiles =
+        plan->stages ? ht_clamp(WINDOW_BYTES / tile_bytes, fewest, HT_MOST_TILES) : HT_MOST_TILES;
+}
+
+/* Rounding errors follow the partial sums. Those grow most where the pixels match a filter in every
+ * channel, and then the error's square, over the promise's, is in proportion to the run, the
+ * channels and the contrast. */
+static void plan_guard(ht_winograd *plan)
+{
+    int64_t channels = plan->layer->channels;
+    plan->run = ht_round_up(ht_ceil_div(channels, ht_ceil_div(channels, LONGEST_RUN)), 8);
+    plan->most_contrast = (float)ht_clamp(1536 / channels, 3, 64);
+}
+
+static void plan_tasks(const ht_call *call, ht_winograd *plan)
+{
+    int64_t filters = plan->layer->filters;
+    int64_t blocks =
+        ht_ceil_div(plan->tiles, plan->has_near_filters ? SMALL_BLOCK : HT_LARGEST_TILE_BLOCK);
+    plan->width = plan->panel_width;
+    plan->bands = ht_ceil_div(filters, plan->width);
+    plan->workers = ht_workers_for(call, INT64_MAX,
+                                   cycles_of_winograd(plan->layer, call->target, !plan->w) / 4);
+    /* More blocks would each read all the filters again. */
+    if (blocks == 1 && plan->bands % plan->workers != 0 &&
+        (!plan->has_near_filters || plan->tiles < 2 * HT_STRIP_ROWS - HT_LEAST_STRIP_ROWS)) {
+        plan->width /= 2;
+        plan->bands = ht_ceil_div(filters, plan->width);
+    }
+    if (plan->bands % plan->workers != 0 &&
+        (plan->width == plan->panel_width || plan->bands < plan->workers))
+        blocks = ht_round_up(blocks, plan->workers);
+    /* Strips of an even height are the quickest. */
+    plan->block_tiles =
+        ht_max(ht_round_up(ht_ceil_div(plan->tiles, blocks), 2), HT_LEAST_STRIP_ROWS);
+    plan->workers =
+        (int)ht_min(plan->workers, ht_ceil_div(plan->tiles, plan->block_tiles) * plan->bands);
+}
+
+void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
+{
+    const ht_layer *layer = plan->layer;
+    plan->target = call->target;
+    plan->panel_width = HT_KERNELS(ht_product_kernels, call)->panel_width;
+    plan->down = ht_tile_axis_of(&layer->down);
+    plan->across = ht_tile_axis_of(&layer->across);
+    plan->tiles = tiles_of(layer);
+
+    plan->has_near_filters =
+        has_few_pairs(layer) && (!plan->w || plan->tiles > HT_LARGEST_TILE_BLOCK);
+    /* Filters that another core has just written are slow to come. But these could prove unsuited
+     * only after some results, which may also be the addends, are written. */
+    plan->transforms_apart = plan->w && plan->result->add.data != plan->result->out.data &&
+                             (plan->has_near_filters || plan->tiles <= MOST_TILES_APART);
+    plan_tasks(call, plan);
+    plan_guard(plan);
+    plan_reading(plan);
+    plan->worker_bytes = ht_winograd_worker_bytes(plan);
+}

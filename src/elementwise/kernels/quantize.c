@@ -1,0 +1,243 @@
+#include "elementwise/kernels/quantize.h"
+
+#include "formats/kernels/decode.h"
+
+/* Magnitudes are compared as integers with this added, which wraps infinity and NaN below zero. */
+#define RANK_OFFSET (1U << 23)
+
+INLINE i32v rank_of(f32v x)
+{
+    return (i32v)((u32v)absolute(x) + RANK_OFFSET);
+}
+
+INLINE void raise_maxima(float *maxima, i32v ranks, int64_t count)
+{
+    i32v raised = max_int(rank_of(load_first(maxima, count)), ranks);
+    store_first(maxima, (f32v)((u32v)raised - RANK_OFFSET), count);
+}
+
+/* Rows in which each column has a maximum of its own. */
+typedef struct {
+    decoder type;
+    ht_rows x;
+    int64_t rows;
+    float *maxima;
+} column_finder;
+
+INLINE void find_in_columns(void *state, int64_t column, span extent)
+{
+    column_finder *band = state;
+    i32v tops[SPAN_VECTORS] = {0};
+    for (int64_t row = 0; row < band->rows; row++) {
+        f32v values[SPAN_VECTORS];
+        decode_span(values, ht_row(&band->x, row), column, &band->type, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            tops[i] = max_int(tops[i], rank_of(values[i]));
+    }
+    UNROLLED_FOR (i, extent.vectors)
+        raise_maxima(band->maxima + column + i * LANES, tops[i], extent.lanes);
+}
+
+typedef struct {
+    decoder type;
+    const char *row;
+    i32v top;
+} finder;
+
+INLINE void find_in_run(void *state, int64_t column, span extent)
+{
+    finder *search = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, search->row, column, &search->type, extent);
+    i32v top = rank_of(values[0]);
+    UNROLLED_FOR (i, extent.vectors - 1)
+        top = max_int(top, rank_of(values[i + 1]));
+    search->top = max_int(search->top, top);
+}
+
+/* The lanes of neighbouring blocks are folded together, for a fraction of the shuffles. */
+typedef struct {
+    i32v tops[LANES];
+    int64_t count;
+    float *maxima;
+} block_batch;
+
+static void flush(block_batch *batch)
+{
+    i32v top = batch->tops[0];
+    if (batch->count == 1) {
+        top = rank_of(splat(max_lanes((f32v)((u32v)top - RANK_OFFSET))));
+    } else {
+        f32v square[LANES];
+        for (int64_t i = batch->count; i < LANES; i++)
+            batch->tops[i] = top;
+        UNROLLED_FOR (i, LANES)
+            square[i] = (f32v)batch->tops[i];
+        transpose(square);
+        UNROLLED_FOR (i, LANES)
+            top = i ? max_int(top, (i32v)square[i]) : (i32v)square[0];
+    }
+    raise_maxima(batch->maxima, top, batch->count);
+    batch->maxima += batch->count;
+    batch->count = 0;
+}
+
+/* Blocks of one shape, `step` bytes apart. */
+typedef struct {
+    ht_rows first;
+    int64_t count, step, rows, columns;
+} block_line;
+
+/* `vectors` is a constant: how many make a block of one row, or 0 for any block. */
+INLINE void scan_as(int vectors, i32v *tops, decoder type, block_line line)
+{
+    for (int64_t i = 0; i < line.count; i++, line.first.data += line.step) {
+        finder search = {.type = type, .row = line.first.data, .top = rank_of(splat(0))};
+        if (vectors)
+            find_in_run(&search, 0, (span){vectors, vectors == 1 ? line.columns : LANES});
+        for (int64_t row = 0; !vectors && row < line.rows; row++, search.row += line.first.pitch)
+            for_each_span(find_in_run, &search, line.columns);
+        tops[i] = search.top;
+    }
+}
+
+INLINE void scan(ht_dtype kind, i32v *tops, block_line line)
+{
+    decoder type = make_decoder_as(kind, line.first.dtype);
+    if (line.rows == 1 && line.columns <= LANES)
+        scan_as(1, tops, type, line);
+    else if (line.rows == 1 && line.columns == 2 * LANES)
+        scan_as(2, tops, type, line);
+    else if (line.rows == 1 && line.columns == SPAN_ELEMENTS)
+        scan_as(SPAN_VECTORS, tops, type, line);
+    else
+        scan_as(0, tops, type, line);
+}
+
+APART void add_blocks(block_batch *batch, block_line line)
+{
+    for (int64_t left = line.count; left > 0; left -= line.count) {
+        line.count = ht_min(left, LANES - batch->count);
+        WITH_CONSTANT_KIND(line.first.dtype, scan, batch->tops + batch->count, line)
+        line.first.data += line.count * line.step;
+        batch->count += line.count;
+        if (batch->count == LANES)
+            flush(batch);
+    }
+}
+
+/* An axis has a first block, any whole ones after it, and what is left over. */
+typedef struct {
+    int64_t start, count, length;
+} block_run;
+
+static void cut_axis(block_run runs[3], ht_scale_axis axis, int64_t length)
+{
+    int64_t head = axis.stride == 0 ? length
+                   : axis.origin    ? ht_min(axis.block - axis.origin, length)
+                                    : 0;
+    int64_t whole = head < length ? (length - head) / axis.block : 0,
+            end = head + whole * axis.block;
+    runs[0] = (block_run){0, head > 0, head};
+    runs[1] = (block_run){head, whole, axis.block};
+    runs[2] = (block_run){end, end < length, length - end};
+}
+
+static void find_in_blocks(float *maxima, int64_t pitch, const ht_rows *x, const ht_matrix *scaled)
+{
+    block_run down[3], across[3];
+    cut_axis(down, scaled->scales.rows, scaled->rows);
+    cut_axis(across, scaled->scales.columns, scaled->columns);
+    int64_t blocks = across[0].count + across[1].count + across[2].count;
+    block_batch batch;
+    batch.count = 0;
+    batch.maxima = maxima;
+    for (const block_run *band = down; band < down + 3; band++) {
+        if (pitch == 1 && band->count > 0)
+            add_blocks(&batch,
+                       (block_line){ht_rows_at(x, band->start, 0), band->count,
+                                    band->length * x->pitch, band->length, scaled->columns});
+        for (int64_t i = 0; pitch > 1 && i < band->count; i++) {
+            for (const block_run *run = across; run < across + 3; run++)
+                if (run->count > 0)
+                    add_blocks(
+                        &batch,
+                        (block_line){ht_rows_at(x, band->start + i * band->length, run->start),
+                                     run->count, run->length * ht_element_bytes(x->dtype),
+                                     band->length, run->length});
+            if (pitch > blocks && batch.count > 0)
+                flush(&batch);
+            batch.maxima += pitch - blocks;
+        }
+    }
+    if (batch.count > 0)
+        flush(&batch);
+}
+
+static void find_maxima(float *maxima, int64_t pitch, const ht_rows *x, const ht_matrix *scaled)
+{
+    if (scaled->scales.columns.stride == 0 || scaled->scales.columns.block > 1) {
+        find_in_blocks(maxima, pitch, x, scaled);
+        return;
+    }
+    column_finder band = {.type = make_decoder(x->dtype), .maxima = maxima};
+    for (int64_t i = 1, row = 0; row < scaled->rows; i++, row += band.rows, band.maxima += pitch) {
+        band.x = ht_rows_at(x, row, 0);
+        band.rows = ht_elements_before(scaled->scales.rows, i, scaled->rows) - row;
+        for_each_span(find_in_columns, &band, scaled->columns);
+    }
+}
+
+/* To a value of `format`, or its largest. */
+INLINE f32v round_up(f32v scale, const ht_format *format, bool to_power_of_two)
+{
+    f32v binade = max((f32v)((i32v)scale & INFINITY_BITS), splat(power_of_two(1 - format->bias)));
+    float steps = power_of_two(format->mantissa_bits);
+    if (format->mantissa_bits < 23)
+        scale = round_down(scale / binade * -steps) * (-1 / steps) * binade;
+    f32v largest = splat(format->largest);
+    if (!to_power_of_two)
+        return min(scale, largest);
+    return min((f32v)(((i32v)min(scale, largest) + 0x7FFFFF) & INFINITY_BITS),
+               (f32v)((i32v)largest & INFINITY_BITS));
+}
+
+INLINE f32v scale_for(f32v maximum, ht_scale_rule rule, ht_dtype dtype)
+{
+    f32v scale = max(maximum / rule.largest, splat(FLT_MIN));
+    /* The quotient may have been rounded up, and the largest code must stay finite under it. */
+    scale = blend(is_finite(scale * rule.largest), scale, (f32v)((u32v)scale - 1));
+    if (dtype == HT_E8M0)
+        return round_up(scale, &ht_formats[HT_F32], true);
+    return dtype != HT_F32 || rule.power_of_two
+               ? round_up(scale, &ht_formats[dtype], rule.power_of_two)
+               : scale;
+}
+
+static void write_exponents(const ht_matrix *scales, const uint32_t *bits)
+{
+    for (int64_t row = 0; row < scales->rows; row++)
+        for (int64_t column = 0; column < scales->columns; column++)
+            scales->data[row * scales->row_stride + column * scales->column_stride] =
+                (char)(*bits++ >> 23);
+}
+
+static void write_scales(const ht_matrix *scales, float *maxima, ht_scale_rule rule)
+{
+    ht_matrix packed = ht_in_one_row(scales);
+    bool in_place = scales->dtype == HT_F32 && packed.rows == 1 && ht_has_dense_rows(&packed);
+    char *to = in_place ? packed.data : (char *)maxima;
+    int64_t count = scales->rows * scales->columns;
+    for (int64_t i = 0; i < count; i += LANES) {
+        int64_t lanes = ht_min(count - i, LANES);
+        f32v scale = scale_for(load_first(maxima + i, lanes), rule, scales->dtype);
+        store_floats(to + i * (int64_t)sizeof(float), &scale, VECTOR_SPAN(lanes));
+    }
+    if (scales->dtype == HT_E8M0)
+        write_exponents(&packed, (const uint32_t *)maxima);
+    else if (!in_place)
+        HT_HERE(ht_matrix_kernels).write(&packed, maxima, packed.columns, &(ht_encoding){0});
+}
+
+const ht_quantize_kernels HT_HERE(ht_quantize_kernels) = {.find_maxima = find_maxima,
+                                                          .write_scales = write_scales};

@@ -1,0 +1,142 @@
+#include "formats/kernels/cast.h"
+
+#include "formats/kernels/decoding.h"
+#include "formats/kernels/widen.h"
+#include "formats/kernels/writer.h"
+
+INLINE f32v decode_non_value(i32v code, ht_dtype dtype)
+{
+    if (dtype == HT_BOOL)
+        return blend(less_int(splat_int(0), code), splat(0), splat(-INFINITY));
+    f32v power = (f32v)max_int(code << 23, splat_int(1 << 22));
+    return blend(less_int(code, splat_int(0xFF)), power, splat(NAN));
+}
+
+INLINE void read_span(void *state, int64_t column, span extent)
+{
+    decoding *row = state;
+    f32v values[SPAN_VECTORS];
+    if (row->type.kind < HT_E8M0) {
+        decode_span(values, row->from, column, &row->type, extent);
+    } else { /* these come as HT_NO_TYPE, so no span is ragged */
+        UNROLLED_FOR (i, extent.vectors) {
+            u32v codes = load_bytes(row->from + column + i * LANES, (size_t)extent.lanes);
+            values[i] = decode_non_value((i32v)widen_u8(codes), row->type.kind);
+        }
+    }
+    store_floats(row->to + column * (int64_t)sizeof(float), values, extent);
+}
+
+INLINE void read_rows_as(ht_dtype kind, ht_rows to, ht_rows from, int64_t rows, int64_t columns)
+{
+    decoding state = {.type = make_decoder_as(kind, from.dtype), .codes = from, .results = to};
+    for_each_row_of(kind, (matrix_body){seek_decoding, read_span}, &state, rows, columns, 1);
+}
+
+APART void read_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
+{
+    if (ht_runs_on(to, columns) && ht_runs_on(from, columns)) {
+        columns *= rows;
+        rows = 1;
+    }
+    if (ht_is_fp8(from->dtype))
+        read_rows_as(ANY_FP8, *to, *from, rows, columns);
+    else
+        WITH_CONSTANT_TYPE(from->dtype, read_rows_as, *to, *from, rows, columns)
+}
+
+static void decode(float *to, int64_t pitch, const ht_rows *from, int64_t rows, int64_t columns)
+{
+    ht_rows floats = ht_f32_rows(to, pitch);
+    read_rows(&floats, from, rows, columns);
+}
+
+typedef struct {
+    decoder type;
+    ht_rows source;
+    const char *from;
+    writer out;
+} caster;
+
+INLINE void seek_caster(void *state, int64_t row)
+{
+    caster *at = state;
+    at->from = ht_row(&at->source, row);
+    seek_row(&at->out, row);
+}
+
+INLINE void cast_span(void *state, int64_t column, span extent)
+{
+    caster *row = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, row->from, column, &row->type, extent);
+    write_span(&row->out, column, values, extent);
+}
+
+INLINE void cast_rows(ht_dtype from_kind, ht_dtype to_kind, bool stochastic,
+                      const ht_destination *to, ht_rows from)
+{
+    caster state = {.type = make_decoder_as(from_kind, from.dtype),
+                    .source = from,
+                    .out = make_writer_as(to_kind, stochastic, to)};
+    for_each_row_of(stochastic ? HT_NO_TYPE : to_kind, (matrix_body){seek_caster, cast_span},
+                    &state, to->rows, to->columns, 1);
+}
+
+APART void narrow_f32_stochastically(const ht_destination *to, const ht_rows *from)
+{
+    if (to->at.dtype == HT_F16)
+        cast_rows(HT_F32, HT_F16, true, to, *from);
+    else
+        cast_rows(HT_F32, HT_BF16, true, to, *from);
+}
+
+INLINE void round_to_half(ht_dtype from_kind, const ht_destination *to, const ht_rows *from)
+{
+    if (to->at.dtype == HT_F16)
+        cast_rows(from_kind, HT_F16, false, to, *from);
+    else
+        cast_rows(from_kind, HT_BF16, false, to, *from);
+}
+
+APART void narrow_f32(const ht_destination *to, const ht_rows *from)
+{
+    round_to_half(HT_F32, to, from);
+}
+
+APART void narrow_any(const ht_destination *to, const ht_rows *from)
+{
+    round_to_half(HT_NO_TYPE, to, from);
+}
+
+APART void round_to_fp8(const ht_destination *to, const ht_rows *from)
+{
+    cast_rows(HT_NO_TYPE, ANY_FP8, false, to, *from);
+}
+
+APART void cast_any(const ht_destination *to, const ht_rows *from)
+{
+    cast_rows(HT_NO_TYPE, HT_NO_TYPE, false, to, *from);
+}
+
+static void cast(const ht_destination *to, const ht_rows *from)
+{
+    ht_destination joined;
+    if (to->rows > 1 && ht_can_join_rows(to, from)) {
+        joined = ht_destination_part(to, 0, 1, 0, to->rows * to->columns);
+        to = &joined;
+    }
+    if (ht_is_fp8(from->dtype) && HT_HERE(ht_widen_kernels).widen(to, from, 1))
+        return;
+    ht_dtype result = to->encoding.saturate == HT_SATURATE_ON ? HT_NO_TYPE : to->at.dtype;
+    if (result == HT_F32)
+        read_rows(&to->at, from, to->rows, to->columns);
+    else if ((result == HT_F16 || result == HT_BF16) && from->dtype == HT_F32)
+        (to->encoding.stochastic ? narrow_f32_stochastically : narrow_f32)(to, from);
+    else if (result == HT_NO_TYPE || to->encoding.stochastic)
+        cast_any(to, from);
+    else
+        (ht_is_fp8(result) ? round_to_fp8 : narrow_any)(to, from);
+}
+
+const ht_cast_kernels HT_HERE(ht_cast_kernels) = {.cast = cast, .decode = decode};

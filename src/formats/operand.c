@@ -1,0 +1,75 @@
+#include "formats/operand.h"
+
+#include <stdio.h>
+
+static char *scales_at(const ht_tensor *tensor, const int64_t *index)
+{
+    char *scales = tensor->scales.data;
+    for (int axis = 0; index && axis < tensor->rank; axis++) {
+        ht_scale_axis along = ht_scale_axis_of(&tensor->scales, axis);
+        scales += ht_advance_scales(&along, index[axis]);
+    }
+    return scales;
+}
+
+static inline ht_scale_axis scale_axis_at(const ht_tensor *tensor, const int64_t *index, int axis)
+{
+    ht_scale_axis along =
+        ht_scale_axis_of(&tensor->scales, tensor->scales.data ? axis : HT_NO_AXIS);
+    if (index && axis != HT_NO_AXIS)
+        ht_advance_scales(&along, index[axis]);
+    return along;
+}
+
+static int64_t length_from(const ht_tensor *tensor, const int64_t *index, int axis)
+{
+    return axis == HT_NO_AXIS ? 1 : tensor->shape[axis] - (index ? index[axis] : 0);
+}
+
+void ht_place_matrix(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *index, int row_axis,
+                     int column_axis)
+{
+    int64_t bytes = ht_element_bytes(tensor->dtype), offset = 0;
+    for (int axis = 0; index && tensor->data && axis < tensor->rank; axis++)
+        offset += index[axis] * tensor->strides[axis];
+    matrix->data = offset ? (char *)tensor->data + offset * bytes : tensor->data;
+    matrix->dtype = tensor->dtype;
+    matrix->rows = length_from(tensor, index, row_axis);
+    matrix->columns = length_from(tensor, index, column_axis);
+    matrix->row_stride = row_axis == HT_NO_AXIS ? 0 : tensor->strides[row_axis] * bytes;
+    matrix->column_stride = column_axis == HT_NO_AXIS ? 0 : tensor->strides[column_axis] * bytes;
+    matrix->scales.data = tensor->scales.data ? scales_at(tensor, index) : NULL;
+    matrix->scales.dtype = tensor->scales.dtype;
+    matrix->scales.rows = scale_axis_at(tensor, index, row_axis);
+    matrix->scales.columns = scale_axis_at(tensor, index, column_axis);
+}
+
+__attribute__((flatten)) ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index,
+                                                int row_axis, int column_axis)
+{
+    ht_matrix matrix;
+    ht_place_matrix(&matrix, tensor, index, row_axis, column_axis);
+    return matrix;
+}
+
+void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
+{
+    for (int axis = rank - 1; axis >= 0; axis--) {
+        index[axis] = flat < shape[axis] ? flat : flat % shape[axis];
+        flat = flat < shape[axis] ? 0 : flat / shape[axis];
+    }
+}
+
+ht_item_name ht_name_item(const char *list, size_t index)
+{
+    ht_item_name name;
+    snprintf(name.text, sizeof name.text, "%s[%zu]", list, index);
+    return name;
+}
+
+ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor)
+{
+    if (tensor->rank > 0)
+        return HT_OK;
+    return HT_FAIL(HT_BAD_VALUE, operation, "%s has rank 0, but must have columns", name);
+}

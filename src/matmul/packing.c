@@ -1,0 +1,172 @@
+#include "matmul/packing.h"
+
+#include "formats/operand.h"
+#include "matmul/result.h"
+
+#include <string.h>
+
+enum {
+    FEWEST_PADDED_CHANNELS = 15,
+    STEPS_PER_TASK = 1024
+};
+
+bool ht_scales_suit_pairs(const ht_tensor *w)
+{
+    const ht_scales *scales = &w->scales;
+    int axis = w->rank - 1;
+    if (scales->data && ht_has_f32_range(w->dtype))
+        return false;
+    return !scales->data || scales->strides[axis] == 0 ||
+           (scales->block[axis] >= HT_FINEST_PAIR_SEGMENT && scales->block[axis] % 2 == 0 &&
+            scales->origin[axis] % 2 == 0);
+}
+
+static size_t lay_out(ht_packing *packing, char *memory)
+{
+    ht_weights *w = &packing->weights;
+    ht_arena arena = {.base = memory};
+    w->panels = ht_take(&arena, packing->panels, (size_t)w->panel_bytes);
+    if (w->kind == HT_I16_PAIRS) {
+        int64_t filters = w->tensor.shape[0];
+        w->tensor.scales =
+            (ht_scales){.dtype = HT_F32, .strides = {1, filters}, .block = {1, HT_I16_BLOCK}};
+        w->tensor.scales.data =
+            ht_take(&arena, filters * ht_ceil_div(w->tensor.shape[1], HT_I16_BLOCK), sizeof(float));
+    }
+    return arena.used;
+}
+
+static size_t array_bytes(int64_t count, int64_t element_bytes)
+{
+    ht_arena arena = {0};
+    ht_take(&arena, count, (size_t)element_bytes);
+    return ht_min((int64_t)(arena.used / 2), INT64_MAX / 4) * 2;
+}
+
+/* With an even number of channels, each tap starts a pair, so that patches can be read in place. */
+static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix, ht_words kind)
+{
+    return kind == HT_BF16_PAIRS && w->shape[1] * w->shape[2] > 1 && w->shape[3] % 2 != 0 &&
+           w->shape[3] >= FEWEST_PADDED_CHANNELS &&
+           (!matrix->scales.data || matrix->scales.strides[1] == 0);
+}
+
+/* Whether steps can go straight to their places, as each tap starts a word that needs no rounding.
+ */
+static bool packs_directly(const ht_packing *packing)
+{
+    const ht_weights *w = &packing->weights;
+    const int64_t *shape = packing->source.shape;
+    if (w->kind != HT_BF16_PAIRS)
+        return w->tensor.dtype == HT_F32;
+    return shape[1] * shape[2] == 1 || (shape[3] + packing->spare_channels) % 2 == 0;
+}
+
+static void plan_tasks(ht_packing *packing, int64_t taps, int64_t channels)
+{
+    packing->worker_bytes = HT_PANEL_WORDS_BYTES;
+    if (packs_directly(packing)) {
+        packing->channels_at_once = ht_round_up(ht_ceil_div(STEPS_PER_TASK, taps), 32);
+    } else {
+        packing->channels_at_once = taps == 1 ? HT_I16_BLOCK : ht_max(channels, 1);
+        packing->worker_bytes +=
+            array_bytes(taps * packing->channels_at_once + 1, packing->weights.width * 4);
+    }
+    packing->parts = ht_ceil_div(channels, packing->channels_at_once);
+    packing->tasks = packing->panels * packing->parts;
+}
+
+void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups,
+                     ht_words kind, ht_dtype dtype, bool applies_scales)
+{
+    int64_t width = ht_product_kernels_by_target[target]->panel_width;
+    int64_t taps = w->shape[1] * w->shape[2];
+    *packing = (ht_packing){
+        .target = target,
+        .source = *w,
+        .weights = {.in_panels = true, .kind = kind, .width = width},
+        .groups = groups,
+        .panels = w->shape[3] == 0 ? 0 : groups * ht_ceil_div(w->shape[0] / groups, width)};
+    ht_tensor codes = *w, *matrix = &packing->weights.tensor;
+    (applies_scales || kind == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
+    ht_filters_as_matrix(matrix, &codes, false);
+    matrix->data = NULL;
+    packing->spare_channels = gains_from_spare_channel(w, matrix, kind);
+    int64_t depth = matrix->shape[1] = taps * (w->shape[3] + packing->spare_channels);
+    packing->weights.are_bf16_values =
+        ht_is_exact_in_bf16(w->dtype) && !packing->source.scales.data && kind != HT_I16_PAIRS;
+    matrix->dtype = kind == HT_F32_WORDS ? dtype : HT_BF16;
+    packing->weights.panel_bytes = (int64_t)array_bytes(
+        ht_round_up(depth, kind == HT_F32_WORDS ? 1 : 2), width * ht_element_bytes(matrix->dtype));
+    packing->bytes = lay_out(packing, NULL);
+    plan_tasks(packing, taps, w->shape[3]);
+}
+
+/* For at most HT_I16_BLOCK steps. */
+static void store_steps(const ht_packing *packing, char *panel, ht_filter_part part, int64_t first,
+                        const float *values, int64_t steps, float *scales)
+{
+    const ht_weights *w = &packing->weights;
+    int64_t bytes = ht_element_bytes(w->tensor.dtype);
+    ht_matrix to = {.data = panel + first * w->width * bytes,
+                    .dtype = w->tensor.dtype,
+                    .rows = 1,
+                    .columns = steps * w->width,
+                    .column_stride = bytes};
+    if (w->kind == HT_F32_WORDS)
+        HT_KERNELS(ht_matrix_kernels, packing)
+            ->write(&to, values, 0, &(ht_encoding){.saturate = HT_SATURATE_OFF});
+    else if (!HT_KERNELS(ht_pairs_kernels, packing)
+                  ->pair_panel(to.data, scales, values, steps, w->kind))
+        *packing->misfit = true;
+    if (w->kind == HT_I16_PAIRS)
+        memcpy((float *)w->tensor.scales.data + first / HT_I16_BLOCK * w->tensor.shape[0] +
+                   part.filter,
+               scales, (size_t)part.filters * sizeof *scales);
+}
+
+static void pack_through_f32(const ht_packing *packing, char *panel, ht_filter_part part,
+                             void *scratch)
+{
+    int64_t width = packing->weights.width;
+    int64_t steps = packing->source.shape[1] * packing->source.shape[2] * part.channels;
+    float *scales = (float *)((char *)scratch + HT_PANEL_WORDS_BYTES), *values = scales + width;
+    ht_read_filters(packing->target, (ht_filter_steps){values, part.channels, false, width},
+                    &packing->source, part, scratch);
+    for (int64_t step = 0; step < steps; step += HT_I16_BLOCK)
+        store_steps(packing, panel, part, part.channel + step, values + step * width,
+                    ht_min(steps - step, HT_I16_BLOCK), scales);
+}
+
+static void pack_part(const void *job, int64_t task, void *scratch)
+{
+    const ht_packing *packing = job;
+    const ht_tensor *source = &packing->source;
+    int64_t width = packing->weights.width, channels = source->shape[3],
+            number = task / packing->parts;
+    int64_t panels = packing->panels / packing->groups,
+            filters = source->shape[0] / packing->groups;
+    char *panel = packing->weights.panels + number * packing->weights.panel_bytes;
+    ht_filter_part part = {.filter = number / panels * filters + number % panels * width,
+                           .filters = ht_min(filters - number % panels * width, width),
+                           .channel = task % packing->parts * packing->channels_at_once};
+    part.channels = ht_min(channels - part.channel, packing->channels_at_once);
+    if (!packs_directly(packing)) {
+        pack_through_f32(packing, panel, part, scratch);
+        return;
+    }
+    bool pairs = packing->weights.kind == HT_BF16_PAIRS;
+    ht_filter_steps to = {panel + 4 * (part.channel >> pairs) * width, (channels + pairs) >> pairs,
+                          pairs, packing->skips_unused_vectors ? part.filters : width};
+    ht_read_filters(packing->target, to, source, part, scratch);
+}
+
+bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory)
+{
+    atomic_bool misfit = false;
+    packing->misfit = &misfit;
+    lay_out(packing, memory);
+    ht_parallel(call, packing->tasks, pack_part, packing);
+    packing->misfit = NULL;
+    return !misfit;
+}

@@ -1,0 +1,61 @@
+/* Tensors as lists of rows along their last axis, and the result that products write to. */
+#ifndef HT_MATMUL_RESULT_H
+#define HT_MATMUL_RESULT_H
+
+#include "core/call.h"
+#include "matmul/kernels/gemm.h"
+
+/* Joins neighbours among axes `first` to `last` where one stride can serve both. */
+void ht_merge_axes(ht_tensor *tensor, int first, int last);
+void ht_swap_last_axes(ht_tensor *tensor);
+void ht_insert_axis(ht_tensor *tensor, int axis);
+
+/* Gives a tensor at least two axes, and as few before the last as it can have. */
+void ht_merge_rows(ht_tensor *tensor);
+/* As many of `rows` rows, from row-major row `first` on, as are evenly spaced. */
+void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
+                   int64_t column, int64_t columns);
+
+typedef struct ht_result {
+    int target;
+    ht_tensor out, add; /* add.data is NULL for none */
+    ht_matrix bias;     /* likewise */
+    ht_activation activation;
+    ht_rounding rounding;
+    ht_encoding encoding;
+} ht_result;
+
+/* What linear and conv2d are asked to do to a product. */
+typedef struct ht_result_options {
+    const ht_tensor *bias, *add;
+    ht_activation activation;
+    ht_rounding rounding;
+    ht_math math;
+} ht_result_options;
+
+/* `out` is checked already, and has at least one axis. */
+ht_status ht_check_product_result(const ht_call *call, ht_result *result, const ht_tensor *out,
+                                  const ht_result_options *options);
+/* Advances the stream, so call it only once nothing can fail. */
+void ht_start_result(ht_result *result);
+/* Flushes subnormals for the rest of a bf16 product: f16 and FP8 values make none in f32. Under
+ * scales, or the factors of fast math, one could stand for a normal value. */
+void ht_flush_if_harmless(ht_call *call, const ht_result *result, const ht_tensor *x,
+                          const ht_tensor *w, ht_math math);
+
+/* Sums for some columns of the result. */
+typedef struct ht_sums {
+    float *values;
+    int64_t pitch, column, columns;
+    const float *bias; /* from ht_read_bias */
+} ht_sums;
+
+/* Returns `to`, or NULL for no bias. */
+const float *ht_read_bias(const ht_result *result, float *to, int64_t column, int64_t columns);
+/* For as many of `rows` rows from `first` on as are evenly spaced. */
+void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
+                       int64_t first, int64_t rows);
+/* Writes `rows` rows from `first` on, and moves the sums past them. */
+void ht_finish_rows(const ht_result *result, ht_sums *sums, int64_t first, int64_t rows);
+
+#endif
