@@ -3,6 +3,7 @@
 set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty builds all")
 option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their instructions" OFF)
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/*/kernels/*.c)
+set(dot_sources src/attention/kernels/prefill.c) # they multiply integers
 set(built_targets "")
 
 # Kernels call one inlined body with several constants. clang would merge those calls into one, with
@@ -14,15 +15,22 @@ set(kernel_flags -fno-strict-aliasing
 
 # `header` is in src/simd. `features` are the ht_feature names that the CPU must have, and each is
 # also defined for the header as HT_WITH_<feature>. Targets are listed from slowest to fastest.
+# One with a BASE adds only an integer dot to that target, and compiles only what uses it.
 function(halftile_add_target name header)
-  cmake_parse_arguments(PARSE_ARGV 2 target "" "" "FEATURES;FLAGS")
+  cmake_parse_arguments(PARSE_ARGV 2 target "" "BASE" "FEATURES;FLAGS")
   if(HALFTILE_TARGETS AND NOT name IN_LIST HALFTILE_TARGETS)
     return()
   endif()
-  halftile_add_objects(halftile_${name} ${kernel_sources})
+  if(TARGET halftile_${target_BASE})
+    halftile_add_objects(halftile_${name} ${dot_sources})
+  else()
+    halftile_add_objects(halftile_${name} ${kernel_sources})
+    set(target_BASE ${name})
+  endif()
   list(TRANSFORM target_FEATURES PREPEND HT_WITH_ OUTPUT_VARIABLE definitions)
   target_compile_definitions(halftile_${name} PRIVATE HT_TARGET=${name}
-                             HT_SIMD_HEADER="simd/${header}" ${definitions})
+                             HT_BASE_TARGET=${target_BASE} HT_SIMD_HEADER="simd/${header}"
+                             ${definitions})
   if(HALFTILE_MODELLED AND header MATCHES "^avx")
     target_include_directories(halftile_${name} PRIVATE tests/model)
     # Compiling would take far longer than running, if wide vectors were inlined and optimised.
@@ -32,7 +40,7 @@ function(halftile_add_target name header)
   target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} ${kernel_flags})
   list(TRANSFORM target_FEATURES PREPEND " | HT_CPU_")
   string(JOIN "" needs 0 ${target_FEATURES})
-  set(built_targets "${built_targets} X(${name}, ${needs}, argument)" PARENT_SCOPE)
+  set(built_targets "${built_targets} X(${name}, ${target_BASE}, ${needs}, argument)" PARENT_SCOPE)
   set_property(GLOBAL APPEND PROPERTY halftile_targets ${name})
 endfunction()
 

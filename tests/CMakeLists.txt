@@ -1,9 +1,8 @@
-# Each c/test_*.c is one program and one CTest test. All but test_cpu_quota see only the
-# public headers.
+# Each c/test_*.c is one program and one CTest test. Most see only the public headers.
 
 file(GLOB support_sources CONFIGURE_DEPENDS c/support/*.c)
 add_library(halftile_test_support STATIC ${support_sources})
-target_include_directories(halftile_test_support PUBLIC c)
+target_include_directories(halftile_test_support PUBLIC c PRIVATE ../src)
 target_compile_definitions(halftile_test_support PUBLIC _GNU_SOURCE=)
 target_link_libraries(halftile_test_support PUBLIC halftile::halftile cmocka m pthread)
 # The float64 references are most of the suite's time, and are not what sanitizers are here for.
@@ -32,6 +31,9 @@ target_link_libraries(test_ipu_vectors PRIVATE jansson)
 # A real quota needs privileges, so its reader is compiled in and pointed at made-up files.
 target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c ../src/core/openmp_places.c)
 target_include_directories(test_cpu_quota PRIVATE ../src)
+
+target_sources(test_grid PRIVATE ../src/core/grid.c)
+target_include_directories(test_grid PRIVATE ../src)
 
 # With a copy of the library linked in, its calls of pthread_create can be made to fail.
 get_property(objects GLOBAL PROPERTY halftile_objects)

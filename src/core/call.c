@@ -26,6 +26,7 @@ ht_status ht_begin(ht_call *call, const char *operation, ht_context *context)
                       .threads = context->threads,
                       .workers = 1,
                       .context = context,
+                      .probe = context->probe,
                       .mode = HT_IEEE_MODE,
                       .caller_mode = ht_swap_float_mode(HT_IEEE_MODE)};
     return HT_OK;

@@ -21,6 +21,7 @@ typedef struct ht_call {
     void *shared_scratch;
 
     ht_context *context;
+    struct ht_route_probe *probe;
     struct ht_workspace *workspace;
     struct ht_task_range *ranges;
     char *worker_scratch;

@@ -18,6 +18,7 @@ struct ht_context {
     atomic_int threads;
     ht_executor executor;
     ht_allocator allocator;
+    struct ht_route_probe *probe; /* NULL, except in tests and benchmarks */
     /* One for each call that has run at the same time. No lock, so a fork cannot leave one held. */
     _Atomic(ht_workspace *) idle[HT_KEPT_WORKSPACES];
     ht_pool pool;

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define TARGET_ROW(name, needs, unused) {#name, needs},
+#define TARGET_ROW(name, base, needs, unused) {#name, needs},
 static const struct {
     const char *name;
     unsigned needs;

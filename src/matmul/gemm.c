@@ -174,7 +174,7 @@ static void take_turn(const void *job, int64_t turn, void *scratch)
         ht_product_task task;
         ht_sums sums;
         ht_panel_set set;
-        if (ht_find_task(&task, product, number) &&
+        if (ht_find_cut(&task, product, number) &&
             ht_open_task(&task, &sums, &set.first, own->sums, own->bias))
             multiply_band(&task, own, &sums, &set);
     }

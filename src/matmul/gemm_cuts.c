@@ -117,7 +117,7 @@ static bool find_piece(ht_product_task *task, const ht_product *product, int64_t
     return task->columns > 0;
 }
 
-bool ht_find_task(ht_product_task *task, const ht_product *product, int64_t number)
+bool ht_find_cut(ht_product_task *task, const ht_product *product, int64_t number)
 {
     if (product->tail_pieces) { /* each worker's run of tasks ends with its pieces */
         int64_t workers = product->workers, share = product->tasks / workers;

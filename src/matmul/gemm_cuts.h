@@ -8,6 +8,6 @@
 void ht_cut_product(ht_product *product, int64_t most_rows, int workers);
 
 /* False if the task is empty. */
-bool ht_find_task(ht_product_task *task, const ht_product *product, int64_t number);
+bool ht_find_cut(ht_product_task *task, const ht_product *product, int64_t number);
 
 #endif

@@ -1,7 +1,7 @@
 /* Runs each target's tests of its primitives, where the CPU has that target. */
 #include "primitives.h"
 
-#define NAME_OF(target, needs, unused) #target,
+#define NAME_OF(target, base, needs, unused) #target,
 static const char *const names[] = {HT_EACH_TARGET(NAME_OF, )};
 
 static int run_primitives(const char *isa, int argc, char **argv)

@@ -374,4 +374,4 @@ static const test tests[] = {
 #endif
 };
 
-const primitive_tests HT_HERE(primitive_tests) = {tests, COUNT_OF(tests)};
+const primitive_tests HT_DOT_HERE(primitive_tests) = {tests, COUNT_OF(tests)};

@@ -10,6 +10,6 @@ typedef struct {
     int count;
 } primitive_tests;
 
-HT_DECLARE_KERNELS(primitive_tests);
+HT_DECLARE_DOT_KERNELS(primitive_tests);
 
 #endif

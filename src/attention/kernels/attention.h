@@ -79,7 +79,7 @@ typedef struct ht_attention_tile_kernels {
     ht_attention_route route;
     bool has_int16;
 } ht_attention_tile_kernels;
-HT_DECLARE_KERNELS(ht_attention_tile_kernels);
+HT_DECLARE_DOT_KERNELS(ht_attention_tile_kernels);
 
 typedef struct ht_attention_row_kernels {
     ht_attention_route route;

@@ -219,5 +219,5 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     return report;
 }
 
-const ht_attention_tile_kernels HT_HERE(ht_attention_tile_kernels) = {
+const ht_attention_tile_kernels HT_DOT_HERE(ht_attention_tile_kernels) = {
     .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .has_int16 = FAST_I16_DOT};

@@ -130,6 +130,7 @@ void run_case(void (*body)(void))
     in_case = true;
     body();
     in_case = false;
+    release_route();
     release_case_memory();
 }
 
@@ -155,6 +156,7 @@ static int report_unfinished_case(void **state)
     if (in_case)
         fprintf(stderr, "In %s %d on %s: %s\n", t->name, case_index, ht_isa(target), notes);
     in_case = false;
+    release_route();
     release_case_memory();
     return 0;
 }

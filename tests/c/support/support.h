@@ -20,6 +20,7 @@
 #include "formats.h"
 #include "memory.h"
 #include "random.h"
+#include "routes.h"
 #include "runner.h"
 #include "tensors.h"
 

@@ -1,0 +1,50 @@
+/* Shares a product's batches x rows x columns out among workers.
+ *
+ *                 columns
+ *          +----+----+----+----+     Each worker gets one cell (+). Cells are cut further into
+ *          |  : |  : |  : |  : |     tasks (:), which fit the caches, and which a worker that is
+ *     rows +----+----+----+----+     done can take from one that is late.
+ *          |  : |  : |  : |  : |
+ *          +----+----+----+----+
+ *
+ * Cells side by side prepare the same rows, and cells above each other the same columns. The grid
+ * is the one whose largest cell costs least, with that preparation counted. */
+#ifndef HT_CORE_GRID_H
+#define HT_CORE_GRID_H
+
+#include "core/common.h"
+
+enum {
+    HT_BATCH_AXIS,
+    HT_ROW_AXIS,
+    HT_COLUMN_AXIS,
+    HT_GRID_AXES
+};
+
+typedef struct ht_grid_axis {
+    int64_t count;     /* at least 1 */
+    int64_t cell_unit; /* cells are cut at multiples of this */
+    int64_t task_unit; /* and tasks at multiples of this, which is one of the last */
+    int64_t most;      /* in a task; a multiple of its unit */
+    double overhead;   /* of a cell, in elements of this axis */
+
+    /* The plan. */
+    int64_t cells, tasks; /* the second is of each cell */
+    int64_t largest;      /* no task has more elements */
+} ht_grid_axis;
+
+typedef struct ht_grid {
+    ht_grid_axis axes[HT_GRID_AXES];
+    bool interleaves_batches; /* for batches that share cache lines */
+
+    /* The plan. */
+    int workers;
+    int64_t tasks;
+} ht_grid;
+
+void ht_partition(ht_grid *grid, int most_workers);
+
+/* A range for each axis. False if the task is empty. */
+bool ht_find_task(ht_range task[HT_GRID_AXES], const ht_grid *grid, int64_t number);
+
+#endif
