@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
@@ -124,3 +125,14 @@ class Group:
     charted: bool = False
     worst_rows: int | None = None  # the page lists only so many
     also_torch: bool = False  # each row is timed on torch tensors too
+
+
+def matching(groups: list[Group], pattern: re.Pattern[str] | None) -> list[Group]:
+    def matches(text: str) -> bool:
+        return not pattern or bool(pattern.search(text.replace("×", "x")) or pattern.search(text))
+
+    narrowed = (
+        replace(group, cases=[case for case in group.cases if matches(f"{group.title}: {case}")])
+        for group in groups
+    )
+    return [group for group in narrowed if group.cases]

@@ -2,10 +2,9 @@
 
 import re
 import sys
-from dataclasses import replace
 
 from . import page, ranking, report
-from .case import Group
+from .case import matching
 from .cases import FAMILIES, drawn
 from .environment import held_to_avx2
 from .measure import Bench, Row
@@ -33,22 +32,11 @@ def _peers(given: list[str] | None) -> list[str]:
     return [] if given == ["none"] else _choose("peer", given, list(TITLES))
 
 
-def _matching(groups: list[Group], pattern: re.Pattern[str] | None) -> list[Group]:
-    def matches(text: str) -> bool:
-        return not pattern or bool(pattern.search(text.replace("×", "x")) or pattern.search(text))
-
-    narrowed = (
-        replace(group, cases=[case for case in group.cases if matches(f"{group.title}: {case}")])
-        for group in groups
-    )
-    return [group for group in narrowed if group.cases]
-
-
 def _fixed(bench: Bench, only: list[str] | None, rows: re.Pattern[str] | None) -> list[Row]:
     summary: report.Summary = {}
     measured: list[Row] = []
     for name in _choose("family", only, list(FAMILIES)):
-        if groups := _matching(FAMILIES[name](), rows):
+        if groups := matching(FAMILIES[name](), rows):
             tables = bench.run(groups)
             report.family(name, groups, tables, bench)
             summary[name] = [report.verdict(name, *pair) for pair in zip(groups, tables)]
@@ -62,7 +50,7 @@ def _drawn(
     bench: Bench, only: list[str] | None, rows: re.Pattern[str] | None, seed: int, count: int
 ) -> list[Row]:
     families = _choose("family", only, list(drawn.DRAWS))
-    groups = _matching(drawn.groups(seed, count, families), rows)
+    groups = matching(drawn.groups(seed, count, families), rows)
     tables = bench.run(groups)
     if groups:
         ranking.publish(seed, {group.title: table for group, table in zip(groups, tables)}, bench)

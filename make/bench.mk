@@ -1,6 +1,7 @@
 # The benchmark. docs/performance.md explains it.
 #
 #   make bench [ONLY=family] [ROWS=pattern] [PEERS=names] [SEED=number [COUNT=cases]] [RECORD=1]
+#   make bench ONLY=many-cores [ROWS=pattern] [THREADS=count]
 #
 # BENCH_VENV names an environment to use in place of .venv-bench. Another program joins with
 # `bench: $(call if_chosen,family,goal)`; it depends on bench-build and runs as $(BENCH_PYTHON).
@@ -14,10 +15,10 @@ comma := ,
 chosen = $(subst $(comma), ,$(ONLY))
 # The goal, if ONLY names the family or nothing narrows the run.
 if_chosen = $(if $(ONLY)$(ROWS)$(PEERS)$(SEED),$(if $(filter $(1),$(chosen)),$(2)),$(2))
-OTHER_FAMILIES = models mpi
+OTHER_FAMILIES = many-cores models mpi
 kernel_families = $(filter-out $(OTHER_FAMILIES),$(chosen))
 
-.PHONY: bench bench-build bench-kernels lint-bench
+.PHONY: bench bench-build bench-kernels bench-many-cores lint-bench
 
 lint: lint-bench
 
@@ -26,6 +27,11 @@ bench: $(if $(ONLY),$(if $(kernel_families),bench-kernels),bench-kernels)
 bench-kernels: bench-build
 	@$(BENCH_PYTHON) -m bench $(addprefix --only=,$(kernel_families)) $(if $(ROWS),--rows='$(ROWS)') \
 	    $(if $(PEERS),--peers=$(PEERS)) $(if $(SEED),--seed=$(SEED)) $(if $(COUNT),--count=$(COUNT))
+
+bench: $(call if_chosen,many-cores,bench-many-cores)
+
+bench-many-cores: bench-build
+	@$(BENCH_PYTHON) -m bench.many_cores $(if $(ROWS),--rows='$(ROWS)') $(addprefix --threads=,$(THREADS))
 
 # The package, with the stopwatch and the limits linked into its extension.
 bench-build: toolchain $(filter .venv-bench/installed,$(BENCH_VENV)/installed)

@@ -2,6 +2,8 @@
  * sends each one here. */
 #define _POSIX_C_SOURCE 200809L
 
+#include "stopwatch.h"
+
 #include <malloc.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -15,7 +17,7 @@ HT_API struct {
     int64_t nanoseconds;
 } bench_stopwatch;
 
-static ht_context *lent; /* timed calls use it in place of their own */
+ht_context *bench_lent;
 static _Atomic int64_t held_bytes;
 
 static void *allocate(void *user, size_t bytes, size_t alignment)
@@ -41,7 +43,7 @@ ht_status bench_lend_context(void)
 {
     ht_context_options options = ht_context_defaults();
     options.allocator = (ht_allocator){.allocate = allocate, .release = release};
-    ht_status status = ht_context_create(&lent, &options);
+    ht_status status = ht_context_create(&bench_lent, &options);
     held_bytes = 0;
     return status;
 }
@@ -49,12 +51,12 @@ ht_status bench_lend_context(void)
 int64_t bench_end_loan(void)
 {
     int64_t grown = held_bytes;
-    ht_context_destroy(lent);
-    lent = NULL;
+    ht_context_destroy(bench_lent);
+    bench_lent = NULL;
     return grown;
 }
 
-static int64_t now(void)
+int64_t bench_now(void)
 {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -67,12 +69,12 @@ static int64_t now(void)
     {                                                                                              \
         if (!bench_stopwatch.repeats)                                                              \
             return __real_##name arguments;                                                        \
-        context = lent ? lent : context;                                                           \
+        context = bench_lent ? bench_lent : context;                                               \
         ht_status status = HT_OK;                                                                  \
-        int64_t start = now();                                                                     \
+        int64_t start = bench_now();                                                               \
         for (int64_t i = 0; i < bench_stopwatch.repeats && status == HT_OK; i++)                   \
             status = __real_##name arguments;                                                      \
-        bench_stopwatch.nanoseconds += now() - start;                                              \
+        bench_stopwatch.nanoseconds += bench_now() - start;                                        \
         return status;                                                                             \
     }
 
