@@ -28,7 +28,7 @@ target_include_directories(test_ipu_vectors PRIVATE ../examples/common)
 target_compile_definitions(test_ipu_vectors PRIVATE VECTORS="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
 target_link_libraries(test_ipu_vectors PRIVATE jansson)
 
-# A real quota needs privileges, so its reader is compiled in and pointed at made-up files.
+# A test cannot set a quota or a topology, so their readers are compiled in and given made-up files.
 target_sources(test_cpu_quota PRIVATE ../src/core/cpu_count.c ../src/core/openmp_places.c)
 target_include_directories(test_cpu_quota PRIVATE ../src)
 

@@ -30,8 +30,8 @@ typedef struct ht_allocator {
 typedef struct ht_context_options {
     size_t size;
     /* 1 to HT_MAX_THREADS, the caller's included. The default, HT_AUTO_THREADS, takes
-     * HALFTILE_NUM_THREADS, else the smaller of the affinity mask and the CPU quota. Where OpenMP
-     * has pinned the caller, its places stand for the mask. */
+     * HALFTILE_NUM_THREADS, else the physical cores in the affinity mask, or the CPU quota if that
+     * is smaller. Where OpenMP has pinned the caller, its places stand for the mask. */
     int threads;
     /* A name from ht_isa_name. The default, NULL, takes HALFTILE_ISA, else the CPU's best. */
     const char *isa;

@@ -20,8 +20,8 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """The most threads that a call on NumPy arrays may use.
 
-    It starts as HALFTILE_NUM_THREADS, else the smaller of the affinity mask and the CPU quota.
-    Where OpenMP has pinned the caller, its places stand for the mask.
+    It starts as HALFTILE_NUM_THREADS, else the physical cores in the affinity mask, or the CPU
+    quota if that is smaller. Where OpenMP has pinned the caller, its places stand for the mask.
 
     >>> ht.get_num_threads() >= 1
     True

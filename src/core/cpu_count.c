@@ -8,7 +8,6 @@
 
 #include <limits.h>
 #include <sched.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,20 +17,24 @@ enum {
     PATH_BYTES = 4096
 };
 
-/* The number at `index` on a file's first line; 0 where there is none, as for the word "max". */
+/* The number at `index` on a file's first line; -1 where there is none, as for the word "max". */
 static long long read_number(const char *folder, const char *name, int index)
 {
     char path[2 * PATH_BYTES], line[64];
     if (snprintf(path, sizeof path, "%s/%s", folder, name) >= (int)sizeof path)
-        return 0;
+        return -1;
     FILE *file = fopen(path, "re");
     if (!file)
-        return 0;
+        return -1;
     char *next = fgets(line, sizeof line, file);
     (void)fclose(file);
-    long long number = 0;
-    for (int i = 0; next && i <= index; i++)
-        number = strtoll(next, &next, 10);
+    long long number = -1;
+    for (int i = 0; next && i <= index; i++) {
+        const char *start = next;
+        number = strtoll(start, &next, 10);
+        if (next == start)
+            return -1;
+    }
     return number;
 }
 
@@ -85,6 +88,34 @@ int ht_cpu_quota(const char *membership, const char *root)
     return cpus;
 }
 
+int ht_count_cores(const bool allowed[HT_MOST_CPUS], const char *root)
+{
+    bool counted[HT_MOST_CPUS] = {false};
+    int cores = 0;
+    for (int cpu = 0; cpu < HT_MOST_CPUS; cpu++) {
+        if (!allowed[cpu])
+            continue;
+        /* A core goes by its first CPU, since core_id repeats from one package to the next. */
+        char name[64];
+        (void)snprintf(name, sizeof name, "cpu%d/topology/thread_siblings_list", cpu);
+        long long first = read_number(root, name, 0);
+        int core = first >= 0 && first < cpu ? (int)first : cpu;
+        cores += !counted[core];
+        counted[core] = true;
+    }
+    return cores;
+}
+
+#ifdef __linux__
+static int cores_in(const cpu_set_t *mask)
+{
+    bool allowed[HT_MOST_CPUS];
+    for (size_t cpu = 0; cpu < HT_MOST_CPUS; cpu++)
+        allowed[cpu] = CPU_ISSET(cpu, mask);
+    return ht_count_cores(allowed, "/sys/devices/system/cpu");
+}
+#endif
+
 int ht_usable_cpus(void)
 {
     int cpus = (int)sysconf(_SC_NPROCESSORS_ONLN);
@@ -92,9 +123,9 @@ int ht_usable_cpus(void)
     cpu_set_t allowed;
     ht_openmp_places places;
     if (ht_find_openmp_places(&places))
-        cpus = places.cpus;
+        cpus = (int)ht_min(places.cpus, cores_in(&places.all));
     else if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        cpus = CPU_COUNT(&allowed);
+        cpus = cores_in(&allowed);
     cpus = (int)ht_min(cpus, ht_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
 #endif
     return (int)ht_max(cpus, 1);

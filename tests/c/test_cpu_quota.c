@@ -1,4 +1,5 @@
-/* Reading a container's CPU quota, from control-group files made up in a temporary folder. */
+/* Reading a container's CPU quota and a machine's cores, from files made up in a temporary
+ * folder. */
 #include "support/support.h"
 
 #include "core/cpu_count.h"
@@ -30,6 +31,29 @@ static const struct {
     {"4:cpu,cpuacct:/\n",
      INT_MAX,
      {{"cpu/cpu.cfs_quota_us", "-1\n"}, {"cpu/cpu.cfs_period_us", "100000\n"}}},
+};
+
+static const struct {
+    const char *mask; /* a digit for each CPU, from the first */
+    int cores;
+    const char *siblings[6]; /* of each CPU; NULL for no file */
+} machines[] = {
+    {"1111", 4, {"0\n", "1\n", "2\n", "3\n"}},
+    /* Siblings are numbered far apart, or side by side. */
+    {"1111", 2, {"0,2\n", "1,3\n", "0,2\n", "1,3\n"}},
+    {"1111", 2, {"0-1\n", "0-1\n", "2-3\n", "2-3\n"}},
+    {"1111", 1, {"0-3\n", "0-3\n", "0-3\n", "0-3\n"}},
+    /* One sibling of each core, be it the first or not; both of one; and a mixture. */
+    {"1100", 2, {"0,2\n", "1,3\n", "0,2\n", "1,3\n"}},
+    {"0011", 2, {"0,2\n", "1,3\n", "0,2\n", "1,3\n"}},
+    {"0011", 1, {"0-1\n", "0-1\n", "2-3\n", "2-3\n"}},
+    {"0111", 2, {"0-1\n", "0-1\n", "2-3\n", "2-3\n"}},
+    {"0101", 1, {"0-3\n", "0-3\n", "0-3\n", "0-3\n"}},
+    /* A hybrid CPU, whose small cores have no siblings. */
+    {"111111", 4, {"0-1\n", "0-1\n", "2-3\n", "2-3\n", "4\n", "5\n"}},
+    /* A sandbox may hide the files, or fill them with anything. */
+    {"111", 3, {NULL}},
+    {"111111", 6, {"0\n", "", "junk\n", "-1\n", "99999999999999999999\n", "1024\n"}},
 };
 
 /* Returns the file's path. */
@@ -66,8 +90,26 @@ static void the_tightest_quota_is_rounded_up(void)
     assert_int_equal(cpus, groups[case_index].cpus);
 }
 
+static void each_core_counts_once(void)
+{
+    char root[] = "/tmp/halftile-cores-XXXXXX";
+    assert_non_null(mkdtemp(root));
+    bool allowed[HT_MOST_CPUS] = {false};
+    for (int cpu = 0; machines[case_index].mask[cpu]; cpu++) {
+        allowed[cpu] = machines[case_index].mask[cpu] == '1';
+        char name[64];
+        snprintf(name, sizeof name, "cpu%d/topology/thread_siblings_list", cpu);
+        if (machines[case_index].siblings[cpu])
+            write_file(root, name, machines[case_index].siblings[cpu]);
+    }
+    int cores = ht_count_cores(allowed, root);
+    assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+    assert_int_equal(cores, machines[case_index].cores);
+}
+
 int main(int argc, char **argv)
 {
-    const test tests[] = {EACH(the_tightest_quota_is_rounded_up, COUNT_OF(groups))};
+    const test tests[] = {EACH(the_tightest_quota_is_rounded_up, COUNT_OF(groups)),
+                          EACH(each_core_counts_once, COUNT_OF(machines))};
     return run_on_one_target(tests, COUNT_OF(tests), argc, argv);
 }

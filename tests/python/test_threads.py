@@ -8,6 +8,7 @@ import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,7 +181,15 @@ def test_torch_tensors_use_all_of_torchs_threads_unless_halftiles_count_is_set()
     assert run_code(code, HALFTILE_NUM_THREADS="2") == "2 2"
 
 
-CPUS = sorted(os.sched_getaffinity(0))[:2] if sys.platform == "linux" else []
+def a_cpu_of_each_core():
+    cores = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else cpu, cpu)
+    return list(cores.values())
+
+
+CPUS = a_cpu_of_each_core()[:2] if sys.platform == "linux" else []
 needs_two_cpus = pytest.mark.skipif(
     min(len(CPUS), ht.get_num_threads()) < 2, reason="pins to two CPUs"
 )
