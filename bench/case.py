@@ -124,7 +124,6 @@ class Group:
     every_row: bool = False  # must meet it, and not only their mean
     charted: bool = False
     worst_rows: int | None = None  # the page lists only so many
-    also_torch: bool = False  # each row is timed on torch tensors too
 
 
 def matching(groups: list[Group], pattern: re.Pattern[str] | None) -> list[Group]:

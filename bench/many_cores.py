@@ -85,9 +85,7 @@ def _table(group: Group, rows: list[Row], describe: Callable[[Row], dict[str, st
         {group.title: str(row.case), **describe(row), "bits": "" if row.same_bits else "DIFFER"}
         for row in rows
     ]
-    met = sum(not row["misses"] for row in cells)
-    table = page.table(list(cells[0]), [list(row.values()) for row in cells])
-    return f"{table}\n\n{met} of {len(rows)} meet the target."
+    return page.table(list(cells[0]), [list(row.values()) for row in cells])
 
 
 def main() -> str | None:
@@ -100,12 +98,13 @@ def main() -> str | None:
         return "bench: RECORD=1 takes the whole family; drop ROWS and THREADS"
 
     parts = [
-        f"### many-cores\n\n**Simulated**: plans for {given.threads} threads, with each task timed "
+        f"**Simulated**: plans for {given.threads} threads, with each task timed "
         f"on one core of {page.cpu_name()}, in `{ht.isa()}`. Each parallel phase is charged "
         f"{page.duration(FORK_AND_JOIN_SECONDS)} to fork and join. Work is over one thread's."
     ]
     print(parts[0], end="\n\n")
     measured: list[Row] = []
+    met = 0
     for groups, counts, describe in [
         (many_cores.batch_of_one(), [given.threads], _scaling),
         (many_cores.uneven_counts(), [12, 16], _more_threads),
@@ -115,10 +114,12 @@ def main() -> str | None:
             parts.append(_table(group, rows, describe))
             print(parts[-1], end="\n\n", flush=True)
             measured += rows
+            met += sum(not describe(row)["misses"] for row in rows)
     if not measured:
         return "bench: no row matches"
     if wrong := [str(row.case) for row in measured if not row.same_bits]:
         return f"bench: the bits depend on the thread count for {'; '.join(wrong)}"
+    page.publish("summary-many-cores", f"Simulated, {met} of {len(measured)} rows meet the target.")
     if page.recording():
         page.write("many-cores", "\n\n".join(parts))
     return None

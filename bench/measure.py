@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -62,17 +62,12 @@ class Row:
     own: Own
     rival: Rival | None
     pytorch: Rival | None  # at the same type
-    on_torch: Own | None = None  # halftile, given torch tensors
     twin_scratch_bytes: int | None = None  # on a smaller case
 
     @property
     def ratio(self) -> float | None:
         """Peers are called from Python, so it is our time from Python that counts."""
         return self.rival.seconds / self.own.python_seconds if self.rival else None
-
-    @property
-    def right(self) -> bool:
-        return self.own.right and (self.on_torch or self.own).right
 
     @property
     def share(self) -> float | None:
@@ -205,8 +200,7 @@ class Bench:
             scratch = twin.scratch_bytes if against.times > 1 else None
             return Row(case, self.owns[case], rival, None, twin_scratch_bytes=scratch)
         best, pytorch = (self._fastest(case, field) for field in self._fields(case, against))
-        on_torch = self.owns[replace(case, kind="torch")] if group.also_torch else None
-        return Row(case, self.owns[case], best, pytorch, on_torch)
+        return Row(case, self.owns[case], best, pytorch)
 
     def run(self, groups: Sequence[Group]) -> list[list[Row]]:
         """Goes problem by problem, so that the times in a ratio are taken close together."""
@@ -215,8 +209,6 @@ class Bench:
         for group in groups:
             for case in group.cases:
                 cases[case.problem].add(case)
-                if group.also_torch:
-                    cases[case.problem].add(replace(case, kind="torch"))
                 if isinstance(group.against, Ourselves):
                     twin = group.against.twin(case)
                     cases[twin.problem].add(twin)

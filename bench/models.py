@@ -227,7 +227,7 @@ def main() -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     onnxruntime.disable_telemetry_events()
     text = (
-        f"### models\n\nEager PyTorch {torch.__version__} and transformers "
+        f"Eager PyTorch {torch.__version__} and transformers "
         f"{transformers.__version__}, with {ht.get_num_threads()} threads of {page.cpu_name()}. "
         "The last five columns are after `accelerate`; FP8 weights have bf16 activations.\n\n"
         f"{model_tables(chosen)}\n\n{parts_table()}"

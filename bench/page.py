@@ -1,4 +1,4 @@
-"""Prints tables, and with RECORD=1 in the environment also writes them into the page.
+"""Prints tables, and with RECORD=1 in the environment also writes them into the docs.
 
 As a program, it publishes the Markdown on its input: `... | python3 -m bench.page <block>`.
 """
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-PAGE = DOCS / "performance.md"
+SUMMARY, ROWS = DOCS / "performance.md", DOCS / "performance-rows.md"
 
 
 def recording() -> bool:
@@ -42,24 +42,24 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _split(block: str) -> tuple[str, str, str]:
-    """The page before a block's text, that text, and the rest. A new block goes at the end."""
+def _split(block: str) -> tuple[Path, str, str, str]:
+    """A block's page, what stands before its text, that text, and the rest."""
     start, end = f"<!-- {block} -->\n", f"\n<!-- /{block} -->"
-    page = PAGE.read_text()
-    if start not in page:
-        return f"{page}\n{start}", "", f"{end}\n"
-    before, rest = page.split(start)
-    text, after = rest.split(end)
-    return before + start, text, end + after
+    for path in (SUMMARY, ROWS):
+        before, found, rest = path.read_text().partition(start)
+        if found:
+            text, after = rest.split(end)
+            return path, before + start, text, end + after
+    return ROWS, f"{ROWS.read_text()}\n## {block}\n\n{start}", "", f"{end}\n"  # a new family
 
 
 def read(block: str) -> str:
-    return _split(block)[1]
+    return _split(block)[2]
 
 
 def write(block: str, markdown: str) -> None:
-    before, _, after = _split(block)
-    PAGE.write_text(f"{before}\n{markdown.strip()}\n{after}")
+    path, before, _, after = _split(block)
+    path.write_text(f"{before}\n{markdown.strip()}\n{after}")
 
 
 def publish(block: str, markdown: str) -> None:

@@ -16,7 +16,7 @@ from .page import duration
 Summary = dict[str, list[list[str]]]  # each family's lines
 
 SPARE_SCRATCH_BYTES = 2**20  # a larger case may take another route, with blocks of its own
-ROW_HEADER = ["Case", "C", "Python", "On torch", "Against", "Its time", "Ratio", "PyTorch"]
+ROW_HEADER = ["Case", "C", "Python", "Against", "Its time", "Ratio", "PyTorch"]
 ROW_HEADER += ["Of limit", "Error (floors)", "On int16", "Scratch"]
 SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
 
@@ -39,13 +39,12 @@ def _cells(row: Row) -> list[str]:
         str(row.case),
         duration(own.c_seconds),
         duration(own.python_seconds),
-        duration(row.on_torch.python_seconds) if row.on_torch else "",
         _rival_name(rival) if rival else "",
         duration(rival.seconds) if rival else "",
         f"{row.ratio:.2f}" if rival else "",
         duration(row.pytorch.seconds) if row.pytorch else "",
         f"{row.share:.0%} {own.limit[0]}" if own.limit else "",
-        (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if row.right else " WRONG"),
+        (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if own.right else " WRONG"),
         "" if own.fast_share is None else f"{own.fast_share:.0%}",
         _scratch_growth(row),
     ]
@@ -83,7 +82,11 @@ def _is_met(group: Group, rows: Sequence[Row], ratios: list[float], shares: list
         for row in rows
         if isinstance(group.against, Ourselves) and row.twin_scratch_bytes is not None
     )
-    return reached and level and lean and all(row.right for row in rows)
+    return reached and level and lean and all(row.own.right for row in rows)
+
+
+def _link(family: str) -> str:
+    return f"[{family}]({page.ROWS.name}#{family})"
 
 
 def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
@@ -91,7 +94,7 @@ def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
     shares = [row.share for row in rows if row.share]
     judged = (group.ratio and ratios) or group.share or group.seconds
     return [
-        f"[{name}](#{name})",
+        _link(name),
         group.title,
         f"{geometric_mean(ratios):.2f}" if ratios else "",
         f"{min(ratios):.2f}" if ratios else "",
@@ -118,17 +121,16 @@ def conditions(bench: Bench) -> str:
 
 
 def family(name: str, groups: Sequence[Group], tables: Sequence[list[Row]], bench: Bench) -> None:
-    parts = [f"### {name}", conditions(bench)]
+    parts = [conditions(bench)]
     for group, rows in zip(groups, tables):
         title = f"**{group.title}**"
         if group.worst_rows and page.recording():
             title += f" (the worst {group.worst_rows} of {len(rows)} rows)"
             rows = worst_first(rows)[: group.worst_rows]
         parts += [title, table(rows)]
-    if held_to_avx2():  # the page keeps only the summary of such a run
-        print(*parts, sep="\n\n", end="\n\n", flush=True)
-    else:
-        page.publish(name, "\n\n".join(parts))
+    print(f"## {name}", *parts, sep="\n\n", end="\n\n", flush=True)
+    if page.recording() and not held_to_avx2():  # of such a run, only the summary is kept
+        page.write(name, "\n\n".join(parts))
 
 
 def _recorded_lines(block: str) -> list[list[str]]:
@@ -147,13 +149,11 @@ def summary(measured: Summary, bench: Bench) -> None:
     lines = [
         line
         for name in FAMILIES
-        for line in measured.get(name)
-        or [old for old in recorded if old[0] == f"[{name}](#{name})"]
+        for line in measured.get(name) or [old for old in recorded if old[0] == _link(name)]
     ]
     text = page.table(SUMMARY_HEADER, lines)
     if held_to_avx2():
-        command = "`HALFTILE_ISA=avx2 make bench`"
-        page.write(block, f"## Held to AVX2\n\n{command}\n\n{conditions(bench)}\n\n{text}")
+        page.write(block, f"{conditions(bench)}\n\n{text}")
     else:
         page.write(block, text)
         from .chart import draw  # matplotlib takes a second to load

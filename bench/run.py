@@ -3,7 +3,7 @@
 import re
 import sys
 
-from . import page, ranking, report
+from . import cliffs, page, report
 from .case import matching
 from .cases import FAMILIES, drawn
 from .environment import held_to_avx2
@@ -51,10 +51,10 @@ def _drawn(
 ) -> list[Row]:
     families = _choose("family", only, list(drawn.DRAWS))
     groups = matching(drawn.groups(seed, count, families), rows)
-    tables = bench.run(groups)
-    if groups:
-        ranking.publish(seed, {group.title: table for group, table in zip(groups, tables)}, bench)
-    return [row for table in tables for row in table]
+    measured = [row for table in bench.run(groups) for row in table]
+    if measured:
+        cliffs.publish(seed, measured, bench)
+    return measured
 
 
 def run(
@@ -75,5 +75,5 @@ def run(
     measured = _fixed(bench, only, rows) if seed is None else _drawn(bench, only, rows, seed, count)
     if not measured:
         return "bench: no row matches"
-    wrong = [str(row.case) for row in measured if not row.right]
+    wrong = [str(row.case) for row in measured if not row.own.right]
     return f"bench: halftile's answer is wrong for {'; '.join(wrong)}" if wrong else None

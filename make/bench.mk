@@ -1,6 +1,7 @@
 # The benchmark. docs/performance.md explains it.
 #
 #   make bench [ONLY=family] [ROWS=pattern] [PEERS=names] [SEED=number [COUNT=cases]] [RECORD=1]
+#              [ROUND=seconds]
 #   make bench ONLY=many-cores [ROWS=pattern] [THREADS=count]
 #
 # BENCH_VENV names an environment to use in place of .venv-bench. Another program joins with
@@ -26,7 +27,8 @@ bench: $(if $(ONLY),$(if $(kernel_families),bench-kernels),bench-kernels)
 
 bench-kernels: bench-build
 	@$(BENCH_PYTHON) -m bench $(addprefix --only=,$(kernel_families)) $(if $(ROWS),--rows='$(ROWS)') \
-	    $(if $(PEERS),--peers=$(PEERS)) $(if $(SEED),--seed=$(SEED)) $(if $(COUNT),--count=$(COUNT))
+	    $(if $(PEERS),--peers=$(PEERS)) $(if $(SEED),--seed=$(SEED)) $(if $(COUNT),--count=$(COUNT)) \
+	    $(addprefix --seconds=,$(ROUND))
 
 bench: $(call if_chosen,many-cores,bench-many-cores)
 

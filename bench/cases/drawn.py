@@ -220,7 +220,6 @@ def groups(seed: int, count: int, families: list[str]) -> list[Group]:
             family,
             [_draw(family, seed, n) for n in range(count) if TURNS[n % len(TURNS)] == family],
             against=Peers(types=_peer_types),
-            also_torch=True,
         )
         for family in families
     ]
