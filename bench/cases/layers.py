@@ -3,7 +3,7 @@
 Each is timed as PyTorch holds it, and as a program would that packs its weights.
 """
 
-from ..case import Group, case
+from ..case import Group, Peers, case
 from ..data import Form
 from ..problems import Conv, Linear, Matmul
 from .linear import BLOCKS, packed
@@ -64,16 +64,20 @@ CONVOLUTIONS = {
 }
 
 
+def _linear(model: str, layers: list[Linear], weights: list[Form]) -> Group:
+    cases = [case(layer, "bf16", w) for layer in layers for w in weights]
+    if not any(layer.cold for layer in layers):
+        return Group(f"Linear, {model}", cases)
+    # Small weights need hundreds of copies to leave the cache, and other peers compile each.
+    bf16 = Peers(names=("pytorch",), types=("bf16",))
+    return Group(f"Linear, {model}, against PyTorch in bf16", cases, against=bf16)
+
+
 def linear() -> list[Group]:
     weights = [Form("bf16"), packed("bf16"), Form("e4m3", block=BLOCKS)]
     return [
-        *(
-            Group(f"Linear, {model}", [case(layer, "bf16", w) for layer in layers for w in weights])
-            for model, layers in PRODUCTS.items()
-        ),
-        Group(
-            "Linear, GPT-2", [case(layer, "bf16", Form("bf16", "transposed")) for layer in GPT_2]
-        ),
+        *(_linear(model, layers, weights) for model, layers in PRODUCTS.items()),
+        _linear("GPT-2", GPT_2, [Form("bf16", "transposed")]),
         Group("Matmul, eager attention", [case(product, "bf16") for product in EAGER_ATTENTION]),
     ]
 
