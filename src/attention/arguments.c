@@ -1,4 +1,5 @@
-#include "attention/arguments.h"
+/* Checks ht_attention's arguments, and presents them as a list of sequences. */
+#include "attention/attention.h"
 
 #include "core/check.h"
 #include "core/overlap.h"
@@ -113,6 +114,9 @@ static ht_status check_operands(const char *operation, ht_attention_arguments *c
     with_matrices(shape, batch_rank, heads, checked->queries, checked->value_depth);
     HT_TRY(ht_check_shape(operation, "out", out, q->rank, shape + (rank - q->rank)));
     ht_broadcast(&checked->out, out, rank, shape);
+    checked->sequences = 1;
+    for (int axis = 0; axis < batch_rank; axis++)
+        checked->sequences *= shape[axis];
     return HT_OK;
 }
 
@@ -201,6 +205,7 @@ static ht_status check_positions(const char *operation, ht_attention_arguments *
                                checked));
         HT_TRY(check_lengths(operation, options->kv_lengths, checked->keys));
     }
+    checked->are_alike = checked->sequences == 1 || (!options->q_offsets && !options->kv_lengths);
     bool matters = options->causal || options->window_before != HT_UNBOUNDED ||
                    options->window_after != HT_UNBOUNDED;
     bool given = options->q_offsets || options->q_offset != HT_OFFSET_UNSET;
@@ -264,19 +269,21 @@ static int64_t reach(int64_t offset, int64_t distance)
     return ht_clamp(sum, -far, far);
 }
 
-ht_attention_view ht_attention_view_of(const ht_attention_arguments *arguments,
-                                       const int64_t *batch_index)
+ht_sequence ht_sequence_at(const ht_attention_arguments *arguments, int64_t number)
 {
     const ht_attention_options *options = &arguments->options;
-    int64_t keys =
-        options->kv_lengths ? integer_at(&arguments->kv_lengths, batch_index) : arguments->keys;
+    ht_sequence sequence = {.first_row = number * arguments->heads * arguments->queries,
+                            .queries = arguments->queries,
+                            .keys = arguments->keys};
+    ht_unravel(sequence.index, number, arguments->batch_rank, arguments->out.shape);
+    if (options->kv_lengths)
+        sequence.keys = integer_at(&arguments->kv_lengths, sequence.index);
     int64_t offset = options->q_offset == HT_OFFSET_UNSET ? 0 : options->q_offset;
     if (options->q_offset == HT_OFFSET_END)
-        offset = keys - arguments->queries;
+        offset = sequence.keys - sequence.queries;
     if (options->q_offsets)
-        offset = integer_at(&arguments->q_offsets, batch_index);
-    return (ht_attention_view){.keys = keys,
-                               .first_seen = reach(offset, -options->window_before),
-                               .last_seen =
-                                   reach(offset, options->causal ? 0 : options->window_after)};
+        offset = integer_at(&arguments->q_offsets, sequence.index);
+    sequence.first_seen = reach(offset, -options->window_before);
+    sequence.last_seen = reach(offset, options->causal ? 0 : options->window_after);
+    return sequence;
 }

@@ -110,18 +110,75 @@ static void short_heads_that_share_their_keys(void)
     check_attention(short_heads());
 }
 
-static void short_heads_on_any_number_of_threads(void)
+static void assert_same_on_other_threads(attention_call *call)
 {
-    attention_call *call = short_heads();
     call->options.rounding.stochastic = NULL;
     run_attention(call);
     const char *out = bytes_of(&call->out);
-    ht_context *context = context_with_threads((int)PICK(1, 3, 8, 16));
+    ht_context *context = context_with_threads((int)PICK(1, 3, 8, 16, 64));
     ht_status status =
         ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options);
     ht_context_destroy(context);
     MUST(status);
     assert_has_bytes(&call->out, out);
+}
+
+static void short_heads_on_any_number_of_threads(void)
+{
+    assert_same_on_other_threads(short_heads());
+}
+
+static void long_heads_on_any_number_of_threads(void)
+{
+    int64_t queries = random_between(60, 500);
+    assert_same_on_other_threads(random_call(random_sizes(3, queries, PICK(queries, 700, 1700))));
+}
+
+/* So wide that few queries fit the cache: the first cut of a causal head takes several blocks. */
+static void cuts_longer_than_a_block_of_queries(void)
+{
+    array rows = normal_array(SHAPE(330, HT_MAX_HEAD_SIZE), 1);
+    attention_call *call = dense_attention_call(HT_F32, scaled_by(rows, 0.05), rows, rows);
+    call->options.causal = true;
+    check_attention(call);
+    assert_same_on_other_threads(call);
+}
+
+/* A route runs on whatever it accepts, whether or not it would pay there. */
+static void every_route_on_every_shape(void)
+{
+    const char *const routes[] = {"decode", "prefill-int16", "prefill-f32"};
+    int64_t queries = PICK(1, random_size(24), random_size(130));
+    sizes s = random_sizes(4, queries, random_size(queries > 24 || one_in(2) ? 200 : 2000));
+    attention_call *call = random_call(s);
+    ht_math math = call->options.math;
+    bool strict = math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && call->out.dtype == HT_F32);
+    const bool accepts[] = {s.group * queries <= 24, has_int16_route() && !strict && s.width >= 32,
+                            true};
+    for (int i = 0; i < COUNT_OF(routes); i++) {
+        force_route(routes[i]);
+        check_attention(call);
+        assert_route(accepts[i] ? routes[i] : "prefill-f32");
+        if (!took_route("prefill-int16"))
+            assert_int_equal(call->options.report->int16_products, 0);
+    }
+}
+
+static void the_plan_chooses_by_shape(void)
+{
+    const struct {
+        int64_t queries, keys;
+        const char *route;
+    } shapes[] = {{1, 500, "decode"},
+                  {100, 8, "prefill-f32"},
+                  {100, 100, has_int16_route() ? "prefill-int16" : "prefill-f32"}};
+    array q = normal_array(SHAPE(shapes[case_index].queries, 64), 1);
+    array k = normal_array(SHAPE(shapes[case_index].keys, 64), 1);
+    attention_call *call = dense_attention_call(HT_BF16, q, k, k);
+    force_route(NULL);
+    check_attention(call);
+    assert_route(shapes[case_index].route);
+    assert_int_equal(call->options.report->int16_products > 0, took_route("prefill-int16"));
 }
 
 /* All the keys are one row, and each entry sees four of them. */
@@ -303,6 +360,10 @@ int main(int argc, char **argv)
         RANDOM(few_queries_on_a_long_cache, 24),
         RANDOM(short_heads_that_share_their_keys, 30),
         RANDOM(short_heads_on_any_number_of_threads, 30),
+        RANDOM(long_heads_on_any_number_of_threads, 20),
+        ONCE(cuts_longer_than_a_block_of_queries),
+        RANDOM(every_route_on_every_shape, 120),
+        EACH(the_plan_chooses_by_shape, 3),
         ONCE(windows_far_apart_cost_only_what_they_see),
         RANDOM(more_queries_than_one_task_takes, 4),
         RANDOM(every_small_query_count, 34),

@@ -128,6 +128,35 @@ static void one_head_uses_every_thread(void)
     assert_int_equal(check_executor(s, 4), 4);
 }
 
+/* ViT-B/16, a causal prompt, and decoding on two key heads. */
+static void attention_plans_for_many_cores(void)
+{
+    const struct {
+        int64_t heads, key_heads, queries, keys;
+    } shapes[] = {{12, 12, 197, 197}, {9, 3, 512, 512}, {16, 2, 1, 16384}};
+    int64_t heads = shapes[case_index].heads, queries = shapes[case_index].queries;
+    extents cache = SHAPE(shapes[case_index].key_heads, shapes[case_index].keys, 64);
+    ht_tensor q = dense_input(HT_BF16, normal_array(SHAPE(heads, queries, 64), 1));
+    ht_tensor k = dense_input(HT_BF16, normal_array(cache, 1));
+    ht_tensor out = dense_result(HT_BF16, shape_of(&q));
+    ht_attention_options attention = ht_attention_defaults();
+    attention.causal = case_index == 1;
+    MUST(ht_attention(target, &out, &q, &k, &k, &attention));
+    const char *expected = bytes_of(&out);
+
+    size_t widest = 0;
+    ht_context_options options = ht_context_defaults();
+    options.isa = ht_isa(target);
+    options.threads = 64;
+    options.executor = backwards_executor(&widest);
+    ht_context *context = new_context(options);
+    out = dense_result(HT_BF16, shape_of(&q));
+    MUST(ht_attention(context, &out, &q, &k, &k, &attention));
+    ht_context_destroy(context);
+    assert_has_bytes(&out, expected);
+    assert_in_range(widest, 56, 64);
+}
+
 enum {
     CALLERS = 4
 };
@@ -328,6 +357,7 @@ int main(int argc, char **argv)
         RANDOM(a_few_pixels_times_filters_that_need_packing, 4),
         RANDOM(the_callers_executor_changes_no_bit, 3 * OPERATIONS),
         EACH(one_head_uses_every_thread, 3),
+        EACH(attention_plans_for_many_cores, 3),
         RANDOM(threads_share_a_packed_weight, 4),
         RANDOM(the_callers_float_mode_changes_no_bit, 3 * OPERATIONS),
         ONCE(flush_to_zero_spares_subnormals),

@@ -7,44 +7,43 @@
 #include "attention/kernels/masking.h"
 
 /* Fills in the scores, and gives each query's new running maximum. */
-INLINE void score_block(tile_state *state, query_tile *queries, strip_range keys, bool masked,
+INLINE void score_block(prefill_state *state, query_tile *queries, ht_range keys, bool masked,
                         f32v *top, int vectors)
 {
     const ht_attention_task *task = state->task;
     UNROLLED_FOR (i, vectors)
         top[i] = queries->top[i];
-    mask_rows mask;
     if (masked)
-        find_mask_rows(&mask, state, queries);
+        prefetch_mask(state, queries);
     const size_range *range = &state->block.range;
     bool some_int16 = on_int16(state) && any(suit_int16(state, queries->range.least, range->least));
-    for (int64_t key = keys.begin; key < keys.end; key += TILE_ROWS) {
+    for (int64_t key = keys.first; key < keys.end; key += TILE_ROWS) {
         prefetch_next_block(state, &task->k, key, key + TILE_ROWS);
         if (some_int16)
-            score_strip_int16(state, queries, key, top, vectors);
+            score_micropanel_int16(state, queries, key, top, vectors);
         else
-            score_strip_f32(state, queries, key, top, vectors);
+            score_micropanel_f32(state, queries, key, top, vectors);
     }
-    count_work(queries, some_int16, state->depth * (keys.end - keys.begin) * queries->run.rows);
-    bool mended = some_int16 && !any(suit_int16(state, queries->range.most, range->most)) &&
-                  mend_scores(state, queries);
+    count_work(queries, some_int16, state->depth * (keys.end - keys.first) * queries->run.rows);
+    bool rescored = some_int16 && !any(suit_int16(state, queries->range.most, range->most)) &&
+                    rescore_in_f32(state, queries);
 
     bool capped = task->settings->softcap != INFINITY;
     if (capped)
         cap_scores(state, queries, keys);
     if (masked)
-        apply_mask(state, queries, keys, &mask);
-    if (!apply_window(state, queries, keys) && !capped && !masked && !mended)
+        apply_mask(state, queries, keys);
+    if (!apply_window(state, queries, keys) && !capped && !masked && !rescored)
         return;
     UNROLLED_FOR (i, vectors)
         top[i] = queries->top[i];
-    for (int64_t key = keys.begin; key < keys.end; key++)
+    for (int64_t key = keys.first; key < keys.end; key++)
         UNROLLED_FOR (i, vectors)
             top[i] = max(top[i], state->scores[key][i]);
 }
 
 /* Turns scores into weights, in place, and adds their product with the values. */
-INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range keys,
+INLINE void weigh_f32(const prefill_state *state, query_tile *queries, ht_range keys,
                       const block_weights *weights, int vectors)
 {
     per_query *scores = state->scores;
@@ -53,7 +52,7 @@ INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range 
         shift[i] = softmax_shift(queries->top[i]);
         total[i] = splat(0);
     }
-    for (int64_t key = keys.begin; key < keys.end; key++)
+    for (int64_t key = keys.first; key < keys.end; key++)
         UNROLLED_FOR (i, vectors) {
             scores[key][i] = softmax_weight(scores[key][i], shift[i]);
             total[i] += scores[key][i];
@@ -63,21 +62,21 @@ INLINE void weigh_f32(const tile_state *state, query_tile *queries, strip_range 
     add_values(state, queries, keys, weights, DOT_F32, vectors);
 }
 
-static __attribute__((noinline)) void release_value(query_tile *queries, const ht_matrix *v,
-                                                    int64_t key, uint64_t seen)
+static __attribute__((noinline)) void
+release_value(query_tile *queries, const ht_attention_task *task, int64_t key, uint64_t seen)
 {
     float taint[HT_MAX_HEAD_SIZE];
-    read_taint(taint, v, key);
+    read_taint(taint, task, key);
     per_query *sums = queries->sums;
     for (int i = 0; i < queries->vectors; i++, seen >>= LANES) {
         i32v bits = splat_int((int32_t)(seen & 0xFFFF)) >> lane_numbers() & 1;
         lanemask sees = less_int(splat_int(0), bits);
-        for (int64_t channel = 0, width = v->columns; channel < width; channel++)
+        for (int64_t channel = 0, width = task->settings->value_depth; channel < width; channel++)
             sums[channel][i] = blend(sees, sums[channel][i] + taint[channel], sums[channel][i]);
     }
 }
 
-INLINE void step_vectors(tile_state *state, query_tile *queries, strip_range keys, bool masked,
+INLINE void step_vectors(prefill_state *state, query_tile *queries, ht_range keys, bool masked,
                          int vectors)
 {
     const key_block *block = &state->block;
@@ -92,22 +91,22 @@ INLINE void step_vectors(tile_state *state, query_tile *queries, strip_range key
     uint64_t seen[BLOCK_KEYS];
     int64_t rows = queries->run.rows,
             taint_end = block->has_taint ? ht_min(keys.end, block->count) : 0;
-    for (int64_t key = keys.begin; key < taint_end; key++)
+    for (int64_t key = keys.first; key < taint_end; key++)
         seen[key] = block->tainted[key] ? witnesses((const float *)state->scores[key], 1, rows) : 0;
 
-    count_work(queries, on_int16(state), state->task->v.columns * (keys.end - keys.begin) * rows);
+    count_work(queries, on_int16(state), state->width * (keys.end - keys.first) * rows);
     if (on_int16(state))
         weigh_int16(state, queries, keys, &weights, vectors);
     else
         weigh_f32(state, queries, keys, &weights, vectors);
 
-    for (int64_t key = keys.begin; key < taint_end; key++)
+    for (int64_t key = keys.first; key < taint_end; key++)
         if (seen[key])
-            release_value(queries, &state->task->v, block->begin + key, seen[key]);
+            release_value(queries, state->task, block->begin + key, seen[key]);
 }
 
-static __attribute__((noinline)) void step_tile(tile_state *state, query_tile *queries,
-                                                strip_range keys, bool masked)
+static __attribute__((noinline)) void step_tile(prefill_state *state, query_tile *queries,
+                                                ht_range keys, bool masked)
 {
     if (queries->vectors == TILE_VECTORS)
         step_vectors(state, queries, keys, masked, TILE_VECTORS);

@@ -1,23 +1,19 @@
-/* Attention for a few queries, which would leave most lanes of a tile empty. Keys lie in the lanes
- * instead, and the cache is read once for all the heads that share it. A task has one block of
- * keys. */
-#include "attention/kernels/cache.h"
+/* Decode, for a few queries, which would leave most lanes of a tile empty. Their scores have keys
+ * in the lanes instead, and the cache is read once for all the heads that share it. A task has all
+ * the queries of a key head, and one split of its keys. */
+#include "attention/kernels/decode_products.h"
 #include "attention/kernels/quarantine.h"
-#include "attention/kernels/weightless.h"
+#include "attention/kernels/scores.h"
 #include "matmul/kernels/gemv.h"
 
 #define FEW_ROWS HT_HERE(ht_few_rows_kernels)
 
 /* What cannot be read in place goes through memory, a piece at a time. */
 enum {
-    BLOCK_KEYS = HT_KEY_ALIGNMENT,
-    SCORE_PITCH = BLOCK_KEYS + 16,
-    PIECE_KEYS = 32,
-    WIDE_HEAD = 128
-};
-enum {
-    MOST_QUERIES = 24, /* on a key head */
-    STATE_ROWS = (MOST_QUERIES + LANES - 1) / LANES * LANES
+    PIECE_KEYS = HT_PIECE_KEYS,
+    SCORE_PITCH = HT_SPLIT_KEYS + 16,
+    WIDE_HEAD = 128,
+    STATE_ROWS = (HT_MOST_DECODE_QUERIES + LANES - 1) / LANES * LANES
 };
 
 typedef struct {
@@ -28,16 +24,14 @@ typedef struct {
      * piece is then summed in one way, so that leaving it out changes no bit. */
     bool by_pieces;
     float tops[STATE_ROWS], totals[STATE_ROWS];
-    score_bound bound;
-    float skipped_top;
-    float *queries;        /* [rows][depth] */
-    float *scores, *bias;  /* [rows][SCORE_PITCH] */
-    float *sums, *product; /* [rows][pitch] */
-    float *piece;          /* [PIECE_KEYS][depth or pitch] */
+    float *queries;       /* [rows][depth] */
+    float *scores, *bias; /* [rows][SCORE_PITCH] */
+    float *sums;          /* [rows][pitch] */
+    float *piece;         /* [PIECE_KEYS][depth or pitch] */
     void *product_scratch;
-} row_state;
+} decode_state;
 
-static size_t lay_out(row_state *state, const ht_attention_settings *settings, void *scratch)
+static size_t lay_out(decode_state *state, const ht_attention_settings *settings, void *scratch)
 {
     ht_arena arena = {.base = scratch};
     int64_t rows = settings->task_heads * settings->task_queries;
@@ -47,16 +41,14 @@ static size_t lay_out(row_state *state, const ht_attention_settings *settings, v
     state->scores = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
     state->bias = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
     state->sums = ht_take(&arena, rows * state->pitch, sizeof(float));
-    state->product = ht_take(&arena, rows * state->pitch, sizeof(float));
     state->piece = ht_take(&arena, PIECE_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
-    state->bound.query_peaks = ht_take(&arena, state->depth, sizeof(float));
     state->product_scratch = ht_take(&arena, HT_FEW_ROWS_SCRATCH_BYTES, 1);
     return arena.used;
 }
 
 static size_t scratch_bytes(const ht_attention_settings *settings)
 {
-    row_state state;
+    decode_state state;
     return lay_out(&state, settings, NULL);
 }
 
@@ -69,47 +61,36 @@ static void fill(float *row, int64_t begin, int64_t end, float value)
 }
 
 /* The mask and the window as one bias, from the first of `keys`. */
-static void find_bias(const row_state *state, key_range keys, bool masked)
+static void find_bias(const decode_state *state, ht_range keys, bool masked)
 {
-    int64_t count = keys.end - keys.begin;
+    int64_t count = keys.end - keys.first;
     if (masked)
-        read_run(state->bias, SCORE_PITCH, state->task, &state->task->mask, state->run, keys.begin,
+        read_run(state->bias, SCORE_PITCH, state->task, &state->task->mask, state->run, keys.first,
                  count);
     for (int64_t row = 0; row < state->rows; row++) {
         float *bias = state->bias + row * SCORE_PITCH;
         int64_t query = row % state->task->queries;
-        key_range seen = keys_in_view(state->task, query, query);
+        ht_range seen = keys_in_view(state->task, query, query);
         fill(bias, 0, masked ? 0 : count, 0);
-        fill(bias, 0, ht_min(seen.begin - keys.begin, count), -INFINITY);
-        fill(bias, ht_max(seen.end - keys.begin, 0), count, -INFINITY);
+        fill(bias, 0, ht_min(seen.first - keys.first, count), -INFINITY);
+        fill(bias, ht_max(seen.end - keys.first, 0), count, -INFINITY);
     }
 }
 
-/* The highest bias of `count` keys; infinite if one is NaN. */
-static float highest_bias(const row_state *state, const float *bias, int64_t count)
+/* Whether all the queries have all of `count` keys hidden. */
+static bool all_hidden(const decode_state *state, const float *bias, int64_t count)
 {
     f32v highest = splat(-INFINITY);
     for (int64_t row = 0; row < state->rows; row++)
         for (int64_t key = 0; key < count; key += LANES) {
-            f32v some = min(load(bias + row * SCORE_PITCH + key), splat(INFINITY));
+            f32v some = min(load(bias + row * SCORE_PITCH + key), splat(INFINITY)); /* not NaN */
             highest = max(highest, blend(first_lanes(count - key), some, highest));
         }
-    return max_lanes(highest);
-}
-
-/* Whether any query has one of `count` keys hidden. */
-static bool any_hidden(const row_state *state, const float *bias, int64_t count)
-{
-    f32v lowest = splat(0);
-    for (int64_t row = 0; row < state->rows; row++)
-        for (int64_t key = 0; key < count; key += LANES)
-            lowest =
-                min(load_first(bias + row * SCORE_PITCH + key, ht_min(count - key, LANES)), lowest);
-    return any(equal(lowest, splat(-INFINITY)));
+    return max_lanes(highest) == -INFINITY;
 }
 
 /* Finishes a row's scores, and returns their maximum in some lane. */
-INLINE f32v finish_scores(const row_state *state, int64_t row, const float *bias, int64_t count)
+INLINE f32v finish_scores(const decode_state *state, int64_t row, const float *bias, int64_t count)
 {
     float scale = state->task->settings->scale, softcap = state->task->settings->softcap;
     float *scores = state->scores + row * SCORE_PITCH;
@@ -142,7 +123,7 @@ INLINE f32v make_weights(float *scores, int64_t count, float top)
 
 /* Turns products into weights, and adds those to the sinks' under their maximum. Each step goes
  * over a vector's worth of rows, which hides the latency of short ones. */
-static void fold_rows(row_state *state, const float *bias, int64_t count)
+static void fold_rows(decode_state *state, const float *bias, int64_t count)
 {
     for (int64_t first = 0; first < state->rows; first += LANES) {
         int64_t rows = ht_min(state->rows - first, LANES);
@@ -158,9 +139,9 @@ static void fold_rows(row_state *state, const float *bias, int64_t count)
     }
 }
 
-/* few_rows.c decodes and scales FP8 in registers, and draws wide rows from memory faster. Either is
+/* A GEMV decodes and scales FP8 in registers, and draws wide rows from memory faster. Either is
  * most of the work only for the fewest queries. */
-static bool suits_few_rows(const row_state *state, const ht_matrix *cache)
+static bool suits_few_rows(const decode_state *state, const ht_matrix *cache)
 {
     bool in_spans = cache->columns % SPAN_ELEMENTS == 0;
     if (cache->rows < PIECE_KEYS || state->by_pieces)
@@ -170,29 +151,33 @@ static bool suits_few_rows(const row_state *state, const ht_matrix *cache)
     return state->rows == 1 && in_spans && cache->columns >= WIDE_HEAD;
 }
 
-static cache_rows read_piece(const row_state *state, int64_t pitch, const ht_matrix *cache,
-                             int64_t first)
+/* Copies a piece of a run, from its row `first` on. */
+static cache_rows read_piece(const decode_state *state, int64_t pitch, const ht_matrix *run,
+                             int64_t first, int64_t count)
 {
-    ht_matrix some = ht_matrix_rows(cache, first, ht_min(cache->rows - first, PIECE_KEYS));
-    read_values(state->piece, pitch, &some);
+    int64_t end = first + count;
+    ht_matrix piece = ht_matrix_rows(run, first, count);
+    read_padded(state->piece, pitch, &piece);
+    ht_matrix next = ht_matrix_rows(run, end, ht_min(run->rows - end, PIECE_KEYS));
     if (state->rows > PASS_QUERIES) /* with fewer there is too little work to hide it */
-        prefetch_rows(cache, first + PIECE_KEYS, ht_min(first + 2 * PIECE_KEYS, cache->rows));
-    return (cache_rows){(char *)state->piece, 4 * pitch, 0, some.rows, pitch, HT_F32};
+        prefetch_rows(&next);
+    return (cache_rows){(char *)state->piece, 4 * pitch, 0, piece.rows, pitch, HT_F32};
 }
 
-static void multiply_keys(const row_state *state, const ht_matrix *keys)
+static void multiply_keys(const decode_state *state, float *to, const ht_matrix *keys)
 {
-    query_rows scores = {state->scores, SCORE_PITCH}, queries = {state->queries, state->depth};
+    query_rows scores = {to, SCORE_PITCH}, queries = {state->queries, state->depth};
     if (suits_few_rows(state, keys)) {
-        FEW_ROWS.multiply(state->scores, SCORE_PITCH, state->queries, state->depth, state->rows,
-                          keys, state->product_scratch);
+        FEW_ROWS.multiply(to, SCORE_PITCH, state->queries, state->depth, state->rows, keys,
+                          state->product_scratch);
     } else if (is_read_in_place(keys) &&
                (keys->rows >= LANES || keys->rows % MOST_DOTTED_KEYS == 0)) {
         cache_rows rows = rows_in_place(keys);
         score_keys(scores, queries, state->rows, &rows);
     } else {
         for (int64_t key = 0; key < keys->rows; key += PIECE_KEYS) {
-            cache_rows piece = read_piece(state, state->depth, keys, key);
+            cache_rows piece =
+                read_piece(state, state->depth, keys, key, ht_min(keys->rows - key, PIECE_KEYS));
             fill(state->piece, piece.keys * state->depth,
                  ht_round_up(piece.keys, MOST_DOTTED_KEYS) * state->depth, 0);
             score_keys(rows_from(scores, 0, key), queries, state->rows, &piece);
@@ -200,146 +185,102 @@ static void multiply_keys(const row_state *state, const ht_matrix *keys)
     }
 }
 
-static void release_value(const row_state *state, int64_t key, uint64_t seen)
-{
-    if (!seen)
-        return;
-    float taint[HT_MAX_HEAD_SIZE];
-    read_taint(taint, &state->task->v, key);
-    for (; seen; seen &= seen - 1) {
-        float *sums = state->sums + __builtin_ctzll(seen) * state->pitch;
-        for (int64_t channel = 0; channel < state->pitch; channel += LANES)
-            store(sums + channel, load(sums + channel) + load(taint + channel));
-    }
-}
-
 /* Quarantines the piece of values that has been read, whose first key and bias are given. */
-static void screen_piece(const row_state *state, int64_t first, int64_t count, const float *bias)
+static void screen_piece(const decode_state *state, int64_t first, int64_t count, const float *bias)
 {
-    ht_matrix values = ht_matrix_rows(&state->task->v, first, count);
     bool tainted[PIECE_KEYS];
-    if (!quarantine_values(tainted, state->piece, state->pitch, &values))
+    float taint[HT_MAX_HEAD_SIZE];
+    if (!quarantine_values(tainted, state->piece, state->pitch, count, state->pitch))
         return;
-    for (int64_t key = 0; key < count; key++)
-        if (tainted[key])
-            release_value(state, first + key, witnesses(bias + key, SCORE_PITCH, state->rows));
+    for (int64_t key = 0; key < count; key++) {
+        if (!tainted[key])
+            continue;
+        read_taint(taint, state->task, first + key);
+        for (int64_t row = 0; row < state->rows; row++)
+            for (int64_t i = 0; bias[row * SCORE_PITCH + key] != -INFINITY && i < state->pitch; i++)
+                state->sums[row * state->pitch + i] += taint[i];
+    }
 }
 
-/* Sets `product`. With a `bias`, values that are not finite reach only the queries that see them,
+/* Adds to the sums. With a `bias`, values that are not finite reach only the queries that see them,
  * and nothing else changes by a bit. */
-static void weigh_by_pieces(const row_state *state, key_range keys, float *weights,
-                            const float *bias)
+static void weigh_by_pieces(const decode_state *state, ht_range keys, const float *bias)
 {
-    ht_matrix values = ht_matrix_rows(&state->task->v, keys.begin, keys.end - keys.begin);
-    bool in_place = is_read_in_place(&values) && !bias;
-    cache_rows piece = rows_in_place(&values);
-    fill(state->product, 0, state->rows * state->pitch, 0);
-    for (int64_t key = 0; key < values.rows; key += PIECE_KEYS) {
-        piece.data = values.data + key * values.row_stride;
-        piece.keys = ht_min(values.rows - key, PIECE_KEYS);
-        if (!in_place)
-            piece = read_piece(state, state->pitch, &values, key);
-        if (bias)
-            screen_piece(state, keys.begin + key, piece.keys, bias + key);
-        weigh_values((query_rows){state->product, state->pitch},
-                     (query_rows){weights + key, SCORE_PITCH}, state->rows, &piece);
-    }
-}
-
-static void add_product(const row_state *state)
-{
-    float *sums = state->sums, *product = state->product;
-    for (int64_t i = 0, count = state->rows * state->pitch; i < count; i += LANES)
-        store(sums + i, load(sums + i) + load(product + i));
-}
-
-/* For keys that all the queries see. */
-static void add_values(const row_state *state, key_range keys)
-{
-    ht_matrix values = ht_matrix_rows(&state->task->v, keys.begin, keys.end - keys.begin);
-    if (suits_few_rows(state, &values)) {
-        values = ht_transposed(&values);
-        fill(state->product, 0, state->rows * state->pitch, 0);
-        FEW_ROWS.multiply(state->product, state->pitch, state->scores, SCORE_PITCH, state->rows,
-                          &values, state->product_scratch);
-    } else {
-        weigh_by_pieces(state, keys, state->scores, NULL);
-    }
-    add_product(state);
-}
-
-/* A hidden value does no harm unless it is NaN or infinite, which the product then shows. */
-static void add_partly_hidden_values(const row_state *state, key_range keys, const float *bias)
-{
-    int64_t count = keys.end - keys.begin, open = 0;
-    while (!state->by_pieces && open < count &&
-           !any_hidden(state, bias + open, ht_min(count - open, PIECE_KEYS)))
-        open = ht_min(open + PIECE_KEYS, count);
-    if (open > 0)
-        add_values(state, (key_range){keys.begin, keys.begin + open});
-    if (open == count)
-        return;
-    keys.begin += open;
-    weigh_by_pieces(state, keys, state->scores + open, NULL);
-    if (!all_finite(state->product, LANES, state->rows * state->pitch / LANES, LANES))
-        weigh_by_pieces(state, keys, state->scores + open, bias + open);
-    add_product(state);
-}
-
-static bool weighs_nothing(row_state *state, key_range keys, float bias, bool may_skip)
-{
-    return bias == -INFINITY ||
-           (may_skip && skip_on_trial(&state->bound, state->task, keys, bias, &state->skipped_top));
-}
-
-/* Drops whole pieces at either end. `state->bias` starts at the first of `keys`. */
-static key_range trim(row_state *state, key_range keys, bool may_skip)
-{
-    int64_t origin = keys.begin;
-    for (int at_end = 0; at_end <= 1; at_end++)
-        while (keys.begin < keys.end) {
-            int64_t first =
-                at_end ? keys.end - 1 - (keys.end - 1 - origin) % PIECE_KEYS : keys.begin;
-            key_range piece = {first, ht_min(first + PIECE_KEYS, keys.end)};
-            float bias = highest_bias(state, state->bias + (first - origin), piece.end - first);
-            if (!weighs_nothing(state, piece, bias, may_skip))
-                break;
-            keys = at_end ? (key_range){keys.begin, piece.begin} : (key_range){piece.end, keys.end};
+    query_rows sums = {state->sums, state->pitch};
+    for (int64_t key = keys.first; key < keys.end;) {
+        ht_matrix run = next_run(&state->task->v, key, keys.end);
+        int64_t at = key - keys.first;
+        cache_rows piece = rows_in_place(&run);
+        for (int64_t row = 0; row < run.rows; row += piece.keys, at += piece.keys) {
+            int64_t count = ht_min(run.rows - row, PIECE_KEYS - at % PIECE_KEYS);
+            piece.data = run.data + row * run.row_stride;
+            piece.keys = count;
+            if (bias || !is_read_in_place(&run))
+                piece = read_piece(state, state->pitch, &run, row, count);
+            if (bias)
+                screen_piece(state, key + row, count, bias + at);
+            weigh_values(sums, (query_rows){state->scores + at, SCORE_PITCH}, state->rows, &piece);
         }
-    return keys;
+        key += run.rows;
+    }
+}
+
+/* A hidden value does no harm unless it is NaN or infinite, which the sums then show. */
+static void multiply_values(const decode_state *state, ht_range keys, const float *bias)
+{
+    ht_matrix values = next_run(&state->task->v, keys.first, keys.end);
+    if (!bias && values.rows == keys.end - keys.first && suits_few_rows(state, &values)) {
+        values = ht_transposed(&values);
+        FEW_ROWS.multiply(state->sums, state->pitch, state->scores, SCORE_PITCH, state->rows,
+                          &values, state->product_scratch);
+        return;
+    }
+    weigh_by_pieces(state, keys, NULL);
+    if (bias && !all_finite(state->sums, LANES, state->rows * state->pitch / LANES, LANES)) {
+        fill(state->sums, 0, state->rows * state->pitch, 0);
+        weigh_by_pieces(state, keys, bias);
+    }
+}
+
+/* Drops whole hidden pieces at either end. `state->bias` starts at the first of `keys`. */
+static ht_range trim(const decode_state *state, ht_range keys)
+{
+    int64_t first = 0, end = keys.end - keys.first;
+    while (first < end && all_hidden(state, state->bias + first, ht_min(end - first, PIECE_KEYS)))
+        first = ht_min(first + PIECE_KEYS, end);
+    for (int64_t last = (end - 1) / PIECE_KEYS * PIECE_KEYS;
+         last > first && all_hidden(state, state->bias + last, end - last); last -= PIECE_KEYS)
+        end = last;
+    return (ht_range){keys.first + first, keys.first + end};
 }
 
 /* Returns how many keys it took. */
-static int64_t attend_block(row_state *state, bool may_skip)
+static int64_t attend_split(decode_state *state)
 {
     const ht_attention_task *task = state->task;
-    state->skipped_top = -INFINITY;
-    start_softmax(state->tops, state->totals, STATE_ROWS, task, state->run);
-    fill(state->sums, 0, state->rows * state->pitch, 0);
-    key_range keys = keys_seen_by_any(task, state->run), open = keys_seen_by_all(task, state->run);
-    float mask = keys.begin < keys.end ? uniform_bias(task, state->run, keys) : -INFINITY;
+    ht_range keys = keys_seen_by_any(task, state->run), open = keys_seen_by_all(task, state->run);
+    float mask = keys.first < keys.end ? uniform_bias(task, state->run, keys) : -INFINITY;
     if (mask == -INFINITY)
         return 0;
 
     const float *bias = NULL;
-    if (mask != 0 || keys.begin < open.begin || keys.end > open.end) {
+    if (mask != 0 || keys.first < open.first || keys.end > open.end) {
         find_bias(state, keys, mask != 0);
-        key_range trimmed = trim(state, keys, may_skip);
-        bias = state->bias + (trimmed.begin - keys.begin);
+        ht_range trimmed = trim(state, keys);
+        bias = state->bias + (trimmed.first - keys.first);
         keys = trimmed;
     }
-    int64_t count = keys.end - keys.begin;
-    if (count == 0)
+    if (keys.first == keys.end)
         return 0;
 
-    ht_matrix k = ht_matrix_rows(&task->k, keys.begin, count);
-    multiply_keys(state, &k);
-    fold_rows(state, bias, count);
-    if (bias)
-        add_partly_hidden_values(state, keys, bias);
-    else
-        add_values(state, keys);
-    return count;
+    for (int64_t key = keys.first; key < keys.end;) {
+        ht_matrix run = next_run(&task->k, key, keys.end);
+        multiply_keys(state, state->scores + (key - keys.first), &run);
+        key += run.rows;
+    }
+    fold_rows(state, bias, keys.end - keys.first);
+    multiply_values(state, keys, bias);
+    return keys.end - keys.first;
 }
 
 /* Whether the task's queries may have different rows in a tensor. */
@@ -351,41 +292,37 @@ static bool rows_differ(const ht_heads *tensor, const ht_attention_task *task)
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
-    row_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
+    decode_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
     state.rows = state.run.rows;
     lay_out(&state, task->settings, scratch);
-    if (task->k.columns < state.depth)
+    if (task->settings->depth < state.depth)
         fill(state.queries, 0, state.rows * state.depth, 0);
-    read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->k.columns);
+    read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->settings->depth);
 
-    const ht_heads *mask = &task->mask;
-    /* The fewest queries wait only for memory, of which a bound would read as much. */
-    bool skips = mask->first.data && mask->first.dtype != HT_BOOL && state.rows > PASS_QUERIES;
-    state.by_pieces = skips || (mask->first.data && rows_differ(mask, task));
-    int64_t taken = attend_block(&state, skips && task->may_skip);
-    if (!task->part.sums && skipped_wrongly(state.skipped_top, state.tops, state.rows))
-        taken = attend_block(&state, false);
+    state.by_pieces = task->mask.first.data && rows_differ(&task->mask, task);
+    start_softmax(state.tops, state.totals, STATE_ROWS, task, state.run);
+    fill(state.sums, 0, state.rows * state.pitch, 0);
+    int64_t taken = attend_split(&state);
 
-    if (task->part.sums) {
-        write_part(task, state.run, state.sums, state.pitch, state.tops, state.totals,
-                   state.skipped_top);
+    if (task->partial.sums) {
+        write_partial(task, state.run, state.sums, state.pitch, state.tops, state.totals);
     } else {
         for (int64_t row = 0; row < state.rows; row++)
             divide_row(state.sums + row * state.pitch, state.pitch, state.totals[row]);
         write_results(task, state.run, state.sums, state.pitch, state.tops, state.totals);
     }
     return (ht_attention_report){
-        .f32_products = (uint64_t)(taken * state.rows * (task->k.columns + task->v.columns))};
+        .f32_products =
+            (uint64_t)(taken * state.rows * (task->settings->depth + task->settings->value_depth))};
 }
 
 /* Measured: here each query pays for summing lanes, and a tile pays for reading the cache as for
  * one more vector of queries. */
-static bool beats_tiles(int64_t queries, int64_t channels)
+static bool pays(int64_t queries, int64_t channels)
 {
     int64_t vectors = ht_ceil_div(queries, LANES) + 1;
-    return queries <= MOST_QUERIES &&
-           10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
+    return 10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
 }
 
-const ht_attention_row_kernels HT_HERE(ht_attention_row_kernels) = {
-    .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .beats_tiles = beats_tiles};
+const ht_decode_kernels HT_HERE(ht_decode_kernels) = {
+    .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .pays = pays};

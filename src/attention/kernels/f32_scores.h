@@ -2,15 +2,14 @@
 #ifndef HT_ATTENTION_KERNELS_F32_SCORES_H
 #define HT_ATTENTION_KERNELS_F32_SCORES_H
 
-#include "attention/kernels/tiles.h"
+#include "attention/kernels/prefill.h"
 
 /* The int16 route reads f32 queries and keys only once a score needs them. */
-static __attribute__((noinline)) void read_f32_operands(tile_state *state, query_tile *queries)
+static __attribute__((noinline)) void read_f32_operands(prefill_state *state, query_tile *queries)
 {
     key_block *block = &state->block;
     if (!block->has_f32) {
-        ht_matrix keys = ht_matrix_rows(&state->task->k, block->begin, block->count);
-        MATRIX.read(block->keys, state->key_pitch, &keys);
+        read_cache(block->keys, state->key_pitch, &state->task->k, block->begin, block->count);
         int64_t padding = ht_round_up(block->count, TILE_ROWS) - block->count;
         memset(block->keys + block->count * state->key_pitch, 0,
                (size_t)(padding * state->key_pitch) * sizeof(float));
@@ -34,17 +33,17 @@ static __attribute__((noinline)) void read_f32_operands(tile_state *state, query
     block->has_f32 = queries->has_f32 = true;
 }
 
-/* Also raises `top` to the strip's scores. */
-INLINE void score_strip_f32(tile_state *state, query_tile *queries, int64_t key, f32v *top,
-                            int vectors)
+/* Also raises `top` to the micropanel's scores. */
+INLINE void score_micropanel_f32(prefill_state *state, query_tile *queries, int64_t key, f32v *top,
+                                 int vectors)
 {
     if (!state->block.has_f32 || !queries->has_f32)
         read_f32_operands(state, queries);
     per_query *scores = state->scores + key;
     tile product;
-    multiply_strip(&product, strip_shape(DOT_F32, vectors),
-                   (strip_operand){.words = {state->block.keys, 1, state->key_pitch}}, key,
-                   (const per_query *)queries->queries, NULL, state->depth);
+    run_microkernel(&product, microkernel_shape(DOT_F32, vectors),
+                    (broadcast_operand){.words = {state->block.keys, 1, state->key_pitch}}, key,
+                    (const per_query *)queries->queries, NULL, state->depth);
     f32v scale = splat(state->task->settings->scale);
     UNROLLED_FOR (i, vectors) {
         f32v highest = top[i];

@@ -19,12 +19,6 @@
 #define LARGEST_WEIGHT 32750.0F
 #define LARGEST_MASS 262000.0F
 
-/* These decide only the speed. A query tops up its floors while it has room for fewer blocks than
- * the first. Values are uneven if u times their floor, as a share of their peak, is under the
- * second; Gaussian values in f16 have five times that. */
-#define ROOM_IN_BLOCKS 12.0F
-#define UNEVEN_FLOOR 4.5e-6F
-
 /* Bounds on each query's weights in a block: on any one, on their sum, and on their number. */
 typedef struct {
     f32v largest, mass, count;
@@ -47,29 +41,30 @@ INLINE f32v block_noise(weight_sizes sizes)
 }
 
 /* The variance that a block may add. It leaves some for later blocks that raise no floor. */
-INLINE f32v room_for_noise(const tile_state *state, const noise_account *account)
+INLINE f32v room_for_noise(const prefill_state *state, const noise_account *account)
 {
     f32v floor = account->floors[0];
     for (int64_t group = 0; group < state->groups; group += BAND_GROUPS)
         UNROLLED_FOR (i, BAND_GROUPS)
             floor = min(floor, account->floors[group + i]);
-    f32v allowed = floor * (SUM_ERROR_LIMIT * state->task->unit);
+    f32v allowed = floor * (SUM_ERROR_LIMIT * state->task->settings->unit);
     return max(allowed * allowed - account->noise, splat(0)) * 0.75F;
 }
 
 /* Returns the least that it added. */
-static __attribute__((noinline)) f32v raise_floors(const tile_state *state, noise_account *account,
-                                                   strip_range keys, int vector, lanemask lanes)
+static __attribute__((noinline)) f32v raise_floors(const prefill_state *state,
+                                                   noise_account *account, ht_range keys,
+                                                   int vector, lanemask lanes)
 {
     tile_shape shape = {DOT_F32, BAND_GROUPS, 1};
-    tile_operand weights = {&state->scores[keys.begin][vector], TILE_COLUMNS, 0};
+    tile_operand weights = {&state->scores[keys.first][vector], TILE_COLUMNS, 0};
     f32v least = splat(INFINITY);
     for (int64_t group = 0; group < state->groups; group += BAND_GROUPS) {
-        tile_operand floors = {state->block.floors + group * BLOCK_KEYS + keys.begin, 1,
+        tile_operand floors = {state->block.floors + group * BLOCK_KEYS + keys.first, 1,
                                BLOCK_KEYS};
         tile product;
         clear_tile(&product, shape);
-        multiply_tile(&product, shape, floors, weights, keys.end - keys.begin);
+        multiply_tile(&product, shape, floors, weights, keys.end - keys.first);
         UNROLLED_FOR (i, BAND_GROUPS) {
             account->floors[group + i] += blend(lanes, tile_sum(&product, DOT_F32, i, 0), splat(0));
             least = min(least, tile_sum(&product, DOT_F32, i, 0));
@@ -80,11 +75,11 @@ static __attribute__((noinline)) f32v raise_floors(const tile_state *state, nois
 
 /* Sparse or outlying values leave floors so low that most keys would be heavy, block after block.
  * Then it is faster to take them all, in every query that meets such values, and to stop asking. */
-INLINE void note_uneven_values(const tile_state *state, noise_account *account, weight_sizes sizes,
-                               f32v floor, lanemask lanes)
+INLINE void note_uneven_values(const prefill_state *state, noise_account *account,
+                               weight_sizes sizes, f32v floor, lanemask lanes)
 {
     f32v many_keys = blend(less(sizes.largest * 6, sizes.mass), sizes.mass, splat(0));
-    lanemask is_low = less(floor * state->task->unit, many_keys * UNEVEN_FLOOR);
+    lanemask is_low = less(floor * state->task->settings->unit, many_keys * HT_UNEVEN_FLOOR);
     account->uneven_mass += blend(lanes, blend(is_low, sizes.mass, splat(0)), splat(0));
 }
 
@@ -95,7 +90,7 @@ INLINE lanemask takes_all(const noise_account *account)
 
 /* The weight above which keys must be taken in f32 whatever the noise. A query whose weight is
  * nearly all on one key copies a value, and only f32 does that exactly. */
-INLINE f32v required_cap(const tile_state *state, const noise_account *account, strip_range keys,
+INLINE f32v required_cap(const prefill_state *state, const noise_account *account, ht_range keys,
                          int vector, f32v largest)
 {
     const key_block *block = &state->block;
@@ -103,7 +98,7 @@ INLINE f32v required_cap(const tile_state *state, const noise_account *account, 
     cap = blend(takes_all(account), splat(0), cap);
     for (int i = 0; i < block->huge_count; i++) {
         int key = block->huge_keys[i];
-        if (key >= keys.begin && key < keys.end)
+        if (key >= keys.first && key < keys.end)
             cap = blend(less(splat(0), state->scores[key][vector]), splat(0), cap);
     }
     return cap;
@@ -118,8 +113,8 @@ INLINE f32v fitting_cap(weight_sizes sizes, f32v room, float mass)
 }
 
 /* Takes keys out until the rest fit. */
-static __attribute__((noinline)) void lighten(const tile_state *state, query_tile *queries,
-                                              strip_range keys, int vector, weight_sizes *sizes,
+static __attribute__((noinline)) void lighten(const prefill_state *state, query_tile *queries,
+                                              ht_range keys, int vector, weight_sizes *sizes,
                                               f32v cap, f32v room)
 {
     lanemask too_noisy = less(room, block_noise(*sizes));
@@ -139,7 +134,7 @@ static __attribute__((noinline)) void lighten(const tile_state *state, query_til
     }
 }
 
-INLINE void shrink_account(const tile_state *state, noise_account *account, f32v shrink)
+INLINE void shrink_account(const prefill_state *state, noise_account *account, f32v shrink)
 {
     account->noise = account->noise * shrink * shrink;
     account->mass *= shrink;
@@ -151,9 +146,9 @@ INLINE void shrink_account(const tile_state *state, noise_account *account, f32v
 
 /* For one of a tile's vectors, once its sums are to shrink by `shrink`. It leaves `sizes` as those
  * of the weights that remain for the int16 product. */
-static __attribute__((noinline)) void guard_weights(const tile_state *state, query_tile *queries,
-                                                    strip_range keys, int vector,
-                                                    weight_sizes *sizes, f32v shrink)
+static __attribute__((noinline)) void guard_weights(const prefill_state *state, query_tile *queries,
+                                                    ht_range keys, int vector, weight_sizes *sizes,
+                                                    f32v shrink)
 {
     noise_account *account = &queries->accounts[vector];
     lane_view view = view_of_lanes(state, queries, vector);
@@ -167,7 +162,7 @@ static __attribute__((noinline)) void guard_weights(const tile_state *state, que
      * the blocks that add most, or each would do so in another, at a whole vector's cost. */
     f32v noise = block_noise(*sizes), room = room_for_noise(state, account);
     f32v wanted =
-        noise * blend(less(account->mass * 0.25F, sizes->mass), splat(ROOM_IN_BLOCKS), splat(1));
+        noise * blend(less(account->mass * 0.25F, sizes->mass), splat(HT_ROOM_IN_BLOCKS), splat(1));
     lanemask is_short = less(room, blend(takes_all(account), splat(0), wanted));
     if (any(is_short)) {
         f32v floor = raise_floors(state, account, keys, vector, is_short);

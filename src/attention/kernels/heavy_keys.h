@@ -4,17 +4,12 @@
 #ifndef HT_ATTENTION_KERNELS_HEAVY_KEYS_H
 #define HT_ATTENTION_KERNELS_HEAVY_KEYS_H
 
-#include "attention/kernels/tiles.h"
+#include "attention/kernels/prefill.h"
 #include "vector/span.h"
 
 enum {
-    /* One pair of a query and a key costs what so many do in a whole product. */
-    LONE_PAIR_COST = 7,
     DENSE_QUERIES = 4,
-    DENSE_VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 4 : 2
-};
-
-enum {
+    DENSE_VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 4 : 2,
     WORD_KEYS = 64 / LANES
 };
 
@@ -42,11 +37,12 @@ INLINE void add_heavy_span(void *state, int64_t column, span extent)
 }
 
 /* Returns the sum of each lane's heavy weights, here and below. */
-static f32v add_heavy_pairs(const tile_state *state, heavy_sums *sums, int vector, heavy_list *list)
+static f32v add_heavy_pairs(const prefill_state *state, heavy_sums *sums, int vector,
+                            heavy_list *list)
 {
     const float *values = state->block.values, *undo = state->block.value_factors;
     float *weights = (float *)&state->scores[0][vector], *rows = sums->rows;
-    int64_t pitch = state->pitch, width = state->task->v.columns;
+    int64_t pitch = state->pitch, width = state->width;
     float taken[LANES] = {0}, *shrink = (float *)&sums->shrink;
     /* One loop over all the pairs, as the end of an inner one would be mispredicted. */
     for (int64_t left = list->pairs, word = 0; left > 0; left--) {
@@ -67,20 +63,20 @@ static f32v add_heavy_pairs(const tile_state *state, heavy_sums *sums, int vecto
     return load(taken);
 }
 
-INLINE void add_heavy_strip(const tile_state *state, heavy_sums *sums, strip_range keys,
-                            f32v shrink, int64_t channel, int vectors)
+INLINE void add_heavy_channels(const prefill_state *state, heavy_sums *sums, ht_range keys,
+                               f32v shrink, int64_t channel, int vectors)
 {
     int64_t pitch = state->pitch;
     tile_shape shape = {DOT_F32, DENSE_QUERIES, vectors};
-    tile_operand values = {state->block.values + keys.begin * pitch + channel, pitch, 0};
+    tile_operand values = {state->block.values + keys.first * pitch + channel, pitch, 0};
     for (int lane = 0; lane < LANES; lane += DENSE_QUERIES) {
         float *rows = sums->rows + lane * pitch + channel;
-        tile_operand weights = {(float *)(state->heavy_weights + keys.begin) + lane, LANES, 1};
+        tile_operand weights = {(float *)(state->heavy_weights + keys.first) + lane, LANES, 1};
         tile product;
         UNROLLED_FOR (row, DENSE_QUERIES)
             UNROLLED_FOR (i, vectors)
                 product.floats[row][i] = load(rows + row * pitch + i * LANES) * shrink[lane + row];
-        multiply_tile(&product, shape, weights, values, keys.end - keys.begin);
+        multiply_tile(&product, shape, weights, values, keys.end - keys.first);
         UNROLLED_FOR (row, DENSE_QUERIES)
             UNROLLED_FOR (i, vectors)
                 store(rows + row * pitch + i * LANES, product.floats[row][i]);
@@ -88,11 +84,11 @@ INLINE void add_heavy_strip(const tile_state *state, heavy_sums *sums, strip_ran
 }
 
 /* The same operations in the same order, with a weight of zero for every light key. */
-static f32v add_heavy_product(const tile_state *state, heavy_sums *sums, int vector,
-                              strip_range keys, f32v cap)
+static f32v add_heavy_product(const prefill_state *state, heavy_sums *sums, int vector,
+                              ht_range keys, f32v cap)
 {
     f32v taken = splat(0);
-    for (int64_t key = keys.begin; key < keys.end; key++) {
+    for (int64_t key = keys.first; key < keys.end; key++) {
         f32v weight = state->scores[key][vector];
         lanemask is_heavy = less(cap, weight);
         state->scores[key][vector] = blend(is_heavy, splat(0), weight);
@@ -104,17 +100,18 @@ static f32v add_heavy_product(const tile_state *state, heavy_sums *sums, int vec
     f32v shrink = blend(has_heavy, sums->shrink, splat(1));
     sums->shrink = blend(has_heavy, splat(1), sums->shrink);
 
-    int64_t channel = 0, width = state->task->v.columns;
+    int64_t channel = 0, width = state->width;
     for (; channel + (DENSE_VECTORS - 1) * LANES < width; channel += DENSE_VECTORS * LANES)
-        add_heavy_strip(state, sums, keys, shrink, channel, DENSE_VECTORS);
+        add_heavy_channels(state, sums, keys, shrink, channel, DENSE_VECTORS);
     for (; channel < width; channel += LANES)
-        add_heavy_strip(state, sums, keys, shrink, channel, 1);
+        add_heavy_channels(state, sums, keys, shrink, channel, 1);
     return taken;
 }
 
 /* For one of a tile's vectors, takes out the weights that are above their lane's `cap`. */
-static __attribute__((noinline)) f32v take_heavy_keys(const tile_state *state, query_tile *queries,
-                                                      strip_range keys, int vector, f32v cap)
+static __attribute__((noinline)) f32v take_heavy_keys(const prefill_state *state,
+                                                      query_tile *queries, ht_range keys,
+                                                      int vector, f32v cap)
 {
     heavy_sums *sums = &queries->heavy[vector];
     if (!sums->started)
@@ -123,12 +120,12 @@ static __attribute__((noinline)) f32v take_heavy_keys(const tile_state *state, q
 
     heavy_list list;
     int count = 0, pairs = 0;
-    for (int64_t first = keys.begin / WORD_KEYS * WORD_KEYS; first < keys.end; first += WORD_KEYS) {
+    for (int64_t first = keys.first / WORD_KEYS * WORD_KEYS; first < keys.end; first += WORD_KEYS) {
         uint64_t bits = 0;
         UNROLLED_FOR (j, WORD_KEYS)
             bits |= (uint64_t)lane_bits(less(cap, state->scores[first + j][vector])) << j * LANES;
         if (TILE_ROWS % WORD_KEYS != 0) {
-            bits &= UINT64_MAX << ht_max(keys.begin - first, 0) * LANES;
+            bits &= UINT64_MAX << ht_max(keys.first - first, 0) * LANES;
             bits &= UINT64_MAX >> ht_max(first + WORD_KEYS - keys.end, 0) * LANES;
         }
         list.words[count] = bits;
@@ -137,8 +134,8 @@ static __attribute__((noinline)) f32v take_heavy_keys(const tile_state *state, q
         pairs += __builtin_popcountll(bits);
     }
     list.pairs = pairs;
-    recount_as_f32(queries, pairs * state->task->v.columns);
-    return pairs * LONE_PAIR_COST < (keys.end - keys.begin) * LANES
+    recount_as_f32(queries, pairs * state->width);
+    return pairs * HT_LONE_PAIR_COST < (keys.end - keys.first) * LANES
                ? add_heavy_pairs(state, sums, vector, &list)
                : add_heavy_product(state, sums, vector, keys, cap);
 }

@@ -6,7 +6,7 @@
 #include "attention/kernels/guard.h"
 
 /* Turns scores into weights, in place, and adds them to the totals. */
-INLINE void exponentiate(const tile_state *state, query_tile *queries, strip_range keys,
+INLINE void exponentiate(const prefill_state *state, query_tile *queries, ht_range keys,
                          const f32v *shrink, weight_sizes *sizes, int vectors)
 {
     per_query *scores = state->scores;
@@ -15,7 +15,7 @@ INLINE void exponentiate(const tile_state *state, query_tile *queries, strip_ran
         shift[i] = softmax_shift(queries->top[i]);
         largest[i] = mass[i] = total[i] = splat(0);
     }
-    for (int64_t key = keys.begin; key < keys.end; key += 2)
+    for (int64_t key = keys.first; key < keys.end; key += 2)
         UNROLLED_FOR (j, 2) {
             f32v log2_step = splat(state->block.log2_value_steps[key + j]);
             f32v undo = splat(state->block.value_factors[key + j]);
@@ -35,16 +35,16 @@ INLINE void exponentiate(const tile_state *state, query_tile *queries, strip_ran
 }
 
 /* Turns weights into pairs of integers, in place, and gives what their sums must start at. */
-INLINE void round_weights(const tile_state *state, strip_range keys, const f32v *factor,
+INLINE void round_weights(const prefill_state *state, ht_range keys, const f32v *factor,
                           u32v *start, int vectors)
 {
     enum {
         PAIRS = SPARE_ADDERS ? 2 : 1
     };
     const key_block *block = &state->block;
-    per_query *weights = state->scores, *pairs = weights + keys.begin / 2;
+    per_query *weights = state->scores, *pairs = weights + keys.first / 2;
     i32v mass[TILE_VECTORS] = {0}, own_terms[TILE_VECTORS] = {0};
-    for (int64_t first = keys.begin; first < keys.end; first += 2 * PAIRS, pairs += PAIRS)
+    for (int64_t first = keys.first; first < keys.end; first += 2 * PAIRS, pairs += PAIRS)
         UNROLLED_FOR (i, vectors) {
             u32v words[PAIRS];
             UNROLLED_FOR (pair, PAIRS) {
@@ -68,11 +68,11 @@ INLINE void round_weights(const tile_state *state, strip_range keys, const f32v 
 }
 
 /* The values' own terms over `keys`, in `state->rows`. */
-INLINE const uint32_t *value_terms(const tile_state *state, strip_range keys)
+INLINE const uint32_t *value_terms(const prefill_state *state, ht_range keys)
 {
-    const uint32_t *before = state->block.value_terms + keys.begin / TILE_ROWS * state->pitch;
+    const uint32_t *before = state->block.value_terms + keys.first / TILE_ROWS * state->pitch;
     const uint32_t *through = state->block.value_terms + keys.end / TILE_ROWS * state->pitch;
-    if (keys.begin == 0)
+    if (keys.first == 0)
         return through;
     for (int64_t channel = 0; channel < state->channels; channel += LANES)
         store(state->rows + channel,
@@ -80,7 +80,7 @@ INLINE const uint32_t *value_terms(const tile_state *state, strip_range keys)
     return (const uint32_t *)state->rows;
 }
 
-INLINE void weigh_int16(const tile_state *state, query_tile *queries, strip_range keys,
+INLINE void weigh_int16(const prefill_state *state, query_tile *queries, ht_range keys,
                         block_weights *weights, int vectors)
 {
     weight_sizes sizes[TILE_VECTORS];

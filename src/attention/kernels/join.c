@@ -1,19 +1,14 @@
-/* Joins the parts into which attention's keys were split. */
-#include "attention/kernels/weightless.h"
+/* Joins the partial results of split-K. Each shrinks to the highest top, as a block's sums do. */
+#include "attention/kernels/queries.h"
 
-static bool join_row(const ht_attention_task *task, query_run run, int64_t count, int64_t pitch)
+static void join_row(const ht_attention_task *task, query_run run, int64_t count, int64_t pitch)
 {
-    const ht_attention_part *parts = &task->part;
+    const ht_attention_partial *parts = &task->partial;
     int64_t width = task->settings->value_depth;
     int64_t first = run.head * task->settings->queries + run.query, end = first + count * pitch;
-    float sums[HT_MAX_HEAD_SIZE], top = -INFINITY, skipped_top = -INFINITY, total = 0;
-    for (int64_t row = first; row < end; row += pitch) {
+    float sums[HT_MAX_HEAD_SIZE], top = -INFINITY, total = 0;
+    for (int64_t row = first; row < end; row += pitch)
         top = parts->tops[row] > top ? parts->tops[row] : top;
-        skipped_top =
-            parts->skipped_tops[row] > skipped_top ? parts->skipped_tops[row] : skipped_top;
-    }
-    if (skipped_wrongly(skipped_top, &top, 1))
-        return false;
     memset(sums, 0, (size_t)ht_round_up(width, LANES) * sizeof *sums);
     for (int64_t row = first; row < end; row += pitch) {
         if (parts->totals[row] == 0)
@@ -28,16 +23,13 @@ static bool join_row(const ht_attention_task *task, query_run run, int64_t count
     }
     divide_row(sums, width, total);
     write_results(task, run, sums, 0, &top, &total);
-    return true;
 }
 
-static bool join(const ht_attention_task *task, int64_t count, int64_t pitch)
+static void join(const ht_attention_task *task, int64_t count, int64_t pitch)
 {
     for (int64_t head = 0; head < task->heads; head++)
         for (int64_t query = task->query; query < task->query + task->queries; query++)
-            if (!join_row(task, (query_run){head, query, 1}, count, pitch))
-                return false;
-    return true;
+            join_row(task, (query_run){head, query, 1}, count, pitch);
 }
 
 const ht_attention_join_kernels HT_HERE(ht_attention_join_kernels) = {.join = join};

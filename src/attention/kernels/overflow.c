@@ -14,24 +14,27 @@ static bool is_huge(const float *value, int64_t width)
     return false;
 }
 
-/* In all the parts, for any of the queries from `first` to `last`. */
-static key_range all_keys_in_view(const ht_attention_task *task, int64_t first, int64_t last)
+/* In all the splits, for any of the queries from `first` to `last`. */
+static ht_range all_keys_in_view(const ht_attention_task *task, int64_t first, int64_t last)
 {
-    return intersect((key_range){task->first_seen + first, task->last_seen + last + 1},
-                     (key_range){0, task->k.rows});
+    return intersect((ht_range){task->first_seen + first, task->last_seen + last + 1},
+                     (ht_range){0, task->all_keys});
 }
 
 /* Most results that are not finite come from a NaN, and are not worth redoing. */
 static bool has_huge_values(const ht_attention_task *task)
 {
     ht_huge_values *found = task->huge_values;
-    if (found->is_known || (!ht_has_f32_range(task->v.dtype) && !task->v.scales.data))
+    if (found->is_known)
         return found->any;
     float value[HT_MAX_HEAD_SIZE];
-    key_range keys = all_keys_in_view(task, task->query, task->query + task->queries - 1);
-    for (int64_t key = keys.begin; key < keys.end && !found->any; key++) {
-        read_row(value, &task->v, key);
-        found->any = is_huge(value, task->v.columns);
+    ht_range keys = all_keys_in_view(task, task->query, task->query + task->queries - 1);
+    for (int64_t key = keys.first; key < keys.end && !found->any; key++) {
+        ht_matrix row = next_run(&task->v, key, key + 1);
+        if (!ht_has_f32_range(row.dtype) && !row.scales.data)
+            break;
+        read_padded(value, 0, &row);
+        found->any = is_huge(value, row.columns);
     }
     found->is_known = true;
     return found->any;
@@ -42,9 +45,9 @@ static f32v score_key(const ht_attention_task *task, query_run run, const float 
     float row[HT_MAX_HEAD_SIZE], bias = 0, softcap = task->settings->softcap;
     if (task->mask.first.data)
         read_run(&bias, 0, task, &task->mask, run, key, 1);
-    read_row(row, &task->k, key);
+    read_cache(row, 0, &task->k, key, 1);
     f32v sum = splat(0);
-    for (int64_t d = 0; d < task->k.columns; d += LANES)
+    for (int64_t d = 0; d < task->settings->depth; d += LANES)
         sum = fmadd(load(query + d), load(row + d), sum);
     f32v score = splat(sum_lanes(sum) * task->settings->scale);
     return add_bias(softcap != INFINITY ? cap_score(score, softcap) : score, splat(bias));
@@ -56,27 +59,28 @@ static void redo_row(const ht_attention_task *task, query_run run, float *result
 {
     float query[HT_MAX_HEAD_SIZE], value[HT_MAX_HEAD_SIZE], sums[HT_MAX_HEAD_SIZE] = {0};
     ht_matrix q = run_rows(task, &task->q, run, 0);
-    read_values(query, 0, &q);
+    read_padded(query, 0, &q);
     f32v top, total;
     start_softmax((float *)&top, (float *)&total, LANES, task, run);
     top = splat(top[0]);
 
-    key_range keys = all_keys_in_view(task, run.query, run.query);
+    ht_range keys = all_keys_in_view(task, run.query, run.query);
     bool sees_huge = false;
-    for (int64_t key = keys.begin; key < keys.end; key++) {
+    for (int64_t key = keys.first; key < keys.end; key++) {
         f32v score = score_key(task, run, query, key), new_top = max(top, score);
         if (score[0] == -INFINITY)
             continue;
         f32v shrink = softmax_shrink(top, new_top), weight = softmax_weight(score, new_top);
         top = new_top;
         total = fmadd(total, shrink, weight);
-        read_row(value, &task->v, key);
-        sees_huge |= is_huge(value, task->v.columns);
-        for (int64_t channel = 0; channel < task->v.columns; channel += LANES)
+        read_cache(value, 0, &task->v, key, 1);
+        sees_huge |= is_huge(value, task->settings->value_depth);
+        for (int64_t channel = 0; channel < task->settings->value_depth; channel += LANES)
             store(sums + channel, fmadd(load(value + channel) * (1 / SUM_HEADROOM), weight,
                                         load(sums + channel) * shrink));
     }
-    for (int64_t channel = 0; sees_huge && channel < task->v.columns; channel += LANES) {
+    for (int64_t channel = 0; sees_huge && channel < task->settings->value_depth;
+         channel += LANES) {
         f32v mean =
             pull_back(load(sums + channel) / total, FLT_MAX / SUM_HEADROOM, 1) * SUM_HEADROOM;
         f32v first = load(result + channel);
@@ -88,7 +92,7 @@ static void redo_row(const ht_attention_task *task, query_run run, float *result
 static void mend(const ht_attention_task *task, int64_t head, int64_t query, int64_t rows,
                  float *results, int64_t pitch, const float *totals)
 {
-    float error = task->unit > 0 ? 8 * task->unit : F32_MEAN_ERROR;
+    float error = task->settings->unit > 0 ? 8 * task->settings->unit : F32_MEAN_ERROR;
     float largest = ht_formats[task->out.first.dtype].largest;
     int64_t width = task->settings->value_depth;
     for (int64_t row = 0; row < rows; row++, results += pitch) {

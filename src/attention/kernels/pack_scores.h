@@ -51,7 +51,8 @@ typedef struct {
 } packed_rows;
 
 /* Puts a piece of queries or keys in `state->rows`, the keys less their centre. */
-INLINE packed_rows measure_piece(const tile_state *state, ht_rows from, int64_t rows, bool of_keys)
+INLINE packed_rows measure_piece(const prefill_state *state, ht_rows from, int64_t rows,
+                                 bool of_keys)
 {
     row_reader row = {.of_keys = of_keys,
                       .type = make_decoder(from.dtype),
@@ -94,7 +95,7 @@ typedef struct {
 } row_excess;
 
 /* Rounds the piece in `state->rows` to `pairs` [D / 2][pitch]. */
-static __attribute__((noinline)) row_excess round_piece(const tile_state *state, float *pairs,
+static __attribute__((noinline)) row_excess round_piece(const prefill_state *state, float *pairs,
                                                         int64_t pitch, f32v step, bool of_keys)
 {
     const float *addends = (of_keys ? state->key_dither : state->query_dither).addends;
@@ -153,25 +154,26 @@ INLINE size_range close_range(size_range range)
 }
 
 /* The queries that the centre is hidden from, in part. */
-INLINE lanemask lanes_before_centre(const tile_state *state, const query_tile *queries, int vector)
+INLINE lanemask lanes_before_centre(const prefill_state *state, const query_tile *queries,
+                                    int vector)
 {
     int64_t first = ht_clamp(state->centre.first - queries->run.query, INT32_MIN, INT32_MAX);
     return less_int(queries->position[vector], splat_int((int32_t)first));
 }
 
-static __attribute__((noinline)) void pack_queries(const tile_state *state, query_tile *queries)
+static __attribute__((noinline)) void pack_queries(const prefill_state *state, query_tile *queries)
 {
     float scale = state->task->settings->scale;
     size_range range = EMPTY_RANGE;
     for (int i = 0; i < queries->vectors; i++) {
         query_run run = vector_run(state, queries, i);
         ht_matrix q = run_rows(state->task, &state->task->q, run, 0);
-        if (q.rows < run.rows) {
+        if (!open_piece(state, &q, run.rows)) {
             read_run(state->rows, state->row_pitch, state->task, &state->task->q, run, 0,
                      q.columns);
             q = ht_f32_matrix(state->rows, run.rows, q.columns, state->row_pitch);
         }
-        packed_rows piece = measure_piece(state, open_piece(state, &q, 0, q.rows), q.rows, false);
+        packed_rows piece = measure_piece(state, ht_rows_of(&q), q.rows, false);
         row_excess excess = round_piece(state, (float *)&queries->query_pairs[0][i], TILE_COLUMNS,
                                         piece.sizes.step, false);
         queries->start[i] = -(u32v)excess.dither_share;
@@ -189,12 +191,12 @@ static __attribute__((noinline)) void pack_queries(const tile_state *state, quer
     queries->range = close_range(range);
 }
 
-static __attribute__((noinline)) void pack_keys(const tile_state *state, key_block *block)
+static __attribute__((noinline)) void pack_keys(const prefill_state *state, key_block *block)
 {
     size_range range = EMPTY_RANGE;
     for (int64_t key = 0; key < padded_keys(block->count); key += LANES) {
         int64_t rows = ht_clamp(block->count - key, 0, LANES);
-        ht_rows from = open_piece(state, &state->task->k, block->begin + key, rows);
+        ht_rows from = open_cache(state, &state->task->k, key, rows);
         row_sizes sizes = measure_piece(state, from, rows, true).sizes;
         row_excess excess =
             round_piece(state, block->key_pairs + key, BLOCK_KEYS, sizes.step, true);

@@ -35,10 +35,10 @@ INLINE void measure_value_span(void *state, int64_t column, span extent)
 }
 
 /* Puts a piece of values in the block from `key` on, and returns each row's largest. */
-static __attribute__((noinline)) f32v measure_values(const tile_state *state, key_block *block,
+static __attribute__((noinline)) f32v measure_values(const prefill_state *state, key_block *block,
                                                      int64_t key, ht_rows from, int64_t rows)
 {
-    int64_t pitch = state->pitch, width = state->task->v.columns, channels = state->channels;
+    int64_t pitch = state->pitch, width = state->width, channels = state->channels;
     value_reader row = {.type = make_decoder(from.dtype), .to = block->values + key * pitch};
     f32v peaks[LANES];
     for (int64_t i = 0; i < LANES; i++, row.to += pitch) {
@@ -55,12 +55,12 @@ static __attribute__((noinline)) f32v measure_values(const tile_state *state, ke
 }
 
 /* Measures a piece again without its values that are not finite, and lists its huge rows. */
-static __attribute__((noinline, cold)) f32v screen_values(const tile_state *state, key_block *block,
-                                                          int64_t key, int64_t rows)
+static __attribute__((noinline, cold)) f32v
+screen_values(const prefill_state *state, key_block *block, int64_t key, int64_t rows)
 {
     float *values = block->values + key * state->pitch;
-    ht_matrix piece = ht_matrix_rows(&state->task->v, block->begin + key, rows);
-    block->has_taint |= quarantine_values(block->tainted + key, values, state->pitch, &piece);
+    block->has_taint |=
+        quarantine_values(block->tainted + key, values, state->pitch, rows, state->width);
     f32v peak = measure_values(state, block, key, ht_f32_rows(values, state->pitch), rows);
     for (uint32_t huge = lane_bits(less(splat(VALUE_RANGE), peak)); huge; huge &= huge - 1)
         block->huge_keys[block->huge_count++] = (uint8_t)(key + __builtin_ctz(huge));
@@ -68,9 +68,9 @@ static __attribute__((noinline, cold)) f32v screen_values(const tile_state *stat
 }
 
 /* The least magnitude in each group of a piece's channels, times its row's `factor`. */
-INLINE void find_floors(const tile_state *state, key_block *block, int64_t key, f32v factor)
+INLINE void find_floors(const prefill_state *state, key_block *block, int64_t key, f32v factor)
 {
-    int64_t pitch = state->pitch, width = state->task->v.columns;
+    int64_t pitch = state->pitch, width = state->width;
     const float *values = block->values + key * pitch;
     for (int64_t group = 0, channel = 0; group < state->groups; group += BAND_GROUPS) {
         int64_t end = group + BAND_GROUPS < state->groups ? channel + BAND_CHANNELS : width;
@@ -91,7 +91,7 @@ INLINE void find_floors(const tile_state *state, key_block *block, int64_t key, 
 
 /* Rounds a piece. Values and weights are rounded up or down at random, with the right mean. So
  * their errors are independent from key to key whatever the data, which the guard counts on. */
-INLINE void round_values(const tile_state *state, key_block *block, int64_t key, f32v factor)
+INLINE void round_values(const prefill_state *state, key_block *block, int64_t key, f32v factor)
 {
     const float integer_in_low_bits = 0x1.8p23F - VALUE_SHIFT;
     float factors[LANES], nudges[LANES];
@@ -122,14 +122,14 @@ INLINE void round_values(const tile_state *state, key_block *block, int64_t key,
 }
 
 /* It also leaves the block's values in f32. A huge row is packed as zeros. */
-static __attribute__((noinline)) void pack_values(const tile_state *state, key_block *block)
+static __attribute__((noinline)) void pack_values(const prefill_state *state, key_block *block)
 {
     block->has_taint = false;
     block->huge_count = 0;
     memset(block->tainted, 0, sizeof block->tainted);
     for (int64_t key = 0; key < padded_keys(block->count); key += LANES) {
         int64_t rows = ht_clamp(block->count - key, 0, LANES);
-        ht_rows from = open_piece(state, &state->task->v, block->begin + key, rows);
+        ht_rows from = open_cache(state, &state->task->v, key, rows);
         f32v peak = measure_values(state, block, key, from, rows);
         if (any(less_int((i32v)splat(VALUE_RANGE), (i32v)peak)))
             peak = screen_values(state, block, key, rows);

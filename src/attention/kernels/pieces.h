@@ -3,7 +3,7 @@
 #ifndef HT_ATTENTION_KERNELS_PIECES_H
 #define HT_ATTENTION_KERNELS_PIECES_H
 
-#include "attention/kernels/tiles.h"
+#include "attention/kernels/prefill.h"
 #include "formats/kernels/decode.h"
 #include "vector/noise.h"
 
@@ -20,20 +20,26 @@ INLINE f32v dither(int64_t first, dither_use use)
     return to_float((i32v)(hash_positions((uint64_t)first, 0, scramble(use)) >> 24)) * 0x1p-8F;
 }
 
-/* The rows where they lie if decode_span can read them there, and in `state->rows` otherwise. Rows
- * of `state->rows` that the piece lacks become zero. */
-INLINE ht_rows open_piece(const tile_state *state, const ht_matrix *matrix, int64_t row,
-                          int64_t rows)
+/* Whether decode_span can read a piece in place, given its first run. If not, the caller copies it
+ * to `state->rows`. Rows there that the piece lacks become zero. */
+INLINE bool open_piece(const prefill_state *state, const ht_matrix *run, int64_t rows)
 {
     int64_t pitch = state->row_pitch;
     if (rows < LANES)
         memset(state->rows + rows * pitch, 0, (size_t)((LANES - rows) * pitch) * sizeof(float));
-    if (ht_has_dense_rows(matrix) && !matrix->scales.data)
-        return (ht_rows){matrix->data + row * matrix->row_stride, matrix->row_stride,
-                         matrix->dtype};
-    ht_matrix piece = ht_matrix_rows(matrix, row, rows);
-    MATRIX.read(state->rows, pitch, &piece);
-    return ht_f32_rows(state->rows, pitch);
+    return run->rows == rows && ht_has_dense_rows(run) && !run->scales.data;
+}
+
+/* A piece of the block's keys or values, from its `key` on. It may be empty. */
+INLINE ht_rows open_cache(const prefill_state *state, const ht_cache *cache, int64_t key,
+                          int64_t rows)
+{
+    key = state->block.begin + (rows > 0 ? key : 0);
+    ht_matrix run = next_run(cache, key, key + ht_max(rows, 1));
+    if (open_piece(state, &run, rows))
+        return ht_rows_of(&run);
+    read_cache(state->rows, state->row_pitch, cache, key, rows);
+    return ht_f32_rows(state->rows, state->row_pitch);
 }
 
 /* Lane i is the largest lane of sizes[i], which have no sign. NaN is larger than any number. */

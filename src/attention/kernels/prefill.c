@@ -1,17 +1,17 @@
-/* Attention for many queries: takes a task's tiles of queries through its blocks of keys. */
+/* Prefill, for many queries: takes a task's tiles of queries through its blocks of keys. */
 #include "attention/kernels/block_step.h"
 #include "attention/kernels/centre.h"
 #include "attention/kernels/scratch.h"
 
-_Static_assert(HT_KEY_ALIGNMENT % BLOCK_KEYS == 0, "parts start at a block");
+_Static_assert(HT_SPLIT_KEYS % BLOCK_KEYS == 0, "splits start at a block");
 
 static size_t scratch_bytes(const ht_attention_settings *settings)
 {
-    tile_state state;
+    prefill_state state;
     return lay_out(&state, settings, NULL);
 }
 
-static void number_lanes(const tile_state *state, query_tile *queries)
+static void number_lanes(const prefill_state *state, query_tile *queries)
 {
     int32_t first = (int32_t)(has_one_head(state->task, queries->run) ? 0 : queries->run.query);
     int32_t end = (int32_t)ht_min(state->task->settings->queries, INT32_MAX);
@@ -22,7 +22,7 @@ static void number_lanes(const tile_state *state, query_tile *queries)
     }
 }
 
-static void start_tile(const tile_state *state, query_tile *queries, bool may_skip)
+static void start_tile(const prefill_state *state, query_tile *queries, bool may_skip)
 {
     queries->finished = false;
     queries->may_skip = may_skip;
@@ -41,7 +41,7 @@ static void start_tile(const tile_state *state, query_tile *queries, bool may_sk
 }
 
 /* A last tile of one vector would be slow, so it takes another from the one before. */
-static void cut_run(tile_state *state, query_run whole)
+static void cut_run(prefill_state *state, query_run whole)
 {
     for (int64_t row = 0, rows; row < whole.rows; row += rows) {
         rows = ht_min(whole.rows - row, TILE_COLUMNS);
@@ -52,39 +52,39 @@ static void cut_run(tile_state *state, query_run whole)
         queries->vectors = (int)ht_ceil_div(rows, LANES);
         queries->has_f32 = false;
         number_lanes(state, queries);
-        start_tile(state, queries, state->task->may_skip);
+        start_tile(state, queries, !state->task->partial.sums);
         if (on_int16(state))
             pack_queries(state, queries);
     }
 }
 
-static void cut_tiles(tile_state *state)
+static void cut_tiles(prefill_state *state)
 {
     const ht_attention_task *task = state->task;
-    int64_t heads = ht_heads_share_tiles(task->settings->queries) ? task->heads : 1;
+    int64_t heads = heads_share_tiles(task->settings) ? task->heads : 1;
     state->tile_count = 0;
     for (int64_t head = 0; head < task->heads; head += heads)
         cut_run(state, (query_run){head, task->query, heads * task->queries});
 }
 
-static void read_f32_values(const tile_state *state, key_block *block)
+static void read_f32_values(const prefill_state *state, key_block *block)
 {
     const ht_attention_task *task = state->task;
     int64_t pitch = state->pitch, padding = ht_round_up(block->count, TILE_ROWS) - block->count;
-    ht_matrix values = ht_matrix_rows(&task->v, block->begin, block->count);
-    for (int64_t channel = ht_round_up(values.columns, LANES); channel < state->channels;
+    for (int64_t channel = ht_round_up(state->width, LANES); channel < state->channels;
          channel += LANES)
         for (int64_t key = 0; key < block->count; key++)
             store(block->values + key * pitch + channel, splat(0));
-    key_range open = keys_in_view(task, task->settings->queries - 1, 0);
-    bool hides = task->mask.first.data || block->begin < open.begin ||
+    ht_range open = keys_in_view(task, task->settings->queries - 1, 0);
+    bool hides = task->mask.first.data || block->begin < open.first ||
                  block->begin + block->count > open.end;
-    read_values(block->values, pitch, &values);
-    block->has_taint = hides && quarantine_values(block->tainted, block->values, pitch, &values);
+    read_cache(block->values, pitch, &task->v, block->begin, block->count);
+    block->has_taint = hides && quarantine_values(block->tainted, block->values, pitch,
+                                                  block->count, state->width);
     memset(block->values + block->count * pitch, 0, (size_t)(padding * pitch) * sizeof(float));
 }
 
-static void load_block(tile_state *state)
+static void load_block(prefill_state *state)
 {
     key_block *block = &state->block;
     block->loaded = true;
@@ -97,33 +97,34 @@ static void load_block(tile_state *state)
     }
 }
 
-static void visit_block(tile_state *state, query_tile *queries)
+/* step_tile counts keys from the block's first, in whole micropanels. */
+static void visit_block(prefill_state *state, query_tile *queries)
 {
     key_block *block = &state->block;
-    key_range whole = {block->begin, block->begin + block->count};
-    key_range seen = intersect(keys_seen_by_any(state->task, queries->run), whole);
-    if (seen.begin >= seen.end)
+    ht_range whole = {block->begin, block->begin + block->count};
+    ht_range seen = intersect(keys_seen_by_any(state->task, queries->run), whole);
+    if (seen.first >= seen.end)
         return;
     float bias = uniform_bias(state->task, queries->run, seen);
     if (bias == -INFINITY || (queries->may_skip && skip_on_trial(&state->bound, state->task, whole,
                                                                  bias, &queries->skipped_top)))
         return;
-    block->fetches_next = !block->loaded;
+    block->prefetches_next = !block->loaded;
     if (!block->loaded)
         load_block(state);
-    strip_range keys = {(seen.begin - block->begin) / TILE_ROWS * TILE_ROWS,
-                        ht_round_up(seen.end - block->begin, TILE_ROWS)};
+    ht_range keys = {(seen.first - block->begin) / TILE_ROWS * TILE_ROWS,
+                     ht_round_up(seen.end - block->begin, TILE_ROWS)};
     step_tile(state, queries, keys, bias != 0);
 }
 
 /* Blocks lie at fixed key positions, so the keys that are skipped change no bit. */
-static void sweep(tile_state *state)
+static void visit_blocks(prefill_state *state)
 {
     const ht_attention_task *task = state->task;
-    key_range seen = keys_in_view(task, task->query, task->query + task->queries - 1);
+    ht_range seen = keys_in_view(task, task->query, task->query + task->queries - 1);
     key_block *block = &state->block;
-    int64_t first = seen.begin / BLOCK_KEYS,
-            blocks = seen.begin < seen.end ? ht_ceil_div(seen.end, BLOCK_KEYS) - first : 0;
+    int64_t first = seen.first / BLOCK_KEYS,
+            blocks = seen.first < seen.end ? ht_ceil_div(seen.end, BLOCK_KEYS) - first : 0;
     /* Under causality the last keys mostly weigh most, and the guard gains by meeting them first.
      */
     bool backwards = on_int16(state) && task->settings->causal;
@@ -131,7 +132,7 @@ static void sweep(tile_state *state)
     for (int64_t i = 0; i < blocks; i++) {
         int64_t key = (first + (backwards ? blocks - 1 - i : i)) * BLOCK_KEYS;
         block->begin = key;
-        block->count = ht_min(task->key_end - key, BLOCK_KEYS);
+        block->count = ht_min(task->keys.end - key, BLOCK_KEYS);
         block->loaded = false;
         for (int64_t t = 0; t < state->tile_count; t++)
             if (!state->tiles[t].finished)
@@ -140,13 +141,14 @@ static void sweep(tile_state *state)
 }
 
 /* Puts a vector's sums in `state->rows`, with those of its heavy keys, each times its `factor`. */
-static void gather_sums(const tile_state *state, const query_tile *queries, int vector, f32v factor)
+static void gather_sums(const prefill_state *state, const query_tile *queries, int vector,
+                        f32v factor)
 {
     const heavy_sums *heavy = &queries->heavy[vector];
     float factors[LANES];
     store(factors, factor);
     const float *shrink = (const float *)&heavy->shrink;
-    for (int64_t channel = 0; channel < state->task->v.columns; channel += LANES) {
+    for (int64_t channel = 0; channel < state->width; channel += LANES) {
         f32v square[LANES];
         UNROLLED_FOR (j, LANES)
             square[j] = queries->sums[channel + j][vector];
@@ -162,7 +164,7 @@ static void gather_sums(const tile_state *state, const query_tile *queries, int 
     }
 }
 
-static void write_tile(const tile_state *state, const query_tile *queries)
+static void write_tile(const prefill_state *state, const query_tile *queries)
 {
     const ht_attention_task *task = state->task;
     for (int i = 0; i < queries->vectors; i++) {
@@ -170,23 +172,21 @@ static void write_tile(const tile_state *state, const query_tile *queries)
         const float *tops = (const float *)&queries->top[i];
         const float *totals = (const float *)&queries->total[i];
         gather_sums(state, queries, i,
-                    task->part.sums ? splat(1) : softmax_reciprocal(queries->total[i]));
-        if (task->part.sums)
-            write_part(task, run, state->rows, state->row_pitch, tops, totals,
-                       queries->skipped_top);
+                    task->partial.sums ? splat(1) : softmax_reciprocal(queries->total[i]));
+        if (task->partial.sums)
+            write_partial(task, run, state->rows, state->row_pitch, tops, totals);
         else
             write_results(task, run, state->rows, state->row_pitch, tops, totals);
     }
 }
 
 /* Writes the tiles that stand, and starts the rest again. Returns whether there are any. */
-static bool finish_tiles(const tile_state *state, ht_attention_report *report)
+static bool finish_tiles(const prefill_state *state, ht_attention_report *report)
 {
     bool again = false;
     for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count;
          queries++) {
-        if (!state->task->part.sums &&
-            skipped_wrongly(queries->skipped_top, (const float *)queries->top, queries->run.rows)) {
+        if (skipped_wrongly(queries->skipped_top, (const float *)queries->top, queries->run.rows)) {
             start_tile(state, queries, false);
             again = true;
         } else if (!queries->finished) {
@@ -201,7 +201,7 @@ static bool finish_tiles(const tile_state *state, ht_attention_report *report)
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
-    tile_state state;
+    prefill_state state;
     state.task = task;
     lay_out(&state, task->settings, scratch);
     if (on_int16(&state)) {
@@ -214,10 +214,10 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     ht_attention_report report = {0};
     cut_tiles(&state);
     do
-        sweep(&state);
+        visit_blocks(&state);
     while (finish_tiles(&state, &report));
     return report;
 }
 
-const ht_attention_tile_kernels HT_DOT_HERE(ht_attention_tile_kernels) = {
+const ht_prefill_kernels HT_DOT_HERE(ht_prefill_kernels) = {
     .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .has_int16 = FAST_I16_DOT};

@@ -2,10 +2,8 @@
 #ifndef HT_ATTENTION_KERNELS_QUERIES_H
 #define HT_ATTENTION_KERNELS_QUERIES_H
 
-#include "attention/kernels/attention.h"
+#include "attention/kernels/cache.h"
 #include "vector/exp.h"
-
-#define MATRIX HT_HERE(ht_matrix_kernels)
 
 /* Values that are finite at this many times their size overflow no sum that a call has time for. */
 #define SUM_HEADROOM 0x1p48F
@@ -55,20 +53,6 @@ static inline void read_run(float *to, int64_t pitch, const ht_attention_task *t
     }
 }
 
-/* Pads each row with zeros to whole vectors. */
-static inline void read_values(float *to, int64_t pitch, const ht_matrix *values)
-{
-    for (int64_t key = 0; key < values->rows && values->columns % LANES; key++)
-        store(to + key * pitch + values->columns / LANES * LANES, splat(0));
-    MATRIX.read(to, pitch, values);
-}
-
-static inline void read_row(float *to, const ht_matrix *matrix, int64_t row)
-{
-    ht_matrix one = ht_matrix_rows(matrix, row, 1);
-    read_values(to, 0, &one);
-}
-
 /* Whether no magnitude is NaN or above `limit`, in rows that are padded to whole vectors. */
 static inline bool all_within(float limit, const float *values, int64_t pitch, int64_t rows,
                               int64_t width)
@@ -86,19 +70,6 @@ static inline bool all_within(float limit, const float *values, int64_t pitch, i
 static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, int64_t width)
 {
     return all_within(FLT_MAX, values, pitch, rows, width);
-}
-
-INLINE void prefetch_bytes(const char *start, int64_t bytes)
-{
-    for (int64_t at = -(int64_t)((uintptr_t)start % HT_CACHE_LINE); at < bytes; at += HT_CACHE_LINE)
-        __builtin_prefetch(start + ht_max(at, 0), 0, 2);
-}
-
-INLINE void prefetch_rows(const ht_matrix *matrix, int64_t begin, int64_t end)
-{
-    int64_t bytes = ht_has_dense_rows(matrix) ? matrix->columns * matrix->column_stride : 0;
-    for (int64_t row = begin; row < end; row++)
-        prefetch_bytes(matrix->data + row * matrix->row_stride, bytes);
 }
 
 /* The softmax state before any key, for `padded` rows. A sink is a key with no value. */
@@ -145,18 +116,17 @@ static inline void write_results(const ht_attention_task *task, query_run run, f
 }
 
 /* `sums` are rows that have not been divided. */
-static inline void write_part(const ht_attention_task *task, query_run run, const float *sums,
-                              int64_t pitch, const float *tops, const float *totals,
-                              float skipped_top)
+static inline void write_partial(const ht_attention_task *task, query_run run, const float *sums,
+                                 int64_t pitch, const float *tops, const float *totals)
 {
     int64_t width = task->settings->value_depth;
     for (int64_t row = 0; row < run.rows; row++) {
         int64_t at = run.head * task->settings->queries + run.query + row;
-        task->part.tops[at] = tops[row];
-        task->part.skipped_tops[at] = skipped_top;
-        task->part.totals[at] = totals[row];
+        task->partial.tops[at] = tops[row];
+        task->partial.totals[at] = totals[row];
         if (totals[row] != 0)
-            memcpy(task->part.sums + at * width, sums + row * pitch, (size_t)width * sizeof *sums);
+            memcpy(task->partial.sums + at * width, sums + row * pitch,
+                   (size_t)width * sizeof *sums);
     }
 }
 

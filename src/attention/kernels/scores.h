@@ -4,30 +4,25 @@
 
 #include "attention/kernels/queries.h"
 
-typedef struct {
-    int64_t begin, end;
-} key_range;
-
-static inline key_range intersect(key_range a, key_range b)
+static inline ht_range intersect(ht_range a, ht_range b)
 {
-    return (key_range){ht_max(a.begin, b.begin), ht_min(a.end, b.end)};
+    return (ht_range){ht_max(a.first, b.first), ht_min(a.end, b.end)};
 }
 
 /* The keys whose position lets any query from `first` to `last` see them. With the two exchanged,
  * it gives those that all of them see. */
-static inline key_range keys_in_view(const ht_attention_task *task, int64_t first, int64_t last)
+static inline ht_range keys_in_view(const ht_attention_task *task, int64_t first, int64_t last)
 {
-    return intersect((key_range){task->first_seen + first, task->last_seen + last + 1},
-                     (key_range){task->key_begin, task->key_end});
+    return intersect((ht_range){task->first_seen + first, task->last_seen + last + 1}, task->keys);
 }
 
-static inline key_range keys_seen_by_any(const ht_attention_task *task, query_run run)
+static inline ht_range keys_seen_by_any(const ht_attention_task *task, query_run run)
 {
     return has_one_head(task, run) ? keys_in_view(task, run.query, run.query + run.rows - 1)
                                    : keys_in_view(task, 0, task->settings->queries - 1);
 }
 
-static inline key_range keys_seen_by_all(const ht_attention_task *task, query_run run)
+static inline ht_range keys_seen_by_all(const ht_attention_task *task, query_run run)
 {
     return has_one_head(task, run) ? keys_in_view(task, run.query + run.rows - 1, run.query)
                                    : keys_in_view(task, task->settings->queries - 1, 0);
@@ -83,7 +78,7 @@ static inline bool matrix_repeats(ht_matrix matrix, const char *element)
 
 /* The bias that the mask gives to all of these scores, or NaN if they have no one bias. It looks
  * only at the mask's bytes, which is far cheaper than applying it. */
-static inline float uniform_bias(const ht_attention_task *task, query_run run, key_range keys)
+static inline float uniform_bias(const ht_attention_task *task, query_run run, ht_range keys)
 {
     const ht_heads *mask = &task->mask;
     if (!mask->first.data)
@@ -91,10 +86,10 @@ static inline float uniform_bias(const ht_attention_task *task, query_run run, k
     if (mask->first.scales.data)
         return NAN;
     ht_matrix corner = ht_head_rows(mask, run.head, run.query, 1);
-    corner = ht_submatrix(&corner, 0, 1, keys.begin, 1);
+    corner = ht_submatrix(&corner, 0, 1, keys.first, 1);
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix rows = run_rows(task, mask, run, row);
-        if (!matrix_repeats(ht_submatrix(&rows, 0, rows.rows, keys.begin, keys.end - keys.begin),
+        if (!matrix_repeats(ht_submatrix(&rows, 0, rows.rows, keys.first, keys.end - keys.first),
                             corner.data))
             return NAN;
         row += rows.rows;

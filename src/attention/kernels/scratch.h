@@ -1,8 +1,8 @@
-/* Where the tiled routes' state lies in a worker's scratch. */
+/* Where prefill's state lies in a worker's scratch. */
 #ifndef HT_ATTENTION_KERNELS_SCRATCH_H
 #define HT_ATTENTION_KERNELS_SCRATCH_H
 
-#include "attention/kernels/tiles.h"
+#include "attention/kernels/prefill.h"
 
 /* Rows a large power of two apart would crowd into a few sets of the cache. */
 static int64_t spread_pitch(int64_t floats)
@@ -17,24 +17,24 @@ static float *take_floats(ht_arena *arena, int64_t count)
 }
 
 /* Returns the bytes used. With no scratch, it only counts them. */
-static size_t lay_out(tile_state *state, const ht_attention_settings *settings, void *scratch)
+static size_t lay_out(prefill_state *state, const ht_attention_settings *settings, void *scratch)
 {
     ht_arena arena = {.base = scratch};
     state->depth = settings->depth;
     state->pairs = ht_round_up(settings->depth, 4) / 2;
     state->key_pitch = spread_pitch(state->depth);
+    state->width = settings->value_depth;
     state->channels = ht_round_up(settings->value_depth, TILE_ROWS);
     int64_t pitch = state->pitch = spread_pitch(state->channels);
     state->row_pitch =
         spread_pitch(ht_max(ht_max(ht_round_up(state->depth, 2 * LANES), pitch), BLOCK_KEYS));
-    int64_t pairs = settings->may_use_int16 ? state->pairs : 0,
-            depth = ht_round_up(state->depth, LANES);
+    int64_t pairs = settings->unit > 0 ? state->pairs : 0, depth = ht_round_up(state->depth, LANES);
 
     state->scores = ht_take(&arena, BLOCK_KEYS, sizeof(per_query));
     state->block.key_pairs = take_floats(&arena, pairs * BLOCK_KEYS);
     state->block.value_pairs = take_floats(&arena, BLOCK_KEYS / 2 * pitch);
     state->block.keys = take_floats(&arena, BLOCK_KEYS * state->key_pitch);
-    state->block.value_terms = ht_take(&arena, (BLOCK_STRIPS + 1) * pitch, sizeof(uint32_t));
+    state->block.value_terms = ht_take(&arena, (BLOCK_MICROPANELS + 1) * pitch, sizeof(uint32_t));
     state->block.values = take_floats(&arena, BLOCK_KEYS * pitch);
     state->rows = take_floats(&arena, LANES * state->row_pitch);
     state->bound = (score_bound){.query_peaks = take_floats(&arena, depth)};
@@ -51,16 +51,15 @@ static size_t lay_out(tile_state *state, const ht_attention_settings *settings, 
         (channel_dither){take_floats(&arena, padded), take_floats(&arena, padded / 2)};
 
     int64_t heads = settings->task_heads, length = settings->task_queries;
-    int64_t tiles = ht_heads_share_tiles(settings->queries)
-                        ? ht_ceil_div(heads * length, TILE_COLUMNS)
-                        : heads * ht_ceil_div(length, TILE_COLUMNS);
+    int64_t tiles = heads_share_tiles(settings) ? ht_ceil_div(heads * length, TILE_COLUMNS)
+                                                : heads * ht_ceil_div(length, TILE_COLUMNS);
     state->tiles = ht_take(&arena, tiles, sizeof(query_tile));
     for (int64_t t = 0; t < tiles; t++) {
         query_tile unplaced, *queries = scratch ? &state->tiles[t] : &unplaced;
         queries->queries = ht_take(&arena, depth, sizeof(per_query));
         queries->query_pairs = ht_take(&arena, pairs, sizeof(per_query));
         queries->sums = ht_take(&arena, ht_round_up(state->channels, LANES), sizeof(per_query));
-        for (int i = 0; settings->may_use_int16 && i < TILE_VECTORS; i++) {
+        for (int i = 0; settings->unit > 0 && i < TILE_VECTORS; i++) {
             queries->accounts[i].floors = ht_take(&arena, state->groups, sizeof(f32v));
             queries->heavy[i].rows = take_floats(&arena, LANES * pitch);
         }

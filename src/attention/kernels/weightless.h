@@ -1,7 +1,10 @@
 /* Many programs hide keys with a very low bias in place of -inf. That is still only a bias: a query
  * that has no other keys attends to these, and a NaN among them reaches the result. So such a block
  * is skipped on trial, with a bound on its scores. If at the end the bound is not far enough below
- * a query's top for the weights to be zero, the work is done again and nothing is skipped. */
+ * a query's top for the weights to be zero, the work is done again and nothing is skipped.
+ *
+ * Only prefill tries this, and only where the keys are not split, as a split does not know the top.
+ */
 #ifndef HT_ATTENTION_KERNELS_WEIGHTLESS_H
 #define HT_ATTENTION_KERNELS_WEIGHTLESS_H
 
@@ -10,12 +13,6 @@
 
 /* So far below the top, a weight is zero in f32, even times the step of a packed value. */
 #define WEIGHTLESS_DROP 200.0F
-/* A bound that is not below this is seldom worth the trial. */
-#define LOW_SCORE (-1000.0F)
-
-enum {
-    SCANNED_AHEAD = 32 /* rows */
-};
 
 /* What a task has found out so far about the size of its scores. */
 typedef struct {
@@ -53,45 +50,50 @@ INLINE void add_magnitudes(void *state, int64_t column, span extent)
         row->sum = fmadd(absolute(values[i]), load(row->peaks + column + i * LANES), row->sum);
 }
 
-/* Returns the sum over lanes of the most that any row leaves in `sum`. */
-INLINE float scan_rows(span_body *body, const ht_matrix *matrix, float *peaks)
+/* Raises each lane of `most` to what any row leaves in `sum`. */
+INLINE void scan_rows(span_body *body, const ht_matrix *matrix, float *peaks, i32v *most)
 {
     bool in_place = ht_has_dense_rows(matrix) && !matrix->scales.data;
     float copy[HT_MAX_HEAD_SIZE];
     row_scan row = {.type = make_decoder(in_place ? matrix->dtype : HT_F32), .peaks = peaks};
-    i32v most = {0};
     for (int64_t i = 0; i < matrix->rows; i++) {
+        ht_matrix one = ht_matrix_rows(matrix, i, 1);
         if (!in_place)
-            read_row(copy, matrix, i);
-        row.from = in_place ? matrix->data + i * matrix->row_stride : (const char *)copy;
+            read_padded(copy, 0, &one);
+        row.from = in_place ? one.data : (const char *)copy;
         row.sum = splat(0);
-        prefetch_rows(matrix, i + SCANNED_AHEAD, ht_min(i + SCANNED_AHEAD + 1, matrix->rows));
         for_each_span(body, &row, matrix->columns);
-        most = max_int(most, (i32v)absolute(row.sum));
+        *most = max_int(*most, (i32v)absolute(row.sum));
     }
-    return sum_lanes((f32v)most);
 }
 
 /* Above the product of `peaks` with the magnitudes of any of the rows. */
-APART float largest_product(const ht_matrix *matrix, key_range rows, float *peaks)
+APART float largest_product(const ht_cache *cache, ht_range keys, float *peaks)
 {
-    ht_matrix some = ht_matrix_rows(matrix, rows.begin, rows.end - rows.begin);
-    return scan_rows(add_magnitudes, &some, peaks) * 1.01F;
+    i32v most = {0};
+    prefetch_cache(cache, keys.first, keys.end);
+    while (keys.first < keys.end) {
+        ht_matrix run = next_run(cache, keys.first, keys.end);
+        scan_rows(add_magnitudes, &run, peaks, &most);
+        keys.first += run.rows;
+    }
+    return sum_lanes((f32v)most) * 1.01F;
 }
 
 /* Above the magnitude of any of the task's scores with these keys, before the mask. It is not
  * finite unless every query and key is, and the values are too small to overflow a sum. */
-APART float find_reach(score_bound *bound, const ht_attention_task *task, key_range keys)
+APART float find_reach(score_bound *bound, const ht_attention_task *task, ht_range keys)
 {
     if (!bound->has_peaks)
-        memset(bound->query_peaks, 0, (size_t)ht_round_up(task->k.columns, LANES) * sizeof(float));
+        memset(bound->query_peaks, 0,
+               (size_t)ht_round_up(task->settings->depth, LANES) * sizeof(float));
     for (int64_t head = 0; !bound->has_peaks && head < task->heads; head++) {
         ht_matrix q = ht_head_rows(&task->q, head, task->query, task->queries);
-        scan_rows(raise_peaks, &q, bound->query_peaks);
+        scan_rows(raise_peaks, &q, bound->query_peaks, &(i32v){0});
     }
     bound->has_peaks = true;
     float headroom[HT_MAX_HEAD_SIZE];
-    for (int64_t channel = 0; channel < task->v.columns; channel += LANES)
+    for (int64_t channel = 0; channel < task->settings->value_depth; channel += LANES)
         store(headroom + channel, splat(SUM_HEADROOM));
     if (!isfinite(largest_product(&task->v, keys, headroom)))
         return NAN;
@@ -100,16 +102,16 @@ APART float find_reach(score_bound *bound, const ht_attention_task *task, key_ra
 
 /* For a block of keys to all of whose scores the mask adds `bias`. If it may be skipped, this
  * raises `skipped_top` above them. */
-static inline bool skip_on_trial(score_bound *bound, const ht_attention_task *task, key_range block,
+static inline bool skip_on_trial(score_bound *bound, const ht_attention_task *task, ht_range block,
                                  float bias, float *skipped_top)
 {
-    if (!(bias < LOW_SCORE))
+    if (!(bias < HT_LOW_SCORE))
         return false;
-    if (!bound->has_peaks || bound->first_key != block.begin)
+    if (!bound->has_peaks || bound->first_key != block.first)
         bound->reach = find_reach(bound, task, block);
-    bound->first_key = block.begin;
+    bound->first_key = block.first;
     float top = bias + bound->reach;
-    if (!(top < LOW_SCORE))
+    if (!(top < HT_LOW_SCORE))
         return false;
     *skipped_top = top > *skipped_top ? top : *skipped_top;
     return true;

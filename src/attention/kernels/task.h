@@ -1,16 +1,16 @@
-/* The inner loops of attention. docs/attention.md explains the routes. */
-#ifndef HT_ATTENTION_KERNELS_ATTENTION_H
-#define HT_ATTENTION_KERNELS_ATTENTION_H
+/* What attention's kernels are given, and their tables. attention/attention.h is the overview. */
+#ifndef HT_ATTENTION_KERNELS_TASK_H
+#define HT_ATTENTION_KERNELS_TASK_H
 
+#include "attention/tuning.h"
 #include "formats/kernels/matrix.h"
 
 #include <halftile/attention.h>
 
-/* Every target's tile of queries divides the first, and its blocks of keys the second. */
-enum {
-    HT_QUERY_ALIGNMENT = 96,
-    HT_KEY_ALIGNMENT = 768
-};
+/* The keys, or the values, of one key head of one sequence. Kernels read it through cache.h. */
+typedef struct ht_cache {
+    ht_matrix dense;
+} ht_cache;
 
 /* One matrix for each head. */
 typedef struct ht_heads {
@@ -29,26 +29,20 @@ static inline ht_matrix ht_head_rows(const ht_heads *heads, int64_t head, int64_
     return matrix;
 }
 
-/* Whether heads are so short that a tile's queries go on from one of them into the next. */
-static inline bool ht_heads_share_tiles(int64_t queries)
-{
-    return queries < HT_QUERY_ALIGNMENT;
-}
-
-/* What all of a call's tasks share. */
+/* What all of a sequence's tasks share. */
 typedef struct ht_attention_settings {
     int64_t queries, depth, value_depth; /* L, D and Dv */
     float scale, softcap;
-    int64_t task_heads, task_queries; /* the most in one task */
-    bool causal, may_use_int16;
+    float unit; /* on the int16 route, the u of the accuracy promise; otherwise 0 */
+    bool causal;
+    int64_t task_heads, task_queries; /* the most that a kernel is given at once */
 } ht_attention_settings;
 
-/* Softmax states before the final division, a row for each query of each head. */
-typedef struct ht_attention_part {
+/* The softmax over one split of the keys, before the final division: a row for each query. */
+typedef struct ht_attention_partial {
     float *sums; /* [rows][Dv]; not set for a row whose total is 0 */
     float *tops, *totals;
-    float *skipped_tops; /* see attention/weightless.h */
-} ht_attention_part;
+} ht_attention_partial;
 
 /* Whether a task's values could overflow a sum, once a result has raised the question. */
 typedef struct ht_huge_values {
@@ -59,14 +53,13 @@ typedef struct ht_huge_values {
 typedef struct ht_attention_task {
     const ht_attention_settings *settings;
     ht_heads q, mask, sinks, out, lse; /* from the first of the task's heads, and from query 0 */
-    ht_matrix k, v;                    /* all the valid keys */
-    float unit;    /* for the int16 route, the u of the accuracy promise; or 0, to stay in f32 */
-    bool may_skip; /* blocks under a very low bias */
+    ht_cache k, v;
     int64_t heads, query, queries;
-    int64_t key_begin, key_end;
+    ht_range keys;                 /* its split */
+    int64_t all_keys;              /* in the sequence */
     int64_t first_seen, last_seen; /* by position, query i sees these keys plus i, inclusive */
     ht_encoding encoding;          /* of `out` */
-    ht_attention_part part;        /* written in place of `out` and `lse`, if its sums are set */
+    ht_attention_partial partial;  /* written in place of `out` and `lse`, if its sums are set */
     ht_huge_values *huge_values;
 } ht_attention_task;
 
@@ -75,25 +68,22 @@ typedef struct ht_attention_route {
     ht_attention_report (*attend)(const ht_attention_task *task, void *scratch);
 } ht_attention_route;
 
-typedef struct ht_attention_tile_kernels {
+typedef struct ht_prefill_kernels {
     ht_attention_route route;
     bool has_int16;
-} ht_attention_tile_kernels;
-HT_DECLARE_DOT_KERNELS(ht_attention_tile_kernels);
+} ht_prefill_kernels;
+HT_DECLARE_DOT_KERNELS(ht_prefill_kernels);
 
-typedef struct ht_attention_row_kernels {
+typedef struct ht_decode_kernels {
     ht_attention_route route;
-    /* For so many queries on a key head, and D + Dv. If not, the route must not be taken. Its
-     * tasks have at most HT_KEY_ALIGNMENT keys. */
-    bool (*beats_tiles)(int64_t queries, int64_t channels);
-} ht_attention_row_kernels;
-HT_DECLARE_KERNELS(ht_attention_row_kernels);
+    /* Whether it beats prefill, for so many queries on a key head, and D + Dv. */
+    bool (*pays)(int64_t queries, int64_t channels);
+} ht_decode_kernels;
+HT_DECLARE_KERNELS(ht_decode_kernels);
 
 typedef struct ht_attention_join_kernels {
-    /* Writes the task's results from `count` parts, the first being its own, each `pitch` rows
-     * after the last. Returns false, and may have written some, if the parts must be done again
-     * without skipping. */
-    bool (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
+    /* Writes the task's results from `count` partials: its own, and then one every `pitch` rows. */
+    void (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
 } ht_attention_join_kernels;
 HT_DECLARE_KERNELS(ht_attention_join_kernels);
 

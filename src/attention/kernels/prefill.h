@@ -1,29 +1,23 @@
-/* The working state of the tiled routes. Queries lie in the vector lanes, so the softmax has no
- * horizontal step, and keys and values are the tile's broadcast operand:
- *
- *     scores[key][query]  = sum over d    of keys[key][d]       * queries[d][query]
- *     sums[c][query]     += sum over key  of values[key][c]     * weights[key][query]
- *
- * A task prepares each block of keys once, and takes it through all of its tiles of queries.
+/* Prefill's working state, and its microkernel. attention/attention.h draws the layout.
  *
  * No lane's bits may depend on another lane, or on a key that it does not see. So whatever looks at
  * a whole tile or block only decides which work can be left out, and never how it is rounded. */
-#ifndef HT_ATTENTION_KERNELS_TILES_H
-#define HT_ATTENTION_KERNELS_TILES_H
+#ifndef HT_ATTENTION_KERNELS_PREFILL_H
+#define HT_ATTENTION_KERNELS_PREFILL_H
 
 #include "attention/kernels/weightless.h"
 #include "vector/crossed_tile.h"
 
 enum {
-    BLOCK_KEYS = 96,
-    BLOCK_STRIPS = BLOCK_KEYS / TILE_ROWS,
-    /* For guard.h, each band of channels is dealt into groups of eight. */
+    BLOCK_KEYS = HT_BLOCK_KEYS,
+    BLOCK_MICROPANELS = BLOCK_KEYS / TILE_ROWS,
+    /* For guard.h, each band of channels is dealt into guard groups of eight. */
     BAND_GROUPS = LANES < 8 ? LANES : 8,
     BAND_CHANNELS = 8 * BAND_GROUPS
 };
 _Static_assert(BLOCK_KEYS % TILE_ROWS == 0 && BLOCK_KEYS % LANES == 0 && TILE_ROWS % 2 == 0,
-               "a block is whole strips of whole pairs of keys, and whole vectors");
-_Static_assert(HT_QUERY_ALIGNMENT % TILE_COLUMNS == 0 && TILE_COLUMNS <= 64, "see attention.h");
+               "a block is whole micropanels of whole pairs of keys, and whole vectors");
+_Static_assert(TILE_COLUMNS <= 64, "a word has a bit for each of a tile's queries");
 
 /* One number for each query of a tile. */
 typedef f32v per_query[TILE_VECTORS];
@@ -78,10 +72,10 @@ typedef struct {
 typedef struct {
     int64_t begin, count;
     bool loaded;
-    bool has_f32;      /* whether `keys` has been read */
-    bool fetches_next; /* true for its first tile, under whose products the next block arrives */
-    float *keys;       /* [BLOCK_KEYS][key_pitch] */
-    float *values;     /* [BLOCK_KEYS][pitch] */
+    bool has_f32;         /* whether `keys` has been read */
+    bool prefetches_next; /* true for its first tile, under whose products the next block arrives */
+    float *keys;          /* [BLOCK_KEYS][key_pitch] */
+    float *values;        /* [BLOCK_KEYS][pitch] */
     bool has_taint, tainted[BLOCK_KEYS];
 
     /* The int16 route's. */
@@ -94,7 +88,7 @@ typedef struct {
     int huge_count;
     uint8_t huge_keys[BLOCK_KEYS];  /* whose values are too large to pack */
     uint32_t key_terms[BLOCK_KEYS]; /* see crossed_tile.h */
-    uint32_t *value_terms;          /* [BLOCK_STRIPS + 1][pitch]: of the keys before each strip */
+    uint32_t *value_terms; /* [BLOCK_MICROPANELS + 1][pitch]: of the keys before each micropanel */
 } key_block;
 
 /* What the int16 route subtracts from every key. */
@@ -113,9 +107,9 @@ typedef struct {
     const ht_attention_task *task;
     int64_t depth, pairs; /* D, and half of it rounded up to even */
     int64_t key_pitch;
-    int64_t channels, pitch; /* Dv in whole strips, and that in whole vectors */
-    per_query *scores;       /* [BLOCK_KEYS] */
-    float *rows;             /* [LANES][row_pitch]: rows on their way in or out */
+    int64_t width, channels, pitch; /* Dv; in whole micropanels; and that in whole vectors */
+    per_query *scores;              /* [BLOCK_KEYS] */
+    float *rows;                    /* [LANES][row_pitch]: rows on their way in or out */
     int64_t row_pitch;
     query_tile *tiles;
     int64_t tile_count;
@@ -128,16 +122,17 @@ typedef struct {
     key_centre centre;
     channel_dither query_dither, key_dither;
     f32v *heavy_weights; /* [BLOCK_KEYS] */
-} tile_state;
+} prefill_state;
 
-/* The keys of a block that a tile works on, counted from the block's first, in whole strips. */
-typedef struct {
-    int64_t begin, end;
-} strip_range;
-
-INLINE bool on_int16(const tile_state *state)
+/* Whether heads are so short that a tile's queries go on from one of them into the next. */
+static inline bool heads_share_tiles(const ht_attention_settings *settings)
 {
-    return FAST_I16_DOT && state->task->unit > 0;
+    return settings->queries < 2 * TILE_COLUMNS;
+}
+
+INLINE bool on_int16(const prefill_state *state)
+{
+    return FAST_I16_DOT && state->task->settings->unit > 0;
 }
 
 INLINE lanemask lanes_in_use(const query_tile *queries, int vector)
@@ -145,7 +140,7 @@ INLINE lanemask lanes_in_use(const query_tile *queries, int vector)
     return first_lanes(queries->run.rows - (int64_t)vector * LANES);
 }
 
-INLINE query_run vector_run(const tile_state *state, const query_tile *queries, int vector)
+INLINE query_run vector_run(const prefill_state *state, const query_tile *queries, int vector)
 {
     int64_t row = (int64_t)vector * LANES;
     return part_of_run(state->task, queries->run, row, ht_min(queries->run.rows - row, LANES));
@@ -156,7 +151,7 @@ typedef struct {
     i32v first, last;
 } lane_view;
 
-INLINE lane_view view_of_lanes(const tile_state *state, const query_tile *queries, int vector)
+INLINE lane_view view_of_lanes(const prefill_state *state, const query_tile *queries, int vector)
 {
     const ht_attention_task *task = state->task;
     int64_t origin = state->block.begin - queries->run.query, far = 1 << 20;
@@ -185,31 +180,31 @@ static inline int64_t padded_keys(int64_t count)
     return ht_round_up(ht_round_up(count, TILE_ROWS), LANES);
 }
 
-INLINE void prefetch_next_block(const tile_state *state, const ht_matrix *matrix, int64_t begin,
+INLINE void prefetch_next_block(const prefill_state *state, const ht_cache *cache, int64_t begin,
                                 int64_t end)
 {
-    if (!state->block.fetches_next)
+    if (!state->block.prefetches_next)
         return;
     int64_t first = state->block.begin + state->block_step;
-    end = ht_min(first + ht_min(end, BLOCK_KEYS), state->task->key_end);
-    prefetch_rows(matrix, ht_max(first + begin, 0), end);
+    end = ht_min(first + ht_min(end, BLOCK_KEYS), state->task->keys.end);
+    prefetch_cache(cache, ht_max(first + begin, 0), end);
 }
 
 /* Rows of a product's broadcast operand. */
 typedef struct {
     tile_operand words;
     const uint32_t *own_terms; /* for DOT_I16 */
-} strip_operand;
+} broadcast_operand;
 
 /* `vectors` is a constant once inlined, here and in all the functions that take it. */
-INLINE tile_shape strip_shape(dot_kind kind, int vectors)
+INLINE tile_shape microkernel_shape(dot_kind kind, int vectors)
 {
     return (tile_shape){kind, kind == DOT_I16 ? crossed_tile_rows(vectors) : TILE_ROWS, vectors};
 }
 
 /* Multiplies the rows of `a` from `row` on. Only integer sums have a `start`. */
-INLINE void multiply_strip(tile *sums, tile_shape shape, strip_operand a, int64_t row,
-                           const per_query *columns, const u32v *start, int64_t steps)
+INLINE void run_microkernel(tile *sums, tile_shape shape, broadcast_operand a, int64_t row,
+                            const per_query *columns, const u32v *start, int64_t steps)
 {
     tile_operand b = {columns, TILE_COLUMNS, 0};
     a.words.words = (const uint32_t *)a.words.words + row * a.words.row;
@@ -232,24 +227,24 @@ typedef struct {
 } block_weights;
 
 /* sums = sums * shrink + weights times values. */
-INLINE void add_values(const tile_state *state, query_tile *queries, strip_range keys,
+INLINE void add_values(const prefill_state *state, query_tile *queries, ht_range keys,
                        const block_weights *weights, dot_kind kind, int vectors)
 {
-    int64_t keys_per_word = kind == DOT_I16 ? 2 : 1, first = keys.begin / keys_per_word;
+    int64_t keys_per_word = kind == DOT_I16 ? 2 : 1, first = keys.first / keys_per_word;
     int64_t pitch = state->pitch, channels = state->channels;
     const float *words = kind == DOT_I16 ? state->block.value_pairs : state->block.values;
-    strip_operand values = {{words + first * pitch, pitch, 1}, weights->value_terms};
+    broadcast_operand values = {{words + first * pitch, pitch, 1}, weights->value_terms};
     const per_query *columns = (const per_query *)state->scores + first;
-    tile_shape shape = strip_shape(kind, vectors);
+    tile_shape shape = microkernel_shape(kind, vectors);
     per_query *sums = queries->sums;
-    int64_t fetched = 0,
-            share = state->block.fetches_next ? BLOCK_KEYS * shape.rows / (channels + 1) + 1 : 0;
+    int64_t prefetched = 0,
+            share = state->block.prefetches_next ? BLOCK_KEYS * shape.rows / (channels + 1) + 1 : 0;
     for (int64_t channel = 0; channel < channels; channel += shape.rows, sums += shape.rows) {
-        prefetch_next_block(state, &state->task->v, fetched, fetched + share);
-        fetched += share;
+        prefetch_next_block(state, &state->task->v, prefetched, prefetched + share);
+        prefetched += share;
         tile product;
-        multiply_strip(&product, shape, values, channel, columns, weights->start,
-                       (keys.end - keys.begin) / keys_per_word);
+        run_microkernel(&product, shape, values, channel, columns, weights->start,
+                        (keys.end - keys.first) / keys_per_word);
         UNROLLED_FOR (i, vectors)
             UNROLLED_FOR (row, shape.rows) {
                 f32v sum = tile_sum(&product, kind, row, i);

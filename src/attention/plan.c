@@ -1,0 +1,226 @@
+/* Chooses each sequence's route, splits its keys, and cuts its queries into tasks. */
+#include "attention/attention.h"
+#include "core/route.h"
+
+#include <math.h>
+
+enum {
+    /* With fewer, flat attention can cancel in all channels, and leave a floor below the noise. */
+    INT16_FEWEST_CHANNELS = 32,
+    QUERY_UNIT = 16 /* whole vectors on every target */
+};
+_Static_assert(HT_MOST_DECODE_QUERIES < 2 * HT_FEWEST_TASK_QUERIES, "decode's are never cut");
+
+static void choose_route(ht_sequence_plan *own, const ht_attention_plan *plan, int64_t keys)
+{
+    const ht_call *call = plan->call;
+    const ht_decode_kernels *decode = HT_KERNELS(ht_decode_kernels, call);
+    const ht_prefill_kernels *prefill = HT_KERNELS(ht_prefill_kernels, call);
+    ht_attention_settings *settings = &own->settings;
+    int64_t rows = plan->group * settings->queries;
+    own->route_name = "decode";
+    own->route = &decode->route;
+    if (rows <= HT_MOST_DECODE_QUERIES &&
+        ht_takes_route(call, own->route_name,
+                       decode->pays(rows, settings->depth + settings->value_depth)))
+        return;
+
+    own->route_name = "prefill-int16";
+    own->route = &prefill->route;
+    bool accepts = prefill->has_int16 && !ht_is_strict_attention(plan->arguments) &&
+                   settings->depth > 0 && settings->value_depth >= INT16_FEWEST_CHANNELS;
+    double cost = (double)keys * HT_KEY_COST + (double)rows * HT_QUERY_COST + HT_START_COST;
+    ht_dtype dtype = plan->arguments->out.dtype;
+    if (accepts && ht_takes_route(call, own->route_name, (double)rows * (double)keys >= cost))
+        settings->unit = dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
+    else
+        own->route_name = "prefill-f32";
+}
+
+/* Decode has no other way to use more threads than key heads. Its splits must not follow the thread
+ * count, so their number is one that suits most counts. */
+static int64_t count_decode_splits(int64_t keys, int64_t key_heads, double nanoseconds)
+{
+    int64_t fewest = ht_ceil_div(keys, HT_SPLIT_KEYS);
+    double turns = ceil((double)fewest * (double)key_heads / HT_SPLITS_WANTED);
+    double wanted = turns * HT_SPLITS_WANTED / (double)key_heads;
+    double affordable = nanoseconds / HT_LEAST_SPLIT_NANOSECONDS;
+    return ht_max((int64_t)(wanted < affordable ? wanted : affordable), fewest);
+}
+
+/* Split-K: where there are too few queries to share out, tasks take some of the keys each. */
+static void split_keys(ht_sequence_plan *own, const ht_attention_plan *plan,
+                       const ht_sequence *sequence)
+{
+    const ht_attention_arguments *arguments = plan->arguments;
+    int64_t first = ht_clamp(sequence->first_seen, 0, sequence->keys);
+    int64_t end =
+        ht_max(ht_min(sequence->last_seen + sequence->queries, sequence->keys), first + 1);
+    int64_t rows = plan->group * sequence->queries;
+    double channels = (double)(arguments->depth + arguments->value_depth + 16);
+    double on_keys = (double)(end - first) * ((double)rows * 0.01 + 0.1) * channels;
+
+    own->first_key = first / HT_BLOCK_KEYS * HT_BLOCK_KEYS;
+    own->split_keys = end - own->first_key;
+    if (own->route == &HT_KERNELS(ht_decode_kernels, plan->call)->route) {
+        int64_t splits = count_decode_splits(end - first, arguments->key_heads, on_keys);
+        own->first_key = first;
+        own->split_keys = ht_round_up(ht_ceil_div(end - first, splits), HT_PIECE_KEYS);
+    } else if (rows <= HT_SPLIT_GROUP_QUERIES && own->settings.unit == 0) {
+        own->split_keys = HT_SPLIT_KEYS;
+    } else if (arguments->key_heads * rows <= HT_SPLIT_SEQUENCE_QUERIES) {
+        own->split_keys = 2 * HT_SPLIT_KEYS;
+    }
+    own->splits = ht_ceil_div(end - own->first_key, own->split_keys);
+    own->nanoseconds = on_keys / (double)own->splits + (double)rows * 30 + 250;
+}
+
+static double query_cost(const ht_sequence *sequence, int64_t query)
+{
+    int64_t first = ht_max(sequence->first_seen + query, 0);
+    int64_t end = ht_min(sequence->last_seen + query + 1, sequence->keys);
+    return (double)(ht_max(end - first, 0) + HT_QUERY_COST);
+}
+
+/* All of a sequence's plan that does not depend on the threads. */
+static ht_sequence_plan plan_arithmetic(const ht_attention_plan *plan, const ht_sequence *sequence)
+{
+    const ht_attention_arguments *arguments = plan->arguments;
+    float scale = arguments->options.scale;
+    ht_sequence_plan own = {
+        .settings = {.queries = sequence->queries,
+                     .depth = arguments->depth,
+                     .value_depth = arguments->value_depth,
+                     .scale = isnan(scale) ? (float)(1 / sqrt((double)ht_max(arguments->depth, 1)))
+                                           : scale,
+                     .softcap = arguments->options.softcap,
+                     .causal = arguments->options.causal}};
+    choose_route(&own, plan, sequence->keys);
+    split_keys(&own, plan, sequence);
+    /* On the line through the middle query's cost and the last one's, which a window leaves flat.
+     */
+    double middle = query_cost(sequence, sequence->queries / 2);
+    own.first_cost = fmin(fmax(2 * middle / query_cost(sequence, sequence->queries - 1) - 1, 0), 1);
+    return own;
+}
+
+/* Under causality a later query sees more keys, so cuts of equal cost grow shorter. The cost of the
+ * queries up to a share x of them is a trapezium's area, and this solves that for x. */
+int64_t ht_first_query(const ht_sequence_plan *own, int64_t cut)
+{
+    int64_t queries = own->settings.queries;
+    if (cut == 0 || cut == own->query_cuts)
+        return cut == 0 ? 0 : queries;
+    double area = (double)cut / (double)own->query_cuts, a = own->first_cost;
+    double x = area * (a + 1) / (a + sqrt(a * a + area * (1 - a * a)));
+    return ht_min((int64_t)(x * (double)ht_ceil_div(queries, QUERY_UNIT) + 0.5) * QUERY_UNIT,
+                  queries);
+}
+
+/* Into about as many tasks as are `wanted` for each split of each key head; or into more, where the
+ * queries would not fit the cache. A task has some whole heads, or a part of one. */
+static void cut_queries(ht_sequence_plan *own, int64_t group, int64_t wanted)
+{
+    ht_attention_settings *settings = &own->settings;
+    int64_t queries = settings->queries;
+    int64_t bytes = (settings->unit > 0 ? 2 : 4) * settings->depth + 4 * settings->value_depth + 64;
+    int64_t most = ht_round_up(HT_QUERY_BLOCK_BYTES / bytes, QUERY_UNIT);
+    wanted = ht_max(ht_min(wanted, group * queries / HT_FEWEST_TASK_QUERIES), 1);
+
+    settings->task_heads =
+        ht_even_share(group, ht_clamp(most / queries, 1, ht_ceil_div(group, wanted)));
+    own->head_cuts = ht_ceil_div(group, settings->task_heads);
+    own->query_cuts = ht_max(wanted / group, ht_ceil_div(queries, most));
+    /* The first cut is the longest, but for rounding. */
+    settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + QUERY_UNIT, queries);
+
+    double floats = (double)own->splits * (double)queries * (double)(settings->value_depth + 1);
+    own->join_heads = ht_min((int64_t)(HT_JOINED_FLOATS / floats) + 1, group);
+}
+
+/* Every task packs its keys anew, so cuts add work. This tries one task for each worker, then two
+ * and so on, and keeps the cut that would finish first. `splits` is all the call's work, counted in
+ * the longest sequence's splits. */
+static void cut_longest(ht_attention_plan *plan, double splits)
+{
+    ht_sequence_plan trial = plan->longest;
+    double least = INFINITY;
+    for (int each = 1; each <= (plan->workers > 1 ? HT_MOST_TASKS_PER_WORKER : 1); each++) {
+        cut_queries(&trial, plan->group, (int64_t)(each * plan->workers / splits));
+        double turns = splits * (double)(trial.head_cuts * trial.query_cuts) / plan->workers;
+        /* Unequal tasks end raggedly. */
+        turns = plan->arguments->are_alike ? ceil(turns) : fmax(turns, 1) + 0.5;
+        int64_t queries = ht_ceil_div(trial.settings.queries, trial.query_cuts);
+        int64_t rows = ht_round_up(trial.settings.task_heads * queries, QUERY_UNIT);
+        double time = turns * (double)(rows + HT_KEY_COST);
+        if (time < least) {
+            least = time;
+            plan->longest = trial;
+        }
+    }
+}
+
+ht_sequence_plan ht_plan_sequence(const ht_attention_plan *plan, const ht_sequence *sequence)
+{
+    const ht_sequence_plan *longest = &plan->longest;
+    if (plan->arguments->are_alike)
+        return *longest;
+    ht_sequence_plan own = plan_arithmetic(plan, sequence);
+    double cuts = (double)(longest->head_cuts * longest->query_cuts);
+    cut_queries(&own, plan->group, (int64_t)ceil(own.nanoseconds / longest->nanoseconds * cuts));
+    return own;
+}
+
+/* sum + a * b, or INT64_MAX. */
+static int64_t add_product(int64_t sum, int64_t a, int64_t b)
+{
+    bool overflows = __builtin_mul_overflow(a, b, &a) || __builtin_add_overflow(sum, a, &sum);
+    return overflows ? INT64_MAX : sum;
+}
+
+ht_attention_counts ht_count_tasks(const ht_attention_plan *plan, const ht_sequence_plan *own)
+{
+    const ht_attention_arguments *arguments = plan->arguments;
+    int64_t cuts = arguments->key_heads * own->query_cuts;
+    ht_attention_counts counts = {.tasks = add_product(0, cuts * own->head_cuts, own->splits)};
+    if (own->splits > 1) {
+        counts.joins = cuts * ht_ceil_div(plan->group, own->join_heads);
+        counts.partial_rows = add_product(0, arguments->heads * own->settings.queries, own->splits);
+    }
+    return counts;
+}
+
+void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
+                       const ht_attention_arguments *arguments)
+{
+    *plan = (ht_attention_plan){
+        .call = call, .arguments = arguments, .group = arguments->heads / arguments->key_heads};
+    /* Of sequences that are alike, the first stands for all. */
+    int64_t copies = arguments->are_alike ? arguments->sequences : 1;
+    int64_t distinct = arguments->are_alike ? 1 : arguments->sequences;
+    double splits = 0, each_split = (double)(copies * arguments->key_heads);
+    for (int64_t number = 0; number < distinct; number++) {
+        ht_sequence sequence = ht_sequence_at(arguments, number);
+        ht_sequence_plan own = plan_arithmetic(plan, &sequence);
+        if (own.nanoseconds > plan->longest.nanoseconds) {
+            splits *= plan->longest.nanoseconds / own.nanoseconds;
+            plan->longest = own;
+        }
+        splits += own.nanoseconds / plan->longest.nanoseconds * each_split * (double)own.splits;
+    }
+    ht_report_route(call, plan->longest.route_name);
+    plan->workers = ht_workers_for(call, INT64_MAX, splits * plan->longest.nanoseconds);
+    cut_longest(plan, splits);
+
+    ht_attention_counts *total = &plan->total;
+    for (int64_t number = 0; number < distinct; number++) {
+        ht_sequence sequence = ht_sequence_at(arguments, number);
+        ht_sequence_plan own = ht_plan_sequence(plan, &sequence);
+        ht_attention_counts counts = ht_count_tasks(plan, &own);
+        total->tasks = add_product(total->tasks, counts.tasks, copies);
+        total->joins = add_product(total->joins, counts.joins, copies);
+        total->partial_rows = add_product(total->partial_rows, counts.partial_rows, copies);
+        size_t bytes = own.route->scratch_bytes(&own.settings);
+        plan->worker_bytes = bytes > plan->worker_bytes ? bytes : plan->worker_bytes;
+    }
+}
