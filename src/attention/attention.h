@@ -10,7 +10,7 @@
  *           for each block of 96 keys: pack it, once         kernels/prefill.c
  *             for each tile of queries                       kernels/block_step.h
  *               scores, softmax, and weights times values
- *     for each query whose keys were split: join the splits  kernels/join.c
+ *         if it is the last split to finish, join them all   kernels/join.c
  *
  * That is prefill, the route for many queries. Queries lie across the lanes of a few vectors, a
  * tile, so the softmax never adds across lanes. The microkernel broadcasts one word of each key in
@@ -87,13 +87,12 @@ typedef struct ht_sequence_plan {
     double nanoseconds; /* of one split of one key head */
     /* A key head's query heads are cut into runs, and the queries of each. */
     int64_t head_cuts, query_cuts;
-    double first_cost;  /* of the first query, where the last one's is 1 */
-    int64_t join_heads; /* in a task of the join */
+    double first_cost; /* of the first query, where the last one's is 1 */
 } ht_sequence_plan;
 
 /* Of one sequence, or of all before one. */
 typedef struct ht_attention_counts {
-    int64_t tasks, joins, partial_rows;
+    int64_t tasks, partial_rows;
 } ht_attention_counts;
 
 typedef struct ht_attention_plan {

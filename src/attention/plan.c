@@ -133,9 +133,6 @@ static void cut_queries(ht_sequence_plan *own, int64_t group, int64_t wanted)
     own->query_cuts = ht_max(wanted / group, ht_ceil_div(queries, most));
     /* The first cut is the longest, but for rounding. */
     settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + QUERY_UNIT, queries);
-
-    double floats = (double)own->splits * (double)queries * (double)(settings->value_depth + 1);
-    own->join_heads = ht_min((int64_t)(HT_JOINED_FLOATS / floats) + 1, group);
 }
 
 /* Every task packs its keys anew, so cuts add work. This tries one task for each worker, then two
@@ -181,13 +178,10 @@ static int64_t add_product(int64_t sum, int64_t a, int64_t b)
 ht_attention_counts ht_count_tasks(const ht_attention_plan *plan, const ht_sequence_plan *own)
 {
     const ht_attention_arguments *arguments = plan->arguments;
-    int64_t cuts = arguments->key_heads * own->query_cuts;
-    ht_attention_counts counts = {.tasks = add_product(0, cuts * own->head_cuts, own->splits)};
-    if (own->splits > 1) {
-        counts.joins = cuts * ht_ceil_div(plan->group, own->join_heads);
-        counts.partial_rows = add_product(0, arguments->heads * own->settings.queries, own->splits);
-    }
-    return counts;
+    int64_t cuts = arguments->key_heads * own->head_cuts * own->query_cuts;
+    int64_t rows = own->splits > 1 ? arguments->heads * own->settings.queries : 0;
+    return (ht_attention_counts){add_product(0, cuts, own->splits),
+                                 add_product(0, rows, own->splits)};
 }
 
 void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
@@ -218,7 +212,6 @@ void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
         ht_sequence_plan own = ht_plan_sequence(plan, &sequence);
         ht_attention_counts counts = ht_count_tasks(plan, &own);
         total->tasks = add_product(total->tasks, counts.tasks, copies);
-        total->joins = add_product(total->joins, counts.joins, copies);
         total->partial_rows = add_product(total->partial_rows, counts.partial_rows, copies);
         size_t bytes = own.route->scratch_bytes(&own.settings);
         plan->worker_bytes = bytes > plan->worker_bytes ? bytes : plan->worker_bytes;

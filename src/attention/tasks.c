@@ -3,6 +3,7 @@
 #include "formats/operand.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 typedef struct {
     _Atomic uint64_t int16_products, f32_products;
@@ -12,6 +13,7 @@ typedef struct {
     const ht_attention_plan *plan;
     ht_attention_counts *before;   /* [sequences], or NULL if they are alike */
     ht_attention_partial partials; /* for each split sequence, [splits][heads][queries] */
+    atomic_uchar *arrivals;        /* [tasks], if any keys are split: see join_splits */
     ht_encoding encoding;
     tally *work;
 } attention_job;
@@ -19,28 +21,23 @@ typedef struct {
 typedef struct {
     ht_sequence sequence;
     ht_sequence_plan plan;
-    int64_t first_partial;
+    ht_attention_counts before;
 } placed_sequence;
 
-/* Finds the sequence that has a task, or a task of the join, and counts `number` from its first. */
-static void find_sequence(placed_sequence *found, const attention_job *job, bool of_join,
-                          int64_t *number)
+static void find_sequence(placed_sequence *found, const attention_job *job, int64_t task)
 {
     const ht_attention_plan *plan = job->plan;
     int64_t low = 0, high = plan->arguments->sequences;
     if (job->before) {
         while (high - low > 1) {
             int64_t middle = low + (high - low) / 2;
-            int64_t first = of_join ? job->before[middle].joins : job->before[middle].tasks;
-            *(first <= *number ? &low : &high) = middle;
+            *(job->before[middle].tasks <= task ? &low : &high) = middle;
         }
-        *number -= of_join ? job->before[low].joins : job->before[low].tasks;
-        found->first_partial = job->before[low].partial_rows;
+        found->before = job->before[low];
     } else {
-        int64_t each = (of_join ? plan->total.joins : plan->total.tasks) / high;
-        low = *number / each;
-        *number %= each;
-        found->first_partial = plan->total.partial_rows / high * low;
+        int64_t each = plan->total.tasks / high;
+        low = task / each;
+        found->before = (ht_attention_counts){low * each, low * (plan->total.partial_rows / high)};
     }
     found->sequence = ht_sequence_at(plan->arguments, low);
     found->plan = ht_plan_sequence(plan, &found->sequence);
@@ -55,18 +52,17 @@ static void place_heads(ht_heads *heads, const ht_tensor *tensor, const int64_t 
         heads->scales = ht_matrix_at(tensor, index, axis, HT_NO_AXIS).scales.rows;
 }
 
-/* `cut` counts runs of `heads` query heads and cuts of their queries, through all the key heads.
- * Later queries come first, since under causality their keys are likeliest to be in the cache. */
+/* `cut` counts the cuts of queries, within those of heads, within the key heads. */
 static void make_task(ht_attention_task *task, const attention_job *job, placed_sequence *placed,
-                      int64_t heads, int64_t cut, int64_t split)
+                      int64_t cut, int64_t split)
 {
     const ht_attention_arguments *arguments = job->plan->arguments;
     const ht_sequence_plan *own = &placed->plan;
     ht_sequence *sequence = &placed->sequence;
-    int64_t group = job->plan->group, runs = ht_ceil_div(group, heads), run = cut / own->query_cuts;
-    int64_t key_head = run / runs, in_group = run % runs * heads,
+    int64_t group = job->plan->group, heads = own->settings.task_heads, run = cut / own->query_cuts;
+    int64_t key_head = run / own->head_cuts, in_group = run % own->head_cuts * heads,
             head = key_head * group + in_group;
-    int64_t query_cut = own->query_cuts - 1 - cut % own->query_cuts, row = head * sequence->queries;
+    int64_t query_cut = cut % own->query_cuts, row = head * sequence->queries;
     int64_t key = own->first_key + split * own->split_keys;
     *task = (ht_attention_task){.settings = &own->settings,
                                 .heads = ht_min(group - in_group, heads),
@@ -79,7 +75,7 @@ static void make_task(ht_attention_task *task, const attention_job *job, placed_
                                     ht_encoding_at(job->encoding, sequence->first_row + row, 0)};
     task->queries = ht_first_query(own, query_cut + 1) - task->query;
     if (own->splits > 1) {
-        row += placed->first_partial + split * arguments->heads * sequence->queries;
+        row += placed->before.partial_rows + split * arguments->heads * sequence->queries;
         task->partial =
             (ht_attention_partial){job->partials.sums + row * arguments->value_depth,
                                    job->partials.tops + row, job->partials.totals + row};
@@ -101,21 +97,46 @@ static void make_task(ht_attention_task *task, const attention_job *job, placed_
         place_heads(&task->lse, &arguments->lse, index);
 }
 
+/* Splits are joined in a fixed tree, so the order in which they finish changes no bit. Whichever
+ * task is the last of a few neighbours to arrive joins them, into the first, and goes up a level.
+ * No task waits, and no thread is woken again. */
+static void join_splits(const attention_job *job, placed_sequence *placed, int64_t cut,
+                        int64_t split)
+{
+    int64_t splits = placed->plan.splits,
+            rows = job->plan->arguments->heads * placed->sequence.queries;
+    for (int64_t step = 1; step < splits; step *= HT_JOINED_SPLITS) {
+        split -= split % (step * HT_JOINED_SPLITS);
+        int64_t count = ht_min(ht_ceil_div(splits - split, step), HT_JOINED_SPLITS);
+        if (count == 1)
+            continue;
+        /* They meet at the second one's counter, which no other level uses. */
+        if (++job->arrivals[placed->before.tasks + cut * splits + split + step] < count)
+            return;
+        ht_attention_task first;
+        make_task(&first, job, placed, cut, split);
+        first.huge_values = &(ht_huge_values){0};
+        HT_KERNELS(ht_attention_join_kernels, job->plan->call)
+            ->join(&first, count, step * rows, step * HT_JOINED_SPLITS >= splits);
+    }
+}
+
 static void attend(const void *argument, int64_t number, void *scratch)
 {
     const attention_job *job = argument;
     const ht_attention_arguments *arguments = job->plan->arguments;
     placed_sequence placed;
-    find_sequence(&placed, job, false, &number);
+    find_sequence(&placed, job, number);
+    number -= placed.before.tasks;
     const ht_sequence_plan *own = &placed.plan;
     /* Tasks follow the keys as they lie in memory, where the heads may be interleaved. */
     const int64_t *strides = arguments->k.strides + arguments->batch_rank;
     bool heads_first = ht_abs(strides[0]) < ht_abs(strides[1]);
     int64_t cuts = arguments->key_heads * own->head_cuts * own->query_cuts;
+    int64_t cut = heads_first ? number % cuts : number / own->splits;
+    int64_t split = heads_first ? number / cuts : number % own->splits;
     ht_attention_task task;
-    make_task(&task, job, &placed, own->settings.task_heads,
-              heads_first ? number % cuts : number / own->splits,
-              heads_first ? number / cuts : number % own->splits);
+    make_task(&task, job, &placed, cut, split);
 
     for (int64_t end = task.query + task.queries; task.query < end; task.query += task.queries) {
         task.queries = ht_min(end - task.query, own->settings.task_queries);
@@ -126,19 +147,7 @@ static void attend(const void *argument, int64_t number, void *scratch)
             job->work->f32_products += work.f32_products;
         }
     }
-}
-
-static void join(const void *argument, int64_t number, void *scratch)
-{
-    (void)scratch;
-    const attention_job *job = argument;
-    placed_sequence placed;
-    find_sequence(&placed, job, true, &number);
-    ht_attention_task task;
-    make_task(&task, job, &placed, placed.plan.join_heads, number, 0);
-    task.huge_values = &(ht_huge_values){0};
-    HT_KERNELS(ht_attention_join_kernels, job->plan->call)
-        ->join(&task, placed.plan.splits, job->plan->arguments->heads * placed.sequence.queries);
+    join_splits(job, &placed, cut, split);
 }
 
 static size_t lay_out(attention_job *job, void *scratch)
@@ -148,6 +157,7 @@ static size_t lay_out(attention_job *job, void *scratch)
     int64_t rows = job->plan->total.partial_rows;
     if (!arguments->are_alike)
         job->before = ht_take(&arena, arguments->sequences, sizeof *job->before);
+    job->arrivals = ht_take(&arena, rows > 0 ? job->plan->total.tasks : 0, sizeof *job->arrivals);
     job->partials.tops = ht_take(&arena, rows, sizeof(float));
     job->partials.totals = ht_take(&arena, rows, sizeof(float));
     job->partials.sums = ht_take(&arena, rows, (size_t)arguments->value_depth * sizeof(float));
@@ -162,8 +172,8 @@ static void list_sequences(ht_attention_counts *before, const ht_attention_plan 
         ht_sequence_plan own = ht_plan_sequence(plan, &sequence);
         ht_attention_counts counts = ht_count_tasks(plan, &own);
         before[number] = sum;
-        sum = (ht_attention_counts){sum.tasks + counts.tasks, sum.joins + counts.joins,
-                                    sum.partial_rows + counts.partial_rows};
+        sum.tasks += counts.tasks;
+        sum.partial_rows += counts.partial_rows;
     }
 }
 
@@ -179,13 +189,14 @@ ht_status ht_run_attention(ht_call *call, const ht_attention_plan *plan)
     lay_out(&job, call->shared_scratch);
     if (job.before)
         list_sequences(job.before, plan);
+    if (plan->total.partial_rows > 0)
+        memset(job.arrivals, 0, (size_t)plan->total.tasks * sizeof *job.arrivals);
     job.encoding = ht_start_encoding(&arguments->options.rounding, &arguments->out);
     /* A small scale times a weight can be subnormal where the value that it stands for is not. */
     if (!ht_is_strict_attention(arguments) && !arguments->k.scales.data &&
         !arguments->v.scales.data)
         ht_flush_subnormals(call);
     ht_parallel(call, plan->total.tasks, attend, &job);
-    ht_parallel(call, plan->total.joins, join, &job);
     if (arguments->options.report)
         *arguments->options.report = (ht_attention_report){work.int16_products, work.f32_products};
     return HT_OK;

@@ -18,8 +18,8 @@ enum {
     HT_SPLIT_KEYS = 768, /* the most in decode; prefill has as many, or twice as many */
     /* Decode aims at a multiple of so many splits, if each then has enough work to repay a task. */
     HT_SPLITS_WANTED = 64,
-    HT_LEAST_SPLIT_NANOSECONDS = 6000,
-    HT_JOINED_FLOATS = 8192, /* of partial sums, in one task of the join */
+    HT_LEAST_SPLIT_NANOSECONDS = 11000,
+    HT_JOINED_SPLITS = 8, /* at a time */
 
     /* Prefill's tasks. The queries and sums in flight should stay in the second-level cache. */
     HT_QUERY_BLOCK_BYTES = 640 * 1024,

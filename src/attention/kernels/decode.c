@@ -304,13 +304,8 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
     fill(state.sums, 0, state.rows * state.pitch, 0);
     int64_t taken = attend_split(&state);
 
-    if (task->partial.sums) {
-        write_partial(task, state.run, state.sums, state.pitch, state.tops, state.totals);
-    } else {
-        for (int64_t row = 0; row < state.rows; row++)
-            divide_row(state.sums + row * state.pitch, state.pitch, state.totals[row]);
-        write_results(task, state.run, state.sums, state.pitch, state.tops, state.totals);
-    }
+    finish_rows(task, state.run, state.sums, state.pitch, state.tops, state.totals,
+                !task->partial.sums);
     return (ht_attention_report){
         .f32_products =
             (uint64_t)(taken * state.rows * (task->settings->depth + task->settings->value_depth))};

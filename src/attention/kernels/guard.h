@@ -47,7 +47,7 @@ INLINE f32v room_for_noise(const prefill_state *state, const noise_account *acco
     for (int64_t group = 0; group < state->groups; group += BAND_GROUPS)
         UNROLLED_FOR (i, BAND_GROUPS)
             floor = min(floor, account->floors[group + i]);
-    f32v allowed = floor * (SUM_ERROR_LIMIT * state->task->settings->unit);
+    f32v allowed = floor * (SUM_ERROR_LIMIT * state->unit);
     return max(allowed * allowed - account->noise, splat(0)) * 0.75F;
 }
 
@@ -79,7 +79,7 @@ INLINE void note_uneven_values(const prefill_state *state, noise_account *accoun
                                weight_sizes sizes, f32v floor, lanemask lanes)
 {
     f32v many_keys = blend(less(sizes.largest * 6, sizes.mass), sizes.mass, splat(0));
-    lanemask is_low = less(floor * state->task->settings->unit, many_keys * HT_UNEVEN_FLOOR);
+    lanemask is_low = less(floor * state->unit, many_keys * HT_UNEVEN_FLOOR);
     account->uneven_mass += blend(lanes, blend(is_low, sizes.mass, splat(0)), splat(0));
 }
 

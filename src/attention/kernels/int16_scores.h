@@ -14,7 +14,7 @@
 INLINE lanemask suit_int16(const prefill_state *state, row_sizes q, row_sizes k)
 {
     f32v from_q = q.step * k.norm, from_k = k.step * q.norm;
-    float limit = SCORE_ERROR_LIMIT * state->task->settings->unit;
+    float limit = SCORE_ERROR_LIMIT * state->unit;
     return less(fmadd(from_q, from_q, from_k * from_k), splat(12 * limit * limit));
 }
 

@@ -118,6 +118,7 @@ typedef struct {
     score_bound bound;
 
     /* The int16 route's. */
+    float unit;
     int64_t groups; /* of channels, in whole bands; the last band takes what is left */
     key_centre centre;
     channel_dither query_dither, key_dither;
@@ -132,7 +133,7 @@ static inline bool heads_share_tiles(const ht_attention_settings *settings)
 
 INLINE bool on_int16(const prefill_state *state)
 {
-    return FAST_I16_DOT && state->task->settings->unit > 0;
+    return FAST_I16_DOT && state->unit > 0;
 }
 
 INLINE lanemask lanes_in_use(const query_tile *queries, int vector)

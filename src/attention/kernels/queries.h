@@ -84,13 +84,6 @@ static inline void start_softmax(float *tops, float *totals, int64_t padded,
         read_run(tops, 1, task, &task->sinks, run, 0, 1);
 }
 
-static inline void divide_row(float *sums, int64_t width, float total)
-{
-    f32v reciprocal = softmax_reciprocal(splat(total));
-    for (int64_t channel = 0; channel < width; channel += LANES)
-        store(sums + channel, load(sums + channel) * reciprocal);
-}
-
 /* `values` are rows that have been divided by their totals. */
 static inline void write_results(const ht_attention_task *task, query_run run, float *values,
                                  int64_t pitch, const float *tops, const float *totals)
@@ -128,6 +121,22 @@ static inline void write_partial(const ht_attention_task *task, query_run run, c
             memcpy(task->partial.sums + at * width, sums + row * pitch,
                    (size_t)width * sizeof *sums);
     }
+}
+
+/* For `sums` that have not been divided, as results if they cover all the keys. */
+static inline void finish_rows(const ht_attention_task *task, query_run run, float *sums,
+                               int64_t pitch, const float *tops, const float *totals, bool is_whole)
+{
+    int64_t width = task->settings->value_depth;
+    for (int64_t row = 0; is_whole && row < run.rows; row++) {
+        f32v reciprocal = softmax_reciprocal(splat(totals[row]));
+        for (float *sum = sums + row * pitch; sum < sums + row * pitch + width; sum += LANES)
+            store(sum, load(sum) * reciprocal);
+    }
+    if (is_whole)
+        write_results(task, run, sums, pitch, tops, totals);
+    else
+        write_partial(task, run, sums, pitch, tops, totals);
 }
 
 #endif

@@ -20,6 +20,7 @@ static float *take_floats(ht_arena *arena, int64_t count)
 static size_t lay_out(prefill_state *state, const ht_attention_settings *settings, void *scratch)
 {
     ht_arena arena = {.base = scratch};
+    state->unit = settings->unit;
     state->depth = settings->depth;
     state->pairs = ht_round_up(settings->depth, 4) / 2;
     state->key_pitch = spread_pitch(state->depth);

@@ -82,8 +82,9 @@ typedef struct ht_decode_kernels {
 HT_DECLARE_KERNELS(ht_decode_kernels);
 
 typedef struct ht_attention_join_kernels {
-    /* Writes the task's results from `count` partials: its own, and then one every `pitch` rows. */
-    void (*join)(const ht_attention_task *task, int64_t count, int64_t pitch);
+    /* Joins `count` partials, at most HT_JOINED_SPLITS: the task's own, and then one every `pitch`
+     * rows. That gives the results if it `is_last`, and otherwise replaces the task's own. */
+    void (*join)(const ht_attention_task *task, int64_t count, int64_t pitch, bool is_last);
 } ht_attention_join_kernels;
 HT_DECLARE_KERNELS(ht_attention_join_kernels);
 
