@@ -16,8 +16,7 @@ typedef struct {
 } merge_job;
 
 static ht_status check_part(const char *operation, const merge_job *job, size_t i,
-                            const ht_byte_range results[2], const char *out_name,
-                            const char *lse_name)
+                            const char *out_name, const char *lse_name)
 {
     const ht_tensor *first = job->outs;
     HT_TRY(ht_check_tensor(operation, out_name, &job->outs[i], HT_VALUE_TYPES));
@@ -25,10 +24,6 @@ static ht_status check_part(const char *operation, const merge_job *job, size_t 
     HT_TRY(ht_check_shape(operation, out_name, &job->outs[i], first->rank, first->shape));
     HT_TRY(ht_check_tensor(operation, lse_name, &job->lses[i], HT_ONLY(HT_F32)));
     HT_TRY(ht_check_shape(operation, lse_name, &job->lses[i], first->rank - 1, first->shape));
-    ht_byte_range out = ht_range_of(&job->outs[i]), lse = ht_range_of(&job->lses[i]);
-    if (!ht_ranges_meet(results[0], out) && !ht_ranges_meet(results[0], lse) &&
-        !ht_ranges_meet(results[1], out) && !ht_ranges_meet(results[1], lse))
-        return HT_OK;
     HT_TRY(ht_check_same_or_apart(operation, "out", job->out, out_name, &job->outs[i]));
     HT_TRY(ht_check_apart(operation, "out", job->out, lse_name, &job->lses[i]));
     HT_TRY(ht_check_same_or_apart(operation, "lse", job->lse, lse_name, &job->lses[i]));
@@ -44,11 +39,9 @@ static ht_status check(const char *operation, const merge_job *job)
     HT_TRY(ht_check_result(operation, "out", job->out, HT_VALUE_TYPES));
     if (job->lse)
         HT_TRY(ht_check_result(operation, "lse", job->lse, HT_ONLY(HT_F32)));
-    const ht_byte_range results[] = {ht_range_of(job->out),
-                                     ht_range_of(job->lse ? job->lse : job->out)};
     for (size_t i = 0; i < job->count; i++)
-        if (check_part(operation, job, i, results, "", "") != HT_OK)
-            return check_part(operation, job, i, results, ht_name_item("outs", i).text,
+        if (check_part(operation, job, i, "", "") != HT_OK)
+            return check_part(operation, job, i, ht_name_item("outs", i).text,
                               ht_name_item("lses", i).text);
     const ht_tensor *first = job->outs;
     HT_TRY(ht_check_shape(operation, "out", job->out, first->rank, first->shape));

@@ -44,8 +44,9 @@ static int64_t count_decode_splits(int64_t keys, int64_t key_heads, double nanos
     int64_t fewest = ht_ceil_div(keys, HT_SPLIT_KEYS);
     double turns = ceil((double)fewest * (double)key_heads / HT_SPLITS_WANTED);
     double wanted = turns * HT_SPLITS_WANTED / (double)key_heads;
-    double affordable = nanoseconds / HT_LEAST_SPLIT_NANOSECONDS;
-    return ht_max((int64_t)(wanted < affordable ? wanted : affordable), fewest);
+    int64_t affordable = (int64_t)fmin(nanoseconds / HT_LEAST_SPLIT_NANOSECONDS,
+                                       (double)keys / HT_FEWEST_SPLIT_KEYS);
+    return ht_max(turns > 1 ? (int64_t)wanted : ht_min((int64_t)wanted, affordable), fewest);
 }
 
 /* Split-K: where there are too few queries to share out, tasks take some of the keys each. */

@@ -10,7 +10,7 @@ typedef struct {
 } tally;
 
 typedef struct {
-    const ht_attention_plan *plan;
+    ht_attention_plan plan;        /* a copy, as workers prefetch what lies here */
     ht_attention_counts *before;   /* [sequences], or NULL if they are alike */
     ht_attention_partial partials; /* for each split sequence, [splits][heads][queries] */
     atomic_uchar *arrivals;        /* [tasks], if any keys are split: see join_splits */
@@ -26,7 +26,7 @@ typedef struct {
 
 static void find_sequence(placed_sequence *found, const attention_job *job, int64_t task)
 {
-    const ht_attention_plan *plan = job->plan;
+    const ht_attention_plan *plan = &job->plan;
     int64_t low = 0, high = plan->arguments->sequences;
     if (job->before) {
         while (high - low > 1) {
@@ -56,10 +56,10 @@ static void place_heads(ht_heads *heads, const ht_tensor *tensor, const int64_t 
 static void make_task(ht_attention_task *task, const attention_job *job, placed_sequence *placed,
                       int64_t cut, int64_t split)
 {
-    const ht_attention_arguments *arguments = job->plan->arguments;
+    const ht_attention_arguments *arguments = job->plan.arguments;
     const ht_sequence_plan *own = &placed->plan;
     ht_sequence *sequence = &placed->sequence;
-    int64_t group = job->plan->group, heads = own->settings.task_heads, run = cut / own->query_cuts;
+    int64_t group = job->plan.group, heads = own->settings.task_heads, run = cut / own->query_cuts;
     int64_t key_head = run / own->head_cuts, in_group = run % own->head_cuts * heads,
             head = key_head * group + in_group;
     int64_t query_cut = cut % own->query_cuts, row = head * sequence->queries;
@@ -104,7 +104,7 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
                         int64_t split)
 {
     int64_t splits = placed->plan.splits,
-            rows = job->plan->arguments->heads * placed->sequence.queries;
+            rows = job->plan.arguments->heads * placed->sequence.queries;
     for (int64_t step = 1; step < splits; step *= HT_JOINED_SPLITS) {
         split -= split % (step * HT_JOINED_SPLITS);
         int64_t count = ht_min(ht_ceil_div(splits - split, step), HT_JOINED_SPLITS);
@@ -116,7 +116,7 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
         ht_attention_task first;
         make_task(&first, job, placed, cut, split);
         first.huge_values = &(ht_huge_values){0};
-        HT_KERNELS(ht_attention_join_kernels, job->plan->call)
+        HT_KERNELS(ht_attention_join_kernels, job->plan.call)
             ->join(&first, count, step * rows, step * HT_JOINED_SPLITS >= splits);
     }
 }
@@ -124,7 +124,7 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
 static void attend(const void *argument, int64_t number, void *scratch)
 {
     const attention_job *job = argument;
-    const ht_attention_arguments *arguments = job->plan->arguments;
+    const ht_attention_arguments *arguments = job->plan.arguments;
     placed_sequence placed;
     find_sequence(&placed, job, number);
     number -= placed.before.tasks;
@@ -152,12 +152,12 @@ static void attend(const void *argument, int64_t number, void *scratch)
 
 static size_t lay_out(attention_job *job, void *scratch)
 {
-    const ht_attention_arguments *arguments = job->plan->arguments;
+    const ht_attention_arguments *arguments = job->plan.arguments;
     ht_arena arena = {.base = scratch};
-    int64_t rows = job->plan->total.partial_rows;
+    int64_t rows = job->plan.total.partial_rows;
     if (!arguments->are_alike)
         job->before = ht_take(&arena, arguments->sequences, sizeof *job->before);
-    job->arrivals = ht_take(&arena, rows > 0 ? job->plan->total.tasks : 0, sizeof *job->arrivals);
+    job->arrivals = ht_take(&arena, rows > 0 ? job->plan.total.tasks : 0, sizeof *job->arrivals);
     job->partials.tops = ht_take(&arena, rows, sizeof(float));
     job->partials.totals = ht_take(&arena, rows, sizeof(float));
     job->partials.sums = ht_take(&arena, rows, (size_t)arguments->value_depth * sizeof(float));
@@ -181,7 +181,7 @@ ht_status ht_run_attention(ht_call *call, const ht_attention_plan *plan)
 {
     const ht_attention_arguments *arguments = plan->arguments;
     tally work = {0};
-    attention_job job = {.plan = plan, .work = &work};
+    attention_job job = {.plan = *plan, .work = &work};
     if (plan->total.tasks == INT64_MAX)
         return HT_FAIL(HT_BAD_VALUE, call->operation, "the number of scores overflows");
     HT_TRY(ht_reserve(call, (int)ht_min(plan->workers, plan->total.tasks), lay_out(&job, NULL),

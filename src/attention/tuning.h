@@ -18,6 +18,7 @@ enum {
     HT_SPLIT_KEYS = 768, /* the most in decode; prefill has as many, or twice as many */
     /* Decode aims at a multiple of so many splits, if each then has enough work to repay a task. */
     HT_SPLITS_WANTED = 64,
+    HT_FEWEST_SPLIT_KEYS = 256,
     HT_LEAST_SPLIT_NANOSECONDS = 11000,
     HT_JOINED_SPLITS = 8, /* at a time */
 

@@ -62,8 +62,17 @@ INLINE void weigh_f32(const prefill_state *state, query_tile *queries, ht_range 
     add_values(state, queries, keys, weights, DOT_F32, vectors);
 }
 
-static __attribute__((noinline)) void
-release_value(query_tile *queries, const ht_attention_task *task, int64_t key, uint64_t seen)
+/* A bit for each query whose score for a key is not hidden. */
+static uint64_t witnesses(const float *scores, int64_t queries)
+{
+    uint64_t seen = 0;
+    for (int64_t query = 0; query < queries; query++)
+        seen |= (uint64_t)(scores[query] != -INFINITY) << query;
+    return seen;
+}
+
+APART void release_value(query_tile *queries, const ht_attention_task *task, int64_t key,
+                         uint64_t seen)
 {
     float taint[HT_MAX_HEAD_SIZE];
     read_taint(taint, task, key);
@@ -92,7 +101,7 @@ INLINE void step_vectors(prefill_state *state, query_tile *queries, ht_range key
     int64_t rows = queries->run.rows,
             taint_end = block->has_taint ? ht_min(keys.end, block->count) : 0;
     for (int64_t key = keys.first; key < taint_end; key++)
-        seen[key] = block->tainted[key] ? witnesses((const float *)state->scores[key], 1, rows) : 0;
+        seen[key] = block->tainted[key] ? witnesses((const float *)state->scores[key], rows) : 0;
 
     count_work(queries, on_int16(state), state->width * (keys.end - keys.first) * rows);
     if (on_int16(state))
@@ -105,8 +114,7 @@ INLINE void step_vectors(prefill_state *state, query_tile *queries, ht_range key
             release_value(queries, state->task, block->begin + key, seen[key]);
 }
 
-static __attribute__((noinline)) void step_tile(prefill_state *state, query_tile *queries,
-                                                ht_range keys, bool masked)
+APART void step_tile(prefill_state *state, query_tile *queries, ht_range keys, bool masked)
 {
     if (queries->vectors == TILE_VECTORS)
         step_vectors(state, queries, keys, masked, TILE_VECTORS);

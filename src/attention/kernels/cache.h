@@ -3,7 +3,7 @@
 #define HT_ATTENTION_KERNELS_CACHE_H
 
 #include "attention/kernels/task.h"
-#include "simd/simd.h"
+#include "vector/span.h"
 
 #define MATRIX HT_HERE(ht_matrix_kernels)
 

@@ -5,7 +5,7 @@
 #include "attention/kernels/prefill.h"
 
 /* The int16 route reads f32 queries and keys only once a score needs them. */
-static __attribute__((noinline)) void read_f32_operands(prefill_state *state, query_tile *queries)
+APART void read_f32_operands(prefill_state *state, query_tile *queries)
 {
     key_block *block = &state->block;
     if (!block->has_f32) {

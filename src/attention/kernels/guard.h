@@ -52,9 +52,8 @@ INLINE f32v room_for_noise(const prefill_state *state, const noise_account *acco
 }
 
 /* Returns the least that it added. */
-static __attribute__((noinline)) f32v raise_floors(const prefill_state *state,
-                                                   noise_account *account, ht_range keys,
-                                                   int vector, lanemask lanes)
+APART f32v raise_floors(const prefill_state *state, noise_account *account, ht_range keys,
+                        int vector, lanemask lanes)
 {
     tile_shape shape = {DOT_F32, BAND_GROUPS, 1};
     tile_operand weights = {&state->scores[keys.first][vector], TILE_COLUMNS, 0};
@@ -113,9 +112,8 @@ INLINE f32v fitting_cap(weight_sizes sizes, f32v room, float mass)
 }
 
 /* Takes keys out until the rest fit. */
-static __attribute__((noinline)) void lighten(const prefill_state *state, query_tile *queries,
-                                              ht_range keys, int vector, weight_sizes *sizes,
-                                              f32v cap, f32v room)
+APART void lighten(const prefill_state *state, query_tile *queries, ht_range keys, int vector,
+                   weight_sizes *sizes, f32v cap, f32v room)
 {
     lanemask too_noisy = less(room, block_noise(*sizes));
     for (int round = 0; round == 0 || any(too_noisy); round++) {
@@ -146,9 +144,8 @@ INLINE void shrink_account(const prefill_state *state, noise_account *account, f
 
 /* For one of a tile's vectors, once its sums are to shrink by `shrink`. It leaves `sizes` as those
  * of the weights that remain for the int16 product. */
-static __attribute__((noinline)) void guard_weights(const prefill_state *state, query_tile *queries,
-                                                    ht_range keys, int vector, weight_sizes *sizes,
-                                                    f32v shrink)
+APART void guard_weights(const prefill_state *state, query_tile *queries, ht_range keys, int vector,
+                         weight_sizes *sizes, f32v shrink)
 {
     noise_account *account = &queries->accounts[vector];
     lane_view view = view_of_lanes(state, queries, vector);

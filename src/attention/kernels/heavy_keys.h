@@ -5,7 +5,6 @@
 #define HT_ATTENTION_KERNELS_HEAVY_KEYS_H
 
 #include "attention/kernels/prefill.h"
-#include "vector/span.h"
 
 enum {
     DENSE_QUERIES = 4,
@@ -109,9 +108,8 @@ static f32v add_heavy_product(const prefill_state *state, heavy_sums *sums, int 
 }
 
 /* For one of a tile's vectors, takes out the weights that are above their lane's `cap`. */
-static __attribute__((noinline)) f32v take_heavy_keys(const prefill_state *state,
-                                                      query_tile *queries, ht_range keys,
-                                                      int vector, f32v cap)
+APART f32v take_heavy_keys(const prefill_state *state, query_tile *queries, ht_range keys,
+                           int vector, f32v cap)
 {
     heavy_sums *sums = &queries->heavy[vector];
     if (!sums->started)

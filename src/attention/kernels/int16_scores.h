@@ -103,7 +103,7 @@ INLINE void rescore_micropanel(const prefill_state *state, const query_tile *que
 
 /* Gives the pairs that do not suit int16 the bits of score_micropanel_f32. Returns whether there
  * may have been any. */
-static __attribute__((noinline)) bool rescore_in_f32(prefill_state *state, query_tile *queries)
+APART bool rescore_in_f32(prefill_state *state, query_tile *queries)
 {
     doubtful_keys list;
     list_doubtful_keys(&list, state, queries);

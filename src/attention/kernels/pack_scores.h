@@ -95,8 +95,8 @@ typedef struct {
 } row_excess;
 
 /* Rounds the piece in `state->rows` to `pairs` [D / 2][pitch]. */
-static __attribute__((noinline)) row_excess round_piece(const prefill_state *state, float *pairs,
-                                                        int64_t pitch, f32v step, bool of_keys)
+APART row_excess round_piece(const prefill_state *state, float *pairs, int64_t pitch, f32v step,
+                             bool of_keys)
 {
     const float *addends = (of_keys ? state->key_dither : state->query_dither).addends;
     const uint32_t *other = (uint32_t *)(of_keys ? state->query_dither : state->key_dither).pairs;
@@ -161,7 +161,7 @@ INLINE lanemask lanes_before_centre(const prefill_state *state, const query_tile
     return less_int(queries->position[vector], splat_int((int32_t)first));
 }
 
-static __attribute__((noinline)) void pack_queries(const prefill_state *state, query_tile *queries)
+APART void pack_queries(const prefill_state *state, query_tile *queries)
 {
     float scale = state->task->settings->scale;
     size_range range = EMPTY_RANGE;
@@ -191,7 +191,7 @@ static __attribute__((noinline)) void pack_queries(const prefill_state *state, q
     queries->range = close_range(range);
 }
 
-static __attribute__((noinline)) void pack_keys(const prefill_state *state, key_block *block)
+APART void pack_keys(const prefill_state *state, key_block *block)
 {
     size_range range = EMPTY_RANGE;
     for (int64_t key = 0; key < padded_keys(block->count); key += LANES) {

@@ -35,8 +35,8 @@ INLINE void measure_value_span(void *state, int64_t column, span extent)
 }
 
 /* Puts a piece of values in the block from `key` on, and returns each row's largest. */
-static __attribute__((noinline)) f32v measure_values(const prefill_state *state, key_block *block,
-                                                     int64_t key, ht_rows from, int64_t rows)
+APART f32v measure_values(const prefill_state *state, key_block *block, int64_t key, ht_rows from,
+                          int64_t rows)
 {
     int64_t pitch = state->pitch, width = state->width, channels = state->channels;
     value_reader row = {.type = make_decoder(from.dtype), .to = block->values + key * pitch};
@@ -122,7 +122,7 @@ INLINE void round_values(const prefill_state *state, key_block *block, int64_t k
 }
 
 /* It also leaves the block's values in f32. A huge row is packed as zeros. */
-static __attribute__((noinline)) void pack_values(const prefill_state *state, key_block *block)
+APART void pack_values(const prefill_state *state, key_block *block)
 {
     block->has_taint = false;
     block->huge_count = 0;

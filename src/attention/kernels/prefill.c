@@ -2,6 +2,7 @@
 #include "attention/kernels/block_step.h"
 #include "attention/kernels/centre.h"
 #include "attention/kernels/scratch.h"
+#include "attention/kernels/weightless.h"
 
 _Static_assert(HT_SPLIT_KEYS % BLOCK_KEYS == 0, "splits start at a block");
 
@@ -106,8 +107,7 @@ static void visit_block(prefill_state *state, query_tile *queries)
     if (seen.first >= seen.end)
         return;
     float bias = uniform_bias(state->task, queries->run, seen);
-    if (bias == -INFINITY || (queries->may_skip && skip_on_trial(&state->bound, state->task, whole,
-                                                                 bias, &queries->skipped_top)))
+    if (bias == -INFINITY || skip_on_trial(state, queries, bias))
         return;
     block->prefetches_next = !block->loaded;
     if (!block->loaded)
@@ -134,6 +134,7 @@ static void visit_blocks(prefill_state *state)
         block->begin = key;
         block->count = ht_min(task->keys.end - key, BLOCK_KEYS);
         block->loaded = false;
+        block->reach = -1;
         for (int64_t t = 0; t < state->tile_count; t++)
             if (!state->tiles[t].finished)
                 visit_block(state, &state->tiles[t]);
@@ -186,7 +187,7 @@ static bool finish_tiles(const prefill_state *state, ht_attention_report *report
     bool again = false;
     for (query_tile *queries = state->tiles; queries < state->tiles + state->tile_count;
          queries++) {
-        if (skipped_wrongly(queries->skipped_top, (const float *)queries->top, queries->run.rows)) {
+        if (skipped_wrongly(queries)) {
             start_tile(state, queries, false);
             again = true;
         } else if (!queries->finished) {
@@ -203,6 +204,7 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
     prefill_state state;
     state.task = task;
+    state.query_peak = -1;
     lay_out(&state, task->settings, scratch);
     if (on_int16(&state)) {
         find_centre(&state);

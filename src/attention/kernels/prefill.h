@@ -5,7 +5,7 @@
 #ifndef HT_ATTENTION_KERNELS_PREFILL_H
 #define HT_ATTENTION_KERNELS_PREFILL_H
 
-#include "attention/kernels/weightless.h"
+#include "attention/kernels/scores.h"
 #include "vector/crossed_tile.h"
 
 enum {
@@ -71,6 +71,7 @@ typedef struct {
 
 typedef struct {
     int64_t begin, count;
+    float reach; /* for weightless.h; negative until it is needed */
     bool loaded;
     bool has_f32;         /* whether `keys` has been read */
     bool prefetches_next; /* true for its first tile, under whose products the next block arrives */
@@ -115,7 +116,7 @@ typedef struct {
     int64_t tile_count;
     int64_t block_step; /* from one block's first key to the next's */
     key_block block;
-    score_bound bound;
+    float query_peak; /* for weightless.h; negative until it is needed */
 
     /* The int16 route's. */
     float unit;

@@ -21,15 +21,6 @@ static inline bool quarantine_values(bool *tainted, float *to, int64_t pitch, in
     return true;
 }
 
-/* A bit for each of up to 64 queries whose score for a key is not hidden. */
-static inline uint64_t witnesses(const float *scores, int64_t query_stride, int64_t queries)
-{
-    uint64_t seen = 0;
-    for (int64_t query = 0; query < queries; query++)
-        seen |= (uint64_t)(scores[query * query_stride] != -INFINITY) << query;
-    return seen;
-}
-
 /* What the quarantine took from a key's value, with zeros elsewhere, in whole vectors. */
 static inline void read_taint(float taint[HT_MAX_HEAD_SIZE], const ht_attention_task *task,
                               int64_t key)

@@ -53,9 +53,9 @@ static inline void read_run(float *to, int64_t pitch, const ht_attention_task *t
     }
 }
 
-/* Whether no magnitude is NaN or above `limit`, in rows that are padded to whole vectors. */
-static inline bool all_within(float limit, const float *values, int64_t pitch, int64_t rows,
-                              int64_t width)
+/* The largest magnitude in each lane, in rows that are padded to whole vectors. As integers, such
+ * floats keep their order, and NaN is above them all. */
+INLINE i32v peak_bits(const float *values, int64_t pitch, int64_t rows, int64_t width)
 {
     i32v top[2] = {0};
     for (int64_t i = 0; i < width; i += LANES)
@@ -64,7 +64,14 @@ static inline bool all_within(float limit, const float *values, int64_t pitch, i
                 f32v value = load(values + ht_min(row + j, rows - 1) * pitch + i);
                 top[j] = max_int(top[j], (i32v)absolute(value));
             }
-    return !any(less_int((i32v)splat(limit), max_int(top[0], top[1])));
+    return max_int(top[0], top[1]);
+}
+
+/* Whether no magnitude is NaN or above `limit`. */
+static inline bool all_within(float limit, const float *values, int64_t pitch, int64_t rows,
+                              int64_t width)
+{
+    return !any(less_int((i32v)splat(limit), peak_bits(values, pitch, rows, width)));
 }
 
 static inline bool all_finite(const float *values, int64_t pitch, int64_t rows, int64_t width)

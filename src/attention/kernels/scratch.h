@@ -38,7 +38,6 @@ static size_t lay_out(prefill_state *state, const ht_attention_settings *setting
     state->block.value_terms = ht_take(&arena, (BLOCK_MICROPANELS + 1) * pitch, sizeof(uint32_t));
     state->block.values = take_floats(&arena, BLOCK_KEYS * pitch);
     state->rows = take_floats(&arena, LANES * state->row_pitch);
-    state->bound = (score_bound){.query_peaks = take_floats(&arena, depth)};
     state->centre.mean = take_floats(&arena, depth);
     state->groups =
         ht_max((settings->value_depth + BAND_CHANNELS / 2) / BAND_CHANNELS, 1) * BAND_GROUPS;

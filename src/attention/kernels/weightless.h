@@ -8,119 +8,69 @@
 #ifndef HT_ATTENTION_KERNELS_WEIGHTLESS_H
 #define HT_ATTENTION_KERNELS_WEIGHTLESS_H
 
-#include "attention/kernels/scores.h"
-#include "formats/kernels/decode.h"
+#include "attention/kernels/prefill.h"
 
 /* So far below the top, a weight is zero in f32, even times the step of a packed value. */
 #define WEIGHTLESS_DROP 200.0F
 
-/* What a task has found out so far about the size of its scores. */
-typedef struct {
-    float *query_peaks; /* [D]: the largest magnitude in each channel */
-    bool has_peaks;
-    int64_t first_key; /* of the block that `reach` is for, once there are peaks */
-    float reach;
-} score_bound;
-
-typedef struct {
-    decoder type;
-    const char *from;
-    float *peaks;
-    f32v sum;
-} row_scan;
-
-/* NaN is above any number. */
-INLINE void raise_peaks(void *state, int64_t column, span extent)
+/* The largest magnitude in some rows, which pass through `state->rows`; infinite for NaN. */
+static float largest_in(const prefill_state *state, const ht_matrix *matrix)
 {
-    row_scan *row = state;
-    f32v values[SPAN_VECTORS];
-    decode_span(values, row->from, column, &row->type, extent);
-    UNROLLED_FOR (i, extent.vectors) {
-        float *peak = row->peaks + column + i * LANES;
-        store(peak, (f32v)max_int((i32v)load(peak), (i32v)absolute(values[i])));
+    i32v peak = {0};
+    for (int64_t row = 0; row < matrix->rows; row += LANES) {
+        ht_matrix piece = ht_matrix_rows(matrix, row, ht_min(matrix->rows - row, LANES));
+        read_padded(state->rows, state->row_pitch, &piece);
+        peak = max_int(peak, peak_bits(state->rows, state->row_pitch, piece.rows, piece.columns));
     }
+    return max_lanes((f32v)min_int(peak, (i32v)splat(INFINITY)));
 }
 
-INLINE void add_magnitudes(void *state, int64_t column, span extent)
+static float largest_in_block(const prefill_state *state, const ht_cache *cache)
 {
-    row_scan *row = state;
-    f32v values[SPAN_VECTORS];
-    decode_span(values, row->from, column, &row->type, extent);
-    UNROLLED_FOR (i, extent.vectors)
-        row->sum = fmadd(absolute(values[i]), load(row->peaks + column + i * LANES), row->sum);
-}
-
-/* Raises each lane of `most` to what any row leaves in `sum`. */
-INLINE void scan_rows(span_body *body, const ht_matrix *matrix, float *peaks, i32v *most)
-{
-    bool in_place = ht_has_dense_rows(matrix) && !matrix->scales.data;
-    float copy[HT_MAX_HEAD_SIZE];
-    row_scan row = {.type = make_decoder(in_place ? matrix->dtype : HT_F32), .peaks = peaks};
-    for (int64_t i = 0; i < matrix->rows; i++) {
-        ht_matrix one = ht_matrix_rows(matrix, i, 1);
-        if (!in_place)
-            read_padded(copy, 0, &one);
-        row.from = in_place ? one.data : (const char *)copy;
-        row.sum = splat(0);
-        for_each_span(body, &row, matrix->columns);
-        *most = max_int(*most, (i32v)absolute(row.sum));
+    float peak = 0;
+    for (int64_t key = state->block.begin, end = key + state->block.count; key < end;) {
+        ht_matrix run = next_run(cache, key, end);
+        peak = fmaxf(peak, largest_in(state, &run));
+        key += run.rows;
     }
+    return peak;
 }
 
-/* Above the product of `peaks` with the magnitudes of any of the rows. */
-APART float largest_product(const ht_cache *cache, ht_range keys, float *peaks)
+/* Above the magnitude of any of the task's scores on the block, before the mask. It is not finite
+ * unless every query and key is, and the values are too small to overflow a sum. */
+APART float find_reach(prefill_state *state)
 {
-    i32v most = {0};
-    prefetch_cache(cache, keys.first, keys.end);
-    while (keys.first < keys.end) {
-        ht_matrix run = next_run(cache, keys.first, keys.end);
-        scan_rows(add_magnitudes, &run, peaks, &most);
-        keys.first += run.rows;
-    }
-    return sum_lanes((f32v)most) * 1.01F;
-}
-
-/* Above the magnitude of any of the task's scores with these keys, before the mask. It is not
- * finite unless every query and key is, and the values are too small to overflow a sum. */
-APART float find_reach(score_bound *bound, const ht_attention_task *task, ht_range keys)
-{
-    if (!bound->has_peaks)
-        memset(bound->query_peaks, 0,
-               (size_t)ht_round_up(task->settings->depth, LANES) * sizeof(float));
-    for (int64_t head = 0; !bound->has_peaks && head < task->heads; head++) {
+    const ht_attention_task *task = state->task;
+    bool knows_queries = state->query_peak >= 0;
+    for (int64_t head = 0; !knows_queries && head < task->heads; head++) {
         ht_matrix q = ht_head_rows(&task->q, head, task->query, task->queries);
-        scan_rows(raise_peaks, &q, bound->query_peaks, &(i32v){0});
+        state->query_peak = fmaxf(state->query_peak, largest_in(state, &q));
     }
-    bound->has_peaks = true;
-    float headroom[HT_MAX_HEAD_SIZE];
-    for (int64_t channel = 0; channel < task->settings->value_depth; channel += LANES)
-        store(headroom + channel, splat(SUM_HEADROOM));
-    if (!isfinite(largest_product(&task->v, keys, headroom)))
-        return NAN;
-    return largest_product(&task->k, keys, bound->query_peaks) * fabsf(task->settings->scale);
+    if (largest_in_block(state, &task->v) > FLT_MAX / SUM_HEADROOM)
+        return INFINITY;
+    float product = state->query_peak * largest_in_block(state, &task->k) * (float)state->depth;
+    return product * 1.01F * fabsf(task->settings->scale);
 }
 
-/* For a block of keys to all of whose scores the mask adds `bias`. If it may be skipped, this
- * raises `skipped_top` above them. */
-static inline bool skip_on_trial(score_bound *bound, const ht_attention_task *task, ht_range block,
-                                 float bias, float *skipped_top)
+/* For a block to all of whose scores in a tile the mask adds `bias`. */
+static inline bool skip_on_trial(prefill_state *state, query_tile *queries, float bias)
 {
-    if (!(bias < HT_LOW_SCORE))
+    if (!queries->may_skip || !(bias < HT_LOW_SCORE))
         return false;
-    if (!bound->has_peaks || bound->first_key != block.first)
-        bound->reach = find_reach(bound, task, block);
-    bound->first_key = block.first;
-    float top = bias + bound->reach;
+    if (state->block.reach < 0)
+        state->block.reach = find_reach(state);
+    float top = bias + state->block.reach;
     if (!(top < HT_LOW_SCORE))
         return false;
-    *skipped_top = top > *skipped_top ? top : *skipped_top;
+    queries->skipped_top = fmaxf(queries->skipped_top, top);
     return true;
 }
 
-static inline bool skipped_wrongly(float skipped_top, const float *tops, int64_t rows)
+static inline bool skipped_wrongly(const query_tile *queries)
 {
-    for (int64_t row = 0; skipped_top > -INFINITY && row < rows; row++)
-        if (!(tops[row] - skipped_top > WEIGHTLESS_DROP))
+    const float *tops = (const float *)queries->top;
+    for (int64_t row = 0; queries->skipped_top > -INFINITY && row < queries->run.rows; row++)
+        if (!(tops[row] - queries->skipped_top > WEIGHTLESS_DROP))
             return true;
     return false;
 }
