@@ -56,7 +56,6 @@ static void merge_tile(const void *argument, ht_tile *tile)
     const ht_merge_kernels *kernels = HT_KERNELS(ht_merge_kernels, tile->iterator->call);
     ht_merge_state state;
     ht_row_values lses, weights[HT_MOST_TERMS];
-    bool keeps_weights = job->count <= HT_MOST_TERMS;
     kernels->start(&state, tile->rows);
     for (size_t i = 0; i < job->count; i++) {
         ht_read_row_values(tile, lses, &job->lses[i]);
@@ -64,10 +63,8 @@ static void merge_tile(const void *argument, ht_tile *tile)
     }
     for (size_t i = 0; i < job->count; i++) {
         ht_read_row_values(tile, lses, &job->lses[i]);
-        kernels->weigh(&state, weights[keeps_weights ? i : 0], lses, NULL, true);
+        kernels->weigh(&state, weights[0], lses, NULL, true);
     }
-    for (size_t i = 0; keeps_weights && i < job->count; i++)
-        kernels->divide(&state, weights[i]);
 
     for (int64_t column = 0; ht_seek_chunk(tile, column); column += tile->columns) {
         ht_sum sum;
@@ -79,8 +76,6 @@ static void merge_tile(const void *argument, ht_tile *tile)
             ht_term *term = ht_add_term(&sum, &job->outs[i]);
             float *weight = weights[term - sum.terms];
             term->row_weights = weight;
-            if (keeps_weights)
-                continue;
             ht_read_row_values(tile, lses, &job->lses[i]);
             kernels->weigh(&state, weight, lses, NULL, false);
             kernels->divide(&state, weight);

@@ -7,7 +7,8 @@
 enum {
     /* With fewer, flat attention can cancel in all channels, and leave a floor below the noise. */
     INT16_FEWEST_CHANNELS = 32,
-    QUERY_UNIT = 16 /* whole vectors on every target */
+    VECTOR_QUERIES = 16, /* on the widest target */
+    TILE_QUERIES = 48
 };
 _Static_assert(HT_MOST_DECODE_QUERIES < 2 * HT_FEWEST_TASK_QUERIES, "decode's are never cut");
 
@@ -114,8 +115,9 @@ int64_t ht_first_query(const ht_sequence_plan *own, int64_t cut)
         return cut == 0 ? 0 : queries;
     double area = (double)cut / (double)own->query_cuts, a = own->first_cost;
     double x = area * (a + 1) / (a + sqrt(a * a + area * (1 - a * a)));
-    return ht_min((int64_t)(x * (double)ht_ceil_div(queries, QUERY_UNIT) + 0.5) * QUERY_UNIT,
-                  queries);
+    /* Long cuts can afford to end on whole tiles, which run faster. */
+    int64_t unit = queries / own->query_cuts >= 8 * TILE_QUERIES ? TILE_QUERIES : VECTOR_QUERIES;
+    return ht_min((int64_t)(x * (double)ht_ceil_div(queries, unit) + 0.5) * unit, queries);
 }
 
 /* Into about as many tasks as are `wanted` for each split of each key head; or into more, where the
@@ -125,7 +127,7 @@ static void cut_queries(ht_sequence_plan *own, int64_t group, int64_t wanted)
     ht_attention_settings *settings = &own->settings;
     int64_t queries = settings->queries;
     int64_t bytes = (settings->unit > 0 ? 2 : 4) * settings->depth + 4 * settings->value_depth + 64;
-    int64_t most = ht_round_up(HT_QUERY_BLOCK_BYTES / bytes, QUERY_UNIT);
+    int64_t most = ht_round_up(HT_QUERY_BLOCK_BYTES / bytes, TILE_QUERIES);
     wanted = ht_max(ht_min(wanted, group * queries / HT_FEWEST_TASK_QUERIES), 1);
 
     settings->task_heads =
@@ -133,7 +135,7 @@ static void cut_queries(ht_sequence_plan *own, int64_t group, int64_t wanted)
     own->head_cuts = ht_ceil_div(group, settings->task_heads);
     own->query_cuts = ht_max(wanted / group, ht_ceil_div(queries, most));
     /* The first cut is the longest, but for rounding. */
-    settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + QUERY_UNIT, queries);
+    settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + TILE_QUERIES, queries);
 }
 
 /* Every task packs its keys anew, so cuts add work. This tries one task for each worker, then two
@@ -149,7 +151,7 @@ static void cut_longest(ht_attention_plan *plan, double splits)
         /* Unequal tasks end raggedly. */
         turns = plan->arguments->are_alike ? ceil(turns) : fmax(turns, 1) + 0.5;
         int64_t queries = ht_ceil_div(trial.settings.queries, trial.query_cuts);
-        int64_t rows = ht_round_up(trial.settings.task_heads * queries, QUERY_UNIT);
+        int64_t rows = ht_round_up(trial.settings.task_heads * queries, VECTOR_QUERIES);
         double time = turns * (double)(rows + HT_KEY_COST);
         if (time < least) {
             least = time;

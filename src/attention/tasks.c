@@ -115,7 +115,6 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
             return;
         ht_attention_task first;
         make_task(&first, job, placed, cut, split);
-        first.huge_values = &(ht_huge_values){0};
         HT_KERNELS(ht_attention_join_kernels, job->plan.call)
             ->join(&first, count, step * rows, step * HT_JOINED_SPLITS >= splits);
     }
@@ -140,7 +139,6 @@ static void attend(const void *argument, int64_t number, void *scratch)
 
     for (int64_t end = task.query + task.queries; task.query < end; task.query += task.queries) {
         task.queries = ht_min(end - task.query, own->settings.task_queries);
-        task.huge_values = &(ht_huge_values){0};
         ht_attention_report work = own->route->attend(&task, scratch);
         if (arguments->options.report) {
             job->work->int16_products += work.int16_products;

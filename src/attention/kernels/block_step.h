@@ -13,8 +13,6 @@ INLINE void score_block(prefill_state *state, query_tile *queries, ht_range keys
     const ht_attention_task *task = state->task;
     UNROLLED_FOR (i, vectors)
         top[i] = queries->top[i];
-    if (masked)
-        prefetch_mask(state, queries);
     const size_range *range = &state->block.range;
     bool some_int16 = on_int16(state) && any(suit_int16(state, queries->range.least, range->least));
     for (int64_t key = keys.first; key < keys.end; key += TILE_ROWS) {

@@ -12,18 +12,6 @@ static void cap_scores(const prefill_state *state, const query_tile *queries, ht
             state->scores[key][i] = cap_score(state->scores[key][i], softcap);
 }
 
-/* The rows lie too far apart for the CPU to foresee. */
-static void prefetch_mask(const prefill_state *state, const query_tile *queries)
-{
-    for (int64_t row = 0; row < queries->run.rows;) {
-        ht_matrix rows = run_rows(state->task, &state->task->mask, queries->run, row);
-        row += rows.rows;
-        rows = ht_submatrix(&rows, 0, rows.row_stride ? rows.rows : 1, state->block.begin,
-                            state->block.count);
-        prefetch_rows(&rows);
-    }
-}
-
 static void apply_mask(const prefill_state *state, const query_tile *queries, ht_range keys)
 {
     const ht_attention_task *task = state->task;

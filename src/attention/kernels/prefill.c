@@ -1,6 +1,5 @@
 /* Prefill, for many queries: takes a task's tiles of queries through its blocks of keys. */
 #include "attention/kernels/block_step.h"
-#include "attention/kernels/centre.h"
 #include "attention/kernels/scratch.h"
 #include "attention/kernels/weightless.h"
 
