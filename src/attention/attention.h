@@ -10,7 +10,7 @@
  *           for each block of 96 keys: pack it, once         kernels/prefill.c
  *             for each tile of queries                       kernels/block_step.h
  *               scores, softmax, and weights times values
- *         if it is the last split to finish, join them all   kernels/join.c
+ *       the last split to finish joins it with the others    kernels/join.c
  *
  * That is prefill, the route for many queries. Queries lie across the lanes of a few vectors, a
  * tile, so the softmax never adds across lanes. The microkernel broadcasts one word of each key in

@@ -99,11 +99,17 @@ static ht_sequence_plan plan_arithmetic(const ht_attention_plan *plan, const ht_
                      .causal = arguments->options.causal}};
     choose_route(&own, plan, sequence->keys);
     split_keys(&own, plan, sequence);
-    /* On the line through the middle query's cost and the last one's, which a window leaves flat.
-     */
+    /* On the line through the middle query's cost and the last one's; flat under a window. */
     double middle = query_cost(sequence, sequence->queries / 2);
     own.first_cost = fmin(fmax(2 * middle / query_cost(sequence, sequence->queries - 1) - 1, 0), 1);
     return own;
+}
+
+/* Long cuts can afford to end on whole tiles, which run faster. */
+static int64_t cut_unit(const ht_sequence_plan *own)
+{
+    int64_t length = own->settings.queries / own->query_cuts;
+    return length >= 8 * TILE_QUERIES ? TILE_QUERIES : VECTOR_QUERIES;
 }
 
 /* Under causality a later query sees more keys, so cuts of equal cost grow shorter. The cost of the
@@ -115,8 +121,7 @@ int64_t ht_first_query(const ht_sequence_plan *own, int64_t cut)
         return cut == 0 ? 0 : queries;
     double area = (double)cut / (double)own->query_cuts, a = own->first_cost;
     double x = area * (a + 1) / (a + sqrt(a * a + area * (1 - a * a)));
-    /* Long cuts can afford to end on whole tiles, which run faster. */
-    int64_t unit = queries / own->query_cuts >= 8 * TILE_QUERIES ? TILE_QUERIES : VECTOR_QUERIES;
+    int64_t unit = cut_unit(own);
     return ht_min((int64_t)(x * (double)ht_ceil_div(queries, unit) + 0.5) * unit, queries);
 }
 
@@ -135,7 +140,7 @@ static void cut_queries(ht_sequence_plan *own, int64_t group, int64_t wanted)
     own->head_cuts = ht_ceil_div(group, settings->task_heads);
     own->query_cuts = ht_max(wanted / group, ht_ceil_div(queries, most));
     /* The first cut is the longest, but for rounding. */
-    settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + TILE_QUERIES, queries);
+    settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + cut_unit(own), queries);
 }
 
 /* Every task packs its keys anew, so cuts add work. This tries one task for each worker, then two

@@ -19,8 +19,8 @@ enum {
     /* Decode aims at a multiple of so many splits, if each then has enough work to repay a task. */
     HT_SPLITS_WANTED = 64,
     HT_FEWEST_SPLIT_KEYS = 256,
-    HT_LEAST_SPLIT_NANOSECONDS = 11000,
-    HT_JOINED_SPLITS = 8, /* at a time */
+    HT_LEAST_SPLIT_NANOSECONDS = 11000, /* by the plan's estimate, which is for a slower CPU */
+    HT_JOINED_SPLITS = 8,               /* at a time */
 
     /* Prefill's tasks. The queries and sums in flight should stay in the second-level cache. */
     HT_QUERY_BLOCK_BYTES = 640 * 1024,

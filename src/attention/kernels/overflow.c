@@ -92,7 +92,7 @@ static void mend(const ht_attention_task *task, int64_t head, int64_t query, int
     float error = task->settings->unit > 0 ? 8 * task->settings->unit : F32_MEAN_ERROR;
     float largest = ht_formats[task->out.first.dtype].largest;
     int64_t width = task->settings->value_depth;
-    bool may_redo = has_huge_values(task);
+    bool may_redo = !all_finite(results, pitch, rows, width) && has_huge_values(task);
     for (int64_t row = 0; row < rows; row++, results += pitch) {
         if (may_redo && !isnan(totals[row]) && !all_finite(results, 0, 1, width))
             redo_row(task, part_of_run(task, (query_run){head, query, rows}, row, 1), results);

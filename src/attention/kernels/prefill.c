@@ -124,8 +124,7 @@ static void visit_blocks(prefill_state *state)
     key_block *block = &state->block;
     int64_t first = seen.first / BLOCK_KEYS,
             blocks = seen.first < seen.end ? ht_ceil_div(seen.end, BLOCK_KEYS) - first : 0;
-    /* Under causality the last keys mostly weigh most, and the guard gains by meeting them first.
-     */
+    /* Under causality the last keys mostly weigh most, and help the guard if they come first. */
     bool backwards = on_int16(state) && task->settings->causal;
     state->block_step = backwards ? -BLOCK_KEYS : BLOCK_KEYS;
     for (int64_t i = 0; i < blocks; i++) {

@@ -3,8 +3,7 @@
  * is skipped on trial, with a bound on its scores. If at the end the bound is not far enough below
  * a query's top for the weights to be zero, the work is done again and nothing is skipped.
  *
- * Only prefill tries this, and only where the keys are not split, as a split does not know the top.
- */
+ * Only prefill tries this, and only on whole keys, as one split does not know the top. */
 #ifndef HT_ATTENTION_KERNELS_WEIGHTLESS_H
 #define HT_ATTENTION_KERNELS_WEIGHTLESS_H
 
