@@ -38,9 +38,9 @@ static void choose_route(ht_sequence_plan *own, const ht_attention_plan *plan, i
         own->route_name = "prefill-f32";
 }
 
-/* Decode has no other way to use more threads than key heads. Its splits must not follow the thread
- * count, so their number is one that suits most counts. */
-static int64_t count_decode_splits(int64_t keys, int64_t key_heads, double nanoseconds)
+/* A few queries have no other way to use more threads than key heads. Splits must not follow the
+ * thread count, so their number is one that suits most counts. */
+static int64_t count_splits(int64_t keys, int64_t key_heads, double nanoseconds)
 {
     int64_t fewest = ht_ceil_div(keys, HT_SPLIT_KEYS);
     double turns = ceil((double)fewest * (double)key_heads / HT_SPLITS_WANTED);
@@ -55,25 +55,23 @@ static void split_keys(ht_sequence_plan *own, const ht_attention_plan *plan,
                        const ht_sequence *sequence)
 {
     const ht_attention_arguments *arguments = plan->arguments;
+    /* Prefill's blocks lie at fixed positions, so that those it skips change no bit. */
+    bool decodes = own->route == &HT_KERNELS(ht_decode_kernels, plan->call)->route;
     int64_t first = ht_clamp(sequence->first_seen, 0, sequence->keys);
-    int64_t end =
-        ht_max(ht_min(sequence->last_seen + sequence->queries, sequence->keys), first + 1);
-    int64_t rows = plan->group * sequence->queries;
+    int64_t end = ht_min(sequence->last_seen + sequence->queries, sequence->keys);
+    own->first_key = decodes ? first : first / HT_BLOCK_KEYS * HT_BLOCK_KEYS;
+    int64_t keys = ht_max(end - own->first_key, 1), rows = plan->group * sequence->queries;
     double channels = (double)(arguments->depth + arguments->value_depth + 16);
-    double on_keys = (double)(end - first) * ((double)rows * 0.01 + 0.1) * channels;
+    double on_keys = (double)keys * ((double)rows * 0.01 + 0.1) * channels;
 
-    own->first_key = first / HT_BLOCK_KEYS * HT_BLOCK_KEYS;
-    own->split_keys = end - own->first_key;
-    if (own->route == &HT_KERNELS(ht_decode_kernels, plan->call)->route) {
-        int64_t splits = count_decode_splits(end - first, arguments->key_heads, on_keys);
-        own->first_key = first;
-        own->split_keys = ht_round_up(ht_ceil_div(end - first, splits), HT_PIECE_KEYS);
-    } else if (rows <= HT_SPLIT_GROUP_QUERIES && own->settings.unit == 0) {
-        own->split_keys = HT_SPLIT_KEYS;
+    own->split_keys = keys;
+    if (rows <= HT_SPLIT_GROUP_QUERIES && own->settings.unit == 0) {
+        int64_t share = ht_ceil_div(keys, count_splits(keys, arguments->key_heads, on_keys));
+        own->split_keys = ht_round_up(share, decodes ? HT_PIECE_KEYS : HT_BLOCK_KEYS);
     } else if (arguments->key_heads * rows <= HT_SPLIT_SEQUENCE_QUERIES) {
         own->split_keys = 2 * HT_SPLIT_KEYS;
     }
-    own->splits = ht_ceil_div(end - own->first_key, own->split_keys);
+    own->splits = ht_ceil_div(keys, own->split_keys);
     own->nanoseconds = on_keys / (double)own->splits + (double)rows * 30 + 250;
 }
 

@@ -12,11 +12,11 @@ enum {
     HT_START_COST = 1200,
     HT_MOST_DECODE_QUERIES = 24, /* on a key head */
 
-    /* Split-K. Prefill needs it with so few queries on a key head, in f32, or so few in all. */
+    /* Split-K. It is needed with so few queries on a key head, in f32, or so few in all. */
     HT_SPLIT_GROUP_QUERIES = 64,
     HT_SPLIT_SEQUENCE_QUERIES = 768,
-    HT_SPLIT_KEYS = 768, /* the most in decode; prefill has as many, or twice as many */
-    /* Decode aims at a multiple of so many splits, if each then has enough work to repay a task. */
+    HT_SPLIT_KEYS = 768, /* the most in the first case; the second has twice as many */
+    /* The first aims at a multiple of so many splits, if each has enough work to repay a task. */
     HT_SPLITS_WANTED = 64,
     HT_FEWEST_SPLIT_KEYS = 256,
     HT_LEAST_SPLIT_NANOSECONDS = 11000, /* by the plan's estimate, which is for a slower CPU */

@@ -147,7 +147,7 @@ static const problem costly[] = {
     {"heads", ATTENTION, PAST(32, 1024),
      {OUT(HT_F16, LONG, 1, 16), NONE, IN(FP8, LONG, 1, 64), IN(FP8, LONG, 16, 64),
       IN(FP8, LONG, 16, 16)}, NULL},
-    {"keys under tiles", ATTENTION, PAST(31, 128),
+    {"keys under prefill", ATTENTION, PAST(31, 128),
      {OUT(HT_F16, 48, 16), NONE, IN(FP8, 48, 128), IN(FP8, LONG, 128), IN(FP8, LONG, 16)}, sharpen},
     {"rows", LINEAR, PAST(32, 64),
      {OUT(FP8, LONG, 64), IN(FP8, LONG, 32), IN(FP8, 64, 32), IN(HT_F16, 64)}, NULL},
