@@ -1,6 +1,6 @@
 # The benchmark's C parts. They go into its own build of the Python extension, where the linker
 # routes each operation through a stopwatch; so C and Python are timed on the very same calls.
-add_library(halftile_bench OBJECT native/limits.c native/stopwatch.c native/task_log.c)
+add_library(halftile_bench OBJECT native/limits.c native/probe.c native/stopwatch.c native/task_log.c)
 target_include_directories(halftile_bench PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(halftile_bench PRIVATE halftile::static)
 target_compile_options(halftile_bench PRIVATE -O2)

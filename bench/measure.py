@@ -86,6 +86,22 @@ def _floor(exact: Array, dtype: str) -> float:
     return _error(exact.astype(numpy_type(dtype)).astype(np.float64), exact)
 
 
+class Accuracy(NamedTuple):
+    error: float
+    floor: float
+    right: bool
+
+
+def accuracy(case: Case, answer: Array, exact: Array) -> Accuracy:
+    """Of halftile's answer."""
+    scale = _rms(exact) if isinstance(case.problem, p.Quantize) else 1
+    error, floor = _error(answer, exact), _floor(exact / scale, case.out)
+    allowed = OWN_FLOORS * floor + OWN_SLACK[case.math]
+    if not isinstance(case.problem, p.Streaming):
+        allowed += FLUSHED / (_rms(exact) or 1)
+    return Accuracy(error, floor, error <= allowed)
+
+
 def _copies(problem: p.Problem, nbytes: int) -> int:
     return math.ceil(limits.uncached_bytes() / nbytes) if problem.cold else 1
 
@@ -113,18 +129,13 @@ class OwnTrial:
 
     def outcome(self) -> Own:
         case, first = self.case, self.first
-        exact = case.problem.exact(first.samples)
-        scale = _rms(exact) if isinstance(case.problem, p.Quantize) else 1
-        error, floor = _error(self.answer, exact), _floor(exact / scale, case.out)
-        allowed = OWN_FLOORS * floor + OWN_SLACK[case.math]
-        if not isinstance(case.problem, p.Streaming):
-            allowed += FLUSHED / (_rms(exact) or 1)
+        error, floor, right = accuracy(case, self.answer, case.problem.exact(first.samples))
         return Own(
             c_seconds=self.from_c.seconds,
             python_seconds=self.from_python.seconds,
             error=error,
             floor=floor,
-            right=error <= allowed,
+            right=right,
             scratch_bytes=scratch_bytes(first.run),
             fast_share=first.fast_share() if isinstance(case.problem, p.Attention) else None,
             limit=min(self.limits, key=lambda limit: limit[1], default=None),

@@ -3,6 +3,7 @@
 #   make bench [ONLY=family] [ROWS=pattern] [PEERS=names] [SEED=number [COUNT=cases]] [RECORD=1]
 #              [ROUND=seconds]
 #   make bench ONLY=many-cores [ROWS=pattern] [THREADS=count]
+#   make crossovers [ROWS=pattern]
 #
 # BENCH_VENV names an environment to use in place of .venv-bench. Another program joins with
 # `bench: $(call if_chosen,family,goal)`; it depends on bench-build and runs as $(BENCH_PYTHON).
@@ -19,7 +20,7 @@ if_chosen = $(if $(ONLY)$(ROWS)$(PEERS)$(SEED),$(if $(filter $(1),$(chosen)),$(2
 OTHER_FAMILIES = many-cores models mpi
 kernel_families = $(filter-out $(OTHER_FAMILIES),$(chosen))
 
-.PHONY: bench bench-build bench-kernels bench-many-cores lint-bench
+.PHONY: bench bench-build bench-kernels bench-many-cores crossovers lint-bench
 
 lint: lint-bench
 
@@ -34,6 +35,9 @@ bench: $(call if_chosen,many-cores,bench-many-cores)
 
 bench-many-cores: bench-build
 	@$(BENCH_PYTHON) -m bench.many_cores $(if $(ROWS),--rows='$(ROWS)') $(addprefix --threads=,$(THREADS))
+
+crossovers: bench-build
+	@$(BENCH_PYTHON) -m bench.crossovers $(if $(ROWS),--rows='$(ROWS)')
 
 # The package, with the stopwatch and the limits linked into its extension.
 bench-build: toolchain $(filter .venv-bench/installed,$(BENCH_VENV)/installed)
