@@ -40,7 +40,7 @@ function(halftile_add_objects name)
   set_property(GLOBAL APPEND PROPERTY halftile_objects $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-file(GLOB common_sources CONFIGURE_DEPENDS src/*/*.c)
+file(GLOB common_sources CONFIGURE_DEPENDS src/*.c src/*/*.c)
 halftile_add_objects(halftile_common ${common_sources})
 include(cmake/targets.cmake)
 

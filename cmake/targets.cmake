@@ -2,8 +2,8 @@
 
 set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty builds all")
 option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their instructions" OFF)
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/*/kernels/*.c)
-set(dot_sources src/attention/kernels/prefill.c) # they multiply integers
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/*/kernels/*.c src/matmul/engines/*.c)
+set(dot_sources src/attention/kernels/prefill.c src/matmul/engines/int16.c) # they multiply integers
 set(built_targets "")
 
 # Kernels call one inlined body with several constants. clang would merge those calls into one, with
@@ -56,12 +56,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   # In the tiles it would also keep counters in mask and vector registers, which are reached only
   # by queueing behind the multiplications.
   set(tuning "$<$<IN_LIST:HT_WITH_AVX512,$<TARGET_PROPERTY:COMPILE_DEFINITIONS>>:-mtune=znver3>")
-  set_source_files_properties(src/matmul/kernels/microkernel.c PROPERTIES COMPILE_OPTIONS
+  file(GLOB engine_sources src/matmul/engines/*.c)
+  set_source_files_properties(${engine_sources} PROPERTIES COMPILE_OPTIONS
       "$<$<C_COMPILER_ID:GNU>:${tuning};-fno-tree-vectorize;-fno-tree-scev-cprop;-fno-ivopts>")
   halftile_add_target(avx2 avx2.h FEATURES AVX2 FLAGS ${avx2})
-  halftile_add_target(avx_vnni avx2.h FEATURES AVX2 AVX_VNNI FLAGS ${avx2} -mavxvnni)
+  halftile_add_target(avx_vnni avx2.h BASE avx2 FEATURES AVX2 AVX_VNNI FLAGS ${avx2} -mavxvnni)
   halftile_add_target(avx512 avx512.h FEATURES AVX2 AVX512 FLAGS ${avx512})
-  halftile_add_target(avx512_vnni avx512.h FEATURES AVX2 AVX512 AVX512_VNNI
+  halftile_add_target(avx512_vnni avx512.h BASE avx512 FEATURES AVX2 AVX512 AVX512_VNNI
                       FLAGS ${avx512} -mavx512vnni)
   halftile_add_target(avx512_bf16 avx512.h FEATURES AVX2 AVX512 AVX512_VNNI AVX512_BF16 AVX512_VBMI
                       FLAGS ${avx512} -mavx512vnni -mavx512bf16 -mavx512vbmi)

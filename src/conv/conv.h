@@ -1,18 +1,50 @@
-/* A checked call of conv2d whose result is not empty, and the routes that plan and run it. */
+/* Convolution of x [N, H, W, C] with filters [O, KH, KW, C / groups].
+ *
+ * A call takes the first of these routes that accepts it and pays:
+ *
+ *     route        accepts                                   pays for
+ *     depthwise    groups of at most 16 channels             groups that would leave a tile empty
+ *     winograd     3 x 3 trained filters, at a stride of 1   enough channels and pixels
+ *     a product    all; matmul.h has its routes              all
+ *
+ * Depthwise gives each filter a lane, and keeps seven neighbouring results in registers:
+ *
+ *     for each task: a rectangle of results, and some filters
+ *         for each line, each seven results, and each vector of filters
+ *             for each tap: multiply and add
+ *
+ * Winograd makes 4 x 4 results from 6 x 6 pixels, with 36 products in place of 144:
+ *
+ *     for each task: a block of tiles, and a panel of filters
+ *         transform the tiles' pixels into 36 points each, and mark those that are unsafe
+ *         for each point: a GEMM of [tiles][channels] by [channels][filters]
+ *         transform the products into results
+ *     compute the results of unsafe tiles as a product
+ *
+ * As a product, or implicit GEMM, each result is a row, each filter a column, and each group a
+ * batch. A row is the patch of pixels under its result, which is never copied if it can be read as
+ * runs, one for each line of the filter:
+ *
+ *     . . a a a . . .      run 0
+ *     . . b b b . . .      run 1       row = a a a b b b c c c, each with all its channels
+ *     . . c c c . . .      run 2
+ *
+ * Packed filters are panels, as in matmul.h, whose steps go by [KH][KW][channel]. */
 #ifndef HT_CONV_CONV_H
 #define HT_CONV_CONV_H
 
 #include "conv/layer.h"
-#include "matmul/packed.h"
+#include "conv/packed_filters.h"
 #include "matmul/result.h"
 
 enum {
     HT_SHORTEST_DROPPED_LINE = 32 /* gaps between shorter ones cost a copy more than they save */
 };
 
+/* A checked call whose result is not empty. */
 typedef struct ht_convolution {
     const ht_tensor *w; /* one of these two is NULL */
-    const ht_packed *packed;
+    const ht_packed_filters *packed;
     ht_math math;
     ht_tensor x;
     ht_layer layer;
@@ -24,14 +56,19 @@ static inline const int64_t *ht_filter_shape(const ht_convolution *conv)
     return conv->packed ? conv->packed->shape : conv->w->shape;
 }
 
+static inline const ht_weights *ht_packed_weights(const ht_convolution *conv)
+{
+    return &conv->packed->packed.weights;
+}
+
 static inline void ht_flush_for_layer(ht_call *call, const ht_convolution *conv)
 {
-    const ht_tensor *w = conv->packed ? &conv->packed->weights.tensor : conv->w;
+    const ht_tensor *w = conv->packed ? &ht_packed_weights(conv)->tensor : conv->w;
     ht_flush_if_harmless(call, &conv->result, &conv->x, w, conv->math);
 }
 
 ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv);
-/* By the direct route, or by Winograd's. */
+/* As a product, or by Winograd's route. */
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv);
 
 #endif

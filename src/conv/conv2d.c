@@ -3,6 +3,7 @@
 #include "conv/geometry.h"
 #include "core/check.h"
 #include "core/overlap.h"
+#include "core/route.h"
 #include "core/view.h"
 
 ht_conv2d_options ht_conv2d_defaults(void)
@@ -19,6 +20,15 @@ static ht_status check_image(const char *operation, const char *name, const ht_t
         return HT_FAIL(HT_BAD_VALUE, operation, "%s has shape %s but must be %s", name,
                        ht_shape_text(tensor->rank, tensor->shape).text, axes);
     return HT_OK;
+}
+
+/* Packed filters are laid out for the route that suits them. */
+static bool takes_depthwise(const ht_call *call, const ht_convolution *conv)
+{
+    const int64_t *shape = ht_filter_shape(conv);
+    bool suits = ht_depthwise_suits(call->target, shape, conv->layer.groups);
+    return conv->packed ? suits
+                        : ht_depthwise_accepts(shape) && ht_takes_route(call, "depthwise", suits);
 }
 
 static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x, const ht_tensor *w,
@@ -38,7 +48,8 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
         HT_TRY(check_image(operation, "w", w, "[O, KH, KW, C / groups]"));
     }
 
-    ht_convolution conv = {.w = w, .packed = packed, .math = options.math};
+    ht_convolution conv = {
+        .w = w, .packed = (const ht_packed_filters *)packed, .math = options.math};
     ht_layer *layer = &conv.layer;
     const int64_t *w_shape = ht_filter_shape(&conv);
     HT_TRY(ht_place_layer(operation, layer, x->shape, w_shape, &options.geometry));
@@ -54,9 +65,8 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
                                                         options.rounding, options.math}));
     if (ht_element_count(out) == 0)
         return HT_OK;
-    return ht_depthwise_suits(call->target, w_shape, layer->groups)
-               ? ht_convolve_depthwise(call, &conv)
-               : ht_convolve_dense(call, &conv);
+    return takes_depthwise(call, &conv) ? ht_convolve_depthwise(call, &conv)
+                                        : ht_convolve_dense(call, &conv);
 }
 
 ht_status ht_conv2d(ht_context *context, const ht_tensor *out, const ht_tensor *x,

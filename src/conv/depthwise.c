@@ -1,6 +1,6 @@
 #include "conv/depthwise.h"
 
-#include "conv/outlet.h"
+#include "conv/pixel_writer.h"
 #include "formats/kernels/transpose.h"
 #include "formats/operand.h"
 
@@ -26,11 +26,16 @@ enum {
     TASKS_PER_WORKER = 4
 };
 
-/* The tile wastes lanes on few filters, and spends its time on copying if they are shallow. */
+bool ht_depthwise_accepts(const int64_t w_shape[4])
+{
+    return w_shape[0] > 0 && w_shape[3] > 0 && w_shape[3] <= MOST_CHANNELS;
+}
+
+/* A GEMM's tile wastes lanes on few filters, and spends its time on copying if they are shallow. */
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups)
 {
     int64_t lanes = ht_lanes(target), depth = w_shape[1] * w_shape[2] * w_shape[3];
-    if (w_shape[0] == 0 || w_shape[3] == 0 || w_shape[3] > MOST_CHANNELS)
+    if (!ht_depthwise_accepts(w_shape))
         return false;
     if (w_shape[3] > lanes)
         return groups > 1 && w_shape[0] / groups <= lanes / 2;
@@ -40,7 +45,7 @@ bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups)
 
 void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w)
 {
-    ht_plan_packing(packing, target, w, 1, HT_F32_WORDS, HT_F32, true);
+    ht_plan_packing(packing, target, w, 1, HT_F32_CODES, true);
 }
 
 typedef struct {
@@ -78,7 +83,7 @@ static worker lay_out_worker(const ht_depthwise *plan, char *base)
     own.planes = ht_take(&arena, plan->in_planes ? lines : 0, (size_t)staged_line_bytes(plan));
     own.bias = ht_take(&arena, 2 * sums_pitch(plan), sizeof(float)); /* and the groups' overreach */
     int64_t panels =
-        plan->form == HT_OWN_CHANNEL ? 0 : ht_ceil_div(plan->size[FILTERS], plan->w->width);
+        plan->form == HT_OWN_CHANNEL ? 0 : ht_ceil_div(plan->size[FILTERS], plan->w->panel_width);
     own.group_weights = ht_take(&arena, panels, (size_t)plan->w->panel_bytes + HT_CACHE_LINE);
     own.sums = ht_take(&arena, plan->sum_rows * plan->size[COLUMNS], 4 * (size_t)sums_pitch(plan));
     own.steps = ht_take(&arena, plan->w->tensor.shape[1], sizeof *own.steps);
@@ -109,11 +114,11 @@ static void plan_reading(ht_depthwise *plan)
 {
     const ht_layer *layer = plan->layer;
     const ht_tensor *x = layer->x;
-    bool suits_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs &&
-                      ht_image_suits_bf16(x) && plan->math != HT_MATH_STRICT;
+    bool suits_bf16 = HT_KERNELS(ht_bf16_engine, plan)->is_fast && ht_image_suits_bf16(x) &&
+                      plan->math != HT_MATH_STRICT;
     if (layer->channels == 1 && layer->filters == 1)
         plan->form = HT_OWN_CHANNEL;
-    else if (suits_bf16 && plan->w->are_bf16_values && layer->channels % 2 == 0)
+    else if (suits_bf16 && ht_is_exact_in_bf16(plan->w->tensor.dtype) && layer->channels % 2 == 0)
         plan->form = HT_BF16_GROUPS;
     else
         plan->form = HT_F32_GROUPS;
@@ -145,7 +150,7 @@ static void plan_filters(ht_depthwise *plan)
 {
     const ht_layer *layer = plan->layer;
     const ht_tensor *x = layer->x, *out = &plan->result->out;
-    int64_t filters = plan->extents[FILTERS], width = plan->w->width;
+    int64_t filters = plan->extents[FILTERS], width = plan->w->panel_width;
     int64_t most = HT_MOST_DEPTHWISE_FILTERS / width;
     if (plan->form != HT_OWN_CHANNEL)
         most = ht_clamp(GROUP_WEIGHT_BYTES / plan->w->panel_bytes, 1, most);
@@ -167,14 +172,14 @@ static void plan_window(ht_depthwise *plan)
 {
     const ht_conv_axis *down = &plan->layer->down, *across = &plan->layer->across;
     int64_t *size = plan->size;
-    bool has_outlet = ht_has_outlet(plan->result);
-    if (has_outlet && !plan->stages)
+    bool is_plain = ht_has_plain_epilogue(plan->result);
+    if (is_plain && !plan->stages)
         return;
     int64_t columns =
         ht_max(ht_max(SUMS_FLOATS / sums_pitch(plan), FEWEST_COLUMNS), least_share(across));
     size[COLUMNS] = ht_min(ht_round_up(ht_even_share(across->outputs, columns), HT_DEPTHWISE_STRIP),
                            across->outputs);
-    if (!has_outlet)
+    if (!is_plain)
         plan->sum_rows = ht_even_share(down->outputs,
                                        ht_max(SUMS_FLOATS / (size[COLUMNS] * sums_pitch(plan)), 1));
     if (plan->stages) {
@@ -219,7 +224,8 @@ static bool risks_range(const ht_depthwise *plan)
     if (!plan->reader.as_bf16 || !plan->layer->x->scales.data)
         return false;
     const float *weights = (const float *)plan->w->panels;
-    int64_t count = ht_ceil_div(plan->extents[FILTERS], plan->w->width) * plan->w->panel_bytes / 4;
+    int64_t count =
+        ht_ceil_div(plan->extents[FILTERS], plan->w->panel_width) * plan->w->panel_bytes / 4;
     int risks[LEAST_PANEL_WIDTH] = {0};
     for (int64_t at = 0; at < count; at += LEAST_PANEL_WIDTH)
         for (int i = 0; i < LEAST_PANEL_WIDTH; i++) { /* compilers vectorize a fixed count */
@@ -299,11 +305,11 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
 static void copy_group_weights(const part *task, ht_depthwise_window *window)
 {
     const ht_depthwise *plan = task->plan;
-    int64_t panels = ht_ceil_div(window->filters, plan->w->width);
+    int64_t panels = ht_ceil_div(window->filters, plan->w->panel_width);
     if (plan->form == HT_BF16_GROUPS) {
-        HT_KERNELS(ht_pairs_kernels, plan)
-            ->pair_panel(task->own.group_weights, NULL, (const float *)window->w,
-                         panels * plan->w->tensor.shape[1], HT_BF16_PAIRS);
+        HT_KERNELS(ht_bf16_engine, plan)
+            ->pair_steps(&(ht_panel_room){.words = task->own.group_weights},
+                         (const float *)window->w, panels * plan->w->tensor.shape[1]);
         window->panel_bytes /= 2;
     } else {
         memcpy(task->own.group_weights, window->w, (size_t)(panels * window->panel_bytes));
@@ -322,7 +328,7 @@ static void place_filters(const part *task, ht_depthwise_window *window)
     window->lost_filters = task->first[FILTERS] % plan->layer->filters;
     window->group_words = group_words(plan);
     window->panel_bytes = plan->w->panel_bytes;
-    window->w = plan->w->panels + task->first[FILTERS] / plan->w->width * window->panel_bytes;
+    window->w = plan->w->panels + task->first[FILTERS] / plan->w->panel_width * window->panel_bytes;
     if (plan->form != HT_OWN_CHANNEL)
         copy_group_weights(task, window);
 }
@@ -336,16 +342,15 @@ static void convolve(const part *task, ht_depthwise_window *window)
     ht_pixel_writer writer = {
         plan->result,
         layer->across.outputs,
-        {task->own.sums, sums_pitch(plan), task->first[FILTERS], task->count[FILTERS], NULL},
-        NULL};
-    ht_start_pixel_writer(&writer, task->own.bias);
+        {task->own.sums, sums_pitch(plan), task->first[FILTERS], task->count[FILTERS],
+         ht_read_bias(plan->result, task->own.bias, task->first[FILTERS], task->count[FILTERS])}};
     for (int64_t end = results.line + results.lines; results.line < end;
          results.line += results.lines) {
         results.lines = ht_min(end - results.line, plan->sum_rows ? plan->sum_rows : end);
         window->down.outputs = results.lines;
-        window->out = ht_open_outlet(&writer, results);
+        window->out = ht_open_pixels(&writer, results);
         HT_KERNELS(ht_depthwise_kernels, plan)->convolve(window);
-        ht_close_outlet(&writer, results);
+        ht_close_pixels(&writer, results);
         window->down.before -= results.lines * window->down.stride;
     }
 }

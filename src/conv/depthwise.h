@@ -7,6 +7,7 @@
 #include "matmul/packing.h"
 #include "matmul/result.h"
 
+bool ht_depthwise_accepts(const int64_t w_shape[4]);
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);
 /* Into f32 panels that ignore the groups. */
 void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w);

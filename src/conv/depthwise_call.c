@@ -1,6 +1,7 @@
 /* Takes a call of conv2d through the depthwise route. */
 #include "conv/conv.h"
 #include "conv/depthwise.h"
+#include "core/route.h"
 
 enum {
     FEWEST_DROPPED_CHANNELS = 32
@@ -19,7 +20,7 @@ static const ht_weights *plan_weights(const ht_call *call, const ht_convolution 
 {
     packing->bytes = packing->worker_bytes = 0;
     if (conv->packed)
-        return &conv->packed->weights;
+        return ht_packed_weights(conv);
     ht_plan_depthwise_packing(packing, call->target, conv->w);
     return &packing->weights;
 }
@@ -46,6 +47,7 @@ ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv)
                          .math = conv->math};
     ht_plan_depthwise(call, &plan);
     HT_TRY(start(call, conv, &packing, plan.workers, plan.worker_bytes));
+    ht_report_route(call, "depthwise");
     ht_keep_depthwise_in_range(&plan);
     ht_run_depthwise(call, &plan);
     return HT_OK;

@@ -1,18 +1,22 @@
-/* Takes a call of conv2d through the direct route, or Winograd's. */
+/* Takes a call of conv2d as a product of patches and filters, or by Winograd's route, which leaves
+ * some results to that product. */
 #include "conv/conv.h"
+#include "conv/patches.h"
 #include "conv/winograd.h"
-#include "core/view.h"
-#include "matmul/gemm.h"
+#include "core/route.h"
+#include "matmul/matmul.h"
+#include "matmul/tuning.h"
 
 enum {
-    MOST_UNPACKED_ROWS = 6 * HT_BLOCK_ROWS,
+    MOST_UNPACKED_ROWS = 6 * HT_MC,
     COPIED_ROWS_PER_FILTER = 16, /* take as long as it does to pack */
     FEWEST_DROPPED_CHANNELS = 8
 };
 
 typedef struct {
     ht_convolution *conv;
-    ht_tensor pixels;
+    ht_matrix_loader pixels;
+    ht_patch_loader patches;
     ht_product product;
     bool packs; /* the weights, for this call */
     ht_packing packing;
@@ -27,12 +31,13 @@ static bool is_pointwise(const ht_conv_axis *axis)
 static void plan_weights(const ht_call *call, dense *route)
 {
     ht_convolution *conv = route->conv;
-    route->product.w = conv->packed ? &conv->packed->weights : &route->packing.weights;
+    route->product.w = conv->packed ? ht_packed_weights(conv) : NULL;
     if (conv->packed)
         return;
     ht_tensor matrix;
     bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
-                 ht_choose_words(&route->product, call->target, &matrix) == HT_BF16_PAIRS;
+                 ht_choose_engine(call, &route->product, &matrix)->words == HT_BF16_PAIRS;
+    route->product.w = &route->packing.weights;
     /* Each block of rows would turn a matrix into words again, and its patches would have to be
      * copied if pairs straddled the taps. */
     bool straddles =
@@ -43,12 +48,12 @@ static void plan_weights(const ht_call *call, dense *route)
     route->packs = route->product.rows > most_rows || !ht_filters_as_matrix(&matrix, conv->w, true);
     if (route->packs)
         ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
-                        pairs ? HT_BF16_PAIRS : HT_F32_WORDS, HT_F32, !pairs);
+                        pairs ? HT_BF16_PAIRS : HT_F32_CODES, !pairs);
     else
-        route->packing.weights.tensor = matrix;
+        ht_leave_in_place(&route->packing.weights, &matrix);
 }
 
-static void plan_direct(const ht_call *call, dense *route, ht_math math)
+static void plan_product(const ht_call *call, dense *route, ht_math math)
 {
     ht_convolution *conv = route->conv;
     ht_layer *layer = &conv->layer;
@@ -58,67 +63,93 @@ static void plan_direct(const ht_call *call, dense *route, ht_math math)
                      .rows = layer->images * layer->down.outputs * layer->across.outputs,
                      .columns = layer->filters,
                      .depth = taps * layer->channels,
-                     .layer = layer,
+                     .batches_are_groups = true,
+                     .x = &route->patches.loader,
                      .result = &conv->result,
                      .math = math};
     if (layer->groups == 1 && is_pointwise(&layer->down) && is_pointwise(&layer->across)) {
-        route->pixels = *layer->x;
-        ht_merge_rows(&route->pixels);
-        route->product.x = &route->pixels;
-        route->product.layer = NULL;
+        ht_open_matrix_loader(&route->pixels, layer->x, route->product.rows);
+        route->product.x = &route->pixels.loader;
     }
     plan_weights(call, route);
     route->product.depth = route->product.w->tensor.shape[1];
     layer->tap_depth = route->product.depth / taps;
     ht_plan_product(call, &route->product);
-    route->packing.skips_unused_vectors = !route->product.few_rows;
+    route->packing.skips_unused_vectors = route->product.gemm.engine != NULL;
 }
 
+static ht_weight_format words_of(const ht_product *planned)
+{
+    return planned->gemm.engine ? planned->gemm.engine->words : HT_F32_CODES;
+}
+
+/* Unless the filters turn out to be designed. */
 static bool takes_winograd(const ht_call *call, const dense *route)
 {
     const ht_convolution *conv = route->conv;
     bool allowed = conv->math == HT_MATH_FAST ||
                    (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
     return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
-           (!conv->packed || conv->packed->winograd) &&
-           ht_winograd_pays(call, &route->winograd, route->product.kind != HT_F32_WORDS);
+           (!conv->packed || conv->packed->winograd) && ht_winograd_accepts(&route->winograd) &&
+           ht_takes_route(
+               call, "winograd",
+               ht_winograd_pays(call, &route->winograd, words_of(&route->product) != HT_F32_CODES));
 }
 
-static void run_direct(const ht_call *call, dense *route)
+/* The packed filters come first in the shared scratch. */
+static size_t shared_bytes_of(const dense *route)
 {
-    if (route->packs)
-        ht_run_packing(call, &route->packing, call->shared_scratch);
-    ht_run_product(call, &route->product);
+    ht_arena arena = {0};
+    ht_take(&arena, 1, route->packing.bytes);
+    ht_take(&arena, 1, route->product.shared_bytes);
+    return arena.used;
 }
 
-static ht_status run_winograd(ht_call *call, dense *route, size_t direct_worker_bytes)
+static size_t worker_bytes_of(const dense *route)
+{
+    return ht_larger(route->product.worker_bytes, route->packing.worker_bytes);
+}
+
+static void run_product(const ht_call *call, dense *route)
+{
+    ht_arena shared = {.base = call->shared_scratch};
+    void *panels = ht_take(&shared, 1, route->packing.bytes);
+    if (route->packs)
+        ht_run_packing(call, &route->packing, panels);
+    route->product.run(call, &route->product, ht_take(&shared, 1, route->product.shared_bytes));
+}
+
+static ht_status run_winograd(ht_call *call, dense *route)
 {
     ht_convolution *conv = route->conv;
+    ht_choose_tiles(&route->patches);
+    plan_product(call, route, route->product.math);
     ht_winograd plan = route->winograd;
     atomic_bool unsuited = false;
     plan.unsuited = &unsuited;
     ht_plan_winograd(call, &plan);
-    /* The filters are done with before the direct route packs its own. */
+    /* The filters are done with before the product packs its own. */
     ht_arena shared = {0};
     bool shares_filters = conv->w && !plan.transforms_apart;
     size_t filter_bytes =
         shares_filters ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
-    ht_take(&shared, 1, ht_larger(filter_bytes, route->packing.bytes));
+    ht_take(&shared, 1, ht_larger(filter_bytes, shared_bytes_of(route)));
     size_t before_tiles = shared.used;
     ht_take(&shared, plan.tiles, sizeof(bool));
-    HT_TRY(ht_reserve(call, plan.workers, shared.used,
-                      ht_larger(plan.worker_bytes, direct_worker_bytes)));
+    HT_TRY(ht_reserve(call, plan.grid.workers, shared.used,
+                      ht_larger(plan.worker_bytes, worker_bytes_of(route))));
     ht_start_result(&conv->result);
     ht_flush_for_layer(call, conv);
 
+    ht_report_route(call, "winograd");
     plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
     plan.unsafe = (bool *)call->shared_scratch + before_tiles;
     if (!shares_filters || ht_transform_filters(call, call->shared_scratch, conv->w)) {
         if (!ht_run_winograd(call, &plan))
             return HT_OK;
-        conv->layer.wanted = unsuited ? NULL : plan.unsafe;
+        route->patches.wanted = unsuited ? NULL : plan.unsafe;
     }
-    run_direct(call, route);
+    run_product(call, route);
     return HT_OK;
 }
 
@@ -139,18 +170,20 @@ ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
     drop_unmet_pixels(conv);
     ht_filter_survey survey = {0};
     dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, .survey = &survey}};
-    plan_direct(call, &route, conv->math);
-    bool rounds = route.product.kind == HT_I16_PAIRS;
+    ht_open_patch_loader(&route.patches, &conv->layer);
+    plan_product(call, &route, conv->math);
+    bool rounds = words_of(&route.product) == HT_I16_PAIRS;
     if (rounds || takes_winograd(call, &route))
         survey = conv->packed ? conv->packed->survey : ht_survey_filters(call->target, conv->w);
     if (rounds && !ht_allows_i16(&survey))
-        plan_direct(call, &route, HT_MATH_DEFAULT);
-    size_t worker_bytes = ht_larger(route.product.worker_bytes, route.packing.worker_bytes);
+        plan_product(call, &route, HT_MATH_DEFAULT);
     if (!survey.is_designed && takes_winograd(call, &route))
-        return run_winograd(call, &route, worker_bytes);
-    HT_TRY(ht_reserve(call, route.product.workers, route.packing.bytes, worker_bytes));
+        return run_winograd(call, &route);
+    HT_TRY(ht_reserve(call, route.product.grid.workers, shared_bytes_of(&route),
+                      worker_bytes_of(&route)));
     ht_start_result(&conv->result);
     ht_flush_for_layer(call, conv);
-    run_direct(call, &route);
+    ht_report_route(call, route.product.route);
+    run_product(call, &route);
     return HT_OK;
 }

@@ -1,7 +1,7 @@
 #include "conv/layer.h"
 
 #include "formats/operand.h"
-#include "matmul/packing.h"
+#include "matmul/kernels/words.h"
 
 #include <string.h>
 

@@ -4,15 +4,13 @@
 
 #include "conv/axis.h"
 #include "conv/pixels.h"
-#include "matmul/kernels/gemm.h"
+#include "matmul/engines/engine.h"
 
 typedef struct ht_layer {
     const ht_tensor *x;
     ht_conv_axis down, across;
     int64_t images, groups, channels, filters; /* the last two are of one group */
     int64_t tap_depth; /* in a patch: the channels, and any spare one that the weights have */
-    /* NULL for all; or, for each of Winograd's tiles, whether its results are to be computed. */
-    const bool *wanted;
 } ht_layer;
 
 static inline bool ht_is_dilated(const ht_layer *layer)
@@ -22,7 +20,7 @@ static inline bool ht_is_dilated(const ht_layer *layer)
 
 static inline int64_t ht_lanes(int target)
 {
-    return ht_product_kernels_by_target[target]->panel_width / 4;
+    return ht_panel_width(target) / 4;
 }
 
 /* Where a single tap strides over pixels, makes axis `index` of x a view that leaves them out. */

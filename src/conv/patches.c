@@ -1,39 +1,42 @@
 #include "conv/patches.h"
+
+#include "conv/kernels/gather.h"
 #include "conv/tile_axis.h"
 #include "core/view.h"
 #include "formats/operand.h"
+#include "matmul/tuning.h"
 
 #include <string.h>
 
 enum {
     MOST_STAGED_FLOATS = 1 << 21,
-    SPARE_BYTES = 32 << 10,         /* for later blocks, which then stage only their new pixels */
-    FEWEST_FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
-    MOST_FETCHED_BYTES = 384 << 10,
+    SPARE_BYTES = 32 << 10, /* for later blocks, which then stage only their new pixels */
+    FEWEST_PREFETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
+    MOST_PREFETCHED_BYTES = 384 << 10,
     FEWEST_UNSTAGED_CHANNELS = 64,
     SHORT_LINE = 512 /* pixels, that are staged whole */
 };
 
-int64_t ht_next_wanted(const ht_layer *layer, int64_t *pixel, int64_t end)
+typedef struct {
+    const ht_layer *layer;
+    ht_load_plan plan;
+    ht_row_reader reader;
+    int64_t height, width, depth; /* of an image, with its padding if it is staged */
+    int64_t capacity;             /* in pixels; 0 where none are staged */
+    char *pixels;
+    int64_t group;
+    int64_t cleared; /* how many pixels have a spare channel of zero, which staging leaves alone */
+    ht_range staged; /* counted through all the padded images */
+
+    ht_runs runs;
+    int32_t *row_starts;
+    ht_used_runs *used;
+    ht_packed_rows rows; /* the words are for copies */
+} worker;
+
+static const ht_layer *layer_of(const ht_loader *loader)
 {
-    int64_t height = layer->down.outputs, width = layer->across.outputs;
-    ht_tile_axis down = ht_tile_axis_of(&layer->down), across = ht_tile_axis_of(&layer->across);
-    while (*pixel < end) {
-        int64_t line = *pixel / width, column = *pixel % width;
-        const bool *wanted =
-            layer->wanted +
-            across.tiles * (line / height * down.tiles + ht_tile_of_result(&down, line % height));
-        int64_t limit = ht_min(width, column + end - *pixel);
-        while (column < limit && !wanted[ht_tile_of_result(&across, column)])
-            column++;
-        int64_t stop = column;
-        while (stop < limit && wanted[ht_tile_of_result(&across, stop)])
-            stop++;
-        *pixel = line * width + column;
-        if (stop > column)
-            return stop - column;
-    }
-    return 0;
+    return ((const ht_patch_loader *)loader)->layer;
 }
 
 /* A bound on how far the pixels of some consecutive results reach through the padded images, or 0
@@ -74,36 +77,36 @@ static bool is_unpadded(const ht_conv_axis *axis)
     return axis->before == 0 && ht_pixels_under(axis, axis->outputs) <= axis->size;
 }
 
-static bool can_borrow(const ht_layer *layer, ht_words kind)
+static bool has_runs_in_place(const ht_layer *layer, bool as_bf16)
 {
     const ht_tensor *x = layer->x;
-    return x->dtype == (kind == HT_F32_WORDS ? HT_F32 : HT_BF16) && !x->scales.data &&
+    return x->dtype == (as_bf16 ? HT_BF16 : HT_F32) && !x->scales.data &&
            (uintptr_t)x->data % 4 == 0 && is_dense(x) && ht_element_count(x) <= INT32_MAX / 4 &&
            is_unpadded(&layer->down) && is_unpadded(&layer->across) &&
            layer->tap_depth == layer->channels && (layer->groups == 1 || layer->across.taps == 1);
 }
 
-ht_patch_source ht_choose_patch_source(const ht_layer *layer, ht_words kind, ht_math math,
-                                       bool may_borrow)
+/* Under strict math the batch has no say, as only runs turn a sum of -0 into 0. */
+static ht_loading choose_loading(const ht_loader *loader, bool as_bf16, ht_math math, bool allows_x)
 {
-    if (kind == HT_I16_PAIRS || (kind == HT_BF16_PAIRS && layer->tap_depth % 2 != 0))
-        return HT_COPIED_ROWS;
-    bool borrows = may_borrow && can_borrow(layer, kind);
-    if (borrows && math != HT_MATH_STRICT)
-        return HT_BORROWED_PIXELS;
+    const ht_layer *layer = layer_of(loader);
+    if (as_bf16 && layer->tap_depth % 2 != 0)
+        return HT_AS_MATRIX;
+    bool in_place = allows_x && has_runs_in_place(layer, as_bf16);
+    if (in_place && math != HT_MATH_STRICT)
+        return HT_RUNS_IN_PLACE;
     ht_layer sized = *layer;
-    sized.images = math == HT_MATH_STRICT ? HT_BLOCK_ROWS : ht_min(layer->images, HT_BLOCK_ROWS);
-    int64_t results =
-        sized.images * ht_min(layer->down.outputs * layer->across.outputs, HT_BLOCK_ROWS);
-    results = ht_min(ht_round_up(results, HT_STRIP_ROWS), HT_BLOCK_ROWS);
-    if (pixels_to_stage(&sized, results) == 0)
-        return HT_COPIED_ROWS;
-    return borrows ? HT_BORROWED_PIXELS : HT_STAGED_PIXELS;
+    sized.images = math == HT_MATH_STRICT ? HT_MC : ht_min(layer->images, HT_MC);
+    int64_t results = sized.images * ht_min(layer->down.outputs * layer->across.outputs, HT_MC);
+    if (pixels_to_stage(&sized, ht_min(results, HT_MC)) == 0)
+        return HT_AS_MATRIX;
+    return in_place ? HT_RUNS_IN_PLACE : HT_STAGED_RUNS;
 }
 
+/* A run is a line of a patch, or else one tap. */
 static int64_t taps_in_run(const ht_layer *layer)
 {
-    return ht_runs_in_patch(layer) == layer->down.taps ? layer->across.taps : 1;
+    return layer->across.dilation == 1 ? layer->across.taps : 1;
 }
 
 /* Long taps are read straight into their rows, unless many patches share each conversion. */
@@ -114,28 +117,56 @@ static bool copies_twice(const ht_layer *layer)
            down->taps > 2 * down->stride || across->taps > 2 * across->stride;
 }
 
-void ht_lay_out_patches(ht_patches *patches, const ht_layer *layer, ht_patch_source source,
-                        int64_t block_rows, ht_words widest, ht_arena *arena)
+static int64_t pixel_bytes_of(const worker *own)
 {
+    return own->depth * ht_reader_bytes(&own->reader);
+}
+
+static void lay_out_runs(worker *own, ht_arena *arena)
+{
+    const ht_conv_axis *down = &own->layer->down, *across = &own->layer->across;
+    int64_t taps = taps_in_run(own->layer), count = down->taps * across->taps / taps;
+    int32_t *start = ht_take(arena, count, sizeof *start);
+    own->row_starts = ht_take(arena, own->plan.most_rows, sizeof *own->row_starts);
+    own->used = ht_take(arena, own->plan.most_rows, sizeof *own->used);
+    own->runs = (ht_runs){own->row_starts, start, NULL, count,
+                          taps * own->layer->tap_depth * ht_reader_bytes(&own->reader)};
+    for (int64_t i = 0; start && i < down->taps; i++)
+        for (int64_t j = 0; j < across->taps; j += taps)
+            *start++ = (int32_t)((i * down->dilation * own->width + j * across->dilation) *
+                                 pixel_bytes_of(own));
+}
+
+static void *lay_out(const ht_loader *loader, const ht_load_plan *plan, ht_arena *arena)
+{
+    const ht_layer *layer = layer_of(loader);
     const ht_tensor *x = layer->x;
-    *patches = (ht_patches){layer, source, x->shape[1], x->shape[2], x->shape[3], .group = -1};
-    if (source != HT_BORROWED_PIXELS) {
-        int64_t pixel_bytes = ht_max(layer->tap_depth, 1) * (widest == HT_BF16_PAIRS ? 2 : 4);
-        int64_t least = source == HT_STAGED_PIXELS || copies_twice(layer)
-                            ? pixels_to_stage(layer, block_rows)
-                            : 0;
-        patches->depth = layer->tap_depth;
-        if (least == 0)
-            return;
-        patches->height = ht_pixels_under(&layer->down, layer->down.outputs);
-        patches->width = ht_pixels_under(&layer->across, layer->across.outputs);
-        patches->capacity = least + ht_max(least / 2, SPARE_BYTES / pixel_bytes);
-        patches->pixels = ht_take(arena, patches->capacity * pixel_bytes + HT_CACHE_LINE, 1);
+    worker *place = ht_take(arena, 1, sizeof *place), unplaced, *own = place ? place : &unplaced;
+    *own = (worker){layer,       *plan,       {plan->target, plan->as_bf16, layer->tap_depth},
+                    x->shape[1], x->shape[2], x->shape[3],
+                    .group = -1};
+    if (plan->as_bf16 && x->scales.data)
+        own->rows.scales = ht_take(arena, plan->most_rows, sizeof(float));
+    if (plan->loading == HT_AS_MATRIX) { /* gathering needs a cache line to spare */
+        int64_t bytes = layer->down.taps * layer->across.taps * layer->tap_depth *
+                        ht_reader_bytes(&own->reader);
+        own->rows.stride = ht_round_up(bytes, HT_CACHE_LINE) + HT_CACHE_LINE;
+        own->rows.words = ht_take(arena, plan->most_rows, (size_t)own->rows.stride);
     }
-    patches->runs = layer->down.taps * layer->across.taps / taps_in_run(layer);
-    patches->starts = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->starts);
-    patches->used = ht_take(arena, block_rows + HT_LEAST_STRIP_ROWS, sizeof *patches->used);
-    patches->run_starts = ht_take(arena, patches->runs, sizeof *patches->run_starts);
+    if (plan->loading != HT_RUNS_IN_PLACE) {
+        own->depth = layer->tap_depth;
+        int64_t least = plan->loading == HT_STAGED_RUNS || copies_twice(layer)
+                            ? pixels_to_stage(layer, plan->most_rows)
+                            : 0;
+        if (least == 0)
+            return place;
+        own->height = ht_pixels_under(&layer->down, layer->down.outputs);
+        own->width = ht_pixels_under(&layer->across, layer->across.outputs);
+        own->capacity = least + ht_max(least / 2, SPARE_BYTES / ht_max(pixel_bytes_of(own), 1));
+        own->pixels = ht_take(arena, own->capacity * pixel_bytes_of(own) + HT_CACHE_LINE, 1);
+    }
+    lay_out_runs(own, arena);
+    return place;
 }
 
 /* Some results of one line, and how many follow. */
@@ -161,39 +192,33 @@ static void move_on(const ht_layer *layer, result_run *run)
 }
 
 /* Where the first patch starts in the padded images. */
-static int64_t corner_of(const ht_patches *patches, result_run run)
+static int64_t corner_of(const worker *own, result_run run)
 {
-    const ht_layer *layer = patches->layer;
-    return (run.image * patches->height + run.row * layer->down.stride) * patches->width +
+    const ht_layer *layer = own->layer;
+    return (run.image * own->height + run.row * layer->down.stride) * own->width +
            run.column * layer->across.stride;
 }
 
-static int64_t pixel_bytes_of(const ht_patches *patches)
+static ht_range pixels_under(const worker *own, ht_range results)
 {
-    return patches->depth * ht_reader_bytes(&patches->reader);
-}
-
-static ht_range pixels_under(const ht_patches *patches, ht_range results)
-{
-    const ht_layer *layer = patches->layer;
-    int64_t width = patches->width;
+    const ht_layer *layer = own->layer;
+    int64_t width = own->width;
     int64_t reach =
         (ht_pixels_under(&layer->down, 1) - 1) * width + ht_pixels_under(&layer->across, 1);
     result_run last = first_run(layer, (ht_range){results.end - 1, results.end});
-    ht_range pixels = {corner_of(patches, first_run(layer, results)),
-                       corner_of(patches, last) + reach};
+    ht_range pixels = {corner_of(own, first_run(layer, results)), corner_of(own, last) + reach};
     if (width <= SHORT_LINE)
         return (ht_range){pixels.first / width * width, ht_round_up(pixels.end, width)};
     return pixels;
 }
 
-static void clear_spare_channel(const ht_patches *patches, char *to, int64_t pitch, int64_t pixels)
+static void clear_spare_channel(const worker *own, char *to, int64_t pitch, int64_t pixels)
 {
-    const ht_layer *layer = patches->layer;
+    const ht_layer *layer = own->layer;
     if (layer->tap_depth == layer->channels)
         return;
-    bool as_bf16 = patches->reader.as_bf16;
-    to += layer->channels * ht_reader_bytes(&patches->reader);
+    bool as_bf16 = own->reader.as_bf16;
+    to += layer->channels * ht_reader_bytes(&own->reader);
     for (int64_t i = 0; i < pixels; i++) {
         if (as_bf16)
             memset(to + i * pitch, 0, 2);
@@ -202,172 +227,158 @@ static void clear_spare_channel(const ht_patches *patches, char *to, int64_t pit
     }
 }
 
-static void stage_up_to(ht_patches *patches, int64_t end)
+static void stage_up_to(worker *own, int64_t end)
 {
-    const ht_layer *layer = patches->layer;
-    ht_range *staged = &patches->staged;
-    int64_t width = patches->width, bytes = pixel_bytes_of(patches), at[3];
+    const ht_layer *layer = own->layer;
+    ht_range *staged = &own->staged;
+    int64_t width = own->width, bytes = pixel_bytes_of(own), at[3];
     while (staged->end < end) {
-        ht_unravel(at, staged->end, 3, (int64_t[]){layer->images, patches->height, width});
+        ht_unravel(at, staged->end, 3, (int64_t[]){layer->images, own->height, width});
         int64_t columns = ht_min(end - staged->end, width - at[2]);
         int64_t rows =
-            columns == width ? ht_min((end - staged->end) / width, patches->height - at[1]) : 1;
+            columns == width ? ht_min((end - staged->end) / width, own->height - at[1]) : 1;
         ht_region region = {.image = at[0],
                             .row = at[1] - layer->down.before,
                             .rows = rows,
                             .column = at[2] - layer->across.before,
                             .columns = columns,
-                            .channel = patches->group * layer->channels,
+                            .channel = own->group * layer->channels,
                             .channels = layer->channels};
-        char *to = patches->pixels + (staged->end - staged->first) * bytes;
-        ht_read_region(layer, &patches->reader, to, width * bytes, &region);
+        char *to = own->pixels + (staged->end - staged->first) * bytes;
+        ht_read_region(layer, &own->reader, to, width * bytes, &region);
         staged->end += rows * columns;
     }
-    int64_t fresh = ht_max(staged->end - staged->first - patches->cleared, 0);
-    clear_spare_channel(patches, patches->pixels + patches->cleared * bytes, bytes, fresh);
-    patches->cleared += fresh;
+    int64_t fresh = ht_max(staged->end - staged->first - own->cleared, 0);
+    clear_spare_channel(own, own->pixels + own->cleared * bytes, bytes, fresh);
+    own->cleared += fresh;
 }
 
-static void place_runs(ht_patches *patches)
+/* From the first of a list's results to its last. */
+static ht_range extent_of(const ht_row_list *list)
 {
-    const ht_conv_axis *down = &patches->layer->down, *across = &patches->layer->across;
-    int32_t *start = patches->run_starts;
-    for (int64_t i = 0; i < down->taps; i++)
-        for (int64_t j = 0; j < across->taps; j += taps_in_run(patches->layer))
-            *start++ = (int32_t)((i * down->dilation * patches->width + j * across->dilation) *
-                                 pixel_bytes_of(patches));
+    if (list->chosen)
+        return (ht_range){list->chosen[0], list->chosen[list->count - 1] + 1};
+    return (ht_range){list->first, list->first + list->count};
 }
 
-void ht_stage_patches(ht_patches *patches, int target, ht_words kind, int64_t group,
-                      ht_range results)
+/* Makes the results ready to be copied, or read as runs, and reads their scales. */
+static void stage(worker *own, const ht_row_list *list)
 {
-    bool as_bf16 = kind == HT_BF16_PAIRS;
-    bool is_same = patches->group == group && patches->reader.as_bf16 == as_bf16;
-    patches->cleared = patches->reader.as_bf16 == as_bf16 ? patches->cleared : 0;
-    patches->group = group;
-    patches->reader = (ht_row_reader){target, as_bf16, patches->layer->tap_depth};
-    if (!is_same && patches->runs > 0)
-        place_runs(patches);
-    if (patches->source == HT_BORROWED_PIXELS)
-        patches->pixels = (char *)patches->layer->x->data +
-                          group * patches->layer->channels * ht_reader_bytes(&patches->reader);
-    if (patches->capacity == 0)
+    const ht_layer *layer = own->layer;
+    for (int64_t at = 0; own->rows.scales && at < list->count;) {
+        ht_range results = ht_run_of_rows(list, at);
+        ht_read_image_scales(layer, own->plan.target, own->rows.scales + at, results);
+        at += ht_length(results);
+    }
+    bool is_same = own->group == list->batch;
+    own->group = list->batch;
+    if (own->plan.loading == HT_RUNS_IN_PLACE)
+        own->pixels =
+            (char *)layer->x->data + own->group * layer->channels * ht_reader_bytes(&own->reader);
+    if (own->capacity == 0)
         return;
-    ht_range needed = pixels_under(patches, results), staged = patches->staged;
+    ht_range needed = pixels_under(own, extent_of(list)), staged = own->staged;
     if (!is_same || needed.first < staged.first || needed.first > staged.end ||
-        needed.end - staged.first > patches->capacity)
-        patches->staged = (ht_range){needed.first, needed.first};
-    stage_up_to(patches, needed.end);
+        needed.end - staged.first > own->capacity)
+        own->staged = (ht_range){needed.first, needed.first};
+    stage_up_to(own, needed.end);
 }
 
 /* The bytes from the first staged pixel to the run's first patch, and from each to the next. */
-static int64_t start_of(const ht_patches *patches, result_run run)
+static int64_t start_of(const worker *own, result_run run)
 {
-    return (corner_of(patches, run) - patches->staged.first) * pixel_bytes_of(patches);
+    return (corner_of(own, run) - own->staged.first) * pixel_bytes_of(own);
 }
 
-static int64_t step_of(const ht_patches *patches)
+static int64_t step_of(const worker *own)
 {
-    const ht_conv_axis *across = &patches->layer->across;
-    return across->outputs > 1 ? across->stride * pixel_bytes_of(patches) : 0;
+    const ht_conv_axis *across = &own->layer->across;
+    return across->outputs > 1 ? across->stride * pixel_bytes_of(own) : 0;
 }
 
-static ht_runs runs_of(const ht_patches *patches)
+static void read_each_tap(const worker *own, const ht_row_reader *reader, char *to, result_run run)
 {
-    return (ht_runs){patches->starts, patches->run_starts, NULL, patches->runs,
-                     taps_in_run(patches->layer) * patches->layer->tap_depth *
-                         ht_reader_bytes(&patches->reader)};
-}
-
-static void read_each_tap(const ht_patches *patches, const ht_row_reader *reader, char *to,
-                          result_run run)
-{
-    const ht_layer *layer = patches->layer;
+    const ht_layer *layer = own->layer;
     const ht_conv_axis *down = &layer->down, *across = &layer->across;
     ht_region line = {.image = run.image,
                       .rows = 1,
                       .columns = run.count,
-                      .channel = patches->group * layer->channels,
+                      .channel = own->group * layer->channels,
                       .channels = layer->channels};
     for (int64_t i = 0; i < down->taps; i++)
         for (int64_t j = 0; j < across->taps; j++) {
             line.row = ht_first_pixel(down, run.row) + i * down->dilation;
             line.column = ht_first_pixel(across, run.column) + j * across->dilation;
             ht_read_spaced_pixels(layer, reader, to, across->stride, &line);
-            clear_spare_channel(patches, to, reader->pitch * ht_reader_bytes(reader), run.count);
-            to += pixel_bytes_of(patches);
+            clear_spare_channel(own, to, reader->pitch * ht_reader_bytes(reader), run.count);
+            to += pixel_bytes_of(own);
         }
 }
 
-void ht_copy_patches(const ht_patches *patches, const ht_row_reader *reader, void *to,
-                     ht_range results)
+static void view(ht_matrix *rows, const ht_loader *loader, void *state, const ht_row_list *all)
 {
-    int64_t pitch = reader->pitch * ht_reader_bytes(reader);
-    ht_runs runs = runs_of(patches);
-    for (result_run run = first_run(patches->layer, results); run.count > 0;
-         move_on(patches->layer, &run)) {
-        if (patches->capacity > 0)
-            HT_KERNELS(ht_words_kernels, reader)
-                ->gather_runs(to, pitch, run.count, patches->pixels + start_of(patches, run),
-                              step_of(patches), &runs);
-        else
-            read_each_tap(patches, reader, to, run);
-        to = (char *)to + run.count * pitch;
-    }
+    const ht_layer *layer = layer_of(loader);
+    worker *own = state;
+    ht_row_list list = ht_some_rows(all, 0, own->plan.most_rows);
+    while (ht_length(extent_of(&list)) > own->plan.most_rows)
+        list.count--;
+    stage(own, &list);
+    int64_t bytes = ht_reader_bytes(&own->reader), stride = own->rows.stride;
+    ht_row_reader reader = {own->plan.target, own->plan.as_bf16, stride / bytes};
+    for (int64_t at = 0; at < list.count;)
+        for (result_run run = first_run(layer, ht_run_of_rows(&list, at)); run.count > 0;
+             at += run.count, move_on(layer, &run)) {
+            char *to = own->rows.words + at * stride;
+            if (own->capacity > 0)
+                HT_KERNELS(ht_gather_kernels, &reader)
+                    ->gather_runs(to, stride, run.count, own->pixels + start_of(own, run),
+                                  step_of(own), &own->runs);
+            else
+                read_each_tap(own, &reader, to, run);
+        }
+    int64_t depth = layer->down.taps * layer->across.taps * layer->tap_depth;
+    for (int64_t row = 0; reader.as_bf16 && depth % 2 != 0 && row < list.count; row++)
+        memset(own->rows.words + row * stride + 2 * depth, 0, 2);
+    *rows = (ht_matrix){own->rows.words,
+                        reader.as_bf16 ? HT_BF16 : HT_F32,
+                        list.count,
+                        depth,
+                        stride,
+                        bytes,
+                        {(char *)own->rows.scales, HT_F32, {sizeof(float), 1, 0}, {0, 1, 0}}};
 }
 
-/* One for each tap of an output that meets a pixel, `step` bits apart. */
-static uint64_t bits_of_taps(const ht_conv_axis *axis, int64_t output, int64_t step)
-{
-    uint64_t bits = 0;
-    for (ht_range taps = ht_taps_within(axis, output); taps.first < taps.end; taps.first++)
-        bits |= UINT64_C(1) << taps.first * step;
-    return bits;
-}
-
-static void mark_used_runs(const ht_layer *layer, uint64_t *used, ht_range results)
-{
-    int64_t step = layer->across.taps / taps_in_run(layer);
-    uint64_t line = UINT64_MAX >> (64 - step);
-    for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
-        uint64_t down = bits_of_taps(&layer->down, run.row, step);
-        for (int64_t i = 0; i < run.count; i++)
-            *used++ = down * line;
-    }
-}
-
-/* Padding that can be skipped. All the parts of a block that is only partly wanted must agree. */
+/* Above or below the image, where whole runs can be skipped. */
 static bool meets_padding(const ht_layer *layer, ht_range results)
 {
     const ht_conv_axis *down = &layer->down;
-    if (layer->wanted || is_unpadded(down))
-        return !is_unpadded(down);
+    if (is_unpadded(down))
+        return false;
     result_run run = first_run(layer, results);
     int64_t lines = 1 + ht_ceil_div(run.rest, layer->across.outputs);
     return ht_first_pixel(down, run.row) < 0 || run.row + lines > down->outputs ||
            ht_pixels_under(down, run.row + lines) - down->before > down->size;
 }
 
-void ht_lend_patches(const ht_patches *patches, ht_row_block *block, ht_range results)
+static void find_runs(ht_row_block *block, void *state, const ht_row_list *list)
 {
-    const ht_layer *layer = patches->layer;
-    block->words = (uint32_t *)patches->pixels;
-    block->runs = runs_of(patches);
-    if (patches->runs <= HT_MOST_SKIPPED_RUNS && meets_padding(layer, results)) {
-        mark_used_runs(layer, patches->used + block->rows, results);
-        block->runs.used = patches->used;
-    }
-    int64_t step = step_of(patches);
-    for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
-        int32_t *starts = patches->starts + block->rows;
-        for (int64_t i = 0, start = start_of(patches, run); i < run.count; i++)
-            starts[i] = (int32_t)(start + i * step);
-        block->rows += run.count;
-    }
-    for (int64_t row = block->rows; row < HT_LEAST_STRIP_ROWS; row++) {
-        patches->starts[row] = patches->starts[0];
-        patches->used[row] = 0;
-    }
+    worker *own = state;
+    const ht_layer *layer = own->layer;
+    stage(own, list);
+    *block = (ht_row_block){{own->pixels, .scales = own->rows.scales}, own->runs};
+    bool skips = own->runs.count <= INT16_MAX && meets_padding(layer, extent_of(list));
+    block->runs.used = skips ? own->used : NULL;
+    int64_t step = step_of(own), runs_in_line = layer->across.taps / taps_in_run(layer);
+    for (int64_t at = 0; at < list->count;)
+        for (result_run run = first_run(layer, ht_run_of_rows(list, at)); run.count > 0;
+             at += run.count, move_on(layer, &run)) {
+            for (int64_t i = 0, start = start_of(own, run); i < run.count; i++)
+                own->row_starts[at + i] = (int32_t)(start + i * step);
+            ht_range lines = ht_taps_within(&layer->down, run.row);
+            for (int64_t i = 0; skips && i < run.count; i++)
+                own->used[at + i] = (ht_used_runs){(int16_t)(lines.first * runs_in_line),
+                                                   (int16_t)(lines.end * runs_in_line)};
+        }
 }
 
 /* The bytes of a dense x up to the end of the last line that a result meets. */
@@ -381,12 +392,48 @@ static int64_t bytes_through(const ht_layer *layer, int64_t result)
            ht_element_bytes(x->dtype);
 }
 
-void ht_find_next_pixels(const ht_layer *layer, ht_row_block *block, ht_range results)
+/* The lines that the results are the first to meet, if those are one run of memory. */
+static ht_memory_runs source(const ht_loader *loader, const ht_row_list *list)
 {
+    const ht_layer *layer = layer_of(loader);
     if (layer->groups > 1 || layer->down.stride > layer->down.taps || !is_dense(layer->x))
-        return;
-    int64_t start = bytes_through(layer, results.first - 1);
-    int64_t bytes = bytes_through(layer, results.end - 1) - start;
-    if (bytes >= FEWEST_FETCHED_BYTES && bytes <= MOST_FETCHED_BYTES)
-        block->next = (ht_lines){(const char *)layer->x->data + start, 1, bytes, 0};
+        return (ht_memory_runs){0};
+    int64_t start = bytes_through(layer, list->first - 1);
+    int64_t bytes = bytes_through(layer, list->first + list->count - 1) - start;
+    bool is_worthwhile = bytes >= FEWEST_PREFETCHED_BYTES && bytes <= MOST_PREFETCHED_BYTES;
+    return (ht_memory_runs){(uintptr_t)layer->x->data + (uintptr_t)start, is_worthwhile, bytes, 0};
+}
+
+static int64_t choose_rows(int64_t *chosen, const ht_loader *loader, ht_range results)
+{
+    const ht_layer *layer = layer_of(loader);
+    const bool *wanted = ((const ht_patch_loader *)loader)->wanted;
+    ht_tile_axis down = ht_tile_axis_of(&layer->down), across = ht_tile_axis_of(&layer->across);
+    int64_t count = 0, result = results.first;
+    for (result_run run = first_run(layer, results); run.count > 0; move_on(layer, &run)) {
+        int64_t line = across.tiles * (run.image * down.tiles + ht_tile_of_result(&down, run.row));
+        for (int64_t i = 0; i < run.count; i++, result++)
+            if (!wanted || wanted[line + ht_tile_of_result(&across, run.column + i)])
+                chosen[count++] = result;
+    }
+    return count;
+}
+
+void ht_choose_tiles(ht_patch_loader *loader)
+{
+    loader->loader.choose_rows = choose_rows;
+}
+
+void ht_open_patch_loader(ht_patch_loader *made, const ht_layer *layer)
+{
+    *made = (ht_patch_loader){{.x = layer->x,
+                               .suits_bf16 = ht_image_suits_bf16(layer->x),
+                               .is_even = true,
+                               .view = view,
+                               .source = source,
+                               .choose_loading = choose_loading,
+                               .lay_out = lay_out,
+                               .find_runs = find_runs},
+                              layer,
+                              NULL};
 }

@@ -2,7 +2,7 @@
 #ifndef HT_CONV_PIXELS_H
 #define HT_CONV_PIXELS_H
 
-#include "core/common.h"
+#include "matmul/kernels/epilogue.h"
 
 /* Their channels lie side by side. */
 typedef struct ht_pixels {
@@ -11,14 +11,11 @@ typedef struct ht_pixels {
     int64_t line_stride, pixel_stride;
 } ht_pixels;
 
-/* Where pixels are written straight from the registers. This serves the usual epilogues; for any
- * other, they are f32 sums in scratch. */
-typedef struct ht_outlet {
-    char *data;
-    ht_dtype dtype; /* f32, f16 or bf16, rounded to nearest */
-    int64_t line_stride, pixel_stride;
-    const float *bias; /* whole vectors of it */
-    float floor;       /* 0 for ReLU, and else -infinity */
-} ht_outlet;
+/* Where pixels are written straight from the registers; each is a row of the epilogue. For any
+ * epilogue that is not plain, they are f32 sums in scratch. */
+typedef struct ht_pixel_epilogue {
+    ht_plain_epilogue pixels;
+    int64_t line_stride;
+} ht_pixel_epilogue;
 
 #endif

@@ -1,13 +1,15 @@
 /* Runs the tasks of Winograd's route. */
 #include "conv/winograd.h"
 
-#include "conv/outlet.h"
+#include "conv/pixel_writer.h"
 #include "formats/operand.h"
 
 #include <string.h>
 
 typedef struct {
-    int64_t held, safe_tiles; /* the block whose points these are, for its safe tiles only */
+    bool is_started;
+    ht_range held; /* the tiles whose points these are, for the safe ones only */
+    int64_t safe_tiles;
     int64_t point_pitch, product_pitch;
     char *staged;
     float *zeros, *slopes, *gains, *halfway, *points, *products, *results, *bias;
@@ -24,9 +26,10 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
         plan->stages ? HT_TILE_REACH * (plan->window_tiles * HT_TILE_SIDE + 2) : 0;
     size_t staged_bytes = (size_t)(staged_pixels * channels * ht_reader_bytes(&plan->reader));
     ht_arena arena = {.base = base};
-    worker *place = ht_take(&arena, 1, sizeof *place), made = {.held = -1};
-    made.point_pitch = plan->block_tiles * channels + HT_POINT_GAP;
-    made.product_pitch = plan->block_tiles * plan->panel_width + HT_POINT_GAP;
+    worker *place = ht_take(&arena, 1, sizeof *place), made = {.is_started = true};
+    int64_t block_tiles = ht_max(plan->grid.axes[HT_ROW_AXIS].largest, HT_LEAST_MR);
+    made.point_pitch = block_tiles * channels + HT_POINT_GAP;
+    made.product_pitch = block_tiles * plan->panel_width + HT_POINT_GAP;
     made.staged = ht_take(&arena, 1, staged_bytes);
     made.zeros = ht_take(&arena, channels, sizeof(float));
     made.slopes = ht_take(&arena, channels, sizeof(float));
@@ -36,7 +39,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
     made.results =
         ht_take(&arena, plan->window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->panel_width, 4);
-    made.bias = ht_take(&arena, 2 * plan->panel_width, sizeof(float));
+    made.bias = ht_take(&arena, plan->panel_width, sizeof(float));
     if (plan->w)
         made.filter_scratch = ht_take(&arena, 1, ht_winograd_filter_worker_bytes(plan->target));
     const int64_t part[] = {1, 3, 3, HT_TRANSFORMED_CHANNELS};
@@ -158,10 +161,6 @@ static void transform_block(const ht_winograd *plan, worker *own, int64_t first,
         keep_safe_tiles(own, unsafe, run.window.tiles, channels);
         tile += run.window.tiles;
     }
-    int64_t missing = HT_LEAST_STRIP_ROWS - own->safe_tiles;
-    for (int64_t point = 0; missing > 0 && point < HT_TILE_POINTS; point++)
-        memset(own->points + point * own->point_pitch + own->safe_tiles * channels, 0,
-               (size_t)(missing * channels) * sizeof(float));
 }
 
 static int64_t filters_start(const ht_winograd *plan, int64_t filter, int64_t channel)
@@ -199,7 +198,7 @@ static bool multiply_part_by_part(const ht_winograd *plan, worker *own, ht_point
     product->filter_pitch = ht_filter_point_pitch(plan->target, HT_TRANSFORMED_CHANNELS);
     product->run = HT_TRANSFORMED_CHANNELS;
     for (int64_t channel = 0; channel < plan->layer->channels; channel += product->channels) {
-        ht_filter_part part = part_at(plan->layer, filter, plan->width, channel);
+        ht_filter_part part = part_at(plan->layer, filter, product->columns, channel);
         if (!ht_transform_part(plan->target, own->filters, product->filter_pitch, plan->w, part,
                                own->filter_scratch))
             return false;
@@ -232,7 +231,7 @@ static bool multiply_points(const ht_winograd *plan, worker *own, int64_t filter
         return false;
     product.filters =
         (plan->transforms_apart ? own->filters : plan->filters) + filters_start(plan, filter, 0);
-    product.fetches = !plan->has_near_filters;
+    product.prefetches = !plan->has_near_filters;
     HT_KERNELS(ht_winograd_kernels, plan)->multiply_points(&product);
     return true;
 }
@@ -241,8 +240,7 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
                          ht_sums sums)
 {
     const ht_layer *layer = plan->layer;
-    ht_pixel_writer writer = {plan->result, layer->across.outputs, sums, NULL};
-    ht_start_pixel_writer(&writer, own->bias);
+    ht_pixel_writer writer = {plan->result, layer->across.outputs, sums};
     const float *products = own->products;
     for (int64_t tile = first; tile < end;) {
         int64_t safe_end = tile;
@@ -251,36 +249,39 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
         tile_run run = run_at(plan, tile, safe_end);
         ht_rectangle results = {run.image * layer->down.outputs + run.row, run.window.rows,
                                 run.column, run.window.columns};
-        ht_outlet out = ht_open_outlet(&writer, results);
+        ht_pixel_epilogue out = ht_open_pixels(&writer, results);
         out.line_stride *= results.lines > 1 ? layer->down.dilation : 1;
-        out.pixel_stride *= results.columns > 1 ? layer->across.dilation : 1;
+        out.pixels.row_stride *= results.columns > 1 ? layer->across.dilation : 1;
         HT_KERNELS(ht_winograd_kernels, plan)
             ->restore_tiles(&out, sums.columns, products, own->product_pitch, &run.window);
-        ht_close_outlet(&writer, results);
+        ht_close_pixels(&writer, results);
         products += run.window.tiles * plan->panel_width;
         tile += ht_max(run.window.tiles, 1);
     }
 }
 
-static void run_task(const void *job, int64_t task, void *scratch)
+static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_winograd *plan = job;
     worker *own = scratch;
-    int64_t block = task / plan->bands, column = task % plan->bands * plan->width;
-    int64_t first = block * plan->block_tiles, end = ht_min(first + plan->block_tiles, plan->tiles);
-    int64_t filters = ht_min(plan->layer->filters - column, plan->width);
-    if (*plan->unsuited)
+    ht_range task[HT_GRID_AXES];
+    if (*plan->unsuited || !ht_find_task(task, &plan->grid, number))
         return;
-    if (own->held != block)
-        transform_block(plan, own, first, end);
-    own->held = block;
+    if (!own->is_started)
+        lay_out_worker(plan, scratch);
+    ht_range tiles = task[HT_ROW_AXIS];
+    int64_t column = task[HT_COLUMN_AXIS].first, filters = ht_length(task[HT_COLUMN_AXIS]);
+    if (own->held.first != tiles.first || own->held.end != tiles.end)
+        transform_block(plan, own, tiles.first, tiles.end);
+    own->held = tiles;
     if (column == 0)
-        memcpy(plan->unsafe + first, own->unsafe, (size_t)(end - first) * sizeof(bool));
+        memcpy(plan->unsafe + tiles.first, own->unsafe, (size_t)ht_length(tiles) * sizeof(bool));
     if (own->safe_tiles == 0)
         return;
     if (multiply_points(plan, own, column, filters))
-        finish_block(plan, own, first, end,
-                     (ht_sums){own->results, plan->panel_width, column, filters, NULL});
+        finish_block(plan, own, tiles.first, tiles.end,
+                     (ht_sums){own->results, plan->panel_width, column, filters,
+                               ht_read_bias(plan->result, own->bias, column, filters)});
     else
         *plan->unsuited = true;
 }
@@ -288,7 +289,7 @@ static void run_task(const void *job, int64_t task, void *scratch)
 bool ht_run_winograd(const ht_call *call, const ht_winograd *plan)
 {
     for (int i = 0; i < call->workers; i++)
-        lay_out_worker(plan, ht_worker_scratch(call, i));
-    ht_parallel(call, ht_ceil_div(plan->tiles, plan->block_tiles) * plan->bands, run_task, plan);
+        ((worker *)ht_worker_scratch(call, i))->is_started = false;
+    ht_parallel(call, plan->grid.tasks, run_task, plan);
     return *plan->unsuited || memchr(plan->unsafe, true, (size_t)plan->tiles) != NULL;
 }

@@ -1,5 +1,5 @@
 /* 3 x 3 convolution with a quarter of the multiplications. It leaves the tiles that its guard finds
- * unsafe to the direct route. */
+ * unsafe to a product. */
 #ifndef HT_CONV_WINOGRAD_H
 #define HT_CONV_WINOGRAD_H
 
@@ -8,12 +8,13 @@
 #include "conv/layer.h"
 #include "conv/tile_axis.h"
 #include "conv/winograd_filters.h"
+#include "core/grid.h"
 #include "matmul/result.h"
 
 #include <stdatomic.h>
 
 enum {
-    HT_LARGEST_TILE_BLOCK = 6 * HT_STRIP_ROWS
+    HT_LARGEST_TILE_BLOCK = 6 * HT_MR
 };
 
 /* Whether filters of this shape, at a stride of 1, can ever gain. */
@@ -26,9 +27,10 @@ typedef struct ht_winograd {
     const ht_filter_survey *survey;
 
     /* The plan. */
-    int target, workers;
+    int target;
     ht_tile_axis down, across;
-    int64_t tiles, block_tiles, panel_width, width, bands; /* a task has `width` filters */
+    int64_t tiles, panel_width;
+    ht_grid grid; /* of tiles by filters */
     bool has_near_filters, stages;
     bool transforms_apart; /* each worker transforms the filters that it needs */
     ht_row_reader reader;  /* its pitch is the channels, in whole vectors */
@@ -43,7 +45,9 @@ typedef struct ht_winograd {
     atomic_bool *unsuited; /* set if the filters' values rule the route out after all */
 } ht_winograd;
 
-/* Before it is planned: whether it gains, against a direct route of f32 words or of pairs. */
+/* Before it is planned: whether it can take such filters here, and whether it gains against a
+ * product of f32 words or of pairs. */
+bool ht_winograd_accepts(const ht_winograd *plan);
 bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs);
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan);
 size_t ht_winograd_worker_bytes(const ht_winograd *planned);

@@ -8,11 +8,6 @@ enum {
     TAP_STEPS = HT_TRANSFORMED_CHANNELS + 1 /* which keeps taps off one cache set */
 };
 
-static int64_t panel_width(int target)
-{
-    return ht_product_kernels_by_target[target]->panel_width;
-}
-
 /* Each is a multiple of 2^-11 below 1/4, so that one plus its square is exact. */
 void ht_draw_slopes(float *slopes, int64_t first, int64_t count, int64_t channels)
 {
@@ -26,20 +21,20 @@ void ht_draw_slopes(float *slopes, int64_t first, int64_t count, int64_t channel
 
 int64_t ht_filter_point_pitch(int target, int64_t channels)
 {
-    return channels * panel_width(target) + HT_POINT_GAP;
+    return channels * ht_panel_width(target) + HT_POINT_GAP;
 }
 
 size_t ht_winograd_filter_bytes(int target, const int64_t w_shape[4])
 {
     ht_arena arena = {0};
-    ht_take(&arena, ht_ceil_div(w_shape[0], panel_width(target)),
+    ht_take(&arena, ht_ceil_div(w_shape[0], ht_panel_width(target)),
             (size_t)ht_filter_point_pitch(target, w_shape[3]) * HT_TILE_POINTS * sizeof(float));
     return arena.used;
 }
 
 size_t ht_winograd_filter_worker_bytes(int target)
 {
-    return HT_PANEL_WORDS_BYTES + (size_t)panel_width(target) * 9 * TAP_STEPS * sizeof(float);
+    return HT_STEP_READING_BYTES + (size_t)ht_panel_width(target) * 9 * TAP_STEPS * sizeof(float);
 }
 
 bool ht_transform_part(int target, float *to, int64_t point_pitch, const ht_tensor *w,
@@ -47,8 +42,8 @@ bool ht_transform_part(int target, float *to, int64_t point_pitch, const ht_tens
 {
     float slopes[HT_TRANSFORMED_CHANNELS];
     ht_draw_slopes(slopes, part.channel, part.channels, w->shape[3]);
-    ht_filter_taps taps = {(float *)((char *)scratch + HT_PANEL_WORDS_BYTES),
-                           TAP_STEPS * panel_width(target), part.channels, part.filters, slopes};
+    ht_filter_taps taps = {(float *)((char *)scratch + HT_STEP_READING_BYTES),
+                           TAP_STEPS * ht_panel_width(target), part.channels, part.filters, slopes};
     ht_read_filters(target, (ht_filter_steps){taps.values, TAP_STEPS, false, part.filters}, w, part,
                     scratch);
     return ht_winograd_kernels_by_target[target]->transform_filters(to, point_pitch, &taps);
@@ -65,7 +60,7 @@ typedef struct {
 static void run_task(const void *argument, int64_t task, void *scratch)
 {
     const filter_job *job = argument;
-    int64_t width = panel_width(job->target), channels = job->w->shape[3];
+    int64_t width = ht_panel_width(job->target), channels = job->w->shape[3];
     int64_t panel = task / job->parts, pitch = ht_filter_point_pitch(job->target, channels);
     ht_filter_part part = {.filter = panel * width,
                            .channel = task % job->parts * HT_TRANSFORMED_CHANNELS};
@@ -81,7 +76,7 @@ bool ht_transform_filters(const ht_call *call, float *to, const ht_tensor *w)
     atomic_bool unsuited = false;
     filter_job job = {call->target, to, w, ht_ceil_div(w->shape[3], HT_TRANSFORMED_CHANNELS),
                       &unsuited};
-    ht_parallel(call, ht_ceil_div(w->shape[0], panel_width(call->target)) * job.parts, run_task,
+    ht_parallel(call, ht_ceil_div(w->shape[0], ht_panel_width(call->target)) * job.parts, run_task,
                 &job);
     return !unsuited;
 }

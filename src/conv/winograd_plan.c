@@ -1,5 +1,5 @@
 /* Decides whether Winograd's route takes a layer, and cuts it into tasks. */
-#include "conv/outlet.h"
+#include "conv/pixel_writer.h"
 #include "conv/winograd.h"
 
 enum {
@@ -8,7 +8,7 @@ enum {
     LONGEST_RUN = 64,
     MOST_TILES_APART = 150,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
-    SMALL_BLOCK = 4 * HT_STRIP_ROWS,
+    SMALL_BLOCK = 4 * HT_MR,
     WINDOW_BYTES = 32 << 10
 };
 
@@ -42,9 +42,8 @@ static double cycles_of_winograd(const ht_layer *layer, int target, bool is_pack
     int64_t transforms = has_few_pairs(layer)
                              ? 2
                              : ht_ceil_div(ht_min(tiles, MOST_TILES_APART), HT_LARGEST_TILE_BLOCK);
-    double each_channel =
-        (double)ht_max(tiles, HT_LEAST_STRIP_ROWS) * (filters > 1 ? 18 * filters : 24) +
-        filters * (is_packed ? 130 : 300 * (double)transforms);
+    double each_channel = (double)ht_max(tiles, HT_LEAST_MR) * (filters > 1 ? 18 * filters : 24) +
+                          filters * (is_packed ? 130 : 300 * (double)transforms);
     return (double)layer->channels * each_channel +
            (double)tiles * (380 * vectors_of(layer->channels, target) + 195 * filters);
 }
@@ -60,24 +59,27 @@ static double cycles_of_direct(const ht_layer *layer, int target, bool pairs, bo
     return (double)layer->images * each_image + 9 * words * filters * (is_packed ? 8 : 21);
 }
 
-bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs)
+bool ht_winograd_accepts(const ht_winograd *plan)
 {
     const ht_layer *layer = plan->layer;
-    if (layer->down.stride != 1 || layer->across.stride != 1)
-        return false;
     /* Pixels that are spaced out would be transposed or finished one at a time. */
-    if (ht_is_dilated(layer) && (layer->x->strides[3] != 1 || !ht_has_outlet(plan->result)))
-        return false;
-    return cycles_of_winograd(layer, call->target, !plan->w) <
-           cycles_of_direct(layer, call->target, against_pairs, !plan->w);
+    return layer->down.stride == 1 && layer->across.stride == 1 &&
+           (!ht_is_dilated(layer) ||
+            (layer->x->strides[3] == 1 && ht_has_plain_epilogue(plan->result)));
+}
+
+bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs)
+{
+    return cycles_of_winograd(plan->layer, call->target, !plan->w) <
+           cycles_of_direct(plan->layer, call->target, against_pairs, !plan->w);
 }
 
 /* The kernel reads pixels of a wide type. Other pixels are staged so. */
 static void plan_reading(ht_winograd *plan)
 {
     const ht_tensor *x = plan->layer->x;
-    bool as_bf16 = HT_KERNELS(ht_product_kernels, plan)->has_bf16_pairs && !x->scales.data &&
-                   ht_image_suits_bf16(x);
+    bool as_bf16 =
+        HT_KERNELS(ht_bf16_engine, plan)->is_fast && !x->scales.data && ht_image_suits_bf16(x);
     int64_t channels = ht_round_up(plan->layer->channels, ht_lanes(plan->target));
     plan->reader = (ht_row_reader){plan->target, as_bf16, channels};
     plan->stages = !ht_has_plain_pixels(x);
@@ -97,36 +99,26 @@ static void plan_guard(ht_winograd *plan)
     plan->most_contrast = (float)ht_clamp(1536 / channels, 3, 64);
 }
 
+/* Reading the filters costs as much as some tiles, and transforming the tiles as some filters.
+ * Tiles come in twos, as a GEMM's of an even height are the quickest. */
 static void plan_tasks(const ht_call *call, ht_winograd *plan)
 {
-    int64_t filters = plan->layer->filters;
-    int64_t blocks =
-        ht_ceil_div(plan->tiles, plan->has_near_filters ? SMALL_BLOCK : HT_LARGEST_TILE_BLOCK);
-    plan->width = plan->panel_width;
-    plan->bands = ht_ceil_div(filters, plan->width);
-    plan->workers = ht_workers_for(call, INT64_MAX,
-                                   cycles_of_winograd(plan->layer, call->target, !plan->w) / 4);
-    /* More blocks would each read all the filters again. */
-    if (blocks == 1 && plan->bands % plan->workers != 0 &&
-        (!plan->has_near_filters || plan->tiles < 2 * HT_STRIP_ROWS - HT_LEAST_STRIP_ROWS)) {
-        plan->width /= 2;
-        plan->bands = ht_ceil_div(filters, plan->width);
-    }
-    if (plan->bands % plan->workers != 0 &&
-        (plan->width == plan->panel_width || plan->bands < plan->workers))
-        blocks = ht_round_up(blocks, plan->workers);
-    /* Strips of an even height are the quickest. */
-    plan->block_tiles =
-        ht_max(ht_round_up(ht_ceil_div(plan->tiles, blocks), 2), HT_LEAST_STRIP_ROWS);
-    plan->workers =
-        (int)ht_min(plan->workers, ht_ceil_div(plan->tiles, plan->block_tiles) * plan->bands);
+    int64_t width = plan->panel_width,
+            block = plan->has_near_filters ? SMALL_BLOCK : HT_LARGEST_TILE_BLOCK;
+    plan->grid =
+        (ht_grid){.axes = {{1, 1, 1, .most = 1},
+                           {plan->tiles, 2, 2, block, .overhead = plan->transforms_apart ? 16 : 7},
+                           {plan->layer->filters, width / 2, width, width, .overhead = 32}}};
+    ht_partition(&plan->grid,
+                 ht_workers_for(call, INT64_MAX,
+                                cycles_of_winograd(plan->layer, call->target, !plan->w) / 4));
 }
 
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
 {
     const ht_layer *layer = plan->layer;
     plan->target = call->target;
-    plan->panel_width = HT_KERNELS(ht_product_kernels, call)->panel_width;
+    plan->panel_width = ht_panel_width(call->target);
     plan->down = ht_tile_axis_of(&layer->down);
     plan->across = ht_tile_axis_of(&layer->across);
     plan->tiles = tiles_of(layer);

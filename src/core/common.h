@@ -51,6 +51,22 @@ typedef struct ht_range {
     int64_t first, end;
 } ht_range;
 
+static inline int64_t ht_length(ht_range range)
+{
+    return range.end - range.first;
+}
+
+/* Up to `most` from `first` on, but not past `end`. */
+static inline ht_range ht_range_from(int64_t first, int64_t most, int64_t end)
+{
+    return (ht_range){first, first + ht_min(end - first, most)};
+}
+
+static inline size_t ht_larger(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
 /* For a valid type. */
 static inline int64_t ht_element_bytes(ht_dtype dtype)
 {
@@ -64,6 +80,11 @@ static inline int64_t ht_element_bytes(ht_dtype dtype)
 static inline bool ht_is_fp8(ht_dtype dtype)
 {
     return dtype >= HT_E4M3FN && dtype <= HT_LAST_VALUE_TYPE;
+}
+
+static inline bool ht_is_exact_in_bf16(ht_dtype dtype)
+{
+    return dtype == HT_BF16 || ht_is_fp8(dtype);
 }
 
 /* Products of such codes can leave f32's range either way, so their scales are applied first. */

@@ -52,6 +52,19 @@ __attribute__((flatten)) ht_matrix ht_matrix_at(const ht_tensor *tensor, const i
     return matrix;
 }
 
+void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
+                   int64_t column, int64_t columns)
+{
+    int64_t index[HT_MAX_RANK];
+    index[0] = first;
+    if (tensor->rank > 2)
+        ht_unravel(index, first, tensor->rank - 1, tensor->shape);
+    index[tensor->rank - 1] = column;
+    ht_place_matrix(run, tensor, index, tensor->rank - 2, tensor->rank - 1);
+    run->rows = ht_min(run->rows, rows);
+    run->columns = ht_min(run->columns, columns);
+}
+
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
 {
     for (int axis = rank - 1; axis >= 0; axis--) {

@@ -29,6 +29,11 @@ ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_ax
 void ht_place_matrix(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *index, int row_axis,
                      int column_axis);
 
+/* As many of `rows` rows along the last axis, from row-major row `first` on, as are evenly spaced.
+ */
+void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
+                   int64_t column, int64_t columns);
+
 /* The row-major index of element `flat` in a shape. */
 void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);
 

@@ -1,195 +1,361 @@
-/* Runs the tasks of a planned product on the register tile. */
+/* The loop nest of the GEMM routes, which matmul.h draws. */
 #include "matmul/gemm.h"
 
-#include "matmul/gemm_cuts.h"
-#include "matmul/gemv.h"
+#include "matmul/kernels/redo.h"
+#include "matmul/kernels/words.h"
 
-#include <math.h>
+#include <string.h>
 
 typedef struct {
-    ht_held_rows x;
-    float *sums, *plain_sums, *bias;
-    void *kernel_scratch;
-    bool flushes;
+    bool is_started;
+    ht_gemm_rows x;
+    float *sums, *bias; /* the first are [panel of a set][row][panel_width] */
+    int64_t sums_per_panel;
+    ht_piece *pieces;
+    char *words;
+    float *scales;
+    void *staging; /* also for redoing */
 } worker;
 
-static size_t lay_out_worker(const ht_product *product, char *base)
+size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
 {
+    const ht_gemm_plan *plan = &product->gemm;
+    const ht_grid_axis *axes = product->grid.axes;
+    int64_t width = plan->engine->panel_width, steps = ht_part_steps(product);
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
-    bool scaled = ht_x_of(product)->scales.data || product->w->tensor.scales.data;
-    bool may_redo = product->kind == HT_I16_PAIRS || (product->kind == HT_BF16_PAIRS && scaled);
-    int64_t rows = product->block_rows;
-    ht_lay_out_rows(&made->x, product, may_redo ? HT_F32_WORDS : product->kind, &arena);
-    made->sums = ht_take(&arena, rows * product->sums_pitch * product->set_panels, sizeof(float));
-    made->plain_sums = ht_take(&arena, may_redo ? rows * product->sums_pitch : 0, sizeof(float));
-    made->bias = ht_take(&arena, product->width, sizeof(float));
-    made->kernel_scratch = ht_take(
-        &arena, HT_PANEL_SCRATCH_BYTES + (product->set_panels - 1) * ht_part_bytes(product), 1);
+    made->is_started = true;
+    made->sums_per_panel = (axes[HT_ROW_AXIS].largest + HT_LEAST_MR) * width;
+    made->sums = ht_take(&arena, plan->set_panels * made->sums_per_panel, sizeof(float));
+    made->bias = ht_take(&arena, axes[HT_COLUMN_AXIS].largest, sizeof(float));
+    made->pieces = ht_take(&arena, steps, sizeof(ht_piece));
+    made->words = ht_take(&arena, plan->set_panels * steps + HT_SPARE_STEPS, (size_t)width * 4);
+    made->scales = ht_take(&arena, plan->set_panels * HT_MOST_SCALE_GROUPS, (size_t)width * 4);
+    ht_lay_out_gemm_rows(&made->x, product, &arena);
+    made->staging = ht_take(&arena, plan->may_redo ? HT_REDO_SCRATCH_BYTES : HT_STAGING_BYTES, 1);
     return arena.used;
 }
 
-size_t ht_product_worker_bytes(const ht_product *planned)
+typedef struct {
+    ht_range columns;
+    ht_panel part; /* the current one, as words */
+    bool skips_runs;
+} panel;
+
+/* A block of rows by a band of columns, in one batch. */
+typedef struct {
+    const ht_product *product;
+    const ht_engine *engine;
+    worker *own;
+    int64_t number; /* of the task */
+    ht_range batches, band;
+    const ht_row_list *rows;
+    ht_memory_runs x; /* where those lie, if groups are prefetched */
+    ht_weight_matrix w;
+    ht_sums result;       /* for the band */
+    ht_epilogue epilogue; /* likewise, if it finishes each group of rows as that is done */
+    bool finishes_groups, finishes_in_tiles;
+
+    panel set[HT_MOST_SET_PANELS];
+    int64_t panels, chances; /* to prefetch, in HT_TALL_MR rows of a part */
+    ht_tiles tiles;
+} block;
+
+static int64_t chances_in(const block *b, int64_t rows)
 {
-    return lay_out_worker(planned, NULL);
+    return ht_max(ht_ceil_div(rows * b->chances, HT_TALL_MR), 1);
 }
 
-/* The next slab of the same rows, or else the first of the next; once for each block. */
-static void find_next_block(const ht_product_task *task, worker *own, int64_t start)
+static ht_memory_runs memory_of(const ht_weight_matrix *w)
 {
-    const ht_product *product = task->product;
-    bool goes_on = product->depth - start > product->slab;
-    int64_t row = task->rows.batch * product->rows + (goes_on ? task->rows.first : task->rows.end);
-    own->x.block.next.count = 0;
-    if (product->use != HT_NEAR || product->lends_x || task->column > 0 ||
-        row == product->batches * product->rows)
-        return;
-    if (product->layer) {
-        ht_range results = {row, ht_min(row + product->block_rows, product->rows)};
-        ht_find_next_pixels(product->layer, &own->x.block, results);
-        return;
+    const ht_matrix *codes = &w->codes;
+    uintptr_t start = (uintptr_t)codes->data;
+    if (w->panel_bytes) {
+        int shift = ht_is_pair_format(w->format);
+        int64_t step = codes->column_stride << shift, used = codes->rows * codes->row_stride;
+        if (used + HT_CACHE_LINE <= step)
+            return (ht_memory_runs){start, codes->columns >> shift, used, step};
+        return (ht_memory_runs){start, ht_ceil_div(codes->rows, w->panel_rows),
+                                codes->columns * codes->column_stride, w->panel_bytes};
     }
-    ht_matrix run;
-    ht_place_rows(&run, product->x, row, product->block_rows, goes_on ? start + product->slab : 0,
-                  product->slab);
-    if (run.column_stride == ht_element_bytes(run.dtype))
-        own->x.block.next =
-            (ht_lines){run.data, run.rows, run.columns * run.column_stride, run.row_stride};
+    if (ht_is_row_major(w))
+        return (ht_memory_runs){start, codes->rows, ht_code_bytes(w->format, codes->columns),
+                                codes->row_stride};
+    return (ht_memory_runs){start, ht_is_column_major(w) ? codes->columns : 0,
+                            codes->rows * codes->row_stride, codes->column_stride};
 }
 
-static void multiply_set(const ht_product_task *task, worker *own, ht_set_sums *sums,
-                         const ht_panel_set *set, ht_words kind, const ht_epilogue *epilogue)
+/* The columns of the set that starts at one. Panels lie at multiples of their width. */
+static ht_range set_from(const block *b, ht_range columns)
 {
-    const ht_product *product = task->product;
-    ht_held_rows *x = &own->x;
-    for (int64_t start = 0; start < product->depth; start += product->slab) {
-        ht_hold_rows(x, task->rows, start, kind);
-        for (int64_t i = 0; i < product->set_panels; i++)
-            sums->sound[i] =
-                x->fits && (start == 0 || sums->sound[i] == x->block.rows) ? x->block.rows : 0;
-        if (x->block.rows == 0)
-            return;
-        find_next_block(task, own, start);
-        ht_panel_set slab;
-        if (product->slab < product->depth) {
-            slab = *set;
-            ht_slab_of(&slab.first, &set->first, start, product->slab);
+    int64_t width = b->engine->panel_width;
+    return (ht_range){
+        columns.first,
+        ht_min((columns.first & -width) + b->product->gemm.set_panels * width, columns.end)};
+}
+
+/* The batch and the columns that this worker will probably take next. False if there are none. */
+static bool find_next_band(const block *b, int64_t *batch, ht_range *band)
+{
+    *band = b->band;
+    if (++*batch < b->batches.end)
+        return true;
+    const ht_grid *grid = &b->product->grid;
+    ht_range task[HT_GRID_AXES];
+    for (int64_t next = b->number + 1; next < ht_min(b->number + 3, grid->tasks); next++)
+        if (ht_find_task(task, grid, next)) {
+            *batch = task[HT_BATCH_AXIS].first;
+            *band = task[HT_COLUMN_AXIS];
+            return true;
         }
-        HT_KERNELS(ht_product_kernels, product)
-            ->multiply_set(sums, start > 0, &x->block, product->slab < product->depth ? &slab : set,
-                           product->depth - start <= product->slab ? epilogue : NULL,
-                           own->kernel_scratch);
+    return false;
+}
+
+/* The next part of this set, or else the first of the next set. */
+static ht_memory_runs next_weights(const block *b, ht_range columns, ht_range depth)
+{
+    const ht_product *product = b->product;
+    int64_t batch = b->rows->batch;
+    if (depth.end == product->depth) {
+        ht_range left = {columns.end, b->band.end};
+        if (left.first == left.end && !find_next_band(b, &batch, &left))
+            return (ht_memory_runs){0};
+        columns = set_from(b, left);
+        depth.end = 0;
+    }
+    ht_weight_matrix other, part;
+    if (batch != b->rows->batch)
+        ht_place_weights(&other, product, batch);
+    ht_take_weights(&part, batch != b->rows->batch ? &other : &b->w, columns,
+                    ht_range_from(depth.end, product->gemm.kc, product->depth));
+    return memory_of(&part);
+}
+
+/* The group after these rows, which past the block's end is a guess at the next block's first. */
+static ht_memory_runs next_group(const block *b, ht_range rows, ht_range depth)
+{
+    const ht_product *product = b->product;
+    int64_t row = rows.end;
+    if (row == b->rows->count && ht_length(depth) < product->depth) {
+        row = depth.end < product->depth ? 0 : row;
+        depth = ht_range_from(depth.end < product->depth ? depth.end : 0, product->gemm.kc,
+                              product->depth);
+    }
+    int64_t bytes = ht_element_bytes(product->x->x->dtype);
+    return (ht_memory_runs){b->x.start + (uintptr_t)(row * b->x.stride + depth.first * bytes),
+                            ht_max(ht_length(rows), HT_TALL_MR), ht_length(depth) * bytes,
+                            b->x.stride};
+}
+
+static void pack_part(block *b, ht_range depth)
+{
+    const ht_product *product = b->product;
+    const ht_runs *runs = &b->own->x.block.runs;
+    ht_weight_format words = b->engine->words;
+    ht_range steps = {ht_steps_in(depth.first, words), ht_steps_in(depth.end, words)};
+    int64_t width = b->engine->panel_width;
+    ht_scale_axis groups = {0};
+    b->chances = 0;
+    for (int64_t i = 0; i < b->panels; i++) {
+        panel *p = &b->set[i];
+        ht_weight_matrix part;
+        ht_take_weights(&part, &b->w, p->columns, depth);
+        ht_panel_room room = {b->own->words + i * ht_length(steps) * width * 4,
+                              b->own->scales + i * HT_MOST_SCALE_GROUPS * width, b->own->staging};
+        b->engine->pack_w(&p->part, &room, &part);
+        b->chances += ht_prefetch_chances(b->engine, ht_length(p->columns), ht_length(steps));
+        if (words == HT_BF16_PAIRS && part.codes.scales.data)
+            groups = part.codes.scales.columns;
+        /* Tiles skip the zeros that all their rows share, which must not show in the results. */
+        p->skips_runs = runs->used && groups.stride == 0 &&
+                        ((product->w->are_finite && !part.codes.scales.data) ||
+                         HT_KERNELS(ht_panel_kernels, product)
+                             ->are_finite(p->part.words, ht_length(steps), ht_length(p->columns),
+                                          words != HT_F32_CODES));
+    }
+    b->tiles.piece_count = ht_cut_pieces(b->own->pieces, runs, steps, groups, width);
+    b->tiles.first_run = runs->used ? steps.first / (runs->bytes >> 2) : 0;
+}
+
+static void redo_marked_sums(const block *b, const panel *p, float *sums, ht_range rows)
+{
+    const ht_product *product = b->product;
+    const ht_redo_kernels *kernels = HT_KERNELS(ht_redo_kernels, product);
+    int64_t width = b->engine->panel_width;
+    if (!kernels->has_marks(sums, width, ht_length(rows), ht_length(p->columns)))
+        return;
+    ht_weight_matrix w;
+    ht_take_weights(&w, &b->w, p->columns, (ht_range){0, product->depth});
+    for (ht_matrix x; rows.first < rows.end; rows.first += x.rows, sums += x.rows * width) {
+        ht_row_list rest = ht_some_rows(b->rows, rows.first, ht_length(rows));
+        product->x->view(&x, product->x, b->own->x.values_loader, &rest);
+        kernels->redo(sums, width, &x, &w, b->own->staging);
     }
 }
 
-/* Only the sums that are not finite are replaced, so that the others do not depend on their
- * neighbours. */
-static void redo_in_f32(const ht_product_task *task, worker *own, const ht_sums *sums,
-                        ht_panel_set set, int64_t number, int64_t first)
+static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last)
 {
-    ht_next_panel(&set.first, number * set.stride, number * sums->pitch);
-    set.first.w.rows = sums->columns;
-
-    set.part_depth = ht_close_steps(sums->pitch);
-    multiply_set(task, own, &(ht_set_sums){.values = own->plain_sums}, &set, HT_F32_WORDS, NULL);
-    for (int64_t row = first; row < own->x.block.rows; row++)
-        for (int64_t at = row * sums->pitch, i = 0; i < sums->columns; i++, at++)
-            sums->values[at] = isfinite(sums->values[at]) ? sums->values[at] : own->plain_sums[at];
+    const panel *p = &b->set[number];
+    const ht_epilogue *e = &b->epilogue;
+    ht_tiles *t = &b->tiles;
+    int64_t width = b->engine->panel_width;
+    ht_range columns = {p->columns.first - b->band.first, p->columns.end - b->band.first};
+    /* Sums that are made and finished at once reuse the same few cache lines. */
+    bool are_kept = t->accumulates || !is_last || !b->finishes_groups;
+    t->sums = b->own->sums + (are_kept ? number * b->own->sums_per_panel + rows.first * width : 0);
+    t->columns = ht_length(columns);
+    t->w = p->part;
+    t->used = p->skips_runs ? b->own->x.block.runs.used + rows.first : NULL;
+    t->out.data = NULL;
+    if (is_last && b->finishes_in_tiles)
+        t->out = (ht_plain_epilogue){
+            e->out.data + rows.first * e->out.row_stride + columns.first * e->out.column_stride,
+            e->out.dtype, e->out.row_stride, e->bias ? e->bias + columns.first : NULL,
+            e->activation == HT_RELU};
+    int64_t finished = b->engine->multiply(t);
+    rows.first += finished;
+    if (!is_last || rows.first == rows.end)
+        return;
+    float *sums = t->sums + finished * width;
+    if (b->product->gemm.may_redo)
+        redo_marked_sums(b, p, sums, rows);
+    if (b->finishes_groups)
+        HT_KERNELS(ht_epilogue_kernels, b->product)->finish_part(e, sums, width, rows, columns);
 }
 
-/* Does what the kernel has left of each panel, and moves the sums past them. */
-static void finish_set(const ht_product_task *task, worker *own, ht_sums *sums,
-                       const ht_set_sums *made, const ht_panel_set *set, bool finished)
+static void multiply_part(block *b, ht_range depth)
 {
-    for (int64_t i = 0, left = set->first.w.rows; left > 0; i++, left -= sums->columns) {
-        sums->values = made->values + i * made->stride;
-        sums->columns = ht_min(left, sums->pitch);
-        bool is_sound = made->sound[i] == own->x.block.rows;
-        if (!is_sound)
-            redo_in_f32(task, own, sums, *set, i, made->sound[i]);
-        if (!finished || !is_sound)
-            ht_finish_task(task, *sums, finished ? made->sound[i] : 0);
-        sums->column += sums->columns;
-        sums->bias = sums->bias ? sums->bias + sums->columns : NULL;
+    const ht_product *product = b->product;
+    int64_t all = b->rows->count, most = product->gemm.group_rows;
+    b->tiles.accumulates = depth.first > 0;
+    for (ht_range rows = {0, 0}; rows.end < all;) {
+        /* A last group of one or two rows would take as long as three. */
+        rows = (ht_range){rows.end, all - rows.end < most + HT_LEAST_MR ? all : rows.end + most};
+        ht_load_group(&b->tiles, &b->own->x, product, rows, depth, b->own->staging);
+        if (product->gemm.prefetches_groups)
+            b->tiles.x_ahead =
+                ht_start_prefetcher(next_group(b, rows, depth), chances_in(b, ht_length(rows)));
+        for (int64_t i = 0; i < b->panels; i++)
+            multiply_group(b, i, rows, depth.end == product->depth);
     }
 }
 
-/* After a last set: the first again, for the next block; or a guess at the next batch's. */
-static const char *next_weights(const ht_product_task *task, const ht_panel_set *set)
+/* For a result that is strided or in pieces, which is best written many rows at a time. */
+static void finish_panel(const block *b, int64_t number)
 {
-    const ht_product *product = task->product;
-    const ht_tensor *w = &product->w->tensor;
-    const char *first =
-        set->first.w.data -
-        (task->column >> __builtin_ctzll((uint64_t)product->sums_pitch)) * set->stride;
-    if (task->rows.end < product->rows)
-        return product->layer && product->batches > 1 ? NULL : first;
-    if (w->rank == 2 || task->rows.batch + 1 == product->batches || w->shape[w->rank - 3] == 1)
-        return NULL;
-    return first + w->strides[w->rank - 3] * ht_element_bytes(w->dtype);
-}
-
-/* Set by set. Sums are finished while they are fresh, if the result's layout allows. */
-static void multiply_band(ht_product_task *task, worker *own, ht_sums *sums, ht_panel_set *set)
-{
-    const ht_product *product = task->product;
-    ht_panel *first = &set->first;
-    int64_t rows = task->rows.end - task->rows.first;
-    ht_epilogue epilogue;
-    ht_place_epilogue(&epilogue, product->result, sums, ht_first_result(task) + task->rows.first,
-                      rows);
-    epilogue.flushes = own->flushes;
-    epilogue.is_far = product->result_is_far;
-    bool finishes = epilogue.out.rows == rows && ht_is_dense_epilogue(&epilogue) &&
-                    !(product->layer && product->layer->wanted);
-    ht_set_sums made = {.values = sums->values, .stride = product->block_rows * sums->pitch};
-    set->stride = first->is_packed                 ? product->w->panel_bytes
-                  : product->columns > sums->pitch ? sums->pitch * first->w.row_stride
-                                                   : 0;
-    set->part_depth = product->part_depth;
-    for (int64_t end = task->column + task->columns;; task->column += task->columns) {
-        task->columns = first->w.rows =
-            ht_min(end - task->column, product->set_panels * sums->pitch);
-        bool is_last = task->column + task->columns == product->columns;
-        int64_t bytes =
-            is_last ? 0 : (task->columns >> __builtin_ctzll((uint64_t)sums->pitch)) * set->stride;
-        first->next = is_last ? next_weights(task, set) : first->w.data + bytes;
-
-        multiply_set(task, own, &made, set, product->kind, finishes ? &epilogue : NULL);
-        finish_set(task, own, sums, &made, set, finishes);
-        if (task->column + task->columns == end)
-            return;
-        ht_next_panel(first, bytes, task->columns);
-        ht_move_epilogue(&epilogue, task->columns);
+    ht_range columns = b->set[number].columns;
+    int64_t skipped = columns.first - b->band.first;
+    ht_sums sums = {b->own->sums + number * b->own->sums_per_panel, b->result.pitch,
+                    b->result.column + skipped, ht_length(columns),
+                    b->result.bias ? b->result.bias + skipped : NULL};
+    if (b->product->depth == 0)
+        memset(sums.values, 0, (size_t)b->own->sums_per_panel * sizeof(float));
+    for (int64_t at = 0; at < b->rows->count;) {
+        ht_range run = ht_run_of_rows(b->rows, at);
+        ht_finish_rows(b->product->result, &sums,
+                       ht_first_result_row(b->product, b->rows->batch) + run.first, ht_length(run));
+        at += ht_length(run);
     }
 }
 
-static void take_turn(const void *job, int64_t turn, void *scratch)
+/* `next_block` is memory to prefetch meanwhile. */
+static void multiply_set(block *b, ht_range columns, ht_memory_runs next_block)
+{
+    const ht_product *product = b->product;
+    int64_t width = b->engine->panel_width, kc = product->gemm.kc;
+    b->panels = 0;
+    for (int64_t at = columns.first; at < columns.end; at = (at & -width) + width)
+        b->set[b->panels++].columns = (ht_range){at, ht_min((at & -width) + width, columns.end)};
+    for (int64_t at = 0; at < product->depth; at += kc) {
+        ht_range depth = ht_range_from(at, kc, product->depth);
+        pack_part(b, depth);
+        int64_t chances = chances_in(b, b->rows->count);
+        if (product->gemm.prefetches_weights)
+            b->tiles.w_ahead = ht_start_prefetcher(next_weights(b, columns, depth), chances);
+        if (next_block.count > 0 && at == 0)
+            b->tiles.x_ahead =
+                ht_start_prefetcher(next_block, chances * product->depth / depth.end);
+        multiply_part(b, depth);
+    }
+    for (int64_t i = 0; !b->finishes_groups && i < b->panels; i++)
+        finish_panel(b, i);
+}
+
+static void place_result(block *b)
+{
+    const ht_product *product = b->product;
+    const ht_row_list *rows = b->rows;
+    const ht_epilogue *e = &b->epilogue;
+    int64_t column = ht_first_result_column(product, rows->batch) + b->band.first,
+            columns = ht_length(b->band);
+    b->result = (ht_sums){NULL, b->engine->panel_width, column, columns,
+                          ht_read_bias(product->result, b->own->bias, column, columns)};
+    ht_place_epilogue(&b->epilogue, product->result, &b->result,
+                      ht_first_result_row(product, rows->batch) + rows->first, rows->count);
+    b->finishes_groups = product->depth > 0 && !rows->chosen && e->out.rows == rows->count &&
+                         ht_is_dense_epilogue(e);
+    b->finishes_in_tiles = b->finishes_groups && !e->add.data &&
+                           ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation);
+}
+
+static ht_memory_runs block_after(const ht_product *product, const ht_row_list *rows)
+{
+    ht_row_list next = {rows->batch, rows->first + rows->count, rows->count, NULL};
+    if (next.first == product->rows)
+        next = (ht_row_list){rows->batch + 1, .count = rows->count};
+    next.count = ht_min(next.count, product->rows - next.first);
+    return next.batch < product->batches ? product->x->source(product->x, &next)
+                                         : (ht_memory_runs){0};
+}
+
+static void multiply_block(block *b, const ht_row_list *rows)
+{
+    const ht_product *product = b->product;
+    bool is_new = ht_load_block(&b->own->x, product, rows, b->own->staging);
+    b->rows = &b->own->x.list;
+    if (b->rows->count == 0)
+        return;
+    place_result(b);
+    ht_place_weights(&b->w, product, rows->batch);
+    ht_memory_runs next_block = {0};
+    if (product->gemm.prefetches_groups)
+        b->x = product->x->source(product->x, rows);
+    else if (is_new && product->gemm.prefetches_blocks && product->depth > 0)
+        next_block = block_after(product, rows);
+    for (ht_range left = b->band; left.first < left.end; next_block.count = 0) {
+        ht_range columns = set_from(b, left);
+        multiply_set(b, columns, next_block);
+        left.first = columns.end;
+    }
+}
+
+static void run_task(const void *job, int64_t number, void *scratch)
 {
     const ht_product *product = job;
-    worker *own = scratch;
-    int64_t first = turn * product->tasks_in_turn;
-    for (int64_t number = first; number < ht_min(first + product->tasks_in_turn, product->tasks);
-         number++) {
-        ht_product_task task;
-        ht_sums sums;
-        ht_panel_set set;
-        if (ht_find_cut(&task, product, number) &&
-            ht_open_task(&task, &sums, &set.first, own->sums, own->bias))
-            multiply_band(&task, own, &sums, &set);
-    }
+    ht_range task[HT_GRID_AXES];
+    if (!ht_find_task(task, &product->grid, number))
+        return;
+    block b;
+    b.own = scratch;
+    if (!b.own->is_started)
+        ht_lay_out_gemm_worker(product, scratch);
+    b.product = product;
+    b.engine = product->gemm.engine;
+    b.number = number;
+    b.batches = task[HT_BATCH_AXIS];
+    b.band = task[HT_COLUMN_AXIS];
+    b.tiles.pieces = b.own->pieces;
+    b.tiles.out_is_far = product->gemm.result_is_far;
+    b.tiles.w_ahead.pace = b.tiles.x_ahead.pace = 0;
+    for (int64_t batch = b.batches.first; batch < b.batches.end; batch++)
+        multiply_block(
+            &b, &(ht_row_list){batch, task[HT_ROW_AXIS].first, ht_length(task[HT_ROW_AXIS]), NULL});
 }
 
-void ht_run_product(const ht_call *call, const ht_product *product)
+void ht_run_gemm(const ht_call *call, const ht_product *product, void *shared_scratch)
 {
-    if (product->few_rows) {
-        ht_run_few_rows(call, product);
-        return;
-    }
-    for (int i = 0; i < call->workers; i++) {
-        worker *own = ht_worker_scratch(call, i);
-        lay_out_worker(product, (char *)own);
-        own->flushes = call->mode != HT_IEEE_MODE;
-    }
-    ht_parallel(call, ht_parts_of(product->tasks, product->tasks_in_turn), take_turn, product);
+    (void)shared_scratch;
+    for (int i = 0; i < call->workers; i++)
+        ((worker *)ht_worker_scratch(call, i))->is_started = false;
+    ht_parallel(call, product->grid.tasks, run_task, product);
 }

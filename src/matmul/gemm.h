@@ -1,88 +1,51 @@
-/* What linear, matmul and conv2d all come down to: for each batch,
- *
- *     result[rows][columns] = x[rows][depth] times the transpose of w[columns][depth]
- *
- * A task multiplies a block of rows by a band of w, and writes that part of the result. No sum
- * depends on where the blocks begin or end. */
+/* What the files of the GEMM routes share. matmul.h has the loop nest. */
 #ifndef HT_MATMUL_GEMM_H
 #define HT_MATMUL_GEMM_H
 
-#include "conv/patches.h"
-#include "matmul/packing.h"
-#include "matmul/result.h"
+#include "matmul/routes.h"
 
-typedef struct ht_few_rows_plan {
-    enum {
-        HT_DECODING_LOOPS,
+enum {
+    HT_MOST_SET_PANELS = 16,
+    HT_MOST_GROUP_ROWS = 8 * HT_TALL_MR
+};
 
-        HT_COLUMN_TILES
-    } kernel;
-    bool holds_x;   /* as f32, or else the kernel reads it where it lies */
-    int64_t slices; /* of the depth, that tasks share out */
-} ht_few_rows_plan;
-
-typedef struct ht_product {
-    int64_t batches, rows, columns, depth;
-    /* One of these. The batches of x follow each other as rows, here and in the result; those of a
-     * layer are its groups, which follow each other as rows of w and columns of the result. */
-    const ht_tensor *x;
-    const ht_layer *layer;
-    const ht_weights *w;
-    ht_result *result;
-    ht_math math;
-
-    /* The plan. */
-    int target, workers;
-    bool few_rows, x_is_bf16;
-    ht_patch_source patch_source;
-    ht_panel_use use;
-    ht_words kind;
-    bool lends_x; /* to the kernel, where it lies; otherwise a worker holds a block as words */
-    bool x_is_far, result_is_far;
-    int64_t block_rows, blocks, slab, part_depth, set_panels;
-    /* The panels past the bands are cut finer, so that workers finish together. */
-    int64_t band_panels, tail_pieces, tasks, tasks_in_turn;
-    int64_t width, bands; /* of columns, in a task */
-    int64_t sums_pitch;
-    size_t worker_bytes;
-    ht_few_rows_plan few;
-} ht_product;
-
-static inline const ht_tensor *ht_x_of(const ht_product *product)
+/* In the deepest part. */
+static inline int64_t ht_part_steps(const ht_product *product)
 {
-    return product->layer ? product->layer->x : product->x;
+    return ht_steps_in(ht_min(product->depth, product->gemm.kc), product->gemm.engine->words);
 }
 
-/* Whether the rows of each batch of x are evenly spaced. */
-static inline bool ht_has_even_rows(const ht_product *product)
+/* In bytes, of rows of words. Short rows lie as close as they came, so that they can be made as
+ * one. An odd number of cache lines keeps long ones off one cache set. */
+static inline int64_t ht_row_stride(int64_t steps)
 {
-    const ht_tensor *x = product->x;
-    return x->rank == 2 || x->shape[x->rank - 2] % product->rows == 0;
+    return 4 * (steps <= 128 ? steps : ht_round_up(steps, 16) | 16);
 }
 
-/* Small products would notice the time that a division takes. */
-static inline int64_t ht_parts_of(int64_t count, int64_t most)
-{
-    return count <= most ? 1 : ht_ceil_div(count, most);
-}
+/* One worker's rows of x. It keeps a block, so that its next task need not load the same again. */
+typedef struct ht_gemm_rows {
+    ht_row_list held; /* as it was asked for */
+    ht_row_list list; /* those of them that are computed */
+    ht_row_block block;
 
-/* Of the words of one panel that are multiplied at a time. */
-static inline int64_t ht_part_bytes(const ht_product *product)
-{
-    int shift = product->kind != HT_F32_WORDS;
-    return ((ht_min(product->depth, product->part_depth) + shift) >> shift) * product->sums_pitch *
-           4;
-}
+    void *words_loader, *values_loader; /* states; the second gives f32 */
+    ht_packed_rows room;
+    int64_t *chosen;
+} ht_gemm_rows;
 
-/* The words in which operands of these types and scales are best multiplied. */
-ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w);
+void ht_lay_out_gemm_rows(ht_gemm_rows *x, const ht_product *product, ht_arena *arena);
+/* Sets the list, and unless x is packed late, the block. False if they were these rows already. */
+bool ht_load_block(ht_gemm_rows *x, const ht_product *product, const ht_row_list *rows,
+                   void *staging);
+/* Points the tiles at a group of the list's rows, and at a part of their depth. */
+void ht_load_group(ht_tiles *tiles, const ht_gemm_rows *x, const ht_product *product, ht_range rows,
+                   ht_range depth, void *staging);
+/* Cuts a part of the depth where a run of x ends, or a scale group of bf16 pairs. Returns how many
+ * pieces there are. */
+int64_t ht_cut_pieces(ht_piece *pieces, const ht_runs *runs, ht_range steps, ht_scale_axis groups,
+                      int64_t panel_width);
 
-/* For arithmetic that would take one thread so long. */
-int ht_workers_for_product(const ht_call *call, const ht_product *product, double nanoseconds);
-
-/* For a result that is not empty. Reserve the plan's workers and their bytes, and then run it. */
-void ht_plan_product(const ht_call *call, ht_product *product);
-size_t ht_product_worker_bytes(const ht_product *planned);
-void ht_run_product(const ht_call *call, const ht_product *product);
+size_t ht_lay_out_gemm_worker(const ht_product *planned, char *base);
+void ht_run_gemm(const ht_call *call, const ht_product *product, void *shared_scratch);
 
 #endif

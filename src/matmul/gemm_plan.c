@@ -1,138 +1,25 @@
-/* Chooses a product's route, and how its operands go through the caches. */
-#include "matmul/gemm_cuts.h"
-#include "matmul/gemv.h"
+/* Chooses how a GEMM's operands go through the caches. */
+#include "matmul/gemm.h"
 
 enum {
-    FEWEST_STREAMING_ROWS = 12,
-    MOST_STREAMING_ROWS = 40,
-    FEWEST_I16_ROWS = 16,
-    FEWEST_I16_COLUMNS = 32,
-    MOST_BORROWING_PANELS = 4, /* any more repay staging a layer's pixels */
-    SLAB = 32 * HT_I16_BLOCK,  /* of x's depth, that a block holds at a time */
-    BLOCK_BYTES = 4 << 20,     /* it is read in order, so it need not fit a near cache */
-    FEWEST_BLOCK_ROWS = 16 * HT_STRIP_ROWS,
-    NEAR_BYTES = 256 << 10, /* stay in the second cache beside the other operand */
-    SET_BYTES = 512 << 10,  /* likewise, when that goes past */
-    CLOSE_BYTES = 32 << 10, /* stay in the first */
-    HELD_BYTES = 384 << 10,
-    FETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
-    FAR_BYTES = 1 << 20,
-    FAR_RESULT_BYTES = 8 << 20,
-    BYTES_PER_NANOSECOND = 64, /* about the most that one core reads from memory */
-    MOST_LENT_BLOCKS = 4       /* of sums, in a task */
+    MOST_BORROWING_PANELS = 4, /* any more repay a loader's staging */
+    DEEPEST_BLOCK = 32 * HT_KC,
+    FEWEST_BLOCK_ROWS = 4 * HT_MR,
+    FEWEST_NEAR_BLOCK_ROWS = 16 * HT_MR, /* for which the weights are made into words again */
+    UNPREFETCHED_BYTES = 8 << 10,        /* the processor keeps up with so few by itself */
+    MOST_BAND_PANELS = 32,
+    TASKS_PER_WORKER = 8
 };
 
-static bool x_suits_bf16(const ht_product *product)
-{
-    const ht_tensor *x = ht_x_of(product);
-    if (product->layer)
-        return ht_image_suits_bf16(x);
-    if (ht_has_segments(x))
-        return false;
-    return ht_is_exact_in_bf16(x->dtype) && !(x->scales.data && ht_has_f32_range(x->dtype));
-}
-
-ht_words ht_choose_words(const ht_product *product, int target, const ht_tensor *w)
-{
-    const ht_product_kernels *kernels = ht_product_kernels_by_target[target];
-    if (product->math == HT_MATH_STRICT)
-        return HT_F32_WORDS;
-    if (kernels->has_bf16_pairs && x_suits_bf16(product) && ht_is_exact_in_bf16(w->dtype) &&
-        ht_scales_suit_pairs(w))
-        return HT_BF16_PAIRS;
-    bool worthwhile = product->rows >= FEWEST_I16_ROWS && product->columns >= FEWEST_I16_COLUMNS &&
-                      product->depth >= FEWEST_I16_COLUMNS;
-    return product->math == HT_MATH_FAST && kernels->has_i16_pairs && worthwhile ? HT_I16_PAIRS
-                                                                                 : HT_F32_WORDS;
-}
-
-static double bytes_of_weights(const ht_product *product)
-{
-    return (double)product->columns * (double)product->depth *
-           (double)ht_element_bytes(product->w->tensor.dtype);
-}
-
-static bool weights_are_small(const ht_product *product)
-{
-    return bytes_of_weights(product) <= NEAR_BYTES;
-}
-
-static bool weights_are_words(const ht_product *product)
-{
-    const ht_weights *w = product->w;
-    return w->in_panels && w->kind == product->kind &&
-           (w->kind != HT_F32_WORDS || w->tensor.dtype == HT_F32);
-}
-
-/* No other panel will want x. If it is held, it goes past in slabs that stay in a near cache. */
-static bool streams_x(const ht_product *product)
-{
-    return !product->layer && product->columns <= product->sums_pitch &&
-           product->rows >
-               ht_min(ht_max(2 * product->columns, FEWEST_STREAMING_ROWS), MOST_STREAMING_ROWS);
-}
-
-static ht_panel_use use_of_weights(const ht_product *product)
-{
-    bool are_few = product->rows <= MOST_STREAMING_ROWS;
-    if (streams_x(product) ||
-        (weights_are_small(product) && (!are_few || weights_are_words(product))))
-        return HT_NEAR;
-    /* Sums of reused weights are cut differently, which a strict row's bits must not show. */
-    return are_few || product->math == HT_MATH_STRICT ? HT_STREAMED : HT_REUSED;
-}
-
-static bool can_lend_x(const ht_product *product)
-{
-    const ht_tensor *x = product->x;
-    return !product->layer && product->kind != HT_I16_PAIRS && !x->scales.data &&
-           x->strides[x->rank - 1] == 1 && ht_has_even_rows(product);
-}
-
-static bool x_is_words(const ht_product *product)
-{
-    return product->kind == HT_F32_WORDS ? product->x->dtype == HT_F32
-                                         : product->x->dtype == HT_BF16 && product->depth % 2 == 0;
-}
-
-static int64_t deepest_part(const ht_product *product, bool makes_rows)
-{
-    int64_t close = ht_close_steps(product->sums_pitch);
-    if (product->kind == HT_I16_PAIRS)
-        return HT_I16_BLOCK;
-    if (product->kind == HT_F32_WORDS)
-        return product->math == HT_MATH_STRICT || product->use == HT_STREAMED ? close
-                                                                              : HT_I16_BLOCK;
-    if (product->use == HT_STREAMED)
-        return 2 * close;
-    if (!weights_are_words(product) || ht_has_segments(&product->w->tensor))
-        return HT_I16_BLOCK;
-    return makes_rows ? 2 * HT_I16_BLOCK : 2 * HT_MOST_PART_STEPS;
-}
-
-/* It decides the order of each sum. A shallow last part would be too short to fetch the next in. */
-static int64_t part_depth_for(const ht_product *product, bool makes_rows)
-{
-    int64_t most = deepest_part(product, makes_rows);
-    if (product->depth <= most || product->kind == HT_I16_PAIRS || product->math == HT_MATH_STRICT)
-        return most;
-    int64_t even = ht_ceil_div(product->depth, ht_ceil_div(product->depth, most));
-    return ht_round_up(even, ht_has_segments(&product->w->tensor) ? 128 : 64);
-}
-
-/* Panels share each group of rows where that saves making it again, and where they are so shallow
- * that the result is best written along its rows. */
-static int64_t set_panels_for(const ht_product *product, bool makes_rows)
-{
-    const ht_tensor *out = &product->result->out;
-    if (product->columns <= product->sums_pitch || product->depth == 0 ||
-        out->strides[out->rank - 1] != 1)
-        return 1;
-    int64_t bytes = makes_rows ? SET_BYTES : CLOSE_BYTES;
-    int64_t panels =
-        ht_min(bytes / ht_part_bytes(product), ht_ceil_div(product->columns, product->sums_pitch));
-    return ht_clamp(panels, 1, HT_MOST_SET_PANELS);
-}
+/* What the steps of a plan learn on the way. */
+typedef struct {
+    ht_product *product;
+    ht_gemm_plan *plan;
+    const ht_engine *engine;
+    bool reads_x_as_it_goes; /* from where it lies, rather than a block at a time */
+    bool w_is_words, w_is_small;
+    bool streams_w; /* past so few rows that memory sets the pace */
+} planner;
 
 static double bytes_of(const ht_product *product, int64_t columns, ht_dtype dtype)
 {
@@ -140,104 +27,175 @@ static double bytes_of(const ht_product *product, int64_t columns, ht_dtype dtyp
            (double)ht_element_bytes(dtype);
 }
 
-/* What the kernel fetches early. It fetches a lent x by itself, so weights may take their turn. */
-static void plan_fetching(ht_product *product)
+/* Late words are made again for each set of panels, but in the first cache. A block is made once,
+ * which is better for many panels if it stays near, or has few rows. */
+static bool gains_from_packing_late(const planner *p)
 {
-    double weights = bytes_of_weights(product);
-    product->x_is_far = product->lends_x && product->rows > 1 &&
-                        bytes_of(product, product->depth, product->x->dtype) > FAR_BYTES;
-    product->result_is_far =
-        product->columns > 2 * product->sums_pitch &&
-        bytes_of(product, product->columns, product->result->out.dtype) > FAR_RESULT_BYTES;
-    product->use = use_of_weights(product);
-    if (product->lends_x && product->use == HT_NEAR && weights > FETCHED_BYTES &&
-        weights * (double)product->batches > NEAR_BYTES)
-        product->use = HT_REUSED;
+    const ht_product *product = p->product;
+    double part = (double)ht_min(product->depth, HT_KC) * (double)product->columns * 4;
+    double block = (double)ht_min(product->rows, HT_MC) * (double)product->depth * 4;
+    if (product->columns <= p->engine->panel_width)
+        return true;
+    return p->engine->words != HT_I16_PAIRS && product->rows > HT_MOST_STREAMING_ROWS &&
+           (part <= HT_SET_BYTES || block > 1.5 * HT_NEAR_BYTES);
 }
 
-/* The kernel makes words of a few rows just before it needs them, and again for each set. A held
- * block is made once, which is better for many panels if it stays near, or has few rows. */
-static bool gains_from_making_late(const ht_product *product)
+static void plan_x(planner *p)
 {
-    double part = (double)ht_min(product->depth, HT_I16_BLOCK) * (double)product->columns * 4;
-    double block = (double)ht_min(product->rows, HT_BLOCK_ROWS) * (double)product->depth * 4;
-    return product->columns <= product->sums_pitch ||
-           (product->rows > MOST_STREAMING_ROWS && (part <= SET_BYTES || block > HELD_BYTES));
-}
-
-static void plan_operands(ht_product *product)
-{
-    bool can_lend = can_lend_x(product), are_words = can_lend && x_is_words(product);
-    bool makes_rows = can_lend && !are_words && gains_from_making_late(product);
-    product->lends_x = are_words || makes_rows;
-    plan_fetching(product);
-    product->part_depth = part_depth_for(product, makes_rows);
-    product->set_panels = set_panels_for(product, makes_rows);
-    product->slab = product->layer || product->lends_x ? ht_max(product->depth, 1) : SLAB;
-    if (streams_x(product) && !product->lends_x) {
-        int64_t most = product->kind == HT_F32_WORDS ? HT_I16_BLOCK : 2 * HT_I16_BLOCK;
-        product->slab = most < product->part_depth ? most : most - most % product->part_depth;
+    const ht_product *product = p->product;
+    const ht_loader *loader = product->x;
+    const ht_tensor *x = loader->x;
+    ht_gemm_plan *plan = p->plan;
+    ht_weight_format words = p->engine->words;
+    if (!loader->is_matrix) {
+        bool allows_x = product->columns <= MOST_BORROWING_PANELS * p->engine->panel_width &&
+                        !product->w->tensor.scales.data;
+        plan->x_is_words = words != HT_I16_PAIRS;
+        if (plan->x_is_words)
+            plan->loading =
+                loader->choose_loading(loader, words == HT_BF16_PAIRS, product->math, allows_x);
+        return;
     }
+    bool is_plain =
+        x->strides[x->rank - 1] == 1 && loader->is_even && !loader->choose_rows && !x->scales.data;
+    plan->x_is_words =
+        is_plain && (words == HT_F32_CODES ? x->dtype == HT_F32
+                                           : words == HT_BF16_PAIRS && x->dtype == HT_BF16 &&
+                                                 product->depth % 2 == 0);
+    plan->packs_late = !plan->x_is_words &&
+                       (product->depth > DEEPEST_BLOCK || (is_plain && gains_from_packing_late(p)));
+    p->reads_x_as_it_goes = is_plain && (plan->x_is_words || plan->packs_late);
 }
 
-/* Each block makes words of the weights again. */
-static int64_t most_block_rows(const ht_product *product)
+static void plan_prefetching(planner *p)
 {
-    /* Where memory sets the pace, what it fetches past a part should last until the next. */
-    if (product->x_is_far && product->depth > product->part_depth &&
-        2 * product->columns <= product->sums_pitch)
-        return HT_BLOCK_ROWS;
-    if (product->lends_x)
-        return HT_BLOCK_ROWS * (product->set_panels <= 4 ? MOST_LENT_BLOCKS : 1);
-    if (product->patch_source != HT_COPIED_ROWS || product->rows <= FEWEST_BLOCK_ROWS / 4)
-        return HT_BLOCK_ROWS;
-    int64_t row_bytes = 4 * ht_row_pitch(ht_min(product->depth, product->slab), product->kind);
-    if (product->use != HT_NEAR)
-        return ht_clamp(BLOCK_BYTES / row_bytes, FEWEST_BLOCK_ROWS / 4, HT_BLOCK_ROWS);
-    bool are_ready = weights_are_words(product) && weights_are_small(product);
-    return are_ready
-               ? ht_clamp(CLOSE_BYTES * 3 / 2 / row_bytes, FEWEST_BLOCK_ROWS / 4, HT_BLOCK_ROWS)
-               : ht_clamp(NEAR_BYTES / row_bytes, FEWEST_BLOCK_ROWS, HT_BLOCK_ROWS);
+    const ht_product *product = p->product;
+    ht_gemm_plan *plan = p->plan;
+    int64_t width = p->engine->panel_width;
+    double weights = ht_bytes_of_weights(product);
+    bool are_few = product->rows <= HT_MOST_STREAMING_ROWS;
+    bool streams_x =
+        product->x->is_matrix && product->columns <= width &&
+        product->rows > ht_clamp(2 * product->columns, HT_TALL_MR, HT_MOST_STREAMING_ROWS);
+    bool w_is_near = streams_x || (p->w_is_small && (!are_few || p->w_is_words));
+    p->streams_w = are_few && !w_is_near;
+    plan->prefetches_weights =
+        !w_is_near || (p->reads_x_as_it_goes && weights > UNPREFETCHED_BYTES &&
+                       weights * (double)product->batches > HT_NEAR_BYTES);
+    plan->prefetches_groups =
+        p->reads_x_as_it_goes && product->rows > 1 &&
+        bytes_of(product, product->depth, product->x->x->dtype) > HT_FAR_BYTES;
+    plan->prefetches_blocks = w_is_near && !p->reads_x_as_it_goes && !plan->packs_late;
+    plan->result_is_far =
+        product->columns > 2 * width &&
+        bytes_of(product, product->columns, product->result->out.dtype) > HT_FAR_RESULT_BYTES;
 }
 
-/* Reading a weight costs about as much as four rows, and a row as 16 columns. A result costs as
- * much as 32 steps, or 12 where nothing but the tile handles it. */
-static double nanoseconds_for(const ht_product *product)
+/* It orders the sums, so under strict math it may not follow the number of rows. */
+static int64_t choose_kc(const planner *p)
 {
-    int64_t steps = product->lends_x ? (product->depth >> (product->kind != HT_F32_WORDS)) + 12
-                                     : product->depth + 32;
-    return (double)product->batches * (double)(product->rows + 4) *
-           (double)(product->columns + 16) * (double)steps * (1.0 / 120);
+    const ht_product *product = p->product;
+    bool has_groups = ht_has_scale_groups(&product->w->tensor);
+    if (product->math == HT_MATH_STRICT)
+        return p->engine->short_kc;
+    int64_t most = p->streams_w ? p->engine->short_kc
+                   : p->w_is_words && !has_groups
+                       ? ht_max(p->engine->long_kc >> p->plan->packs_late, p->engine->kc)
+                       : p->engine->kc;
+    if (product->depth <= most || p->engine->words == HT_I16_PAIRS)
+        return most;
+    /* A shallow last part would be too short to prefetch the next in. */
+    return ht_round_up(ht_even_share(product->depth, most), has_groups ? 128 : 64);
 }
 
-/* A model's weights are too many for the near caches, whatever one layer's size. So with few rows,
- * reading them takes longer than the arithmetic. */
-int ht_workers_for_product(const ht_call *call, const ht_product *product, double nanoseconds)
+/* Panels share each group of rows where that saves making it again, and where they are so shallow
+ * that the result is best written along its rows. */
+static void plan_sets(const planner *p)
 {
-    double reading =
-        (double)product->batches * bytes_of_weights(product) * (1.0 / BYTES_PER_NANOSECOND);
-    return ht_workers_for(call, INT64_MAX, reading > nanoseconds ? reading : nanoseconds);
+    const ht_product *product = p->product;
+    const ht_tensor *out = &product->result->out;
+    ht_gemm_plan *plan = p->plan;
+    int64_t width = p->engine->panel_width, steps = ht_part_steps(product);
+    plan->set_panels = 1;
+    if (product->columns > width && steps > 0 && out->strides[out->rank - 1] == 1) {
+        int64_t panels = (plan->packs_late ? HT_SET_BYTES : HT_CLOSE_BYTES) / (steps * width * 4);
+        plan->set_panels =
+            ht_clamp(ht_min(panels, ht_ceil_div(product->columns, width)), 1, HT_MOST_SET_PANELS);
+    }
+    plan->group_rows = plan->set_panels > 1 ? HT_MOST_GROUP_ROWS / 2 : HT_MOST_GROUP_ROWS;
+    bool transposes = plan->packs_late && !p->reads_x_as_it_goes; /* which needs many rows */
+    while (!transposes && plan->group_rows > HT_TALL_MR &&
+           plan->group_rows * steps * 4 > HT_GROUP_BYTES)
+        plan->group_rows /= 2;
 }
 
-void ht_plan_product(const ht_call *call, ht_product *product)
+/* Each block makes the weights into words again. */
+static int64_t choose_mc(const planner *p)
+{
+    const ht_product *product = p->product;
+    const ht_gemm_plan *plan = p->plan;
+    /* Where memory sets the pace, what it prefetches past a part should last until the next. */
+    if (plan->prefetches_groups && product->depth > plan->kc &&
+        2 * product->columns <= p->engine->panel_width)
+        return HT_MC;
+    if (p->reads_x_as_it_goes)
+        return plan->set_panels <= 4 ? 4 * HT_MC : HT_MC;
+    if (plan->loading != HT_AS_MATRIX || plan->packs_late || product->rows <= FEWEST_BLOCK_ROWS)
+        return HT_MC;
+    int64_t row_bytes = ht_row_stride(ht_steps_in(product->depth, p->engine->words) + 1);
+    int64_t rows = !plan->prefetches_blocks ? HT_BLOCK_BYTES / row_bytes
+                   : p->w_is_words && p->w_is_small
+                       ? HT_CLOSE_BYTES * 3 / 2 / row_bytes
+                       : ht_max(HT_NEAR_BYTES / row_bytes, FEWEST_NEAR_BLOCK_ROWS);
+    return ht_clamp(rows, FEWEST_BLOCK_ROWS, HT_MC) / HT_MR * HT_MR;
+}
+
+/* A cell's overheads are what it costs to make a weight into words, in rows, and a row, in columns.
+ * Cells side by side also fight over a cache line in each row of a shallow result. */
+static void plan_grid(const planner *p, int workers)
+{
+    ht_product *product = p->product;
+    ht_grid_axis *axes = product->grid.axes;
+    int64_t width = p->engine->panel_width, set = p->plan->set_panels, mc = choose_mc(p);
+    int64_t panels = HT_TASK_STEPS / ht_min(product->rows, mc) / (product->depth + 8);
+    int64_t band = set * ht_clamp(panels / set, 1, MOST_BAND_PANELS / set);
+    double row_cost = (p->reads_x_as_it_goes && p->plan->x_is_words ? 4 : 16) +
+                      1200 / (double)(product->depth + 8);
+    axes[HT_BATCH_AXIS] =
+        (ht_grid_axis){product->batches, 1, 1, 1, .overhead = product->batches_are_groups};
+    if (product->batches > 1)
+        axes[HT_BATCH_AXIS].most = ht_max(ht_min(panels * width / product->columns,
+                                                 product->batches / (TASKS_PER_WORKER * workers)),
+                                          1);
+    axes[HT_ROW_AXIS] =
+        (ht_grid_axis){product->rows, HT_MR, HT_MR, mc, .overhead = p->w_is_words ? 4 : 8};
+    axes[HT_COLUMN_AXIS] =
+        (ht_grid_axis){product->columns, width / 2, width, band * width, .overhead = row_cost};
+    product->grid.interleaves_batches = product->batches_are_groups;
+    ht_partition(&product->grid, workers);
+}
+
+void ht_plan_gemm(const ht_call *call, ht_product *product, const ht_engine *engine)
 {
     const ht_weights *w = product->w;
-    product->target = call->target;
-    product->sums_pitch = product->width = HT_KERNELS(ht_product_kernels, call)->panel_width;
-
-    product->kind =
-        w->kind == HT_I16_PAIRS ? w->kind : ht_choose_words(product, call->target, &w->tensor);
-    if (ht_plan_few_rows(call, product))
-        return;
-
-    bool may_borrow =
-        product->columns <= MOST_BORROWING_PANELS * product->sums_pitch && !w->tensor.scales.data;
-    product->patch_source = product->layer ? ht_choose_patch_source(product->layer, product->kind,
-                                                                    product->math, may_borrow)
-                                           : HT_COPIED_ROWS;
-
-    plan_operands(product);
-    ht_cut_product(product, most_block_rows(product),
-                   ht_workers_for_product(call, product, nanoseconds_for(product)));
-    product->worker_bytes = ht_product_worker_bytes(product);
+    bool is_scaled = product->x->x->scales.data || w->tensor.scales.data;
+    ht_gemm_plan *plan = &product->gemm;
+    *plan = (ht_gemm_plan){engine, .may_redo = engine->words == HT_I16_PAIRS ||
+                                               (engine->words == HT_BF16_PAIRS && is_scaled)};
+    planner p = {product, plan, engine,
+                 .w_is_words = w->panel_bytes && w->format == engine->words &&
+                               (w->format != HT_F32_CODES || !w->tensor.scales.data),
+                 .w_is_small = ht_bytes_of_weights(product) <= HT_NEAR_BYTES};
+    plan_x(&p);
+    plan_prefetching(&p);
+    plan->kc = choose_kc(&p);
+    plan_sets(&p);
+    /* A result costs as much as 32 steps, or 12 where nothing but the tile handles it. */
+    int64_t steps = p.reads_x_as_it_goes ? ht_steps_in(product->depth, engine->words) + 12
+                                         : product->depth + 32;
+    plan_grid(&p, ht_workers_for_product(call, product, steps));
+    product->route = engine->route;
+    product->run = ht_run_gemm;
+    product->shared_bytes = 0;
+    product->worker_bytes = ht_lay_out_gemm_worker(product, NULL);
 }

@@ -1,167 +1,256 @@
-#include "matmul/gemv.h"
-
+/* The GEMV routes. One operand has few rows, and the other is read once, a band to a task. */
 #include "matmul/kernels/gemv.h"
-#include "matmul/kernels/light_tiles.h"
-#include "matmul/task.h"
+#include "matmul/routes.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+enum {
+    SUMMED_COLUMNS = 16, /* whose lanes the row-major loop adds up together */
+    SLICE_UNIT = 128,    /* so that blocks of scales stay whole */
+    CLOSE_SUMS = HT_CLOSE_BYTES * 3 / 16
+};
 
 typedef struct {
-    float *sums, *slab_sums, *bias;
-    float *slice_sums; /* [slice][band][row][pitch]; all use the first worker's */
-    float *copies;
-    void *kernel_scratch;
-    ht_held_rows x;
+    bool is_started;
+    float *sums, *more_sums, *bias;
+    void *kernel_scratch, *loader;
 } worker;
 
-static void lay_out_kernel(worker *made, const ht_product *product, ht_arena *arena)
-{
-    int64_t copied_rows = 0;
-    size_t bytes = HT_FEW_ROWS_SCRATCH_BYTES;
-    if (product->few.kernel != HT_DECODING_LOOPS) {
-        copied_rows = product->rows;
-        bytes = HT_PANEL_WORDS_BYTES;
-    }
-    made->copies = ht_take(arena, copied_rows * ht_copy_pitch(product->slab), sizeof(float));
-    made->kernel_scratch = ht_take(arena, 1, bytes);
-}
-
-static inline size_t lay_out_worker(const ht_product *product, char *base)
+static size_t lay_out_worker(const ht_product *product, char *base)
 {
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
-    int64_t count = product->block_rows * product->sums_pitch;
-    made->sums = ht_take(&arena, count, sizeof(float));
-    made->bias = ht_take(&arena, product->width, sizeof(float));
-    lay_out_kernel(made, product, &arena);
-    if (product->few.slices > 1)
-        made->slice_sums =
-            ht_take(&arena, product->few.slices * product->bands * count, sizeof(float));
-    if (product->few.holds_x) {
-        made->slab_sums = ht_take(&arena, count, sizeof(float));
-        ht_lay_out_rows(&made->x, product, HT_F32_WORDS, &arena);
-    }
+    int64_t rows = product->grid.axes[HT_ROW_AXIS].largest, pitch = product->gemv.pitch;
+    made->is_started = true;
+    made->sums = ht_take(&arena, rows * pitch, sizeof(float));
+    made->more_sums = ht_take(&arena, rows * pitch, sizeof(float));
+    made->bias = ht_take(&arena, ht_max(pitch, rows), sizeof(float));
+    made->kernel_scratch = ht_take(&arena, HT_GEMV_SCRATCH_BYTES, 1);
+    const ht_loader *x = product->x;
+    ht_load_plan plan = {product->target, HT_AS_MATRIX, product->gemv.few_are_bf16, rows};
+    made->loader = x->is_matrix ? NULL : x->lay_out(x, &plan, &arena);
     return arena.used;
 }
 
-size_t ht_few_rows_worker_bytes(const ht_product *planned)
+/* With split-K, each band's last task to end adds up the slices. */
+typedef struct {
+    const ht_product *product;
+    _Atomic int64_t *slices_done; /* at each band's first unit */
+    float *slice_sums;            /* [slice][row][pitch] */
+    int64_t pitch;
+} job;
+
+static size_t lay_out_job(job *made, const ht_product *product, char *base)
 {
-    return lay_out_worker(planned, NULL);
+    const ht_grid_axis *axes = product->grid.axes;
+    int64_t slices = product->gemv.splits_k ? product->gemv.slices : 0;
+    ht_arena arena = {.base = base};
+    made->product = product;
+    made->pitch = ht_round_up(axes[HT_COLUMN_AXIS].count, SUMMED_COLUMNS);
+    made->slices_done = ht_take(&arena, slices ? made->pitch / SUMMED_COLUMNS : 0, sizeof(int64_t));
+    made->slice_sums =
+        ht_take(&arena, slices * axes[HT_ROW_AXIS].count * made->pitch, sizeof(float));
+    return arena.used;
 }
 
-/* For rows of a panel's width, or of a multiple of 16, which lets a compiler use vectors. */
-static void add_sums(float *restrict to, const float *restrict from, int64_t count)
+/* A task's operands. */
+typedef struct {
+    int64_t batch, first_row, first_column;
+    ht_matrix few;
+    ht_weight_matrix band;
+} operands;
+
+static void multiply_slice(float *sums, int64_t pitch, const ht_product *product,
+                           const operands *given, int64_t slice, worker *own)
 {
-    for (int64_t i = 0; i < (count & -16); i++)
-        to[i] += from[i];
+    const ht_tensor *few = product->gemv.swaps ? &product->w->tensor : product->x->x;
+    ht_gemv gemv = {sums,
+                    pitch,
+                    &given->few,
+                    &given->band,
+                    product->grid.axes[HT_COLUMN_AXIS].count,
+                    product->gemv.few_are_bf16,
+                    ht_has_f32_range(few->dtype) || few->scales.data};
+    operands part;
+    if (product->gemv.slices > 1) {
+        ht_range depth = ht_range_from(slice * product->gemv.slice_depth, product->gemv.slice_depth,
+                                       product->depth);
+        part.few = ht_submatrix(&given->few, 0, given->few.rows, depth.first, ht_length(depth));
+        ht_take_weights(&part.band, &given->band, (ht_range){0, given->band.codes.rows}, depth);
+        gemv.x = &part.few;
+        gemv.w = &part.band;
+    }
+    HT_KERNELS(ht_gemv_kernels, product)->multiply(&gemv, own->kernel_scratch);
 }
 
-static void place_x(ht_matrix *x, const ht_product_task *task, worker *own, int64_t start)
+/* Rows have room for a multiple of 16, which lets a compiler use vectors. */
+static void add_sums(float *restrict to, int64_t pitch, const float *restrict from,
+                     int64_t from_pitch, const operands *given)
 {
-    const ht_product *product = task->product;
-    ht_row_range rows = task->rows;
-    if (!product->few.holds_x) {
-        ht_place_rows(x, product->x, rows.batch * product->rows + rows.first, rows.end - rows.first,
-                      start, product->slab);
+    for (int64_t row = 0; row < given->few.rows; row++)
+        for (int64_t at = 0; at < given->band.codes.rows; at += SUMMED_COLUMNS)
+            for (int i = 0; i < SUMMED_COLUMNS; i++)
+                to[row * pitch + at + i] += from[row * from_pitch + at + i];
+}
+
+static void finish(const ht_product *product, const operands *given, worker *own)
+{
+    int64_t pitch = product->gemv.pitch, rows = given->few.rows, row = given->first_row;
+    if (ht_gemv_marks_sums(&given->band))
+        HT_KERNELS(ht_redo_kernels, product)
+            ->redo(own->sums, pitch, &given->few, &given->band, own->kernel_scratch);
+    ht_sums sums = {own->sums, pitch, given->first_column, given->band.codes.rows, NULL};
+    if (product->gemv.swaps) {
+        ht_matrix made = ht_f32_matrix(own->sums, rows, sums.columns, pitch),
+                  wanted = ht_transposed(&made);
+        HT_KERNELS(ht_matrix_kernels, product)->read(own->more_sums, rows, &wanted);
+        sums = (ht_sums){own->more_sums, rows, row, rows, NULL};
+        row = given->first_column;
+        rows = wanted.rows;
+    }
+    sums.column += ht_first_result_column(product, given->batch);
+    sums.bias = ht_read_bias(product->result, own->bias, sums.column, sums.columns);
+    ht_finish_rows(product->result, &sums, ht_first_result_row(product, given->batch) + row, rows);
+}
+
+static void multiply_all_slices(const ht_product *product, const operands *given, worker *own)
+{
+    int64_t pitch = product->gemv.pitch;
+    multiply_slice(own->sums, pitch, product, given, 0, own);
+    for (int64_t slice = 1; slice < product->gemv.slices; slice++) {
+        multiply_slice(own->more_sums, pitch, product, given, slice, own);
+        add_sums(own->sums, pitch, own->more_sums, pitch, given);
+    }
+    finish(product, given, own);
+}
+
+static void multiply_some_slices(const job *j, const operands *given, ht_range slices, worker *own)
+{
+    const ht_product *product = j->product;
+    int64_t slice_pitch = given->few.rows * j->pitch, pitch = product->gemv.pitch;
+    float *first = j->slice_sums + given->first_column;
+    for (int64_t slice = slices.first; slice < slices.end; slice++)
+        multiply_slice(first + slice * slice_pitch, j->pitch, product, given, slice, own);
+    if ((j->slices_done[given->first_column / SUMMED_COLUMNS] += ht_length(slices)) <
+        product->gemv.slices)
+        return;
+    for (int64_t row = 0; row < given->few.rows; row++)
+        memcpy(own->sums + row * pitch, first + row * j->pitch,
+               (size_t)given->band.codes.rows * sizeof *first);
+    for (int64_t slice = 1; slice < product->gemv.slices; slice++)
+        add_sums(own->sums, pitch, first + slice * slice_pitch, j->pitch, given);
+    finish(product, given, own);
+}
+
+/* As many of the rows as are evenly spaced. */
+static void place_operands(operands *to, const ht_product *product, ht_range rows, ht_range columns,
+                           worker *own)
+{
+    ht_weight_matrix all;
+    if (product->gemv.swaps) {
+        ht_place_weights(&all, product, to->batch);
+        to->few = ht_matrix_rows(&all.codes, rows.first, ht_length(rows));
+        ht_place_x_as_weights(&all, product, to->batch);
+    } else {
+        product->x->view(&to->few, product->x, own->loader,
+                         &(ht_row_list){to->batch, rows.first, ht_length(rows), NULL});
+        to->few.columns = product->depth;
+        ht_place_weights(&all, product, to->batch);
+    }
+    ht_take_weights(&to->band, &all, columns, (ht_range){0, product->depth});
+    to->first_row = rows.first;
+    to->first_column = columns.first;
+}
+
+static void run_task(const void *argument, int64_t number, void *scratch)
+{
+    const job *j = argument;
+    const ht_product *product = j->product;
+    worker *own = scratch;
+    ht_range task[HT_GRID_AXES];
+    if (!ht_find_task(task, &product->grid, number))
+        return;
+    if (!own->is_started)
+        lay_out_worker(product, scratch);
+    operands given;
+    if (product->gemv.splits_k) {
+        given.batch = 0;
+        place_operands(&given, product, task[HT_ROW_AXIS], task[HT_COLUMN_AXIS], own);
+        multiply_some_slices(j, &given, task[HT_BATCH_AXIS], own);
         return;
     }
-    ht_hold_rows(&own->x, rows, start, HT_F32_WORDS);
-    const ht_row_block *block = &own->x.block;
-    *x = ht_f32_matrix((const float *)block->words, block->rows,
-                       ht_min(product->depth - start, product->slab), block->pitch);
+    for (given.batch = task[HT_BATCH_AXIS].first; given.batch < task[HT_BATCH_AXIS].end;
+         given.batch++)
+        for (ht_range rows = task[HT_ROW_AXIS]; rows.first < rows.end;
+             rows.first += given.few.rows) {
+            place_operands(&given, product, rows, task[HT_COLUMN_AXIS], own);
+            multiply_all_slices(product, &given, own);
+        }
 }
 
-static void decode_and_multiply(const ht_light_product *part, const ht_product *product,
-                                worker *own)
+static void run(const ht_call *call, const ht_product *product, void *shared_scratch)
 {
-    const ht_tensor *given = ht_x_of(product);
-    ht_few_rows x = {(const float *)part->x->data, part->x->row_stride / (int64_t)sizeof(float),
-                     part->x->rows, part->x_is_bf16,
-                     ht_has_f32_range(given->dtype) || given->scales.data};
-    HT_KERNELS(ht_few_rows_kernels, product)
-        ->multiply_weights(part->accumulates ? own->slab_sums : part->sums, part->pitch, &x,
-                           part->w, (ht_band){product->columns, part->panel_bytes},
-                           own->kernel_scratch);
-    if (part->accumulates)
-        add_sums(part->sums, own->slab_sums, x.rows * part->pitch);
-}
-
-/* The slabs go to the slices in turn. */
-static void multiply_slice(float *sums, const ht_product_task *task, worker *own,
-                           const ht_panel *panel, int64_t slice)
-{
-    const ht_product *product = task->product;
-    ht_matrix x;
-    ht_panel slab;
-    ht_light_product part = {sums,
-                             product->sums_pitch,
-                             &x,
-                             .streams = product->use == HT_STREAMED,
-                             .x_is_bf16 = product->x_is_bf16,
-                             .kind = panel->kind,
-                             .panel_bytes = panel->is_packed ? product->w->panel_bytes : 0,
-                             .copies = own->copies,
-                             .panel_scratch = own->kernel_scratch};
-    for (int64_t start = slice * product->slab; start < product->depth;
-         start += product->few.slices * product->slab) {
-        place_x(&x, task, own, start);
-        part.w = &ht_slab_of(&slab, panel, start, product->slab)->w;
-        if (product->few.kernel == HT_COLUMN_TILES)
-            HT_KERNELS(ht_column_tile_kernels, product)->multiply(&part);
-        else
-            decode_and_multiply(&part, product, own);
-        part.accumulates = true;
-    }
-}
-
-static void run_task(const void *job, int64_t number, void *scratch)
-{
-    worker *own = scratch;
-    ht_product_task task;
-    ht_sums sums;
-    ht_panel panel;
-    if (!ht_start_task(&task, &sums, &panel, job, number, own->sums, own->bias))
-        return;
-    multiply_slice(own->sums, &task, own, &panel, 0);
-    ht_finish_task(&task, sums, 0);
-}
-
-static void run_slice(const void *job, int64_t number, void *scratch)
-{
-    const ht_product *product = job;
-    worker *own = scratch;
-    ht_product_task task;
-    ht_sums sums;
-    ht_panel panel;
-    ht_start_task(&task, &sums, &panel, product, number % product->bands, own->sums, own->bias);
-    multiply_slice(own->slice_sums + number * product->rows * sums.pitch, &task, own, &panel,
-                   number / product->bands);
-}
-
-static void join_slices(const ht_product *product, worker *own)
-{
-    int64_t count = product->rows * product->sums_pitch;
-    for (int64_t band = 0; band < product->bands; band++) {
-        ht_product_task task;
-        ht_sums sums;
-        ht_panel panel;
-        ht_start_task(&task, &sums, &panel, product, band, own->slice_sums + band * count,
-                      own->bias);
-        for (int64_t slice = 1; slice < product->few.slices; slice++)
-            add_sums(sums.values, sums.values + slice * product->bands * count, count);
-        ht_finish_task(&task, sums, 0);
-    }
-}
-
-void ht_run_few_rows(const ht_call *call, const ht_product *product)
-{
+    job j;
+    lay_out_job(&j, product, shared_scratch);
+    for (int64_t i = 0; product->gemv.splits_k && i < j.pitch / SUMMED_COLUMNS; i++)
+        atomic_init(&j.slices_done[i], 0);
     for (int i = 0; i < call->workers; i++)
-        lay_out_worker(product, ht_worker_scratch(call, i));
-    if (product->few.slices == 1) {
-        ht_parallel(call, product->batches * product->blocks * product->bands, run_task, product);
+        ((worker *)ht_worker_scratch(call, i))->is_started = false;
+    ht_parallel(call, product->grid.tasks, run_task, &j);
+}
+
+/* Few bands cannot keep many workers busy, so their depth is cut too. The cuts order the sums, so
+ * they are made whether or not workers share them out. */
+static void plan_slices(ht_product *product, const ht_weight_matrix *w, int64_t rows, int64_t unit)
+{
+    int64_t bands = ht_ceil_div(w->codes.rows, unit), slices = 1;
+    /* The arithmetic of about four rows takes as long as reading does. */
+    int64_t worthwhile =
+        ht_code_bytes(w->format, product->depth) / (HT_SPLIT_K_BYTES / unit) * ht_ceil_div(rows, 4);
+    if (worthwhile > 1 && product->batches == 1)
+        slices = ht_min(worthwhile, ht_ceil_div(HT_SPLIT_K_TASKS, bands));
+    product->gemv.slices = 1;
+    if (slices == 1)
         return;
-    }
-    worker *first = ht_worker_scratch(call, 0);
-    for (int i = 1; i < call->workers; i++)
-        ((worker *)ht_worker_scratch(call, i))->slice_sums = first->slice_sums;
-    ht_parallel(call, product->few.slices * product->bands, run_slice, product);
-    join_slices(product, first);
+    product->gemv.slice_depth = ht_round_up(ht_ceil_div(product->depth, slices), SLICE_UNIT);
+    product->gemv.slices = ht_ceil_div(product->depth, product->gemv.slice_depth);
+}
+
+void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matrix *read_once,
+                  bool swaps)
+{
+    ht_gemv_plan *plan = &product->gemv;
+    int64_t all_rows = swaps ? product->columns : product->rows,
+            rows = ht_min(all_rows, HT_GEMV_ROWS);
+    bool is_row_major = ht_is_row_major(read_once);
+    int64_t unit = is_row_major ? SUMMED_COLUMNS : ht_panel_width(call->target);
+    plan->swaps = swaps;
+    plan_slices(product, read_once, rows, unit);
+
+    /* Column-major weights that are not in panels need wide bands, to be read in long runs. */
+    int64_t widest = ht_min(HT_GEMV_BAND, is_row_major ? HT_GEMV_BAND : CLOSE_SUMS / rows);
+    if (is_row_major || read_once->panel_bytes)
+        widest = ht_min(widest, HT_BLOCK_BYTES / ht_code_bytes(read_once->format, product->depth));
+    ht_grid_axis *axes = product->grid.axes;
+    axes[HT_BATCH_AXIS] = (ht_grid_axis){product->batches, 1, 1, .most = 1};
+    axes[HT_ROW_AXIS] = (ht_grid_axis){all_rows, HT_GEMV_ROWS, HT_GEMV_ROWS, .most = HT_GEMV_ROWS};
+    axes[HT_COLUMN_AXIS] =
+        (ht_grid_axis){read_once->codes.rows, unit, unit, .most = ht_max(widest & -unit, unit)};
+    product->grid.interleaves_batches = false;
+    int workers =
+        ht_workers_for_product(call, product, (product->depth >> plan->few_are_bf16) + 32);
+    bool may_split = plan->slices > 1 && workers > 1 && all_rows == rows && product->x->is_even;
+    if (may_split) /* adding up another worker's sums costs a little */
+        axes[HT_BATCH_AXIS] = (ht_grid_axis){plan->slices, 1, 1, plan->slices,
+                                             .overhead = 0.1 * (double)plan->slices};
+    ht_partition(&product->grid, workers);
+    plan->splits_k = may_split && axes[HT_BATCH_AXIS].cells > 1;
+    if (may_split && !plan->splits_k)
+        axes[HT_BATCH_AXIS].count = 1;
+
+    plan->pitch = ht_round_up(axes[HT_COLUMN_AXIS].largest, SUMMED_COLUMNS);
+    product->run = run;
+    product->shared_bytes = lay_out_job(&(job){0}, product, NULL);
+    product->worker_bytes = lay_out_worker(product, NULL);
 }

@@ -1,8 +1,10 @@
 /* ht_linear and ht_matmul. */
+#include "core/axes.h"
 #include "core/check.h"
 #include "core/overlap.h"
+#include "core/route.h"
 #include "core/view.h"
-#include "matmul/gemm.h"
+#include "matmul/matmul.h"
 #include "matmul/packed.h"
 
 #include <string.h>
@@ -17,14 +19,6 @@ ht_matmul_options ht_matmul_defaults(void)
     return (ht_matmul_options){.size = sizeof(ht_matmul_options)};
 }
 
-static void leave_in_place(ht_weights *weights, const ht_tensor *w)
-{
-    weights->tensor = *w;
-    weights->in_panels = false;
-    weights->kind = HT_F32_WORDS;
-    weights->are_finite = weights->are_bf16_values = false;
-}
-
 /* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
 static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
                           ht_math math)
@@ -34,27 +28,26 @@ static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, 
         return HT_OK;
     const int64_t *shape = w->tensor.shape;
     int rank = w->tensor.rank;
-    ht_product product = {.batches = 1,
-                          .columns = shape[rank - 2],
-                          .depth = shape[rank - 1],
-                          .x = x,
-                          .w = w,
-                          .result = result,
-                          .math = math};
+    ht_matrix_loader rows;
+    ht_product product; /* its plan is large, and need not be cleared */
+    product.batches = 1;
     for (int axis = 0; axis < rank - 2; axis++)
         product.batches *= shape[axis];
+    product.columns = shape[rank - 2];
+    product.depth = shape[rank - 1];
     product.rows = count / (product.batches * product.columns);
-    ht_tensor merged;
-    if (x->rank != 2) {
-        merged = *x;
-        ht_merge_rows(&merged);
-        product.x = &merged;
-    }
+    product.batches_are_groups = false;
+    product.x = &rows.loader;
+    product.w = w;
+    product.result = result;
+    product.math = math;
+    ht_open_matrix_loader(&rows, x, product.rows);
     ht_plan_product(call, &product);
-    HT_TRY(ht_reserve(call, product.workers, 0, product.worker_bytes));
+    HT_TRY(ht_reserve(call, product.grid.workers, product.shared_bytes, product.worker_bytes));
     ht_start_result(result);
     ht_flush_if_harmless(call, result, x, &w->tensor, math);
-    ht_run_product(call, &product);
+    ht_report_route(call, product.route);
+    product.run(call, &product, call->shared_scratch);
     return HT_OK;
 }
 
@@ -103,7 +96,7 @@ static ht_status linear_as_given(ht_call *call, const ht_tensor *out, const ht_t
         return HT_FAIL(HT_BAD_VALUE, call->operation, "w has shape %s but must be [N, K]",
                        ht_shape_text(w->rank, w->shape).text);
     ht_weights weights;
-    leave_in_place(&weights, w);
+    ht_leave_in_place(&weights, w);
     return linear(call, out, x, w, &weights, bias, &options);
 }
 
@@ -162,7 +155,7 @@ static ht_status check_matrices(const char *operation, matrices *m, const ht_ten
     HT_TRY(check_operand(operation, "b", b));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     m->a = *a;
-    leave_in_place(&m->b, b);
+    ht_leave_in_place(&m->b, b);
     m->out = *out;
     if (a->rank == 1)
         ht_insert_axis(&m->a, 0);
@@ -214,8 +207,7 @@ static void drop_shared_batches(ht_tensor *w)
     }
 }
 
-/* A matrix times a vector is one row times weights. And weights suit any layout, so a transposed a
- * that meets few columns is better off as weights too. */
+/* Weights suit any layout, so a transposed a that meets few columns is better off as weights. */
 static bool gains_from_swapping(const matrices *m, const ht_matmul_options *options)
 {
     int64_t side = ht_min(m->a.shape[m->a.rank - 2], m->a.shape[m->a.rank - 1]);
@@ -223,7 +215,7 @@ static bool gains_from_swapping(const matrices *m, const ht_matmul_options *opti
     bool is_transposed = m->a.strides[m->a.rank - 2] == 1 && m->a.strides[m->a.rank - 1] != 1;
     if (options->math == HT_MATH_STRICT)
         return false;
-    return columns == 1 || (is_transposed && columns <= side / 2 && !options->rounding.stochastic);
+    return is_transposed && columns <= side / 2 && !options->rounding.stochastic;
 }
 
 static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a, const ht_tensor *b,

@@ -1,44 +1,93 @@
-/* The block of x that a worker holds as words, so that its next task need not read it again. */
+/* Where the rows of x come from. A loader shows rows as a matrix, which the engines make into
+ * words. It may also offer words that it has as runs, which the engines read in place. */
 #ifndef HT_MATMUL_LOADER_H
 #define HT_MATMUL_LOADER_H
 
-#include "matmul/gemm.h"
+#include "core/prefetcher.h"
+#include "matmul/engines/engine.h"
 
-typedef struct ht_row_range {
-    int64_t batch, first, end;
-} ht_row_range;
+/* Some rows of a batch. */
+typedef struct ht_row_list {
+    int64_t batch, first, count;
+    const int64_t *chosen; /* NULL; or the rows' numbers, rising, in place of `first` */
+} ht_row_list;
 
-typedef struct ht_held_rows {
-    ht_row_block block;
-    bool fits; /* int16 holds all of it */
-
-    const ht_product *product;
-    ht_row_range range;
-    int64_t start; /* along the depth */
-    ht_matrix source;
-    uint32_t *words;
-    float *scales, *unquantized;
-    ht_patches patches;
-} ht_held_rows;
-
-/* In words. The padding also keeps rows off one cache set. */
-static inline int64_t ht_row_pitch(int64_t depth, ht_words kind)
+static inline ht_row_list ht_some_rows(const ht_row_list *list, int64_t skipped, int64_t most)
 {
-    return ht_round_up(kind == HT_F32_WORDS ? depth : ht_ceil_div(depth, 2), 16) + 16;
+    return (ht_row_list){list->batch, list->first + skipped, ht_min(list->count - skipped, most),
+                         list->chosen ? list->chosen + skipped : NULL};
 }
 
-/* With room for words of the product's kind, and for `widest`. */
-void ht_lay_out_rows(ht_held_rows *held, const ht_product *product, ht_words widest,
-                     ht_arena *arena);
-
-/* The next rows that are to be computed: moves `row` to them, and returns how many. */
-static inline int64_t ht_next_run(const ht_product *product, int64_t *row, int64_t end)
+/* The consecutive rows that a list has from its place `at` on. */
+static inline ht_range ht_run_of_rows(const ht_row_list *list, int64_t at)
 {
-    const ht_layer *layer = product->layer;
-    return layer && layer->wanted ? ht_next_wanted(layer, row, end) : end - *row;
+    if (!list->chosen)
+        return (ht_range){list->first + at, list->first + list->count};
+    ht_range run = {list->chosen[at], list->chosen[at] + 1};
+    while (++at < list->count && list->chosen[at] == run.end)
+        run.end++;
+    return run;
 }
 
-/* Makes the block those of the rows that are wanted, for the slab from `start` on. */
-void ht_hold_rows(ht_held_rows *held, ht_row_range range, int64_t start, ht_words kind);
+/* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
+typedef struct ht_runs {
+    const int32_t *row_starts, *run_starts; /* in bytes */
+    const ht_used_runs *used;               /* NULL, or for each row */
+    int64_t count, bytes;
+} ht_runs;
+
+/* Rows of x as words. If there are runs, they stand in for the stride. */
+typedef struct ht_row_block {
+    ht_packed_rows rows;
+    ht_runs runs;
+} ht_row_block;
+
+typedef enum ht_loading {
+    HT_AS_MATRIX,
+    HT_STAGED_RUNS,  /* in the loader's scratch */
+    HT_RUNS_IN_PLACE /* in x itself */
+} ht_loading;
+
+/* What a worker will ask for. */
+typedef struct ht_load_plan {
+    int target;
+    ht_loading loading;
+    bool as_bf16; /* codes, with a zero after an odd row and a scale for each; or else f32 values */
+    int64_t most_rows;
+} ht_load_plan;
+
+/* A loader puts this first in a struct of its own. Only `view` and `source` are needed of one whose
+ * rows are a matrix already. */
+typedef struct ht_loader {
+    const ht_tensor *x; /* for its type, and whether it has scales */
+    bool suits_bf16;    /* a bf16 holds each code, and a row has one scale at most */
+    bool is_matrix;     /* so a view is free, and has x's own type */
+    bool is_even;       /* one view covers a batch */
+
+    /* The list's first rows: at least one, and as many as it can. They last until the next call. */
+    void (*view)(ht_matrix *rows, const struct ht_loader *loader, void *state,
+                 const ht_row_list *list);
+    /* The memory that loading these rows would be the first to read, if that is worth prefetching.
+     */
+    ht_memory_runs (*source)(const struct ht_loader *loader, const ht_row_list *list);
+
+    /* `allows_x` says whether runs may lie in x itself. */
+    ht_loading (*choose_loading)(const struct ht_loader *loader, bool as_bf16, ht_math math,
+                                 bool allows_x);
+    /* Returns a worker's state, or NULL if the arena only measures. */
+    void *(*lay_out)(const struct ht_loader *loader, const ht_load_plan *plan, ht_arena *arena);
+    void (*find_runs)(ht_row_block *block, void *state, const ht_row_list *list);
+    /* NULL for all; or lists the rows of a range that are to be computed, and returns how many. */
+    int64_t (*choose_rows)(int64_t *chosen, const struct ht_loader *loader, ht_range rows);
+} ht_loader;
+
+/* The rows of a tensor along its last axis, with `rows` in each batch. */
+typedef struct ht_matrix_loader {
+    ht_loader loader;
+    ht_tensor merged;
+    int64_t rows;
+} ht_matrix_loader;
+
+void ht_open_matrix_loader(ht_matrix_loader *made, const ht_tensor *x, int64_t rows);
 
 #endif

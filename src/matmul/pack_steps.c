@@ -1,8 +1,9 @@
 #include "matmul/pack_steps.h"
 
+#include "core/axes.h"
 #include "formats/operand.h"
 #include "matmul/kernels/steps.h"
-#include "matmul/result.h"
+#include "matmul/kernels/words.h"
 
 #include <string.h>
 
@@ -31,12 +32,14 @@ typedef struct {
 static void read_steps(const reading *job, int64_t column, int64_t tap, int64_t channel,
                        ht_step_move move)
 {
-    int64_t width = HT_KERNELS(ht_product_kernels, job)->panel_width;
-    ht_panel some = {
-        .w = ht_submatrix(&job->rows, 0, job->part.filters, column, move.taps * move.channels)};
-    const float *scales;
-    move.from =
-        HT_KERNELS(ht_panel_kernels, job)->read_panel(job->scratch, &scales, &some, HT_F32_WORDS);
+    int64_t width = ht_panel_width(job->target);
+    ht_weight_matrix some = {
+        ht_submatrix(&job->rows, 0, job->part.filters, column, move.taps * move.channels),
+        .format = ht_format_of(job->rows.dtype)};
+    ht_panel_room room = {job->scratch, (float *)((char *)job->scratch + HT_STAGING_BYTES),
+                          job->scratch};
+    HT_KERNELS(ht_panel_kernels, job)->read_values(&room, &some);
+    move.from = room.words;
     move.to =
         (uint32_t *)job->to.words + (tap * job->to.tap_pitch + (channel >> job->to.pairs)) * width;
     move.to_tap_pitch = job->to.tap_pitch;
@@ -59,7 +62,7 @@ static bool place_rows(reading *job, const ht_tensor *w)
 static bool read_whole_channels(reading *job, const ht_tensor *w, int64_t taps)
 {
     ht_tensor channels_first = ht_transpose(ht_transpose(*w, 2, 3), 1, 2);
-    if (2 * taps > HT_I16_BLOCK || !place_rows(job, &channels_first))
+    if (2 * taps > HT_KC || !place_rows(job, &channels_first))
         return false;
     int64_t most = 2 * ht_ceil_div(CLOSE_STEPS / 2, taps), channels = job->part.channels;
     for (int64_t first = 0; first < channels; first += most)

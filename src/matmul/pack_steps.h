@@ -2,7 +2,11 @@
 #ifndef HT_MATMUL_PACK_STEPS_H
 #define HT_MATMUL_PACK_STEPS_H
 
-#include "matmul/kernels/gemm.h"
+#include "matmul/engines/engine.h"
+
+enum {
+    HT_STEP_READING_BYTES = HT_STAGING_BYTES + 8 * 1024
+};
 
 /* w as [O, K], if its strides and scales allow. Without `with_data`, only the scales need to. */
 bool ht_filters_as_matrix(ht_tensor *matrix, const ht_tensor *w, bool with_data);
@@ -20,7 +24,7 @@ typedef struct ht_filter_steps {
     int64_t lanes; /* the lanes up to here get zeros where there is no filter */
 } ht_filter_steps;
 
-/* `scratch` has HT_PANEL_WORDS_BYTES. */
+/* `scratch` has HT_STEP_READING_BYTES. */
 void ht_read_filters(int target, ht_filter_steps to, const ht_tensor *w, ht_filter_part part,
                      void *scratch);
 

@@ -2,24 +2,31 @@
 #ifndef HT_MATMUL_PACKED_H
 #define HT_MATMUL_PACKED_H
 
-#include "conv/filter_survey.h"
 #include "matmul/packing.h"
 
 #include <halftile/products.h>
 
-/* The panels, filters and scales follow it in the same allocation. */
+/* The codes and the scales follow it in the same allocation. */
 struct ht_packed {
     ht_allocator allocator;
     size_t bytes;
-    int target, rank;
-    int64_t shape[4]; /* as filters */
+    int target, rank; /* the second is that of the tensor that was packed */
     ht_pack_options options;
     ht_weights weights;
-    ht_filter_survey survey;
-    const float *winograd; /* NULL where the transform does not suit them */
 };
 
-/* `rank` is 2 for a linear layer, and 4 for a convolution. */
 ht_status ht_check_packed(const ht_call *call, const ht_packed *w, int rank, ht_math math);
+
+/* Allocates `header_bytes`, which start with a copy of the header, and runs the packing after them.
+ * It leaves `*made` NULL if int16 was tried and cannot hold the values. */
+ht_status ht_fill_packed(const ht_call *call, ht_packed **made, const ht_packed *header,
+                         size_t header_bytes, ht_packing *packing);
+
+/* The format that weights of an engine's words would have, or else HT_NO_FORMAT. */
+ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit_int16);
+
+/* For a linear layer's w [N, K], which is not in panels. */
+ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
+                         const ht_weights *w);
 
 #endif

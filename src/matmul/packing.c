@@ -1,7 +1,6 @@
 #include "matmul/packing.h"
 
 #include "formats/operand.h"
-#include "matmul/result.h"
 
 #include <string.h>
 
@@ -10,28 +9,17 @@ enum {
     STEPS_PER_TASK = 1024
 };
 
-bool ht_scales_suit_pairs(const ht_tensor *w)
-{
-    const ht_scales *scales = &w->scales;
-    int axis = w->rank - 1;
-    if (scales->data && ht_has_f32_range(w->dtype))
-        return false;
-    return !scales->data || scales->strides[axis] == 0 ||
-           (scales->block[axis] >= HT_FINEST_PAIR_SEGMENT && scales->block[axis] % 2 == 0 &&
-            scales->origin[axis] % 2 == 0);
-}
-
 static size_t lay_out(ht_packing *packing, char *memory)
 {
     ht_weights *w = &packing->weights;
     ht_arena arena = {.base = memory};
     w->panels = ht_take(&arena, packing->panels, (size_t)w->panel_bytes);
-    if (w->kind == HT_I16_PAIRS) {
+    if (w->format == HT_I16_PAIRS) {
         int64_t filters = w->tensor.shape[0];
         w->tensor.scales =
-            (ht_scales){.dtype = HT_F32, .strides = {1, filters}, .block = {1, HT_I16_BLOCK}};
+            (ht_scales){.dtype = HT_F32, .strides = {1, filters}, .block = {1, HT_KC}};
         w->tensor.scales.data =
-            ht_take(&arena, filters * ht_ceil_div(w->tensor.shape[1], HT_I16_BLOCK), sizeof(float));
+            ht_take(&arena, filters * ht_ceil_div(w->tensor.shape[1], HT_KC), sizeof(float));
     }
     return arena.used;
 }
@@ -44,9 +32,10 @@ static size_t array_bytes(int64_t count, int64_t element_bytes)
 }
 
 /* With an even number of channels, each tap starts a pair, so that patches can be read in place. */
-static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix, ht_words kind)
+static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix,
+                                     ht_weight_format format)
 {
-    return kind == HT_BF16_PAIRS && w->shape[1] * w->shape[2] > 1 && w->shape[3] % 2 != 0 &&
+    return format == HT_BF16_PAIRS && w->shape[1] * w->shape[2] > 1 && w->shape[3] % 2 != 0 &&
            w->shape[3] >= FEWEST_PADDED_CHANNELS &&
            (!matrix->scales.data || matrix->scales.strides[1] == 0);
 }
@@ -57,92 +46,89 @@ static bool packs_directly(const ht_packing *packing)
 {
     const ht_weights *w = &packing->weights;
     const int64_t *shape = packing->source.shape;
-    if (w->kind != HT_BF16_PAIRS)
-        return w->tensor.dtype == HT_F32;
+    if (w->format != HT_BF16_PAIRS)
+        return w->format == HT_F32_CODES;
     return shape[1] * shape[2] == 1 || (shape[3] + packing->spare_channels) % 2 == 0;
 }
 
 static void plan_tasks(ht_packing *packing, int64_t taps, int64_t channels)
 {
-    packing->worker_bytes = HT_PANEL_WORDS_BYTES;
+    packing->worker_bytes = HT_STEP_READING_BYTES;
     if (packs_directly(packing)) {
         packing->channels_at_once = ht_round_up(ht_ceil_div(STEPS_PER_TASK, taps), 32);
     } else {
-        packing->channels_at_once = taps == 1 ? HT_I16_BLOCK : ht_max(channels, 1);
+        packing->channels_at_once = taps == 1 ? HT_KC : ht_max(channels, 1);
         packing->worker_bytes +=
-            array_bytes(taps * packing->channels_at_once + 1, packing->weights.width * 4);
+            array_bytes(taps * packing->channels_at_once + 1, packing->weights.panel_width * 4);
     }
     packing->parts = ht_ceil_div(channels, packing->channels_at_once);
     packing->tasks = packing->panels * packing->parts;
 }
 
 void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups,
-                     ht_words kind, ht_dtype dtype, bool applies_scales)
+                     ht_weight_format format, bool applies_scales)
 {
-    int64_t width = ht_product_kernels_by_target[target]->panel_width;
-    int64_t taps = w->shape[1] * w->shape[2];
+    int64_t width = ht_panel_width(target), taps = w->shape[1] * w->shape[2];
     *packing = (ht_packing){
         .target = target,
         .source = *w,
-        .weights = {.in_panels = true, .kind = kind, .width = width},
+        .weights = {.format = format, .panel_width = width},
         .groups = groups,
         .panels = w->shape[3] == 0 ? 0 : groups * ht_ceil_div(w->shape[0] / groups, width)};
     ht_tensor codes = *w, *matrix = &packing->weights.tensor;
-    (applies_scales || kind == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
+    (applies_scales || format == HT_I16_PAIRS ? &codes : &packing->source)->scales.data = NULL;
     ht_filters_as_matrix(matrix, &codes, false);
     matrix->data = NULL;
-    packing->spare_channels = gains_from_spare_channel(w, matrix, kind);
+    if (packing->source.scales.data || format == HT_I16_PAIRS)
+        matrix->dtype = HT_F32;
+    packing->spare_channels = gains_from_spare_channel(w, matrix, format);
     int64_t depth = matrix->shape[1] = taps * (w->shape[3] + packing->spare_channels);
-    packing->weights.are_bf16_values =
-        ht_is_exact_in_bf16(w->dtype) && !packing->source.scales.data && kind != HT_I16_PAIRS;
-    matrix->dtype = kind == HT_F32_WORDS ? dtype : HT_BF16;
     packing->weights.panel_bytes = (int64_t)array_bytes(
-        ht_round_up(depth, kind == HT_F32_WORDS ? 1 : 2), width * ht_element_bytes(matrix->dtype));
+        ht_round_up(depth, ht_is_pair_format(format) ? 2 : 1), ht_code_bytes(format, width));
     packing->bytes = lay_out(packing, NULL);
     plan_tasks(packing, taps, w->shape[3]);
 }
 
-/* For at most HT_I16_BLOCK steps. */
+/* For at most HT_KC steps. */
 static void store_steps(const ht_packing *packing, char *panel, ht_filter_part part, int64_t first,
                         const float *values, int64_t steps, float *scales)
 {
     const ht_weights *w = &packing->weights;
-    int64_t bytes = ht_element_bytes(w->tensor.dtype);
-    ht_matrix to = {.data = panel + first * w->width * bytes,
-                    .dtype = w->tensor.dtype,
-                    .rows = 1,
-                    .columns = steps * w->width,
-                    .column_stride = bytes};
-    if (w->kind == HT_F32_WORDS)
+    char *to = panel + ht_code_bytes(w->format, first * w->panel_width);
+    if (ht_is_value_format(w->format)) {
+        ht_matrix codes = {to, (ht_dtype)w->format, 1, steps * w->panel_width,
+                           .column_stride = ht_code_bytes(w->format, 1)};
         HT_KERNELS(ht_matrix_kernels, packing)
-            ->write(&to, values, 0, &(ht_encoding){.saturate = HT_SATURATE_OFF});
-    else if (!HT_KERNELS(ht_pairs_kernels, packing)
-                  ->pair_panel(to.data, scales, values, steps, w->kind))
+            ->write(&codes, values, 0, &(ht_encoding){.saturate = HT_SATURATE_OFF});
+        return;
+    }
+    const ht_engine *engine = w->format == HT_I16_PAIRS ? HT_KERNELS(ht_i16_engine, packing)
+                                                        : HT_KERNELS(ht_bf16_engine, packing);
+    if (!engine->pair_steps(&(ht_panel_room){to, scales, NULL}, values, steps))
         *packing->misfit = true;
-    if (w->kind == HT_I16_PAIRS)
-        memcpy((float *)w->tensor.scales.data + first / HT_I16_BLOCK * w->tensor.shape[0] +
-                   part.filter,
+    if (w->format == HT_I16_PAIRS)
+        memcpy((float *)w->tensor.scales.data + first / HT_KC * w->tensor.shape[0] + part.filter,
                scales, (size_t)part.filters * sizeof *scales);
 }
 
 static void pack_through_f32(const ht_packing *packing, char *panel, ht_filter_part part,
                              void *scratch)
 {
-    int64_t width = packing->weights.width;
+    int64_t width = packing->weights.panel_width;
     int64_t steps = packing->source.shape[1] * packing->source.shape[2] * part.channels;
-    float *scales = (float *)((char *)scratch + HT_PANEL_WORDS_BYTES), *values = scales + width;
+    float *scales = (float *)((char *)scratch + HT_STEP_READING_BYTES), *values = scales + width;
     ht_read_filters(packing->target, (ht_filter_steps){values, part.channels, false, width},
                     &packing->source, part, scratch);
-    for (int64_t step = 0; step < steps; step += HT_I16_BLOCK)
+    for (int64_t step = 0; step < steps; step += HT_KC)
         store_steps(packing, panel, part, part.channel + step, values + step * width,
-                    ht_min(steps - step, HT_I16_BLOCK), scales);
+                    ht_min(steps - step, HT_KC), scales);
 }
 
 static void pack_part(const void *job, int64_t task, void *scratch)
 {
     const ht_packing *packing = job;
     const ht_tensor *source = &packing->source;
-    int64_t width = packing->weights.width, channels = source->shape[3],
+    int64_t width = packing->weights.panel_width, channels = source->shape[3],
             number = task / packing->parts;
     int64_t panels = packing->panels / packing->groups,
             filters = source->shape[0] / packing->groups;
@@ -155,7 +141,7 @@ static void pack_part(const void *job, int64_t task, void *scratch)
         pack_through_f32(packing, panel, part, scratch);
         return;
     }
-    bool pairs = packing->weights.kind == HT_BF16_PAIRS;
+    bool pairs = packing->weights.format == HT_BF16_PAIRS;
     ht_filter_steps to = {panel + 4 * (part.channel >> pairs) * width, (channels + pairs) >> pairs,
                           pairs, packing->skips_unused_vectors ? part.filters : width};
     ht_read_filters(packing->target, to, source, part, scratch);

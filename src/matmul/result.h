@@ -1,20 +1,10 @@
-/* Tensors as lists of rows along their last axis, and the result that products write to. */
+/* The result that a product writes to, as a list of rows, and what happens to its sums on the way.
+ */
 #ifndef HT_MATMUL_RESULT_H
 #define HT_MATMUL_RESULT_H
 
 #include "core/call.h"
-#include "matmul/kernels/gemm.h"
-
-/* Joins neighbours among axes `first` to `last` where one stride can serve both. */
-void ht_merge_axes(ht_tensor *tensor, int first, int last);
-void ht_swap_last_axes(ht_tensor *tensor);
-void ht_insert_axis(ht_tensor *tensor, int axis);
-
-/* Gives a tensor at least two axes, and as few before the last as it can have. */
-void ht_merge_rows(ht_tensor *tensor);
-/* As many of `rows` rows, from row-major row `first` on, as are evenly spaced. */
-void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
-                   int64_t column, int64_t columns);
+#include "matmul/kernels/epilogue.h"
 
 typedef struct ht_result {
     int target;
@@ -25,7 +15,7 @@ typedef struct ht_result {
     ht_encoding encoding;
 } ht_result;
 
-/* What linear and conv2d are asked to do to a product. */
+/* What a call asks to do to a product. */
 typedef struct ht_result_options {
     const ht_tensor *bias, *add;
     ht_activation activation;

@@ -1,4 +1,4 @@
-/* Many horizontal sums at once, for two shuffles each. */
+/* Work across the lanes: many horizontal sums at once, for two shuffles each, and a check. */
 #ifndef HT_VECTOR_LANES_H
 #define HT_VECTOR_LANES_H
 
@@ -23,18 +23,6 @@ INLINE f32v sum_each(const f32v vectors[LANES])
     return sum_each_pair(pairs);
 }
 
-/* The same for a constant `count`, with the same bits; the other lanes are undefined. */
-INLINE f32v sum_first(const f32v *vectors, int count)
-{
-    f32v sums[LANES];
-    UNROLLED_FOR (i, count)
-        sums[i] = vectors[i];
-    UNROLLED_FOR (round, __builtin_ctz(LANES))
-        UNROLLED_FOR (i, ((count - 1) >> (round + 1)) + 1)
-            sums[i] = add_neighbours(sums[2 * i], sums[ht_min(2 * i + 1, (count - 1) >> round)]);
-    return sums[0];
-}
-
 /* The same for the first `count`, with the same bits. It spoils the others. */
 INLINE f32v sum_each_of(f32v vectors[LANES], int64_t count)
 {
@@ -46,6 +34,19 @@ INLINE f32v sum_each_of(f32v vectors[LANES], int64_t count)
     for (int64_t i = count; i < LANES; i++)
         vectors[i] = vectors[0];
     return sum_each(vectors);
+}
+
+INLINE bool are_finite(const float *sums, int64_t pitch, int64_t rows, int64_t columns)
+{
+    i32v top = {0};
+    int64_t whole = columns / LANES * LANES;
+    for (int64_t row = 0; row < rows; row++, sums += pitch) {
+        for (int64_t column = 0; column < whole; column += LANES)
+            top = max_int(top, (i32v)absolute(load(sums + column)));
+        if (whole < columns)
+            top = max_int(top, (i32v)absolute(load_first(sums + whole, columns - whole)));
+    }
+    return !any(less_int(splat_int(INFINITY_BITS - 1), top));
 }
 
 #endif

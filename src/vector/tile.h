@@ -16,7 +16,9 @@ enum {
 /* The same registers may be laid out as a wider or a taller tile. */
 enum {
     MOST_TILE_ROWS = 12,
-    MOST_TILE_VECTORS = 4
+    MOST_TILE_VECTORS = 4,
+    /* Products take a wider one than attention, as layers come in multiples of a power of two. */
+    PRODUCT_VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 4 : 2
 };
 
 typedef enum {
@@ -62,6 +64,17 @@ INLINE void add_dot(tile *sums, dot_kind kind, int row, int i, uint32_t a, u32v 
     if (kind == DOT_BF16)
         sums->floats[row][i] = dot_bf16_word(sums->floats[row][i], a, b);
 #endif
+}
+
+/* Lane by lane, of words that are f32, or else bf16 pairs. */
+INLINE f32v add_products(f32v sum, f32v x, f32v w, bool pairs)
+{
+#ifdef HAS_BF16_DOT
+    if (pairs)
+        return dot_bf16(sum, (u32v)x, (u32v)w);
+#endif
+    (void)pairs;
+    return fmadd(x, w, sum);
 }
 
 /* `starts` is NULL, or has those of a's rows where they are not evenly spaced. */

@@ -6,7 +6,7 @@
 #include "attention/kernels/scores.h"
 #include "matmul/kernels/gemv.h"
 
-#define FEW_ROWS HT_HERE(ht_few_rows_kernels)
+#define GEMV HT_HERE(ht_gemv_kernels)
 
 /* What cannot be read in place goes through memory, a piece at a time. */
 enum {
@@ -42,7 +42,7 @@ static size_t lay_out(decode_state *state, const ht_attention_settings *settings
     state->bias = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
     state->sums = ht_take(&arena, rows * state->pitch, sizeof(float));
     state->piece = ht_take(&arena, PIECE_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
-    state->product_scratch = ht_take(&arena, HT_FEW_ROWS_SCRATCH_BYTES, 1);
+    state->product_scratch = ht_take(&arena, HT_GEMV_SCRATCH_BYTES, 1);
     return arena.used;
 }
 
@@ -141,7 +141,7 @@ static void fold_rows(decode_state *state, const float *bias, int64_t count)
 
 /* A GEMV decodes and scales FP8 in registers, and draws wide rows from memory faster. Either is
  * most of the work only for the fewest queries. */
-static bool suits_few_rows(const decode_state *state, const ht_matrix *cache)
+static bool suits_gemv(const decode_state *state, const ht_matrix *cache)
 {
     bool in_spans = cache->columns % SPAN_ELEMENTS == 0;
     if (cache->rows < PIECE_KEYS || state->by_pieces)
@@ -167,9 +167,9 @@ static cache_rows read_piece(const decode_state *state, int64_t pitch, const ht_
 static void multiply_keys(const decode_state *state, float *to, const ht_matrix *keys)
 {
     query_rows scores = {to, SCORE_PITCH}, queries = {state->queries, state->depth};
-    if (suits_few_rows(state, keys)) {
-        FEW_ROWS.multiply(to, SCORE_PITCH, state->queries, state->depth, state->rows, keys,
-                          state->product_scratch);
+    if (suits_gemv(state, keys)) {
+        GEMV.multiply_floats(to, SCORE_PITCH, state->queries, state->depth, state->rows, keys,
+                             state->product_scratch);
     } else if (is_read_in_place(keys) &&
                (keys->rows >= LANES || keys->rows % MOST_DOTTED_KEYS == 0)) {
         cache_rows rows = rows_in_place(keys);
@@ -229,10 +229,10 @@ static void weigh_by_pieces(const decode_state *state, ht_range keys, const floa
 static void multiply_values(const decode_state *state, ht_range keys, const float *bias)
 {
     ht_matrix values = next_run(&state->task->v, keys.first, keys.end);
-    if (!bias && values.rows == keys.end - keys.first && suits_few_rows(state, &values)) {
+    if (!bias && values.rows == keys.end - keys.first && suits_gemv(state, &values)) {
         values = ht_transposed(&values);
-        FEW_ROWS.multiply(state->sums, state->pitch, state->scores, SCORE_PITCH, state->rows,
-                          &values, state->product_scratch);
+        GEMV.multiply_floats(state->sums, state->pitch, state->scores, SCORE_PITCH, state->rows,
+                             &values, state->product_scratch);
         return;
     }
     weigh_by_pieces(state, keys, NULL);

@@ -239,7 +239,7 @@ INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector
             UNROLLED_FOR (i, shape.extent.vectors)
                 sums[p][i] *= window->scale;
     }
-    outlet_place at = {s->row, s->column, window->across.outputs - s->column, filter};
+    pixel_place at = {s->row, s->column, window->across.outputs - s->column, filter};
     write_pixels(&window->out, at, sums, PIXELS, shape.extent);
 }
 

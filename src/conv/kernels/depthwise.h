@@ -41,7 +41,7 @@ typedef struct ht_depthwise_window {
     const char
         *w; /* panels of words, [tap][group_words][panel]; for groups, with a vector to spare */
     int64_t panel_bytes;
-    ht_outlet out;
+    ht_pixel_epilogue out;
     ht_depthwise_step *steps; /* scratch, for each word of a filter */
     uint32_t *inside;         /* and for each tap across */
 } ht_depthwise_window;

@@ -3,7 +3,7 @@
 #define HT_CONV_KERNELS_PIXEL_VECTORS_H
 
 #include "conv/pixels.h"
-#include "formats/kernels/encode.h"
+#include "matmul/kernels/finish.h"
 
 /* A vector of f32, f16 or bf16. */
 INLINE f32v load_wide(const char *from, ht_dtype dtype)
@@ -15,36 +15,26 @@ INLINE f32v load_wide(const char *from, ht_dtype dtype)
 
 typedef struct {
     int64_t line, pixel, pixels, filter;
-} outlet_place;
+} pixel_place;
 
-INLINE void write_pixels_as(ht_dtype dtype, const ht_outlet *out, outlet_place at, f32v sums[][2],
-                            int most, span extent)
+INLINE void write_pixels_as(ht_dtype dtype, const ht_pixel_epilogue *out, pixel_place at,
+                            f32v sums[][2], int most, span extent)
 {
-    encoder type = make_encoder(dtype, &(ht_encoding){0});
-    int64_t stride = out->pixel_stride;
-    char *to = out->data + at.line * out->line_stride + at.pixel * stride +
+    int64_t stride = out->pixels.row_stride;
+    char *to = out->pixels.data + at.line * out->line_stride + at.pixel * stride +
                at.filter * ht_element_bytes(dtype);
-    f32v floor = splat(out->floor), bias[2], values[SPAN_VECTORS];
-    load_floats(bias, out->bias + at.filter, (span){extent.vectors, LANES});
-    UNROLLED_FOR (p, most) {
-        if (p > 0 && p >= at.pixels)
-            continue;
-        UNROLLED_FOR (i, SPAN_VECTORS)
-            values[i] = max(floor, sums[p][i % extent.vectors] + bias[i % extent.vectors]);
-        encode_span(to + p * stride, 0, values, 0, &type, extent);
-    }
+    finisher f = make_plain_finisher(dtype, out->pixels.relu);
+    load_bias(&f, out->pixels.bias, at.filter, extent);
+    UNROLLED_FOR (p, most)
+        if (p == 0 || p < at.pixels)
+            finish_span(to + p * stride, sums[p], NULL, 0, &f, extent);
 }
 
 /* Of `most` pixels, which is a constant, with one or two vectors each. */
-INLINE void write_pixels(const ht_outlet *out, outlet_place at, f32v sums[][2], int most,
+INLINE void write_pixels(const ht_pixel_epilogue *out, pixel_place at, f32v sums[][2], int most,
                          span extent)
 {
-    if (out->dtype == HT_BF16)
-        write_pixels_as(HT_BF16, out, at, sums, most, extent);
-    else if (out->dtype == HT_F16)
-        write_pixels_as(HT_F16, out, at, sums, most, extent);
-    else
-        write_pixels_as(HT_F32, out, at, sums, most, extent);
+    WITH_WIDE_TYPE(out->pixels.dtype, write_pixels_as, out, at, sums, most, extent)
 }
 
 #endif

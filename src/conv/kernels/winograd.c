@@ -1,12 +1,13 @@
 #include "conv/kernels/winograd.h"
 
 #include "conv/kernels/pixel_vectors.h"
-#include "matmul/kernels/microkernel.h"
+#include "matmul/engines/engine.h"
 #include "vector/lanes.h"
 
 #include <math.h>
 
 enum {
+    PANEL = SPAN_ELEMENTS,
     REACH = HT_TILE_REACH,
     MOST_PIXELS = HT_MOST_TILES * HT_TILE_SIDE + 2 * LANES
 };
@@ -272,29 +273,27 @@ static void transform_tiles(float *to, int64_t point_pitch, bool *unsafe,
 
 static void multiply_points(const ht_point_product *p)
 {
-    piece run = {.segment_end = 1};
-    strips s = {.rows = p->tiles, .x_stride = 4 * p->tile_pitch, .pieces = &run, .piece_count = 1};
-    int64_t chances = ht_ceil_div(p->tiles, strip_height(ht_ceil_div(p->columns, LANES))) *
-                      ht_ceil_div(p->columns, STRIP_COLUMNS) * ht_ceil_div(p->run, STEPS_PER_FETCH);
-    prefetcher ahead = prefetch_runs(NULL, p->fetches ? p->run : 0,
-                                     4 * ht_round_up(p->columns, LANES), 4 * PANEL, chances);
+    const ht_engine *engine = &HT_HERE(ht_f32_engine);
+    ht_piece run = {.group_end = 1};
+    ht_tiles tiles = {p->tiles, p->columns, .x_stride = 4 * p->tile_pitch, .pieces = &run,
+                      .piece_count = 1};
+    ht_memory_runs steps = {0, p->prefetches ? p->run : 0, 4 * ht_round_up(p->columns, LANES),
+                            4 * PANEL};
+    ht_prefetcher ahead = ht_start_prefetcher(
+        steps, ht_ceil_div(p->tiles * ht_prefetch_chances(engine, p->columns, p->run), HT_TALL_MR));
     for (int64_t point = 0; point < HT_TILE_POINTS; point++)
         for (int64_t first = 0; first < p->channels; first += p->run) {
             const float *filters = p->filters + point * p->filter_pitch + first * PANEL;
+            int64_t to_next =
+                first + p->run < p->channels ? p->run * PANEL : p->filter_pitch - first * PANEL;
             run.steps = (int16_t)ht_min(p->channels - first, p->run);
-            s.x = (const char *)(p->points + point * p->point_pitch + first);
-            s.accumulate = p->accumulate || first > 0;
-            s.ahead = ahead;
-            s.ahead.at = s.ahead.run =
-                (uintptr_t)filters + 4 * (size_t)(first + p->run < p->channels
-                                                      ? p->run * PANEL
-                                                      : p->filter_pitch - first * PANEL);
-            for (int64_t column = 0; column < p->columns; column += STRIP_COLUMNS) {
-                s.w = (const uint32_t *)filters + column;
-                s.sums = p->products + point * p->product_pitch + column;
-                s.columns = ht_min(p->columns - column, STRIP_COLUMNS);
-                HT_HERE(ht_strip_kernels).plain[HT_F32_WORDS][(s.columns - 1) / LANES](&s);
-            }
+            tiles.x = (const char *)(p->points + point * p->point_pitch + first);
+            tiles.w.words = (const uint32_t *)filters;
+            tiles.sums = p->products + point * p->product_pitch;
+            tiles.accumulates = p->accumulate || first > 0;
+            tiles.w_ahead = ahead;
+            tiles.w_ahead.at = tiles.w_ahead.left.start = (uintptr_t)filters + 4 * (size_t)to_next;
+            engine->multiply(&tiles);
         }
 }
 
@@ -309,8 +308,8 @@ INLINE void restore_points(f32v to[HT_TILE_SIDE], const f32v m[REACH])
         fmadd(far_gap, splat(FAR * FAR * FAR), fmadd(near_gap, splat(NEAR * NEAR * NEAR), m[5]));
 }
 
-INLINE void restore_tile(const ht_outlet *out, outlet_place at, int64_t rows, const float *from,
-                         int64_t point_pitch, span extent)
+INLINE void restore_tile(const ht_pixel_epilogue *out, pixel_place at, int64_t rows,
+                         const float *from, int64_t point_pitch, span extent)
 {
     f32v down[REACH][HT_TILE_SIDE], points[REACH], results[HT_TILE_SIDE], pixels[HT_TILE_SIDE][2];
     UNROLLED_FOR (column, REACH) {
@@ -331,22 +330,23 @@ INLINE void restore_tile(const ht_outlet *out, outlet_place at, int64_t rows, co
 }
 
 /* Apart from the loops, in which gcc would keep a pointer for each point. */
-static __attribute__((noinline)) void restore_vector(const ht_outlet *given, const outlet_place *at,
-                                                     int64_t rows, int64_t filters,
-                                                     const float *from, int64_t point_pitch)
+static __attribute__((noinline)) void restore_vector(const ht_pixel_epilogue *given,
+                                                     const pixel_place *at, int64_t rows,
+                                                     int64_t filters, const float *from,
+                                                     int64_t point_pitch)
 {
-    const ht_outlet out = *given;
+    const ht_pixel_epilogue out = *given;
     if (filters >= LANES)
         restore_tile(&out, *at, rows, from, point_pitch, VECTOR_SPAN(LANES));
     else
         restore_tile(&out, *at, rows, from, point_pitch, VECTOR_SPAN(filters));
 }
 
-static void restore_tiles(const ht_outlet *out, int64_t filters, const float *from,
+static void restore_tiles(const ht_pixel_epilogue *out, int64_t filters, const float *from,
                           int64_t point_pitch, const ht_tile_window *window)
 {
     for (int64_t pixel = 0; pixel < window->columns; pixel += HT_TILE_SIDE, from += PANEL)
-        for (outlet_place at = {0, pixel, window->columns - pixel, 0}; at.filter < filters;
+        for (pixel_place at = {0, pixel, window->columns - pixel, 0}; at.filter < filters;
              at.filter += LANES)
             restore_vector(out, &at, window->rows, filters - at.filter, from + at.filter,
                            point_pitch);

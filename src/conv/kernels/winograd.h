@@ -43,13 +43,13 @@ typedef struct ht_filter_taps {
 
 /* For each point, some channels of a block of tiles times those of at most a panel's filters. */
 typedef struct ht_point_product {
-    float *products;      /* [point][tile][panel] */
-    const float *points;  /* [point][tile][tile_pitch], for at least HT_LEAST_STRIP_ROWS tiles */
+    float *products;      /* [point][tile][panel], with room for HT_LEAST_MR tiles */
+    const float *points;  /* [point][tile][tile_pitch] */
     const float *filters; /* [point][channel][panel] */
     int64_t product_pitch, point_pitch, tile_pitch, filter_pitch;
     int64_t tiles, channels, columns;
     int64_t run; /* of channels, that are summed on their own */
-    bool accumulate, fetches;
+    bool accumulate, prefetches;
 } ht_point_product;
 
 typedef struct ht_winograd_kernels {
@@ -61,7 +61,7 @@ typedef struct ht_winograd_kernels {
                             const ht_tile_window *window);
     void (*multiply_points)(const ht_point_product *product);
     /* From [point][tile][panel], to the window's rows and columns of some filters. */
-    void (*restore_tiles)(const ht_outlet *out, int64_t filters, const float *from,
+    void (*restore_tiles)(const ht_pixel_epilogue *out, int64_t filters, const float *from,
                           int64_t point_pitch, const ht_tile_window *window);
 } ht_winograd_kernels;
 HT_DECLARE_KERNELS(ht_winograd_kernels);

@@ -70,6 +70,13 @@ static inline ht_matrix ht_scales_of(const ht_matrix *matrix)
                        .column_stride = matrix->scales.columns.stride};
 }
 
+static inline void ht_move_scales(ht_matrix *matrix, int64_t row, int64_t column)
+{
+    if (matrix->scales.data)
+        matrix->scales.data += ht_advance_scales(&matrix->scales.rows, row) +
+                               ht_advance_scales(&matrix->scales.columns, column);
+}
+
 static inline ht_matrix ht_submatrix(const ht_matrix *matrix, int64_t row, int64_t rows,
                                      int64_t column, int64_t columns)
 {
@@ -77,9 +84,7 @@ static inline ht_matrix ht_submatrix(const ht_matrix *matrix, int64_t row, int64
     part.data += row * part.row_stride + column * part.column_stride;
     part.rows = rows;
     part.columns = columns;
-    if (part.scales.data)
-        part.scales.data += ht_advance_scales(&part.scales.rows, row) +
-                            ht_advance_scales(&part.scales.columns, column);
+    ht_move_scales(&part, row, column);
     return part;
 }
 

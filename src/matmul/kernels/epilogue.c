@@ -1,146 +1,86 @@
 #include "matmul/kernels/epilogue.h"
 
-#include "formats/kernels/decode.h"
-#include "formats/kernels/encode.h"
-#include "vector/activation.h"
+#include "matmul/kernels/finish.h"
 
 enum {
     SIDE = 64 /* of the squares that go through the matrix reader and writer */
 };
 
-typedef struct {
-    const float *sums, *bias;
-    const char *add;
-    char *to;
-    uint64_t position;
-    ht_activation activation;
-    bool for_f32;
-    decoder add_type;
-    encoder type;
-} finisher;
-
-INLINE void finish_span(void *state, int64_t column, span extent)
-{
-    finisher *row = state;
-    f32v values[SPAN_VECTORS], more[SPAN_VECTORS];
-    load_floats(values, row->sums + column, extent);
-    if (row->bias) {
-        load_floats(more, row->bias + column, extent);
-        UNROLLED_FOR (i, extent.vectors)
-            values[i] += more[i];
-    }
-    if (row->add) {
-        decode_span(more, row->add, column, &row->add_type, extent);
-        UNROLLED_FOR (i, extent.vectors)
-            values[i] += more[i];
-    }
-    activate_span(values, row->activation, row->for_f32, extent);
-    UNROLLED_FOR (i, SPAN_VECTORS - extent.vectors)
-        values[extent.vectors + i] = values[i];
-    encode_span(row->to, column, values, row->position, &row->type, extent);
-}
-
-static void finish_as(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
-                      int64_t rows, bool for_f32)
-{
-    finisher row = {.bias = e->bias,
-                    .activation = e->activation,
-                    .for_f32 = for_f32,
-                    .add_type = make_decoder(e->add.data ? e->add.dtype : HT_F32),
-                    .type = make_encoder(e->out.dtype, &e->encoding)};
-    for (int64_t i = 0; i < rows; i++) {
-        row.sums = sums + i * pitch;
-        row.add = e->add.data ? e->add.data + (first + i) * e->add.row_stride : NULL;
-        row.to = e->out.data + (first + i) * e->out.row_stride;
-        row.position = ht_encoding_at(e->encoding, first + i, 0).position;
-        for_each_span(finish_span, &row, e->out.columns);
-    }
-}
-
-static void finish_any(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
-                       int64_t rows)
-{
-    finish_as(e, sums, pitch, first, rows, e->out.dtype == HT_F32);
-}
-
-/* Some rows of a plain epilogue. */
+/* Some rows and columns of a dense epilogue, and their sums. */
 typedef struct {
     const ht_epilogue *epilogue;
     const float *sums;
-    int64_t pitch, first, rows;
-} plain_rows;
+    int64_t pitch;
+    ht_range rows, columns;
+} part;
 
-INLINE void finish_down(const plain_rows *p, int64_t column, span extent, ht_dtype dtype, bool bare)
+INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
 {
     const ht_epilogue *e = p->epilogue;
-    int64_t stride = e->out.row_stride, add_stride = !bare && e->add.data ? e->add.row_stride : 0;
-    finisher row = {.sums = p->sums,
-                    .bias = bare ? NULL : e->bias,
-                    .add = !bare && e->add.data ? e->add.data + p->first * add_stride : NULL,
-                    .to = e->out.data + p->first * stride,
-                    .activation = !bare && e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION,
-                    .add_type = make_decoder(dtype),
-                    .type = make_encoder(dtype, &(ht_encoding){0})};
-    for (int64_t left = p->rows;;) {
-        finish_span(&row, column, extent);
-        if (--left == 0)
-            break;
-        row.sums += p->pitch;
-        row.to += stride;
-        row.add = row.add ? row.add + add_stride : NULL;
+    int64_t row = p->rows.first, pitch = p->pitch, stride = e->out.row_stride;
+    int64_t add_stride = e->add.data ? e->add.row_stride : 0;
+    const float *sums = p->sums + (column - p->columns.first);
+    char *to = e->out.data + row * stride + column * ht_element_bytes(f->type.kind);
+    const char *add =
+        e->add.data ? e->add.data + row * add_stride + column * f->add_type.bytes : NULL;
+    uint64_t position = ht_encoding_at(e->encoding, row, column).position,
+             step = e->encoding.row_pitch;
+    load_bias(f, e->bias, column, extent);
+    for (int64_t i = 0, rows = ht_length(p->rows); i < rows; i++, position += step) {
+        f32v values[SPAN_VECTORS];
+        load_floats(values, sums + i * pitch, extent);
+        finish_span(to + i * stride, values, add ? add + i * add_stride : NULL, position, f,
+                    extent);
     }
 }
 
-INLINE void finish_across(const plain_rows *p, ht_dtype dtype, bool bare)
+INLINE void finish_across(const part *p, finisher *f, bool is_plain)
 {
-    int64_t column = 0, columns = p->epilogue->out.columns;
-    for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
-        finish_down(p, column, FULL_SPAN, dtype, bare);
-    if (column + SPAN_ELEMENTS / 2 <= columns) {
-        finish_down(p, column, (span){SPAN_VECTORS / 2, LANES}, dtype, bare);
+    int64_t column = p->columns.first, end = p->columns.end;
+    for (; column + SPAN_ELEMENTS <= end; column += SPAN_ELEMENTS)
+        finish_down(p, f, column, FULL_SPAN);
+    if (is_plain && column + SPAN_ELEMENTS / 2 <= end) {
+        finish_down(p, f, column, (span){SPAN_VECTORS / 2, LANES});
         column += SPAN_ELEMENTS / 2;
     }
-    for (; column < columns; column += LANES)
-        finish_down(p, column, VECTOR_SPAN(ht_min(columns - column, LANES)), dtype, bare);
+    for (; column < end; column += LANES)
+        finish_down(p, f, column, VECTOR_SPAN(ht_min(end - column, LANES)));
 }
 
 /* A shallow product costs little more than its epilogue, so the usual ones have constant types. */
-INLINE void finish_plain(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
-                         int64_t rows, ht_dtype dtype)
+INLINE void finish_plain(ht_dtype dtype, const part *p)
 {
-    plain_rows p = {e, sums, pitch, first, rows};
-    if (!e->bias && !e->add.data && e->activation == HT_NO_ACTIVATION)
-        finish_across(&p, dtype, true);
-    else
-        finish_across(&p, dtype, false);
+    finisher f = make_plain_finisher(dtype, p->epilogue->activation == HT_RELU);
+    finish_across(p, &f, true);
 }
 
-static void finish_f32(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
-                       int64_t rows)
+APART void finish_any(const part *p, bool for_f32)
 {
-    finish_plain(e, sums, pitch, first, rows, HT_F32);
+    const ht_epilogue *e = p->epilogue;
+    finisher f = {.floor = splat(-INFINITY),
+                  .activation = e->activation,
+                  .for_f32 = for_f32,
+                  .add_type = make_decoder(e->add.data ? e->add.dtype : HT_F32),
+                  .type = make_encoder(e->out.dtype, &e->encoding)};
+    finish_across(p, &f, false);
 }
 
-static void finish_f16(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
-                       int64_t rows)
+/* `for_f32` asks for activations that are accurate enough for an f32 result. */
+static void finish_dense(const part *p, bool for_f32)
 {
-    finish_plain(e, sums, pitch, first, rows, HT_F16);
+    const ht_epilogue *e = p->epilogue;
+    if (!ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation) ||
+        (e->add.data && e->add.dtype != e->out.dtype)) {
+        finish_any(p, for_f32);
+        return;
+    }
+    WITH_WIDE_TYPE(e->out.dtype, finish_plain, p)
 }
 
-static void finish_bf16(const ht_epilogue *e, const float *sums, int64_t pitch, int64_t first,
-                        int64_t rows)
+static void finish_part(const ht_epilogue *e, const float *sums, int64_t pitch, ht_range rows,
+                        ht_range columns)
 {
-    finish_plain(e, sums, pitch, first, rows, HT_BF16);
-}
-
-static ht_row_finisher *choose_finisher(const ht_epilogue *e)
-{
-    ht_dtype dtype = e->out.dtype;
-    if (!ht_is_plain_epilogue(e))
-        return finish_any;
-    if (dtype == HT_F32)
-        return finish_f32;
-    return dtype == HT_F16 ? finish_f16 : finish_bf16;
+    finish_dense(&(part){e, sums, pitch, rows, columns}, e->out.dtype == HT_F32);
 }
 
 static void finish_square(ht_epilogue *e, float *sums, int64_t pitch)
@@ -154,32 +94,31 @@ static void finish_square(ht_epilogue *e, float *sums, int64_t pitch)
     ht_epilogue in_place = *e;
     in_place.out = ht_f32_matrix(sums, e->out.rows, e->out.columns, pitch);
     in_place.encoding = (ht_encoding){0};
-    if (e->activation != HT_NO_ACTIVATION && e->activation != HT_RELU)
-        finish_as(&in_place, sums, pitch, 0, e->out.rows, e->out.dtype == HT_F32);
-    else if (e->add.data || e->bias || e->activation == HT_RELU)
-        finish_f32(&in_place, sums, pitch, 0, e->out.rows);
+    if (e->add.data || e->bias || e->activation != HT_NO_ACTIVATION)
+        finish_dense(&(part){&in_place, sums, pitch, {0, e->out.rows}, {0, e->out.columns}},
+                     e->out.dtype == HT_F32);
     matrix->write(&e->out, sums, pitch, &e->encoding);
 }
 
 static void finish(const ht_epilogue *e, float *sums, int64_t pitch)
 {
     if (ht_is_dense_epilogue(e)) {
-        choose_finisher(e)(e, sums, pitch, 0, e->out.rows);
+        finish_part(e, sums, pitch, (ht_range){0, e->out.rows}, (ht_range){0, e->out.columns});
         return;
     }
     for (int64_t column = 0; column < e->out.columns; column += SIDE)
         for (int64_t row = 0; row < e->out.rows; row += SIDE) {
             int64_t rows = ht_min(e->out.rows - row, SIDE);
             int64_t columns = ht_min(e->out.columns - column, SIDE);
-            ht_epilogue part = *e;
-            part.out = ht_submatrix(&e->out, row, rows, column, columns);
+            ht_epilogue square = *e;
+            square.out = ht_submatrix(&e->out, row, rows, column, columns);
             if (e->add.data)
-                part.add = ht_submatrix(&e->add, row, rows, column, columns);
-            part.bias = e->bias ? e->bias + column : NULL;
-            part.encoding = ht_encoding_at(e->encoding, row, column);
-            finish_square(&part, sums + row * pitch + column, pitch);
+                square.add = ht_submatrix(&e->add, row, rows, column, columns);
+            square.bias = e->bias ? e->bias + column : NULL;
+            square.encoding = ht_encoding_at(e->encoding, row, column);
+            finish_square(&square, sums + row * pitch + column, pitch);
         }
 }
 
 const ht_epilogue_kernels HT_HERE(ht_epilogue_kernels) = {.finish = finish,
-                                                          .finisher = choose_finisher};
+                                                          .finish_part = finish_part};

@@ -9,8 +9,6 @@ typedef struct ht_epilogue {
     const float *bias;  /* likewise */
     ht_activation activation;
     ht_encoding encoding;
-    bool is_far;  /* from the caches, so it is best fetched early */
-    bool flushes; /* if so, no sum is subnormal */
 } ht_epilogue;
 
 static inline bool ht_is_dense_epilogue(const ht_epilogue *e)
@@ -19,32 +17,29 @@ static inline bool ht_is_dense_epilogue(const ht_epilogue *e)
            (!e->add.data || (ht_has_dense_rows(&e->add) && !e->add.scales.data));
 }
 
-static inline void ht_move_epilogue(ht_epilogue *e, int64_t columns)
-{
-    e->out.data += columns * e->out.column_stride;
-    e->add.data = e->add.data ? e->add.data + columns * e->add.column_stride : NULL;
-    e->bias = e->bias ? e->bias + columns : NULL;
-    e->encoding.position += (uint64_t)columns;
-}
+/* The usual kind, which kernels apply to sums that are still in their registers. */
+typedef struct ht_plain_epilogue {
+    char *data;
+    ht_dtype dtype; /* f32, f16 or bf16, rounded to nearest */
+    int64_t row_stride;
+    const float *bias; /* or NULL */
+    bool relu;
+} ht_plain_epilogue;
 
-/* The usual kind: a wide result rounded to nearest, with at most an `add` of its own type and a
- * ReLU. */
-static inline bool ht_is_plain_epilogue(const ht_epilogue *e)
+/* Whether that kind can round and activate so. */
+static inline bool ht_is_plain_finish(ht_dtype dtype, const ht_encoding *encoding,
+                                      ht_activation activation)
 {
-    return !ht_is_fp8(e->out.dtype) && !e->encoding.stochastic &&
-           e->encoding.saturate != HT_SATURATE_ON &&
-           (e->activation == HT_NO_ACTIVATION || e->activation == HT_RELU) &&
-           (!e->add.data || e->add.dtype == e->out.dtype);
+    return !ht_is_fp8(dtype) && !encoding->stochastic && encoding->saturate != HT_SATURATE_ON &&
+           (activation == HT_NO_ACTIVATION || activation == HT_RELU);
 }
-
-/* Finishes `rows` rows of a dense epilogue from `first` on. The sums start with that row. */
-typedef void ht_row_finisher(const ht_epilogue *epilogue, const float *sums, int64_t pitch,
-                             int64_t first, int64_t rows);
 
 typedef struct ht_epilogue_kernels {
     /* It may overwrite the sums. */
     void (*finish)(const ht_epilogue *epilogue, float *sums, int64_t pitch);
-    ht_row_finisher *(*finisher)(const ht_epilogue *dense);
+    /* For some rows and columns of a dense epilogue. The sums start with those. */
+    void (*finish_part)(const ht_epilogue *dense, const float *sums, int64_t pitch, ht_range rows,
+                        ht_range columns);
 } ht_epilogue_kernels;
 HT_DECLARE_KERNELS(ht_epilogue_kernels);
 

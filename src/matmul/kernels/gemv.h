@@ -1,38 +1,43 @@
-/* Products of a few rows, which run at the speed of memory: w is read once, where it lies, and
- * decoded in registers. */
+/* GEMV: a few rows of x times weights, at the speed of memory. The weights are read once, where
+ * they lie, and decoded in registers. */
 #ifndef HT_MATMUL_KERNELS_GEMV_H
 #define HT_MATMUL_KERNELS_GEMV_H
 
-#include "formats/kernels/matrix.h"
+#include "matmul/kernels/redo.h"
 
-/* For any shape. It must start on a cache line. */
 enum {
-    HT_FEW_ROWS_SCRATCH_BYTES = 356 * 1024
+    HT_GEMV_ROWS = 24,                 /* of x, that share one reading of w */
+    HT_GEMV_BAND = 2048,               /* rows of w, likewise */
+    HT_GEMV_SCRATCH_BYTES = 560 * 1024 /* for any shape, and enough to redo sums in */
 };
 
-typedef struct ht_few_rows {
-    const float *values;
-    int64_t pitch, rows;
-    bool is_bf16;     /* exactly; then subnormals may flush */
-    bool may_be_tiny; /* so that products with the codes of w could underflow */
-} ht_few_rows;
+/* sums[x->rows][w->rows] = x times the transpose of w. A sum's bits depend on no other row of x or
+ * of w, nor on a finite weight that meets a zero. */
+typedef struct ht_gemv {
+    float *sums;
+    int64_t pitch;
+    const ht_matrix *x;
+    const ht_weight_matrix *w;
+    int64_t all_rows; /* of the weights that w is a band of */
+    bool x_is_bf16;   /* its values are; then subnormals may flush */
+    bool x_may_be_tiny;
+} ht_gemv;
 
-/* Of weights that w is some rows of. */
-typedef struct ht_band {
-    int64_t all_rows;
-    int64_t panel_bytes; /* 0 unless they are packed */
-} ht_band;
+/* Whether it may leave some sums marked for redoing. */
+static inline bool ht_gemv_marks_sums(const ht_weight_matrix *w)
+{
+    return w->codes.scales.data || ht_is_fp8(w->codes.dtype);
+}
 
-typedef struct ht_few_rows_kernels {
-    /* sums[rows][w->rows] = x[rows][w->columns] times the transpose of w, in f32. Pitches are in
-     * floats. It is fast where either axis of w is dense. A row's bits do not depend on the values
-     * in other rows, nor on a finite element of w that meets a zero. */
-    void (*multiply)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch, int64_t rows,
-                     const ht_matrix *w, void *scratch);
-    /* The same for a band of weights. No sum depends on where the band begins or ends. */
-    void (*multiply_weights)(float *sums, int64_t sums_pitch, const ht_few_rows *x,
-                             const ht_matrix *w, ht_band band, void *scratch);
-} ht_few_rows_kernels;
-HT_DECLARE_KERNELS(ht_few_rows_kernels);
+typedef struct ht_gemv_kernels {
+    /* It looks only at the format, strides and blocks, so it says the same of every band. */
+    bool (*accepts)(const ht_weight_matrix *w);
+    /* For at most HT_GEMV_ROWS and HT_GEMV_BAND. */
+    void (*multiply)(const ht_gemv *product, void *scratch);
+    /* For rows of f32 and any matrix that is not empty, with no sums left marked. */
+    void (*multiply_floats)(float *sums, int64_t sums_pitch, const float *x, int64_t x_pitch,
+                            int64_t rows, const ht_matrix *w, void *scratch);
+} ht_gemv_kernels;
+HT_DECLARE_KERNELS(ht_gemv_kernels);
 
 #endif

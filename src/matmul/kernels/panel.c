@@ -1,37 +1,34 @@
-/* Turns a panel of weights, of any type, strides and scales, into the register tile's words. */
+/* Turns a panel of weights, of any format, strides and scales, into words. */
 #include "formats/kernels/scale_groups.h"
 #include "formats/weights/codes.h"
-#include "matmul/kernels/gemm.h"
+#include "matmul/kernels/words.h"
 
 enum {
     PANEL = SPAN_ELEMENTS,
-    DEPTH = HT_I16_BLOCK,
-    MOST_SEGMENTS = DEPTH / HT_FINEST_PAIR_SEGMENT + 1
+    STAGED_PITCH = HT_KC + LANES
 };
 
 typedef struct {
-    float words[(DEPTH + 1) * PANEL];
-    float staged[LANES * (DEPTH + LANES)];
-    float scales[MOST_SEGMENTS * PANEL];
-} panel_scratch;
-_Static_assert(sizeof(panel_scratch) <= HT_PANEL_WORDS_BYTES, "the scratch is too small");
-
-static void unpair_panel(float *to, const ht_panel *from)
-{
-    for (int64_t at = 0; at < ht_ceil_div(from->w.columns, 2) * PANEL; at += LANES) {
-        u32v pairs = (u32v)load(from->w.data + 4 * at),
-             halves[] = {pairs << 16, pairs & 0xFFFF0000};
-        UNROLLED_FOR (i, 2)
-            store(to + at + (at / PANEL + i) * PANEL,
-                  from->kind == HT_I16_PAIRS ? to_float((i32v)halves[i] >> 16) : (f32v)halves[i]);
-    }
-}
+    float words[(HT_KC + HT_SPARE_STEPS) * PANEL];
+    float rows[LANES * STAGED_PITCH];
+} staging;
+_Static_assert(sizeof(staging) <= HT_STAGING_BYTES, "the staging is too small");
 
 typedef struct {
     float *to;
-    const ht_matrix *w;
+    const ht_matrix *codes;
+    ht_weight_format format;
     bool to_pairs;
+    const float *scales; /* NULL, or [scale group][PANEL], for f32 words */
 } panel_copy;
+
+/* Row-major weights are transposed in squares. */
+
+/* Whether whole words of codes can be transposed first, which takes fewer shuffles. */
+INLINE bool transposes_codes(ht_weight_format format)
+{
+    return ht_is_value_format(format) && !loads_mixed(format);
+}
 
 /* Stores a vector of bf16 pairs as one step, or as two of f32. */
 INLINE void store_pairs(float *to, u32v pairs, bool to_pairs)
@@ -42,253 +39,218 @@ INLINE void store_pairs(float *to, u32v pairs, bool to_pairs)
 }
 
 /* Stores the steps in a vector that has a word of codes from each row. */
-INLINE void store_steps(float *to, f32v words, bool to_pairs, ht_dtype dtype,
-                        const fp8_table *table)
+INLINE void store_steps(float *to, f32v words, bool to_pairs, ht_weight_format format,
+                        const code_reader *reader)
 {
 #ifdef HAS_BYTE_LOOKUP
-    if (ht_is_fp8(dtype)) {
-        /* In each quarter, the first halves of the words come before the second. */
-        i32v lane = lane_numbers(), start = (lane >> 2) * 16 + (lane & 1) * 8 + (lane & 2);
-        u8v apart = look_up_bytes((const uint8_t *)(f32v[]){words, words},
-                                  (u8v)(start * 0x01010101 + 0x05040100));
+    if (is_fp8_format(format)) {
         u32v pairs[2];
-        look_up_fp8(pairs, (u32v)apart, table, dtype);
+        widen_fp8_words(pairs, words, format, reader);
         UNROLLED_FOR (i, 2)
             store_pairs(to + (i * PANEL << !to_pairs), pairs[i], to_pairs);
         return;
     }
 #endif
-    (void)table;
-    if (dtype == HT_BF16)
+    (void)reader;
+    if (format == HT_BF16_CODES)
         store_pairs(to, (u32v)words, to_pairs);
     else
         store(to, words);
 }
 
-/* f16 is decoded before it is transposed, and the other types after. */
-INLINE int square_columns(ht_dtype dtype)
-{
-    return dtype == HT_F16 ? LANES : VECTOR_BYTES / (int)ht_element_bytes(dtype);
-}
-
+/* f16 is decoded here, and the other types after the transposition. The last row fills the lanes
+ * that are left. */
 INLINE void load_square(f32v square[LANES], const char *from, int64_t stride, int64_t rows,
-                        int64_t columns, ht_dtype dtype)
+                        int64_t columns, ht_weight_format format)
 {
     UNROLLED_FOR (i, LANES) {
-        u32v codes = load_bytes(from + ht_min(i, rows - 1) * stride,
-                                (size_t)(columns * ht_element_bytes(dtype)));
-        square[i] = dtype == HT_F16 ? widen_f16(codes) : (f32v)codes;
+        u32v codes =
+            load_bytes(from + ht_min(i, rows - 1) * stride, (size_t)ht_code_bytes(format, columns));
+        square[i] = format == HT_F16_CODES ? widen_f16(codes) : (f32v)codes;
     }
 }
 
-/* From dense rows, in whole squares. The last row fills the lanes that are left. */
-INLINE void transpose_rows_as(const void *state, ht_dtype dtype, const fp8_table *table)
+INLINE void transpose_codes(void *state, ht_weight_format format)
 {
-    const panel_copy *copy = state;
-    if (ht_is_fp8(dtype) && !WIDENS_BY_TABLE)
+    const panel_copy copy = *(const panel_copy *)state;
+    if (!transposes_codes(format))
         return;
-    ht_matrix w = *copy->w;
-    int shift = HAS_BF16_PAIRS && copy->to_pairs && dtype != HT_F16 && dtype != HT_F32;
-    int64_t width = square_columns(dtype), word_pitch = (width / LANES >> shift) * PANEL;
+    ht_matrix w = *copy.codes;
+    code_reader reader;
+    start_reader(&reader, format, copy.format);
+    int shift = loads_as_bf16(format) && copy.to_pairs;
+    int64_t width = format == HT_F16_CODES ? LANES : VECTOR_BYTES / ht_code_bytes(format, 1);
     for (int64_t first = 0; first < w.rows; first += LANES)
         for (int64_t column = 0; column < w.columns; column += width) {
-            const char *from = w.data + first * w.row_stride + column * ht_element_bytes(dtype);
-            float *to = copy->to + (column >> shift) * PANEL + first;
+            const char *from = w.data + first * w.row_stride + ht_code_bytes(format, column);
+            float *to = copy.to + (column >> shift) * PANEL + first;
             f32v square[LANES];
             if (w.rows - first >= LANES && w.columns - column >= width)
-                load_square(square, from, w.row_stride, LANES, width, dtype);
+                load_square(square, from, w.row_stride, LANES, width, format);
             else
                 load_square(square, from, w.row_stride, w.rows - first,
-                            ht_min(w.columns - column, width), dtype);
+                            ht_min(w.columns - column, width), format);
             transpose(square);
             UNROLLED_FOR (i, LANES) {
                 if (i % 4 == 0 && column + i * (width / LANES) >= w.columns)
                     break;
-                store_steps(to + i * word_pitch, square[i], shift, dtype, table);
+                store_steps(to + i * (width / LANES >> shift) * PANEL, square[i], shift, format,
+                            &reader);
             }
         }
 }
+COMPILE_PER_FORMAT(transpose_codes);
 
-static __attribute__((noinline)) void transpose_rows(panel_copy copy)
+/* Any other format is first decoded along its rows. */
+static void read_row_major(panel_copy *copy, float *rows)
 {
-    with_constant_type(transpose_rows_as, &copy, copy.w->dtype);
-}
-
-/* FP8 that has no table is first decoded along its rows. */
-static void transpose_panel(panel_scratch *space, const ht_matrix *w, bool to_pairs)
-{
-    if (WIDENS_BY_TABLE || !ht_is_fp8(w->dtype)) {
-        transpose_rows((panel_copy){space->words, w, to_pairs});
+    if (transposes_codes(copy->format)) {
+        RUN_FOR_FORMAT(transpose_codes, copy, copy->format);
         return;
     }
+    const ht_matrix *w = copy->codes;
     for (int64_t first = 0; first < w->rows; first += LANES) {
-        ht_matrix rows = ht_matrix_rows(w, first, ht_min(w->rows - first, LANES));
-        ht_matrix staged = ht_f32_matrix(space->staged, rows.rows, rows.columns, DEPTH + LANES);
-        staged.dtype = to_pairs ? HT_BF16 : HT_F32;
-        HT_HERE(ht_words_kernels).copy_rows(space->staged, staged.row_stride, to_pairs, &rows);
-        transpose_rows((panel_copy){space->words + first, &staged, to_pairs});
+        ht_matrix some = ht_matrix_rows(w, first, ht_min(w->rows - first, LANES));
+        ht_matrix staged = ht_f32_matrix(rows, some.rows, some.columns, STAGED_PITCH);
+        panel_copy decoded = {copy->to + first, &staged,
+                              copy->to_pairs ? HT_BF16_CODES : HT_F32_CODES, copy->to_pairs, NULL};
+        HT_HERE(ht_words_kernels)
+            .copy_rows(rows, staged.row_stride, copy->to_pairs, &some, copy->format);
+        RUN_FOR_FORMAT(transpose_codes, &decoded, decoded.format);
     }
 }
 
-INLINE void interleave_steps(float *to, const ht_matrix *w, int64_t count, ht_dtype dtype,
-                             const fp8_table *table)
+/* Column-major weights are loaded a step at a time. */
+
+INLINE void load_pair_steps(const panel_copy *copy, code_run run, code_reader *reader)
 {
     static const char zeros[2 * PANEL] = {0};
-    const char *from = w->data;
-    for (int64_t left = w->columns, stride = w->column_stride; left > 0; left -= 2, to += PANEL) {
+    const char *from = copy->codes->data;
+    float *to = copy->to;
+    int64_t steps = copy->codes->columns, stride = copy->codes->column_stride;
+    for (int64_t step = 0; step < steps; step += 2, to += PANEL) {
         f32v pairs[SPAN_VECTORS];
-        interleave_to_bf16((u32v *)pairs, SPAN_VECTORS, from, left > 1 ? from + stride : zeros,
-                           count, dtype, table);
-        store_floats(to, pairs, FULL_SPAN);
-        from += left > 2 ? 2 * stride : 0;
+        run.at = from + step * stride;
+        run.next = step + 1 < steps ? run.at + stride : zeros;
+        load_codes(pairs, run, AS_BF16_STEPS, reader);
+        store_floats(to, pairs, (span){run.vectors, LANES});
     }
 }
 
-/* For dense columns, to bf16 pairs. */
-INLINE void interleave_panel(const void *state, ht_dtype dtype, const fp8_table *table)
+INLINE void load_f32_steps(const panel_copy *copy, code_run run, code_reader *reader)
 {
-    const panel_copy *copy = state;
-    if (dtype != HT_BF16 && !ht_is_fp8(dtype))
-        return;
-    if (copy->w->rows == PANEL)
-        interleave_steps(copy->to, copy->w, PANEL, dtype, table);
-    else
-        interleave_steps(copy->to, copy->w, copy->w->rows, dtype, table);
-}
-
-/* Steps of f32 words, whose values are still to be multiplied by `shortfall` and their scales. */
-INLINE void store_step(float *to, const f32v *values, int vectors, float shortfall,
-                       const float *scales)
-{
-    UNROLLED_FOR (i, vectors) {
-        f32v value = values[i] * shortfall;
-        store(to + i * LANES, scales ? value * load(scales + i * LANES) : value);
-    }
-}
-
-/* Steps whose elements are dense, and their scales: NULL, or [segment][PANEL]. */
-typedef struct {
-    float *to;
-    const ht_matrix *w;
-    const float *scales;
-} step_copy;
-
-INLINE void decode_steps_of(const step_copy *copy, int vectors, int64_t count, ht_dtype dtype,
-                            const fp8_table *table)
-{
-    const ht_matrix *w = copy->w;
+    const ht_matrix *w = copy->codes;
     ht_scale_axis along = copy->scales ? w->scales.columns : (ht_scale_axis){0};
     const char *from = w->data;
     float *to = copy->to;
-    for (int64_t segment = 0, step = 0, stride = w->column_stride; step < w->columns; segment++) {
-        const float *scales = copy->scales ? copy->scales + segment * PANEL : NULL;
-        for (int64_t end = ht_elements_before(along, segment + 1, w->columns); step < end; step++) {
+    for (int64_t group = 0, step = 0, stride = w->column_stride; step < w->columns; group++) {
+        const float *scales = copy->scales ? copy->scales + group * PANEL : NULL;
+        for (int64_t end = ht_elements_before(along, group + 1, w->columns); step < end; step++) {
             f32v values[SPAN_VECTORS];
-            decode_weights(values, vectors, from + step * stride, count, dtype, table);
-            store_step(to + step * PANEL, values, vectors,
-                       ht_is_fp8(dtype) ? fp8_shortfall(dtype) : 1, scales);
+            run.at = from + step * stride;
+            run.is_odd = step & 1;
+            load_codes(values, run, AS_F32, reader);
+            UNROLLED_FOR (i, run.vectors) {
+                f32v value = values[i] * shortfall_of(run.format);
+                store(to + step * PANEL + i * LANES,
+                      scales ? value * load(scales + i * LANES) : value);
+            }
         }
     }
 }
 
-INLINE void decode_steps_as(const void *state, ht_dtype dtype, const fp8_table *table)
+INLINE void load_steps_of(const panel_copy *copy, code_run run)
 {
-    const step_copy *copy = state;
-    if (copy->w->rows == PANEL)
-        decode_steps_of(copy, SPAN_VECTORS, PANEL, dtype, table);
-    else if (copy->w->rows > PANEL / 2)
-        decode_steps_of(copy, SPAN_VECTORS, copy->w->rows, dtype, table);
+    code_reader reader;
+    start_reader(&reader, run.format, copy->format);
+    if (loads_as_bf16(run.format) && !ht_is_pair_format(run.format) && copy->to_pairs)
+        load_pair_steps(copy, run, &reader);
     else
-        decode_steps_of(copy, SPAN_VECTORS / 2, copy->w->rows, dtype, table);
+        load_f32_steps(copy, run, &reader);
 }
 
-static __attribute__((noinline)) void decode_steps(step_copy copy)
+INLINE void load_steps(void *state, ht_weight_format format)
 {
-    with_constant_type(decode_steps_as, &copy, copy.w->dtype);
-}
-
-/* The words as a matrix that has w's scales. */
-static ht_matrix words_of(float *words, const ht_matrix *w)
-{
-    ht_matrix in_place = *w;
-    in_place.data = (char *)words;
-    in_place.dtype = HT_F32;
-    in_place.row_stride = 4;
-    in_place.column_stride = 4 * PANEL;
-    return in_place;
-}
-
-/* A panel as f32 words, times `scales` if it is not NULL. */
-static void decode_panel(panel_scratch *space, const ht_panel *from, const float *scales)
-{
-    const ht_matrix *w = &from->w;
-    int64_t bytes = ht_element_bytes(w->dtype);
-    if (from->kind == HT_F32_WORDS && w->row_stride == bytes) {
-        decode_steps((step_copy){space->words, w, scales});
+    const panel_copy *copy = state;
+    int64_t rows = copy->codes->rows;
+    if (!(ht_weight_formats[format].axes & HT_ALONG_N))
         return;
+    if (rows == PANEL)
+        load_steps_of(copy, (code_run){format, SPAN_VECTORS, .count = PANEL});
+    else if (rows > PANEL / 2)
+        load_steps_of(copy, (code_run){format, SPAN_VECTORS, .count = rows});
+    else
+        load_steps_of(copy, (code_run){format, SPAN_VECTORS / 2, .count = rows});
+}
+COMPILE_PER_FORMAT(load_steps);
+
+static bool read_codes(const ht_panel_room *room, const ht_weight_matrix *w, bool as_pairs)
+{
+    panel_copy copy = {room->words, &w->codes, w->format, as_pairs, NULL};
+    if (ht_is_column_major(w)) {
+        RUN_FOR_FORMAT(load_steps, &copy, w->format);
+        return true;
     }
-    if (from->kind != HT_F32_WORDS) {
-        unpair_panel(space->words, from);
-    } else if (w->column_stride == bytes) {
-        transpose_panel(space, w, false);
-    } else {
-        ht_matrix codes = without_scales(w), steps = ht_transposed(&codes);
-        memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
-        HT_HERE(ht_matrix_kernels).read(space->words, PANEL, &steps);
+    if (ht_is_row_major(w)) {
+        read_row_major(&copy, ((staging *)room->staging)->rows);
+        return true;
     }
-    if (scales) {
-        ht_matrix words = words_of(space->words, w);
-        decode_steps((step_copy){space->words, &words, scales});
-    }
+    ht_matrix codes = without_scales(&w->codes), steps = ht_transposed(&codes);
+    float *to = as_pairs ? room->staging : room->words;
+    memset(to, 0, (size_t)codes.columns * PANEL * sizeof *to);
+    HT_HERE(ht_matrix_kernels).read(to, PANEL, &steps);
+    return !as_pairs;
 }
 
-/* For scales too fine to list. */
-static void scale_panel(float *words, const ht_matrix *w)
+static const float *read_scales(float *to, const ht_matrix *w)
 {
-    ht_matrix in_place = words_of(words, w), steps = ht_transposed(&in_place);
-    HT_HERE(ht_matrix_kernels).read(words, PANEL, &steps);
-}
-
-static const float *list_scales(panel_scratch *space, const ht_matrix *w)
-{
-    int64_t segments = w->scales.data ? ht_scales_used(w->scales.columns, w->columns) : 0;
-    if (segments == 0 || segments > MOST_SEGMENTS)
+    int64_t groups = w->scales.data ? ht_scales_used(w->scales.columns, w->columns) : 0;
+    if (groups == 0 || groups > HT_MOST_SCALE_GROUPS)
         return NULL;
     if (w->rows < PANEL)
-        memset(space->scales, 0, (size_t)segments * PANEL * sizeof(float));
-    read_segment_scales(space->scales, PANEL, w);
-    return space->scales;
+        memset(to, 0, (size_t)groups * PANEL * sizeof *to);
+    read_group_scales(to, PANEL, w);
+    return to;
 }
 
-static const uint32_t *read_panel(void *scratch, const float **scales, const ht_panel *from,
-                                  ht_words kind)
+static void read_values(const ht_panel_room *room, const ht_weight_matrix *w)
 {
-    panel_scratch *space = scratch;
-    const ht_matrix *w = &from->w;
-    bool plain_words = from->is_packed && w->dtype == HT_F32 && !w->scales.data;
-    bool keeps_scales = kind == HT_BF16_PAIRS || (kind == HT_I16_PAIRS && from->kind == kind);
-    const float *listed = list_scales(space, w);
-    *scales = keeps_scales ? listed : NULL;
-    if (from->kind == kind && (kind != HT_F32_WORDS || plain_words))
-        return (const uint32_t *)w->data;
-
-    int64_t bytes = ht_element_bytes(w->dtype);
-    if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && w->row_stride == bytes) {
-        with_constant_type(interleave_panel, &(panel_copy){space->words, w, true}, w->dtype);
-    } else if (HAS_BF16_PAIRS && kind == HT_BF16_PAIRS && w->column_stride == bytes) {
-        transpose_panel(space, w, true);
-    } else {
-        if (kind != HT_F32_WORDS && w->rows < PANEL)
-            memset(space->words, 0, (size_t)w->columns * PANEL * sizeof(float));
-        decode_panel(space, from, keeps_scales ? NULL : listed);
-        if (w->scales.data && !listed)
-            scale_panel(space->words, w);
-        if (kind != HT_F32_WORDS)
-            HT_HERE(ht_pairs_kernels)
-                .pair_panel(space->words, space->scales, space->words, w->columns, kind);
-        *scales = kind == HT_I16_PAIRS ? space->scales : *scales;
+    const float *scales = read_scales(room->scales, &w->codes);
+    if (scales && ht_is_column_major(w)) {
+        RUN_FOR_FORMAT(load_steps,
+                       (&(panel_copy){room->words, &w->codes, w->format, false, scales}),
+                       w->format);
+        return;
     }
-    return (const uint32_t *)space->words;
+    read_codes(room, w, false);
+    if (!w->codes.scales.data)
+        return;
+    ht_matrix words = w->codes;
+    words.data = room->words;
+    words.dtype = HT_F32;
+    words.row_stride = 4;
+    words.column_stride = 4 * PANEL;
+    if (scales) {
+        RUN_FOR_FORMAT(load_steps,
+                       (&(panel_copy){room->words, &words, HT_F32_CODES, false, scales}),
+                       HT_F32_CODES);
+        return;
+    }
+    ht_matrix steps = ht_transposed(&words); /* the scales are too fine to list */
+    HT_HERE(ht_matrix_kernels).read(room->words, PANEL, &steps);
 }
 
-const ht_panel_kernels HT_HERE(ht_panel_kernels) = {.read_panel = read_panel};
+/* An exponent of all ones carries into the sign. */
+static bool are_finite(const uint32_t *words, int64_t steps, int64_t columns, bool pairs)
+{
+    u32v carries = {0};
+    for (int64_t column = 0; column < columns; column += LANES)
+        for (int64_t step = 0; step < steps; step++)
+            carries |= ((u32v)load(words + step * PANEL + column) & 0x7F807F80) + 0x00800080;
+    return !any(less_int((i32v)(pairs ? carries | carries << 16 : carries), splat_int(0)));
+}
+
+const ht_panel_kernels HT_HERE(ht_panel_kernels) = {.read_values = read_values,
+                                                    .read_codes = read_codes,
+                                                    .read_scales = read_scales,
+                                                    .are_finite = are_finite};

@@ -1,0 +1,15 @@
+/* Copies patches out of staged pixels. */
+#ifndef HT_CONV_KERNELS_GATHER_H
+#define HT_CONV_KERNELS_GATHER_H
+
+#include "matmul/loader.h"
+
+typedef struct ht_gather_kernels {
+    /* To rows `pitch` bytes apart, from rows that are `step` apart, whatever their row_starts. It
+     * may read and write up to a vector too much. */
+    void (*gather_runs)(char *to, int64_t pitch, int64_t rows, const char *from, int64_t step,
+                        const ht_runs *runs);
+} ht_gather_kernels;
+HT_DECLARE_KERNELS(ht_gather_kernels);
+
+#endif

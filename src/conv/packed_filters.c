@@ -1,0 +1,75 @@
+#include "conv/packed_filters.h"
+
+#include "conv/depthwise.h"
+#include "conv/geometry.h"
+#include "conv/winograd.h"
+#include "core/view.h"
+#include "matmul/kernels/words.h"
+
+#include <string.h>
+
+/* Filters are few, so they are widened to the words that an engine reads. */
+static void plan_panels(ht_packing *packing, const ht_call *call, const ht_packed *header,
+                        const ht_tensor *w, bool tries_int16)
+{
+    int64_t groups = header->options.geometry.groups;
+    if (ht_depthwise_suits(call->target, w->shape, groups)) {
+        ht_plan_depthwise_packing(packing, call->target, w);
+        return;
+    }
+    ht_tensor matrix;
+    ht_weight_format pairs = ht_pairs_for(
+        header, ht_filters_as_matrix(&matrix, w, false) && ht_weights_suit_bf16(&matrix),
+        tries_int16);
+    ht_plan_packing(packing, call->target, w, groups, pairs ? pairs : HT_F32_CODES,
+                    pairs != HT_BF16_PAIRS);
+}
+
+static bool may_take_winograd(const ht_pack_options *options, const ht_tensor *w)
+{
+    const ht_conv_geometry *geometry = &options->geometry;
+    return geometry->stride[0] <= 1 && geometry->stride[1] <= 1 &&
+           options->math != HT_MATH_STRICT && ht_winograd_suits(w->shape, geometry->groups);
+}
+
+/* Only filters of several lines ever skip padding. */
+static bool are_finite(const ht_call *call, const ht_packing *packing)
+{
+    const ht_weights *w = &packing->weights;
+    int64_t steps = packing->panels * w->panel_bytes / (4 * w->panel_width);
+    return packing->source.shape[1] > 1 && w->format != HT_I16_PAIRS &&
+           HT_KERNELS(ht_panel_kernels, call)
+               ->are_finite((const uint32_t *)w->panels, steps, w->panel_width,
+                            w->format == HT_BF16_PAIRS);
+}
+
+ht_status ht_pack_filters(ht_call *call, ht_packed **made, const ht_packed *header,
+                          const ht_tensor *w)
+{
+    HT_TRY(ht_check_geometry(call->operation, &header->options.geometry, w->shape, true));
+    ht_filter_survey survey = ht_survey_filters(call->target, w);
+    bool transforms = !survey.is_designed && may_take_winograd(&header->options, w);
+    ht_arena own = {0};
+    ht_take(&own, 1, sizeof(ht_packed_filters));
+    size_t before_transform = own.used;
+    ht_take(&own, 1, transforms ? ht_winograd_filter_bytes(call->target, w->shape) : 0);
+
+    ht_packing packing;
+    plan_panels(&packing, call, header, w, ht_allows_i16(&survey));
+    HT_TRY(
+        ht_reserve(call, ht_workers_for(call, packing.tasks, (double)ht_element_count(w) / 4), 0,
+                   ht_larger(packing.worker_bytes, ht_winograd_filter_worker_bytes(call->target))));
+    HT_TRY(ht_fill_packed(call, made, header, own.used, &packing));
+    if (!*made) {
+        plan_panels(&packing, call, header, w, false);
+        HT_TRY(ht_fill_packed(call, made, header, own.used, &packing));
+    }
+    ht_packed_filters *filters = (ht_packed_filters *)*made;
+    float *transform = (float *)((char *)filters + before_transform);
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only int16 can leave it NULL
+    filters->packed.weights.are_finite = are_finite(call, &packing);
+    memcpy(filters->shape, w->shape, sizeof filters->shape);
+    filters->survey = survey;
+    filters->winograd = transforms && ht_transform_filters(call, transform, w) ? transform : NULL;
+    return HT_OK;
+}

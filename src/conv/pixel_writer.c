@@ -1,0 +1,35 @@
+#include "conv/pixel_writer.h"
+
+bool ht_has_plain_epilogue(const ht_result *result)
+{
+    ht_encoding encoding = {result->rounding.saturate,
+                            .stochastic = result->rounding.stochastic != NULL};
+    return result->out.rank == 2 && result->out.strides[1] == 1 && !result->add.data &&
+           ht_is_plain_finish(result->out.dtype, &encoding, result->activation);
+}
+
+ht_pixel_epilogue ht_open_pixels(const ht_pixel_writer *writer, ht_rectangle results)
+{
+    const ht_result *result = writer->result;
+    const ht_sums *sums = &writer->sums;
+    if (!ht_has_plain_epilogue(result))
+        return (ht_pixel_epilogue){{(char *)sums->values, HT_F32, .row_stride = 4 * sums->pitch},
+                                   4 * results.columns * sums->pitch};
+    int64_t bytes = ht_element_bytes(result->out.dtype), stride = result->out.strides[0] * bytes;
+    int64_t pixel = results.line * writer->width + results.column;
+    return (ht_pixel_epilogue){{(char *)result->out.data + pixel * stride + sums->column * bytes,
+                                result->out.dtype, stride, sums->bias,
+                                result->activation == HT_RELU},
+                               writer->width * stride};
+}
+
+void ht_close_pixels(const ht_pixel_writer *writer, ht_rectangle results)
+{
+    if (ht_has_plain_epilogue(writer->result))
+        return;
+    ht_sums sums = writer->sums;
+    int64_t together = results.columns == writer->width ? results.lines : 1;
+    for (int64_t line = results.line; line < results.line + results.lines; line += together)
+        ht_finish_rows(writer->result, &sums, line * writer->width + results.column,
+                       together * results.columns);
+}

@@ -1,0 +1,25 @@
+/* The words of the bf16 and int16 engines, in panels: two neighbours along K share 32 bits. */
+#ifndef HT_FORMATS_WEIGHTS_PAIRS_H
+#define HT_FORMATS_WEIGHTS_PAIRS_H
+
+#include "formats/weights/run.h"
+
+/* A panel has whole vectors, so the count does not matter. */
+INLINE bool load_pairs_codes(f32v *values, code_run run, code_form form, code_reader *reader)
+{
+    (void)reader;
+    if (form != AS_F32 && form != AS_BF16_STEPS)
+        return false;
+    const char *words = run.at - (run.is_odd ? 2 * SPAN_ELEMENTS : 0);
+    UNROLLED_FOR (i, run.vectors) {
+        u32v pairs = (u32v)load(words + i * VECTOR_BYTES);
+        u32v top = pairs << (run.is_odd ? 0 : 16) & 0xFFFF0000;
+        if (form == AS_BF16_STEPS)
+            values[i] = (f32v)pairs;
+        else
+            values[i] = run.format == HT_I16_PAIRS ? to_float((i32v)top >> 16) : (f32v)top;
+    }
+    return true;
+}
+
+#endif

@@ -1,0 +1,95 @@
+/* Dots of bf16 pairs, for codes that a bf16 holds exactly. Products are exact and sums are f32.
+ * Scales are applied to the sums. */
+#include "formats/weights/codes.h"
+
+#define DOT DOT_BF16
+#define IS_FAST HAS_BF16_PAIRS
+#include "matmul/engines/microkernel.h"
+#include "matmul/kernels/words.h"
+
+static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
+{
+    (void)staging;
+    HT_HERE(ht_words_kernels).read_bf16(to->words, to->stride / 2, x);
+    for (int64_t row = 0; x->columns % 2 != 0 && row < x->rows; row++)
+        memset(to->words + row * to->stride + 2 * x->columns, 0, 2);
+    if (to->scales)
+        HT_HERE(ht_words_kernels).read_row_scales(to->scales, x);
+}
+
+static bool pair_steps(const ht_panel_room *to, const float *from, int64_t steps)
+{
+    for (int64_t step = 0; step < steps; step += 2)
+        UNROLLED_FOR (i, SPAN_VECTORS) {
+            const float *low = from + step * PANEL + i * LANES;
+            u32v high = step + 1 < steps ? (u32v)load(low + PANEL) & 0xFFFF0000 : splat_bits(0);
+            store((float *)to->words + step / 2 * PANEL + i * LANES,
+                  (f32v)((u32v)load(low) >> 16 | high));
+        }
+    return true;
+}
+
+static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
+{
+    const ht_panel_kernels *read = &HT_HERE(ht_panel_kernels);
+    *panel =
+        (ht_panel){(const uint32_t *)w->codes.data, read->read_scales(room->scales, &w->codes)};
+    if (w->format == HT_BF16_PAIRS)
+        return;
+    panel->words = room->words;
+    if (!read->read_codes(room, w, true))
+        pair_steps(room, room->staging, w->codes.columns);
+}
+
+/* Each column's largest scale, or 1. Returns whether any scale of a sum is above 1. */
+static bool find_gains(f32v gains[SPAN_VECTORS], const ht_tiles *t)
+{
+    f32v top = splat(1);
+    UNROLLED_FOR (i, SPAN_VECTORS)
+        gains[i] = splat(1);
+    const float *scales = t->w.scales;
+    for (int64_t piece = 0; scales && piece < t->piece_count; piece = t->pieces[piece].group_end) {
+        UNROLLED_FOR (i, SPAN_VECTORS) {
+            gains[i] = max(absolute(load(scales + i * LANES)), gains[i]);
+            top = max(gains[i], top);
+        }
+        scales += PANEL;
+    }
+    for (int64_t row = 0; t->x_scales && row < t->rows; row += LANES)
+        top = max(absolute(load_first(t->x_scales + row, ht_min(t->rows - row, LANES))), top);
+    return any(less(splat(1), top));
+}
+
+/* The dot flushes subnormals, which a large scale would have made normal. Sums that are small
+ * enough to miss them are marked for recomputing. */
+static int64_t multiply(ht_tiles *t)
+{
+    f32v gains[SPAN_VECTORS];
+    if (!(t->w.scales || t->x_scales) || !find_gains(gains, t))
+        return multiply_tiles(t);
+    t->out.data = NULL;
+    multiply_tiles(t);
+    for (int64_t row = 0; row < t->rows; row++) {
+        f32v x_gain = max(absolute(splat(t->x_scales ? t->x_scales[row] : 1)), splat(1));
+        for (int64_t i = 0; i * LANES < t->columns; i++) {
+            float *sums = t->sums + row * PANEL + i * LANES;
+            f32v gain = x_gain * gains[i], sum = load(sums);
+            f32v least = blend(less(splat(1), gain), gain * 0x1p-80F, splat(0));
+            store(sums, blend(less(absolute(sum), least), splat(NAN), sum));
+        }
+    }
+    return 0;
+}
+
+const ht_engine HT_HERE(ht_bf16_engine) = {.route = "gemm bf16",
+                                           .words = HT_BF16_PAIRS,
+                                           .is_fast = IS_FAST,
+                                           .nr = NR,
+                                           .panel_width = PANEL,
+                                           .kc = HT_KC,
+                                           .short_kc = 2 * CLOSE_STEPS,
+                                           .long_kc = 4 * HT_KC,
+                                           .pack_x = pack_x,
+                                           .pack_w = pack_w,
+                                           .pair_steps = pair_steps,
+                                           .multiply = multiply};

@@ -1,0 +1,234 @@
+/* The register tiles of an engine, whose file first defines DOT as its dot_kind, and IS_FAST. It
+ * gets multiply_tiles. */
+#ifndef HT_MATMUL_ENGINES_MICROKERNEL_H
+#define HT_MATMUL_ENGINES_MICROKERNEL_H
+
+#include "matmul/engines/engine.h"
+#include "matmul/kernels/finish.h"
+#include "vector/tile.h"
+
+enum {
+    PANEL = SPAN_ELEMENTS,
+    NR = PRODUCT_VECTORS * LANES,
+    CLOSE_STEPS = PANEL > 32 ? 128 : 256 /* of a panel, that stay in the first cache */
+};
+
+/* Up to NR of a panel's columns. */
+typedef struct {
+    ht_tiles *tiles;
+    int64_t column, finished_rows;
+    bool finishes, in_doubt;
+} strip;
+
+/* A tile's sums as floats. */
+typedef f32v values[HT_TALL_MR][PRODUCT_VECTORS];
+
+INLINE void add_piece(tile *sums, ht_tiles *t, const char *const *x, const uint32_t *w,
+                      const ht_piece *piece, tile_shape shape)
+{
+    w += piece->w;
+    for (int64_t at = piece->x, end = at + piece->steps; at < end;) {
+        int64_t stop = end;
+        if (t->w_ahead.pace | t->x_ahead.pace) {
+            stop = ht_min(end, at + HT_STEPS_PER_PREFETCH);
+            ht_prefetch_some(&t->w_ahead);
+            ht_prefetch_some(&t->x_ahead);
+        }
+        do {
+            u32v columns[PRODUCT_VECTORS];
+            UNROLLED_FOR (i, shape.vectors)
+                columns[i] = (u32v)in_register(load(w + i * LANES));
+            UNROLLED_FOR (r, shape.rows) {
+                uint32_t word;
+                memcpy(&word, x[r] + 4 * at, sizeof word);
+                UNROLLED_FOR (i, shape.vectors)
+                    add_dot(sums, DOT, r, i, word, columns[i]);
+            }
+            w += PANEL;
+        } while (++at < stop);
+    }
+}
+
+/* Those that some row uses. */
+APART ht_range used_pieces(const ht_tiles *t, ht_range rows)
+{
+    ht_range runs = {INT16_MAX, 0};
+    for (int64_t row = rows.first; row < rows.end; row++)
+        runs =
+            (ht_range){ht_min(runs.first, t->used[row].first), ht_max(runs.end, t->used[row].end)};
+    return (ht_range){ht_max(runs.first - t->first_run, 0),
+                      ht_min(runs.end - t->first_run, t->piece_count)};
+}
+
+/* The lowest tile repeats the last row where there are too few. */
+INLINE int64_t row_in_tile(const ht_tiles *t, int64_t first, int r, tile_shape shape)
+{
+    return shape.rows == HT_LEAST_MR ? ht_min(first + r, t->rows - 1) : first + r;
+}
+
+INLINE void add_values(values v, const float *from, int64_t pitch, tile_shape shape)
+{
+    UNROLLED_FOR (r, shape.rows)
+        UNROLLED_FOR (i, shape.vectors)
+            v[r][i] += load(from + r * pitch + i * LANES);
+}
+
+INLINE void store_values(float *to, values v, tile_shape shape)
+{
+    UNROLLED_FOR (r, shape.rows)
+        UNROLLED_FOR (i, shape.vectors)
+            store(to + r * PANEL + i * LANES, v[r][i]);
+}
+
+INLINE void scale_values(values v, const strip *s, int64_t row, int64_t group, tile_shape shape)
+{
+    const ht_tiles *t = s->tiles;
+    if (t->w.scales) {
+        UNROLLED_FOR (r, shape.rows)
+            UNROLLED_FOR (i, shape.vectors)
+                v[r][i] *= load(t->w.scales + group * PANEL + s->column + i * LANES);
+    }
+    if (t->x_scales) {
+        UNROLLED_FOR (r, shape.rows)
+            UNROLLED_FOR (i, shape.vectors)
+                v[r][i] *= t->x_scales[row_in_tile(t, row, r, shape)];
+    }
+}
+
+/* It may also say no of huge values. */
+INLINE bool are_all_finite(values v, tile_shape shape)
+{
+    f32v totals[PRODUCT_VECTORS];
+    UNROLLED_FOR (i, shape.vectors) {
+        totals[i] = v[0][i];
+        UNROLLED_FOR (r, shape.rows - 1)
+            totals[i] += v[r + 1][i];
+        totals[0] = i == 0 ? totals[0] : totals[0] + totals[i];
+    }
+    return !any(is_nan(totals[0] - totals[0]));
+}
+
+INLINE void finish_values(ht_dtype dtype, const strip *s, int64_t row, values v, tile_shape shape)
+{
+    const ht_tiles *t = s->tiles;
+    int64_t stride = t->out.row_stride, bytes = ht_element_bytes(dtype);
+    char *to = t->out.data + row * stride + s->column * bytes;
+    int64_t last_lanes = ht_min(t->columns - s->column - (shape.vectors - 1) * LANES, LANES);
+    /* A span has one, two or four vectors. */
+    span extent = shape.vectors == 3 ? RAGGED_SPAN(4, 2 * LANES + last_lanes)
+                                     : (span){shape.vectors, last_lanes};
+    if (shape.vectors == SPAN_VECTORS && t->out_is_far) /* for the next panel */
+        for (int64_t at = PANEL * bytes; at < 2 * PANEL * bytes; at += HT_CACHE_LINE)
+            UNROLLED_FOR (r, shape.rows)
+                ht_prefetch(to, r * stride + at);
+    finisher f = make_plain_finisher(dtype, t->out.relu);
+    load_bias(&f, t->out.bias, s->column, extent);
+    UNROLLED_FOR (r, shape.rows) {
+        f32v sums[SPAN_VECTORS];
+        UNROLLED_FOR (i, SPAN_VECTORS)
+            sums[i] = v[r][i % shape.vectors];
+        finish_span(to, sums, NULL, 0, &f, extent);
+        to += stride;
+    }
+}
+
+INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
+{
+    static const float zeros[PANEL];
+    ht_tiles *t = s->tiles;
+    ht_range taken = {0, t->pieces->group_end};
+    if (t->used)
+        taken = used_pieces(t, ht_range_from(row, shape.rows, t->rows));
+    const char *x[HT_TALL_MR];
+    if (t->row_starts) {
+        UNROLLED_FOR (r, shape.rows)
+            x[r] = t->x + t->row_starts[row_in_tile(t, row, r, shape)];
+    } else {
+        UNROLLED_FOR (r, shape.rows)
+            x[r] = t->x + row_in_tile(t, row, r, shape) * t->x_stride;
+    }
+    float *own_sums = t->sums + row * PANEL + s->column, totals[HT_TALL_MR * PANEL];
+    const float *earlier = t->accumulates ? own_sums : NULL;
+    values v;
+    for (int64_t group = 0;; group++) {
+        tile sums;
+        clear_tile(&sums, shape);
+        for (; taken.first < taken.end; taken.first++)
+            add_piece(&sums, t, x, t->w.words + s->column, t->pieces + taken.first, shape);
+        UNROLLED_FOR (r, shape.rows)
+            UNROLLED_FOR (i, shape.vectors)
+                v[r][i] = tile_sum(&sums, DOT, r, i);
+        /* A run of zeros that was skipped would have made an underflow's -0 positive. */
+        if (DOT != DOT_I16 && t->row_starts)
+            add_values(v, zeros, 0, shape);
+        if (DOT != DOT_F32)
+            scale_values(v, s, row, group, shape);
+        if (earlier)
+            add_values(v, earlier, PANEL, shape);
+        if (DOT != DOT_BF16 || t->used || taken.end == t->piece_count)
+            break;
+        store_values(totals, v, shape);
+        earlier = totals;
+        taken.end = t->pieces[taken.end].group_end;
+    }
+    /* Without masks, the end of a row costs more than finishing here saves. */
+    if (!MASKED_MOVES || shape.rows < HT_MR || !s->finishes) {
+        store_values(own_sums, v, shape);
+        return;
+    }
+    if (DOT != DOT_F32 && (t->w.scales || t->x_scales))
+        s->in_doubt |= !are_all_finite(v, shape);
+    WITH_WIDE_TYPE(t->out.dtype, finish_values, s, row, v, shape)
+    s->finished_rows = row + shape.rows;
+}
+
+/* Whether a tile of `height` would leave none of one or two rows. */
+INLINE bool suits_tile(int64_t left, int height)
+{
+    return left == height || left >= height + HT_LEAST_MR;
+}
+
+INLINE void multiply_strip(strip *s, int vectors)
+{
+    if (vectors > PRODUCT_VECTORS || !IS_FAST)
+        return;
+    int64_t row = 0, rows = s->tiles->rows;
+    for (; 2 * vectors <= PRODUCT_VECTORS && suits_tile(rows - row, HT_TALL_MR); row += HT_TALL_MR)
+        multiply_rows(s, row, (tile_shape){DOT, HT_TALL_MR, vectors});
+    for (; suits_tile(rows - row, HT_MR); row += HT_MR)
+        multiply_rows(s, row, (tile_shape){DOT, HT_MR, vectors});
+    for (; suits_tile(rows - row, 4); row += 4)
+        multiply_rows(s, row, (tile_shape){DOT, 4, vectors});
+    if (rows - row == 5)
+        multiply_rows(s, row, (tile_shape){DOT, 5, vectors});
+    else if (row < rows)
+        multiply_rows(s, row, (tile_shape){DOT, HT_LEAST_MR, vectors});
+}
+
+/* Apart, as gcc allocates registers badly in a function of many loops. */
+// clang-format off
+static void multiply_1_vector(strip *s) { multiply_strip(s, 1); }
+static void multiply_2_vectors(strip *s) { multiply_strip(s, 2); }
+static void multiply_3_vectors(strip *s) { multiply_strip(s, 3); }
+static void multiply_4_vectors(strip *s) { multiply_strip(s, 4); }
+// clang-format on
+
+/* Tiles that finish leave the earlier sums as they were, so a doubt can start them again. */
+static int64_t multiply_tiles(ht_tiles *t)
+{
+    static void (*const by_vectors[])(strip *) = {multiply_1_vector, multiply_2_vectors,
+                                                  multiply_3_vectors, multiply_4_vectors};
+    strip s = {t, .finishes = t->out.data != NULL};
+    for (; s.column < t->columns; s.column += NR)
+        by_vectors[(ht_min(t->columns - s.column, NR) - 1) / LANES](&s);
+    if (!s.in_doubt)
+        return s.finished_rows;
+    _Static_assert(!MASKED_MOVES || (int)NR == (int)PANEL,
+                   "tiles that finish must be a panel wide");
+    ht_tiles again = *t;
+    again.rows = s.finished_rows;
+    by_vectors[(t->columns - 1) / LANES](&(strip){.tiles = &again});
+    return 0;
+}
+
+#endif

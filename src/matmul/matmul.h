@@ -1,0 +1,98 @@
+/* Products. For each batch,
+ *
+ *     result[rows][columns] = epilogue(x[rows][depth] times the transpose of w[columns][depth])
+ *
+ * Four things vary, each behind one interface:
+ *
+ *     how weights are stored          a format    formats/weights/table.h
+ *     which instruction multiplies    an engine   engines/engine.h
+ *     where rows of x come from       a loader    loader.h
+ *     what happens to the sums        epilogue    kernels/finish.h
+ *
+ * The partitioner (core/grid.h) cuts the result into tasks. No sum depends on those cuts. A GEMM
+ * task is a block of at most `mc` rows by a band of columns:
+ *
+ *     make the block of x into words, unless it is already, or is made late
+ *     for each set of panels in the band           nc columns, whose words stay in a near cache
+ *         for each part of the depth               kc elements, which are summed in registers
+ *             make that part of each panel into words, unless it was packed so
+ *             for each group of rows               whose words stay in the first cache
+ *                 (if x is made late, make this much of it into words)
+ *                 for each panel of the set
+ *                     for each tile                mr x nr: the engine's microkernel
+ *                     after the last part: redo any marked sums, and apply the epilogue
+ *
+ * A word is 32 bits: one f32, or two bf16 or int16 that are neighbours along the depth. Packed
+ * weights are panels, in which a step of the microkernel is one run of memory:
+ *
+ *                 panel 0                    panel 1
+ *              w[0] w[1] ... w[63]        w[64] ... w[127]      64 columns on AVX-512
+ *     step 0   k0,1 k0,1 ... k0,1         k0,1  ... k0,1
+ *     step 1   k2,3 k2,3 ... k2,3         k2,3  ... k2,3        f16 and FP8 keep their width,
+ *       ...                                                     and have one code to a step
+ *
+ * A plan takes the first of these routes that accepts the product and pays (plan.c, tuning.h):
+ *
+ *     route           accepts                                       pays for
+ *     swapped gemv    what gemv does, with x and w exchanged        very few columns
+ *     gemv            weights with a dense axis, and scales that    few rows
+ *                     can wait for the sums; not strict math
+ *     gemm bf16       codes that a bf16 holds; not strict math      all
+ *     gemm int16      fast math                                     all but the smallest
+ *     gemm f32        all                                           all
+ */
+#ifndef HT_MATMUL_MATMUL_H
+#define HT_MATMUL_MATMUL_H
+
+#include "core/grid.h"
+#include "matmul/loader.h"
+#include "matmul/result.h"
+#include "matmul/weights.h"
+
+typedef struct ht_gemm_plan {
+    const ht_engine *engine;
+    ht_loading loading;
+    bool x_is_words; /* as the loader gives it */
+    bool packs_late; /* a group of rows at a time, rather than a block */
+    bool may_redo;
+    bool prefetches_weights, prefetches_groups, prefetches_blocks, result_is_far;
+    int64_t kc, set_panels, group_rows;
+} ht_gemm_plan;
+
+/* The grid's rows are the few, and its columns those that are read once. */
+typedef struct ht_gemv_plan {
+    bool swaps, few_are_bf16;
+    int64_t slices, slice_depth; /* of K, which are summed apart and then added in order */
+    bool splits_k;               /* the grid's batches are those slices */
+    int64_t pitch;               /* of a task's sums */
+} ht_gemv_plan;
+
+typedef struct ht_product {
+    int64_t batches, rows, columns, depth;
+    /* Batches follow each other as rows of the result, and each has its own matrix of w. Groups
+     * follow each other as its columns, and as the rows of one matrix. */
+    bool batches_are_groups;
+    const ht_loader *x;
+    const ht_weights *w;
+    const ht_result *result;
+    ht_math math;
+
+    /* The plan. */
+    int target;
+    const char *route;
+    void (*run)(const ht_call *call, const struct ht_product *product, void *shared_scratch);
+    ht_grid grid;
+    size_t shared_bytes, worker_bytes;
+    ht_gemm_plan gemm; /* its engine is NULL for GEMV */
+    ht_gemv_plan gemv;
+} ht_product;
+
+/* The engine that a GEMM would take, for a product whose weights are yet to be packed. */
+const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product,
+                                  const ht_tensor *w);
+
+/* For a result that is not empty. Reserve the grid's workers and the plan's bytes, and then run it.
+ */
+void ht_plan_product(const ht_call *call, ht_product *product);
+
+#endif

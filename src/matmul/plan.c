@@ -1,0 +1,124 @@
+/* Chooses a product's route, from the table in matmul.h. */
+#include "core/route.h"
+#include "formats/operand.h"
+#include "matmul/kernels/gemv.h"
+#include "matmul/routes.h"
+
+void ht_place_weights(ht_weight_matrix *matrix, const ht_product *product, int64_t batch)
+{
+    const ht_weights *w = product->w;
+    int rank = w->tensor.rank;
+    int64_t index[HT_MAX_RANK];
+    ht_unravel(index, batch, rank - 2, w->tensor.shape);
+    index[rank - 2] = ht_first_result_column(product, batch);
+    index[rank - 1] = 0;
+    ht_matrix *codes = &matrix->codes;
+    ht_place_matrix(codes, &w->tensor, index, rank - 2, rank - 1);
+    codes->rows = product->columns;
+    matrix->format = w->format;
+    matrix->panel_rows = w->panel_width;
+    matrix->panel_bytes = w->panel_bytes;
+    if (!w->panel_bytes)
+        return;
+    codes->row_stride = ht_code_bytes(w->format, ht_is_pair_format(w->format) ? 2 : 1);
+    codes->column_stride = ht_code_bytes(w->format, w->panel_width);
+    codes->data =
+        batch ? w->panels + batch * ht_ceil_div(product->columns, w->panel_width) * w->panel_bytes
+              : w->panels;
+}
+
+void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64_t batch)
+{
+    product->x->view(&x->codes, product->x, NULL, &(ht_row_list){batch, .count = product->rows});
+    x->format = ht_format_of(x->codes.dtype);
+    x->panel_rows = x->panel_bytes = 0;
+}
+
+/* Reading a weight costs about as much as four rows, and a row as 16 columns. And a model's weights
+ * are too many for the near caches, whatever one layer's size, so they may take longer to come. */
+int ht_workers_for_product(const ht_call *call, const ht_product *product, int64_t steps)
+{
+    double arithmetic = (double)(product->rows + 4) * (double)(product->columns + 16) *
+                        (double)steps * (1.0 / HT_STEPS_PER_NANOSECOND);
+    double reading = ht_bytes_of_weights(product) * (1.0 / HT_BYTES_PER_NANOSECOND);
+    return ht_workers_for(call, INT64_MAX,
+                          (double)product->batches * (reading > arithmetic ? reading : arithmetic));
+}
+
+static bool allows_bf16(const ht_call *call, const ht_product *product, const ht_tensor *w)
+{
+    bool is_held_wide = product->w && product->w->format == HT_F32_CODES;
+    return !is_held_wide && product->math != HT_MATH_STRICT &&
+           HT_KERNELS(ht_bf16_engine, call)->is_fast && product->x->suits_bf16 &&
+           ht_weights_suit_bf16(w);
+}
+
+/* Weights that were packed as int16 are there in no other form. */
+static bool gains_from_int16(const ht_product *product)
+{
+    return (product->w && product->w->format == HT_I16_PAIRS) ||
+           (product->rows >= HT_FEWEST_I16_ROWS &&
+            ht_min(product->columns, product->depth) >= HT_FEWEST_I16_COLUMNS);
+}
+
+const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product,
+                                  const ht_tensor *w)
+{
+    const ht_engine *bf16 = HT_KERNELS(ht_bf16_engine, call),
+                    *int16 = HT_KERNELS(ht_i16_engine, call);
+    if (allows_bf16(call, product, w) && ht_takes_route(call, bf16->route, true))
+        return bf16;
+    if (product->math == HT_MATH_FAST && int16->is_fast &&
+        ht_takes_route(call, int16->route, gains_from_int16(product)))
+        return int16;
+    return HT_KERNELS(ht_f32_engine, call);
+}
+
+/* For so many rows against `w`, in bf16 or not. */
+static bool gains_from_gemv(int64_t rows, const ht_weight_matrix *w, bool pairs)
+{
+    if (!ht_is_row_major(w))
+        return rows <= HT_MOST_COLUMN_MAJOR_GEMV_ROWS;
+    bool has_groups = w->codes.scales.data && w->codes.scales.columns.stride != 0;
+    return rows <=
+               (has_groups && pairs ? HT_MOST_GROUPED_GEMV_ROWS : HT_MOST_ROW_MAJOR_GEMV_ROWS) &&
+           w->codes.columns >> pairs >= rows * HT_GEMV_WORDS_PER_ROW;
+}
+
+static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
+{
+    const ht_loader *x = product->x;
+    const ht_weights *w = product->w;
+    if (swaps && !(x->is_matrix && x->is_even && ht_is_value_format(w->format) && !w->panel_bytes))
+        return false;
+    const char *route = swaps ? "swapped gemv" : "gemv";
+    int64_t few = swaps ? product->columns : product->rows;
+    bool may_pay =
+        swaps ? few <= HT_MOST_SWAPPED_COLUMNS && few < product->rows : few <= HT_GEMV_ROWS;
+    if (!ht_takes_route(call, route, may_pay))
+        return false;
+    ht_weight_matrix read_once;
+    (swaps ? ht_place_x_as_weights : ht_place_weights)(&read_once, product, 0);
+    bool pairs =
+        allows_bf16(call, product, &w->tensor) && !(swaps ? &w->tensor : x->x)->scales.data;
+    if (!HT_KERNELS(ht_gemv_kernels, call)->accepts(&read_once) ||
+        !ht_takes_route(call, route, gains_from_gemv(few, &read_once, pairs)))
+        return false;
+    product->route = route;
+    product->gemm.engine = NULL;
+    product->gemv.few_are_bf16 = pairs;
+    ht_plan_gemv(call, product, &read_once, swaps);
+    return true;
+}
+
+void ht_plan_product(const ht_call *call, ht_product *product)
+{
+    product->target = call->target;
+    /* GEMV orders its sums by the number of rows, which strict math and chosen rows must not show.
+     */
+    bool allows_gemv =
+        product->math != HT_MATH_STRICT && !product->x->choose_rows && product->depth > 0;
+    if (allows_gemv && (takes_gemv(call, product, true) || takes_gemv(call, product, false)))
+        return;
+    ht_plan_gemm(call, product, ht_choose_engine(call, product, &product->w->tensor));
+}

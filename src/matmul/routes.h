@@ -1,0 +1,36 @@
+/* What the plan and the routes of a product share. */
+#ifndef HT_MATMUL_ROUTES_H
+#define HT_MATMUL_ROUTES_H
+
+#include "matmul/matmul.h"
+#include "matmul/tuning.h"
+
+/* Each completes the plan. */
+void ht_plan_gemm(const ht_call *call, ht_product *product, const ht_engine *engine);
+void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matrix *read_once,
+                  bool swaps);
+
+static inline double ht_bytes_of_weights(const ht_product *product)
+{
+    return (double)product->columns * (double)ht_code_bytes(product->w->format, product->depth);
+}
+
+/* For a product whose rows each take so many steps against each column. */
+int ht_workers_for_product(const ht_call *call, const ht_product *product, int64_t steps);
+
+void ht_place_weights(ht_weight_matrix *w, const ht_product *product, int64_t batch);
+/* x as the weights of a swapped product. Its loader is an even matrix. */
+void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64_t batch);
+
+/* Where a batch starts in the result. */
+static inline int64_t ht_first_result_row(const ht_product *product, int64_t batch)
+{
+    return product->batches_are_groups ? 0 : batch * product->rows;
+}
+
+static inline int64_t ht_first_result_column(const ht_product *product, int64_t batch)
+{
+    return product->batches_are_groups ? batch * product->columns : 0;
+}
+
+#endif

@@ -1,0 +1,39 @@
+/* The tuned numbers of linear and matmul. They were measured on Zen 5, the first group by
+ * `make crossovers`. They may change a sum's order, but never make it follow the thread count. */
+#ifndef HT_MATMUL_TUNING_H
+#define HT_MATMUL_TUNING_H
+
+/* Where routes cross over. */
+enum {
+    HT_MOST_ROW_MAJOR_GEMV_ROWS = 9,
+    HT_MOST_GROUPED_GEMV_ROWS = 6, /* the same, in bf16 and with scale groups */
+    HT_MOST_COLUMN_MAJOR_GEMV_ROWS = 12,
+    HT_GEMV_WORDS_PER_ROW = 32, /* along K, that repay adding up the lanes of row-major sums */
+    HT_MOST_SWAPPED_COLUMNS = 8,
+    HT_FEWEST_I16_ROWS = 16,
+    HT_FEWEST_I16_COLUMNS = 32 /* and the same depth */
+};
+
+/* What stays in the caches, in bytes. */
+enum {
+    HT_GROUP_BYTES = 16 << 10, /* of x, in the first beside what goes past */
+    HT_CLOSE_BYTES = 32 << 10, /* in the first */
+    HT_NEAR_BYTES = 256 << 10, /* in the second, beside the other operand */
+    HT_SET_BYTES = 512 << 10,  /* in the second, while the other goes past */
+    HT_FAR_BYTES = 1 << 20,    /* in neither */
+    HT_FAR_RESULT_BYTES = 8 << 20,
+    HT_BLOCK_BYTES = 4 << 20 /* of packed x, which is read in order and need fit none */
+};
+
+/* Blocks and tasks. */
+enum {
+    HT_MC = 288,
+    HT_MOST_STREAMING_ROWS = 40,  /* up to which the weights' memory sets a GEMM's pace */
+    HT_TASK_STEPS = 16384,        /* of one row and one panel, that repay starting a task */
+    HT_SPLIT_K_BYTES = 256 << 10, /* of weights, that repay a GEMV's task */
+    HT_SPLIT_K_TASKS = 64,        /* are enough */
+    HT_BYTES_PER_NANOSECOND = 64, /* about the most that one core reads from memory */
+    HT_STEPS_PER_NANOSECOND = 120 /* of one row and one column */
+};
+
+#endif

@@ -1,0 +1,51 @@
+/* ht_pack, which serves both linear layers and convolution. */
+#include "conv/packed_filters.h"
+#include "core/check.h"
+
+#include <string.h>
+
+ht_pack_options ht_pack_defaults(void)
+{
+    return (ht_pack_options){.size = sizeof(ht_pack_options),
+                             .geometry = {.stride = {HT_ANY, HT_ANY},
+                                          .dilation = {HT_ANY, HT_ANY},
+                                          .padding = {{HT_ANY, HT_ANY}, {HT_ANY, HT_ANY}},
+                                          .groups = 1}};
+}
+
+static ht_status pack(ht_call *call, ht_packed **packed, const ht_weights *w,
+                      const ht_pack_options *given)
+{
+    const char *operation = call->operation;
+    const ht_tensor *tensor = &w->tensor;
+    ht_packed header = {ht_call_allocator(call), .target = call->target, .rank = tensor->rank,
+                        .options = ht_pack_defaults()};
+    ht_conv_geometry none = header.options.geometry;
+    HT_TRY(ht_read_options(operation, &header.options, given));
+    HT_TRY(ht_check_choice(operation, "math", (int)header.options.math, HT_MATH_FAST));
+    if (!packed)
+        return HT_FAIL(HT_BAD_VALUE, operation, "packed is NULL");
+    if (tensor->rank != 2 && tensor->rank != 4)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "w has shape %s but must be [N, K] or [O, KH, KW, C / groups]",
+                       ht_shape_text(tensor->rank, tensor->shape).text);
+    if (tensor->rank == 2 && memcmp(&header.options.geometry, &none, sizeof none) != 0)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "w is [N, K], for linear, which has no stride, dilation, padding or groups");
+    ht_packed *made;
+    HT_TRY(tensor->rank == 2 ? ht_pack_matrix(call, &made, &header, w)
+                             : ht_pack_filters(call, &made, &header, tensor));
+    *packed = made;
+    return HT_OK;
+}
+
+ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tensor *w,
+                  const ht_pack_options *options)
+{
+    HT_TRY(ht_check_tensor(__func__, "w", w, HT_VALUE_TYPES));
+    ht_weights weights;
+    ht_leave_in_place(&weights, w);
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, pack(&call, packed, &weights, options));
+}
