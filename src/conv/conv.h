@@ -61,7 +61,7 @@ static inline const ht_weights *ht_packed_weights(const ht_convolution *conv)
     return &conv->packed->packed.weights;
 }
 
-static inline void ht_flush_for_layer(ht_call *call, const ht_convolution *conv)
+static inline void ht_flush_for_layer(ht_call *call, ht_convolution *conv)
 {
     const ht_tensor *w = conv->packed ? &ht_packed_weights(conv)->tensor : conv->w;
     ht_flush_if_harmless(call, &conv->result, &conv->x, w, conv->math);

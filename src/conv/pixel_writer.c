@@ -19,7 +19,7 @@ ht_pixel_epilogue ht_open_pixels(const ht_pixel_writer *writer, ht_rectangle res
     int64_t pixel = results.line * writer->width + results.column;
     return (ht_pixel_epilogue){{(char *)result->out.data + pixel * stride + sums->column * bytes,
                                 result->out.dtype, stride, sums->bias,
-                                result->activation == HT_RELU},
+                                result->activation == HT_RELU, result->flushes},
                                writer->width * stride};
 }
 

@@ -208,10 +208,13 @@ static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last
     t->used = p->skips_runs ? b->own->x.block.runs.used + rows.first : NULL;
     t->out.data = NULL;
     if (is_last && b->finishes_in_tiles)
-        t->out = (ht_plain_epilogue){
-            e->out.data + rows.first * e->out.row_stride + columns.first * e->out.column_stride,
-            e->out.dtype, e->out.row_stride, e->bias ? e->bias + columns.first : NULL,
-            e->activation == HT_RELU};
+        t->out = (ht_plain_epilogue){e->out.data + rows.first * e->out.row_stride +
+                                         columns.first * e->out.column_stride,
+                                     e->out.dtype,
+                                     e->out.row_stride,
+                                     e->bias ? e->bias + columns.first : NULL,
+                                     e->activation == HT_RELU,
+                                     b->product->result->flushes};
     int64_t finished = b->engine->multiply(t);
     rows.first += finished;
     if (!is_last || rows.first == rows.end)

@@ -40,14 +40,16 @@ void ht_start_result(ht_result *result)
     result->encoding = ht_start_encoding(&result->rounding, &result->out);
 }
 
-void ht_flush_if_harmless(ht_call *call, const ht_result *result, const ht_tensor *x,
-                          const ht_tensor *w, ht_math math)
+void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, const ht_tensor *w,
+                          ht_math math)
 {
     bool scaled = x->scales.data || w->scales.data ||
                   (result->bias.data && result->bias.scales.data) ||
                   (result->add.data && result->add.scales.data);
     bool wide_range = ht_has_f32_range(x->dtype) && ht_has_f32_range(w->dtype);
-    if (math == HT_MATH_DEFAULT && result->out.dtype == HT_BF16 && wide_range && !scaled)
+    result->flushes =
+        math == HT_MATH_DEFAULT && result->out.dtype == HT_BF16 && wide_range && !scaled;
+    if (result->flushes)
         ht_flush_subnormals(call);
 }
 

@@ -13,6 +13,7 @@ typedef struct ht_result {
     ht_activation activation;
     ht_rounding rounding;
     ht_encoding encoding;
+    bool flushes; /* subnormals */
 } ht_result;
 
 /* What a call asks to do to a product. */
@@ -30,8 +31,8 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
 void ht_start_result(ht_result *result);
 /* Flushes subnormals for the rest of a bf16 product: f16 and FP8 values make none in f32. Under
  * scales, or the factors of fast math, one could stand for a normal value. */
-void ht_flush_if_harmless(ht_call *call, const ht_result *result, const ht_tensor *x,
-                          const ht_tensor *w, ht_math math);
+void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, const ht_tensor *w,
+                          ht_math math);
 
 /* Sums for some columns of the result. */
 typedef struct ht_sums {

@@ -5,10 +5,10 @@
 
 /* Where routes cross over. */
 enum {
-    HT_MOST_ROW_MAJOR_GEMV_ROWS = 9,
+    HT_MOST_ROW_MAJOR_GEMV_ROWS = 12,
     HT_MOST_GROUPED_GEMV_ROWS = 6, /* the same, in bf16 and with scale groups */
     HT_MOST_COLUMN_MAJOR_GEMV_ROWS = 12,
-    HT_GEMV_WORDS_PER_ROW = 32, /* along K, that repay adding up the lanes of row-major sums */
+    HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
     HT_FEWEST_I16_ROWS = 16,
     HT_FEWEST_I16_COLUMNS = 32 /* and the same depth */

@@ -35,7 +35,7 @@ typedef struct {
     const filter_vector *vectors;                 /* for groups */
 } strip;
 
-typedef f32v strip_sums[PIXELS][2];
+typedef f32v strip_sums[PIXELS][SPAN_VECTORS];
 
 /* Of a group, side by side in a pixel. */
 INLINE int64_t words_together(const ht_depthwise_window *window)

@@ -17,24 +17,12 @@ typedef struct {
     int64_t line, pixel, pixels, filter;
 } pixel_place;
 
-INLINE void write_pixels_as(ht_dtype dtype, const ht_pixel_epilogue *out, pixel_place at,
-                            f32v sums[][2], int most, span extent)
-{
-    int64_t stride = out->pixels.row_stride;
-    char *to = out->pixels.data + at.line * out->line_stride + at.pixel * stride +
-               at.filter * ht_element_bytes(dtype);
-    finisher f = make_plain_finisher(dtype, out->pixels.relu);
-    load_bias(&f, out->pixels.bias, at.filter, extent);
-    UNROLLED_FOR (p, most)
-        if (p == 0 || p < at.pixels)
-            finish_span(to + p * stride, sums[p], NULL, 0, &f, extent);
-}
-
 /* Of `most` pixels, which is a constant, with one or two vectors each. */
-INLINE void write_pixels(const ht_pixel_epilogue *out, pixel_place at, f32v sums[][2], int most,
-                         span extent)
+INLINE void write_pixels(const ht_pixel_epilogue *out, pixel_place at, f32v sums[][SPAN_VECTORS],
+                         int most, span extent)
 {
-    WITH_WIDE_TYPE(out->pixels.dtype, write_pixels_as, out, at, sums, most, extent)
+    finish_plainly(&out->pixels, at.line * out->line_stride + at.pixel * out->pixels.row_stride,
+                   at.filter, (sum_rows){sums, most, extent}, at.pixels);
 }
 
 #endif

@@ -311,7 +311,8 @@ INLINE void restore_points(f32v to[HT_TILE_SIDE], const f32v m[REACH])
 INLINE void restore_tile(const ht_pixel_epilogue *out, pixel_place at, int64_t rows,
                          const float *from, int64_t point_pitch, span extent)
 {
-    f32v down[REACH][HT_TILE_SIDE], points[REACH], results[HT_TILE_SIDE], pixels[HT_TILE_SIDE][2];
+    f32v down[REACH][HT_TILE_SIDE], points[REACH], results[HT_TILE_SIDE],
+        pixels[HT_TILE_SIDE][SPAN_VECTORS];
     UNROLLED_FOR (column, REACH) {
         UNROLLED_FOR (row, REACH)
             points[row] = load(from + column * point_pitch + row * (REACH * point_pitch));

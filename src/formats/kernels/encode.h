@@ -15,6 +15,7 @@ typedef struct {
     const ht_format *format;
     bool stochastic;
     bool clamps_infinity, clamps_finite;
+    bool meets_no_subnormals; /* a caller may set it */
     noise_source noise;
     f32v largest;
     /* For FP8, and for f16 rounded stochastically. Sizes are the bits of magnitudes. */
@@ -166,17 +167,20 @@ INLINE bool may_have_nan(const f32v *values, span extent)
     return any(is_nan(sum));
 }
 
-INLINE void encode_bf16_span(char *to, const f32v *values, const u32v *noise, span extent)
+INLINE void encode_bf16_span(char *to, const f32v *values, const u32v *noise, const encoder *type,
+                             span extent)
 {
 #ifdef HAS_BF16_NARROWING
     const f32v *v = WHOLE_SPAN(f32v, values, extent);
-    if (!noise && !__builtin_expect(any_subnormal(v[0], v[1]), false) &&
-        !__builtin_expect(any_subnormal(v[2], v[3]), false)) {
+    if (!noise &&
+        (type->meets_no_subnormals ||
+         __builtin_expect(!any_subnormal(v[0], v[1]) && !any_subnormal(v[2], v[3]), true))) {
         UNROLLED_FOR (i, (extent.vectors + 1) / 2)
             store_pair(to, i, narrow_to_bf16(v[2 * i], v[2 * i + 1]), extent);
         return;
     }
 #endif
+    (void)type;
     u32v words[SPAN_VECTORS];
     UNROLLED_FOR (i, extent.vectors) {
         u32v bits = (u32v)values[i];
@@ -240,7 +244,7 @@ INLINE void encode_narrow_span(char *row, int64_t column, const f32v *values, co
     if (type->kind == HT_F16)
         encode_f16_span(row + column * 2, values, noise, type, extent);
     else if (type->kind == HT_BF16)
-        encode_bf16_span(row + column * 2, values, noise, extent);
+        encode_bf16_span(row + column * 2, values, noise, type, extent);
     else
         encode_fp8_span(row + column, values, noise, type, extent);
 }

@@ -41,7 +41,8 @@ static inline bool ht_is_pair_format(ht_weight_format format)
 /* Of codes that lie side by side. */
 static inline int64_t ht_code_bytes(ht_weight_format format, int64_t count)
 {
-    return (count * ht_weight_formats[format].bits + 7) >> 3;
+    int bits = ht_weight_formats[format].bits;
+    return bits % 8 == 0 ? count * (bits / 8) : (count * bits + 7) >> 3;
 }
 
 static inline bool ht_is_row_major(const ht_weight_matrix *w)

@@ -21,7 +21,7 @@ typedef struct {
 } strip;
 
 /* A tile's sums as floats. */
-typedef f32v values[HT_TALL_MR][PRODUCT_VECTORS];
+typedef f32v values[HT_TALL_MR][SPAN_VECTORS];
 
 INLINE void add_piece(tile *sums, ht_tiles *t, const char *const *x, const uint32_t *w,
                       const ht_piece *piece, tile_shape shape)
@@ -108,28 +108,24 @@ INLINE bool are_all_finite(values v, tile_shape shape)
     return !any(is_nan(totals[0] - totals[0]));
 }
 
-INLINE void finish_values(ht_dtype dtype, const strip *s, int64_t row, values v, tile_shape shape)
+INLINE void finish_values(const strip *s, int64_t row, values v, tile_shape shape)
 {
     const ht_tiles *t = s->tiles;
-    int64_t stride = t->out.row_stride, bytes = ht_element_bytes(dtype);
-    char *to = t->out.data + row * stride + s->column * bytes;
+    const ht_plain_epilogue out = t->out;
     int64_t last_lanes = ht_min(t->columns - s->column - (shape.vectors - 1) * LANES, LANES);
-    /* A span has one, two or four vectors. */
-    span extent = shape.vectors == 3 ? RAGGED_SPAN(4, 2 * LANES + last_lanes)
-                                     : (span){shape.vectors, last_lanes};
-    if (shape.vectors == SPAN_VECTORS && t->out_is_far) /* for the next panel */
-        for (int64_t at = PANEL * bytes; at < 2 * PANEL * bytes; at += HT_CACHE_LINE)
-            UNROLLED_FOR (r, shape.rows)
-                ht_prefetch(to, r * stride + at);
-    finisher f = make_plain_finisher(dtype, t->out.relu);
-    load_bias(&f, t->out.bias, s->column, extent);
-    UNROLLED_FOR (r, shape.rows) {
-        f32v sums[SPAN_VECTORS];
-        UNROLLED_FOR (i, SPAN_VECTORS)
-            sums[i] = v[r][i % shape.vectors];
-        finish_span(to, sums, NULL, 0, &f, extent);
-        to += stride;
+    span extent = {shape.vectors, last_lanes};
+    if (shape.vectors == 3) { /* a span has one, two or four */
+        extent = RAGGED_SPAN(4, 2 * LANES + last_lanes);
+        UNROLLED_FOR (r, shape.rows)
+            v[r][3] = v[r][2];
     }
+    int64_t bytes = out.dtype == HT_F32 ? 4 * PANEL : 2 * PANEL;
+    if (shape.vectors == SPAN_VECTORS && t->out_is_far) /* for the next panel */
+        for (int64_t at = bytes; at < 2 * bytes; at += HT_CACHE_LINE)
+            UNROLLED_FOR (r, shape.rows)
+                ht_prefetch(out.data, (row + r) * out.row_stride + at);
+    finish_plainly(&out, row * out.row_stride, s->column, (sum_rows){v, shape.rows, extent},
+                   shape.rows);
 }
 
 INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
@@ -144,8 +140,9 @@ INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
         UNROLLED_FOR (r, shape.rows)
             x[r] = t->x + t->row_starts[row_in_tile(t, row, r, shape)];
     } else {
-        UNROLLED_FOR (r, shape.rows)
-            x[r] = t->x + row_in_tile(t, row, r, shape) * t->x_stride;
+        x[0] = t->x + row * t->x_stride;
+        UNROLLED_FOR (r, shape.rows - 1)
+            x[r + 1] = x[r] + (row_in_tile(t, row, r + 1, shape) > row + r ? t->x_stride : 0);
     }
     float *own_sums = t->sums + row * PANEL + s->column, totals[HT_TALL_MR * PANEL];
     const float *earlier = t->accumulates ? own_sums : NULL;
@@ -178,7 +175,7 @@ INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
     }
     if (DOT != DOT_F32 && (t->w.scales || t->x_scales))
         s->in_doubt |= !are_all_finite(v, shape);
-    WITH_WIDE_TYPE(t->out.dtype, finish_values, s, row, v, shape)
+    finish_values(s, row, v, shape);
     s->finished_rows = row + shape.rows;
 }
 

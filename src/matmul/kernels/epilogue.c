@@ -14,6 +14,13 @@ typedef struct {
     ht_range rows, columns;
 } part;
 
+/* With `is_plain`, the types are constants. */
+typedef struct {
+    bool is_plain, for_f32;
+    decoder add_type;
+    encoder type;
+} finisher;
+
 INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
 {
     const ht_epilogue *e = p->epilogue;
@@ -25,21 +32,25 @@ INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
         e->add.data ? e->add.data + row * add_stride + column * f->add_type.bytes : NULL;
     uint64_t position = ht_encoding_at(e->encoding, row, column).position,
              step = e->encoding.row_pitch;
-    load_bias(f, e->bias, column, extent);
+    epilogue_steps steps = {e->bias ? e->bias + column : NULL, NULL, &f->add_type, e->activation,
+                            f->for_f32};
+    if (f->is_plain)
+        steps.activation = e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION;
     for (int64_t i = 0, rows = ht_length(p->rows); i < rows; i++, position += step) {
-        f32v values[SPAN_VECTORS];
-        load_floats(values, sums + i * pitch, extent);
-        finish_span(to + i * stride, values, add ? add + i * add_stride : NULL, position, f,
-                    extent);
+        f32v values[1][SPAN_VECTORS];
+        load_floats(values[0], sums + i * pitch, extent);
+        steps.add = add ? add + i * add_stride : NULL;
+        apply_steps((sum_rows){values, 1, extent}, steps);
+        round_row(to + i * stride, values[0], position, &f->type, extent);
     }
 }
 
-INLINE void finish_across(const part *p, finisher *f, bool is_plain)
+INLINE void finish_across(const part *p, finisher *f)
 {
     int64_t column = p->columns.first, end = p->columns.end;
     for (; column + SPAN_ELEMENTS <= end; column += SPAN_ELEMENTS)
         finish_down(p, f, column, FULL_SPAN);
-    if (is_plain && column + SPAN_ELEMENTS / 2 <= end) {
+    if (f->is_plain && column + SPAN_ELEMENTS / 2 <= end) {
         finish_down(p, f, column, (span){SPAN_VECTORS / 2, LANES});
         column += SPAN_ELEMENTS / 2;
     }
@@ -50,19 +61,15 @@ INLINE void finish_across(const part *p, finisher *f, bool is_plain)
 /* A shallow product costs little more than its epilogue, so the usual ones have constant types. */
 INLINE void finish_plain(ht_dtype dtype, const part *p)
 {
-    finisher f = make_plain_finisher(dtype, p->epilogue->activation == HT_RELU);
-    finish_across(p, &f, true);
+    finish_across(
+        p, &(finisher){true, false, make_decoder(dtype), make_encoder(dtype, &(ht_encoding){0})});
 }
 
 APART void finish_any(const part *p, bool for_f32)
 {
     const ht_epilogue *e = p->epilogue;
-    finisher f = {.floor = splat(-INFINITY),
-                  .activation = e->activation,
-                  .for_f32 = for_f32,
-                  .add_type = make_decoder(e->add.data ? e->add.dtype : HT_F32),
-                  .type = make_encoder(e->out.dtype, &e->encoding)};
-    finish_across(p, &f, false);
+    finish_across(p, &(finisher){false, for_f32, make_decoder(e->add.data ? e->add.dtype : HT_F32),
+                                 make_encoder(e->out.dtype, &e->encoding)});
 }
 
 /* `for_f32` asks for activations that are accurate enough for an f32 result. */

@@ -24,6 +24,7 @@ typedef struct ht_plain_epilogue {
     int64_t row_stride;
     const float *bias; /* or NULL */
     bool relu;
+    bool flushes; /* so no sum is subnormal */
 } ht_plain_epilogue;
 
 /* Whether that kind can round and activate so. */

@@ -1,4 +1,5 @@
-/* The epilogue of one span of sums. Every route inlines it, so a new step belongs here. */
+/* The epilogue of sums that are in registers. Every route inlines it, so a new step belongs here.
+ */
 #ifndef HT_MATMUL_KERNELS_FINISH_H
 #define HT_MATMUL_KERNELS_FINISH_H
 
@@ -7,48 +8,79 @@
 #include "matmul/kernels/epilogue.h"
 #include "vector/activation.h"
 
-/* What the rows of some columns share. */
+/* A few rows of one span. Their count and the span's vectors are constants. */
 typedef struct {
-    f32v bias[SPAN_VECTORS];
-    f32v floor; /* stands for ReLU, or for no activation, without a branch */
+    f32v (*at)[SPAN_VECTORS];
+    int rows;
+    span extent;
+} sum_rows;
+
+/* What comes before the rounding. Each pointer is at the span's first column, or NULL. */
+typedef struct {
+    const float *bias;
+    const char *add; /* for a single row */
+    const decoder *add_type;
     ht_activation activation;
     bool for_f32;
-    decoder add_type;
-    encoder type;
-} finisher;
+} epilogue_steps;
 
-/* Adding -0 changes no sum. */
-INLINE void load_bias(finisher *f, const float *bias, int64_t column, span extent)
+INLINE void add_to_rows(sum_rows sums, const f32v *addends)
 {
-    UNROLLED_FOR (i, extent.vectors)
-        f->bias[i] = splat(-0.0F);
-    if (bias)
-        load_floats(f->bias, bias + column, extent);
+    UNROLLED_FOR (row, sums.rows)
+        UNROLLED_FOR (i, sums.extent.vectors)
+            sums.at[row][i] += addends[i];
 }
 
-/* `dtype` is a constant. */
-INLINE finisher make_plain_finisher(ht_dtype dtype, bool relu)
+INLINE void apply_steps(sum_rows sums, epilogue_steps steps)
 {
-    return (finisher){.floor = splat(relu ? 0 : -INFINITY),
-                      .add_type = make_decoder(dtype),
-                      .type = make_encoder(dtype, &(ht_encoding){0})};
-}
-
-/* `add` may be NULL. `position` is that of the first sum in the random stream. */
-INLINE void finish_span(char *to, const f32v *sums, const char *add, uint64_t position, finisher *f,
-                        span extent)
-{
-    f32v values[SPAN_VECTORS], addends[SPAN_VECTORS];
-    if (add)
-        decode_span(addends, add, 0, &f->add_type, extent);
-    UNROLLED_FOR (i, extent.vectors) {
-        f32v biased = sums[i] + f->bias[i];
-        values[i] = max(f->floor, add ? biased + addends[i] : biased);
+    f32v addends[SPAN_VECTORS];
+    if (steps.bias) {
+        load_floats(addends, steps.bias, sums.extent);
+        add_to_rows(sums, addends);
     }
-    activate_span(values, f->activation, f->for_f32, extent);
-    UNROLLED_FOR (i, SPAN_VECTORS - extent.vectors)
-        values[extent.vectors + i] = values[i];
-    encode_span(to, 0, values, position, &f->type, extent);
+    if (steps.add) {
+        decode_span(addends, steps.add, 0, steps.add_type, sums.extent);
+        add_to_rows(sums, addends);
+    }
+    if (steps.activation != HT_NO_ACTIVATION) {
+        UNROLLED_FOR (row, sums.rows)
+            activate_span(sums.at[row], steps.activation, steps.for_f32, sums.extent);
+    }
+}
+
+/* `position` is that of the first sum in the random stream. */
+INLINE void round_row(char *to, const f32v *sums, uint64_t position, encoder *type, span extent)
+{
+    f32v values[SPAN_VECTORS];
+    UNROLLED_FOR (i, SPAN_VECTORS)
+        values[i] = sums[i % extent.vectors];
+    encode_span(to, 0, values, position, type, extent);
+}
+
+INLINE void round_rows(ht_dtype dtype, char *to, int64_t stride, sum_rows sums, int64_t count,
+                       bool flushes)
+{
+    encoder type = make_encoder(dtype, &(ht_encoding){0});
+    type.meets_no_subnormals = flushes;
+    UNROLLED_FOR (row, sums.rows)
+        if (row == 0 || row < count)
+            round_row(to + row * stride, sums.at[row], 0, &type, sums.extent);
+}
+
+/* The first `count` rows go to the result, from `offset` bytes and `column` columns on. */
+INLINE void finish_plainly(const ht_plain_epilogue *e, int64_t offset, int64_t column,
+                           sum_rows sums, int64_t count)
+{
+    apply_steps(sums, (epilogue_steps){e->bias ? e->bias + column : NULL,
+                                       .activation = e->relu ? HT_RELU : HT_NO_ACTIVATION});
+    char *to = e->data + offset + column * (e->dtype == HT_F32 ? 4 : 2);
+#ifdef HAS_BF16_NARROWING
+    if (e->dtype == HT_BF16 && e->flushes) {
+        round_rows(HT_BF16, to, e->row_stride, sums, count, true);
+        return;
+    }
+#endif
+    WITH_WIDE_TYPE(e->dtype, round_rows, to, e->row_stride, sums, count, false)
 }
 
 #endif

@@ -5,6 +5,8 @@
 /* What the workspace holds at a time. */
 enum {
     X_WORDS = 32768,
+    CLOSE_WORDS =
+        9216, /* stay in the first cache, for passes that each read them from end to end */
     MOST_COLUMNS = 16384, /* of w, and scales */
     DEEP_PANEL = 128      /* columns */
 };
@@ -235,6 +237,7 @@ static int64_t columns_at_once(const gemv_part *p, const ht_matrix *x, scaling s
     if (w->columns <= DEEP_PANEL)
         return DEEP_PANEL;
     int64_t words = is_words(x, p->pairs) ? X_WORDS : X_WORDS / 2;
+
     int64_t most = ht_min(words / (p->passes * p->rows) << p->pairs, MOST_COLUMNS);
     if (scales == ON_GROUPS && !p->is_row_major) {
         int64_t rows = p->w->panel_bytes ? SPAN_ELEMENTS : HT_GEMV_BAND;

@@ -23,7 +23,7 @@ typedef struct {
 /* Some columns of w, in one scale group. */
 typedef struct {
     const char *data;
-    int64_t column, columns, span_stride;
+    int64_t column, columns, stride, span_stride;
     const float *scales;
     run_cursor ahead;
     code_reader reader;
@@ -34,41 +34,61 @@ INLINE int vectors_of(variant v)
     return SUMS >= 16 || v.rows <= 2 ? SPAN_VECTORS : SPAN_VECTORS / 2;
 }
 
+/* A small tile has two sets of sums, which take turns, to hide their latency. */
+INLINE int sets_of(variant v)
+{
+    return v.rows * vectors_of(v) <= SUMS / 2 ? 2 : 1;
+}
+
+/* One step, `left` columns before the sweep's end. */
+INLINE void add_step(f32v sums[][SPAN_VECTORS], sweep *s, code_run run, const uint32_t *x,
+                     int64_t x_pitch, int64_t left, variant v)
+{
+    static const char zeros[2 * SPAN_ELEMENTS] = {0}; /* to pair an odd last column with */
+    int lines =
+        (int)ht_ceil_div(ht_code_bytes(v.format, run.vectors * LANES << v.pairs), HT_CACHE_LINE);
+    UNROLLED_FOR (line, lines)
+        prefetch_line(s->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
+    move_cursor(&s->ahead, lines);
+    f32v values[SPAN_VECTORS];
+    run.next = left > 1 ? run.at + s->stride : zeros;
+    run.is_odd = !v.pairs && (s->columns - left) & 1;
+    load_codes(values, run, v.pairs ? AS_BF16_STEPS : AS_MIXED_F32, &s->reader);
+    UNROLLED_FOR (i, (v.rows > 1) * run.vectors)
+        values[i] = in_register(values[i]);
+    UNROLLED_FOR (row, v.rows) {
+        f32v word = (f32v)splat_bits(x[row * x_pitch]);
+        UNROLLED_FOR (i, run.vectors)
+            sums[row][i] = add_products(sums[row][i], word, values[i], v.pairs);
+    }
+}
+
 /* For `count` rows of w from `first` on, and a pass of x. */
 INLINE void add_tile(const gemv_part *p, sweep *s, int64_t x_row, int64_t first, int64_t count,
                      int vectors, variant v)
 {
-    static const char zeros[2 * SPAN_ELEMENTS] = {0}; /* to pair an odd last column with */
-    int64_t stride = p->w->codes.column_stride, x_pitch = p->x_pitch, step = 1 << v.pairs;
-    int64_t lane_bytes = ht_code_bytes(v.format, ht_is_pair_format(v.format) ? 2 : 1);
-    int lines = (int)ht_ceil_div(ht_code_bytes(v.format, step * vectors * LANES), HT_CACHE_LINE);
-    const char *from = s->data + (int64_t)((uint64_t)first / SPAN_ELEMENTS) * s->span_stride +
-                       (first & (SPAN_ELEMENTS - 1)) * lane_bytes;
+    const int sets = sets_of(v), step = 1 << v.pairs;
+    int64_t lane_bytes = ht_code_bytes(v.format, ht_is_pair_format(v.format) ? 2 : 1),
+            x_pitch = p->x_pitch;
+    code_run run = {v.format, vectors, count,
+                    .at = s->data + (int64_t)((uint64_t)first / SPAN_ELEMENTS) * s->span_stride +
+                          (first & (SPAN_ELEMENTS - 1)) * lane_bytes};
     const uint32_t *x = p->x + x_row * x_pitch + (s->column >> v.pairs);
-    f32v sums[MOST_PASS_ROWS][SPAN_VECTORS];
-    UNROLLED_FOR (row, v.rows)
+    f32v sums[MOST_PASS_ROWS * 2][SPAN_VECTORS];
+    UNROLLED_FOR (row, sets * v.rows)
         UNROLLED_FOR (i, vectors)
             sums[row][i] = splat(0);
-    for (int64_t left = s->columns; left > 0; left -= step, from += step * stride, x++) {
-        UNROLLED_FOR (line, lines)
-            prefetch_line(s->ahead.at + (uintptr_t)line * HT_CACHE_LINE);
-        move_cursor(&s->ahead, lines);
-        f32v values[SPAN_VECTORS];
-        code_run run = {v.format,
-                        vectors,
-                        count,
-                        from,
-                        left > 1 ? from + stride : zeros,
-                        !v.pairs && (s->columns - left) & 1};
-        load_codes(values, run, v.pairs ? AS_BF16_STEPS : AS_MIXED_F32, &s->reader);
-        UNROLLED_FOR (i, (v.rows > 1) * vectors)
-            values[i] = in_register(values[i]);
-        UNROLLED_FOR (row, v.rows) {
-            f32v word = (f32v)splat_bits(x[row * x_pitch]);
-            UNROLLED_FOR (i, vectors)
-                sums[row][i] = add_products(sums[row][i], word, values[i], v.pairs);
-        }
+    for (int64_t left = s->columns; left > 0; left -= sets * step, x += sets) {
+        add_step(sums, s, run, x, x_pitch, left, v);
+        run.at += step * s->stride;
+        if (sets == 1 || left <= step)
+            continue;
+        add_step(sums + v.rows, s, run, x + 1, x_pitch, left - step, v);
+        run.at += step * s->stride;
     }
+    UNROLLED_FOR (row, (sets - 1) * v.rows)
+        UNROLLED_FOR (i, vectors)
+            sums[row][i] += sums[v.rows + row][i];
     float *totals = p->totals + x_row * p->totals_pitch + first;
     int64_t pitch = p->totals_pitch;
     UNROLLED_FOR (i, vectors) {
@@ -104,6 +124,7 @@ INLINE void sweep_variant(void *state, variant v)
     sweep s;
     start_reader(&s.reader, v.format, p->w->format);
     s.column = 0;
+    s.stride = w->column_stride;
     s.span_stride = j->span_stride;
     for (int64_t group = 0; s.column < w->columns; group++) {
         s.scales = p->scales ? p->scales + group * p->scales_pitch : NULL;

@@ -69,12 +69,23 @@ INLINE bool may_be_fine(ht_weight_format format)
 
 typedef void variant_loop(void *state, variant v);
 
+INLINE void with_rows(variant_loop *loop, void *state, const gemv_part *p, variant v,
+                      bool is_row_major, int rows)
+{
+    if (rows <= most_pass_rows(v.format, is_row_major) && pass_rows_for(rows) == rows &&
+        p->rows == rows)
+        loop(state, (variant){v.format, v.pairs, v.fine, rows, 0});
+}
+
 INLINE void with_constant_rows(variant_loop *loop, void *state, const gemv_part *p, variant v,
                                bool is_row_major)
 {
-    UNROLLED_FOR (i, most_pass_rows(v.format, is_row_major))
-        if (pass_rows_for(i + 1) == i + 1 && p->rows == i + 1)
-            loop(state, (variant){v.format, v.pairs, v.fine, i + 1, 0});
+    with_rows(loop, state, p, v, is_row_major, 1);
+    with_rows(loop, state, p, v, is_row_major, 2);
+    with_rows(loop, state, p, v, is_row_major, 3);
+    with_rows(loop, state, p, v, is_row_major, 4);
+    with_rows(loop, state, p, v, is_row_major, 5);
+    with_rows(loop, state, p, v, is_row_major, MOST_PASS_ROWS);
 }
 
 INLINE void with_constant_variant(variant_loop *loop, void *state, const gemv_part *p,

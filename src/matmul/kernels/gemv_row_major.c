@@ -116,6 +116,8 @@ INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, 
     const char *from = (const char *)address; /* NOLINT(performance-no-int-to-ptr) */
     code_run run = {v.format, SPAN_VECTORS, SPAN_ELEMENTS, .at = from};
     load_codes(values, run, v.pairs ? AS_BF16 : AS_MIXED_F32, &w->reader);
+    UNROLLED_FOR (i, (v.rows > 1) * (SPAN_VECTORS >> v.pairs))
+        values[i] = in_register(values[i]);
     UNROLLED_FOR (i, v.fine * SPAN_VECTORS) {
         int64_t group = (int64_t)((uint64_t)column / FINE_GROUP) + i * LANES / FINE_GROUP;
         group = i * LANES < FINE_GROUP ? group : ht_min(group, w->last_group);
@@ -126,18 +128,20 @@ INLINE void decode_stream(f32v *values, streams *w, int stream, int64_t column, 
 INLINE void dot_span(streams *w, const uint32_t *x, int64_t column, variant v)
 {
     int lines = (int)ht_ceil_div(ht_code_bytes(v.format, SPAN_ELEMENTS), HT_CACHE_LINE);
-    /* Wide weights leave time to ask for each line twice, which brings them sooner. */
-    int asks = lines > 1 ? 2 * lines : 1;
+    /* Wide weights and few rows leave time to ask for each line twice, which brings them sooner. */
+    int asks = lines > 1 && v.rows <= 2 ? 2 * lines : lines;
     UNROLLED_FOR (stream, v.streams)
         UNROLLED_FOR (line, asks)
             prefetch_line(w->ahead.at + (uintptr_t)stream * w->prefetch_spacing +
                           (uintptr_t)((line + lines - asks) * HT_CACHE_LINE));
     move_cursor(&w->ahead, lines);
 
-    int together = PRODUCT_VECTORS / 2; /* streams that share a load of x */
+    /* Streams that share a load of x. */
+    int together =
+        (int)ht_min(PRODUCT_VECTORS / 2 << (v.pairs && v.format == HT_BF16_CODES), v.streams);
     int vectors = SPAN_VECTORS >> v.pairs;
     UNROLLED_FOR (some, v.streams / together) {
-        f32v values[PRODUCT_VECTORS / 2][SPAN_VECTORS];
+        f32v values[PRODUCT_VECTORS][SPAN_VECTORS];
         UNROLLED_FOR (j, together)
             decode_stream(values[j], w, some * together + j, column, v);
         UNROLLED_FOR (i, vectors)
