@@ -13,20 +13,19 @@ enum {
     CLOSE_STEPS = PANEL > 32 ? 128 : 256 /* of a panel, that stay in the first cache */
 };
 
-/* Up to NR of a panel's columns. */
+/* Of the tiles that apply the epilogue. */
 typedef struct {
-    ht_tiles *tiles;
-    int64_t column, finished_rows;
-    bool finishes, in_doubt;
-} strip;
+    int64_t finished_rows;
+    bool in_doubt;
+} outcome;
 
 /* A tile's sums as floats. */
 typedef f32v values[HT_TALL_MR][SPAN_VECTORS];
 
-INLINE void add_piece(tile *sums, ht_tiles *t, const char *const *x, const uint32_t *w,
-                      const ht_piece *piece, tile_shape shape)
+INLINE void add_piece(tile *sums, ht_tiles *t, const char *const *x, const ht_piece *piece,
+                      tile_shape shape)
 {
-    w += piece->w;
+    const uint32_t *w = t->w.words + piece->w;
     for (int64_t at = piece->x, end = at + piece->steps; at < end;) {
         int64_t stop = end;
         if (t->w_ahead.pace | t->x_ahead.pace) {
@@ -80,13 +79,12 @@ INLINE void store_values(float *to, values v, tile_shape shape)
             store(to + r * PANEL + i * LANES, v[r][i]);
 }
 
-INLINE void scale_values(values v, const strip *s, int64_t row, int64_t group, tile_shape shape)
+INLINE void scale_values(values v, const ht_tiles *t, int64_t row, int64_t group, tile_shape shape)
 {
-    const ht_tiles *t = s->tiles;
     if (t->w.scales) {
         UNROLLED_FOR (r, shape.rows)
             UNROLLED_FOR (i, shape.vectors)
-                v[r][i] *= load(t->w.scales + group * PANEL + s->column + i * LANES);
+                v[r][i] *= load(t->w.scales + group * PANEL + i * LANES);
     }
     if (t->x_scales) {
         UNROLLED_FOR (r, shape.rows)
@@ -108,30 +106,27 @@ INLINE bool are_all_finite(values v, tile_shape shape)
     return !any(is_nan(totals[0] - totals[0]));
 }
 
-INLINE void finish_values(const strip *s, int64_t row, values v, tile_shape shape)
+INLINE void finish_values(const ht_tiles *t, int64_t row, values v, tile_shape shape)
 {
-    const ht_tiles *t = s->tiles;
-    const ht_plain_epilogue out = t->out;
-    int64_t last_lanes = ht_min(t->columns - s->column - (shape.vectors - 1) * LANES, LANES);
+    const ht_plain_epilogue *out = &t->out;
+    int64_t last_lanes = t->columns - (shape.vectors - 1) * LANES;
     span extent = {shape.vectors, last_lanes};
     if (shape.vectors == 3) { /* a span has one, two or four */
         extent = RAGGED_SPAN(4, 2 * LANES + last_lanes);
         UNROLLED_FOR (r, shape.rows)
             v[r][3] = v[r][2];
     }
-    int64_t bytes = out.dtype == HT_F32 ? 4 * PANEL : 2 * PANEL;
+    int64_t bytes = out->dtype == HT_F32 ? 4 * PANEL : 2 * PANEL;
     if (shape.vectors == SPAN_VECTORS && t->out_is_far) /* for the next panel */
         for (int64_t at = bytes; at < 2 * bytes; at += HT_CACHE_LINE)
             UNROLLED_FOR (r, shape.rows)
-                ht_prefetch(out.data, (row + r) * out.row_stride + at);
-    finish_plainly(&out, row * out.row_stride, s->column, (sum_rows){v, shape.rows, extent},
-                   shape.rows);
+                ht_prefetch(out->data, (row + r) * out->row_stride + at);
+    finish_plainly(out, row * out->row_stride, 0, (sum_rows){v, shape.rows, extent}, shape.rows);
 }
 
-INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
+INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape shape)
 {
     static const float zeros[PANEL];
-    ht_tiles *t = s->tiles;
     ht_range taken = {0, t->pieces->group_end};
     if (t->used)
         taken = used_pieces(t, ht_range_from(row, shape.rows, t->rows));
@@ -144,14 +139,14 @@ INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
         UNROLLED_FOR (r, shape.rows - 1)
             x[r + 1] = x[r] + (row_in_tile(t, row, r + 1, shape) > row + r ? t->x_stride : 0);
     }
-    float *own_sums = t->sums + row * PANEL + s->column, totals[HT_TALL_MR * PANEL];
+    float *own_sums = t->sums + row * PANEL, totals[HT_TALL_MR * PANEL];
     const float *earlier = t->accumulates ? own_sums : NULL;
     values v;
     for (int64_t group = 0;; group++) {
         tile sums;
         clear_tile(&sums, shape);
         for (; taken.first < taken.end; taken.first++)
-            add_piece(&sums, t, x, t->w.words + s->column, t->pieces + taken.first, shape);
+            add_piece(&sums, t, x, t->pieces + taken.first, shape);
         UNROLLED_FOR (r, shape.rows)
             UNROLLED_FOR (i, shape.vectors)
                 v[r][i] = tile_sum(&sums, DOT, r, i);
@@ -159,7 +154,7 @@ INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
         if (DOT != DOT_I16 && t->row_starts)
             add_values(v, zeros, 0, shape);
         if (DOT != DOT_F32)
-            scale_values(v, s, row, group, shape);
+            scale_values(v, t, row, group, shape);
         if (earlier)
             add_values(v, earlier, PANEL, shape);
         if (DOT != DOT_BF16 || t->used || taken.end == t->piece_count)
@@ -169,14 +164,14 @@ INLINE void multiply_rows(strip *s, int64_t row, tile_shape shape)
         taken.end = t->pieces[taken.end].group_end;
     }
     /* Without masks, the end of a row costs more than finishing here saves. */
-    if (!MASKED_MOVES || shape.rows < HT_MR || !s->finishes) {
+    if (!MASKED_MOVES || shape.rows < HT_MR || !t->out.data) {
         store_values(own_sums, v, shape);
         return;
     }
     if (DOT != DOT_F32 && (t->w.scales || t->x_scales))
-        s->in_doubt |= !are_all_finite(v, shape);
-    finish_values(s, row, v, shape);
-    s->finished_rows = row + shape.rows;
+        done->in_doubt |= !are_all_finite(v, shape);
+    finish_values(t, row, v, shape);
+    done->finished_rows = row + shape.rows;
 }
 
 /* Whether a tile of `height` would leave none of one or two rows. */
@@ -185,46 +180,53 @@ INLINE bool suits_tile(int64_t left, int height)
     return left == height || left >= height + HT_LEAST_MR;
 }
 
-INLINE void multiply_strip(strip *s, int vectors)
+INLINE void multiply_strip(ht_tiles *t, outcome *done, int vectors)
 {
     if (vectors > PRODUCT_VECTORS || !IS_FAST)
         return;
-    int64_t row = 0, rows = s->tiles->rows;
+    int64_t row = 0, rows = t->rows;
     for (; 2 * vectors <= PRODUCT_VECTORS && suits_tile(rows - row, HT_TALL_MR); row += HT_TALL_MR)
-        multiply_rows(s, row, (tile_shape){DOT, HT_TALL_MR, vectors});
+        multiply_rows(t, done, row, (tile_shape){DOT, HT_TALL_MR, vectors});
     for (; suits_tile(rows - row, HT_MR); row += HT_MR)
-        multiply_rows(s, row, (tile_shape){DOT, HT_MR, vectors});
+        multiply_rows(t, done, row, (tile_shape){DOT, HT_MR, vectors});
     for (; suits_tile(rows - row, 4); row += 4)
-        multiply_rows(s, row, (tile_shape){DOT, 4, vectors});
+        multiply_rows(t, done, row, (tile_shape){DOT, 4, vectors});
     if (rows - row == 5)
-        multiply_rows(s, row, (tile_shape){DOT, 5, vectors});
+        multiply_rows(t, done, row, (tile_shape){DOT, 5, vectors});
     else if (row < rows)
-        multiply_rows(s, row, (tile_shape){DOT, HT_LEAST_MR, vectors});
+        multiply_rows(t, done, row, (tile_shape){DOT, HT_LEAST_MR, vectors});
 }
 
 /* Apart, as gcc allocates registers badly in a function of many loops. */
 // clang-format off
-static void multiply_1_vector(strip *s) { multiply_strip(s, 1); }
-static void multiply_2_vectors(strip *s) { multiply_strip(s, 2); }
-static void multiply_3_vectors(strip *s) { multiply_strip(s, 3); }
-static void multiply_4_vectors(strip *s) { multiply_strip(s, 4); }
+static void multiply_1_vector(ht_tiles *t, outcome *done) { multiply_strip(t, done, 1); }
+static void multiply_2_vectors(ht_tiles *t, outcome *done) { multiply_strip(t, done, 2); }
+static void multiply_3_vectors(ht_tiles *t, outcome *done) { multiply_strip(t, done, 3); }
+static void multiply_4_vectors(ht_tiles *t, outcome *done) { multiply_strip(t, done, 4); }
 // clang-format on
 
-/* Tiles that finish leave the earlier sums as they were, so a doubt can start them again. */
 static int64_t multiply_tiles(ht_tiles *t)
 {
-    static void (*const by_vectors[])(strip *) = {multiply_1_vector, multiply_2_vectors,
-                                                  multiply_3_vectors, multiply_4_vectors};
-    strip s = {t, .finishes = t->out.data != NULL};
-    for (; s.column < t->columns; s.column += NR)
-        by_vectors[(ht_min(t->columns - s.column, NR) - 1) / LANES](&s);
-    if (!s.in_doubt)
-        return s.finished_rows;
-    _Static_assert(!MASKED_MOVES || (int)NR == (int)PANEL,
-                   "tiles that finish must be a panel wide");
+    static void (*const by_vectors[])(ht_tiles *, outcome *) = {
+        multiply_1_vector, multiply_2_vectors, multiply_3_vectors, multiply_4_vectors};
+    _Static_assert(!MASKED_MOVES || (int)NR == (int)PANEL, "tiles that finish are a panel wide");
+    outcome done = {0};
+    by_vectors[(ht_min(t->columns, NR) - 1) / LANES](t, &done);
+    if ((int)NR < (int)PANEL && t->columns > NR) { /* it is two tiles wide */
+        ht_tiles right = *t;
+        right.w = (ht_panel){t->w.words + NR, t->w.scales ? t->w.scales + NR : NULL};
+        right.sums += NR;
+        by_vectors[(t->columns - NR - 1) / LANES](&right, &done);
+        t->w_ahead = right.w_ahead;
+        t->x_ahead = right.x_ahead;
+    }
+    if (!done.in_doubt)
+        return done.finished_rows;
+    /* Tiles that finish leave the earlier sums as they were, so they can start again. */
     ht_tiles again = *t;
-    again.rows = s.finished_rows;
-    by_vectors[(t->columns - 1) / LANES](&(strip){.tiles = &again});
+    again.rows = done.finished_rows;
+    again.out.data = NULL;
+    by_vectors[(t->columns - 1) / LANES](&again, &done);
     return 0;
 }
 

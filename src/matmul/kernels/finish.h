@@ -62,9 +62,11 @@ INLINE void round_rows(ht_dtype dtype, char *to, int64_t stride, sum_rows sums, 
 {
     encoder type = make_encoder(dtype, &(ht_encoding){0});
     type.meets_no_subnormals = flushes;
-    UNROLLED_FOR (row, sums.rows)
+    UNROLLED_FOR (row, sums.rows) {
         if (row == 0 || row < count)
-            round_row(to + row * stride, sums.at[row], 0, &type, sums.extent);
+            round_row(to, sums.at[row], 0, &type, sums.extent);
+        to += stride;
+    }
 }
 
 /* The first `count` rows go to the result, from `offset` bytes and `column` columns on. */
