@@ -134,20 +134,21 @@ static ht_status run_winograd(ht_call *call, dense *route)
     size_t filter_bytes =
         shares_filters ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
     ht_take(&shared, 1, ht_larger(filter_bytes, shared_bytes_of(route)));
-    size_t before_tiles = shared.used;
-    ht_take(&shared, plan.tiles, sizeof(bool));
-    HT_TRY(ht_reserve(call, plan.grid.workers, shared.used,
+    size_t filters_end = shared.used;
+    ht_take(&shared, 1, plan.shared_bytes);
+    HT_TRY(ht_reserve(call, plan.workers, shared.used,
                       ht_larger(plan.worker_bytes, worker_bytes_of(route))));
     ht_start_result(&conv->result);
     ht_flush_for_layer(call, conv);
 
     ht_report_route(call, "winograd");
     plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
-    plan.unsafe = (bool *)call->shared_scratch + before_tiles;
+
     if (!shares_filters || ht_transform_filters(call, call->shared_scratch, conv->w)) {
-        if (!ht_run_winograd(call, &plan))
+        const bool *left = ht_run_winograd(call, &plan, (char *)call->shared_scratch + filters_end);
+        if (!left)
             return HT_OK;
-        route->patches.wanted = unsuited ? NULL : plan.unsafe;
+        route->patches.wanted = unsuited ? NULL : left;
     }
     run_product(call, route);
     return HT_OK;

@@ -6,14 +6,47 @@
 
 #include <string.h>
 
+/* The points of some tiles, and their products with some panels of filters. */
+typedef struct {
+    float *points;   /* [point][tile][channel] */
+    float *products; /* [panel][point][tile][filter] */
+    int64_t point_pitch, product_pitch;
+    bool *unsafe;
+} block;
+
+static block lay_out_block(const ht_winograd *plan, int64_t tiles, int64_t panels, ht_arena *arena)
+{
+    block made = {.point_pitch = tiles * plan->reader.pitch + HT_POINT_GAP,
+                  .product_pitch = (tiles + HT_LEAST_MR) * plan->panel_width + HT_POINT_GAP};
+    made.points = ht_take(arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
+    made.products = ht_take(arena, panels * made.product_pitch, HT_TILE_POINTS * sizeof(float));
+    made.unsafe = ht_take(arena, tiles, sizeof(bool));
+    return made;
+}
+
+typedef struct {
+    const ht_winograd *plan;
+    block all; /* only its `unsafe`, unless the plan is in phases */
+} job;
+
+static size_t lay_out_job(job *made, const ht_winograd *plan, char *base)
+{
+    ht_arena arena = {.base = base};
+    made->plan = plan;
+    if (plan->in_phases)
+        made->all = lay_out_block(plan, plan->tiles,
+                                  ht_ceil_div(plan->layer->filters, plan->panel_width), &arena);
+    else
+        made->all = (block){.unsafe = ht_take(&arena, plan->tiles, sizeof(bool))};
+    return arena.used;
+}
+
 typedef struct {
     bool is_started;
-    ht_range held; /* the tiles whose points these are, for the safe ones only */
-    int64_t safe_tiles;
-    int64_t point_pitch, product_pitch;
+    ht_range held; /* those in its block */
+    block tiles;
     char *staged;
-    float *zeros, *slopes, *gains, *halfway, *points, *products, *results, *bias;
-    bool unsafe[HT_LARGEST_TILE_BLOCK];
+    float *zeros, *slopes, *gains, *halfway, *results, *bias;
     float *filters; /* where it transforms apart: all if they are near, and else one part */
     bool has_filters;
     void *filter_scratch;
@@ -24,19 +57,15 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     int64_t channels = plan->reader.pitch;
     int64_t staged_pixels =
         plan->stages ? HT_TILE_REACH * (plan->window_tiles * HT_TILE_SIDE + 2) : 0;
-    size_t staged_bytes = (size_t)(staged_pixels * channels * ht_reader_bytes(&plan->reader));
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), made = {.is_started = true};
-    int64_t block_tiles = ht_max(plan->grid.axes[HT_ROW_AXIS].largest, HT_LEAST_MR);
-    made.point_pitch = block_tiles * channels + HT_POINT_GAP;
-    made.product_pitch = block_tiles * plan->panel_width + HT_POINT_GAP;
-    made.staged = ht_take(&arena, 1, staged_bytes);
+    made.staged = ht_take(&arena, staged_pixels * channels, (size_t)ht_reader_bytes(&plan->reader));
     made.zeros = ht_take(&arena, channels, sizeof(float));
     made.slopes = ht_take(&arena, channels, sizeof(float));
     made.gains = ht_take(&arena, channels, sizeof(float));
     made.halfway = ht_take(&arena, channels, HT_HALFWAY_PIXELS * sizeof(float));
-    made.points = ht_take(&arena, made.point_pitch, HT_TILE_POINTS * sizeof(float));
-    made.products = ht_take(&arena, made.product_pitch, HT_TILE_POINTS * sizeof(float));
+    if (!plan->in_phases)
+        made.tiles = lay_out_block(plan, plan->grid.axes[HT_ROW_AXIS].largest, 1, &arena);
     made.results =
         ht_take(&arena, plan->window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->panel_width, 4);
     made.bias = ht_take(&arena, plan->panel_width, sizeof(float));
@@ -47,19 +76,28 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
         made.filters = ht_take(
             &arena, 1,
             ht_winograd_filter_bytes(plan->target, plan->has_near_filters ? plan->w->shape : part));
-    if (!place)
-        return arena.used;
-    *place = made;
-    memset(made.zeros, 0, (size_t)channels * sizeof(float));
-    ht_draw_slopes(made.slopes, 0, channels, plan->layer->channels);
-    for (int64_t channel = 0; channel < channels; channel++)
-        made.gains[channel] = ht_is_dead_channel(plan->survey, channel) ? 0 : 1;
+    if (place)
+        *place = made;
     return arena.used;
 }
 
-size_t ht_winograd_worker_bytes(const ht_winograd *planned)
+void ht_size_winograd_scratch(ht_winograd *planned)
 {
-    return lay_out_worker(planned, NULL);
+    planned->shared_bytes = lay_out_job(&(job){0}, planned, NULL);
+    planned->worker_bytes = lay_out_worker(planned, NULL);
+}
+
+static worker *start_worker(const ht_winograd *plan, worker *own, bool transforms_tiles)
+{
+    if (own->is_started)
+        return own;
+    lay_out_worker(plan, (char *)own);
+    int64_t channels = transforms_tiles ? plan->reader.pitch : 0;
+    memset(own->zeros, 0, (size_t)channels * sizeof(float));
+    ht_draw_slopes(own->slopes, 0, channels, plan->layer->channels);
+    for (int64_t channel = 0; channel < channels; channel++)
+        own->gains[channel] = ht_is_dead_channel(plan->survey, channel) ? 0 : 1;
+    return own;
 }
 
 /* Tiles side by side in one image. */
@@ -134,32 +172,17 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
     window->halfway = own->halfway;
 }
 
-/* From the tiles that have just been transformed, after those that are kept already. */
-static void keep_safe_tiles(worker *own, const bool *unsafe, int64_t tiles, int64_t channels)
+/* In these steps, the block starts with the first of the tiles. */
+static void transform_tiles(const ht_winograd *plan, const worker *own, const block *to,
+                            ht_range tiles)
 {
-    for (int64_t tile = 0, start = own->safe_tiles; tile < tiles;
-         own->safe_tiles += !unsafe[tile++]) {
-        if (unsafe[tile] || own->safe_tiles == start + tile)
-            continue;
-        for (int64_t at = 0; at < HT_TILE_POINTS * own->point_pitch; at += own->point_pitch)
-            memcpy(own->points + at + own->safe_tiles * channels,
-                   own->points + at + (start + tile) * channels, (size_t)channels * sizeof(float));
-    }
-}
-
-static void transform_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end)
-{
-    int64_t channels = plan->reader.pitch;
-    own->safe_tiles = 0;
-    for (int64_t tile = first; tile < end;) {
-        tile_run run = run_at(plan, tile, end);
+    for (int64_t done = 0; done < ht_length(tiles);) {
+        tile_run run = run_at(plan, tiles.first + done, tiles.end);
         place_pixels(plan, own, &run);
-        bool *unsafe = own->unsafe + (tile - first);
         HT_KERNELS(ht_winograd_kernels, plan)
-            ->transform_tiles(own->points + own->safe_tiles * channels, own->point_pitch, unsafe,
-                              &run.window);
-        keep_safe_tiles(own, unsafe, run.window.tiles, channels);
-        tile += run.window.tiles;
+            ->transform_tiles(to->points + done * plan->reader.pitch, to->point_pitch,
+                              to->unsafe + done, &run.window);
+        done += run.window.tiles;
     }
 }
 
@@ -196,13 +219,13 @@ static bool multiply_part_by_part(const ht_winograd *plan, worker *own, ht_point
 {
     product->filters = own->filters;
     product->filter_pitch = ht_filter_point_pitch(plan->target, HT_TRANSFORMED_CHANNELS);
-    product->run = HT_TRANSFORMED_CHANNELS;
+
     for (int64_t channel = 0; channel < plan->layer->channels; channel += product->channels) {
         ht_filter_part part = part_at(plan->layer, filter, product->columns, channel);
         if (!ht_transform_part(plan->target, own->filters, product->filter_pitch, plan->w, part,
                                own->filter_scratch))
             return false;
-        product->points = own->points + channel;
+        product->points = own->tiles.points + channel;
         product->channels = part.channels;
         product->accumulate = channel > 0;
         HT_KERNELS(ht_winograd_kernels, plan)->multiply_points(product);
@@ -210,41 +233,48 @@ static bool multiply_part_by_part(const ht_winograd *plan, worker *own, ht_point
     return true;
 }
 
-/* False if the filters turn out to be unsuited. */
-static bool multiply_points(const ht_winograd *plan, worker *own, int64_t filter, int64_t filters)
+/* For a task of points by tiles by filters. False if the filters turn out to be unsuited. */
+static bool multiply_points(const ht_winograd *plan, worker *own, const block *b,
+                            const ht_range *task)
 {
-    ht_point_product product = {.products = own->products,
-                                .points = own->points,
-                                .product_pitch = own->product_pitch,
-                                .point_pitch = own->point_pitch,
+    int64_t point = task[HT_BATCH_AXIS].first, filter = task[HT_COLUMN_AXIS].first;
+    ht_point_product product = {.products = b->products + point * b->product_pitch,
+                                .points = b->points + point * b->point_pitch,
+                                .product_pitch = b->product_pitch,
+                                .point_pitch = b->point_pitch,
                                 .tile_pitch = plan->reader.pitch,
                                 .filter_pitch =
                                     ht_filter_point_pitch(plan->target, plan->layer->channels),
-                                .tiles = own->safe_tiles,
+                                .count = ht_length(task[HT_BATCH_AXIS]),
+                                .tiles = ht_length(task[HT_ROW_AXIS]),
                                 .channels = plan->layer->channels,
-                                .columns = filters,
+                                .columns = ht_length(task[HT_COLUMN_AXIS]),
                                 .run = plan->run};
     if (plan->transforms_apart && !plan->has_near_filters)
         return multiply_part_by_part(plan, own, &product, filter);
     if (plan->transforms_apart && !own->has_filters &&
         !transform_own_filters(plan, own, product.filter_pitch))
         return false;
-    product.filters =
-        (plan->transforms_apart ? own->filters : plan->filters) + filters_start(plan, filter, 0);
+    product.filters = (plan->transforms_apart ? own->filters : plan->filters) +
+                      filters_start(plan, filter, 0) + point * product.filter_pitch;
     product.prefetches = !plan->has_near_filters;
     HT_KERNELS(ht_winograd_kernels, plan)->multiply_points(&product);
     return true;
 }
 
-static void finish_block(const ht_winograd *plan, worker *own, int64_t first, int64_t end,
-                         ht_sums sums)
+static void finish_tiles(const ht_winograd *plan, const worker *own, const block *b,
+                         const ht_range *task)
 {
     const ht_layer *layer = plan->layer;
-    ht_pixel_writer writer = {plan->result, layer->across.outputs, sums};
-    const float *products = own->products;
+    int64_t first = task[HT_ROW_AXIS].first, end = task[HT_ROW_AXIS].end;
+    int64_t column = task[HT_COLUMN_AXIS].first, filters = ht_length(task[HT_COLUMN_AXIS]);
+    ht_pixel_writer writer = {plan->result,
+                              layer->across.outputs,
+                              {own->results, plan->panel_width, column, filters,
+                               ht_read_bias(plan->result, own->bias, column, filters)}};
     for (int64_t tile = first; tile < end;) {
         int64_t safe_end = tile;
-        while (safe_end < end && !own->unsafe[safe_end - first])
+        while (safe_end < end && !b->unsafe[safe_end - first])
             safe_end++;
         tile_run run = run_at(plan, tile, safe_end);
         ht_rectangle results = {run.image * layer->down.outputs + run.row, run.window.rows,
@@ -253,43 +283,72 @@ static void finish_block(const ht_winograd *plan, worker *own, int64_t first, in
         out.line_stride *= results.lines > 1 ? layer->down.dilation : 1;
         out.pixels.row_stride *= results.columns > 1 ? layer->across.dilation : 1;
         HT_KERNELS(ht_winograd_kernels, plan)
-            ->restore_tiles(&out, sums.columns, products, own->product_pitch, &run.window);
+            ->restore_tiles(&out, filters, b->products + (tile - first) * plan->panel_width,
+                            b->product_pitch, &run.window);
         ht_close_pixels(&writer, results);
-        products += run.window.tiles * plan->panel_width;
         tile += ht_max(run.window.tiles, 1);
     }
 }
 
-static void run_task(const void *job, int64_t number, void *scratch)
+static void run_all_steps(const void *argument, int64_t number, void *scratch)
 {
-    const ht_winograd *plan = job;
-    worker *own = scratch;
+    const job *j = argument;
+    const ht_winograd *plan = j->plan;
     ht_range task[HT_GRID_AXES];
     if (*plan->unsuited || !ht_find_task(task, &plan->grid, number))
         return;
-    if (!own->is_started)
-        lay_out_worker(plan, scratch);
+    worker *own = start_worker(plan, scratch, true);
     ht_range tiles = task[HT_ROW_AXIS];
-    int64_t column = task[HT_COLUMN_AXIS].first, filters = ht_length(task[HT_COLUMN_AXIS]);
     if (own->held.first != tiles.first || own->held.end != tiles.end)
-        transform_block(plan, own, tiles.first, tiles.end);
+        transform_tiles(plan, own, &own->tiles, tiles);
     own->held = tiles;
-    if (column == 0)
-        memcpy(plan->unsafe + tiles.first, own->unsafe, (size_t)ht_length(tiles) * sizeof(bool));
-    if (own->safe_tiles == 0)
+    if (task[HT_COLUMN_AXIS].first == 0)
+        memcpy(j->all.unsafe + tiles.first, own->tiles.unsafe, (size_t)ht_length(tiles));
+    if (!memchr(own->tiles.unsafe, false, (size_t)ht_length(tiles)))
         return;
-    if (multiply_points(plan, own, column, filters))
-        finish_block(plan, own, tiles.first, tiles.end,
-                     (ht_sums){own->results, plan->panel_width, column, filters,
-                               ht_read_bias(plan->result, own->bias, column, filters)});
+    task[HT_BATCH_AXIS].end = HT_TILE_POINTS;
+    if (multiply_points(plan, own, &own->tiles, task))
+        finish_tiles(plan, own, &own->tiles, task);
     else
         *plan->unsuited = true;
 }
 
-bool ht_run_winograd(const ht_call *call, const ht_winograd *plan)
+typedef struct {
+    const job *shared;
+    const ht_grid *grid;
+} phase;
+
+static void run_one_step(const void *argument, int64_t number, void *scratch)
 {
+    const phase *p = argument;
+    const ht_winograd *plan = p->shared->plan;
+    ht_range task[HT_GRID_AXES];
+    if (!ht_find_task(task, p->grid, number))
+        return;
+    worker *own = start_worker(plan, scratch, p->grid == &plan->transforms);
+    int64_t tile = task[HT_ROW_AXIS].first, panel = task[HT_COLUMN_AXIS].first / plan->panel_width;
+    block part = p->shared->all;
+    part.points += tile * plan->reader.pitch;
+    part.products += panel * HT_TILE_POINTS * part.product_pitch + tile * plan->panel_width;
+    part.unsafe += tile;
+    if (p->grid == &plan->transforms)
+        transform_tiles(plan, own, &part, task[HT_ROW_AXIS]);
+    else if (p->grid == &plan->products)
+        multiply_points(plan, own, &part, task);
+    else
+        finish_tiles(plan, own, &part, task);
+}
+
+const bool *ht_run_winograd(const ht_call *call, const ht_winograd *plan, void *shared_scratch)
+{
+    job j;
+    lay_out_job(&j, plan, shared_scratch);
     for (int i = 0; i < call->workers; i++)
         ((worker *)ht_worker_scratch(call, i))->is_started = false;
-    ht_parallel(call, plan->grid.tasks, run_task, plan);
-    return *plan->unsuited || memchr(plan->unsafe, true, (size_t)plan->tiles) != NULL;
+    const ht_grid *phases[] = {&plan->transforms, &plan->products, &plan->grid};
+    for (int i = 0; plan->in_phases && i < 3; i++)
+        ht_parallel(call, phases[i]->tasks, run_one_step, &(phase){&j, phases[i]});
+    if (!plan->in_phases)
+        ht_parallel(call, plan->grid.tasks, run_all_steps, &j);
+    return *plan->unsuited || memchr(j.all.unsafe, true, (size_t)plan->tiles) ? j.all.unsafe : NULL;
 }

@@ -31,17 +31,21 @@ typedef struct ht_winograd {
     ht_tile_axis down, across;
     int64_t tiles, panel_width;
     ht_grid grid; /* of tiles by filters */
+    /* Where many workers would each get a scrap of that grid, the three steps are parallel phases
+     * instead, through shared scratch. The products then have the points as their batches. */
+    bool in_phases;
+    ht_grid transforms, products;
+    int workers;
     bool has_near_filters, stages;
     bool transforms_apart; /* each worker transforms the filters that it needs */
     ht_row_reader reader;  /* its pitch is the channels, in whole vectors */
     int64_t window_tiles;
     int64_t run; /* of channels, that are summed on their own */
     float most_contrast;
-    size_t worker_bytes;
+    size_t shared_bytes, worker_bytes; /* the first is beside the filters' */
 
     /* To be set before it runs. */
     const float *filters;  /* unless it transforms apart */
-    bool *unsafe;          /* one for each tile */
     atomic_bool *unsuited; /* set if the filters' values rule the route out after all */
 } ht_winograd;
 
@@ -50,8 +54,8 @@ typedef struct ht_winograd {
 bool ht_winograd_accepts(const ht_winograd *plan);
 bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs);
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan);
-size_t ht_winograd_worker_bytes(const ht_winograd *planned);
-/* Returns whether any tile is left. */
-bool ht_run_winograd(const ht_call *call, const ht_winograd *plan);
+void ht_size_winograd_scratch(ht_winograd *planned);
+/* Returns whether each tile is left, or NULL if none is. */
+const bool *ht_run_winograd(const ht_call *call, const ht_winograd *plan, void *shared_scratch);
 
 #endif

@@ -53,7 +53,7 @@ typedef struct {
     int target;
     float *to;
     const ht_tensor *w;
-    int64_t parts; /* of the channels */
+    int64_t parts, part_channels;
     atomic_bool *unsuited;
 } filter_job;
 
@@ -63,9 +63,9 @@ static void run_task(const void *argument, int64_t task, void *scratch)
     int64_t width = ht_panel_width(job->target), channels = job->w->shape[3];
     int64_t panel = task / job->parts, pitch = ht_filter_point_pitch(job->target, channels);
     ht_filter_part part = {.filter = panel * width,
-                           .channel = task % job->parts * HT_TRANSFORMED_CHANNELS};
+                           .channel = task % job->parts * job->part_channels};
     part.filters = ht_min(job->w->shape[0] - part.filter, width);
-    part.channels = ht_min(channels - part.channel, HT_TRANSFORMED_CHANNELS);
+    part.channels = ht_min(channels - part.channel, job->part_channels);
     float *to = job->to + panel * HT_TILE_POINTS * pitch + part.channel * width;
     if (!ht_transform_part(job->target, to, pitch, job->w, part, scratch))
         *job->unsuited = true;
@@ -74,9 +74,10 @@ static void run_task(const void *argument, int64_t task, void *scratch)
 bool ht_transform_filters(const ht_call *call, float *to, const ht_tensor *w)
 {
     atomic_bool unsuited = false;
-    filter_job job = {call->target, to, w, ht_ceil_div(w->shape[3], HT_TRANSFORMED_CHANNELS),
-                      &unsuited};
-    ht_parallel(call, ht_ceil_div(w->shape[0], ht_panel_width(call->target)) * job.parts, run_task,
-                &job);
+    int64_t panels = ht_ceil_div(w->shape[0], ht_panel_width(call->target));
+    int64_t channels = ht_min(ht_round_up(ht_ceil_div(w->shape[3] * panels, call->workers), 2),
+                              HT_TRANSFORMED_CHANNELS);
+    filter_job job = {call->target, to, w, ht_ceil_div(w->shape[3], channels), channels, &unsuited};
+    ht_parallel(call, panels * job.parts, run_task, &job);
     return !unsuited;
 }

@@ -9,7 +9,8 @@ enum {
     MOST_TILES_APART = 150,
     NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
     SMALL_BLOCK = 4 * HT_MR,
-    WINDOW_BYTES = 32 << 10
+    WINDOW_BYTES = 32 << 10,
+    PHASES_NANOSECONDS = 8000 /* for starting and ending them */
 };
 
 bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups)
@@ -96,6 +97,8 @@ static void plan_guard(ht_winograd *plan)
 {
     int64_t channels = plan->layer->channels;
     plan->run = ht_round_up(ht_ceil_div(channels, ht_ceil_div(channels, LONGEST_RUN)), 8);
+    if (plan->transforms_apart && !plan->has_near_filters)
+        plan->run = HT_TRANSFORMED_CHANNELS; /* in phases too, so that the sums are the same */
     plan->most_contrast = (float)ht_clamp(1536 / channels, 3, 64);
 }
 
@@ -105,13 +108,33 @@ static void plan_tasks(const ht_call *call, ht_winograd *plan)
 {
     int64_t width = plan->panel_width,
             block = plan->has_near_filters ? SMALL_BLOCK : HT_LARGEST_TILE_BLOCK;
+    double filter_cost = plan->transforms_apart ? 16 : plan->has_near_filters ? 2 : 7;
     plan->grid =
         (ht_grid){.axes = {{1, 1, 1, .most = 1},
-                           {plan->tiles, 2, 2, block, .overhead = plan->transforms_apart ? 16 : 7},
+                           {plan->tiles, 2, 2, block, .overhead = filter_cost},
                            {plan->layer->filters, width / 2, width, width, .overhead = 32}}};
-    ht_partition(&plan->grid,
-                 ht_workers_for(call, INT64_MAX,
-                                cycles_of_winograd(plan->layer, call->target, !plan->w) / 4));
+    double nanoseconds = cycles_of_winograd(plan->layer, call->target, !plan->w) / 4;
+    plan->workers = ht_workers_for(call, INT64_MAX, nanoseconds);
+    ht_partition(&plan->grid, plan->workers);
+    /* What goes through shared scratch leaves the near caches, and so do filters that are not
+     * packed. */
+    double in_phases = nanoseconds * (plan->w ? 1.7 : 1.3) / plan->workers + PHASES_NANOSECONDS;
+    plan->in_phases = in_phases < nanoseconds * ht_cell_share(&plan->grid);
+    if (!plan->in_phases) {
+        plan->workers = plan->grid.workers;
+        return;
+    }
+    const ht_grid_axis one = {1, 1, 1, .most = 1}, tiles = {plan->tiles, 1, 1, .most = block};
+    const ht_grid_axis filters = {plan->layer->filters, width, width, .most = width};
+    plan->transforms_apart = false;
+    plan->transforms = (ht_grid){.axes = {one, tiles, one}};
+    plan->products = (ht_grid){.axes = {{HT_TILE_POINTS, 1, 1, .most = HT_TILE_POINTS},
+                                        {plan->tiles, HT_MR, HT_MR, 2 * block, .overhead = 7},
+                                        filters}};
+    plan->grid = (ht_grid){.axes = {one, tiles, filters}};
+    ht_partition(&plan->transforms, plan->workers);
+    ht_partition(&plan->products, plan->workers);
+    ht_partition(&plan->grid, plan->workers);
 }
 
 void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
@@ -129,8 +152,8 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
      * only after some results, which may also be the addends, are written. */
     plan->transforms_apart = plan->w && plan->result->add.data != plan->result->out.data &&
                              (plan->has_near_filters || plan->tiles <= MOST_TILES_APART);
-    plan_tasks(call, plan);
     plan_guard(plan);
+    plan_tasks(call, plan);
     plan_reading(plan);
-    plan->worker_bytes = ht_winograd_worker_bytes(plan);
+    ht_size_winograd_scratch(plan);
 }

@@ -70,6 +70,14 @@ void ht_partition(ht_grid *grid, int most_workers)
     grid->workers = (int)(grid->axes[0].cells * grid->axes[1].cells * grid->axes[2].cells);
 }
 
+double ht_cell_share(const ht_grid *planned)
+{
+    double share = 1;
+    for (const ht_grid_axis *axis = planned->axes; axis < planned->axes + HT_GRID_AXES; axis++)
+        share *= cost_of(axis, axis->cells) / cost_of(axis, 1);
+    return share;
+}
+
 /* Takes the next of the indices that make up a task's number, and narrows a range to that one of
  * its even `parts`. */
 static void narrow(ht_range *range, int64_t *number, int64_t parts, int64_t unit)

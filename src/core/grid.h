@@ -44,6 +44,9 @@ typedef struct ht_grid {
 
 void ht_partition(ht_grid *grid, int most_workers);
 
+/* What the largest cell costs, as a part of what a single one would. */
+double ht_cell_share(const ht_grid *planned);
+
 /* A range for each axis. False if the task is empty. */
 bool ht_find_task(ht_range task[HT_GRID_AXES], const ht_grid *grid, int64_t number);
 

@@ -6,7 +6,8 @@
 
 enum {
     FEWEST_PADDED_CHANNELS = 15,
-    STEPS_PER_TASK = 1024
+    STEPS_PER_TASK = 1024,
+    FEWEST_CHANNELS = 4 /* in a task, where there are many workers */
 };
 
 static size_t lay_out(ht_packing *packing, char *memory)
@@ -61,8 +62,7 @@ static void plan_tasks(ht_packing *packing, int64_t taps, int64_t channels)
         packing->worker_bytes +=
             array_bytes(taps * packing->channels_at_once + 1, packing->weights.panel_width * 4);
     }
-    packing->parts = ht_ceil_div(channels, packing->channels_at_once);
-    packing->tasks = packing->panels * packing->parts;
+    packing->tasks = packing->panels * ht_ceil_div(channels, packing->channels_at_once);
 }
 
 void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_t groups,
@@ -129,13 +129,13 @@ static void pack_part(const void *job, int64_t task, void *scratch)
     const ht_packing *packing = job;
     const ht_tensor *source = &packing->source;
     int64_t width = packing->weights.panel_width, channels = source->shape[3],
-            number = task / packing->parts;
+            parts = ht_ceil_div(channels, packing->channels_at_once), number = task / parts;
     int64_t panels = packing->panels / packing->groups,
             filters = source->shape[0] / packing->groups;
     char *panel = packing->weights.panels + number * packing->weights.panel_bytes;
     ht_filter_part part = {.filter = number / panels * filters + number % panels * width,
                            .filters = ht_min(filters - number % panels * width, width),
-                           .channel = task % packing->parts * packing->channels_at_once};
+                           .channel = task % parts * packing->channels_at_once};
     part.channels = ht_min(channels - part.channel, packing->channels_at_once);
     if (!packs_directly(packing)) {
         pack_through_f32(packing, panel, part, scratch);
@@ -152,6 +152,12 @@ bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory)
     atomic_bool misfit = false;
     packing->misfit = &misfit;
     lay_out(packing, memory);
+    int64_t channels = packing->source.shape[3];
+    if (packs_directly(packing) && packing->tasks > 0 && packing->tasks < call->workers) {
+        packing->channels_at_once =
+            ht_round_up(ht_ceil_div(channels, call->workers / packing->panels), FEWEST_CHANNELS);
+        packing->tasks = packing->panels * ht_ceil_div(channels, packing->channels_at_once);
+    }
     ht_parallel(call, packing->tasks, pack_part, packing);
     packing->misfit = NULL;
     return !misfit;

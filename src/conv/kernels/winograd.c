@@ -281,7 +281,7 @@ static void multiply_points(const ht_point_product *p)
                             4 * PANEL};
     ht_prefetcher ahead = ht_start_prefetcher(
         steps, ht_ceil_div(p->tiles * ht_prefetch_chances(engine, p->columns, p->run), HT_TALL_MR));
-    for (int64_t point = 0; point < HT_TILE_POINTS; point++)
+    for (int64_t point = 0; point < p->count; point++)
         for (int64_t first = 0; first < p->channels; first += p->run) {
             const float *filters = p->filters + point * p->filter_pitch + first * PANEL;
             int64_t to_next =

@@ -41,12 +41,13 @@ typedef struct ht_filter_taps {
     const float *slopes;
 } ht_filter_taps;
 
-/* For each point, some channels of a block of tiles times those of at most a panel's filters. */
+/* For some points, some channels of a block of tiles times those of at most a panel's filters. */
 typedef struct ht_point_product {
     float *products;      /* [point][tile][panel], with room for HT_LEAST_MR tiles */
     const float *points;  /* [point][tile][tile_pitch] */
     const float *filters; /* [point][channel][panel] */
     int64_t product_pitch, point_pitch, tile_pitch, filter_pitch;
+    int64_t count; /* of points */
     int64_t tiles, channels, columns;
     int64_t run; /* of channels, that are summed on their own */
     bool accumulate, prefetches;
