@@ -3,9 +3,9 @@
 PROJECT_FILES = git ls-files --cached --others --exclude-standard
 C_FILES = $(shell $(PROJECT_FILES) '*.c' '*.h')
 
-.PHONY: lint-format lint-shell lint-tidy format-c
+.PHONY: lint-format lint-includes lint-shell lint-tidy format-c
 
-lint: lint-format lint-shell lint-tidy
+lint: lint-format lint-includes lint-shell lint-tidy
 format: format-c
 
 lint-format:
@@ -15,6 +15,9 @@ lint-format:
 format-c:
 	@tools/need git clang-format
 	@clang-format -i $(C_FILES)
+
+lint-includes:
+	tools/check-includes
 
 lint-shell:
 	@tools/need git shellcheck
