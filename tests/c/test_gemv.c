@@ -2,7 +2,7 @@
 #include "support/products.h"
 #include "support/support.h"
 
-/* Dots take tiles of every shape, in slabs, with each operand in place or copied. */
+/* Either operand may be the few rows, in place or copied. */
 static void narrow_products_are_exact(void)
 {
     int64_t rows = PICK(random_size(9), random_size(40), random_size(600));
@@ -50,7 +50,7 @@ static void rows_in_several_runs_are_exact(void)
     assert_values(&out, reshaped(exact, shape_of(&out)));
 }
 
-/* The last step of a dot goes back over elements that it must then leave out. */
+/* A ragged end must add nothing, not even infinity times zero. */
 static void an_infinity_counts_once_wherever_it_lies(void)
 {
     int64_t depth = random_between(33, 100);
@@ -140,7 +140,7 @@ static void few_rows_have_the_same_bits_on_any_threads(void)
     check_bits_on_threads(&x, &w, 4);
 }
 
-/* Threads move the edges of dot tiles, whose spare sums must not touch their neighbours' signs. */
+/* Threads move the edges of bands, whose spare sums must not touch their neighbours' signs. */
 static void sums_that_underflow_have_one_sign_on_any_threads(void)
 {
     ht_tensor x = dense_input(HT_F32, filled(SHAPE(8, 8192), 0x1p-100));

@@ -1,4 +1,4 @@
-/* Products of many rows: ragged and folded columns, results written from registers, and the cuts
+/* Products of many rows: ragged columns, results written from registers, and the cuts
  * between tasks. */
 #include "support/layers.h"
 #include "support/support.h"
@@ -21,7 +21,7 @@ static ht_dtype wide_type(void)
     return PICK(HT_F32, HT_F16, HT_BF16);
 }
 
-/* Every remainder of a panel, of a strip and of a quad. An infinity shows any term that should have
+/* Every remainder of a panel and of a tile. An infinity shows any term that should have
  * been left out, and was only multiplied by zero. */
 static void ragged_products_are_exact(void)
 {
