@@ -49,3 +49,14 @@ ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tensor *w,
     HT_TRY(ht_begin(&call, __func__, context));
     return ht_end(&call, pack(&call, packed, &weights, options));
 }
+
+ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_quantized *w,
+                            const ht_pack_options *options)
+{
+    ht_weights weights;
+    ht_tensor bytes;
+    HT_TRY(ht_check_quantized(__func__, &weights, &bytes, w));
+    ht_call call;
+    HT_TRY(ht_begin(&call, __func__, context));
+    return ht_end(&call, pack(&call, packed, &weights, options));
+}

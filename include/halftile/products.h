@@ -26,6 +26,21 @@ HT_API ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, con
                                   const ht_packed *w, const ht_tensor *bias,
                                   const ht_linear_options *options);
 
+/* Weights [N, K] whose codes are no value type. A weight is its code times its group's scale.
+ *
+ *     format     codes                                              along K, a scale serves
+ *     "mxfp4"    E2M1, two to a byte, the first in the low half     32 */
+typedef struct ht_quantized {
+    const char *format;
+    int64_t shape[2]; /* K is a whole number of groups */
+    const void *codes;
+    int64_t row_bytes; /* from one row's codes to the next's */
+    ht_tensor scales;  /* [N, K / group] */
+} ht_quantized;
+HT_API ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                                     const ht_quantized *w, const ht_tensor *bias,
+                                     const ht_linear_options *options);
+
 typedef struct ht_matmul_options {
     size_t size;
     ht_rounding rounding;
@@ -84,6 +99,8 @@ HT_API ht_pack_options ht_pack_defaults(void);
  * weights keep their storage width. The result may outlive `w` and the context. */
 HT_API ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tensor *w,
                          const ht_pack_options *options);
+HT_API ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_quantized *w,
+                                   const ht_pack_options *options);
 HT_API size_t ht_packed_bytes(const ht_packed *packed);
 /* NULL is ignored. */
 HT_API void ht_packed_destroy(ht_packed *packed);

@@ -1,9 +1,6 @@
-/* ht_linear and ht_matmul. */
-#include "core/axes.h"
+/* ht_linear, for weights in each of their forms. */
 #include "core/check.h"
 #include "core/overlap.h"
-#include "core/route.h"
-#include "core/view.h"
 #include "matmul/matmul.h"
 #include "matmul/packed.h"
 
@@ -14,58 +11,13 @@ ht_linear_options ht_linear_defaults(void)
     return (ht_linear_options){.size = sizeof(ht_linear_options)};
 }
 
-ht_matmul_options ht_matmul_defaults(void)
-{
-    return (ht_matmul_options){.size = sizeof(ht_matmul_options)};
-}
-
-/* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
-static ht_status multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
-                          ht_math math)
-{
-    int64_t count = ht_element_count(&result->out);
-    if (count == 0)
-        return HT_OK;
-    const int64_t *shape = w->tensor.shape;
-    int rank = w->tensor.rank;
-    ht_matrix_loader rows;
-    ht_product product; /* its plan is large, and need not be cleared */
-    product.batches = 1;
-    for (int axis = 0; axis < rank - 2; axis++)
-        product.batches *= shape[axis];
-    product.columns = shape[rank - 2];
-    product.depth = shape[rank - 1];
-    product.rows = count / (product.batches * product.columns);
-    product.batches_are_groups = false;
-    product.x = &rows.loader;
-    product.w = w;
-    product.result = result;
-    product.math = math;
-    ht_open_matrix_loader(&rows, x, product.rows);
-    ht_plan_product(call, &product);
-    HT_TRY(ht_reserve(call, product.grid.workers, product.shared_bytes, product.worker_bytes));
-    ht_start_result(result);
-    ht_flush_if_harmless(call, result, x, &w->tensor, math);
-    ht_report_route(call, product.route);
-    product.run(call, &product, call->shared_scratch);
-    return HT_OK;
-}
-
-static ht_status check_operand(const char *operation, const char *name, const ht_tensor *tensor)
-{
-    HT_TRY(ht_check_tensor(operation, name, tensor, HT_VALUE_TYPES));
-    if (tensor->rank == 0)
-        return HT_FAIL(HT_BAD_VALUE, operation, "%s has no axes, but needs at least one", name);
-    return HT_OK;
-}
-
 /* `given` is w where it is not packed. */
 static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
                         const ht_tensor *given, const ht_weights *w, const ht_tensor *bias,
                         const ht_linear_options *options)
 {
     const char *operation = call->operation;
-    HT_TRY(check_operand(operation, "x", x));
+    HT_TRY(ht_check_operand(operation, "x", x));
     int last = x->rank - 1;
     if (x->shape[last] != w->tensor.shape[1])
         return HT_FAIL(HT_BAD_VALUE, operation, "x has %" PRId64 " columns but w has %" PRId64,
@@ -82,7 +34,7 @@ static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_product_result(call, &result, out,
                                    &(ht_result_options){bias, options->add, options->activation,
                                                         options->rounding, options->math}));
-    return multiply(call, &result, x, w, options->math);
+    return ht_multiply(call, &result, x, w, options->math);
 }
 
 static ht_status linear_as_given(ht_call *call, const ht_tensor *out, const ht_tensor *x,
@@ -127,127 +79,23 @@ ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, const ht_t
     return ht_end(&call, linear_packed(&call, out, x, w, bias, options));
 }
 
-/* The shape of a [..., M, K] times b [..., K, N], whose rank is the larger of theirs. */
-static bool product_shape(int64_t *shape, int rank, const ht_tensor *a, const ht_tensor *b)
+static ht_status linear_quantized(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                                  const ht_quantized *w, const ht_tensor *bias,
+                                  const ht_linear_options *given)
 {
-    for (int back = 3; back <= rank; back++) {
-        int64_t of_a = back <= a->rank ? a->shape[a->rank - back] : 1;
-        int64_t of_b = back <= b->rank ? b->shape[b->rank - back] : 1;
-        if (of_a != of_b && of_a != 1 && of_b != 1)
-            return false;
-        shape[rank - back] = of_a == 1 ? of_b : of_a;
-    }
-    shape[rank - 2] = a->shape[a->rank - 2];
-    shape[rank - 1] = b->shape[b->rank - 1];
-    return true;
-}
-
-/* The operands and the result of a matmul, with the axes that vectors lack. */
-typedef struct {
-    ht_tensor a, out;
-    ht_weights b;
-} matrices;
-
-static ht_status check_matrices(const char *operation, matrices *m, const ht_tensor *out,
-                                const ht_tensor *a, const ht_tensor *b)
-{
-    HT_TRY(check_operand(operation, "a", a));
-    HT_TRY(check_operand(operation, "b", b));
-    HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
-    m->a = *a;
-    ht_leave_in_place(&m->b, b);
-    m->out = *out;
-    if (a->rank == 1)
-        ht_insert_axis(&m->a, 0);
-    if (b->rank == 1)
-        ht_insert_axis(&m->b.tensor, 1);
-    int64_t columns = m->a.shape[m->a.rank - 1], rows = m->b.tensor.shape[m->b.tensor.rank - 2];
-    if (columns != rows)
-        return HT_FAIL(HT_BAD_VALUE, operation,
-                       "a has %" PRId64 " columns but b has %" PRId64 " rows", columns, rows);
-
-    int rank = (int)ht_max(m->a.rank, m->b.tensor.rank);
-    int64_t shape[HT_MAX_RANK];
-    if (!product_shape(shape, rank, &m->a, &m->b.tensor))
-        return HT_FAIL(HT_BAD_VALUE, operation,
-                       "a has shape %s and b has %s, whose leading axes do not broadcast",
-                       ht_shape_text(a->rank, a->shape).text,
-                       ht_shape_text(b->rank, b->shape).text);
-    if (a->rank == 1)
-        shape[rank - 2] = shape[rank - 1];
-    HT_TRY(ht_check_shape(operation, "out", out, rank - (a->rank == 1) - (b->rank == 1), shape));
-    if (b->rank == 1)
-        ht_insert_axis(&m->out, m->out.rank);
-    if (a->rank == 1)
-        ht_insert_axis(&m->out, m->out.rank - 1);
-    HT_TRY(ht_check_apart(operation, "out", out, "a", a));
-    return ht_check_apart(operation, "out", out, "b", b);
-}
-
-/* Gives an operand the result's leading axes. */
-static void stretch(ht_tensor *operand, const ht_tensor *out)
-{
-    while (operand->rank < out->rank)
-        ht_insert_axis(operand, 0);
-    for (int axis = 0; axis < out->rank - 2; axis++) {
-        if (operand->shape[axis] == 1)
-            operand->strides[axis] = operand->scales.strides[axis] = 0;
-        operand->shape[axis] = out->shape[axis];
-    }
-}
-
-/* Batches that share their weights are more rows for them. */
-static void drop_shared_batches(ht_tensor *w)
-{
-    for (int axis = w->rank - 3; axis >= 0; axis--) {
-        if (w->shape[axis] > 1 &&
-            (w->strides[axis] != 0 || (w->scales.data && w->scales.strides[axis] != 0)))
-            return;
-        w->shape[axis] = 1;
-    }
-}
-
-/* Weights suit any layout, so a transposed a that meets few columns is better off as weights. */
-static bool gains_from_swapping(const matrices *m, const ht_matmul_options *options)
-{
-    int64_t side = ht_min(m->a.shape[m->a.rank - 2], m->a.shape[m->a.rank - 1]);
-    int64_t columns = m->out.shape[m->out.rank - 1];
-    bool is_transposed = m->a.strides[m->a.rank - 2] == 1 && m->a.strides[m->a.rank - 1] != 1;
-    if (options->math == HT_MATH_STRICT)
-        return false;
-    return is_transposed && columns <= side / 2 && !options->rounding.stochastic;
-}
-
-static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a, const ht_tensor *b,
-                        const ht_matmul_options *given)
-{
-    ht_matmul_options options = ht_matmul_defaults();
+    ht_linear_options options = ht_linear_defaults();
     HT_TRY(ht_read_options(call->operation, &options, given));
-    matrices m;
-    HT_TRY(check_matrices(call->operation, &m, out, a, b));
-    ht_swap_last_axes(&m.b.tensor);
-
-    if (gains_from_swapping(&m, &options)) {
-        ht_tensor matrix = m.a;
-        m.a = m.b.tensor;
-        m.b.tensor = matrix;
-        ht_swap_last_axes(&m.out);
-    }
-    stretch(&m.a, &m.out);
-    stretch(&m.b.tensor, &m.out);
-    drop_shared_batches(&m.b.tensor);
-
-    ht_result result;
-    HT_TRY(ht_check_product_result(
-        call, &result, &m.out,
-        &(ht_result_options){.rounding = options.rounding, .math = options.math}));
-    return multiply(call, &result, &m.a, &m.b, options.math);
+    ht_weights weights;
+    ht_tensor bytes;
+    HT_TRY(ht_check_quantized(call->operation, &weights, &bytes, w));
+    return linear(call, out, x, &bytes, &weights, bias, &options);
 }
 
-ht_status ht_matmul(ht_context *context, const ht_tensor *out, const ht_tensor *a,
-                    const ht_tensor *b, const ht_matmul_options *options)
+ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                              const ht_quantized *w, const ht_tensor *bias,
+                              const ht_linear_options *options)
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, matmul(&call, out, a, b, options));
+    return ht_end(&call, linear_quantized(&call, out, x, w, bias, options));
 }

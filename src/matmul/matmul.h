@@ -87,6 +87,12 @@ typedef struct ht_product {
     ht_gemv_plan gemv;
 } ht_product;
 
+/* An x or an `a` or `b`: a tensor of values, with at least one axis. */
+ht_status ht_check_operand(const char *operation, const char *name, const ht_tensor *tensor);
+/* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
+ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
+                      ht_math math);
+
 /* The engine that a GEMM would take, for a product whose weights are yet to be packed. */
 const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product,
                                   const ht_tensor *w);

@@ -5,6 +5,8 @@
 #include "formats/weights/matrix.h"
 #include "matmul/engines/engine.h"
 
+#include <halftile/products.h>
+
 typedef struct ht_weights {
     /* [..., N, K], with one matrix for each batch. Its type is one that holds every code, and its
      * strides count bytes where a byte holds several. Of panels it gives only the shape and scales.
@@ -23,6 +25,10 @@ static inline void ht_leave_in_place(ht_weights *weights, const ht_tensor *w)
     weights->panel_width = weights->panel_bytes = 0;
     weights->are_finite = false;
 }
+
+/* Checks them, and leaves them in place. `bytes` is their memory, as a tensor of bytes. */
+ht_status ht_check_quantized(const char *operation, ht_weights *weights, ht_tensor *bytes,
+                             const ht_quantized *w);
 
 /* Whether the scales of a matrix change along its rows. */
 static inline bool ht_has_scale_groups(const ht_tensor *matrix)

@@ -14,8 +14,9 @@ enum {
     HT_EITHER_AXIS = HT_ALONG_K | HT_ALONG_N
 };
 
-/* The value types come first, in their order. `type` is one that holds every code. A format that
- * callers can name also has a `group`: so many codes along K share a scale. */
+/* The value types come first, in their order. `type` is one that holds every code; for codes of
+ * less than a byte, it has one byte. A format that callers can name also has a `group`: so many
+ * codes along K share a scale. */
 // clang-format off
 #define HT_EACH_WEIGHT_FORMAT(X, argument)                                                         \
     /*          format             file   type         bits axes            name     group */      \
