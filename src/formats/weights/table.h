@@ -28,7 +28,8 @@ enum {
     X(argument, HT_E4M3FNUZ_CODES, fp8,   HT_E4M3FNUZ, 8,   HT_EITHER_AXIS, NULL,    0)            \
     X(argument, HT_E5M2FNUZ_CODES, fp8,   HT_E5M2FNUZ, 8,   HT_EITHER_AXIS, NULL,    0)            \
     X(argument, HT_BF16_PAIRS,     pairs, HT_BF16,     16,  HT_ALONG_N,     NULL,    0)            \
-    X(argument, HT_I16_PAIRS,      pairs, HT_F32,      16,  HT_ALONG_N,     NULL,    0)
+    X(argument, HT_I16_PAIRS,      pairs, HT_F32,      16,  HT_ALONG_N,     NULL,    0)            \
+    X(argument, HT_MXFP4_CODES,    mxfp4, HT_E4M3FN,   4,   HT_ALONG_K,     "mxfp4", 32)
 // clang-format on
 
 #define HT_FORMAT_ENUMERATOR(argument, format, ...) format,
@@ -41,6 +42,7 @@ _Static_assert((int)HT_E5M2FNUZ_CODES == (int)HT_LAST_VALUE_TYPE, "a value type 
 #ifdef HT_TARGET
 #include "formats/weights/dense.h"
 #include "formats/weights/fp8.h"
+#include "formats/weights/mxfp4.h"
 #include "formats/weights/pairs.h"
 #endif
 
