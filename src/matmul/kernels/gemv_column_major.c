@@ -5,10 +5,9 @@
 #include "matmul/kernels/gemv_part.h"
 
 enum {
-    CLOSE_BYTES = 12 << 10,   /* of a panel, that the passes take turns on */
-    AHEAD_BYTES = 8 << 10,    /* of one that a single pass goes down */
-    SWEEP_BYTES = 4 << 10,    /* of wider weights, for each row of x */
-    FEWEST_SWEPT_COLUMNS = 8, /* each of which may be a stream for the memory system */
+    CLOSE_BYTES = 12 << 10, /* of a panel, that the passes take turns on */
+    AHEAD_BYTES = 8 << 10,  /* of one that a single pass goes down */
+    SWEEP_BYTES = 4 << 10,  /* of wider weights */
     MOST_SWEPT_COLUMNS = 128
 };
 
@@ -37,7 +36,7 @@ INLINE int vectors_of(variant v)
 /* A small tile has two sets of sums, which take turns, to hide their latency. */
 INLINE int sets_of(variant v)
 {
-    return v.rows * vectors_of(v) <= SUMS / 2 ? 2 : 1;
+    return SUMS >= 16 && v.rows <= 2 ? 2 : 1;
 }
 
 /* One step, `left` columns before the sweep's end. */
@@ -162,9 +161,10 @@ static int64_t columns_to_sweep(const job *j)
         return goes_over_once ? INT32_MAX - 1 : CLOSE_BYTES / stride;
     }
     int64_t bytes = ht_min(ht_abs(stride), ht_code_bytes(p->w->format, p->all_rows));
-    int64_t times = ht_min(p->rows, 4);
-    return 2 * ht_clamp(times * SWEEP_BYTES / 2 / ht_max(bytes, 1),
-                        times * FEWEST_SWEPT_COLUMNS / 2, MOST_SWEPT_COLUMNS / 2);
+    /* Each column is a stream for the memory system, which likes few. More repay adding to the
+     * totals. */
+    int64_t fewest = p->rows > 2 ? 8 << p->pairs : p->pairs || p->w->format == HT_F32_CODES ? 4 : 8;
+    return ht_clamp(SWEEP_BYTES / ht_max(bytes, 1), fewest, MOST_SWEPT_COLUMNS) & -2;
 }
 
 bool HT_HERE(ht_gemv_column_major)(const gemv_part *p)
