@@ -42,8 +42,7 @@
  * The route and the splits decide how sums round, so they depend on one sequence's shape and the
  * options alone. How queries are cut changes no bit, so only that follows the thread count.
  * docs/attention.md explains the int16 route and its guard. */
-#ifndef HT_ATTENTION_ATTENTION_H
-#define HT_ATTENTION_ATTENTION_H
+#pragma once
 
 #include "attention/kernels/task.h"
 #include "core/call.h"
@@ -116,5 +115,3 @@ int64_t ht_first_query(const ht_sequence_plan *own, int64_t cut);
 
 /* Reserves scratch, and runs the plan's tasks. */
 ht_status ht_run_attention(ht_call *call, const ht_attention_plan *plan);
-
-#endif

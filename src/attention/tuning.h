@@ -1,8 +1,7 @@
 /* Attention's tuned numbers, measured on Zen 5 by the benchmark's attention and many-cores
  * families. No promise rests on them; the limits that keep the promise are in the kernels, beside
  * their reasons. */
-#ifndef HT_ATTENTION_TUNING_H
-#define HT_ATTENTION_TUNING_H
+#pragma once
 
 enum {
     /* Routes. Packing a key for int16 costs what so many queries save on it, packing a query what
@@ -41,5 +40,3 @@ enum {
 #define HT_UNEVEN_FLOOR 4.5e-6F
 /* A block whose scores are not bounded by this is seldom worth skipping on trial. */
 #define HT_LOW_SCORE (-1000.0F)
-
-#endif

@@ -1,6 +1,5 @@
 /* The height or the width of a convolution. */
-#ifndef HT_CONV_AXIS_H
-#define HT_CONV_AXIS_H
+#pragma once
 
 #include "core/common.h"
 
@@ -65,5 +64,3 @@ static inline ht_conv_axis ht_part_of_axis(ht_conv_axis axis, int64_t first, int
     axis.outputs = outputs;
     return axis;
 }
-
-#endif

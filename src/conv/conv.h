@@ -30,8 +30,7 @@
  *     . . c c c . . .      run 2
  *
  * Packed filters are panels, as in matmul.h, whose steps go by [KH][KW][channel]. */
-#ifndef HT_CONV_CONV_H
-#define HT_CONV_CONV_H
+#pragma once
 
 #include "conv/layer.h"
 #include "conv/packed_filters.h"
@@ -70,5 +69,3 @@ static inline void ht_flush_for_layer(ht_call *call, ht_convolution *conv)
 ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv);
 /* As a product, or by Winograd's route. */
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv);
-
-#endif

@@ -1,6 +1,5 @@
 /* Depthwise convolution, and any other whose groups have only a few channels and filters. */
-#ifndef HT_CONV_DEPTHWISE_H
-#define HT_CONV_DEPTHWISE_H
+#pragma once
 
 #include "conv/kernels/depthwise.h"
 #include "conv/layer.h"
@@ -34,5 +33,3 @@ void ht_plan_depthwise(const ht_call *call, ht_depthwise *plan);
 /* Once the panels are made: scales the pixels instead of the sums, if the weights call for it. */
 void ht_keep_depthwise_in_range(ht_depthwise *plan);
 void ht_run_depthwise(const ht_call *call, const ht_depthwise *plan);
-
-#endif

@@ -3,8 +3,7 @@
  * Users rely on the structure of a designed filter: an edge detector gives zero on a flat image,
  * and a masked tap hides its pixel. Plain sums keep that. Winograd's transform and int16 patches do
  * not, as both let every pixel nearby into a result's rounding errors. */
-#ifndef HT_CONV_FILTER_SURVEY_H
-#define HT_CONV_FILTER_SURVEY_H
+#pragma once
 
 #include "core/common.h"
 
@@ -34,5 +33,3 @@ static inline bool ht_allows_i16(const ht_filter_survey *survey)
 
 /* For w [O, KH, KW, C]. Of trained filters it reads little more than one filter and one channel. */
 ht_filter_survey ht_survey_filters(int target, const ht_tensor *w);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checks the shapes and the geometry of a convolution. */
-#ifndef HT_CONV_GEOMETRY_H
-#define HT_CONV_GEOMETRY_H
+#pragma once
 
 #include "conv/layer.h"
 
@@ -17,5 +16,3 @@ ht_status ht_place_layer(const char *operation, ht_layer *layer, const int64_t x
 /* A call's geometry against that which its weights were packed for. */
 ht_status ht_check_same_geometry(const char *operation, const ht_conv_geometry *asked,
                                  const ht_conv_geometry *packed);
-
-#endif

@@ -1,6 +1,5 @@
 /* A convolution's shapes, and the reading of its input. */
-#ifndef HT_CONV_LAYER_H
-#define HT_CONV_LAYER_H
+#pragma once
 
 #include "conv/axis.h"
 #include "conv/pixels.h"
@@ -62,5 +61,3 @@ bool ht_has_plain_pixels(const ht_tensor *x);
 /* A region within the image: copied to `staged`, or else if that is NULL, where it lies. */
 ht_pixels ht_take_pixels(const ht_layer *layer, const ht_region *region,
                          const ht_row_reader *reader, char *staged);
-
-#endif

@@ -1,6 +1,5 @@
 /* Filters that ht_pack has prepared. */
-#ifndef HT_CONV_PACKED_FILTERS_H
-#define HT_CONV_PACKED_FILTERS_H
+#pragma once
 
 #include "conv/filter_survey.h"
 #include "matmul/packed.h"
@@ -15,5 +14,3 @@ typedef struct ht_packed_filters {
 /* For w [O, KH, KW, C / groups]. What it makes is the start of an ht_packed_filters. */
 ht_status ht_pack_filters(ht_call *call, ht_packed **made, const ht_packed *header,
                           const ht_tensor *w);
-
-#endif

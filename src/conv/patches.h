@@ -3,8 +3,7 @@
  * The pixels under a block of them are staged once, as words and with their padding. There each
  * patch is a few runs. The microkernel reads runs of whole words in place, and others are copied
  * into rows. */
-#ifndef HT_CONV_PATCHES_H
-#define HT_CONV_PATCHES_H
+#pragma once
 
 #include "conv/layer.h"
 #include "matmul/loader.h"
@@ -20,5 +19,3 @@ typedef struct ht_patch_loader {
 void ht_open_patch_loader(ht_patch_loader *made, const ht_layer *layer);
 /* Before the product is planned, lets `wanted` choose its rows. */
 void ht_choose_tiles(ht_patch_loader *loader);
-
-#endif

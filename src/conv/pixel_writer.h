@@ -1,7 +1,6 @@
 /* Says where a kernel is to write a rectangle of results: in the result itself if the epilogue is
  * plain, and else in scratch, from which the general epilogue takes the sums. */
-#ifndef HT_CONV_PIXEL_WRITER_H
-#define HT_CONV_PIXEL_WRITER_H
+#pragma once
 
 #include "conv/pixels.h"
 #include "matmul/result.h"
@@ -23,5 +22,3 @@ typedef struct ht_rectangle {
 
 ht_pixel_epilogue ht_open_pixels(const ht_pixel_writer *writer, ht_rectangle results);
 void ht_close_pixels(const ht_pixel_writer *writer, ht_rectangle results);
-
-#endif

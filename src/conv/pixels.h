@@ -1,6 +1,5 @@
 /* What a convolution's kernels read and write. Strides are in bytes. */
-#ifndef HT_CONV_PIXELS_H
-#define HT_CONV_PIXELS_H
+#pragma once
 
 #include "matmul/kernels/epilogue.h"
 
@@ -17,5 +16,3 @@ typedef struct ht_pixel_epilogue {
     ht_plain_epilogue pixels;
     int64_t line_stride;
 } ht_pixel_epilogue;
-
-#endif

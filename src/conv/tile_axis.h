@@ -1,7 +1,6 @@
 /* How Winograd's tiles cover one axis of the results. Under a dilation, every so many results meet
  * the same pixels, as a plain layer's neighbours do. Each such phase has its own run of tiles. */
-#ifndef HT_CONV_TILE_AXIS_H
-#define HT_CONV_TILE_AXIS_H
+#pragma once
 
 #include "conv/axis.h"
 #include "conv/kernels/winograd.h"
@@ -37,5 +36,3 @@ static inline int64_t ht_tile_of_result(const ht_tile_axis *axis, int64_t result
     return phase * (axis->run - 1) + ht_min(phase, axis->long_runs) +
            result / axis->phases / HT_TILE_SIDE;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* 3 x 3 convolution with a quarter of the multiplications. It leaves the tiles that its guard finds
  * unsafe to a product. */
-#ifndef HT_CONV_WINOGRAD_H
-#define HT_CONV_WINOGRAD_H
+#pragma once
 
 #include "conv/filter_survey.h"
 #include "conv/kernels/winograd.h"
@@ -57,5 +56,3 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan);
 void ht_size_winograd_scratch(ht_winograd *planned);
 /* Returns whether each tile is left, or NULL if none is. */
 const bool *ht_run_winograd(const ht_call *call, const ht_winograd *plan, void *shared_scratch);
-
-#endif

@@ -1,6 +1,5 @@
 /* Transforms 3 x 3 filters for Winograd's route, into [panel][point][channel][panel_width]. */
-#ifndef HT_CONV_WINOGRAD_FILTERS_H
-#define HT_CONV_WINOGRAD_FILTERS_H
+#pragma once
 
 #include "core/call.h"
 #include "matmul/pack_steps.h"
@@ -21,5 +20,3 @@ size_t ht_winograd_filter_worker_bytes(int target);
 bool ht_transform_part(int target, float *to, int64_t point_pitch, const ht_tensor *w,
                        ht_filter_part part, void *scratch);
 bool ht_transform_filters(const ht_call *call, float *to, const ht_tensor *w);
-
-#endif

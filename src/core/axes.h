@@ -1,6 +1,5 @@
 /* Rearranges the axes of a checked tensor in place, with its scales. */
-#ifndef HT_CORE_AXES_H
-#define HT_CORE_AXES_H
+#pragma once
 
 #include <halftile/tensor.h>
 
@@ -11,5 +10,3 @@ void ht_insert_axis(ht_tensor *tensor, int axis);
 
 /* Gives a tensor at least two axes, and as few before the last as it can have. */
 void ht_merge_rows(ht_tensor *tensor);
-
-#endif

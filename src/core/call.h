@@ -5,8 +5,7 @@
  *     return ht_end(&call, check_plan_and_run(&call, ...));
  *
  * ht_reserve is the last step that may fail, so results are written only after it. */
-#ifndef HT_CORE_CALL_H
-#define HT_CORE_CALL_H
+#pragma once
 
 #include "core/error.h"
 #include "core/float_mode.h"
@@ -57,5 +56,3 @@ void ht_parallel(const ht_call *call, int64_t tasks, ht_task *run, const void *j
 
 /* Memory that outlives the call and the context: keep the allocator, to release it. */
 ht_allocator ht_call_allocator(const ht_call *call);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checks of arguments. Each names the operation and the argument in its message. */
-#ifndef HT_CORE_CHECK_H
-#define HT_CORE_CHECK_H
+#pragma once
 
 #include "core/common.h"
 #include "core/error.h"
@@ -84,5 +83,3 @@ static inline ht_status ht_check_activation(const char *operation, ht_activation
 {
     return ht_check_choice(operation, "activation", (int)activation, HT_RELU);
 }
-
-#endif

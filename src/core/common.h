@@ -1,6 +1,5 @@
 /* Integer arithmetic and type sizes, for every layer. */
-#ifndef HT_CORE_COMMON_H
-#define HT_CORE_COMMON_H
+#pragma once
 
 #include <halftile/tensor.h>
 
@@ -117,5 +116,3 @@ static inline void *ht_take(ht_arena *arena, int64_t count, size_t element_bytes
         arena->used += (size_t)ht_round_up((int64_t)bytes, HT_CACHE_LINE);
     return arena->base ? arena->base + start : NULL;
 }
-
-#endif

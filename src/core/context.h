@@ -1,6 +1,5 @@
 /* The inside of a context. */
-#ifndef HT_CORE_CONTEXT_H
-#define HT_CORE_CONTEXT_H
+#pragma once
 
 #include "core/pool.h"
 
@@ -41,5 +40,3 @@ static inline ht_status ht_resolve_context(const char *operation, ht_context **c
 /* NULL when memory has run out. */
 ht_workspace *ht_borrow_workspace(ht_context *context, size_t bytes);
 void ht_return_workspace(ht_context *context, ht_workspace *workspace);
-
-#endif

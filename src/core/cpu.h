@@ -1,6 +1,5 @@
 /* What the processor and the operating system let this process run. */
-#ifndef HT_CORE_CPU_H
-#define HT_CORE_CPU_H
+#pragma once
 
 typedef enum ht_feature {
     HT_CPU_AVX2 = 1 << 0,   /* with FMA, F16C and BMI2 */
@@ -18,5 +17,3 @@ typedef struct ht_cpu {
 } ht_cpu;
 
 ht_cpu ht_detect_cpu(void);
-
-#endif

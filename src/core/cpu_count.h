@@ -1,6 +1,5 @@
 /* How many CPUs this process can keep busy. */
-#ifndef HT_CORE_CPU_COUNT_H
-#define HT_CORE_CPU_COUNT_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -20,5 +19,3 @@ int ht_count_cores(const bool allowed[HT_MOST_CPUS], const char *root);
 /* The tightest quota, in whole CPUs, of the control groups listed in the file `membership` and of
  * their ancestors, whose files are under `root`. INT_MAX where there is none. */
 int ht_cpu_quota(const char *membership, const char *root);
-
-#endif

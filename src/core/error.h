@@ -1,6 +1,5 @@
 /* The message behind a failed status. */
-#ifndef HT_CORE_ERROR_H
-#define HT_CORE_ERROR_H
+#pragma once
 
 #include <halftile/tensor.h>
 
@@ -30,5 +29,3 @@ typedef struct ht_text {
     char text[HT_MAX_RANK * 22 + 3];
 } ht_text;
 __attribute__((cold)) ht_text ht_shape_text(int rank, const int64_t *shape);
-
-#endif

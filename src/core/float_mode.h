@@ -1,6 +1,5 @@
 /* The thread's rounding, flushing and trapping modes, which a call sets and then restores. */
-#ifndef HT_CORE_FLOAT_MODE_H
-#define HT_CORE_FLOAT_MODE_H
+#pragma once
 
 #include <stdint.h>
 
@@ -80,5 +79,3 @@ static inline ht_float_mode ht_swap_float_mode(ht_float_mode mode)
     ht_change_float_mode(old, mode);
     return old;
 }
-
-#endif

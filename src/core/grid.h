@@ -9,8 +9,7 @@
  *
  * Cells side by side prepare the same rows, and cells above each other the same columns. The grid
  * is the one whose largest cell costs least, with that preparation counted. */
-#ifndef HT_CORE_GRID_H
-#define HT_CORE_GRID_H
+#pragma once
 
 #include "core/common.h"
 
@@ -49,5 +48,3 @@ double ht_cell_share(const ht_grid *planned);
 
 /* A range for each axis. False if the task is empty. */
 bool ht_find_task(ht_range task[HT_GRID_AXES], const ht_grid *grid, int64_t number);
-
-#endif

@@ -9,8 +9,7 @@
  * "dot kernels" that cmake/targets.cmake lists. No other kernel may call one of those by name.
  *
  * Kernels make no checks, allocate nothing and start no threads. */
-#ifndef HT_CORE_KERNELS_H
-#define HT_CORE_KERNELS_H
+#pragma once
 
 #include "built_targets.h"
 
@@ -35,5 +34,3 @@
 /* In a kernel: the table for the instruction set being compiled. */
 #define HT_HERE(table) HT_TABLE_NAME(table, HT_BASE_TARGET)
 #define HT_DOT_HERE(table) HT_TABLE_NAME(table, HT_TARGET)
-
-#endif

@@ -4,8 +4,7 @@
  * runtime's list of places does: it was made from the earlier mask, so it keeps within `taskset`.
  *
  * This is for Linux, and needs _GNU_SOURCE. */
-#ifndef HT_CORE_OPENMP_PLACES_H
-#define HT_CORE_OPENMP_PLACES_H
+#pragma once
 
 #include <sched.h>
 #include <stdbool.h>
@@ -17,5 +16,3 @@ typedef struct ht_openmp_places {
 
 /* False unless it is an OpenMP runtime that has pinned the calling thread. */
 bool ht_find_openmp_places(ht_openmp_places *places);
-
-#endif

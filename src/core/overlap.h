@@ -1,6 +1,5 @@
 /* Whether checked tensors share bytes. Exact: interleaved views that share none pass. */
-#ifndef HT_CORE_OVERLAP_H
-#define HT_CORE_OVERLAP_H
+#pragma once
 
 #include <halftile/tensor.h>
 
@@ -29,5 +28,3 @@ static inline bool ht_ranges_meet(ht_byte_range a, ht_byte_range b)
 {
     return a.last >= b.first && b.last >= a.first;
 }
-
-#endif

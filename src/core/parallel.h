@@ -1,6 +1,5 @@
 /* What ht_parallel needs of a call's scratch. */
-#ifndef HT_CORE_PARALLEL_H
-#define HT_CORE_PARALLEL_H
+#pragma once
 
 #include "core/common.h"
 
@@ -18,5 +17,3 @@ typedef struct ht_task_range {
     int64_t end;
     char gap[HT_PREFETCHER_REACH];
 } ht_task_range;
-
-#endif

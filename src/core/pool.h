@@ -1,6 +1,5 @@
 /* A context's own threads. They start on first use, and again in the child of a fork. */
-#ifndef HT_CORE_POOL_H
-#define HT_CORE_POOL_H
+#pragma once
 
 #include <halftile/context.h>
 
@@ -30,5 +29,3 @@ void ht_pool_run(ht_pool *pool, int workers, void (*work)(void *argument, size_t
                  void *argument);
 
 void ht_pool_stop(ht_pool *pool, const ht_allocator *allocator);
-
-#endif

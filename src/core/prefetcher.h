@@ -1,6 +1,5 @@
 /* Prefetches what a loop will need next, a few cache lines at a time while it works. */
-#ifndef HT_CORE_PREFETCHER_H
-#define HT_CORE_PREFETCHER_H
+#pragma once
 
 #include "core/common.h"
 
@@ -47,5 +46,3 @@ static inline __attribute__((always_inline)) void ht_prefetch_some(ht_prefetcher
     }
     ahead->at = at;
 }
-
-#endif

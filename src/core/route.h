@@ -1,7 +1,6 @@
 /* An operation has several routes to the same result. Each accepts some problems, and pays on some
  * of those. A plan tries them in the order of its table, and ends on one that accepts all. */
-#ifndef HT_CORE_ROUTE_H
-#define HT_CORE_ROUTE_H
+#pragma once
 
 #include "core/call.h"
 
@@ -24,5 +23,3 @@ static inline void ht_report_route(const ht_call *call, const char *route)
     if (call->probe)
         call->probe->taken = route;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Choosing among the instruction sets in this build. A target is an index into their list. */
-#ifndef HT_CORE_TARGET_H
-#define HT_CORE_TARGET_H
+#pragma once
 
 #include <halftile/base.h>
 
@@ -9,5 +8,3 @@ const char *ht_target_name(int target);
 /* The target called `name`, or the best that the CPU runs for NULL. `source` is for the message. */
 ht_status ht_choose_target(const char *operation, const char *source, const char *name,
                            int *target);
-
-#endif

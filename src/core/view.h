@@ -1,6 +1,5 @@
 /* Views that the library makes of checked tensors. */
-#ifndef HT_CORE_VIEW_H
-#define HT_CORE_VIEW_H
+#pragma once
 
 #include <halftile/tensor.h>
 
@@ -34,5 +33,3 @@ ht_tensor ht_scales_view(const ht_tensor *tensor);
 
 /* Stretches `tensor` to a shape by NumPy's rule, with strides of 0. False where it does not fit. */
 bool ht_broadcast(ht_tensor *stretched, const ht_tensor *tensor, int rank, const int64_t *shape);
-
-#endif

@@ -9,8 +9,7 @@
  *
  * An operand with dense rows and no scales is used where it lies. Any other is staged: it goes
  * through a buffer in the worker's scratch. So do short rows that are folded but lie apart. */
-#ifndef HT_ELEMENTWISE_ITERATOR_H
-#define HT_ELEMENTWISE_ITERATOR_H
+#pragma once
 
 #include "core/call.h"
 #include "formats/operand.h"
@@ -133,5 +132,3 @@ static inline bool ht_runs_along_tiles(const ht_iterator *iterator, const ht_ten
     const ht_iterator_axis *across = ht_column_axis(iterator);
     return across->length <= 1 || tensor->strides[across->source] == 1;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* A small job on one operand is a single tile for the calling thread. It needs no iterator, whose
  * planning would take longer than the work, and no scratch. */
-#ifndef HT_ELEMENTWISE_SMALL_TENSOR_H
-#define HT_ELEMENTWISE_SMALL_TENSOR_H
+#pragma once
 
 #include "core/call.h"
 #include "formats/kernels/transpose.h"
@@ -38,5 +37,3 @@ static inline void ht_close_small_tensor(const ht_small_tensor *tile)
     if (tile->to.at.data != tile->result.data)
         tile->moves->copy(&tile->result, &tile->to.at, tile->rows, tile->columns);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Adds up any number of terms over a tile, and writes the iterator's result. */
-#ifndef HT_ELEMENTWISE_SUM_H
-#define HT_ELEMENTWISE_SUM_H
+#pragma once
 
 #include "elementwise/kernels/sum.h"
 #include "elementwise/tile.h"
@@ -36,5 +35,3 @@ static inline ht_term *ht_add_column_term(ht_sum *sum, const ht_tensor *column)
     term->repeats = true;
     return term;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* An iterator's operands, one tile at a time. */
-#ifndef HT_ELEMENTWISE_TILE_H
-#define HT_ELEMENTWISE_TILE_H
+#pragma once
 
 #include "elementwise/iterator.h"
 
@@ -58,5 +57,3 @@ static inline void *ht_chunk_records(const ht_tile *tile, size_t record_bytes)
 /* One value a row, of an f32 tensor that lacks the last axis. */
 void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *tensor);
 void ht_write_row_values(const ht_tile *tile, const ht_tensor *tensor, const float *values);
-
-#endif

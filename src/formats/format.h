@@ -1,6 +1,5 @@
 /* The constants of the floating-point types, and how a result is to be rounded to one. */
-#ifndef HT_FORMATS_FORMAT_H
-#define HT_FORMATS_FORMAT_H
+#pragma once
 
 #include <halftile/tensor.h>
 
@@ -38,5 +37,3 @@ static inline ht_encoding ht_encoding_at(ht_encoding encoding, int64_t row, int6
     encoding.position += (uint64_t)row * encoding.row_pitch + (uint64_t)column;
     return encoding;
 }
-
-#endif

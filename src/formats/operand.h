@@ -1,6 +1,5 @@
 /* From an operation's checked arguments to what kernels take. */
-#ifndef HT_FORMATS_OPERAND_H
-#define HT_FORMATS_OPERAND_H
+#pragma once
 
 #include "core/check.h"
 #include "core/view.h"
@@ -66,5 +65,3 @@ static inline ht_encoding ht_start_encoding(const ht_rounding *rounding, const h
     }
     return encoding;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What streaming kernels read and write: rows of any type, whose elements lie side by side. */
-#ifndef HT_FORMATS_ROWS_H
-#define HT_FORMATS_ROWS_H
+#pragma once
 
 #include "core/common.h"
 #include "formats/format.h"
@@ -58,5 +57,3 @@ static inline bool ht_can_join_rows(const ht_destination *to, const ht_rows *fro
     return ht_runs_on(&to->at, to->columns) && ht_runs_on(from, to->columns) &&
            (!to->encoding.stochastic || to->encoding.row_pitch == (uint64_t)to->columns);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The IPU's layout, [ceil(columns / 16), rows, 16]. */
-#ifndef HT_IPU_PANELS_H
-#define HT_IPU_PANELS_H
+#pragma once
 
 #include "elementwise/tile.h"
 
@@ -15,5 +14,3 @@ void ht_expect_panels(ht_iterator *iterator);
 ht_rows ht_read_panels(ht_tile *tile, const ht_tensor *panels);
 ht_destination ht_open_panels(ht_tile *tile, const ht_tensor *panels);
 void ht_finish_panels(const ht_tile *tile, const ht_tensor *panels, const ht_rows *buffer);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the files of the GEMM routes share. matmul.h has the loop nest. */
-#ifndef HT_MATMUL_GEMM_H
-#define HT_MATMUL_GEMM_H
+#pragma once
 
 #include "matmul/routes.h"
 
@@ -47,5 +46,3 @@ int64_t ht_cut_pieces(ht_piece *pieces, const ht_runs *runs, ht_range steps, ht_
 
 size_t ht_lay_out_gemm_worker(const ht_product *planned, char *base);
 void ht_run_gemm(const ht_call *call, const ht_product *product, void *shared_scratch);
-
-#endif

@@ -1,7 +1,6 @@
 /* Where the rows of x come from. A loader shows rows as a matrix, which the engines make into
  * words. It may also offer words that it has as runs, which the engines read in place. */
-#ifndef HT_MATMUL_LOADER_H
-#define HT_MATMUL_LOADER_H
+#pragma once
 
 #include "core/prefetcher.h"
 #include "matmul/engines/engine.h"
@@ -89,5 +88,3 @@ typedef struct ht_matrix_loader {
 } ht_matrix_loader;
 
 void ht_open_matrix_loader(ht_matrix_loader *made, const ht_tensor *x, int64_t rows);
-
-#endif

@@ -41,8 +41,7 @@
  *     gemm int16      fast math                                     all but the smallest
  *     gemm f32        all                                           all
  */
-#ifndef HT_MATMUL_MATMUL_H
-#define HT_MATMUL_MATMUL_H
+#pragma once
 
 #include "core/grid.h"
 #include "matmul/loader.h"
@@ -100,5 +99,3 @@ const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product
 /* For a result that is not empty. Reserve the grid's workers and the plan's bytes, and then run it.
  */
 void ht_plan_product(const ht_call *call, ht_product *product);
-
-#endif

@@ -1,6 +1,5 @@
 /* Reads w [O, KH, KW, C] of any order, type and scales into the steps of a panel. */
-#ifndef HT_MATMUL_PACK_STEPS_H
-#define HT_MATMUL_PACK_STEPS_H
+#pragma once
 
 #include "matmul/engines/engine.h"
 
@@ -27,5 +26,3 @@ typedef struct ht_filter_steps {
 /* `scratch` has HT_STEP_READING_BYTES. */
 void ht_read_filters(int target, ht_filter_steps to, const ht_tensor *w, ht_filter_part part,
                      void *scratch);
-
-#endif

@@ -1,6 +1,5 @@
 /* The inside of packed weights. */
-#ifndef HT_MATMUL_PACKED_H
-#define HT_MATMUL_PACKED_H
+#pragma once
 
 #include "matmul/packing.h"
 
@@ -28,5 +27,3 @@ ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit
 /* For a linear layer's w [N, K], which is not in panels. */
 ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
                          const ht_weights *w);
-
-#endif

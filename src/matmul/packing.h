@@ -1,6 +1,5 @@
 /* Copies weights into panels. */
-#ifndef HT_MATMUL_PACKING_H
-#define HT_MATMUL_PACKING_H
+#pragma once
 
 #include "core/call.h"
 #include "matmul/pack_steps.h"
@@ -27,5 +26,3 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
                      ht_weight_format format, bool applies_scales);
 /* Into `bytes` of memory. False if int16 cannot hold the values. */
 bool ht_run_packing(const ht_call *call, ht_packing *packing, void *memory);
-
-#endif

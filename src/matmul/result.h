@@ -1,7 +1,6 @@
 /* The result that a product writes to, as a list of rows, and what happens to its sums on the way.
  */
-#ifndef HT_MATMUL_RESULT_H
-#define HT_MATMUL_RESULT_H
+#pragma once
 
 #include "core/call.h"
 #include "matmul/kernels/epilogue.h"
@@ -48,5 +47,3 @@ void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_
                        int64_t first, int64_t rows);
 /* Writes `rows` rows from `first` on, and moves the sums past them. */
 void ht_finish_rows(const ht_result *result, ht_sums *sums, int64_t first, int64_t rows);
-
-#endif

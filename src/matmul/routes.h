@@ -1,6 +1,5 @@
 /* What the plan and the routes of a product share. */
-#ifndef HT_MATMUL_ROUTES_H
-#define HT_MATMUL_ROUTES_H
+#pragma once
 
 #include "matmul/matmul.h"
 #include "matmul/tuning.h"
@@ -32,5 +31,3 @@ static inline int64_t ht_first_result_column(const ht_product *product, int64_t 
 {
     return product->batches_are_groups ? batch * product->columns : 0;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The tuned numbers of linear and matmul. They were measured on Zen 5, the first group by
  * `make crossovers`. They may change a sum's order, but never make it follow the thread count. */
-#ifndef HT_MATMUL_TUNING_H
-#define HT_MATMUL_TUNING_H
+#pragma once
 
 /* Where routes cross over. */
 enum {
@@ -35,5 +34,3 @@ enum {
     HT_BYTES_PER_NANOSECOND = 64, /* about the most that one core reads from memory */
     HT_STEPS_PER_NANOSECOND = 120 /* of one row and one column */
 };
-
-#endif

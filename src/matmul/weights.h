@@ -1,6 +1,5 @@
 /* The weights of a product: where they lie, or packed into panels. */
-#ifndef HT_MATMUL_WEIGHTS_H
-#define HT_MATMUL_WEIGHTS_H
+#pragma once
 
 #include "formats/weights/matrix.h"
 #include "matmul/engines/engine.h"
@@ -47,5 +46,3 @@ static inline bool ht_weights_suit_bf16(const ht_tensor *w)
     return !ht_has_scale_groups(w) || (scales->block[axis] >= HT_FINEST_SCALE_GROUP &&
                                        (scales->block[axis] | scales->origin[axis]) % 2 == 0);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The moves and shuffles of 128-bit vectors, which compilers turn into one or two instructions on
  * any processor. simd.h describes each primitive. */
-#ifndef HT_SIMD_FOUR_LANES_H
-#define HT_SIMD_FOUR_LANES_H
+#pragma once
 
 #define LANES 4
 #include "simd/pieces.h"
@@ -69,5 +68,3 @@ INLINE void store_bytes(void *to, u32v bytes, size_t count)
     else
         store_in_pieces(to, bytes, count);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Part of a vector, for instruction sets with no good masked move. It goes in pieces of 16, 8, 4, 2
  * and 1 bytes. */
-#ifndef HT_SIMD_PIECES_H
-#define HT_SIMD_PIECES_H
+#pragma once
 
 #include "simd/types.h"
 
@@ -42,5 +41,3 @@ INLINE void store_in_pieces(void *to, u32v bytes, size_t count)
         done += count & piece;
     }
 }
-
-#endif

@@ -53,8 +53,7 @@
  *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
  *   HAS_EXPONENT_SCALING: fraction(x) and times_exp2_floor(p, x), as defined below
  */
-#ifndef HT_SIMD_SIMD_H
-#define HT_SIMD_SIMD_H
+#pragma once
 
 #include HT_SIMD_HEADER
 
@@ -225,6 +224,4 @@ INLINE f32v times_exp2_floor(f32v p, f32v x)
     f32v biased = round_down(max(splat(-127), x)) + (0x1p23F + 127);
     return p * (f32v)((u32v)biased << 23);
 }
-#endif
-
 #endif

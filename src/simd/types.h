@@ -1,6 +1,5 @@
 /* The vector types, for an instruction set's header that has defined LANES. */
-#ifndef HT_SIMD_TYPES_H
-#define HT_SIMD_TYPES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,5 +37,3 @@ INLINE i32v splat_int(int32_t value)
 {
     return value + (i32v){0};
 }
-
-#endif

@@ -4,8 +4,7 @@
  *
  * which keeps the negative tail's relative accuracy. The gates come out 2^GATE_BIAS too large, so
  * that nothing underflows before the last step. */
-#ifndef HT_VECTOR_ACTIVATION_H
-#define HT_VECTOR_ACTIVATION_H
+#pragma once
 
 #include "vector/exp.h"
 #include "vector/span.h"
@@ -101,5 +100,3 @@ INLINE void activate_span(f32v *values, ht_activation activation, bool for_f32, 
     case HT_RELU: activate_each(values, HT_RELU, false, extent); break;
     }
 }
-
-#endif

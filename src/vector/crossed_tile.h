@@ -5,8 +5,7 @@
  * two additions replace one of two dots. The last two products belong to one operand each, so their
  * sums, its "own terms", are found once, when it is packed. The int32 sums may wrap on the way. The
  * result is exactly the plain tile's, so long as no a + b overflows an int16. */
-#ifndef HT_VECTOR_CROSSED_TILE_H
-#define HT_VECTOR_CROSSED_TILE_H
+#pragma once
 
 #include "vector/tile.h"
 
@@ -63,5 +62,3 @@ INLINE void multiply_crossed_tile(tile *sums, tile_shape shape, tile_operand a, 
         }
     }
 }
-
-#endif

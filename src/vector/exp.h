@@ -1,6 +1,5 @@
 /* The exponential, and the rule by which softmax states are joined. */
-#ifndef HT_VECTOR_EXP_H
-#define HT_VECTOR_EXP_H
+#pragma once
 
 #include "simd/simd.h"
 
@@ -70,5 +69,3 @@ INLINE f32v softmax_reciprocal(f32v sum)
 {
     return blend(equal(sum, splat(0)), splat(0), 1 / sum);
 }
-
-#endif

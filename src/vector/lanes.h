@@ -1,6 +1,5 @@
 /* Work across the lanes: many horizontal sums at once, for two shuffles each, and a check. */
-#ifndef HT_VECTOR_LANES_H
-#define HT_VECTOR_LANES_H
+#pragma once
 
 #include "core/common.h"
 #include "simd/simd.h"
@@ -48,5 +47,3 @@ INLINE bool are_finite(const float *sums, int64_t pitch, int64_t rows, int64_t c
     }
     return !any(less_int(splat_int(INFINITY_BITS - 1), top));
 }
-
-#endif

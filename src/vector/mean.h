@@ -1,6 +1,5 @@
 /* A mean of values that fit a type fits it too, but its rounding errors may not. */
-#ifndef HT_VECTOR_MEAN_H
-#define HT_VECTOR_MEAN_H
+#pragma once
 
 #include "simd/simd.h"
 
@@ -14,5 +13,3 @@ INLINE f32v pull_back(f32v x, float largest, float error)
     size = blend(less(size - largest, splat(largest * error)), min(size, splat(largest)), size);
     return (f32v)((u32v)size | ((u32v)x & SIGN_BIT));
 }
-
-#endif

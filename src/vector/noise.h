@@ -3,8 +3,7 @@
  * Positions fall into epochs of 2^16, and each epoch takes two keys from a SplitMix64 sequence of
  * the seed. Within it, a Weyl sequence is multiplied by a xorshift of itself. That one product
  * mixes well only over short distances, which is why epochs are short. */
-#ifndef HT_VECTOR_NOISE_H
-#define HT_VECTOR_NOISE_H
+#pragma once
 
 #include "vector/span.h"
 
@@ -65,5 +64,3 @@ INLINE void draw_noise(u32v *bits, noise_source *source, uint64_t position, span
     UNROLLED_FOR (i, extent.vectors)
         bits[i] = hash_positions(position, i, source->keys);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Streaming kernels work on spans of a few vectors, so that one branch on an operand's type serves
  * them all, and values go from any type to any type without leaving the registers. */
-#ifndef HT_VECTOR_SPAN_H
-#define HT_VECTOR_SPAN_H
+#pragma once
 
 #include "core/common.h"
 #include "simd/simd.h"
@@ -174,5 +173,3 @@ INLINE void store_floats(void *to, const f32v *values, span extent)
     UNROLLED_FOR (i, extent.vectors)
         store_bytes((char *)to + i * VECTOR_BYTES, (u32v)values[i], piece_bytes(extent, i, 1, 4));
 }
-
-#endif

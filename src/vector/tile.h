@@ -4,8 +4,7 @@
  *     sums[row][vector] += a[row * a.row + step * a.step] . b[step * b.step + vector * LANES ...]
  *
  * Each word of `a` is broadcast to all lanes, so `a` may have any strides. */
-#ifndef HT_VECTOR_TILE_H
-#define HT_VECTOR_TILE_H
+#pragma once
 
 #include "simd/simd.h"
 
@@ -104,5 +103,3 @@ INLINE f32v tile_sum(const tile *sums, dot_kind kind, int row, int i)
 {
     return kind == DOT_I16 ? to_float(sums->ints[row][i]) : sums->floats[row][i];
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* One block of keys against one tile of queries: scores, softmax, values. */
-#ifndef HT_ATTENTION_KERNELS_BLOCK_STEP_H
-#define HT_ATTENTION_KERNELS_BLOCK_STEP_H
+#pragma once
 
 #include "attention/kernels/int16_scores.h"
 #include "attention/kernels/int16_values.h"
@@ -121,5 +120,3 @@ APART void step_tile(prefill_state *state, query_tile *queries, ht_range keys, b
     else
         step_vectors(state, queries, keys, masked, 1);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Reading keys and values. Only next_run knows where they lie, and every kernel goes through it. */
-#ifndef HT_ATTENTION_KERNELS_CACHE_H
-#define HT_ATTENTION_KERNELS_CACHE_H
+#pragma once
 
 #include "attention/kernels/task.h"
 #include "vector/span.h"
@@ -52,5 +51,3 @@ INLINE void prefetch_cache(const ht_cache *cache, int64_t key, int64_t end)
         key += run.rows;
     }
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Decode's two products with the cache, whose rows are too short to repay the planning
  * and the whole spans of a GEMV. Both take dense rows of f32, f16 or bf16 in whole vectors. */
-#ifndef HT_ATTENTION_KERNELS_DECODE_PRODUCTS_H
-#define HT_ATTENTION_KERNELS_DECODE_PRODUCTS_H
+#pragma once
 
 #include "attention/kernels/queries.h"
 #include "formats/kernels/decode.h"
@@ -177,5 +176,3 @@ APART void weigh_values(query_rows sums, query_rows weights, int64_t queries, co
 {
     WITH_WIDE_TYPE(v->dtype, weigh_as, sums, weights, queries, *v);
 }
-
-#endif

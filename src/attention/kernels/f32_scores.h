@@ -1,6 +1,5 @@
 /* A tile's scores in f32. */
-#ifndef HT_ATTENTION_KERNELS_F32_SCORES_H
-#define HT_ATTENTION_KERNELS_F32_SCORES_H
+#pragma once
 
 #include "attention/kernels/prefill.h"
 
@@ -54,5 +53,3 @@ INLINE void score_micropanel_f32(prefill_state *state, query_tile *queries, int6
         top[i] = highest;
     }
 }
-
-#endif

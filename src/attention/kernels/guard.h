@@ -6,8 +6,7 @@
  * allowance. So the promise holds after every block, and nothing is ever done again.
  *
  * A hidden key has a weight of zero, and so no part in any figure here. */
-#ifndef HT_ATTENTION_KERNELS_GUARD_H
-#define HT_ATTENTION_KERNELS_GUARD_H
+#pragma once
 
 #include "attention/kernels/heavy_keys.h"
 #include "attention/kernels/pack_values.h"
@@ -174,5 +173,3 @@ APART void guard_weights(const prefill_state *state, query_tile *queries, ht_ran
     }
     account->noise += noise;
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* A query's heaviest keys set the step of all its weights. This takes them out of the int16
  * product, and adds their values in f32. Each query has other heavy keys, so these sums lie apart
  * from the tile's, in a row for each query. */
-#ifndef HT_ATTENTION_KERNELS_HEAVY_KEYS_H
-#define HT_ATTENTION_KERNELS_HEAVY_KEYS_H
+#pragma once
 
 #include "attention/kernels/prefill.h"
 
@@ -137,5 +136,3 @@ APART f32v take_heavy_keys(const prefill_state *state, query_tile *queries, ht_r
                ? add_heavy_pairs(state, sums, vector, &list)
                : add_heavy_product(state, sums, vector, keys, cap);
 }
-
-#endif

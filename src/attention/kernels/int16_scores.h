@@ -1,7 +1,6 @@
 /* A tile's scores on int16 pair dots. Each pair of a query and a key that would be too coarse is
  * scored again in f32, and no other, so a score depends on its own two rows alone. */
-#ifndef HT_ATTENTION_KERNELS_INT16_SCORES_H
-#define HT_ATTENTION_KERNELS_INT16_SCORES_H
+#pragma once
 
 #include "attention/kernels/f32_scores.h"
 #include "attention/kernels/pack_scores.h"
@@ -121,5 +120,3 @@ APART bool rescore_in_f32(prefill_state *state, query_tile *queries)
                    state->depth * list.count * ht_min(queries->run.rows, list.vectors * LANES));
     return true;
 }
-
-#endif

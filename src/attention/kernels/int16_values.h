@@ -1,7 +1,6 @@
 /* A tile's weights, and their product with the values on int16 pair dots. Each weight carries the
  * step of its packed value, so in the weights' units no value is above 1. */
-#ifndef HT_ATTENTION_KERNELS_INT16_VALUES_H
-#define HT_ATTENTION_KERNELS_INT16_VALUES_H
+#pragma once
 
 #include "attention/kernels/guard.h"
 
@@ -104,5 +103,3 @@ INLINE void weigh_int16(const prefill_state *state, query_tile *queries, ht_rang
     weights->value_terms = SPARE_ADDERS ? value_terms(state, keys) : NULL;
     add_values(state, queries, keys, weights, DOT_I16, vectors);
 }
-
-#endif

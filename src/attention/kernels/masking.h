@@ -1,6 +1,5 @@
 /* The soft cap, the mask and the window, on a tile's scores for one block of keys. */
-#ifndef HT_ATTENTION_KERNELS_MASKING_H
-#define HT_ATTENTION_KERNELS_MASKING_H
+#pragma once
 
 #include "attention/kernels/prefill.h"
 
@@ -53,5 +52,3 @@ static bool apply_window(const prefill_state *state, const query_tile *queries, 
     }
     return true;
 }
-
-#endif

@@ -3,8 +3,7 @@
  *
  * Each channel's dither is added before rounding, and its share is taken out of the scores again.
  * That makes the channels' errors independent whatever the data, and no larger. */
-#ifndef HT_ATTENTION_KERNELS_PACK_SCORES_H
-#define HT_ATTENTION_KERNELS_PACK_SCORES_H
+#pragma once
 
 #include "attention/kernels/pieces.h"
 #include "vector/lanes.h"
@@ -241,5 +240,3 @@ APART void pack_keys(const prefill_state *state, key_block *block)
     }
     block->range = close_range(range);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Values as pairs of int16, two keys to a word. Each row has a step of its own, which its weights
  * then carry: a sink's tiny value, or one huge row, costs the others nothing. */
-#ifndef HT_ATTENTION_KERNELS_PACK_VALUES_H
-#define HT_ATTENTION_KERNELS_PACK_VALUES_H
+#pragma once
 
 #include "attention/kernels/pieces.h"
 #include "attention/kernels/quarantine.h"
@@ -147,5 +146,3 @@ APART void pack_values(const prefill_state *state, key_block *block)
         round_values(state, block, key, factor * VALUE_PEAK);
     }
 }
-
-#endif

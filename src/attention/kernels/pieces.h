@@ -1,7 +1,6 @@
 /* The int16 route packs a piece of up to LANES rows at a time. The piece passes through
  * `state->rows`, so it stays in the first-level cache, and its rows' figures fill one vector. */
-#ifndef HT_ATTENTION_KERNELS_PIECES_H
-#define HT_ATTENTION_KERNELS_PIECES_H
+#pragma once
 
 #include "attention/kernels/prefill.h"
 #include "formats/kernels/decode.h"
@@ -54,5 +53,3 @@ INLINE f32v largest_of_each(const f32v sizes[LANES])
             square[i] = (f32v)max_int((i32v)square[2 * i], (i32v)square[2 * i + 1]);
     return square[0];
 }
-
-#endif

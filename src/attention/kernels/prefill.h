@@ -2,8 +2,7 @@
  *
  * No lane's bits may depend on another lane, or on a key that it does not see. So whatever looks at
  * a whole tile or block only decides which work can be left out, and never how it is rounded. */
-#ifndef HT_ATTENTION_KERNELS_PREFILL_H
-#define HT_ATTENTION_KERNELS_PREFILL_H
+#pragma once
 
 #include "attention/kernels/scores.h"
 #include "vector/crossed_tile.h"
@@ -255,5 +254,3 @@ INLINE void add_values(const prefill_state *state, query_tile *queries, ht_range
             }
     }
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* A weight of 0 times NaN or infinity is NaN, so a hidden value could reach the result through the
  * product. Values that are not finite are set to 0 for it, and then added to the sums of just those
  * queries that see them. */
-#ifndef HT_ATTENTION_KERNELS_QUARANTINE_H
-#define HT_ATTENTION_KERNELS_QUARANTINE_H
+#pragma once
 
 #include "attention/kernels/queries.h"
 
@@ -29,5 +28,3 @@ static inline void read_taint(float taint[HT_MAX_HEAD_SIZE], const ht_attention_
     for (int64_t i = 0; i < task->settings->value_depth; i += LANES)
         store(taint + i, blend(is_finite(load(taint + i)), splat(0), load(taint + i)));
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A run of a task's queries that are computed together: reading them, and writing their results. */
-#ifndef HT_ATTENTION_KERNELS_QUERIES_H
-#define HT_ATTENTION_KERNELS_QUERIES_H
+#pragma once
 
 #include "attention/kernels/cache.h"
 #include "vector/exp.h"
@@ -145,5 +144,3 @@ static inline void finish_rows(const ht_attention_task *task, query_run run, flo
     else
         write_partial(task, run, sums, pitch, tops, totals);
 }
-
-#endif

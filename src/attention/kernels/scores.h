@@ -1,6 +1,5 @@
 /* What happens to scores after their product: the soft cap, the mask and the window. */
-#ifndef HT_ATTENTION_KERNELS_SCORES_H
-#define HT_ATTENTION_KERNELS_SCORES_H
+#pragma once
 
 #include "attention/kernels/queries.h"
 
@@ -99,5 +98,3 @@ static inline float uniform_bias(const ht_attention_task *task, query_run run, h
     MATRIX.read(&bias, 1, &corner);
     return bias;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Where prefill's state lies in a worker's scratch. */
-#ifndef HT_ATTENTION_KERNELS_SCRATCH_H
-#define HT_ATTENTION_KERNELS_SCRATCH_H
+#pragma once
 
 #include "attention/kernels/prefill.h"
 
@@ -66,5 +65,3 @@ static size_t lay_out(prefill_state *state, const ht_attention_settings *setting
     }
     return arena.used;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What attention's kernels are given, and their tables. attention/attention.h is the overview. */
-#ifndef HT_ATTENTION_KERNELS_TASK_H
-#define HT_ATTENTION_KERNELS_TASK_H
+#pragma once
 
 #include "attention/tuning.h"
 #include "formats/kernels/matrix.h"
@@ -89,5 +88,3 @@ typedef struct ht_attention_overflow_kernels {
                  float *results, int64_t pitch, const float *totals);
 } ht_attention_overflow_kernels;
 HT_DECLARE_KERNELS(ht_attention_overflow_kernels);
-
-#endif

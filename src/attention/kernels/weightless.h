@@ -4,8 +4,7 @@
  * a query's top for the weights to be zero, the work is done again and nothing is skipped.
  *
  * Only prefill tries this, and only on whole keys, as one split does not know the top. */
-#ifndef HT_ATTENTION_KERNELS_WEIGHTLESS_H
-#define HT_ATTENTION_KERNELS_WEIGHTLESS_H
+#pragma once
 
 #include "attention/kernels/prefill.h"
 
@@ -73,5 +72,3 @@ static inline bool skipped_wrongly(const query_tile *queries)
             return true;
     return false;
 }
-
-#endif

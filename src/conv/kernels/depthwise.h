@@ -1,7 +1,6 @@
 /* Convolution whose groups are too narrow for the register tile. Each lane is a filter, and meets
  * the channels of its own group. */
-#ifndef HT_CONV_KERNELS_DEPTHWISE_H
-#define HT_CONV_KERNELS_DEPTHWISE_H
+#pragma once
 
 #include "conv/axis.h"
 #include "conv/pixels.h"
@@ -50,5 +49,3 @@ typedef struct ht_depthwise_kernels {
     void (*convolve)(const ht_depthwise_window *window);
 } ht_depthwise_kernels;
 HT_DECLARE_KERNELS(ht_depthwise_kernels);
-
-#endif

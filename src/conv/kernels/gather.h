@@ -1,6 +1,5 @@
 /* Copies patches out of staged pixels. */
-#ifndef HT_CONV_KERNELS_GATHER_H
-#define HT_CONV_KERNELS_GATHER_H
+#pragma once
 
 #include "matmul/loader.h"
 
@@ -11,5 +10,3 @@ typedef struct ht_gather_kernels {
                         const ht_runs *runs);
 } ht_gather_kernels;
 HT_DECLARE_KERNELS(ht_gather_kernels);
-
-#endif

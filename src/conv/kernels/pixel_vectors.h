@@ -1,6 +1,5 @@
 /* How a convolution's kernels read a pixel, and finish the sums of pixels that lie side by side. */
-#ifndef HT_CONV_KERNELS_PIXEL_VECTORS_H
-#define HT_CONV_KERNELS_PIXEL_VECTORS_H
+#pragma once
 
 #include "conv/pixels.h"
 #include "matmul/kernels/finish.h"
@@ -24,5 +23,3 @@ INLINE void write_pixels(const ht_pixel_epilogue *out, pixel_place at, f32v sums
     finish_plainly(&out->pixels, at.line * out->line_stride + at.pixel * out->pixels.row_stride,
                    at.filter, (sum_rows){sums, most, extent}, at.pixels);
 }
-
-#endif

@@ -5,8 +5,7 @@
  * Equal terms would all round the same way in a sum over channels. So each pair of channels, in the
  * pixels and in the filters, is first turned through an angle of its own, which keeps its dot
  * product: each channel gains the other times its `slope`. */
-#ifndef HT_CONV_KERNELS_WINOGRAD_H
-#define HT_CONV_KERNELS_WINOGRAD_H
+#pragma once
 
 #include "conv/pixels.h"
 #include "core/kernels.h"
@@ -66,5 +65,3 @@ typedef struct ht_winograd_kernels {
                           int64_t point_pitch, const ht_tile_window *window);
 } ht_winograd_kernels;
 HT_DECLARE_KERNELS(ht_winograd_kernels);
-
-#endif

@@ -1,6 +1,5 @@
 /* Layer norm and RMS norm. */
-#ifndef HT_ELEMENTWISE_KERNELS_NORM_H
-#define HT_ELEMENTWISE_KERNELS_NORM_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -24,5 +23,3 @@ typedef struct ht_norm_kernels {
                       const ht_norm *norm);
 } ht_norm_kernels;
 HT_DECLARE_KERNELS(ht_norm_kernels);
-
-#endif

@@ -1,6 +1,5 @@
 /* One optimizer step over dense rows. */
-#ifndef HT_ELEMENTWISE_KERNELS_OPTIMIZER_H
-#define HT_ELEMENTWISE_KERNELS_OPTIMIZER_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -50,5 +49,3 @@ typedef struct ht_optimizer_kernels {
     ht_step_kernel *adamw, *sgd;
 } ht_optimizer_kernels;
 HT_DECLARE_KERNELS(ht_optimizer_kernels);
-
-#endif

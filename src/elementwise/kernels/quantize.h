@@ -1,6 +1,5 @@
 /* Chooses scales. */
-#ifndef HT_ELEMENTWISE_KERNELS_QUANTIZE_H
-#define HT_ELEMENTWISE_KERNELS_QUANTIZE_H
+#pragma once
 
 #include "formats/kernels/matrix.h"
 
@@ -17,5 +16,3 @@ typedef struct ht_quantize_kernels {
     void (*write_scales)(const ht_matrix *scales, float *maxima, ht_scale_rule rule);
 } ht_quantize_kernels;
 HT_DECLARE_KERNELS(ht_quantize_kernels);
-
-#endif

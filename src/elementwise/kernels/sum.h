@@ -1,6 +1,5 @@
 /* The weighted sum behind scaled add, reduce and the merges. */
-#ifndef HT_ELEMENTWISE_KERNELS_SUM_H
-#define HT_ELEMENTWISE_KERNELS_SUM_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -29,5 +28,3 @@ typedef struct ht_sum_kernels {
                 bool for_f32, float largest);
 } ht_sum_kernels;
 HT_DECLARE_KERNELS(ht_sum_kernels);
-
-#endif

@@ -1,7 +1,6 @@
 /* Quicker ways to transpose, for instruction sets that permute bytes. Each round of perfect
  * shuffles moves one bit of an element's index from the vector to the lane, or back. */
-#ifndef HT_FORMATS_KERNELS_BYTE_TRANSPOSE_H
-#define HT_FORMATS_KERNELS_BYTE_TRANSPOSE_H
+#pragma once
 
 #include "formats/rows.h"
 #include "simd/simd.h"
@@ -174,6 +173,4 @@ INLINE bool transpose_by_bytes(const ht_rows *to, const ht_rows *from, int64_t r
 #else
 #define TRANSPOSES_THIN false
 #define transpose_by_bytes(to, from, rows, columns) false
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* Moves dense rows from any type to any other. */
-#ifndef HT_FORMATS_KERNELS_CAST_H
-#define HT_FORMATS_KERNELS_CAST_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -11,5 +10,3 @@ typedef struct ht_cast_kernels {
     void (*decode)(float *to, int64_t pitch, const ht_rows *from, int64_t rows, int64_t columns);
 } ht_cast_kernels;
 HT_DECLARE_KERNELS(ht_cast_kernels);
-
-#endif

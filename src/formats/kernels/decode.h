@@ -1,6 +1,5 @@
 /* From any value type to f32, exactly. Lanes past the end of a row are zero. */
-#ifndef HT_FORMATS_KERNELS_DECODE_H
-#define HT_FORMATS_KERNELS_DECODE_H
+#pragma once
 
 #include "formats/format.h"
 #include "formats/kernels/fp8_table.h"
@@ -158,5 +157,3 @@ INLINE void decode_span(f32v *values, const char *row, int64_t column, const dec
         decode_fp8_span(values, row + column, type->fp8, extent);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The state of a kernel that decodes rows into other rows, with nothing to round. */
-#ifndef HT_FORMATS_KERNELS_DECODING_H
-#define HT_FORMATS_KERNELS_DECODING_H
+#pragma once
 
 #include "formats/kernels/decode.h"
 #include "formats/rows.h"
@@ -18,5 +17,3 @@ INLINE void seek_decoding(void *state, int64_t row)
     at->from = ht_row(&at->codes, row);
     at->to = ht_row(&at->results, row);
 }
-
-#endif

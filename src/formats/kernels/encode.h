@@ -1,6 +1,5 @@
 /* From f32 to any value type, in one rounding, with the same bits on every instruction set. */
-#ifndef HT_FORMATS_KERNELS_ENCODE_H
-#define HT_FORMATS_KERNELS_ENCODE_H
+#pragma once
 
 #include "formats/format.h"
 #include "vector/noise.h"
@@ -267,5 +266,3 @@ INLINE void encode_span(char *row, int64_t column, f32v *values, uint64_t positi
         encode_narrow_span(row, column, values, NULL, type, extent);
     }
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Every FP8 value is exact in bf16 and in f16, so where the instruction set can look bytes up, a
  * table of the 128 magnitudes decodes a whole vector of codes. */
-#ifndef HT_FORMATS_KERNELS_FP8_TABLE_H
-#define HT_FORMATS_KERNELS_FP8_TABLE_H
+#pragma once
 
 #include "formats/format.h"
 #include "simd/simd.h"
@@ -79,6 +78,4 @@ INLINE u32v pair_results(widened_codes wide, i32v first, i32v second)
 
 #else
 #define WIDENS_BY_TABLE false
-#endif
-
 #endif

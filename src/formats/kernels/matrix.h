@@ -1,6 +1,5 @@
 /* Moves a matrix of any type, strides and scales to and from rows of f32. */
-#ifndef HT_FORMATS_KERNELS_MATRIX_H
-#define HT_FORMATS_KERNELS_MATRIX_H
+#pragma once
 
 #include "formats/kernels/cast.h"
 
@@ -144,5 +143,3 @@ static inline ht_rows ht_rows_of(const ht_matrix *matrix)
 {
     return (ht_rows){matrix->data, matrix->row_stride, matrix->dtype};
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Casts dense rows through a matrix's scales. */
-#ifndef HT_FORMATS_KERNELS_RESCALE_H
-#define HT_FORMATS_KERNELS_RESCALE_H
+#pragma once
 
 #include "formats/kernels/matrix.h"
 
@@ -24,5 +23,3 @@ typedef struct ht_rescale_kernels {
                     ht_scaling scaling);
 } ht_rescale_kernels;
 HT_DECLARE_KERNELS(ht_rescale_kernels);
-
-#endif

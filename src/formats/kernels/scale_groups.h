@@ -1,7 +1,6 @@
 /* A scale group is a run of a matrix's columns along which no row's scale changes. A product's sums
  * over one group can be scaled as a whole. */
-#ifndef HT_FORMATS_KERNELS_SCALE_GROUPS_H
-#define HT_FORMATS_KERNELS_SCALE_GROUPS_H
+#pragma once
 
 #include "formats/kernels/matrix.h"
 #include "simd/simd.h"
@@ -31,5 +30,3 @@ static __attribute__((unused)) void read_group_scales(float *to, int64_t pitch,
         }
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Copies or transposes elements of one, two or four bytes as they are. */
-#ifndef HT_FORMATS_KERNELS_TRANSPOSE_H
-#define HT_FORMATS_KERNELS_TRANSPOSE_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -12,5 +11,3 @@ typedef struct ht_transpose_kernels {
     int64_t fewest_columns; /* that `transpose` takes quicker than a gather does */
 } ht_transpose_kernels;
 HT_DECLARE_KERNELS(ht_transpose_kernels);
-
-#endif

@@ -1,7 +1,6 @@
 /* From FP8 to 16 bits without going through the encoder: by a table of results, where the
  * instruction set can look bytes up. */
-#ifndef HT_FORMATS_KERNELS_WIDEN_H
-#define HT_FORMATS_KERNELS_WIDEN_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -16,5 +15,3 @@ typedef struct ht_widen_kernels {
     bool (*widen)(const ht_destination *to, const ht_rows *from, float scale);
 } ht_widen_kernels;
 HT_DECLARE_KERNELS(ht_widen_kernels);
-
-#endif

@@ -1,6 +1,5 @@
 /* Writes spans to the rows of a destination. */
-#ifndef HT_FORMATS_KERNELS_WRITER_H
-#define HT_FORMATS_KERNELS_WRITER_H
+#pragma once
 
 #include "formats/kernels/encode.h"
 #include "formats/rows.h"
@@ -64,5 +63,3 @@ INLINE void write_span(writer *out, int64_t column, f32v *values, span extent)
 {
     encode_span(out->row, column, values, out->position, &out->type, extent);
 }
-
-#endif

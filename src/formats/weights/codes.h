@@ -1,6 +1,5 @@
 /* Loads the codes of any format, and compiles a loop once for each format. */
-#ifndef HT_FORMATS_WEIGHTS_CODES_H
-#define HT_FORMATS_WEIGHTS_CODES_H
+#pragma once
 
 #include "formats/weights/matrix.h"
 
@@ -102,5 +101,3 @@ INLINE ht_weight_format loop_format(ht_weight_format format)
     HT_EACH_WEIGHT_FORMAT(FORMAT_FUNCTION, loop)                                                   \
     static void (*const loop##_by_format[])(void *) = {HT_EACH_WEIGHT_FORMAT(FORMAT_ENTRY, loop)}
 #define RUN_FOR_FORMAT(loop, state, format) loop##_by_format[loop_format(format) - 1](state)
-
-#endif

@@ -1,6 +1,5 @@
 /* f32, f16 and bf16. */
-#ifndef HT_FORMATS_WEIGHTS_DENSE_H
-#define HT_FORMATS_WEIGHTS_DENSE_H
+#pragma once
 
 #include "formats/weights/run.h"
 
@@ -47,5 +46,3 @@ INLINE bool load_dense_codes(f32v *values, code_run run, code_form form, code_re
 #endif
     return false;
 }
-
-#endif

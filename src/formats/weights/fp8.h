@@ -4,8 +4,7 @@
  * That way is quickest AS_MIXED_F32: each two vectors' even elements come before their odd ones,
  * and NaN is only watched for. It suits sums, whose other operand can be mixed to match, and which
  * can be redone. */
-#ifndef HT_FORMATS_WEIGHTS_FP8_H
-#define HT_FORMATS_WEIGHTS_FP8_H
+#pragma once
 
 #include "formats/weights/run.h"
 
@@ -136,5 +135,3 @@ INLINE void unmix_pair(f32v v[2])
         v[i] = blend(is_even, permute(evens, order), permute(odds, order));
     }
 }
-
-#endif

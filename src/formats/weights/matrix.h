@@ -1,6 +1,5 @@
 /* A matrix of weights [N, K] in any format, where it lies or in panels. */
-#ifndef HT_FORMATS_WEIGHTS_MATRIX_H
-#define HT_FORMATS_WEIGHTS_MATRIX_H
+#pragma once
 
 #include "formats/weights/table.h"
 
@@ -74,5 +73,3 @@ static inline void ht_take_weights(ht_weight_matrix *part, const ht_weight_matri
     part->codes.columns = ht_length(columns);
     ht_move_scales(&part->codes, rows.first, columns.first);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* MXFP4: E2M1 codes, two to a byte with the first in the low half. */
-#ifndef HT_FORMATS_WEIGHTS_MXFP4_H
-#define HT_FORMATS_WEIGHTS_MXFP4_H
+#pragma once
 
 #include "formats/weights/run.h"
 
@@ -26,5 +25,3 @@ INLINE bool load_mxfp4_codes(f32v *values, code_run run, code_form form, code_re
     }
     return form == AS_F32;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The words of the bf16 and int16 engines, in panels: two neighbours along K share 32 bits. */
-#ifndef HT_FORMATS_WEIGHTS_PAIRS_H
-#define HT_FORMATS_WEIGHTS_PAIRS_H
+#pragma once
 
 #include "formats/weights/run.h"
 
@@ -21,5 +20,3 @@ INLINE bool load_pairs_codes(f32v *values, code_run run, code_form form, code_re
     }
     return true;
 }
-
-#endif

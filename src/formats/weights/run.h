@@ -4,8 +4,7 @@
  * *reader)
  *
  * It must load AS_F32. For another form it may return false, and codes.h makes that from f32. */
-#ifndef HT_FORMATS_WEIGHTS_RUN_H
-#define HT_FORMATS_WEIGHTS_RUN_H
+#pragma once
 
 #include "formats/kernels/decode.h"
 
@@ -49,6 +48,4 @@ INLINE u32v deal_words(u32v words, int zips)
     i32v order = zips == 1 ? (word >> 1) * 8 + quarter * 2 + (word & 1) : word * 4 + quarter;
     return (u32v)permute((f32v)words, order);
 }
-#endif
-
 #endif

@@ -2,8 +2,7 @@
  *
  * To add one, write a header beside this that defines load_<file>_codes as run.h describes, and
  * give it a row and an include here. Shared templates make its GEMV loops and its packer. */
-#ifndef HT_FORMATS_WEIGHTS_TABLE_H
-#define HT_FORMATS_WEIGHTS_TABLE_H
+#pragma once
 
 #include "formats/kernels/matrix.h"
 
@@ -44,6 +43,4 @@ _Static_assert((int)HT_E5M2FNUZ_CODES == (int)HT_LAST_VALUE_TYPE, "a value type 
 #include "formats/weights/fp8.h"
 #include "formats/weights/mxfp4.h"
 #include "formats/weights/pairs.h"
-#endif
-
 #endif

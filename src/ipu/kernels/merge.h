@@ -1,6 +1,5 @@
 /* The weights by which softmax states are joined: raise the tops by every part, then weigh each. */
-#ifndef HT_IPU_KERNELS_MERGE_H
-#define HT_IPU_KERNELS_MERGE_H
+#pragma once
 
 #include "core/common.h"
 #include "core/kernels.h"
@@ -34,5 +33,3 @@ typedef struct ht_merge_kernels {
     void (*find_lses)(const ht_merge_state *state, float *lses);
 } ht_merge_kernels;
 HT_DECLARE_KERNELS(ht_merge_kernels);
-
-#endif

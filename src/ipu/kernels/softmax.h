@@ -1,6 +1,5 @@
 /* The softmax of rows of scores. */
-#ifndef HT_IPU_KERNELS_SOFTMAX_H
-#define HT_IPU_KERNELS_SOFTMAX_H
+#pragma once
 
 #include "core/kernels.h"
 #include "formats/rows.h"
@@ -21,5 +20,3 @@ typedef struct ht_softmax_kernels {
                          const float *tops, ht_score_scale scale);
 } ht_softmax_kernels;
 HT_DECLARE_KERNELS(ht_softmax_kernels);
-
-#endif

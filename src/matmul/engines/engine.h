@@ -6,8 +6,7 @@
  *     x    words[row * pitch + step]
  *     w    words[step * panel_width + row]
  */
-#ifndef HT_MATMUL_ENGINES_ENGINE_H
-#define HT_MATMUL_ENGINES_ENGINE_H
+#pragma once
 
 #include "core/prefetcher.h"
 #include "formats/weights/matrix.h"
@@ -122,5 +121,3 @@ static inline int64_t ht_prefetch_chances(const ht_engine *engine, int64_t colum
     int64_t halves = (columns - 1) >> (__builtin_ctzll((uint64_t)engine->nr) - 1);
     return (halves + 1) * ht_ceil_div(steps, HT_STEPS_PER_PREFETCH);
 }
-
-#endif

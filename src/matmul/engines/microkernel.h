@@ -1,7 +1,6 @@
 /* The register tiles of an engine, whose file first defines DOT as its dot_kind, and IS_FAST. It
  * gets multiply_tiles. */
-#ifndef HT_MATMUL_ENGINES_MICROKERNEL_H
-#define HT_MATMUL_ENGINES_MICROKERNEL_H
+#pragma once
 
 #include "matmul/engines/engine.h"
 #include "matmul/kernels/finish.h"
@@ -229,5 +228,3 @@ static int64_t multiply_tiles(ht_tiles *t)
     by_vectors[(t->columns - 1) / LANES](&again, &done);
     return 0;
 }
-
-#endif

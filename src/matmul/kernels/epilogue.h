@@ -1,6 +1,5 @@
 /* What becomes of the sums of every product: out = activation(sums + bias + add). */
-#ifndef HT_MATMUL_KERNELS_EPILOGUE_H
-#define HT_MATMUL_KERNELS_EPILOGUE_H
+#pragma once
 
 #include "formats/kernels/matrix.h"
 
@@ -43,5 +42,3 @@ typedef struct ht_epilogue_kernels {
                         ht_range columns);
 } ht_epilogue_kernels;
 HT_DECLARE_KERNELS(ht_epilogue_kernels);
-
-#endif

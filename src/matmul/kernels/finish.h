@@ -1,7 +1,6 @@
 /* The epilogue of sums that are in registers. Every route inlines it, so a new step belongs here.
  */
-#ifndef HT_MATMUL_KERNELS_FINISH_H
-#define HT_MATMUL_KERNELS_FINISH_H
+#pragma once
 
 #include "formats/kernels/decode.h"
 #include "formats/kernels/encode.h"
@@ -84,5 +83,3 @@ INLINE void finish_plainly(const ht_plain_epilogue *e, int64_t offset, int64_t c
 #endif
     WITH_WIDE_TYPE(e->dtype, round_rows, to, e->row_stride, sums, count, false)
 }
-
-#endif

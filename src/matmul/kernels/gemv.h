@@ -1,7 +1,6 @@
 /* GEMV: a few rows of x times weights, at the speed of memory. The weights are read once, where
  * they lie, and decoded in registers. */
-#ifndef HT_MATMUL_KERNELS_GEMV_H
-#define HT_MATMUL_KERNELS_GEMV_H
+#pragma once
 
 #include "matmul/kernels/redo.h"
 
@@ -39,5 +38,3 @@ typedef struct ht_gemv_kernels {
                             int64_t rows, const ht_matrix *w, void *scratch);
 } ht_gemv_kernels;
 HT_DECLARE_KERNELS(ht_gemv_kernels);
-
-#endif

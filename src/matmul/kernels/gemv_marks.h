@@ -1,6 +1,5 @@
 /* Marks the sums that GEMV may have got wrong, by making them NaN. */
-#ifndef HT_MATMUL_KERNELS_GEMV_MARKS_H
-#define HT_MATMUL_KERNELS_GEMV_MARKS_H
+#pragma once
 
 #include "formats/kernels/scale_groups.h"
 #include "matmul/kernels/gemv_part.h"
@@ -79,5 +78,3 @@ static void mark_nans(const ht_gemv *g, float *room)
                     mark_sums(g, (1U << g->x->rows) - 1, (ht_range){first + i, first + i + 1});
         }
 }
-
-#endif

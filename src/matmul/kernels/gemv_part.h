@@ -1,7 +1,6 @@
 /* What GEMV's two inner loops share. Each adds the products of a part of w to rows of totals. The
  * rows of x come in passes, as many as the registers hold, and each pass decodes w again. */
-#ifndef HT_MATMUL_KERNELS_GEMV_PART_H
-#define HT_MATMUL_KERNELS_GEMV_PART_H
+#pragma once
 
 #include "formats/weights/codes.h"
 #include "matmul/kernels/gemv.h"
@@ -131,5 +130,3 @@ INLINE void move_cursor(run_cursor *ahead, int lines)
         ahead->end += ahead->stride;
     }
 }
-
-#endif

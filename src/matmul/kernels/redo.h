@@ -2,8 +2,7 @@
  *
  * Fast kernels sum codes and scale them afterwards, so a sum can leave f32's range where that of
  * the true values does not. Only marked sums are replaced, so none depends on its neighbours. */
-#ifndef HT_MATMUL_KERNELS_REDO_H
-#define HT_MATMUL_KERNELS_REDO_H
+#pragma once
 
 #include "matmul/engines/engine.h"
 
@@ -18,5 +17,3 @@ typedef struct ht_redo_kernels {
                  void *scratch);
 } ht_redo_kernels;
 HT_DECLARE_KERNELS(ht_redo_kernels);
-
-#endif

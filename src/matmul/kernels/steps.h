@@ -1,6 +1,5 @@
 /* Puts some steps of a panel of filters in the order [tap][channel]. */
-#ifndef HT_MATMUL_KERNELS_STEPS_H
-#define HT_MATMUL_KERNELS_STEPS_H
+#pragma once
 
 #include "core/kernels.h"
 
@@ -21,5 +20,3 @@ typedef struct ht_filter_kernels {
     void (*move_steps)(const ht_step_move *move);
 } ht_filter_kernels;
 HT_DECLARE_KERNELS(ht_filter_kernels);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the engines share in turning operands of any format, strides and scales into words. */
-#ifndef HT_MATMUL_KERNELS_WORDS_H
-#define HT_MATMUL_KERNELS_WORDS_H
+#pragma once
 
 #include "matmul/engines/engine.h"
 
@@ -29,5 +28,3 @@ typedef struct ht_panel_kernels {
     bool (*are_finite)(const uint32_t *words, int64_t steps, int64_t columns, bool pairs);
 } ht_panel_kernels;
 HT_DECLARE_KERNELS(ht_panel_kernels);
-
-#endif
