@@ -26,8 +26,7 @@ static bool product_shape(int64_t *shape, int rank, const ht_tensor *a, const ht
 
 /* The operands and the result of a matmul, with the axes that vectors lack. */
 typedef struct {
-    ht_tensor a, out;
-    ht_weights b;
+    ht_tensor a, b, out;
 } matrices;
 
 static ht_status check_matrices(const char *operation, matrices *m, const ht_tensor *out,
@@ -37,20 +36,20 @@ static ht_status check_matrices(const char *operation, matrices *m, const ht_ten
     HT_TRY(ht_check_operand(operation, "b", b));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     m->a = *a;
-    ht_leave_in_place(&m->b, b);
+    m->b = *b;
     m->out = *out;
     if (a->rank == 1)
         ht_insert_axis(&m->a, 0);
     if (b->rank == 1)
-        ht_insert_axis(&m->b.tensor, 1);
-    int64_t columns = m->a.shape[m->a.rank - 1], rows = m->b.tensor.shape[m->b.tensor.rank - 2];
+        ht_insert_axis(&m->b, 1);
+    int64_t columns = m->a.shape[m->a.rank - 1], rows = m->b.shape[m->b.rank - 2];
     if (columns != rows)
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "a has %" PRId64 " columns but b has %" PRId64 " rows", columns, rows);
 
-    int rank = (int)ht_max(m->a.rank, m->b.tensor.rank);
+    int rank = (int)ht_max(m->a.rank, m->b.rank);
     int64_t shape[HT_MAX_RANK];
-    if (!product_shape(shape, rank, &m->a, &m->b.tensor))
+    if (!product_shape(shape, rank, &m->a, &m->b))
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "a has shape %s and b has %s, whose leading axes do not broadcast",
                        ht_shape_text(a->rank, a->shape).text,
@@ -107,23 +106,25 @@ static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a,
     HT_TRY(ht_read_options(call->operation, &options, given));
     matrices m;
     HT_TRY(check_matrices(call->operation, &m, out, a, b));
-    ht_swap_last_axes(&m.b.tensor);
+    ht_swap_last_axes(&m.b);
 
     if (gains_from_swapping(&m, &options)) {
         ht_tensor matrix = m.a;
-        m.a = m.b.tensor;
-        m.b.tensor = matrix;
+        m.a = m.b;
+        m.b = matrix;
         ht_swap_last_axes(&m.out);
     }
     stretch(&m.a, &m.out);
-    stretch(&m.b.tensor, &m.out);
-    drop_shared_batches(&m.b.tensor);
+    stretch(&m.b, &m.out);
+    drop_shared_batches(&m.b);
 
     ht_result result;
     HT_TRY(ht_check_product_result(
         call, &result, &m.out,
         &(ht_result_options){.rounding = options.rounding, .math = options.math}));
-    return ht_multiply(call, &result, &m.a, &m.b, options.math);
+    ht_weights w;
+    ht_leave_in_place(&w, &m.b);
+    return ht_multiply(call, &result, &m.a, &w, options.math);
 }
 
 ht_status ht_matmul(ht_context *context, const ht_tensor *out, const ht_tensor *a,

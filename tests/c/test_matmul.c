@@ -79,6 +79,20 @@ static void large_problems(void)
                  random_between(60, 300), random_between(60, 500));
 }
 
+/* The operands then change places, and each must keep its own type. */
+static void a_transposed_a_meets_a_narrow_b_of_any_type(void)
+{
+    int64_t rows = random_between(30, 90), columns = random_size(15),
+            depth = random_between(30, 90);
+    array values = integer_array(SHAPE(depth, rows), -3, 3);
+    ht_tensor a = ht_transpose(dense_input(HT_F32 + case_index % VALUE_TYPES, values), 0, 1);
+    ht_tensor w = strided_input("b", HT_F32 + case_index / VALUE_TYPES,
+                                integer_array(SHAPE(columns, depth), -3, 3));
+    ht_tensor b = ht_transpose(w, 0, 1), out = dense_result(HT_F32, SHAPE(rows, columns));
+    RUN(ht_matmul(target, &out, &a, &b, NULL), &out);
+    assert_values(&out, reference_product(values_of(&a), values_of(&w), 0).exact);
+}
+
 static void empty_shapes(void)
 {
     int64_t sizes[] = {2, 3, 4, 5};
@@ -109,8 +123,11 @@ static void refuses_shapes_that_do_not_fit(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(small_problems, 300),          RANDOM(many_small_matrices, 12),
-        RANDOM(large_problems, 12),           EACH(empty_shapes, 16),
+        RANDOM(small_problems, 300),
+        RANDOM(many_small_matrices, 12),
+        RANDOM(large_problems, 12),
+        EACH(empty_shapes, 16),
+        EACH(a_transposed_a_meets_a_narrow_b_of_any_type, VALUE_TYPES * VALUE_TYPES),
         ONCE(refuses_shapes_that_do_not_fit),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
