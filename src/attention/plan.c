@@ -219,7 +219,6 @@ void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
         ht_attention_counts counts = ht_count_tasks(plan, &own);
         total->tasks = add_product(total->tasks, counts.tasks, copies);
         total->partial_rows = add_product(total->partial_rows, counts.partial_rows, copies);
-        size_t bytes = own.route->scratch_bytes(&own.settings);
-        plan->worker_bytes = bytes > plan->worker_bytes ? bytes : plan->worker_bytes;
+        plan->worker_bytes = ht_larger(plan->worker_bytes, own.route->scratch_bytes(&own.settings));
     }
 }

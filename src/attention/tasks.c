@@ -67,7 +67,7 @@ static void make_task(ht_attention_task *task, const attention_job *job, placed_
     *task = (ht_attention_task){.settings = &own->settings,
                                 .heads = ht_min(group - in_group, heads),
                                 .query = ht_first_query(own, query_cut),
-                                .keys = {key, ht_min(key + own->split_keys, sequence->keys)},
+                                .keys = ht_range_from(key, own->split_keys, sequence->keys),
                                 .all_keys = sequence->keys,
                                 .first_seen = sequence->first_seen,
                                 .last_seen = sequence->last_seen,
@@ -115,6 +115,7 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
             return;
         ht_attention_task first;
         make_task(&first, job, placed, cut, split);
+        first.huge_values = &(ht_huge_values){0};
         HT_KERNELS(ht_attention_join_kernels, job->plan.call)
             ->join(&first, count, step * rows, step * HT_JOINED_SPLITS >= splits);
     }
@@ -139,6 +140,7 @@ static void attend(const void *argument, int64_t number, void *scratch)
 
     for (int64_t end = task.query + task.queries; task.query < end; task.query += task.queries) {
         task.queries = ht_min(end - task.query, own->settings.task_queries);
+        task.huge_values = &(ht_huge_values){0};
         ht_attention_report work = own->route->attend(&task, scratch);
         if (arguments->options.report) {
             job->work->int16_products += work.int16_products;

@@ -223,6 +223,30 @@ static void huge_values_of_both_signs_under_every_option(void)
     check_attention(call);
 }
 
+/* The first queries see only a NaN, so their search for huge values finds none. Rows this wide take
+ * several blocks of queries, and later ones must search again. */
+static void a_nan_before_them_does_not_hide_huge_values(void)
+{
+    enum {
+        LENGTH = 400,
+        ORDINARY = 150
+    };
+    array v = zeros(SHAPE(LENGTH, HT_MAX_HEAD_SIZE));
+    v.at[0] = NAN;
+    for (int64_t key = ORDINARY; key < LENGTH; key++)
+        v.at[key * HT_MAX_HEAD_SIZE + 1] = 3e38;
+    array q = zeros(SHAPE(LENGTH, HT_MAX_HEAD_SIZE));
+    attention_call *call = dense_attention_call(HT_F32, q, q, v);
+    call->options.causal = true;
+    run_attention(call);
+    array out = values_of(&call->out);
+    for (int64_t query = ORDINARY; query < LENGTH; query++) {
+        double mean = 3e38 * (double)(query + 1 - ORDINARY) / (double)(query + 1);
+        assert_true(isnan(out.at[query * HT_MAX_HEAD_SIZE]));
+        assert_true(fabs(out.at[query * HT_MAX_HEAD_SIZE + 1] / mean - 1) < 1e-5);
+    }
+}
+
 static void the_merge_of_the_largest_values_is_finite(void)
 {
     enum {
@@ -409,6 +433,7 @@ int main(int argc, char **argv)
         EACH(the_mean_of_the_largest_values_is_finite, VARIANTS),
         EACH(the_merge_of_the_largest_values_is_finite, VARIANTS),
         RANDOM(huge_values_of_both_signs_under_every_option, 16),
+        ONCE(a_nan_before_them_does_not_hide_huge_values),
         EACH(a_mean_that_its_type_cannot_hold_is_infinite, VARIANTS),
         EACH(the_mask_comes_after_the_scale, VARIANTS),
         EACH(a_transposed_v, 3),

@@ -21,7 +21,7 @@ INLINE void score_block(prefill_state *state, query_tile *queries, ht_range keys
         else
             score_micropanel_f32(state, queries, key, top, vectors);
     }
-    count_work(queries, some_int16, state->depth * (keys.end - keys.first) * queries->run.rows);
+    count_work(queries, some_int16, state->depth * ht_length(keys) * queries->run.rows);
     bool rescored = some_int16 && !any(suit_int16(state, queries->range.most, range->most)) &&
                     rescore_in_f32(state, queries);
 
@@ -100,7 +100,7 @@ INLINE void step_vectors(prefill_state *state, query_tile *queries, ht_range key
     for (int64_t key = keys.first; key < taint_end; key++)
         seen[key] = block->tainted[key] ? witnesses((const float *)state->scores[key], rows) : 0;
 
-    count_work(queries, on_int16(state), state->width * (keys.end - keys.first) * rows);
+    count_work(queries, on_int16(state), state->width * ht_length(keys) * rows);
     if (on_int16(state))
         weigh_int16(state, queries, keys, &weights, vectors);
     else

@@ -63,7 +63,7 @@ static void fill(float *row, int64_t begin, int64_t end, float value)
 /* The mask and the window as one bias, from the first of `keys`. */
 static void find_bias(const decode_state *state, ht_range keys, bool masked)
 {
-    int64_t count = keys.end - keys.first;
+    int64_t count = ht_length(keys);
     if (masked)
         read_run(state->bias, SCORE_PITCH, state->task, &state->task->mask, state->run, keys.first,
                  count);
@@ -229,7 +229,7 @@ static void weigh_by_pieces(const decode_state *state, ht_range keys, const floa
 static void multiply_values(const decode_state *state, ht_range keys, const float *bias)
 {
     ht_matrix values = next_run(&state->task->v, keys.first, keys.end);
-    if (!bias && values.rows == keys.end - keys.first && suits_gemv(state, &values)) {
+    if (!bias && values.rows == ht_length(keys) && suits_gemv(state, &values)) {
         values = ht_transposed(&values);
         GEMV.multiply_floats(state->sums, state->pitch, state->scores, SCORE_PITCH, state->rows,
                              &values, state->product_scratch);
@@ -245,7 +245,7 @@ static void multiply_values(const decode_state *state, ht_range keys, const floa
 /* Drops whole hidden pieces at either end. `state->bias` starts at the first of `keys`. */
 static ht_range trim(const decode_state *state, ht_range keys)
 {
-    int64_t first = 0, end = keys.end - keys.first;
+    int64_t first = 0, end = ht_length(keys);
     while (first < end && all_hidden(state, state->bias + first, ht_min(end - first, PIECE_KEYS)))
         first = ht_min(first + PIECE_KEYS, end);
     for (int64_t last = (end - 1) / PIECE_KEYS * PIECE_KEYS;
@@ -278,9 +278,9 @@ static int64_t attend_split(decode_state *state)
         multiply_keys(state, state->scores + (key - keys.first), &run);
         key += run.rows;
     }
-    fold_rows(state, bias, keys.end - keys.first);
+    fold_rows(state, bias, ht_length(keys));
     multiply_values(state, keys, bias);
-    return keys.end - keys.first;
+    return ht_length(keys);
 }
 
 /* Whether the task's queries may have different rows in a tensor. */
@@ -292,23 +292,22 @@ static bool rows_differ(const ht_heads *tensor, const ht_attention_task *task)
 
 static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 {
-    decode_state state = {.task = task, .run = {.rows = task->heads * task->queries}};
-    state.rows = state.run.rows;
+    int64_t rows = task->heads * task->queries;
+    decode_state state = {.task = task, .run = {.rows = rows}, .rows = rows};
     lay_out(&state, task->settings, scratch);
     if (task->settings->depth < state.depth)
-        fill(state.queries, 0, state.rows * state.depth, 0);
+        fill(state.queries, 0, rows * state.depth, 0);
     read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->settings->depth);
 
     state.by_pieces = task->mask.first.data && rows_differ(&task->mask, task);
     start_softmax(state.tops, state.totals, STATE_ROWS, task, state.run);
-    fill(state.sums, 0, state.rows * state.pitch, 0);
+    fill(state.sums, 0, rows * state.pitch, 0);
     int64_t taken = attend_split(&state);
 
     finish_rows(task, state.run, state.sums, state.pitch, state.tops, state.totals,
                 !task->partial.sums);
-    return (ht_attention_report){
-        .f32_products =
-            (uint64_t)(taken * state.rows * (task->settings->depth + task->settings->value_depth))};
+    int64_t channels = task->settings->depth + task->settings->value_depth;
+    return (ht_attention_report){.f32_products = (uint64_t)(taken * rows * channels)};
 }
 
 /* Measured: here each query pays for summing lanes, and a tile pays for reading the cache as for

@@ -62,7 +62,7 @@ APART f32v raise_floors(const prefill_state *state, noise_account *account, ht_r
                                BLOCK_KEYS};
         tile product;
         clear_tile(&product, shape);
-        multiply_tile(&product, shape, floors, weights, keys.end - keys.first);
+        multiply_tile(&product, shape, floors, weights, ht_length(keys));
         UNROLLED_FOR (i, BAND_GROUPS) {
             account->floors[group + i] += blend(lanes, tile_sum(&product, DOT_F32, i, 0), splat(0));
             least = min(least, tile_sum(&product, DOT_F32, i, 0));

@@ -74,7 +74,7 @@ INLINE void add_heavy_channels(const prefill_state *state, heavy_sums *sums, ht_
         UNROLLED_FOR (row, DENSE_QUERIES)
             UNROLLED_FOR (i, vectors)
                 product.floats[row][i] = load(rows + row * pitch + i * LANES) * shrink[lane + row];
-        multiply_tile(&product, shape, weights, values, keys.end - keys.first);
+        multiply_tile(&product, shape, weights, values, ht_length(keys));
         UNROLLED_FOR (row, DENSE_QUERIES)
             UNROLLED_FOR (i, vectors)
                 store(rows + row * pitch + i * LANES, product.floats[row][i]);
@@ -132,7 +132,7 @@ APART f32v take_heavy_keys(const prefill_state *state, query_tile *queries, ht_r
     }
     list.pairs = pairs;
     recount_as_f32(queries, pairs * state->width);
-    return pairs * HT_LONE_PAIR_COST < (keys.end - keys.first) * LANES
+    return pairs * HT_LONE_PAIR_COST < ht_length(keys) * LANES
                ? add_heavy_pairs(state, sums, vector, &list)
                : add_heavy_product(state, sums, vector, keys, cap);
 }

@@ -24,17 +24,18 @@ static ht_range all_keys_in_view(const ht_attention_task *task, int64_t first, i
 /* Most results that are not finite come from a NaN, and are not worth redoing. */
 static bool has_huge_values(const ht_attention_task *task)
 {
+    ht_huge_values *found = task->huge_values;
     float value[HT_MAX_HEAD_SIZE];
     ht_range keys = all_keys_in_view(task, task->query, task->query + task->queries - 1);
-    for (int64_t key = keys.first; key < keys.end; key++) {
+    for (int64_t key = keys.first; key < keys.end && !found->is_known && !found->any; key++) {
         ht_matrix row = next_run(&task->v, key, key + 1);
         if (!ht_has_f32_range(row.dtype) && !row.scales.data)
-            return false;
+            break;
         read_padded(value, 0, &row);
-        if (is_huge(value, row.columns))
-            return true;
+        found->any = is_huge(value, row.columns);
     }
-    return false;
+    found->is_known = true;
+    return found->any;
 }
 
 static f32v score_key(const ht_attention_task *task, query_run run, const float *query, int64_t key)
@@ -92,9 +93,8 @@ static void mend(const ht_attention_task *task, int64_t head, int64_t query, int
     float error = task->settings->unit > 0 ? 8 * task->settings->unit : F32_MEAN_ERROR;
     float largest = ht_formats[task->out.first.dtype].largest;
     int64_t width = task->settings->value_depth;
-    bool may_redo = !all_finite(results, pitch, rows, width) && has_huge_values(task);
     for (int64_t row = 0; row < rows; row++, results += pitch) {
-        if (may_redo && !isnan(totals[row]) && !all_finite(results, 0, 1, width))
+        if (!isnan(totals[row]) && !all_finite(results, 0, 1, width) && has_huge_values(task))
             redo_row(task, part_of_run(task, (query_run){head, query, rows}, row, 1), results);
         for (int64_t channel = 0; channel < width; channel += LANES)
             store(results + channel, pull_back(load(results + channel), largest, error));

@@ -34,7 +34,7 @@ static inline void find_centre(prefill_state *state)
 {
     const ht_attention_task *task = state->task;
     ht_range keys = keys_for_centre(task);
-    int64_t spacing = (keys.end - keys.first) / CENTRE_KEYS;
+    int64_t spacing = ht_length(keys) / CENTRE_KEYS;
     float *mean = state->centre.mean;
     memset(mean, 0, (size_t)ht_round_up(state->depth, LANES) * sizeof *mean);
     state->centre.first = spacing > 0 ? keys.end - 1 - task->last_seen : 0;

@@ -128,9 +128,8 @@ static void visit_blocks(prefill_state *state)
     bool backwards = on_int16(state) && task->settings->causal;
     state->block_step = backwards ? -BLOCK_KEYS : BLOCK_KEYS;
     for (int64_t i = 0; i < blocks; i++) {
-        int64_t key = (first + (backwards ? blocks - 1 - i : i)) * BLOCK_KEYS;
-        block->begin = key;
-        block->count = ht_min(task->keys.end - key, BLOCK_KEYS);
+        block->begin = (first + (backwards ? blocks - 1 - i : i)) * BLOCK_KEYS;
+        block->count = ht_min(task->keys.end - block->begin, BLOCK_KEYS);
         block->loaded = false;
         block->reach = -1;
         for (int64_t t = 0; t < state->tile_count; t++)

@@ -245,7 +245,7 @@ INLINE void add_values(const prefill_state *state, query_tile *queries, ht_range
         prefetched += share;
         tile product;
         run_microkernel(&product, shape, values, channel, columns, weights->start,
-                        (keys.end - keys.first) / keys_per_word);
+                        ht_length(keys) / keys_per_word);
         UNROLLED_FOR (i, vectors)
             UNROLLED_FOR (row, shape.rows) {
                 f32v sum = tile_sum(&product, kind, row, i);

@@ -88,7 +88,7 @@ static inline float uniform_bias(const ht_attention_task *task, query_run run, h
     corner = ht_submatrix(&corner, 0, 1, keys.first, 1);
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix rows = run_rows(task, mask, run, row);
-        if (!matrix_repeats(ht_submatrix(&rows, 0, rows.rows, keys.first, keys.end - keys.first),
+        if (!matrix_repeats(ht_submatrix(&rows, 0, rows.rows, keys.first, ht_length(keys)),
                             corner.data))
             return NAN;
         row += rows.rows;

@@ -43,6 +43,11 @@ typedef struct ht_attention_partial {
     float *tops, *totals;
 } ht_attention_partial;
 
+/* Whether a task's queries have a huge value in view. overflow.c looks at most once. */
+typedef struct ht_huge_values {
+    bool is_known, any;
+} ht_huge_values;
+
 /* Some queries of some of the heads that share a key head, on some of its keys. */
 typedef struct ht_attention_task {
     const ht_attention_settings *settings;
@@ -54,6 +59,7 @@ typedef struct ht_attention_task {
     int64_t first_seen, last_seen; /* by position, query i sees these keys plus i, inclusive */
     ht_encoding encoding;          /* of `out` */
     ht_attention_partial partial;  /* written in place of `out` and `lse`, if its sums are set */
+    ht_huge_values *huge_values;
 } ht_attention_task;
 
 typedef struct ht_attention_route {

@@ -12,26 +12,17 @@
 #define WEIGHTLESS_DROP 200.0F
 
 /* The largest magnitude in some rows, which pass through `state->rows`; infinite for NaN. */
-static float largest_in(const prefill_state *state, const ht_matrix *matrix)
+static float largest_in(const prefill_state *state, const ht_cache *cache, int64_t first,
+                        int64_t count)
 {
     i32v peak = {0};
-    for (int64_t row = 0; row < matrix->rows; row += LANES) {
-        ht_matrix piece = ht_matrix_rows(matrix, row, ht_min(matrix->rows - row, LANES));
+    for (int64_t row = first, end = first + count; row < end;) {
+        ht_matrix piece = next_run(cache, row, ht_min(row + LANES, end));
         read_padded(state->rows, state->row_pitch, &piece);
         peak = max_int(peak, peak_bits(state->rows, state->row_pitch, piece.rows, piece.columns));
+        row += piece.rows;
     }
     return max_lanes((f32v)min_int(peak, (i32v)splat(INFINITY)));
-}
-
-static float largest_in_block(const prefill_state *state, const ht_cache *cache)
-{
-    float peak = 0;
-    for (int64_t key = state->block.begin, end = key + state->block.count; key < end;) {
-        ht_matrix run = next_run(cache, key, end);
-        peak = fmaxf(peak, largest_in(state, &run));
-        key += run.rows;
-    }
-    return peak;
 }
 
 /* Above the magnitude of any of the task's scores on the block, before the mask. It is not finite
@@ -41,13 +32,14 @@ APART float find_reach(prefill_state *state)
     const ht_attention_task *task = state->task;
     bool knows_queries = state->query_peak >= 0;
     for (int64_t head = 0; !knows_queries && head < task->heads; head++) {
-        ht_matrix q = ht_head_rows(&task->q, head, task->query, task->queries);
-        state->query_peak = fmaxf(state->query_peak, largest_in(state, &q));
+        ht_cache q = {ht_head_rows(&task->q, head, task->query, task->queries)};
+        state->query_peak = fmaxf(state->query_peak, largest_in(state, &q, 0, task->queries));
     }
-    if (largest_in_block(state, &task->v) > FLT_MAX / SUM_HEADROOM)
+    int64_t first = state->block.begin, count = state->block.count;
+    if (largest_in(state, &task->v, first, count) > FLT_MAX / SUM_HEADROOM)
         return INFINITY;
-    float product = state->query_peak * largest_in_block(state, &task->k) * (float)state->depth;
-    return product * 1.01F * fabsf(task->settings->scale);
+    float product = state->query_peak * largest_in(state, &task->k, first, count);
+    return product * (float)state->depth * 1.01F * fabsf(task->settings->scale);
 }
 
 /* For a block to all of whose scores in a tile the mask adds `bias`. */
