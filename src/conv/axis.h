@@ -41,23 +41,10 @@ static inline ht_range ht_taps_within(const ht_conv_axis *axis, int64_t output)
     return ht_places_within(axis, ht_first_pixel(axis, output), axis->dilation, axis->taps);
 }
 
-/* By all the outputs, leaving out the padding. */
-static inline int64_t ht_taps_met(const ht_conv_axis *axis)
-{
-    int64_t met = 0;
-    for (int64_t tap = 0; tap < axis->taps; tap++) {
-        ht_range outputs = ht_places_within(axis, tap * axis->dilation - axis->before, axis->stride,
-                                            axis->outputs);
-        met += outputs.end - outputs.first;
-    }
-    return met;
-}
-
 /* The axis as some of its results see it, with the first pixel that they meet. */
-static inline ht_conv_axis ht_part_of_axis(ht_conv_axis axis, int64_t first, int64_t outputs,
-                                           int64_t *pixel)
+static inline ht_conv_axis ht_part_of_axis(ht_conv_axis axis, ht_range results, int64_t *pixel)
 {
-    int64_t start = ht_first_pixel(&axis, first);
+    int64_t start = ht_first_pixel(&axis, results.first), outputs = ht_length(results);
     *pixel = ht_clamp(start, 0, axis.size);
     axis.size = ht_clamp(start + ht_pixels_under(&axis, outputs), *pixel, axis.size) - *pixel;
     axis.before = *pixel - start;

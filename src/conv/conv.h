@@ -1,6 +1,6 @@
 /* Convolution of x [N, H, W, C] with filters [O, KH, KW, C / groups].
  *
- * A call takes the first of these routes that accepts it and pays:
+ * A call takes the first of these routes that accepts it and pays (tuning.h):
  *
  *     route        accepts                                   pays for
  *     depthwise    groups of at most 16 channels             groups that would leave a tile empty
@@ -22,8 +22,8 @@
  *     compute the results of unsafe tiles as a product
  *
  * As a product, or implicit GEMM, each result is a row, each filter a column, and each group a
- * batch. A row is the patch of pixels under its result, which is never copied if it can be read as
- * runs, one for each line of the filter:
+ * batch. A row is the patch of pixels under its result. The microkernel reads it from a padded copy
+ * of those pixels as runs, one for each line of the filter:
  *
  *     . . a a a . . .      run 0
  *     . . b b b . . .      run 1       row = a a a b b b c c c, each with all its channels
@@ -34,18 +34,14 @@
 
 #include "conv/layer.h"
 #include "conv/packed_filters.h"
+#include "matmul/packing.h"
 #include "matmul/result.h"
-
-enum {
-    HT_SHORTEST_DROPPED_LINE = 32 /* gaps between shorter ones cost a copy more than they save */
-};
 
 /* A checked call whose result is not empty. */
 typedef struct ht_convolution {
     const ht_tensor *w; /* one of these two is NULL */
     const ht_packed_filters *packed;
     ht_math math;
-    ht_tensor x;
     ht_layer layer;
     ht_result result;
 } ht_convolution;
@@ -60,12 +56,14 @@ static inline const ht_weights *ht_packed_weights(const ht_convolution *conv)
     return &conv->packed->packed.weights;
 }
 
-static inline void ht_flush_for_layer(ht_call *call, ht_convolution *conv)
-{
-    const ht_tensor *w = conv->packed ? &ht_packed_weights(conv)->tensor : conv->w;
-    ht_flush_if_harmless(call, &conv->result, &conv->x, w, conv->math);
-}
+/* For a route that has its scratch, so that nothing can fail any more. */
+void ht_start_convolution(ht_call *call, ht_convolution *conv, const char *route);
 
+bool ht_depthwise_accepts(const int64_t w_shape[4]);
+bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);
+/* Into f32 panels that ignore the groups. */
+void ht_plan_depthwise_packing(ht_packing *packing, int target, const ht_tensor *w);
 ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv);
+
 /* As a product, or by Winograd's route. */
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv);

@@ -1,5 +1,4 @@
 #include "conv/conv.h"
-#include "conv/depthwise.h"
 #include "conv/geometry.h"
 #include "core/check.h"
 #include "core/overlap.h"
@@ -20,6 +19,14 @@ static ht_status check_image(const char *operation, const char *name, const ht_t
         return HT_FAIL(HT_BAD_VALUE, operation, "%s has shape %s but must be %s", name,
                        ht_shape_text(tensor->rank, tensor->shape).text, axes);
     return HT_OK;
+}
+
+void ht_start_convolution(ht_call *call, ht_convolution *conv, const char *route)
+{
+    const ht_tensor *w = conv->packed ? &ht_packed_weights(conv)->tensor : conv->w;
+    ht_start_result(&conv->result);
+    ht_flush_if_harmless(call, &conv->result, conv->layer.x, w, conv->math);
+    ht_report_route(call, route);
 }
 
 /* Packed filters are laid out for the route that suits them. */
@@ -53,8 +60,7 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     ht_layer *layer = &conv.layer;
     const int64_t *w_shape = ht_filter_shape(&conv);
     HT_TRY(ht_place_layer(operation, layer, x->shape, w_shape, &options.geometry));
-    conv.x = *x;
-    layer->x = &conv.x;
+    layer->x = x;
     const int64_t shape[] = {layer->images, layer->down.outputs, layer->across.outputs, w_shape[0]};
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, 4, shape));

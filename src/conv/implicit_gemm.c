@@ -2,16 +2,10 @@
  * some results to that product. */
 #include "conv/conv.h"
 #include "conv/patches.h"
+#include "conv/tuning.h"
 #include "conv/winograd.h"
 #include "core/route.h"
 #include "matmul/matmul.h"
-#include "matmul/tuning.h"
-
-enum {
-    MOST_UNPACKED_ROWS = 6 * HT_MC,
-    COPIED_ROWS_PER_FILTER = 16, /* take as long as it does to pack */
-    FEWEST_DROPPED_CHANNELS = 8
-};
 
 typedef struct {
     ht_convolution *conv;
@@ -42,9 +36,9 @@ static void plan_weights(const ht_call *call, dense *route)
      * copied if pairs straddled the taps. */
     bool straddles =
         pairs && conv->layer.channels % 2 != 0 && matrix.shape[1] > conv->layer.channels;
-    int64_t most_rows = MOST_UNPACKED_ROWS;
+    int64_t most_rows = HT_MOST_UNPACKED_ROWS;
     if (straddles)
-        most_rows = ht_min(COPIED_ROWS_PER_FILTER * conv->layer.filters, most_rows);
+        most_rows = ht_min(HT_COPIED_ROWS_PER_FILTER * conv->layer.filters, most_rows);
     route->packs = route->product.rows > most_rows || !ht_filters_as_matrix(&matrix, conv->w, true);
     if (route->packs)
         ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
@@ -130,7 +124,7 @@ static ht_status run_winograd(ht_call *call, dense *route)
     ht_plan_winograd(call, &plan);
     /* The filters are done with before the product packs its own. */
     ht_arena shared = {0};
-    bool shares_filters = conv->w && !plan.transforms_apart;
+    bool shares_filters = conv->w && !plan.fuses_filters;
     size_t filter_bytes =
         shares_filters ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
     ht_take(&shared, 1, ht_larger(filter_bytes, shared_bytes_of(route)));
@@ -138,12 +132,8 @@ static ht_status run_winograd(ht_call *call, dense *route)
     ht_take(&shared, 1, plan.shared_bytes);
     HT_TRY(ht_reserve(call, plan.workers, shared.used,
                       ht_larger(plan.worker_bytes, worker_bytes_of(route))));
-    ht_start_result(&conv->result);
-    ht_flush_for_layer(call, conv);
-
-    ht_report_route(call, "winograd");
+    ht_start_convolution(call, conv, "winograd");
     plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
-
     if (!shares_filters || ht_transform_filters(call, call->shared_scratch, conv->w)) {
         const bool *left = ht_run_winograd(call, &plan, (char *)call->shared_scratch + filters_end);
         if (!left)
@@ -154,21 +144,8 @@ static ht_status run_winograd(ht_call *call, dense *route)
     return HT_OK;
 }
 
-/* A padded layer's pixels are staged. */
-static void drop_unmet_pixels(ht_convolution *conv)
-{
-    ht_layer *layer = &conv->layer;
-    bool is_planar = conv->x.strides[3] != 1,
-         is_padded = layer->down.before + layer->across.before > 0;
-    if (is_planar ? conv->x.shape[2] >= HT_SHORTEST_DROPPED_LINE : is_padded)
-        ht_drop_unmet_pixels(&conv->x, 1, &layer->down);
-    if (!is_planar && is_padded && layer->channels >= FEWEST_DROPPED_CHANNELS)
-        ht_drop_unmet_pixels(&conv->x, 2, &layer->across);
-}
-
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
 {
-    drop_unmet_pixels(conv);
     ht_filter_survey survey = {0};
     dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, .survey = &survey}};
     ht_open_patch_loader(&route.patches, &conv->layer);
@@ -182,9 +159,7 @@ ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
         return run_winograd(call, &route);
     HT_TRY(ht_reserve(call, route.product.grid.workers, shared_bytes_of(&route),
                       worker_bytes_of(&route)));
-    ht_start_result(&conv->result);
-    ht_flush_for_layer(call, conv);
-    ht_report_route(call, route.product.route);
+    ht_start_convolution(call, conv, route.product.route);
     run_product(call, &route);
     return HT_OK;
 }

@@ -22,9 +22,6 @@ static inline int64_t ht_lanes(int target)
     return ht_panel_width(target) / 4;
 }
 
-/* Where a single tap strides over pixels, makes axis `index` of x a view that leaves them out. */
-void ht_drop_unmet_pixels(ht_tensor *x, int index, ht_conv_axis *axis);
-
 /* How rows are read: as f32 values, or as bf16 codes that leave their scales out. */
 typedef struct ht_row_reader {
     int target;
@@ -37,8 +34,6 @@ static inline int64_t ht_reader_bytes(const ht_row_reader *reader)
     return reader->as_bf16 ? 2 : 4;
 }
 
-void ht_read_elements(const ht_row_reader *reader, void *to, const ht_matrix *from);
-
 /* Whether a bf16 holds each code of x, and each image has at most one scale, for its sums. */
 bool ht_image_suits_bf16(const ht_tensor *x);
 /* That scale, for each of some results, which are counted through all the images. */
@@ -49,9 +44,9 @@ typedef struct ht_region {
     int64_t image, row, rows, column, columns, channel, channels;
 } ht_region;
 
-/* To lines that are `line_bytes` apart. What lies between the pixels may be cleared. */
+/* Line after line. What lies between the pixels may be cleared. */
 void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to,
-                    int64_t line_bytes, const ht_region *region);
+                    const ht_region *region);
 /* A region of one line, whose pixels are `step` apart. Nothing between them is touched. */
 void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, void *to,
                            int64_t step, const ht_region *region);

@@ -1,10 +1,9 @@
 #include "conv/packed_filters.h"
 
-#include "conv/depthwise.h"
+#include "conv/conv.h"
 #include "conv/geometry.h"
 #include "conv/winograd.h"
 #include "core/view.h"
-#include "matmul/kernels/words.h"
 
 #include <string.h>
 
@@ -32,17 +31,6 @@ static bool may_take_winograd(const ht_pack_options *options, const ht_tensor *w
            options->math != HT_MATH_STRICT && ht_winograd_suits(w->shape, geometry->groups);
 }
 
-/* Only filters of several lines ever skip padding. */
-static bool are_finite(const ht_call *call, const ht_packing *packing)
-{
-    const ht_weights *w = &packing->weights;
-    int64_t steps = packing->panels * w->panel_bytes / (4 * w->panel_width);
-    return packing->source.shape[1] > 1 && w->format != HT_I16_PAIRS &&
-           HT_KERNELS(ht_panel_kernels, call)
-               ->are_finite((const uint32_t *)w->panels, steps, w->panel_width,
-                            w->format == HT_BF16_PAIRS);
-}
-
 ht_status ht_pack_filters(ht_call *call, ht_packed **made, const ht_packed *header,
                           const ht_tensor *w)
 {
@@ -67,9 +55,8 @@ ht_status ht_pack_filters(ht_call *call, ht_packed **made, const ht_packed *head
     ht_packed_filters *filters = (ht_packed_filters *)*made;
     float *transform = (float *)((char *)filters + before_transform);
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only int16 can leave it NULL
-    filters->packed.weights.are_finite = are_finite(call, &packing);
-    memcpy(filters->shape, w->shape, sizeof filters->shape);
     filters->survey = survey;
+    memcpy(filters->shape, w->shape, sizeof filters->shape);
     filters->winograd = transforms && ht_transform_filters(call, transform, w) ? transform : NULL;
     return HT_OK;
 }

@@ -2,7 +2,6 @@
 
 #include "conv/kernels/gather.h"
 #include "conv/tile_axis.h"
-#include "core/view.h"
 #include "formats/operand.h"
 #include "matmul/tuning.h"
 
@@ -11,18 +10,15 @@
 enum {
     MOST_STAGED_FLOATS = 1 << 21,
     SPARE_BYTES = 32 << 10, /* for later blocks, which then stage only their new pixels */
-    FEWEST_PREFETCHED_BYTES = 8 << 10, /* the processor keeps up with less by itself */
-    MOST_PREFETCHED_BYTES = 384 << 10,
-    FEWEST_UNSTAGED_CHANNELS = 64,
-    SHORT_LINE = 512 /* pixels, that are staged whole */
+    SHORT_LINE = 512        /* pixels, that are staged whole */
 };
 
 typedef struct {
     const ht_layer *layer;
     ht_load_plan plan;
     ht_row_reader reader;
-    int64_t height, width, depth; /* of an image, with its padding if it is staged */
-    int64_t capacity;             /* in pixels; 0 where none are staged */
+    int64_t height, width; /* of a padded image */
+    int64_t capacity;      /* in pixels; 0 where none are staged */
     char *pixels;
     int64_t group;
     int64_t cleared; /* how many pixels have a spare channel of zero, which staging leaves alone */
@@ -30,7 +26,6 @@ typedef struct {
 
     ht_runs runs;
     int32_t *row_starts;
-    ht_used_runs *used;
     ht_packed_rows rows; /* the words are for copies */
 } worker;
 
@@ -63,44 +58,16 @@ static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
     return pixels * (double)ht_max(layer->tap_depth, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
 }
 
-static bool is_dense(const ht_tensor *x)
-{
-    int64_t stride = 1;
-    for (int axis = 3; axis >= 0; stride *= x->shape[axis--])
-        if (x->strides[axis] != stride && x->shape[axis] != 1)
-            return false;
-    return stride > 0;
-}
-
-static bool is_unpadded(const ht_conv_axis *axis)
-{
-    return axis->before == 0 && ht_pixels_under(axis, axis->outputs) <= axis->size;
-}
-
-static bool has_runs_in_place(const ht_layer *layer, bool as_bf16)
-{
-    const ht_tensor *x = layer->x;
-    return x->dtype == (as_bf16 ? HT_BF16 : HT_F32) && !x->scales.data &&
-           (uintptr_t)x->data % 4 == 0 && is_dense(x) && ht_element_count(x) <= INT32_MAX / 4 &&
-           is_unpadded(&layer->down) && is_unpadded(&layer->across) &&
-           layer->tap_depth == layer->channels && (layer->groups == 1 || layer->across.taps == 1);
-}
-
 /* Under strict math the batch has no say, as only runs turn a sum of -0 into 0. */
 static ht_loading choose_loading(const ht_loader *loader, bool as_bf16, ht_math math, bool allows_x)
 {
-    const ht_layer *layer = layer_of(loader);
-    if (as_bf16 && layer->tap_depth % 2 != 0)
-        return HT_AS_MATRIX;
-    bool in_place = allows_x && has_runs_in_place(layer, as_bf16);
-    if (in_place && math != HT_MATH_STRICT)
-        return HT_RUNS_IN_PLACE;
-    ht_layer sized = *layer;
-    sized.images = math == HT_MATH_STRICT ? HT_MC : ht_min(layer->images, HT_MC);
-    int64_t results = sized.images * ht_min(layer->down.outputs * layer->across.outputs, HT_MC);
-    if (pixels_to_stage(&sized, ht_min(results, HT_MC)) == 0)
-        return HT_AS_MATRIX;
-    return in_place ? HT_RUNS_IN_PLACE : HT_STAGED_RUNS;
+    (void)allows_x;
+    ht_layer sized = *layer_of(loader);
+    sized.images = math == HT_MATH_STRICT ? HT_MC : ht_min(sized.images, HT_MC);
+    int64_t results = sized.images * ht_min(sized.down.outputs * sized.across.outputs, HT_MC);
+    bool has_whole_words = !as_bf16 || sized.tap_depth % 2 == 0;
+    return has_whole_words && pixels_to_stage(&sized, ht_min(results, HT_MC)) > 0 ? HT_STAGED_RUNS
+                                                                                  : HT_AS_MATRIX;
 }
 
 /* A run is a line of a patch, or else one tap. */
@@ -109,17 +76,9 @@ static int64_t taps_in_run(const ht_layer *layer)
     return layer->across.dilation == 1 ? layer->across.taps : 1;
 }
 
-/* Long taps are read straight into their rows, unless many patches share each conversion. */
-static bool copies_twice(const ht_layer *layer)
-{
-    const ht_conv_axis *down = &layer->down, *across = &layer->across;
-    return layer->channels < FEWEST_UNSTAGED_CHANNELS || layer->x->strides[3] != 1 ||
-           down->taps > 2 * down->stride || across->taps > 2 * across->stride;
-}
-
 static int64_t pixel_bytes_of(const worker *own)
 {
-    return own->depth * ht_reader_bytes(&own->reader);
+    return own->layer->tap_depth * ht_reader_bytes(&own->reader);
 }
 
 static void lay_out_runs(worker *own, ht_arena *arena)
@@ -128,9 +87,8 @@ static void lay_out_runs(worker *own, ht_arena *arena)
     int64_t taps = taps_in_run(own->layer), count = down->taps * across->taps / taps;
     int32_t *start = ht_take(arena, count, sizeof *start);
     own->row_starts = ht_take(arena, own->plan.most_rows, sizeof *own->row_starts);
-    own->used = ht_take(arena, own->plan.most_rows, sizeof *own->used);
-    own->runs = (ht_runs){own->row_starts, start, NULL, count,
-                          taps * own->layer->tap_depth * ht_reader_bytes(&own->reader)};
+    own->runs = (ht_runs){own->row_starts, start, .count = count,
+                          .bytes = taps * own->layer->tap_depth * ht_reader_bytes(&own->reader)};
     for (int64_t i = 0; start && i < down->taps; i++)
         for (int64_t j = 0; j < across->taps; j += taps)
             *start++ = (int32_t)((i * down->dilation * own->width + j * across->dilation) *
@@ -140,12 +98,9 @@ static void lay_out_runs(worker *own, ht_arena *arena)
 static void *lay_out(const ht_loader *loader, const ht_load_plan *plan, ht_arena *arena)
 {
     const ht_layer *layer = layer_of(loader);
-    const ht_tensor *x = layer->x;
     worker *place = ht_take(arena, 1, sizeof *place), unplaced, *own = place ? place : &unplaced;
-    *own = (worker){layer,       *plan,       {plan->target, plan->as_bf16, layer->tap_depth},
-                    x->shape[1], x->shape[2], x->shape[3],
-                    .group = -1};
-    if (plan->as_bf16 && x->scales.data)
+    *own = (worker){layer, *plan, {plan->target, plan->as_bf16, layer->tap_depth}, .group = -1};
+    if (plan->as_bf16 && layer->x->scales.data)
         own->rows.scales = ht_take(arena, plan->most_rows, sizeof(float));
     if (plan->loading == HT_AS_MATRIX) { /* gathering needs a cache line to spare */
         int64_t bytes = layer->down.taps * layer->across.taps * layer->tap_depth *
@@ -153,18 +108,13 @@ static void *lay_out(const ht_loader *loader, const ht_load_plan *plan, ht_arena
         own->rows.stride = ht_round_up(bytes, HT_CACHE_LINE) + HT_CACHE_LINE;
         own->rows.words = ht_take(arena, plan->most_rows, (size_t)own->rows.stride);
     }
-    if (plan->loading != HT_RUNS_IN_PLACE) {
-        own->depth = layer->tap_depth;
-        int64_t least = plan->loading == HT_STAGED_RUNS || copies_twice(layer)
-                            ? pixels_to_stage(layer, plan->most_rows)
-                            : 0;
-        if (least == 0)
-            return place;
-        own->height = ht_pixels_under(&layer->down, layer->down.outputs);
-        own->width = ht_pixels_under(&layer->across, layer->across.outputs);
-        own->capacity = least + ht_max(least / 2, SPARE_BYTES / ht_max(pixel_bytes_of(own), 1));
-        own->pixels = ht_take(arena, own->capacity * pixel_bytes_of(own) + HT_CACHE_LINE, 1);
-    }
+    int64_t least = pixels_to_stage(layer, plan->most_rows);
+    if (least == 0)
+        return place;
+    own->height = ht_pixels_under(&layer->down, layer->down.outputs);
+    own->width = ht_pixels_under(&layer->across, layer->across.outputs);
+    own->capacity = least + ht_max(least / 2, SPARE_BYTES / ht_max(pixel_bytes_of(own), 1));
+    own->pixels = ht_take(arena, own->capacity * pixel_bytes_of(own) + HT_CACHE_LINE, 1);
     lay_out_runs(own, arena);
     return place;
 }
@@ -245,7 +195,7 @@ static void stage_up_to(worker *own, int64_t end)
                             .channel = own->group * layer->channels,
                             .channels = layer->channels};
         char *to = own->pixels + (staged->end - staged->first) * bytes;
-        ht_read_region(layer, &own->reader, to, width * bytes, &region);
+        ht_read_region(layer, &own->reader, to, &region);
         staged->end += rows * columns;
     }
     int64_t fresh = ht_max(staged->end - staged->first - own->cleared, 0);
@@ -272,9 +222,6 @@ static void stage(worker *own, const ht_row_list *list)
     }
     bool is_same = own->group == list->batch;
     own->group = list->batch;
-    if (own->plan.loading == HT_RUNS_IN_PLACE)
-        own->pixels =
-            (char *)layer->x->data + own->group * layer->channels * ht_reader_bytes(&own->reader);
     if (own->capacity == 0)
         return;
     ht_range needed = pixels_under(own, extent_of(list)), staged = own->staged;
@@ -348,60 +295,25 @@ static void view(ht_matrix *rows, const ht_loader *loader, void *state, const ht
                         {(char *)own->rows.scales, HT_F32, {sizeof(float), 1, 0}, {0, 1, 0}}};
 }
 
-/* Above or below the image, where whole runs can be skipped. */
-static bool meets_padding(const ht_layer *layer, ht_range results)
-{
-    const ht_conv_axis *down = &layer->down;
-    if (is_unpadded(down))
-        return false;
-    result_run run = first_run(layer, results);
-    int64_t lines = 1 + ht_ceil_div(run.rest, layer->across.outputs);
-    return ht_first_pixel(down, run.row) < 0 || run.row + lines > down->outputs ||
-           ht_pixels_under(down, run.row + lines) - down->before > down->size;
-}
-
 static void find_runs(ht_row_block *block, void *state, const ht_row_list *list)
 {
     worker *own = state;
     const ht_layer *layer = own->layer;
     stage(own, list);
     *block = (ht_row_block){{own->pixels, .scales = own->rows.scales}, own->runs};
-    bool skips = own->runs.count <= INT16_MAX && meets_padding(layer, extent_of(list));
-    block->runs.used = skips ? own->used : NULL;
-    int64_t step = step_of(own), runs_in_line = layer->across.taps / taps_in_run(layer);
+    int64_t step = step_of(own);
     for (int64_t at = 0; at < list->count;)
         for (result_run run = first_run(layer, ht_run_of_rows(list, at)); run.count > 0;
-             at += run.count, move_on(layer, &run)) {
+             at += run.count, move_on(layer, &run))
             for (int64_t i = 0, start = start_of(own, run); i < run.count; i++)
                 own->row_starts[at + i] = (int32_t)(start + i * step);
-            ht_range lines = ht_taps_within(&layer->down, run.row);
-            for (int64_t i = 0; skips && i < run.count; i++)
-                own->used[at + i] = (ht_used_runs){(int16_t)(lines.first * runs_in_line),
-                                                   (int16_t)(lines.end * runs_in_line)};
-        }
 }
 
-/* The bytes of a dense x up to the end of the last line that a result meets. */
-static int64_t bytes_through(const ht_layer *layer, int64_t result)
-{
-    const ht_conv_axis *down = &layer->down;
-    const ht_tensor *x = layer->x;
-    result_run run = first_run(layer, (ht_range){result, result + 1});
-    int64_t lines = ht_clamp(ht_pixels_under(down, run.row + 1) - down->before, 0, down->size);
-    return (run.image * down->size + lines) * x->shape[2] * x->shape[3] *
-           ht_element_bytes(x->dtype);
-}
-
-/* The lines that the results are the first to meet, if those are one run of memory. */
+/* Staging reads x in order, which the processor prefetches by itself. */
 static ht_memory_runs source(const ht_loader *loader, const ht_row_list *list)
 {
-    const ht_layer *layer = layer_of(loader);
-    if (layer->groups > 1 || layer->down.stride > layer->down.taps || !is_dense(layer->x))
-        return (ht_memory_runs){0};
-    int64_t start = bytes_through(layer, list->first - 1);
-    int64_t bytes = bytes_through(layer, list->first + list->count - 1) - start;
-    bool is_worthwhile = bytes >= FEWEST_PREFETCHED_BYTES && bytes <= MOST_PREFETCHED_BYTES;
-    return (ht_memory_runs){(uintptr_t)layer->x->data + (uintptr_t)start, is_worthwhile, bytes, 0};
+    (void)loader, (void)list;
+    return (ht_memory_runs){0};
 }
 
 static int64_t choose_rows(int64_t *chosen, const ht_loader *loader, ht_range results)

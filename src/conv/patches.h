@@ -11,8 +11,7 @@
 typedef struct ht_patch_loader {
     ht_loader loader;
     const ht_layer *layer;
-    /* After ht_choose_tiles: NULL for all; or whether each of Winograd's tiles is to be computed.
-     */
+    /* After ht_choose_tiles: whether to compute each of Winograd's tiles; NULL for all. */
     const bool *wanted;
 } ht_patch_loader;
 

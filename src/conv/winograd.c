@@ -47,8 +47,7 @@ typedef struct {
     block tiles;
     char *staged;
     float *zeros, *slopes, *gains, *halfway, *results, *bias;
-    float *filters; /* where it transforms apart: all if they are near, and else one part */
-    bool has_filters;
+    float *filters; /* one part, if the plan fuses them */
     void *filter_scratch;
 } worker;
 
@@ -72,10 +71,8 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     if (plan->w)
         made.filter_scratch = ht_take(&arena, 1, ht_winograd_filter_worker_bytes(plan->target));
     const int64_t part[] = {1, 3, 3, HT_TRANSFORMED_CHANNELS};
-    if (plan->transforms_apart)
-        made.filters = ht_take(
-            &arena, 1,
-            ht_winograd_filter_bytes(plan->target, plan->has_near_filters ? plan->w->shape : part));
+    if (plan->fuses_filters)
+        made.filters = ht_take(&arena, 1, ht_winograd_filter_bytes(plan->target, part));
     if (place)
         *place = made;
     return arena.used;
@@ -186,42 +183,15 @@ static void transform_tiles(const ht_winograd *plan, const worker *own, const bl
     }
 }
 
-static int64_t filters_start(const ht_winograd *plan, int64_t filter, int64_t channel)
-{
-    int64_t width = plan->panel_width,
-            pitch = ht_filter_point_pitch(plan->target, plan->layer->channels);
-    return filter / width * HT_TILE_POINTS * pitch + channel * width + filter % width;
-}
-
-static ht_filter_part part_at(const ht_layer *layer, int64_t filter, int64_t most, int64_t channel)
-{
-    return (ht_filter_part){filter, ht_min(layer->filters - filter, most), channel,
-                            ht_min(layer->channels - channel, HT_TRANSFORMED_CHANNELS)};
-}
-
-static bool transform_own_filters(const ht_winograd *plan, worker *own, int64_t pitch)
-{
-    const ht_layer *layer = plan->layer;
-    for (int64_t filter = 0; filter < layer->filters; filter += plan->panel_width)
-        for (int64_t channel = 0; channel < layer->channels; channel += HT_TRANSFORMED_CHANNELS)
-            if (!ht_transform_part(plan->target,
-                                   own->filters + filters_start(plan, filter, channel), pitch,
-                                   plan->w, part_at(layer, filter, plan->panel_width, channel),
-                                   own->filter_scratch))
-                return false;
-    own->has_filters = true;
-    return true;
-}
-
 /* Each part of the filters is used while it is in a near cache. */
 static bool multiply_part_by_part(const ht_winograd *plan, worker *own, ht_point_product *product,
                                   int64_t filter)
 {
     product->filters = own->filters;
     product->filter_pitch = ht_filter_point_pitch(plan->target, HT_TRANSFORMED_CHANNELS);
-
     for (int64_t channel = 0; channel < plan->layer->channels; channel += product->channels) {
-        ht_filter_part part = part_at(plan->layer, filter, product->columns, channel);
+        ht_filter_part part = {filter, product->columns, channel,
+                               ht_min(plan->layer->channels - channel, HT_TRANSFORMED_CHANNELS)};
         if (!ht_transform_part(plan->target, own->filters, product->filter_pitch, plan->w, part,
                                own->filter_scratch))
             return false;
@@ -250,13 +220,11 @@ static bool multiply_points(const ht_winograd *plan, worker *own, const block *b
                                 .channels = plan->layer->channels,
                                 .columns = ht_length(task[HT_COLUMN_AXIS]),
                                 .run = plan->run};
-    if (plan->transforms_apart && !plan->has_near_filters)
+    if (plan->fuses_filters)
         return multiply_part_by_part(plan, own, &product, filter);
-    if (plan->transforms_apart && !own->has_filters &&
-        !transform_own_filters(plan, own, product.filter_pitch))
-        return false;
-    product.filters = (plan->transforms_apart ? own->filters : plan->filters) +
-                      filters_start(plan, filter, 0) + point * product.filter_pitch;
+    int64_t panel = filter / plan->panel_width;
+    product.filters = plan->filters + (panel * HT_TILE_POINTS + point) * product.filter_pitch +
+                      filter % plan->panel_width;
     product.prefetches = !plan->has_near_filters;
     HT_KERNELS(ht_winograd_kernels, plan)->multiply_points(&product);
     return true;

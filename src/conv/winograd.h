@@ -12,10 +12,6 @@
 
 #include <stdatomic.h>
 
-enum {
-    HT_LARGEST_TILE_BLOCK = 6 * HT_MR
-};
-
 /* Whether filters of this shape, at a stride of 1, can ever gain. */
 bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups);
 
@@ -36,15 +32,15 @@ typedef struct ht_winograd {
     ht_grid transforms, products;
     int workers;
     bool has_near_filters, stages;
-    bool transforms_apart; /* each worker transforms the filters that it needs */
-    ht_row_reader reader;  /* its pitch is the channels, in whole vectors */
+    bool fuses_filters;   /* a task transforms each part of its filters just before it uses it */
+    ht_row_reader reader; /* its pitch is the channels, in whole vectors */
     int64_t window_tiles;
     int64_t run; /* of channels, that are summed on their own */
     float most_contrast;
     size_t shared_bytes, worker_bytes; /* the first is beside the filters' */
 
     /* To be set before it runs. */
-    const float *filters;  /* unless it transforms apart */
+    const float *filters;  /* unless it fuses them */
     atomic_bool *unsuited; /* set if the filters' values rule the route out after all */
 } ht_winograd;
 

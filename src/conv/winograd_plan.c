@@ -1,22 +1,17 @@
 /* Decides whether Winograd's route takes a layer, and cuts it into tasks. */
 #include "conv/pixel_writer.h"
+#include "conv/tuning.h"
 #include "conv/winograd.h"
 
 enum {
-    FEWEST_CHANNELS = 6,
-    MOST_CHANNELS = HT_LISTED_CHANNELS,
-    LONGEST_RUN = 64,
-    MOST_TILES_APART = 150,
-    NEAR_FILTER_BYTES = 640 << 10, /* so few stay in a near cache, beside a small block */
-    SMALL_BLOCK = 4 * HT_MR,
-    WINDOW_BYTES = 32 << 10,
-    PHASES_NANOSECONDS = 8000 /* for starting and ending them */
+    LONGEST_RUN = 64 /* of channels, that the guard allows for */
 };
 
 bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups)
 {
-    return groups == 1 && w_shape[1] == 3 && w_shape[2] == 3 && w_shape[0] >= FEWEST_CHANNELS &&
-           w_shape[3] >= FEWEST_CHANNELS && w_shape[3] <= MOST_CHANNELS;
+    return groups == 1 && w_shape[1] == 3 && w_shape[2] == 3 &&
+           w_shape[0] >= HT_FEWEST_WINOGRAD_CHANNELS && w_shape[3] >= HT_FEWEST_WINOGRAD_CHANNELS &&
+           w_shape[3] <= HT_LISTED_CHANNELS;
 }
 
 static int64_t tiles_of(const ht_layer *layer)
@@ -27,7 +22,7 @@ static int64_t tiles_of(const ht_layer *layer)
 
 static bool has_few_pairs(const ht_layer *layer)
 {
-    return layer->filters <= NEAR_FILTER_BYTES / (4 * HT_TILE_POINTS * layer->channels);
+    return layer->filters <= HT_NEAR_FILTER_BYTES / (4 * HT_TILE_POINTS * layer->channels);
 }
 
 static double vectors_of(int64_t count, int target)
@@ -42,7 +37,7 @@ static double cycles_of_winograd(const ht_layer *layer, int target, bool is_pack
     double filters = vectors_of(layer->filters, target);
     int64_t transforms = has_few_pairs(layer)
                              ? 2
-                             : ht_ceil_div(ht_min(tiles, MOST_TILES_APART), HT_LARGEST_TILE_BLOCK);
+                             : ht_ceil_div(ht_min(tiles, HT_MOST_FUSED_TILES), HT_LARGE_TILE_BLOCK);
     double each_channel = (double)ht_max(tiles, HT_LEAST_MR) * (filters > 1 ? 18 * filters : 24) +
                           filters * (is_packed ? 130 : 300 * (double)transforms);
     return (double)layer->channels * each_channel +
@@ -53,11 +48,9 @@ static double cycles_of_direct(const ht_layer *layer, int target, bool pairs, bo
 {
     double filters = vectors_of(layer->filters, target),
            words = (double)layer->channels / (pairs ? 2 : 1);
-    double taps = (double)ht_taps_met(&layer->down) * (double)ht_taps_met(&layer->across);
     double pixels = (double)layer->down.outputs * (double)layer->across.outputs;
-    double each_image = 0.52 * taps * words * filters +
-                        pixels * (6 * filters + 14 * vectors_of(layer->channels, target));
-    return (double)layer->images * each_image + 9 * words * filters * (is_packed ? 8 : 21);
+    double each_pixel = (0.52 * 9 * words + 6) * filters + 14 * vectors_of(layer->channels, target);
+    return (double)layer->images * pixels * each_pixel + 9 * words * filters * (is_packed ? 8 : 21);
 }
 
 bool ht_winograd_accepts(const ht_winograd *plan)
@@ -87,7 +80,8 @@ static void plan_reading(ht_winograd *plan)
     int64_t tile_bytes = HT_TILE_REACH * HT_TILE_SIDE * channels * ht_reader_bytes(&plan->reader);
     int64_t fewest = x->strides[3] == 1 ? 4 : 8; /* which fill the squares of a transposition */
     plan->window_tiles =
-        plan->stages ? ht_clamp(WINDOW_BYTES / tile_bytes, fewest, HT_MOST_TILES) : HT_MOST_TILES;
+        plan->stages ? ht_clamp(HT_WINOGRAD_STAGED_BYTES / tile_bytes, fewest, HT_MOST_TILES)
+                     : HT_MOST_TILES;
 }
 
 /* Rounding errors follow the partial sums. Those grow most where the pixels match a filter in every
@@ -97,8 +91,6 @@ static void plan_guard(ht_winograd *plan)
 {
     int64_t channels = plan->layer->channels;
     plan->run = ht_round_up(ht_ceil_div(channels, ht_ceil_div(channels, LONGEST_RUN)), 8);
-    if (plan->transforms_apart && !plan->has_near_filters)
-        plan->run = HT_TRANSFORMED_CHANNELS; /* in phases too, so that the sums are the same */
     plan->most_contrast = (float)ht_clamp(1536 / channels, 3, 64);
 }
 
@@ -107,8 +99,8 @@ static void plan_guard(ht_winograd *plan)
 static void plan_tasks(const ht_call *call, ht_winograd *plan)
 {
     int64_t width = plan->panel_width,
-            block = plan->has_near_filters ? SMALL_BLOCK : HT_LARGEST_TILE_BLOCK;
-    double filter_cost = plan->transforms_apart ? 16 : plan->has_near_filters ? 2 : 7;
+            block = plan->has_near_filters ? HT_SMALL_TILE_BLOCK : HT_LARGE_TILE_BLOCK;
+    double filter_cost = plan->fuses_filters ? 16 : plan->has_near_filters ? 2 : 7;
     plan->grid =
         (ht_grid){.axes = {{1, 1, 1, .most = 1},
                            {plan->tiles, 2, 2, block, .overhead = filter_cost},
@@ -118,7 +110,7 @@ static void plan_tasks(const ht_call *call, ht_winograd *plan)
     ht_partition(&plan->grid, plan->workers);
     /* What goes through shared scratch leaves the near caches, and so do filters that are not
      * packed. */
-    double in_phases = nanoseconds * (plan->w ? 1.7 : 1.3) / plan->workers + PHASES_NANOSECONDS;
+    double in_phases = nanoseconds * (plan->w ? 1.7 : 1.3) / plan->workers + HT_PHASES_NANOSECONDS;
     plan->in_phases = in_phases < nanoseconds * ht_cell_share(&plan->grid);
     if (!plan->in_phases) {
         plan->workers = plan->grid.workers;
@@ -126,7 +118,7 @@ static void plan_tasks(const ht_call *call, ht_winograd *plan)
     }
     const ht_grid_axis one = {1, 1, 1, .most = 1}, tiles = {plan->tiles, 1, 1, .most = block};
     const ht_grid_axis filters = {plan->layer->filters, width, width, .most = width};
-    plan->transforms_apart = false;
+    plan->fuses_filters = false;
     plan->transforms = (ht_grid){.axes = {one, tiles, one}};
     plan->products = (ht_grid){.axes = {{HT_TILE_POINTS, 1, 1, .most = HT_TILE_POINTS},
                                         {plan->tiles, HT_MR, HT_MR, 2 * block, .overhead = 7},
@@ -147,12 +139,14 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     plan->tiles = tiles_of(layer);
 
     plan->has_near_filters =
-        has_few_pairs(layer) && (!plan->w || plan->tiles > HT_LARGEST_TILE_BLOCK);
-    /* Filters that another core has just written are slow to come. But these could prove unsuited
-     * only after some results, which may also be the addends, are written. */
-    plan->transforms_apart = plan->w && plan->result->add.data != plan->result->out.data &&
-                             (plan->has_near_filters || plan->tiles <= MOST_TILES_APART);
+        has_few_pairs(layer) && (!plan->w || plan->tiles > HT_LARGE_TILE_BLOCK);
     plan_guard(plan);
+    if (plan->w && !plan->has_near_filters && plan->tiles <= HT_MOST_FUSED_TILES) {
+        /* Few tiles do not repay writing the transformed filters to memory. But fused ones could
+         * prove unsuited after some results are written, which must not be the addends too. */
+        plan->fuses_filters = plan->result->add.data != plan->result->out.data;
+        plan->run = HT_TRANSFORMED_CHANNELS; /* fused or not, so that the sums are the same */
+    }
     plan_tasks(call, plan);
     plan_reading(plan);
     ht_size_winograd_scratch(plan);

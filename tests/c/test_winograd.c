@@ -1,5 +1,7 @@
 /* The layers that Winograd's transform takes, and those that its guard hands on. */
+#include "support/hooks.h"
 #include "support/layers.h"
+#include "support/routes.h"
 #include "support/support.h"
 
 /* Large enough for Winograd's transform to pay, which smears each value over a tile. */
@@ -70,8 +72,8 @@ static void dense_winograd_layers(void)
     check_dense_layer(l);
 }
 
-/* Unpacked filters are transformed by each worker, whole or in parts, or else once for all. One
- * that is not finite is found only after other results are made. */
+/* Unpacked filters are transformed by each task, or else once for all. One that is not finite may
+ * be found only after other results are made. */
 static void late_filters_that_are_not_finite(void)
 {
     const int64_t sides[] = {12, 28, 52};
@@ -92,6 +94,49 @@ static void late_filters_that_are_not_finite(void)
     set_values(&out, filled(place_layer(&l).out, 1));
     RUN(ht_conv2d(target, &out, &x, &w, NULL, &options), &out);
     assert_rounded(&out, p.exact, p.slack, NEAREST);
+}
+
+/* Adds to ones, which `out` holds if it is `add` too. */
+static void add_on_threads(const ht_tensor *out, const ht_tensor *add, const layer *l,
+                           const ht_tensor operands[2], int threads)
+{
+    size_t widest = 1;
+    ht_context_options settings = ht_context_defaults();
+    settings.threads = threads;
+    settings.executor = backwards_executor(&widest);
+    ht_context *usual = target;
+    target = new_context(settings);
+    ht_conv2d_options options = options_for(l);
+    options.math = HT_MATH_FAST;
+    options.add = add;
+    set_values(add, filled(shape_of(add), 1));
+    force_route("winograd");
+    ht_status status = ht_conv2d(target, out, &operands[0], &operands[1], NULL, &options);
+    ht_context_destroy(target);
+    target = usual;
+    MUST(status);
+    assert_route("winograd");
+}
+
+/* Both decide who transforms the filters, and 64 workers take the steps as phases. */
+static void adding_in_place_and_threads_change_no_bit(void)
+{
+    layer l = plain_layer(SHAPE(1, 14, 14, PICK(99, 128)), PICK(128, 140), 3, 1, 1);
+    array pixels = normal_array(l.x, 1), weights = normal_array(l.w, 0.1);
+    if (case_index % 3 == 1)
+        scale_rectangle(pixels, 1, 1000); /* for unsafe tiles */
+    if (case_index % 3 == 2)
+        weights.at[weights.count - 1] = 0x1p50; /* for unsuited filters */
+    const ht_tensor operands[] = {dense_input(HT_F16, pixels), dense_input(HT_F32, weights)};
+    ht_tensor apart = dense_result(HT_F32, place_layer(&l).out),
+              other = dense_result(HT_F32, shape_of(&apart)),
+              ones = dense_result(HT_F32, shape_of(&apart));
+    add_on_threads(&apart, &ones, &l, operands, 1);
+    const int threads[] = {1, 3, 64};
+    for (int i = 0; i < 6; i++) {
+        add_on_threads(&other, i % 2 ? &ones : &other, &l, operands, threads[i / 2]);
+        assert_same_bits(&apart, &other);
+    }
 }
 
 /* Phases of unequal lengths, and dark pixels whose tiles go to the direct route. */
@@ -148,6 +193,7 @@ int main(int argc, char **argv)
         RANDOM(tiny_and_empty_tiles, 4),
         RANDOM(dense_winograd_layers, 8),
         EACH(late_filters_that_are_not_finite, 9),
+        RANDOM(adding_in_place_and_threads_change_no_bit, 3),
         RANDOM(dilated_winograd_layers, 10),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
         RANDOM(small_integers_give_exact_answers, 6),

@@ -1,25 +1,26 @@
-/* The sums of a strip of neighbouring results stay in registers from the first tap to the outlet.
- * A branch skips each pixel that is padding, so the image's edges need no code of their own. */
+/* A microtile is a few results side by side, whose sums stay in registers from the first tap to the
+ * epilogue. A branch skips each pixel that is padding, so the image's edges need no code of their
+ * own. */
 #include "conv/kernels/depthwise.h"
 
 #include "conv/kernels/pixel_vectors.h"
 
 enum {
     PANEL = SPAN_ELEMENTS,
-    PIXELS = HT_DEPTHWISE_STRIP,
+    PIXELS = HT_DEPTHWISE_MR,
     MOST_SLIDING_TAPS = 5,
     VECTORS = TILE_ROWS * TILE_VECTORS >= 24 ? 2 : 1 /* of filters, as the registers allow */
 };
 
-/* What a strip's loops are compiled for. */
+/* What a microtile's loops are compiled for. */
 typedef struct {
     ht_group_form form;
     ht_dtype dtype;
     span extent;
-    bool is_part; /* of a vector, or may be */
-} strip_shape;
+} microtile_shape;
 
-/* Neighbouring filters, whose groups' words lie within one vector of a pixel. */
+/* Neighbouring filters, whose groups lie within one vector of a pixel, or who share a larger one.
+ */
 typedef struct {
     int64_t filters, offset; /* the bytes to those words */
     uint8_t words[LANES];    /* the first of each filter's group, from there */
@@ -33,15 +34,9 @@ typedef struct {
     int64_t row, column;                          /* of the first result */
     uintptr_t patch;                              /* its first pixel, which may be padding */
     const filter_vector *vectors;                 /* for groups */
-} strip;
+} microtile;
 
-typedef f32v strip_sums[PIXELS][SPAN_VECTORS];
-
-/* Of a group, side by side in a pixel. */
-INLINE int64_t words_together(const ht_depthwise_window *window)
-{
-    return window->plane_bytes ? 1 : window->group_words;
-}
+typedef f32v microtile_sums[PIXELS][SPAN_VECTORS];
 
 /* Offsets may lie far out in the padding, where they wrap around harmlessly. */
 INLINE uintptr_t offset_of(const ht_depthwise_window *window, int64_t row, int64_t column)
@@ -59,13 +54,13 @@ static ht_depthwise_step *list_taps(ht_depthwise_step *step, const ht_depthwise_
             for (int64_t word = 0; word < window->group_words; word++)
                 *step++ = (ht_depthwise_step){
                     offset_of(window, row * down->dilation, column * across->dilation) +
-                        (uintptr_t)(word * window->plane_bytes),
+                        (uintptr_t)(word / LANES * VECTOR_BYTES),
                     ((row * across->taps + column) * window->group_words + word) * PANEL,
-                    window->inside + column, window->plane_bytes ? 0 : (int32_t)word};
+                    window->inside + column, (int32_t)(word % LANES)};
     return step;
 }
 
-static void list_steps(strip *s, ht_range rows)
+static void list_steps(microtile *s, ht_range rows)
 {
     const ht_depthwise_window *window = s->window;
     ht_range sliding = {0, s->sliding_taps}, rest = {s->sliding_taps, window->across.taps};
@@ -75,7 +70,7 @@ static void list_steps(strip *s, ht_range rows)
 }
 
 /* For each step's column, a bit for each pixel that it reads, unless that is padding. */
-INLINE void mark_inside(const strip *s, int64_t left)
+INLINE void mark_inside(const microtile *s, int64_t left)
 {
     const ht_conv_axis *across = &s->window->across;
     for (int64_t tap = 0; tap < across->taps; tap += tap < s->sliding_taps ? s->slide : 1) {
@@ -97,7 +92,7 @@ INLINE f32v add_product(f32v sum, f32v x, f32v w, ht_group_form form)
     return fmadd(x, w, sum);
 }
 
-INLINE void add_products(f32v *sums, const f32v *x, const f32v *w, strip_shape shape)
+INLINE void add_products(f32v *sums, const f32v *x, const f32v *w, microtile_shape shape)
 {
     UNROLLED_FOR (i, shape.extent.vectors)
         sums[i] = add_product(sums[i], x[i], w[i], shape.form);
@@ -112,12 +107,12 @@ INLINE const char *pixel_at(uintptr_t x)
 typedef struct {
     uintptr_t x, pixel_step;
     const float *w;
-    int32_t shift; /* the lanes by which a last vector is moved back, to end where x does */
-    int64_t gap;   /* for groups: the bytes of x from one vector to the next */
+    int64_t gap; /* for groups: the bytes of x from one vector to the next */
     i32v words[VECTORS];
 } operands;
 
-INLINE f32v read_vector(const operands *from, uintptr_t x, int i, int32_t word, strip_shape shape)
+INLINE f32v read_vector(const operands *from, uintptr_t x, int i, int32_t word,
+                        microtile_shape shape)
 {
     const char *pixel = pixel_at(x);
     if (shape.form == HT_OWN_CHANNEL)
@@ -125,22 +120,15 @@ INLINE f32v read_vector(const operands *from, uintptr_t x, int i, int32_t word, 
     return permute(load(pixel + i * from->gap), from->words[i] + word);
 }
 
-INLINE f32v shift_lanes(f32v values, int32_t shift, strip_shape shape)
-{
-    bool may_shift = shape.form == HT_OWN_CHANNEL && shape.is_part;
-    return may_shift ? permute(values, (lane_numbers() - shift) & (LANES - 1)) : values;
-}
-
 /* Result p and tap t meet the step's pixel p * stride + t. */
-INLINE void add_step(strip_sums sums, const strip *s, const ht_depthwise_step *step, operands from,
-                     int taps, int stride, strip_shape shape)
+INLINE void add_step(microtile_sums sums, const microtile *s, const ht_depthwise_step *step,
+                     operands from, int taps, int stride, microtile_shape shape)
 {
     int64_t tap_pitch = (shape.form == HT_OWN_CHANNEL ? 1 : s->window->group_words) * PANEL;
     f32v weights[MOST_SLIDING_TAPS][VECTORS], values[VECTORS];
     UNROLLED_FOR (tap, taps)
         UNROLLED_FOR (i, shape.extent.vectors)
-            weights[tap][i] = shift_lanes(load(from.w + step->w + tap * tap_pitch + i * LANES),
-                                          from.shift, shape);
+            weights[tap][i] = load(from.w + step->w + tap * tap_pitch + i * LANES);
     uintptr_t x = from.x + step->x;
     uint32_t inside = *step->inside;
     int32_t word = step->word;
@@ -160,42 +148,22 @@ INLINE void add_step(strip_sums sums, const strip *s, const ht_depthwise_step *s
         }
 }
 
-/* The single steps of one tap, which share their pixels. Padding counts as zeros. */
-INLINE void add_group_words(strip_sums sums, const strip *s, const ht_depthwise_step *step,
-                            operands from, strip_shape shape)
-{
-    UNROLLED_FOR (i, shape.extent.vectors) {
-        f32v pixels[PIXELS];
-        UNROLLED_FOR (p, PIXELS) {
-            uintptr_t x = from.x + step->x + p * from.pixel_step + (uintptr_t)(i * from.gap);
-            pixels[p] = *step->inside >> p & 1 ? load(pixel_at(x)) : splat(0);
-        }
-        for (int32_t word = 0; word < words_together(s->window); word++) {
-            f32v weights = load(from.w + step->w + word * PANEL + i * LANES);
-            UNROLLED_FOR (p, PIXELS)
-                sums[p][i] = add_product(sums[p][i], permute(pixels[p], from.words[i] + word),
-                                         weights, shape.form);
-        }
-    }
-}
-
-INLINE void add_steps(strip_sums sums, const strip *s, operands from, int taps, int stride,
-                      strip_shape shape)
+INLINE void add_steps(microtile_sums sums, const microtile *s, operands from, int taps, int stride,
+                      microtile_shape shape)
 {
     for (const ht_depthwise_step *step = s->window->steps; step < s->singles; step++)
         add_step(sums, s, step, from, taps, stride, shape);
 }
 
-INLINE operands find_operands(const strip *s, int64_t filter, const filter_vector *vector,
-                              strip_shape shape)
+INLINE operands find_operands(const microtile *s, int64_t filter, const filter_vector *vector,
+                              microtile_shape shape)
 {
     const ht_depthwise_window *window = s->window;
     const char *panel = window->w + (uint64_t)filter / PANEL * (uint64_t)window->panel_bytes;
     operands from = {.pixel_step = (uintptr_t)window->x.pixel_stride,
                      .w = (const float *)panel + (uint64_t)filter % PANEL};
     if (shape.form == HT_OWN_CHANNEL) {
-        from.shift = window->has_room ? 0 : LANES - (int32_t)shape.extent.lanes;
-        from.x = s->patch + (uintptr_t)((filter - from.shift) * ht_element_bytes(shape.dtype));
+        from.x = s->patch + (uintptr_t)(filter * ht_element_bytes(shape.dtype));
         return from;
     }
     from.x = s->patch + (uintptr_t)vector->offset;
@@ -205,12 +173,12 @@ INLINE operands find_operands(const strip *s, int64_t filter, const filter_vecto
     return from;
 }
 
-INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector *vector,
-                             strip_shape shape)
+INLINE void convolve_filters(const microtile *s, int64_t filter, const filter_vector *vector,
+                             microtile_shape shape)
 {
     const ht_depthwise_window *window = s->window;
     operands from = find_operands(s, filter, vector, shape);
-    strip_sums sums;
+    microtile_sums sums;
     UNROLLED_FOR (p, PIXELS)
         UNROLLED_FOR (i, shape.extent.vectors)
             sums[p][i] = splat(0);
@@ -224,16 +192,9 @@ INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector
     else
         add_steps(sums, s, from, 5, 2, shape);
     from.pixel_step *= (uintptr_t)window->across.stride;
-    for (const ht_depthwise_step *step = s->singles; step < s->steps_end;
-         step += words_together(window)) {
-        if (shape.form == HT_OWN_CHANNEL)
-            add_step(sums, s, step, from, 1, 1, shape);
-        else
-            add_group_words(sums, s, step, from, shape);
-    }
+    for (const ht_depthwise_step *step = s->singles; step < s->steps_end; step++)
+        add_step(sums, s, step, from, 1, 1, shape);
 
-    UNROLLED_FOR (p, PIXELS)
-        sums[p][0] = shift_lanes(sums[p][0], -from.shift, shape);
     if (shape.dtype == HT_BF16 && window->scale != 1) {
         UNROLLED_FOR (p, PIXELS)
             UNROLLED_FOR (i, shape.extent.vectors)
@@ -243,7 +204,7 @@ INLINE void convolve_filters(const strip *s, int64_t filter, const filter_vector
     write_pixels(&window->out, at, sums, PIXELS, shape.extent);
 }
 
-INLINE void convolve_strip(const strip *s, ht_group_form form, ht_dtype dtype)
+INLINE void convolve_microtile(const microtile *s, ht_group_form form, ht_dtype dtype)
 {
     const filter_vector *vector = s->vectors;
     for (int64_t filter = 0, end = s->window->filters; filter < end;) {
@@ -254,49 +215,48 @@ INLINE void convolve_strip(const strip *s, ht_group_form form, ht_dtype dtype)
             count = are_whole ? count : vector->filters;
         }
         if (count == VECTORS * LANES) {
-            convolve_filters(s, filter, vector,
-                             (strip_shape){form, dtype, {VECTORS, LANES}, false});
+            convolve_filters(s, filter, vector, (microtile_shape){form, dtype, {VECTORS, LANES}});
             vector += VECTORS;
         } else {
             count = ht_min(count, LANES);
             convolve_filters(s, filter, vector++,
-                             (strip_shape){form, dtype, VECTOR_SPAN(count), true});
+                             (microtile_shape){form, dtype, VECTOR_SPAN(count)});
         }
         filter += count;
     }
 }
 
 /* Apart, they compile faster and keep their registers. */
-typedef void strip_kernel(const strip *s);
+typedef void microtile_kernel(const microtile *s);
 
-static void convolve_f32(const strip *s)
+static void convolve_f32(const microtile *s)
 {
-    convolve_strip(s, HT_OWN_CHANNEL, HT_F32);
+    convolve_microtile(s, HT_OWN_CHANNEL, HT_F32);
 }
 
-static void convolve_f16(const strip *s)
+static void convolve_f16(const microtile *s)
 {
-    convolve_strip(s, HT_OWN_CHANNEL, HT_F16);
+    convolve_microtile(s, HT_OWN_CHANNEL, HT_F16);
 }
 
-static void convolve_bf16(const strip *s)
+static void convolve_bf16(const microtile *s)
 {
-    convolve_strip(s, HT_OWN_CHANNEL, HT_BF16);
+    convolve_microtile(s, HT_OWN_CHANNEL, HT_BF16);
 }
 
-static void convolve_f32_groups(const strip *s)
+static void convolve_f32_groups(const microtile *s)
 {
-    convolve_strip(s, HT_F32_GROUPS, HT_F32);
+    convolve_microtile(s, HT_F32_GROUPS, HT_F32);
 }
 
 #ifdef HAS_BF16_DOT
-static void convolve_bf16_groups(const strip *s)
+static void convolve_bf16_groups(const microtile *s)
 {
-    convolve_strip(s, HT_BF16_GROUPS, HT_BF16);
+    convolve_microtile(s, HT_BF16_GROUPS, HT_BF16);
 }
 #endif
 
-static strip_kernel *kernel_for(const ht_depthwise_window *window)
+static microtile_kernel *kernel_for(const ht_depthwise_window *window)
 {
 #ifdef HAS_BF16_DOT
     if (window->form == HT_BF16_GROUPS)
@@ -311,12 +271,13 @@ static strip_kernel *kernel_for(const ht_depthwise_window *window)
 
 static void list_vectors(filter_vector *vector, const ht_depthwise_window *window)
 {
-    int64_t words = words_together(window), group_start = 0, place = window->lost_filters;
+    int64_t words = window->group_words, group_start = 0, place = window->lost_filters;
     for (int64_t filter = 0; filter < window->filters; vector++) {
         int64_t start = group_start;
         int64_t most = ht_min(ht_min(window->filters - filter, PANEL - filter % PANEL), LANES);
         *vector = (filter_vector){.offset = 4 * start};
-        for (; vector->filters < most && group_start + words <= start + LANES; filter++) {
+        for (; vector->filters < most && group_start + ht_min(words, LANES) <= start + LANES;
+             filter++) {
             vector->words[vector->filters++] = (uint8_t)(group_start - start);
             place = place + 1 < window->group_filters ? place + 1 : 0;
             group_start += place == 0 ? words : 0;
@@ -324,7 +285,7 @@ static void list_vectors(filter_vector *vector, const ht_depthwise_window *windo
     }
 }
 
-static void convolve_row(strip *s, strip_kernel *kernel)
+static void convolve_row(microtile *s, microtile_kernel *kernel)
 {
     const ht_depthwise_window *window = s->window;
     const ht_conv_axis *across = &window->across;
@@ -348,7 +309,7 @@ static void convolve(const ht_depthwise_window *window)
     filter_vector vectors[HT_MOST_DEPTHWISE_FILTERS];
     if (window->form != HT_OWN_CHANNEL)
         list_vectors(vectors, window);
-    strip s = {window, across->taps % 5 <= across->taps % 3 ? 5 : 3, .vectors = vectors};
+    microtile s = {window, across->taps % 5 <= across->taps % 3 ? 5 : 3, .vectors = vectors};
     if (across->stride <= 2 && across->dilation == 1)
         s.sliding_taps = across->taps / s.slide * s.slide;
     for (ht_range listed = {-1, -1}; s.row < window->down.outputs; s.row++) {

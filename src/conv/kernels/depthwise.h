@@ -8,7 +8,7 @@
 
 enum {
     HT_MOST_DEPTHWISE_FILTERS = 256, /* in a window */
-    HT_DEPTHWISE_STRIP = 7           /* results side by side, whose sums fill the registers */
+    HT_DEPTHWISE_MR = 7              /* results side by side, whose sums fill the registers */
 };
 
 /* How a filter finds its channels. */
@@ -20,25 +20,22 @@ typedef enum ht_group_form {
 
 /* A tap, or a few side by side, and one word of each group. */
 typedef struct ht_depthwise_step {
-    uintptr_t x; /* bytes from the start of the patch */
+    uintptr_t x; /* bytes from the start of the patch, to a vector of the group */
     int64_t w;   /* words from the start of the filter */
     const uint32_t *inside;
-    int32_t word;
+    int32_t word; /* from there */
 } ht_depthwise_step;
 
 /* A rectangle of results of some filters, and the pixels under it from the first one's group on. */
 typedef struct ht_depthwise_window {
     ht_conv_axis down, across;
     ht_group_form form;
-    ht_pixels x;
-    bool has_room; /* to read whole vectors; else a pixel has a vector of channels or more */
-    float scale;   /* of the sums */
+    ht_pixels x; /* with room to read whole vectors */
+    float scale; /* of the sums */
     int64_t filters, group_filters, group_words;
-    /* From one word of a group to the next, or 0 if they lie side by side within a vector. */
-    int64_t plane_bytes;
     int64_t lost_filters; /* of the first group, which come before these */
-    const char
-        *w; /* panels of words, [tap][group_words][panel]; for groups, with a vector to spare */
+    /* Panels of words, [tap][group_words][panel]; for groups, with a vector to spare. */
+    const char *w;
     int64_t panel_bytes;
     ht_pixel_epilogue out;
     ht_depthwise_step *steps; /* scratch, for each word of a filter */

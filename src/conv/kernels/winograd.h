@@ -53,7 +53,7 @@ typedef struct ht_point_product {
 } ht_point_product;
 
 typedef struct ht_winograd_kernels {
-    /* To [point][channel][panel]; it spoils the taps. False if they are huge or not finite. */
+    /* To [point][channel][panel]; it overwrites the taps. False if they are huge or not finite. */
     bool (*transform_filters)(float *to, int64_t point_pitch, const ht_filter_taps *from);
     /* To [point][tile][channel]. The transform smears rounding errors over a tile, which is safe if
      * its squares are well within f32's range, and its contrast is low enough. */
