@@ -34,8 +34,8 @@ typedef struct ht_quantized {
     const char *format;
     int64_t shape[2]; /* K is a whole number of groups */
     const void *codes;
-    int64_t row_bytes; /* from one row's codes to the next's */
-    ht_tensor scales;  /* [N, K / group] */
+    int64_t row_bytes; /* from one row's codes to the next's; rows may not overlap */
+    ht_tensor scales;  /* [N, K / group], of any type that scales may have */
 } ht_quantized;
 HT_API ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                                      const ht_quantized *w, const ht_tensor *bias,

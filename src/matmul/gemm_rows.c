@@ -16,8 +16,10 @@ void ht_lay_out_gemm_rows(ht_gemm_rows *x, const ht_product *product, ht_arena *
         plan->packs_late ? ht_min(plan->group_rows + HT_LEAST_MR, block_rows) : block_rows;
     int64_t depth = plan->packs_late ? ht_min(product->depth, plan->kc) : product->depth;
     *x = (ht_gemm_rows){.held.first = -1, .room.stride = ht_row_stride(ht_steps_in(depth, words))};
-    if (!plan->x_is_words)
-        x->room.words = ht_take(arena, rows * x->room.stride + HT_CACHE_LINE, 1);
+    if (!plan->x_is_words) {
+        x->room.words = ht_take(arena, rows, (size_t)x->room.stride);
+        ht_take(arena, 1, HT_CACHE_LINE); /* which pack_x may overwrite */
+    }
     if (words == HT_I16_PAIRS)
         x->room.scale_pitch = rows;
     if (words == HT_I16_PAIRS || (words == HT_BF16_PAIRS && loader->x->scales.data))

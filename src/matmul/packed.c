@@ -112,14 +112,15 @@ ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit
                : HT_NO_FORMAT;
 }
 
-/* An odd number of cache lines to a row keeps rows off one cache set. */
+/* An odd number of cache lines keeps long rows off one cache set. Short ones would grow too much.
+ */
 static ht_status pack_as_rows(const ht_call *call, ht_packed **made, const ht_packed *header,
                               const ht_weights *w)
 {
     int64_t bytes = ht_code_bytes(w->format, 1),
             row_bytes = ht_code_bytes(w->format, w->tensor.shape[1]);
-    int64_t pitch =
-        row_bytes == 0 ? 0 : (ht_ceil_div(row_bytes, HT_CACHE_LINE) | 1) * HT_CACHE_LINE;
+    int64_t lines = ht_ceil_div(row_bytes, HT_CACHE_LINE);
+    int64_t pitch = lines < 16 ? row_bytes : (lines | 1) * HT_CACHE_LINE;
     ht_arena rows = {0};
     ht_take(&rows, w->tensor.shape[0], (size_t)pitch);
     char *codes;

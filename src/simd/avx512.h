@@ -119,16 +119,7 @@ INLINE u32v load_bytes(const void *from, size_t count)
     return (u32v)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, (unsigned)count), from);
 }
 
-/* A whole vector would mostly lie across two cache lines, whatever its mask. */
-#define HAS_HALF_LOAD
-INLINE u32v load_half_vector(const void *from, int64_t count)
-{
-    if (__builtin_constant_p(count))
-        return load_bytes(from, (size_t)count * 2);
-    return (u32v)_mm512_castsi256_si512(
-        _mm256_maskz_loadu_epi8((__mmask32)_bzhi_u64(UINT64_MAX, 2 * (unsigned)count), from));
-}
-
+#define HAS_MASKED_MOVES
 INLINE void store_bytes(void *to, u32v bytes, size_t count)
 {
     if (__builtin_constant_p(count) && count == 64)
@@ -141,16 +132,6 @@ INLINE void store_bytes(void *to, u32v bytes, size_t count)
         _mm256_mask_storeu_epi8(to, _bzhi_u64(UINT64_MAX, (unsigned)count), first_half(bytes));
     else
         _mm512_mask_storeu_epi8(to, _bzhi_u64(UINT64_MAX, (unsigned)count), (__m512i)bytes);
-}
-
-#define HAS_MASKED_MOVES
-INLINE void store_half(void *to, u32v bytes, size_t count)
-{
-    if (__builtin_constant_p(count))
-        store_bytes(to, bytes, count);
-    else
-        _mm256_mask_storeu_epi8(to, (uint32_t)_bzhi_u64(UINT64_MAX, (unsigned)count),
-                                first_half(bytes));
 }
 
 INLINE void transpose(f32v v[LANES])

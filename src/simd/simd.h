@@ -39,7 +39,6 @@
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BF16_LOAD: load_bf16(p), as defined below
- *   HAS_HALF_LOAD: load_half_vector(p, n), as defined below
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
  *     Also zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within
  *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
@@ -47,7 +46,6 @@
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
  *   HAS_MASKED_MOVES: part of a vector moves as fast as all of it; MASKED_MOVES is then true
- *     Also store_half(p, bytes, n), for n up to half a vector
  *   HAS_MEMORY_OPERANDS: in_register(x), as defined below
  *   HAS_F16_PAIRS: widen_f16_pair(v[2], codes) and narrow_f16_pair(v[2]), on a whole vector of f16
  *   HAS_WORD_OPERANDS: fmadd_word(a, b, c) and dot_bf16_word(sum, a, b), as defined below
@@ -157,14 +155,6 @@ INLINE void store_f16_pair(char *to, const f32v v[2])
 INLINE u32v pair_middles(u32v low, u32v high)
 {
     return (low >> 8 & 0xFFFF) | (high << 8 & 0xFFFF0000);
-}
-#endif
-
-#ifndef HAS_HALF_LOAD
-/* As load_bytes, for up to LANES elements of two bytes. The second half is undefined. */
-INLINE u32v load_half_vector(const void *from, int64_t count)
-{
-    return load_bytes(from, (size_t)count * 2);
 }
 #endif
 

@@ -1,4 +1,5 @@
 /* Linear layers whose weights are MXFP4. */
+#include "support/hooks.h"
 #include "support/products.h"
 #include "support/support.h"
 
@@ -23,16 +24,23 @@ static weights random_weights(int64_t rows, int64_t groups, int least_exponent, 
     int64_t depth = groups * GROUP, row_bytes = depth / 2 + PICK(0, 0, 5);
     uint8_t *codes = (uint8_t *)guarded_memory((size_t)((rows - 1) * row_bytes + depth / 2), true);
     array scales = zeros(SHAPE(rows, groups)), values = zeros(SHAPE(rows, depth));
+    if (one_in(5)) {
+        codes += (rows - 1) * row_bytes;
+        row_bytes = -row_bytes;
+    }
     for (int64_t i = 0; i < scales.count; i++)
         scales.at[i] = ldexp(1, (int)random_between(least_exponent, most_exponent));
+    bool any_type = least_exponent >= -14 && most_exponent <= 15;
+    ht_tensor held = strided_input("scales", any_type ? random_scale_type() : HT_E8M0, scales);
+    if (least_exponent < most_exponent && one_in(4))
+        held.strides[one_in(2)] = 0;
+    scales = values_of(&held);
     for (int64_t i = 0; i < values.count; i += 2) {
         uint8_t byte = codes[i / depth * row_bytes + i % depth / 2] = (uint8_t)random_bits();
         values.at[i] = value_of(byte & 15) * scales.at[i / GROUP];
         values.at[i + 1] = value_of(byte >> 4) * scales.at[i / GROUP];
     }
-    return (weights){
-        {"mxfp4", {rows, depth}, codes, row_bytes, strided_input("scales", HT_E8M0, scales)},
-        values};
+    return (weights){{"mxfp4", {rows, depth}, codes, row_bytes, held}, values};
 }
 
 static void run_linear(const ht_tensor *out, const ht_tensor *x, const ht_quantized *w,
@@ -102,31 +110,110 @@ static void a_nan_scale_spoils_only_its_column(void)
 
 static void packing_keeps_the_width(void)
 {
-    weights w = random_weights(64, 64, 0, 0);
+    int64_t groups = 1 << case_index, rows = 4096 / groups;
+    weights w = random_weights(rows, groups, -100, 100);
     ht_packed *packed;
     MUST(ht_pack_quantized(target, &packed, &w.w, NULL));
-    assert_in_range(ht_packed_bytes(packed), 64 * 64 * 17, 64 * 64 * 19);
+    assert_in_range(ht_packed_bytes(packed), 4096 * 16, 4096 * 19);
     ht_packed_destroy(packed);
+}
+
+static void either_call_may_run_out_of_memory(void)
+{
+    weights w = random_weights(random_size(80), random_size(5), 0, 3);
+    ht_tensor x = dense_input(HT_BF16, integer_array(SHAPE(PICK(1, 30), w.w.shape[1]), -3, 3));
+    ht_tensor out = dense_result(HT_F32, SHAPE(x.shape[0], w.w.shape[0]));
+    ledger book = {0};
+    ht_context_options options = ht_context_defaults();
+    options.threads = 1;
+    options.allocator = booked_allocator(&book);
+    ht_context *context = new_context(options);
+    ht_packed *packed = NULL;
+    book.failing_request = book.requests + 1;
+    REFUSE(ht_pack_quantized(context, &packed, &w.w, NULL), HT_NO_RESOURCES, "memory");
+    assert_null(packed);
+    book.failing_request = book.requests + 1;
+    REFUSE(ht_linear_quantized(context, &out, &x, &w.w, NULL, NULL), HT_NO_RESOURCES, "memory");
+    MUST(ht_pack_quantized(context, &packed, &w.w, NULL));
+    RUN(ht_linear_packed(context, &out, &x, packed, NULL, NULL), &out);
+    assert_values(&out, reference_product(values_of(&x), w.values, 0).exact);
+    ht_packed_destroy(packed);
+    ht_context_destroy(context);
+    assert_settled(&book);
+}
+
+static void empty_weights_give_zeros(void)
+{
+    int64_t rows = case_index % 2 ? 5 : 0, groups = rows ? 0 : 3;
+    ht_quantized w = {
+        "mxfp4", {rows, groups * GROUP}, .scales = ht_view2(NULL, HT_E8M0, rows, groups)};
+    ht_tensor x = dense_input(HT_BF16, zeros(SHAPE(2, w.shape[1])));
+    ht_tensor out = dense_result(HT_F32, SHAPE(2, rows));
+    ht_packed *packed;
+    MUST(ht_pack_quantized(target, &packed, &w, NULL));
+    RUN(case_index < 2 ? ht_linear_quantized(target, &out, &x, &w, NULL, NULL)
+                       : ht_linear_packed(target, &out, &x, packed, NULL, NULL),
+        &out);
+    ht_packed_destroy(packed);
+    assert_values(&out, zeros(shape_of(&out)));
+}
+
+/* By both calls. */
+static void check_refused(const ht_quantized *w, ht_status status, const char *words)
+{
+    ht_tensor x = dense_input(HT_F32, zeros(SHAPE(1, 64))), out = dense_result(HT_F32, SHAPE(1, 4));
+    ht_packed *packed = NULL;
+    REFUSE(ht_linear_quantized(target, &out, &x, w, NULL, NULL), status, "ht_linear_quantized",
+           words);
+    REFUSE(ht_pack_quantized(target, &packed, w, NULL), status, "ht_pack_quantized", words);
+    assert_null(packed);
 }
 
 static void bad_weights_are_refused(void)
 {
     const ht_quantized good = random_weights(4, 2, 0, 0).w;
-    ht_tensor x = dense_input(HT_F32, zeros(SHAPE(1, 64))), out = dense_result(HT_F32, SHAPE(1, 4));
     ht_quantized w = good;
-    REFUSE(ht_linear_quantized(target, &out, &x, NULL, NULL, NULL), HT_BAD_VALUE, "w is NULL");
+    check_refused(NULL, HT_BAD_VALUE, "w is NULL");
     w.format = "mxfp5";
-    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, NULL), HT_BAD_VALUE, "format", "mxfp5");
+    check_refused(&w, HT_BAD_VALUE, "format is \"mxfp5\", but must be one of: \"mxfp4\"");
+    w.format = NULL;
+    check_refused(&w, HT_BAD_VALUE, "format");
     w = good, w.shape[1] = 48;
-    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, NULL), HT_BAD_VALUE, "48",
-           "groups of 32");
-    w = good, w.shape[1] = 32;
-    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, NULL), HT_BAD_VALUE, "scales", "[4, 1]");
+    check_refused(&w, HT_BAD_VALUE, "48 columns, which do not divide into mxfp4's groups of 32");
+    w.shape[1] = 32;
+    check_refused(&w, HT_BAD_VALUE, "scales has shape [4, 2] but must have [4, 1]");
+    w.shape[1] = -64;
+    check_refused(&w, HT_BAD_VALUE, "negative shape [4, -64]");
+    w.shape[1] = INT64_MAX - 31;
+    check_refused(&w, HT_BAD_VALUE, "overflows");
+    w = good, w.shape[0] = INT64_MAX;
+    check_refused(&w, HT_BAD_VALUE, "overflows");
+    w = good, w.row_bytes = INT64_MIN;
+    check_refused(&w, HT_BAD_VALUE, "overflows");
+    w.row_bytes = 0;
+    check_refused(&w, HT_BAD_VALUE, "row_bytes is 0, but a row's codes take 32");
     w = good, w.codes = NULL;
-    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, NULL), HT_BAD_VALUE, "w", "NULL");
-    out.data = (void *)good.codes;
-    REFUSE(ht_linear_quantized(target, &out, &x, &good, NULL, NULL), HT_BAD_VALUE, "out",
-           "overlap");
+    check_refused(&w, HT_BAD_VALUE, "w has elements but its data is NULL");
+    w = good, w.scales.data = NULL;
+    check_refused(&w, HT_BAD_VALUE, "scales has elements but its data is NULL");
+    w = good, w.scales.dtype = HT_I32;
+    check_refused(&w, HT_BAD_TYPE, "scales");
+}
+
+static void other_bad_arguments_are_refused(void)
+{
+    const ht_quantized w = random_weights(4, 2, 0, 0).w;
+    ht_tensor x = dense_input(HT_F32, zeros(SHAPE(1, 64))), short_x = ht_slice(x, 1, 0, 32);
+    ht_tensor out = dense_result(HT_E5M2, SHAPE(1, 4));
+    REFUSE(ht_linear_quantized(target, &out, &short_x, &w, NULL, NULL), HT_BAD_VALUE,
+           "x has 32 columns but w has 64");
+    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, &(ht_linear_options){0}), HT_BAD_VALUE,
+           "options");
+    REFUSE(ht_pack_quantized(target, NULL, &w, NULL), HT_BAD_VALUE, "packed");
+    out.data = (void *)w.codes;
+    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, NULL), HT_BAD_VALUE, "out", "overlap");
+    out.data = w.scales.data;
+    REFUSE(ht_linear_quantized(target, &out, &x, &w, NULL, NULL), HT_BAD_VALUE, "out", "overlap");
 }
 
 int main(int argc, char **argv)
@@ -135,8 +222,11 @@ int main(int argc, char **argv)
         RANDOM(any_layer_is_right_on_any_route, 200),
         RANDOM(each_weight_comes_out_exactly, 20),
         RANDOM(a_nan_scale_spoils_only_its_column, 8),
-        ONCE(packing_keeps_the_width),
+        EACH(packing_keeps_the_width, 8),
+        RANDOM(either_call_may_run_out_of_memory, 8),
+        EACH(empty_weights_give_zeros, 4),
         ONCE(bad_weights_are_refused),
+        ONCE(other_bad_arguments_are_refused),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

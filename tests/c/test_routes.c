@@ -100,6 +100,39 @@ static void packed_weights_take_each_route(void)
     assert_rounded(&out, p.exact, p.slack, NEAREST);
 }
 
+/* Small integers times 2^exponent, which codes and scales share between them in any way. */
+static ht_tensor far_from_one(const char *name, extents shape, int exponent)
+{
+    ht_dtype type = PICK(HT_BF16, HT_F32, random_fp8_type(), random_fp8_type());
+    bool is_scaled = is_fp8(type) || one_in(4);
+    int64_t reach = is_fp8(type) ? 6 : 20;
+    int in_codes = is_scaled ? (int)random_between(-reach, reach) : exponent;
+    array values = scaled_by(integer_array(shape, -3, 3), ldexp(1, in_codes));
+    ht_tensor tensor = one_in(4) ? strided_input(name, type, values) : matrix_input(type, values);
+    if (is_scaled) {
+        int64_t rows = PICK(1, 16, 1000), columns = PICK(1, 32, 128, 9000, 9000);
+        extents grid = SHAPE((shape.n[0] - 1) / rows + 1, (shape.n[1] - 1) / columns + 1);
+        array scales = scaled_by(integer_array(grid, 1, 2), ldexp(1, exponent - in_codes));
+        tensor = ht_block_scaled(tensor, dense_input(HT_F32, scales), rows, columns);
+    }
+    note_tensor(name, &tensor);
+    return tensor;
+}
+
+/* The values and their products are within f32's range, but those of the codes may not be. */
+static void no_route_loses_a_sum_to_its_scales(void)
+{
+    int64_t rows = random_size(40), columns = random_size(90), depth = random_size(1200);
+    int of_x = (int)random_between(-105, 105), of_w;
+    do
+        of_w = (int)random_between(-105, 105);
+    while (abs(of_x + of_w) > 105);
+    ht_tensor x = far_from_one("x", SHAPE(rows, depth), of_x);
+    ht_tensor w = far_from_one("w", SHAPE(columns, depth), of_w);
+    force_route(names[case_index % GEMM_INT16]);
+    check_exact_linear(&x, &w, HT_F32);
+}
+
 static layer layer_for(route forced)
 {
     if (forced == WINOGRAD) {
@@ -239,15 +272,54 @@ static void many_workers_change_no_bit(void)
     ht_packed_destroy(call.packed);
 }
 
+/* Workers start on scratch that is full of NaN, and meet operands of any layout and scales. */
+static void any_linear_layer_has_one_result_on_any_workers(void)
+{
+    int64_t rows = random_size(150), columns = random_size(500);
+    int64_t depth = random_between(100000, 600000) / (rows + columns + rows * columns / 40);
+    ht_dtype usual = PICK(HT_BF16, random_type());
+    ht_tensor x = random_input("x", usual, normal_array(SHAPE(rows, depth), 1));
+    ht_tensor w =
+        random_input("w", PICK(usual, random_fp8_type()), normal_array(SHAPE(columns, depth), 1));
+    ht_linear_options options = ht_linear_defaults();
+    ht_pack_options packing = ht_pack_defaults();
+    options.math = packing.math = random_math();
+    ht_packed *packed = NULL;
+    if (one_in(2))
+        MUST(ht_pack(target, &packed, &w, &packing));
+    ht_dtype out_type = PICK(HT_F32, HT_BF16);
+    ht_tensor outs[2];
+    for (int i = 0; i < 2; i++) {
+        ledger book = {0};
+        size_t widest = 1;
+        ht_context_options settings = ht_context_defaults();
+        settings.threads = i ? (int)PICK(2, 7, 64) : 1;
+        settings.executor = backwards_executor(&widest);
+        settings.allocator = booked_allocator(&book);
+        ht_context *context = new_context(settings);
+        outs[i] = random_result("out", out_type, SHAPE(rows, columns));
+        MUST(packed ? ht_linear_packed(context, &outs[i], &x, packed, NULL, &options)
+                    : ht_linear(context, &outs[i], &x, &w, NULL, &options));
+        ht_context_destroy(context);
+    }
+    ht_packed_destroy(packed);
+    assert_same_bits(&outs[0], &outs[1]);
+    product p = reference_product(values_of(&x), values_of(&w),
+                                  options.math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+    assert_rounded(&outs[1], p.exact, p.slack, NEAREST);
+}
+
 int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(each_route_of_linear_takes_any_shape, 200),
         RANDOM(packed_weights_take_each_route, 100),
+        RANDOM(no_route_loses_a_sum_to_its_scales, 200),
         RANDOM(each_route_of_conv2d_takes_any_layer, 210),
         ONCE(plans_choose_as_documented),
         ONCE(scaled_fp8_filters_stay_in_bf16_when_packed),
         RANDOM(many_workers_change_no_bit, 12),
+        RANDOM(any_linear_layer_has_one_result_on_any_workers, 30),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -108,16 +108,6 @@ MODEL void _mm256_mask_storeu_epi8(void *to, uint32_t mask, __m256i x)
     _mm512_mask_storeu_epi8(to, mask, _mm512_zextsi256_si512(x));
 }
 
-MODEL __m128i _mm_maskz_loadu_epi8(__mmask16 mask, const void *from)
-{
-    return _mm512_castsi512_si128(_mm512_maskz_loadu_epi8(mask, from));
-}
-
-MODEL __m512i _mm512_broadcast_i32x4(__m128i x)
-{
-    return (zmm){.quarter = {x, x, x, x}}.si;
-}
-
 /* The body of an intrinsic that sets element `i` of each `kind` to `value`, given its first two
  * operands as the registers `x` and `y`. */
 #define LANEWISE(a, b, kind, value)                                                                \

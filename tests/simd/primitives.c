@@ -159,11 +159,6 @@ INLINE void check_moves(int count, bool rest_is_zero)
     assert_memory_equal(memory, &bytes, (size_t)count);
     vector loaded = {.u = load_bytes(memory, (size_t)count)};
     HOLDS(rest_is_zero ? VECTOR_BYTES : count, loaded.u8[i] == (i < count ? bytes.u8[i] : 0));
-    if (count % 2 == 0 && count <= VECTOR_BYTES / 2) {
-        loaded.u = load_half_vector(memory, count / 2);
-        HOLDS(rest_is_zero ? VECTOR_BYTES / 2 : count,
-              loaded.u8[i] == (i < count ? bytes.u8[i] : 0));
-    }
 
     uint8_t around[3 * VECTOR_BYTES];
     memset(around, 0xA5, sizeof around);
@@ -179,17 +174,6 @@ static void moves(void)
     check_moves(VECTOR_BYTES / 2, false);
     check_moves(VECTOR_BYTES / 4, false);
 }
-
-#ifdef HAS_MASKED_MOVES
-static void masked_moves(void)
-{
-    vector bytes = draw();
-    int count = (int)case_index % (VECTOR_BYTES / 2 + 1);
-    char *memory = guarded_memory((size_t)count, false);
-    store_half(memory, bytes.u, (size_t)count);
-    assert_memory_equal(memory, &bytes, (size_t)count);
-}
-#endif
 
 static void widening(void)
 {
@@ -363,9 +347,6 @@ static const test tests[] = {
     ONCE(f16_subnormals_are_never_flushed),
     EACH(rounding_to_16_bits, 5000),
     EACH(int16_dots, 100),
-#ifdef HAS_MASKED_MOVES
-    EACH(masked_moves, VECTOR_BYTES / 2 + 1),
-#endif
 #ifdef HAS_BF16_DOT
     EACH(bf16_dots, 1000),
 #endif

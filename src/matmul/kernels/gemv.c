@@ -5,8 +5,6 @@
 /* What the workspace holds at a time. */
 enum {
     X_WORDS = 32768,
-    CLOSE_WORDS =
-        9216, /* stay in the first cache, for passes that each read them from end to end */
     MOST_COLUMNS = 16384, /* of w, and scales */
     DEEP_PANEL = 128      /* columns */
 };
