@@ -230,7 +230,8 @@ static void place_pixels(const part *task, ht_depthwise_window *window)
     const depthwise *plan = task->plan;
     const ht_layer *layer = plan->layer;
     ht_range channels = channels_of(layer, task->filters.first, ht_length(task->filters));
-    ht_region under = {task->image, .channel = channels.first, .channels = ht_length(channels)};
+    ht_region under = {task->image, .row_step = 1, .column_step = 1, .channel = channels.first,
+                       .channels = ht_length(channels)};
     window->down = ht_part_of_axis(layer->down, task->rows, &under.row);
     window->across = ht_part_of_axis(layer->across, task->columns, &under.column);
     under.rows = window->down.size;

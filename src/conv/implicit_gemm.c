@@ -36,10 +36,8 @@ static void plan_weights(const ht_call *call, dense *route)
      * copied if pairs straddled the taps. */
     bool straddles =
         pairs && conv->layer.channels % 2 != 0 && matrix.shape[1] > conv->layer.channels;
-    int64_t most_rows = HT_MOST_UNPACKED_ROWS;
-    if (straddles)
-        most_rows = ht_min(HT_COPIED_ROWS_PER_FILTER * conv->layer.filters, most_rows);
-    route->packs = route->product.rows > most_rows || !ht_filters_as_matrix(&matrix, conv->w, true);
+    route->packs = route->product.rows > HT_MOST_UNPACKED_ROWS || straddles ||
+                   !ht_filters_as_matrix(&matrix, conv->w, true);
     if (route->packs)
         ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
                         pairs ? HT_BF16_PAIRS : HT_F32_CODES, !pairs);

@@ -5,14 +5,6 @@
 
 #include <string.h>
 
-static void read_elements(const ht_row_reader *reader, void *to, const ht_matrix *from)
-{
-    if (reader->as_bf16)
-        HT_KERNELS(ht_words_kernels, reader)->read_bf16(to, reader->pitch, from);
-    else
-        HT_KERNELS(ht_matrix_kernels, reader)->read(to, reader->pitch, from);
-}
-
 bool ht_image_suits_bf16(const ht_tensor *x)
 {
     const int64_t *strides = x->scales.strides;
@@ -32,63 +24,57 @@ void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range
     }
 }
 
-/* [pixel][channel], from a place that is some way into the region and within the image. */
-static void place_line(ht_matrix *line, const ht_layer *layer, const ht_region *region,
-                       int64_t down, int64_t across, int64_t pixels)
+/* [pixel][channel], for some pixels of one of a region's lines, which lie within the image. */
+static void place_line(ht_matrix *line, const ht_layer *layer, const ht_region *region, int64_t row,
+                       int64_t first, int64_t pixels)
 {
-    const int64_t index[] = {region->image, region->row + down, region->column + across,
-                             region->channel};
+    const int64_t index[] = {region->image, region->row + row * region->row_step,
+                             region->column + first * region->column_step, region->channel};
+    int64_t step = pixels > 1 ? region->column_step : 1;
     ht_place_matrix(line, layer->x, index, 2, 3);
     line->rows = pixels;
     line->columns = region->channels;
+    line->row_stride *= step;
+    line->scales.rows.stride *= step;
 }
 
-static void clear(char *line, int64_t first, int64_t end, int64_t pixel_bytes)
+static void read_line(const ht_layer *layer, const ht_row_reader *reader, char *to,
+                      const ht_region *region, int64_t row, ht_range pixels)
 {
-    if (first < end)
-        memset(line + first * pixel_bytes, 0, (size_t)((end - first) * pixel_bytes));
-}
-
-void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to,
-                    const ht_region *region)
-{
-    int64_t pixel_bytes = reader->pitch * ht_reader_bytes(reader);
-    ht_range down = ht_places_within(&layer->down, region->row, 1, region->rows);
-    ht_range across = ht_places_within(&layer->across, region->column, 1, region->columns);
-    for (int64_t i = 0; i < region->rows; i++) {
-        char *line = (char *)to + i * region->columns * pixel_bytes;
-        ht_range inside = i >= down.first && i < down.end ? across : (ht_range){0, 0};
-        if (ht_length(inside) > 0) {
-            ht_matrix pixels;
-            place_line(&pixels, layer, region, i, inside.first, ht_length(inside));
-            read_elements(reader, line + inside.first * pixel_bytes, &pixels);
-        }
-        clear(line, 0, inside.first, pixel_bytes);
-        clear(line, inside.end, region->columns, pixel_bytes);
+    /* Blocks of scales along the line cannot be strided. */
+    const ht_scales *scales = &layer->x->scales;
+    bool singly =
+        region->column_step > 1 && scales->data && scales->strides[2] != 0 && scales->block[2] > 1;
+    for (ht_matrix some; pixels.first < pixels.end; pixels.first += some.rows) {
+        void *place = to + pixels.first * reader->pitch * ht_reader_bytes(reader);
+        place_line(&some, layer, region, row, pixels.first, singly ? 1 : ht_length(pixels));
+        if (reader->as_bf16)
+            HT_KERNELS(ht_words_kernels, reader)->read_bf16(place, reader->pitch, &some);
+        else
+            HT_KERNELS(ht_matrix_kernels, reader)->read(place, reader->pitch, &some);
     }
 }
 
-void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, void *to,
-                           int64_t step, const ht_region *region)
+static void clear(const ht_row_reader *reader, char *line, ht_range pixels, int64_t channels)
 {
-    int64_t bytes = ht_reader_bytes(reader), pitch = reader->pitch * bytes;
-    ht_range inside = {0, 0};
-    if (region->row >= 0 && region->row < layer->down.size)
-        inside = ht_places_within(&layer->across, region->column, step, region->columns);
-    for (int64_t i = 0; i < region->columns; i++)
-        if (i < inside.first || i >= inside.end)
-            clear((char *)to + i * pitch, 0, region->channels, bytes);
+    int64_t bytes = ht_reader_bytes(reader),
+            together = channels == reader->pitch ? ht_length(pixels) : 1;
+    for (int64_t i = pixels.first; i < pixels.end; i += together)
+        memset(line + i * reader->pitch * bytes, 0, (size_t)(together * channels * bytes));
+}
 
-    /* Blocks of scales along the line cannot be strided. */
-    const ht_scales *scales = &layer->x->scales;
-    bool singly = step > 1 && scales->data && scales->strides[2] != 0 && scales->block[2] > 1;
-    int64_t pixels = singly ? 1 : inside.end - inside.first;
-    for (int64_t i = inside.first; i < inside.end; i += pixels) {
-        ht_matrix some;
-        place_line(&some, layer, region, 0, i * step, pixels);
-        some.row_stride *= pixels > 1 ? step : 1;
-        some.scales.rows.stride *= pixels > 1 ? step : 1;
-        read_elements(reader, (char *)to + i * pitch, &some);
+void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, char *to,
+                    const ht_region *region)
+{
+    ht_range down = ht_places_within(&layer->down, region->row, region->row_step, region->rows);
+    ht_range across =
+        ht_places_within(&layer->across, region->column, region->column_step, region->columns);
+    for (int64_t row = 0; row < region->rows; row++) {
+        char *line = to + row * region->columns * reader->pitch * ht_reader_bytes(reader);
+        ht_range inside = row >= down.first && row < down.end ? across : (ht_range){0, 0};
+        clear(reader, line, (ht_range){0, inside.first}, region->channels);
+        read_line(layer, reader, line, region, row, inside);
+        clear(reader, line, (ht_range){inside.end, region->columns}, region->channels);
     }
 }
 
@@ -110,6 +96,7 @@ ht_pixels ht_take_pixels(const ht_layer *layer, const ht_region *region,
         return (ht_pixels){.dtype = layer->x->dtype};
     ht_matrix line;
     place_line(&line, layer, region, 0, 0, region->columns);
-    int64_t line_stride = layer->x->strides[1] * ht_element_bytes(line.dtype);
+    int64_t line_stride = layer->x->strides[1] * ht_element_bytes(line.dtype) *
+                          (region->rows > 1 ? region->row_step : 1);
     return (ht_pixels){line.data, line.dtype, line_stride, line.row_stride};
 }

@@ -12,11 +12,6 @@ typedef struct ht_layer {
     int64_t tap_depth; /* in a patch: the channels, and any spare one that the weights have */
 } ht_layer;
 
-static inline bool ht_is_dilated(const ht_layer *layer)
-{
-    return layer->down.dilation > 1 || layer->across.dilation > 1;
-}
-
 static inline int64_t ht_lanes(int target)
 {
     return ht_panel_width(target) / 4;
@@ -39,17 +34,17 @@ bool ht_image_suits_bf16(const ht_tensor *x);
 /* That scale, for each of some results, which are counted through all the images. */
 void ht_read_image_scales(const ht_layer *layer, int target, float *to, ht_range results);
 
-/* Some pixels of an image. Those outside it are zero. */
+/* Some pixels of an image, which are so many steps apart. Those outside it are zero. */
 typedef struct ht_region {
-    int64_t image, row, rows, column, columns, channel, channels;
+    int64_t image;
+    int64_t row, rows, row_step;
+    int64_t column, columns, column_step;
+    int64_t channel, channels;
 } ht_region;
 
-/* Line after line. What lies between the pixels may be cleared. */
-void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, void *to,
+/* Line after line. Nothing between the pixels is touched. */
+void ht_read_region(const ht_layer *layer, const ht_row_reader *reader, char *to,
                     const ht_region *region);
-/* A region of one line, whose pixels are `step` apart. Nothing between them is touched. */
-void ht_read_spaced_pixels(const ht_layer *layer, const ht_row_reader *reader, void *to,
-                           int64_t step, const ht_region *region);
 
 /* Whether kernels can read x where it lies. */
 bool ht_has_plain_pixels(const ht_tensor *x);

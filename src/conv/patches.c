@@ -190,8 +190,10 @@ static void stage_up_to(worker *own, int64_t end)
         ht_region region = {.image = at[0],
                             .row = at[1] - layer->down.before,
                             .rows = rows,
+                            .row_step = 1,
                             .column = at[2] - layer->across.before,
                             .columns = columns,
+                            .column_step = 1,
                             .channel = own->group * layer->channels,
                             .channels = layer->channels};
         char *to = own->pixels + (staged->end - staged->first) * bytes;
@@ -249,14 +251,16 @@ static void read_each_tap(const worker *own, const ht_row_reader *reader, char *
     const ht_conv_axis *down = &layer->down, *across = &layer->across;
     ht_region line = {.image = run.image,
                       .rows = 1,
+                      .row_step = 1,
                       .columns = run.count,
+                      .column_step = across->stride,
                       .channel = own->group * layer->channels,
                       .channels = layer->channels};
     for (int64_t i = 0; i < down->taps; i++)
         for (int64_t j = 0; j < across->taps; j++) {
             line.row = ht_first_pixel(down, run.row) + i * down->dilation;
             line.column = ht_first_pixel(across, run.column) + j * across->dilation;
-            ht_read_spaced_pixels(layer, reader, to, across->stride, &line);
+            ht_read_region(layer, reader, to, &line);
             clear_spare_channel(own, to, reader->pitch * ht_reader_bytes(reader), run.count);
             to += pixel_bytes_of(own);
         }

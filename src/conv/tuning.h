@@ -14,8 +14,7 @@ enum {
 /* When a call packs or transforms filters that ht_pack has not. */
 enum {
     HT_MOST_UNPACKED_ROWS = 6 * HT_MC,
-    HT_COPIED_ROWS_PER_FILTER = 16, /* take as long as it does to pack */
-    HT_MOST_FUSED_TILES = 150       /* up to which each of Winograd's tasks transforms its own */
+    HT_MOST_FUSED_TILES = 150 /* up to which each of Winograd's tasks transforms its own */
 };
 
 /* What stays in the caches, in bytes. */

@@ -125,23 +125,6 @@ static tile_run run_at(const ht_winograd *plan, int64_t tile, int64_t end)
     return run;
 }
 
-static ht_pixels take_dilated_pixels(const ht_winograd *plan, ht_region region, char *staged)
-{
-    const ht_layer *layer = plan->layer;
-    if (!staged || region.columns == 0) {
-        ht_pixels pixels = ht_take_pixels(layer, &region, &plan->reader, NULL);
-        pixels.line_stride *= region.rows > 1 ? layer->down.dilation : 1;
-        pixels.pixel_stride *= region.columns > 1 ? layer->across.dilation : 1;
-        return pixels;
-    }
-    int64_t bytes = plan->reader.pitch * ht_reader_bytes(&plan->reader);
-    for (int64_t line = 0; line < region.rows; line++, region.row += layer->down.dilation)
-        ht_read_spaced_pixels(layer, &plan->reader, staged + line * region.columns * bytes,
-                              layer->across.dilation, &region);
-    return (ht_pixels){staged, plan->reader.as_bf16 ? HT_BF16 : HT_F32, region.columns * bytes,
-                       bytes};
-}
-
 static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *run)
 {
     const ht_layer *layer = plan->layer;
@@ -154,12 +137,13 @@ static void place_pixels(const ht_winograd *plan, const worker *own, tile_run *r
     ht_region inside = {.image = run->image,
                         .row = top + window->down.first * down->dilation,
                         .rows = window->down.end - window->down.first,
+                        .row_step = down->dilation,
                         .column = left + window->across.first * across->dilation,
                         .columns = window->across.end - window->across.first,
+                        .column_step = across->dilation,
                         .channels = layer->channels};
-    char *staged = plan->stages ? own->staged : NULL;
-    window->pixels = ht_is_dilated(layer) ? take_dilated_pixels(plan, inside, staged)
-                                          : ht_take_pixels(layer, &inside, &plan->reader, staged);
+    window->pixels =
+        ht_take_pixels(layer, &inside, &plan->reader, plan->stages ? own->staged : NULL);
     window->channels = layer->channels;
     window->pitch = plan->reader.pitch;
     window->zeros = own->zeros;

@@ -20,7 +20,7 @@ static int64_t tiles_of(const ht_layer *layer)
            ht_tile_axis_of(&layer->across).tiles;
 }
 
-static bool has_few_pairs(const ht_layer *layer)
+static bool has_near_filters(const ht_layer *layer)
 {
     return layer->filters <= HT_NEAR_FILTER_BYTES / (4 * HT_TILE_POINTS * layer->channels);
 }
@@ -30,16 +30,23 @@ static double vectors_of(int64_t count, int target)
     return (double)ht_ceil_div(count, ht_lanes(target));
 }
 
-/* The constants in these two were fitted to timings of a few hundred layers. */
+/* To read or transform one channel of a vector of filters. Fused filters are transformed again for
+ * each block of tiles. */
+static double cycles_of_filters(const ht_layer *layer, bool is_packed)
+{
+    if (has_near_filters(layer))
+        return is_packed ? 50 : 350;
+    int64_t blocks = ht_ceil_div(ht_min(tiles_of(layer), HT_MOST_FUSED_TILES), HT_LARGE_TILE_BLOCK);
+    return is_packed ? 130 : 300 * (double)blocks;
+}
+
+/* The constants in these estimates were fitted to timings. `make crossovers` checks them. */
 static double cycles_of_winograd(const ht_layer *layer, int target, bool is_packed)
 {
     int64_t tiles = tiles_of(layer);
     double filters = vectors_of(layer->filters, target);
-    int64_t transforms = has_few_pairs(layer)
-                             ? 2
-                             : ht_ceil_div(ht_min(tiles, HT_MOST_FUSED_TILES), HT_LARGE_TILE_BLOCK);
     double each_channel = (double)ht_max(tiles, HT_LEAST_MR) * (filters > 1 ? 18 * filters : 24) +
-                          filters * (is_packed ? 130 : 300 * (double)transforms);
+                          filters * cycles_of_filters(layer, is_packed);
     return (double)layer->channels * each_channel +
            (double)tiles * (380 * vectors_of(layer->channels, target) + 195 * filters);
 }
@@ -56,10 +63,10 @@ static double cycles_of_direct(const ht_layer *layer, int target, bool pairs, bo
 bool ht_winograd_accepts(const ht_winograd *plan)
 {
     const ht_layer *layer = plan->layer;
+    bool is_dilated = layer->down.dilation > 1 || layer->across.dilation > 1;
     /* Pixels that are spaced out would be transposed or finished one at a time. */
     return layer->down.stride == 1 && layer->across.stride == 1 &&
-           (!ht_is_dilated(layer) ||
-            (layer->x->strides[3] == 1 && ht_has_plain_epilogue(plan->result)));
+           (!is_dilated || (layer->x->strides[3] == 1 && ht_has_plain_epilogue(plan->result)));
 }
 
 bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs)
@@ -139,7 +146,7 @@ void ht_plan_winograd(const ht_call *call, ht_winograd *plan)
     plan->tiles = tiles_of(layer);
 
     plan->has_near_filters =
-        has_few_pairs(layer) && (!plan->w || plan->tiles > HT_LARGE_TILE_BLOCK);
+        has_near_filters(layer) && (!plan->w || plan->tiles > HT_LARGE_TILE_BLOCK);
     plan_guard(plan);
     if (plan->w && !plan->has_near_filters && plan->tiles <= HT_MOST_FUSED_TILES) {
         /* Few tiles do not repay writing the transformed filters to memory. But fused ones could

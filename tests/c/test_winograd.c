@@ -139,7 +139,7 @@ static void adding_in_place_and_threads_change_no_bit(void)
     }
 }
 
-/* Phases of unequal lengths, and dark pixels whose tiles go to the direct route. */
+/* Phases of unequal lengths, and dark pixels whose tiles go to the implicit GEMM. */
 static void dilated_winograd_layers(void)
 {
     layer l =
