@@ -1,3 +1,4 @@
+/* Begins and ends a call, and reserves its workers and scratch. */
 #include "core/call.h"
 
 #include "core/common.h"

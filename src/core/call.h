@@ -33,8 +33,7 @@ ht_status ht_begin(ht_call *call, const char *operation, ht_context *context);
 /* Gives back what the call held, and returns `status`. */
 ht_status ht_end(ht_call *call, ht_status status);
 
-/* For the rest of the call, on all its threads. Some CPUs take a hundred cycles over a subnormal.
- */
+/* For the rest of the call, on all its threads. A subnormal can cost a CPU a hundred cycles. */
 void ht_flush_subnormals(ht_call *call);
 
 /* How many workers are worth waking for `tasks` that would take one thread about `nanoseconds`. */

@@ -1,3 +1,5 @@
+/* Checks tensors: a quick test passes nearly all, and a full one says what is wrong with the rest.
+ */
 #include "core/check.h"
 
 #include "core/common.h"
@@ -182,4 +184,18 @@ ht_status ht_check_broadcast(const char *operation, const char *name, ht_tensor 
     return HT_FAIL(HT_BAD_VALUE, operation, "%s has shape %s, which does not broadcast to %s", name,
                    ht_shape_text(tensor->rank, tensor->shape).text,
                    ht_shape_text(rank, shape).text);
+}
+
+ht_item_name ht_name_item(const char *list, size_t index)
+{
+    ht_item_name name;
+    snprintf(name.text, sizeof name.text, "%s[%zu]", list, index);
+    return name;
+}
+
+ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor)
+{
+    if (tensor->rank > 0)
+        return HT_OK;
+    return HT_FAIL(HT_BAD_VALUE, operation, "%s has rank 0, but must have columns", name);
 }

@@ -83,3 +83,16 @@ static inline ht_status ht_check_activation(const char *operation, ht_activation
 {
     return ht_check_choice(operation, "activation", (int)activation, HT_RELU);
 }
+
+/* "partials[3]", which is slow to make: check an item without it, and again with it on failure. */
+typedef struct ht_item_name {
+    char text[40];
+} ht_item_name;
+ht_item_name ht_name_item(const char *list, size_t index);
+
+ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor);
+
+static inline ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding)
+{
+    return ht_check_choice(operation, "saturate", (int)rounding->saturate, HT_SATURATE_OFF);
+}

@@ -1,3 +1,4 @@
+/* Makes and destroys contexts, and keeps their scratch memory between calls. */
 #include "core/context.h"
 
 #include "core/check.h"

@@ -1,3 +1,4 @@
+/* Asks the processor and the operating system which instructions may run. */
 #include "core/cpu.h"
 
 #if defined(__x86_64__)

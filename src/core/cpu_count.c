@@ -1,3 +1,4 @@
+/* Counts usable CPUs from the affinity mask, the cores' topology and any quota. */
 #define _GNU_SOURCE
 #include "core/cpu_count.h"
 

@@ -1,3 +1,4 @@
+/* Keeps each thread's last error message. */
 #include "core/error.h"
 
 #include <stdarg.h>

@@ -13,8 +13,7 @@ enum {
 __attribute__((format(printf, 2, 3), cold)) void ht_set_error(const char *operation,
                                                               const char *format, ...);
 
-/* return HT_FAIL(HT_BAD_VALUE, operation, format, ...); a macro, so that analysers see the status
- */
+/* return HT_FAIL(HT_BAD_VALUE, operation, format, ...); as a macro, analysers see its status. */
 #define HT_FAIL(status, ...) (ht_set_error(__VA_ARGS__), (status))
 
 #define HT_TRY(step)                                                                               \

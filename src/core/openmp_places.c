@@ -1,3 +1,4 @@
+/* Finds a loaded OpenMP runtime, and asks it for its places. */
 #define _GNU_SOURCE
 #include "core/common.h"
 

@@ -1,3 +1,4 @@
+/* Decides whether tensors share bytes: by their ranges if it can, and else by a search. */
 #include "core/overlap.h"
 
 #include "core/common.h"
@@ -132,7 +133,7 @@ ht_byte_range ht_range_of(const ht_tensor *tensor)
     return tensor->scales.data ? (ht_byte_range){0, UINTPTR_MAX} : bytes_of(tensor);
 }
 
-/* Walks up from a's lowest byte and down from b's highest, `distance` above it, until they meet. */
+/* Steps up from a's lowest byte and down from b's highest, `distance` above it, until they meet. */
 static verdict compare_interleaved(const ht_tensor *a, const ht_tensor *b, int64_t distance)
 {
     if (ht_element_count(a) == 0 || ht_element_count(b) == 0)

@@ -1,3 +1,4 @@
+/* Shares a call's tasks among its workers. */
 #include "core/parallel.h"
 
 #include "core/call.h"
@@ -19,7 +20,7 @@ typedef struct {
 
 /* A job's description lies in the frames above ht_parallel's. Each of its lines takes about 100 ns
  * to move between cores, but all can move at once. */
-static void fetch_description(const parallel_job *parallel)
+static void prefetch_description(const parallel_job *parallel)
 {
     for (int64_t at = HT_CACHE_LINE; at < DESCRIPTION_BYTES; at += HT_CACHE_LINE)
         ht_prefetch(parallel, at);
@@ -47,7 +48,7 @@ static void reclaim_description(const parallel_job *parallel)
 static void work(void *argument, size_t worker)
 {
     if (worker > 0)
-        fetch_description(argument);
+        prefetch_description(argument);
     parallel_job parallel = *(const parallel_job *)argument;
     void *scratch = parallel.scratch + worker * parallel.scratch_bytes;
     ht_float_mode own_mode = ht_swap_float_mode(parallel.mode);

@@ -1,3 +1,4 @@
+/* Starts, wakes and stops a context's threads. */
 #define _GNU_SOURCE
 #include "core/pool.h"
 

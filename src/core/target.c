@@ -1,3 +1,4 @@
+/* Ranks the instruction sets that this CPU runs, and finds one by name. */
 #include "core/target.h"
 
 #include "built_targets.h"

@@ -1,3 +1,4 @@
+/* Makes, slices and transposes views of tensors, and attaches their scales. */
 #include "core/view.h"
 
 #include "core/check.h"
@@ -220,4 +221,12 @@ bool ht_broadcast(ht_tensor *stretched, const ht_tensor *tensor, int rank, const
         stretched->scales.block[axis] = 1;
     }
     return true;
+}
+
+void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
+{
+    for (int axis = rank - 1; axis >= 0; axis--) {
+        index[axis] = flat < shape[axis] ? flat : flat % shape[axis];
+        flat = flat < shape[axis] ? 0 : flat / shape[axis];
+    }
 }

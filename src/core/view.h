@@ -33,3 +33,6 @@ ht_tensor ht_scales_view(const ht_tensor *tensor);
 
 /* Stretches `tensor` to a shape by NumPy's rule, with strides of 0. False where it does not fit. */
 bool ht_broadcast(ht_tensor *stretched, const ht_tensor *tensor, int rank, const int64_t *shape);
+
+/* The row-major index of element `flat` in a shape. */
+void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);

@@ -1,3 +1,4 @@
+/* ht_cast: from any type, strides and scales to any type and strides. */
 #include "core/check.h"
 #include "core/overlap.h"
 #include "elementwise/small_tensor.h"
@@ -11,36 +12,19 @@ ht_cast_options ht_cast_defaults(void)
     return (ht_cast_options){.size = sizeof(ht_cast_options)};
 }
 
-/* `scaled` is NULL for plain codes. */
-static void cast_codes(const ht_call *call, const ht_destination *to, const ht_rows *codes,
-                       const ht_matrix *scaled)
-{
-    if (scaled)
-        HT_KERNELS(ht_rescale_kernels, call)->rescale(to, codes, scaled, HT_MULTIPLY);
-    else
-        HT_KERNELS(ht_cast_kernels, call)->cast(to, codes);
-}
-
 static void cast_tile(const void *job, ht_tile *tile)
 {
     const ht_tensor *x = job;
     const ht_iterator *iterator = tile->iterator;
     ht_destination to = ht_open_tile(tile, iterator->result, &iterator->encoding);
     ht_rows codes = ht_read_codes(tile, x);
-    ht_matrix matrix = ht_tile_matrix(tile, x);
-    cast_codes(iterator->call, &to, &codes, x->scales.data ? &matrix : NULL);
+    if (x->scales.data) {
+        ht_matrix scaled = ht_tile_matrix(tile, x);
+        HT_KERNELS(ht_rescale_kernels, iterator->call)->rescale(&to, &codes, &scaled, HT_MULTIPLY);
+    } else {
+        HT_KERNELS(ht_cast_kernels, iterator->call)->cast(&to, &codes);
+    }
     ht_finish_tile(tile, iterator->result, &iterator->encoding, &to);
-}
-
-static bool cast_alone(const ht_call *call, const ht_tensor *out, const ht_tensor *x,
-                       const ht_rounding *rounding)
-{
-    ht_small_tensor tile;
-    if (!ht_open_small_tensor(&tile, call, out, x, rounding))
-        return false;
-    cast_codes(call, &tile.to, &tile.codes, x->scales.data ? &tile.scaled : NULL);
-    ht_close_small_tensor(&tile);
-    return true;
 }
 
 static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
@@ -54,8 +38,13 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
-    if (cast_alone(call, out, x, &options.rounding))
+
+    ht_destination to;
+    ht_rows from;
+    if (ht_open_small_tensor(&to, &from, out, x, &options.rounding)) {
+        HT_KERNELS(ht_cast_kernels, call)->cast(&to, &from);
         return HT_OK;
+    }
 
     ht_iterator iterator;
     ht_start_iterator(&iterator, call, out, HT_BY_ELEMENT, &options.rounding);

@@ -26,7 +26,7 @@ void ht_start_iterator(ht_iterator *iterator, ht_call *call, const ht_tensor *re
     iterator->rounding = rounding;
     iterator->kind = kind;
     iterator->buffered = iterator->any_chunk = false;
-    iterator->most_elements = iterator->task_columns = 0;
+    iterator->most_elements = 0;
     iterator->most_rows = kind == HT_BY_ROW ? HT_TILE_ROWS : INT64_MAX;
     iterator->unit_rows = iterator->unit_columns = 1;
     iterator->shared_bytes = iterator->worker_bytes = 0;

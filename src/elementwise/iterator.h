@@ -1,14 +1,29 @@
-/* Cuts tensors of one shape into tiles, and hands kernels each tile as dense rows.
+/* Elementwise operations: casts, quantizing, scaled add, norms and optimizers. Their tensors may
+ * have any rank and strides, but their kernels know only dense rows. The iterator stands between.
+ * It sorts the axes by the result's strides, joins those that run on into each other in every
+ * operand, and cuts the last two into tiles:
+ *
+ *     for each index of the outer axes             these two loops are the threads' tasks
+ *         for each tile of rows x columns
+ *             read each operand as dense rows      tile.h
+ *             decode, compute in f32, encode       kernels/
+ *             move the result into place, unless it was written there
+ *
+ * An operand with dense rows and no scales is used where it lies. Any other is "staged": copied,
+ * transposed or scaled into a buffer in the worker's scratch. Rows too short to fill a kernel's
+ * vectors are "folded": the kernel sees several of them as one.
+ *
+ * An operation checks its arguments, and then does this (cast.c is the shortest example):
  *
  *     ht_iterator iterator;
  *     ht_start_iterator(&iterator, call, out, HT_BY_ELEMENT, &rounding);
- *     ht_add_operand(&iterator, x);                    every other tensor that tiles will ask for
+ *     ht_add_operand(&iterator, x);                every other tensor that tiles will ask for
  *     ht_join_axes(&iterator);
  *     HT_TRY(ht_reserve_iterator(&iterator, ...));
  *     ht_run_iterator(&iterator, task, &job);
  *
- * An operand with dense rows and no scales is used where it lies. Any other is staged: it goes
- * through a buffer in the worker's scratch. So do short rows that are folded but lie apart. */
+ * Stochastic rounding draws an element's noise from its row-major position in the result. So no cut
+ * changes a bit, and the axes then keep their order. */
 #pragma once
 
 #include "core/call.h"
@@ -20,15 +35,10 @@ typedef enum ht_iterator_kind {
     HT_BY_ROW,     /* a task has whole rows of the last axis, and steps through them in chunks */
 } ht_iterator_kind;
 
-/* With HT_BY_ROW: the most rows, unless the operation allows more, and the columns in a chunk. */
 enum {
-    HT_TILE_ROWS = 256,
-    HT_CHUNK = 4096
-};
-
-/* About the length that short rows are folded to. */
-enum {
-    HT_FOLDED_COLUMNS = 512
+    HT_TILE_ROWS = 256, /* with HT_BY_ROW: the most in a tile, unless the operation allows more */
+    HT_CHUNK = 4096,    /* with HT_BY_ROW: the columns that a task works on at a time */
+    HT_FOLDED_COLUMNS = 512 /* about the length that short rows are folded to */
 };
 
 typedef struct ht_iterator_axis {
@@ -57,8 +67,8 @@ typedef struct ht_iterator {
     size_t shared_bytes, worker_bytes;
     int most_workers;
 
+    /* The plan, which ht_reserve_iterator makes. */
     int64_t tile_rows, tile_columns, fold, row_tiles, column_tiles, tasks;
-    int64_t task_columns; /* more than a tile's only with HT_BY_ROW */
     int64_t buffer_pitch, buffer_floats;
     ht_encoding encoding;
 } ht_iterator;
@@ -67,31 +77,27 @@ typedef struct ht_tile {
     const ht_iterator *iterator;
     int64_t index[HT_MAX_RANK]; /* of its first element, along the tensors' axes */
     int64_t rows, columns;
-    int64_t begin, end; /* the columns that its task covers */
-    int64_t row_tile;   /* its rows' place among all the iterator's */
-    int64_t fold;       /* kernels see this many rows as one */
-    void *scratch;      /* the iterator's `worker_bytes` */
+    int64_t fold;  /* kernels see this many rows as one */
+    void *scratch; /* the iterator's `worker_bytes` */
     float *first_buffer, *next_buffer;
 } ht_tile;
 
 /* `rounding` may be NULL. */
 void ht_start_iterator(ht_iterator *iterator, ht_call *call, const ht_tensor *result,
                        ht_iterator_kind kind, const ht_rounding *rounding);
-/* It has the result's shape; or, with HT_BY_ROW, that shape without its last axis. */
+/* The operand has the result's shape; or, with HT_BY_ROW, that shape without its last axis. */
 void ht_add_operand(ht_iterator *iterator, const ht_tensor *operand);
 /* The same for one whose scales the operation applies itself. They stop folding. */
 void ht_add_codes(ht_iterator *iterator, const ht_tensor *operand);
 /* The same for one that repeats a value along each row, and is to be read where it lies. It stops
  * folding. */
 void ht_add_column(ht_iterator *iterator, const ht_tensor *operand);
-/* Whether an operand is such a one, with rows too long to be better folded. */
+/* Whether an operand suits ht_add_column: it repeats so, along rows too long to fold. */
 bool ht_is_column(const ht_iterator *iterator, const ht_tensor *operand);
 void ht_join_axes(ht_iterator *iterator);
-/* With HT_BY_ROW, gives each task a part of one row if whole rows are too few for the threads, and
- * says so. The shared scratch then has a record for each chunk. */
-bool ht_split_long_rows(ht_iterator *iterator, size_t record_bytes);
-/* The last step that can fail, so it advances the random stream. `buffers` is the most that a tile
- * holds at once if all its operands are staged, and `nanoseconds` is the cost of an element. */
+/* Plans the tiles and takes threads and scratch. Nothing fails after it, so it also advances the
+ * random stream. `buffers` is the most that a tile holds at once if all its operands are staged,
+ * and `nanoseconds` is the cost of an element. */
 ht_status ht_reserve_iterator(ht_iterator *iterator, int buffers, double nanoseconds);
 
 typedef void ht_tile_task(const void *job, ht_tile *tile);
@@ -110,11 +116,6 @@ static inline const ht_iterator_axis *ht_row_axis(const ht_iterator *iterator)
 static inline const ht_iterator_axis *ht_column_axis(const ht_iterator *iterator)
 {
     return &iterator->axes[iterator->rank - 1];
-}
-
-static inline int64_t ht_chunks_in_row(const ht_iterator *iterator)
-{
-    return ht_ceil_div(ht_column_axis(iterator)->length, HT_CHUNK);
 }
 
 /* In bytes, for a buffer that holds codes. An odd count of lines spreads rows over the cache. */

@@ -11,28 +11,7 @@ enum {
     TRANSPOSED_ROWS = 256, /* long runs on both sides matter more than the first cache */
     FEWEST_TRANSPOSED_ROWS = 32,
     FEWEST_FOLDED_ROWS = 8,
-    SHORTEST_SPLIT_ROW = 1 << 16, /* which repays two rounds of tasks */
 };
-
-static int64_t count_rows(const ht_iterator *iterator)
-{
-    int64_t rows = 1;
-    for (int i = 0; i < iterator->rank - 1; i++)
-        rows *= iterator->axes[i].length;
-    return rows;
-}
-
-bool ht_split_long_rows(ht_iterator *iterator, size_t record_bytes)
-{
-    int64_t rows = count_rows(iterator), columns = ht_column_axis(iterator)->length;
-    int64_t threads = iterator->most_workers;
-    if (rows >= TASKS_PER_WORKER * threads || rows % threads == 0 || columns < SHORTEST_SPLIT_ROW)
-        return false;
-    iterator->most_rows = 1;
-    iterator->shared_bytes = (size_t)(rows * ht_chunks_in_row(iterator)) * record_bytes;
-    iterator->task_columns = ht_round_up(ht_ceil_div(columns, threads), HT_CHUNK);
-    return true;
-}
 
 /* How many short rows to hand to kernels as one, so that it is made of whole spans. */
 static int64_t choose_fold(const ht_iterator *iterator, double nanoseconds)
@@ -106,10 +85,7 @@ static void cut_tiles(ht_iterator *iterator, int64_t area, int workers)
     iterator->tile_rows = ht_min(ht_min(height, iterator->most_rows), rows);
     iterator->tile_columns = width;
     iterator->row_tiles = ht_ceil_div(rows, iterator->tile_rows);
-    if (!by_row)
-        iterator->task_columns = width;
-    iterator->column_tiles =
-        columns > iterator->task_columns ? ht_ceil_div(columns, iterator->task_columns) : 1;
+    iterator->column_tiles = by_row ? 1 : ht_ceil_div(columns, width);
 }
 
 /* Without a pitch, folding only stages operands that repeat one row. */
@@ -144,7 +120,6 @@ static int plan_tasks(ht_iterator *iterator, double nanoseconds)
     iterator->buffered |= iterator->fold > 1 && ht_row_axis(iterator)->pitched;
     iterator->tile_rows = rows;
     iterator->tile_columns = columns;
-    iterator->task_columns = iterator->task_columns ? iterator->task_columns : columns;
     iterator->row_tiles = iterator->column_tiles = elements > 0;
 
     nanoseconds += layout_nanoseconds(iterator);
@@ -200,14 +175,10 @@ static void run_tile(const void *argument, int64_t task, void *scratch)
     const iterator_job *job = argument;
     const ht_iterator *iterator = job->iterator;
     const ht_iterator_axis *down = ht_row_axis(iterator), *across = ht_column_axis(iterator);
-    int64_t column = next_digit(&task, iterator->column_tiles) * iterator->task_columns;
-    int64_t row_tile = task;
+    int64_t column = next_digit(&task, iterator->column_tiles) * iterator->tile_columns;
     int64_t row = next_digit(&task, iterator->row_tiles) * iterator->tile_rows;
     ht_tile tile = {.iterator = iterator,
                     .columns = ht_min(across->length - column, iterator->tile_columns),
-                    .begin = column,
-                    .end = ht_min(column + iterator->task_columns, across->length),
-                    .row_tile = row_tile,
                     .scratch = scratch};
     if (iterator->buffer_floats > 0)
         tile.first_buffer = (float *)((char *)scratch + iterator->worker_bytes);

@@ -1,3 +1,4 @@
+/* ht_layer_norm and ht_rms_norm. A row longer than a chunk is measured first, and then written. */
 #include "elementwise/kernels/norm.h"
 #include "core/check.h"
 #include "core/overlap.h"
@@ -79,7 +80,7 @@ static void measure_chunk(const norm_job *job, ht_tile *tile, ht_moments *moment
 static void write_chunks(const norm_job *job, ht_tile *tile, const ht_moments *moments)
 {
     const ht_iterator *iterator = tile->iterator;
-    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK) {
+    for (int64_t column = 0; ht_seek_chunk(tile, column); column += HT_CHUNK) {
         ht_rows x = ht_read_tile(tile, job->x);
         ht_norm norm = {job->centred, job->eps,
                         job->weight ? ht_read_tile(tile, job->weight) : (ht_rows){0},
@@ -106,43 +107,6 @@ static void normalize_long_rows(const void *job, ht_tile *tile)
     write_chunks(job, tile, moments);
 }
 
-/* Where several tasks share a row, it takes two rounds of them. */
-static void measure_part(const void *job, ht_tile *tile)
-{
-    ht_moments *chunks = ht_chunk_records(tile, sizeof *chunks);
-    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK)
-        measure_chunk(job, tile, &chunks[column / HT_CHUNK]);
-}
-
-/* The chunks are joined in the same order as in a whole row, so the threads change no bit. */
-static void normalize_part(const void *job, ht_tile *tile)
-{
-    const ht_moments *chunks = ht_chunk_records(tile, sizeof *chunks);
-    ht_moments moments = chunks[0];
-    for (int64_t i = 1; i < ht_chunks_in_row(tile->iterator); i++)
-        moments = join(moments, chunks[i], tile->iterator, i * HT_CHUNK);
-    write_chunks(job, tile, &moments);
-}
-
-static ht_status run(const norm_job *job, ht_iterator *iterator)
-{
-    bool is_short = ht_column_axis(iterator)->length <= HT_CHUNK;
-    bool split = ht_split_long_rows(iterator, sizeof(ht_moments));
-    if (is_short)
-        iterator->most_rows = INT64_MAX;
-    else
-        iterator->most_elements = HT_CHUNK;
-    HT_TRY(ht_reserve_iterator(iterator, 4, 0.06));
-    if (split)
-        ht_run_iterator(iterator, measure_part, job);
-    ht_run_iterator(iterator,
-                    split      ? normalize_part
-                    : is_short ? normalize_short_rows
-                               : normalize_long_rows,
-                    job);
-    return HT_OK;
-}
-
 static ht_status normalize(ht_call *call, const ht_tensor *out, norm_job job,
                            const ht_norm_options *given)
 {
@@ -160,7 +124,14 @@ static ht_status normalize(ht_call *call, const ht_tensor *out, norm_job job,
     job.bias = add_vector(&iterator, &bias, job.bias);
     job.eps = options.eps;
     ht_join_axes(&iterator);
-    return run(&job, &iterator);
+    bool is_short = ht_column_axis(&iterator)->length <= HT_CHUNK;
+    if (is_short)
+        iterator.most_rows = INT64_MAX;
+    else
+        iterator.most_elements = HT_CHUNK;
+    HT_TRY(ht_reserve_iterator(&iterator, 4, 0.06));
+    ht_run_iterator(&iterator, is_short ? normalize_short_rows : normalize_long_rows, &job);
+    return HT_OK;
 }
 
 ht_status ht_layer_norm(ht_context *context, const ht_tensor *out, const ht_tensor *x,

@@ -1,3 +1,4 @@
+/* ht_adamw and ht_sgd: checks a step, and turns its options into the kernel's factors. */
 #include "elementwise/kernels/optimizer.h"
 
 #include "core/check.h"

@@ -1,5 +1,6 @@
-/* Where a tile can hold whole blocks, it chooses their scales and divides while they are in cache.
- * Otherwise a first iterator finds the maxima, each worker its own, and a second one divides. */
+/* ht_quantize: chooses a scale for each block, and divides by it. Where a tile can hold whole
+ * blocks, it does both while they are in cache. Otherwise a first pass finds the maxima, each
+ * worker its own, and a second pass divides. */
 #include "elementwise/kernels/quantize.h"
 #include "core/check.h"
 #include "core/overlap.h"
@@ -28,7 +29,7 @@ typedef struct {
     ht_scale_rule rule;
     ht_scaling scaling;
     bool chooses_in_tile;
-    /* The maxima of a first iterator: a dense array along the iterator's axes. */
+    /* The maxima of the first pass: a dense array along the iterator's axes. */
     int64_t shape[HT_MAX_RANK], count;
 } quantize_job;
 

@@ -1,3 +1,4 @@
+/* ht_scaled_add: x = a * x + b * y, in place. */
 #include "core/check.h"
 #include "core/overlap.h"
 #include "elementwise/small_tensor.h"
@@ -24,15 +25,11 @@ static void add_tile(const void *argument, ht_tile *tile)
     ht_start_sum(&sum, tile, 2);
     if (job->a != 0)
         ht_add_term(&sum, tile->iterator->result)->weight = job->a;
-    (job->y_is_column ? ht_add_column_term : ht_add_term)(&sum, job->y)->weight = job->b;
+    ht_term *y = ht_next_term(&sum);
+    y->values = job->y_is_column ? ht_rows_in_place(tile, job->y) : ht_read_tile(tile, job->y);
+    y->repeats = job->y_is_column;
+    y->weight = job->b;
     ht_finish_sum(&sum, HT_NO_ACTIVATION);
-}
-
-static void add_scaled(const ht_call *call, const scaled_add_job *job, const ht_destination *x,
-                       const ht_rows *codes, const ht_matrix *scaled)
-{
-    HT_KERNELS(ht_rescale_kernels, call)
-        ->rescale(x, codes, scaled, (ht_scaling){.use = HT_ADDING, .a = job->a, .b = job->b});
 }
 
 /* A scaled `y` need not be staged, where `x` is written in place. */
@@ -43,24 +40,20 @@ static void add_scaled_tile(const void *argument, ht_tile *tile)
     ht_destination x = ht_open_tile(tile, iterator->result, &iterator->encoding);
     ht_rows codes = ht_read_codes(tile, job->y);
     ht_matrix scaled = ht_tile_matrix(tile, job->y);
-    add_scaled(iterator->call, job, &x, &codes, &scaled);
+    HT_KERNELS(ht_rescale_kernels, iterator->call)
+        ->rescale(&x, &codes, &scaled, (ht_scaling){.use = HT_ADDING, .a = job->a, .b = job->b});
 }
 
-static bool add_alone(const ht_call *call, const ht_tensor *x, const scaled_add_job *job,
+static bool add_small(const ht_call *call, const ht_tensor *x, const scaled_add_job *job,
                       const ht_rounding *rounding)
 {
-    ht_small_tensor tile;
-    if (job->a == 0 || !ht_open_small_tensor(&tile, call, x, job->y, rounding))
+    ht_destination to;
+    ht_rows y;
+    if (job->a == 0 || !ht_open_small_tensor(&to, &y, x, job->y, rounding))
         return false;
-    ht_read_small_result(&tile);
-    if (job->y->scales.data) {
-        add_scaled(call, job, &tile.to, &tile.codes, &tile.scaled);
-    } else {
-        const ht_term terms[] = {{.values = ht_rows_at(&tile.to.at, 0, 0), .weight = job->a},
-                                 {.values = ht_rows_at(&tile.codes, 0, 0), .weight = job->b}};
-        HT_KERNELS(ht_sum_kernels, call)->sum(&tile.to, terms, 2, HT_NO_ACTIVATION, false, 0);
-    }
-    ht_close_small_tensor(&tile);
+    const ht_term terms[] = {{.values = ht_rows_at(&to.at, 0, 0), .weight = job->a},
+                             {.values = ht_rows_at(&y, 0, 0), .weight = job->b}};
+    HT_KERNELS(ht_sum_kernels, call)->sum(&to, terms, 2, HT_NO_ACTIVATION, false, 0);
     return true;
 }
 
@@ -97,7 +90,7 @@ static ht_status scaled_add(ht_call *call, const ht_tensor *x, scaled_add_job jo
         job.y = &stretched;
     }
     HT_TRY(ht_check_same_or_apart(operation, "x", x, "y", job.y));
-    if (add_alone(call, x, &job, &options.rounding))
+    if (add_small(call, x, &job, &options.rounding))
         return HT_OK;
     return add_in_tiles(call, x, &job, &options.rounding);
 }

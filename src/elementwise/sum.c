@@ -1,3 +1,4 @@
+/* Hands a sum's terms to the kernel, with a subtotal whenever there are more than it takes. */
 #include "elementwise/sum.h"
 
 ht_status ht_reserve_sum(ht_iterator *iterator, size_t terms, double nanoseconds)

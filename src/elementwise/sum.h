@@ -26,12 +26,3 @@ static inline ht_term *ht_add_term(ht_sum *sum, const ht_tensor *values)
     term->values = ht_read_tile(sum->tile, values);
     return term;
 }
-
-/* For an operand that the iterator took by ht_add_column. */
-static inline ht_term *ht_add_column_term(ht_sum *sum, const ht_tensor *column)
-{
-    ht_term *term = ht_next_term(sum);
-    term->values = ht_rows_in_place(sum->tile, column);
-    term->repeats = true;
-    return term;
-}

@@ -1,3 +1,4 @@
+/* Stages a tile's operands and results, where kernels cannot use them in place. */
 #include "elementwise/tile.h"
 
 #include "formats/kernels/transpose.h"
@@ -55,8 +56,7 @@ static ht_rows stage(ht_tile *tile, const ht_tensor *tensor, bool scaled)
     if (!scaled && ht_runs_along_tiles(iterator, tensor)) {
         ht_rows rows = ht_rows_of(&matrix);
         transposes->copy(&buffer, &rows, matrix.rows, matrix.columns);
-    } else if (!scaled && matrix.row_stride == ht_element_bytes(matrix.dtype) &&
-               matrix.column_stride != 0 && matrix.rows >= transposes->fewest_columns) {
+    } else if (!scaled && ht_has_dense_columns(&matrix) && matrix.column_stride != 0) {
         ht_rows columns = {matrix.data, matrix.column_stride, matrix.dtype};
         transposes->transpose(&buffer, &columns, matrix.columns, matrix.rows);
     } else {
@@ -135,10 +135,10 @@ void ht_finish_tile(const ht_tile *tile, const ht_tensor *tensor, const ht_encod
 bool ht_seek_chunk(ht_tile *tile, int64_t column)
 {
     const ht_iterator_axis *across = ht_column_axis(tile->iterator);
-    if (column < tile->begin || column >= tile->end)
+    if (column < 0 || column >= across->length)
         return false;
     tile->index[across->source] = column;
-    tile->columns = ht_min(tile->end - column, tile->iterator->tile_columns);
+    tile->columns = ht_min(across->length - column, tile->iterator->tile_columns);
     tile->next_buffer = tile->first_buffer;
     return true;
 }

@@ -1,8 +1,9 @@
-/* An iterator's operands, one tile at a time. */
+/* What a task calls to get its tile of each operand as dense rows, and to put a result in place. */
 #pragma once
 
 #include "elementwise/iterator.h"
 
+/* The tile's part of `tensor`, with its strides and scales. */
 ht_matrix ht_tile_matrix(const ht_tile *tile, const ht_tensor *tensor);
 
 /* Rows of f32 for the tile, which last until `next_buffer` is put back. */
@@ -25,6 +26,7 @@ static inline ht_rows ht_rows_in_place(const ht_tile *tile, const ht_tensor *ten
     return (ht_rows){(char *)tensor->data + offset * bytes, pitch * bytes, tensor->dtype};
 }
 
+/* The tile's values, where they lie or else staged in a buffer. */
 ht_rows ht_read_tile(ht_tile *tile, const ht_tensor *tensor);
 /* The same without its scales. */
 ht_rows ht_read_codes(ht_tile *tile, const ht_tensor *tensor);
@@ -44,15 +46,8 @@ static inline int64_t ht_first_column(const ht_tile *tile)
     return tile->index[ht_column_axis(tile->iterator)->source];
 }
 
-/* Moves to the chunk that starts at `column` and frees the buffers. False outside the task. */
+/* Moves to the chunk that starts at `column` and frees the buffers. False outside the row. */
 bool ht_seek_chunk(ht_tile *tile, int64_t column);
-
-/* Those of the tile's row, after ht_split_long_rows. */
-static inline void *ht_chunk_records(const ht_tile *tile, size_t record_bytes)
-{
-    int64_t before = tile->row_tile * ht_chunks_in_row(tile->iterator);
-    return (char *)tile->iterator->call->shared_scratch + (size_t)before * record_bytes;
-}
 
 /* One value a row, of an f32 tensor that lacks the last axis. */
 void ht_read_row_values(const ht_tile *tile, float *values, const ht_tensor *tensor);

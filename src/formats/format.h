@@ -1,4 +1,20 @@
-/* The constants of the floating-point types, and how a result is to be rounded to one. */
+/* How numbers are stored. No other folder knows: the rest of the library computes in f32, or on
+ * words that this one has made. A stored number is a "code", and its value is the decoded code
+ * times its scale, if it has one. Decoding is exact, and encoding rounds once.
+ *
+ * Take the first reader or writer that serves. All are in kernels/, but for the weights':
+ *
+ *     to                                             use
+ *     read or write a few vectors inside a loop      decode.h; writer.h, which wraps encode.h
+ *     cast dense rows (rows.h)                       cast.h
+ *     the same, multiplying or dividing by scales    rescale.h
+ *     copy or transpose codes as they are            transpose.h
+ *     move any strides and scales to or from f32     matrix.h, which picks among those above
+ *     apply scales to a product's sums               scale_groups.h
+ *     load a product's weights                       weights/table.h
+ *
+ * operand.h makes a tensor into the matrix that these take. This file has the constants of the
+ * floating-point types, and the description of how a result is to be rounded. */
 #pragma once
 
 #include <halftile/tensor.h>

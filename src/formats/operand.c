@@ -1,6 +1,5 @@
+/* Finds where a matrix and its scales lie within a tensor. */
 #include "formats/operand.h"
-
-#include <stdio.h>
 
 static char *scales_at(const ht_tensor *tensor, const int64_t *index)
 {
@@ -63,26 +62,4 @@ void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64
     ht_place_matrix(run, tensor, index, tensor->rank - 2, tensor->rank - 1);
     run->rows = ht_min(run->rows, rows);
     run->columns = ht_min(run->columns, columns);
-}
-
-void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape)
-{
-    for (int axis = rank - 1; axis >= 0; axis--) {
-        index[axis] = flat < shape[axis] ? flat : flat % shape[axis];
-        flat = flat < shape[axis] ? 0 : flat / shape[axis];
-    }
-}
-
-ht_item_name ht_name_item(const char *list, size_t index)
-{
-    ht_item_name name;
-    snprintf(name.text, sizeof name.text, "%s[%zu]", list, index);
-    return name;
-}
-
-ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor)
-{
-    if (tensor->rank > 0)
-        return HT_OK;
-    return HT_FAIL(HT_BAD_VALUE, operation, "%s has rank 0, but must have columns", name);
 }

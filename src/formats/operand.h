@@ -1,4 +1,4 @@
-/* From an operation's checked arguments to what kernels take. */
+/* Turns an operation's checked tensors and rounding into the matrices and encodings of kernels. */
 #pragma once
 
 #include "core/check.h"
@@ -28,26 +28,10 @@ ht_matrix ht_matrix_at(const ht_tensor *tensor, const int64_t *index, int row_ax
 void ht_place_matrix(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *index, int row_axis,
                      int column_axis);
 
-/* As many of `rows` rows along the last axis, from row-major row `first` on, as are evenly spaced.
- */
+/* Takes the tensor as rows along its last axis, and gives up to `rows` of them from `first` on: as
+ * many as are evenly spaced. */
 void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
                    int64_t column, int64_t columns);
-
-/* The row-major index of element `flat` in a shape. */
-void ht_unravel(int64_t *index, int64_t flat, int rank, const int64_t *shape);
-
-/* "partials[3]", which is slow to make: check an item without it, and again with it on failure. */
-typedef struct ht_item_name {
-    char text[40];
-} ht_item_name;
-ht_item_name ht_name_item(const char *list, size_t index);
-
-ht_status ht_check_has_rows(const char *operation, const char *name, const ht_tensor *tensor);
-
-static inline ht_status ht_check_rounding(const char *operation, const ht_rounding *rounding)
-{
-    return ht_check_choice(operation, "saturate", (int)rounding->saturate, HT_SATURATE_OFF);
-}
 
 /* Advances the stream past `out`, so call it only once nothing can fail. The encoding is for out's
  * first element, with rows along its last axis. */

@@ -1,3 +1,4 @@
+/* ht_merge_block: a weighted sum of the running result and a block's, with weights for each row. */
 #include "core/check.h"
 #include "core/overlap.h"
 #include "elementwise/sum.h"

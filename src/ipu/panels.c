@@ -1,3 +1,4 @@
+/* Moves a tile between the IPU's panels and rows. */
 #include "ipu/panels.h"
 
 #include "formats/kernels/transpose.h"

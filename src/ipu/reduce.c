@@ -1,3 +1,4 @@
+/* ht_reduce: activation(sum of partials + bias), on rows or panels. */
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/view.h"

@@ -1,3 +1,4 @@
+/* ht_softmax_block: finds each row's top over all its chunks, and then writes its weights. */
 #include "core/check.h"
 #include "core/overlap.h"
 #include "ipu/kernels/softmax.h"
@@ -116,70 +117,6 @@ static void softmax_rows(const void *job, ht_tile *tile)
     write_state(job, tile, tops, sums);
 }
 
-/* Where several tasks share a row, it takes three rounds of them. */
-typedef struct {
-    float top;
-    double sum;
-} chunk_state;
-
-static chunk_state *chunks_of(const ht_tile *tile)
-{
-    return ht_chunk_records(tile, sizeof(chunk_state));
-}
-
-static float top_of_row(const ht_tile *tile)
-{
-    float top = -INFINITY;
-    for (int64_t i = 0; i < ht_chunks_in_row(tile->iterator); i++) {
-        float next = chunks_of(tile)[i].top;
-        top = isnan(next) || next > top ? next : top;
-    }
-    return top;
-}
-
-static void survey_part(const void *job, ht_tile *tile)
-{
-    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK) {
-        chunk_state *chunk = &chunks_of(tile)[column / HT_CHUNK];
-        *chunk = (chunk_state){.top = -INFINITY};
-        find_tops(job, tile, &chunk->top);
-    }
-}
-
-static void write_part(const void *job, ht_tile *tile)
-{
-    float top = top_of_row(tile);
-    for (int64_t column = tile->begin; ht_seek_chunk(tile, column); column += HT_CHUNK) {
-        ht_rows scores = read_keys(job, tile);
-        write_weights(job, tile, &scores, &top, &chunks_of(tile)[column / HT_CHUNK].sum);
-    }
-}
-
-/* It adds in the order that a whole row does, so the threads change no bit. */
-static void finish_part(const void *job, ht_tile *tile)
-{
-    if (tile->begin > 0)
-        return;
-    double sum = 0;
-    for (int64_t i = ht_chunks_in_row(tile->iterator); i-- > 0;)
-        sum += chunks_of(tile)[i].sum;
-    write_state(job, tile, &(float){top_of_row(tile)}, &sum);
-}
-
-static ht_status run(const softmax_job *job, ht_iterator *iterator)
-{
-    bool split = ht_split_long_rows(iterator, sizeof(chunk_state));
-    iterator->most_elements =
-        HT_REREAD_BYTES / (iterator->buffered ? 4 : ht_element_bytes(job->scores->dtype));
-    HT_TRY(ht_reserve_iterator(iterator, 2, 0.15));
-    if (split) {
-        ht_run_iterator(iterator, survey_part, job);
-        ht_run_iterator(iterator, write_part, job);
-    }
-    ht_run_iterator(iterator, split ? finish_part : softmax_rows, job);
-    return HT_OK;
-}
-
 static ht_status softmax_block(ht_call *call, softmax_job job, float scale,
                                const ht_softmax_block_options *given)
 {
@@ -215,7 +152,11 @@ static ht_status softmax_block(ht_call *call, softmax_job job, float scale,
     ht_add_operand(&iterator, job.row_max);
     ht_add_operand(&iterator, job.row_sum);
     ht_join_axes(&iterator);
-    return run(&job, &iterator);
+    iterator.most_elements =
+        HT_REREAD_BYTES / (iterator.buffered ? 4 : ht_element_bytes(job.scores->dtype));
+    HT_TRY(ht_reserve_iterator(&iterator, 2, 0.15));
+    ht_run_iterator(&iterator, softmax_rows, &job);
+    return HT_OK;
 }
 
 ht_status ht_softmax_block(ht_context *context, const ht_tensor *weights, const ht_tensor *row_max,

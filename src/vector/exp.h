@@ -40,15 +40,13 @@ INLINE f32v expv(f32v x, exp_grade grade)
     return exp2v(x * LOG2_E, grade);
 }
 
-/* What to subtract from scores whose maximum is `top`. With nothing visible, it avoids inf - inf.
- */
+/* What to subtract from scores whose maximum is `top`. With none visible, it avoids inf - inf. */
 INLINE f32v softmax_shift(f32v top)
 {
     return blend(equal(top, splat(-INFINITY)), splat(0), top);
 }
 
-/* exp(score - shift), and 0 in place of a subnormal, which some CPUs are slow to make and to use.
- */
+/* exp(score - shift), and 0 in place of a subnormal, which some CPUs are slow over. */
 INLINE f32v softmax_weight(f32v score, f32v shift)
 {
     f32v power = (score - shift) * LOG2_E;

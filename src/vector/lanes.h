@@ -1,10 +1,11 @@
-/* Work across the lanes: many horizontal sums at once, for two shuffles each, and a check. */
+/* Work across the lanes: many horizontal sums at once, for two shuffles each, and a test
+ * that sums are finite. */
 #pragma once
 
 #include "core/common.h"
 #include "simd/simd.h"
 
-/* Goes on from pairs of vectors that add_neighbours has joined, and spoils them. */
+/* Goes on from pairs of vectors that add_neighbours has joined, and overwrites them. */
 INLINE f32v sum_each_pair(f32v pairs[LANES / 2])
 {
     UNROLLED_FOR (round, __builtin_ctz(LANES / 2))
@@ -22,7 +23,7 @@ INLINE f32v sum_each(const f32v vectors[LANES])
     return sum_each_pair(pairs);
 }
 
-/* The same for the first `count`, with the same bits. It spoils the others. */
+/* The same for the first `count`, with the same bits. It overwrites the others. */
 INLINE f32v sum_each_of(f32v vectors[LANES], int64_t count)
 {
     if (count == 1) {

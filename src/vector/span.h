@@ -11,8 +11,7 @@
 /* A span of FP8 codes fills one vector. */
 enum {
     SPAN_VECTORS = 4,
-    SPAN_ELEMENTS = SPAN_VECTORS * LANES,
-    BAND_ROWS = 64
+    SPAN_ELEMENTS = SPAN_VECTORS * LANES
 };
 
 typedef struct {
@@ -35,7 +34,9 @@ INLINE size_t piece_bytes(span extent, int piece, int vectors, int64_t bytes)
     return (size_t)(ht_clamp(span_elements(extent) - piece * whole, 0, whole) * bytes);
 }
 
-/* A kind of type is f32, f16, bf16 or this, as the FP8 formats differ only in their constants. */
+/* Loops are specialised by "kind": f32, f16, bf16, or this one for all the FP8 formats, which
+ * differ only in their constants. HT_NO_TYPE as a kind means that the type is looked at as the loop
+ * runs. */
 #define ANY_FP8 HT_E4M3FN
 
 #define FULL_SPAN ((span){SPAN_VECTORS, LANES})
@@ -44,20 +45,20 @@ INLINE size_t piece_bytes(span extent, int piece, int vectors, int64_t bytes)
 
 typedef void span_body(void *state, int64_t column, span extent);
 
-/* Calls an INLINE `body` across a row. It is compiled twice, and the tail rounds as the rest does.
- */
+/* Calls an INLINE `body` across a row: on full spans, and then on the tail a vector at a time. Both
+ * are compiled from one body, so an element rounds the same wherever it lies. */
 INLINE void for_each_span(span_body *body, void *state, int64_t columns)
 {
-    int64_t column = 0;
-    for (; column + SPAN_ELEMENTS <= columns; column += SPAN_ELEMENTS)
+    int64_t whole = columns & -(int64_t)SPAN_ELEMENTS;
+    for (int64_t column = 0; column < whole; column += SPAN_ELEMENTS)
         body(state, column, FULL_SPAN);
-    for (; column < columns; column += LANES)
+    for (int64_t column = whole; column < columns; column += LANES)
         body(state, column, VECTOR_SPAN(ht_min(columns - column, LANES)));
 }
 
-/* The same for a body that is light if `kind` is a constant, so that the tail would show. Where
- * masks are cheap, the tail is then one ragged span; elsewhere its whole vectors are spared them.
- */
+/* The same for a body so light, once `kind` is a constant, that the tail's time would show. Where
+ * masks are cheap, the tail is one ragged span. Elsewhere its whole vectors go without masks. This
+ * compiles the body up to four times, so prefer for_each_span. */
 INLINE void for_each_span_of(ht_dtype kind, span_body *body, void *state, int64_t columns)
 {
     if (kind == HT_NO_TYPE || (kind == ANY_FP8 && !MASKED_MOVES)) {
@@ -67,6 +68,8 @@ INLINE void for_each_span_of(ht_dtype kind, span_body *body, void *state, int64_
     int64_t whole = columns & -(int64_t)SPAN_ELEMENTS, rest = columns - whole;
     for (int64_t column = 0; column < whole; column += SPAN_ELEMENTS)
         body(state, column, FULL_SPAN);
+    if (rest == 0)
+        return;
     for (; !MASKED_MOVES && rest >= LANES; whole += LANES, rest -= LANES)
         body(state, whole, VECTOR_SPAN(LANES));
     if (MASKED_MOVES && rest > 2 * LANES)
@@ -77,51 +80,6 @@ INLINE void for_each_span_of(ht_dtype kind, span_body *body, void *state, int64_
         body(state, whole, VECTOR_SPAN(rest));
 }
 
-/* INLINE functions for a matrix: `seek` moves the state to a row. */
-typedef struct {
-    void (*seek)(void *state, int64_t row);
-    span_body *body;
-} matrix_body;
-
-INLINE void for_each_tail(matrix_body run, void *state, ht_range band, int64_t step, int64_t column,
-                          span extent)
-{
-    for (int64_t first = band.first; first < band.first + step; first++)
-        for (int64_t row = first; row < band.end; row += step) {
-            run.seek(state, row);
-            run.body(state, column, extent);
-        }
-}
-
-/* for_each_span_of on every row. The tails of a band of rows go together, in a loop that keeps its
- * masks, and `step` rows apart. */
-INLINE void for_each_row_of(ht_dtype kind, matrix_body run, void *state, int64_t rows,
-                            int64_t columns, int64_t step)
-{
-    if (kind == HT_NO_TYPE || !MASKED_MOVES) {
-        for (int64_t row = 0; row < rows; row++) {
-            run.seek(state, row);
-            for_each_span_of(kind, run.body, state, columns);
-        }
-        return;
-    }
-    int64_t whole = columns & -(int64_t)SPAN_ELEMENTS, rest = columns - whole;
-    for (int64_t first = 0; first < rows; first += BAND_ROWS) {
-        ht_range band = {first, ht_min(first + BAND_ROWS, rows)};
-        for (int64_t row = first; whole > 0 && row < band.end; row++) {
-            run.seek(state, row);
-            for (int64_t column = 0; column < whole; column += SPAN_ELEMENTS)
-                run.body(state, column, FULL_SPAN);
-        }
-        if (rest > 2 * LANES)
-            for_each_tail(run, state, band, step, whole, RAGGED_SPAN(4, rest));
-        else if (rest > LANES)
-            for_each_tail(run, state, band, step, whole, RAGGED_SPAN(2, rest));
-        else if (rest > 0)
-            for_each_tail(run, state, band, step, whole, VECTOR_SPAN(rest));
-    }
-}
-
 /* a * b. Zen takes a slow path over a product that underflows, but not over a fused one. */
 INLINE f32v times(f32v a, f32v b)
 {
@@ -129,8 +87,7 @@ INLINE f32v times(f32v a, f32v b)
 }
 
 /* Calls an INLINE `function` whose first argument is a constant: `dtype` if that is f32, f16 or
- * bf16, and HT_NO_TYPE otherwise. It is for loops so light that the branches on a type would show.
- */
+ * bf16, and else HT_NO_TYPE. It is for loops so light that the branches on a type would show. */
 #define WITH_CONSTANT_TYPE(dtype, function, ...)                                                   \
     switch (dtype) {                                                                               \
     case HT_F32: function(HT_F32, __VA_ARGS__); break;                                             \

@@ -1,3 +1,4 @@
+/* Measures a batch of rows, and normalizes them while they are still in cache. */
 #include "elementwise/kernels/norm.h"
 
 #include "formats/kernels/cast.h"
@@ -179,25 +180,11 @@ static void map_whole_rows(row_maps *maps, const ht_rows *x, int64_t rows, int64
 
 typedef struct {
     decoder type, weight_type, bias_type;
-    ht_rows x;
-    const row_maps *maps;
     const char *row, *weight, *bias;
-    int64_t next_batch; /* in bytes; it is fetched while this one is read from cache */
+    int64_t next_batch; /* in bytes; it is prefetched while this one is read from cache */
     f32v zoom, mean, factor, shift;
     writer out;
 } normalizer;
-
-INLINE void seek_normalizer(void *state, int64_t row)
-{
-    normalizer *at = state;
-    at->row = ht_row(&at->x, row);
-    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): every row has been mapped
-    at->zoom = splat(at->maps->zoom[row]);
-    at->mean = splat(at->maps->mean[row]);
-    at->factor = splat(at->maps->factor[row]);
-    at->shift = splat(at->maps->shift[row]);
-    seek_row(&at->out, row);
-}
 
 INLINE void normalize_span(void *state, int64_t column, span extent)
 {
@@ -227,14 +214,20 @@ INLINE void write_rows_as(ht_dtype plain, ht_dtype vector_kind, const ht_destina
     normalizer state = {.type = make_decoder_as(plain, x.dtype),
                         .weight_type = make_decoder_as(vector_kind, norm->weight.dtype),
                         .bias_type = make_decoder_as(vector_kind, norm->bias.dtype),
-                        .x = x,
-                        .maps = maps,
                         .weight = norm->weight.data,
                         .bias = norm->bias.data,
                         .next_batch = to->rows * x.pitch,
                         .out = make_writer_as(plain, false, to)};
-    for_each_row_of(plain, (matrix_body){seek_normalizer, normalize_span}, &state, to->rows,
-                    to->columns, 1);
+    for (int64_t row = 0; row < state.out.to.rows; row++) {
+        state.row = ht_row(&x, row);
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): every row has been mapped
+        state.zoom = splat(maps->zoom[row]);
+        state.mean = splat(maps->mean[row]);
+        state.factor = splat(maps->factor[row]);
+        state.shift = splat(maps->shift[row]);
+        seek_row(&state.out, row);
+        for_each_span_of(plain, normalize_span, &state, state.out.to.columns);
+    }
 }
 
 INLINE bool are_vectors_of(ht_dtype dtype, const ht_norm *norm)

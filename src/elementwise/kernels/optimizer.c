@@ -1,3 +1,4 @@
+/* AdamW and SGD, each in one pass over its tensors. */
 #include "elementwise/kernels/optimizer.h"
 
 #include "formats/kernels/decode.h"

@@ -1,3 +1,4 @@
+/* Finds each block's largest finite magnitude, and makes it into a scale. */
 #include "elementwise/kernels/quantize.h"
 
 #include "formats/kernels/decode.h"

@@ -12,7 +12,7 @@ typedef struct ht_quantize_kernels {
     /* `maxima` has one float for each scale of `scaled`, which gives the shape and the blocks. Each
      * is raised to the largest finite magnitude of its block of `x`. */
     void (*find_maxima)(float *maxima, int64_t pitch, const ht_rows *x, const ht_matrix *scaled);
-    /* `maxima` has nothing between its rows, and is spoilt. */
+    /* `maxima` has nothing between its rows, and is overwritten. */
     void (*write_scales)(const ht_matrix *scales, float *maxima, ht_scale_rule rule);
 } ht_quantize_kernels;
 HT_DECLARE_KERNELS(ht_quantize_kernels);

@@ -1,3 +1,4 @@
+/* Weighted sums of rows: a loop for any terms and activation, and a lighter one for two terms. */
 #include "elementwise/kernels/sum.h"
 
 #include "formats/kernels/decode.h"
@@ -20,7 +21,7 @@ INLINE bool is_absent(const ht_term *term, int64_t row)
     return term->row_weights && ((const uint32_t *)term->row_weights)[row] == SIGN_BIT;
 }
 
-/* Kinds of term beside those of span.h. */
+/* Two more kinds (span.h), for terms that repeat or cycle. They borrow types that no term has. */
 #define REPEATED HT_E8M0
 #define CYCLIC HT_BOOL
 
@@ -32,7 +33,7 @@ typedef struct {
 
 INLINE row_term make_row_term(ht_dtype kind, const ht_term *term)
 {
-    if (kind == REPEATED || (kind == HT_NO_TYPE && term->repeats))
+    if (kind == HT_NO_TYPE && term->repeats)
         return (row_term){.type = {.kind = REPEATED}};
     return (row_term){.type = make_decoder_as(kind, term->values.dtype)};
 }
@@ -172,18 +173,9 @@ APART void sum_any(const ht_destination *to, const ht_term *terms, int count,
 
 /* Two terms are so little work that the loop over them, and each branch on a type, would show. */
 typedef struct {
-    ht_term x_rows, y_rows;
     row_term x, y;
     writer out;
 } pair_adder;
-
-INLINE void seek_pair(void *state, int64_t row)
-{
-    pair_adder *at = state;
-    seek_term(&at->x, &at->x_rows, row);
-    seek_term(&at->y, &at->y_rows, row);
-    seek_row(&at->out, row);
-}
 
 INLINE void pair_span(void *state, int64_t column, span extent)
 {
@@ -200,33 +192,27 @@ INLINE void pair_span(void *state, int64_t column, span extent)
 INLINE void sum_pair(ht_dtype y_kind, ht_dtype x_kind, bool stochastic, const ht_destination *to,
                      const ht_term *terms)
 {
-    pair_adder state = {.x_rows = terms[0],
-                        .y_rows = terms[1],
-                        .x = make_row_term(x_kind, &terms[0]),
-                        .y = make_row_term(y_kind, &terms[1]),
+    const ht_term x = terms[0], y = terms[1];
+    pair_adder state = {.x = make_row_term(x_kind, &x),
+                        .y = make_row_term(y_kind, &y),
                         .out = make_writer_as(x_kind, stochastic, to)};
-    for_each_row_of(stochastic ? HT_NO_TYPE : x_kind, (matrix_body){seek_pair, pair_span}, &state,
-                    to->rows, to->columns,
-                    to->at.data == terms->values.data ? step_in_place(to) : 1);
+    for (int64_t row = 0; row < state.out.to.rows; row++) {
+        seek_term(&state.x, &x, row);
+        seek_term(&state.y, &y, row);
+        seek_row(&state.out, row);
+        for_each_span(pair_span, &state, state.out.to.columns);
+    }
 }
 
-INLINE void sum_plain_pair(ht_dtype plain, const ht_destination *to, const ht_term *terms)
+/* `dtype` is that of the first term and the result. A second term of the same type is usual. */
+INLINE void sum_wide_pair(ht_dtype dtype, const ht_destination *to, const ht_term *terms)
 {
-    if (plain == HT_NO_TYPE)
-        sum_pair(HT_NO_TYPE, HT_NO_TYPE, false, to, terms);
-    else if (terms[1].repeats)
-        sum_pair(REPEATED, plain, false, to, terms);
+    if (terms[1].values.dtype != dtype || terms[1].repeats)
+        sum_pair(HT_NO_TYPE, dtype, false, to, terms);
+    else if (dtype != HT_F32 && to->encoding.stochastic)
+        sum_pair(dtype, dtype, true, to, terms);
     else
-        WITH_CONSTANT_KIND(terms[1].values.dtype, sum_pair, plain, false, to, terms)
-}
-
-/* All three are f16, or all are bf16. */
-APART void sum_pair_stochastically(const ht_destination *to, const ht_term *terms)
-{
-    if (to->at.dtype == HT_F16)
-        sum_pair(HT_F16, HT_F16, true, to, terms);
-    else
-        sum_pair(HT_BF16, HT_BF16, true, to, terms);
+        sum_pair(dtype, dtype, false, to, terms);
 }
 
 static bool has_absent_row(const ht_term *term, int64_t rows)
@@ -250,10 +236,11 @@ static void sum(const ht_destination *to, const ht_term *terms, int count, ht_ac
     ht_dtype dtype = to->at.dtype;
     bool alike =
         terms[0].values.dtype == dtype && terms[1].values.dtype == dtype && !terms[1].repeats;
-    if (alike && ht_element_bytes(dtype) == 2 && is_rounded(to, true))
-        sum_pair_stochastically(to, terms);
+    if (plain_type(to, &terms[0].values) != HT_NO_TYPE ||
+        (alike && ht_element_bytes(dtype) == 2 && is_rounded(to, true)))
+        WITH_WIDE_TYPE(dtype, sum_wide_pair, to, terms)
     else
-        WITH_CONSTANT_TYPE(plain_type(to, &terms[0].values), sum_plain_pair, to, terms)
+        sum_pair(HT_NO_TYPE, HT_NO_TYPE, false, to, terms);
 }
 
 const ht_sum_kernels HT_HERE(ht_sum_kernels) = {.sum = sum};

@@ -1,6 +1,7 @@
+/* Decodes and encodes dense rows, with loops of their own for the commonest pairs of types. */
 #include "formats/kernels/cast.h"
 
-#include "formats/kernels/decoding.h"
+#include "formats/kernels/decode.h"
 #include "formats/kernels/widen.h"
 #include "formats/kernels/writer.h"
 
@@ -12,9 +13,15 @@ INLINE f32v decode_non_value(i32v code, ht_dtype dtype)
     return blend(less_int(code, splat_int(0xFF)), power, splat(NAN));
 }
 
+typedef struct {
+    decoder type;
+    const char *from;
+    writer out;
+} caster;
+
 INLINE void read_span(void *state, int64_t column, span extent)
 {
-    decoding *row = state;
+    caster *row = state;
     f32v values[SPAN_VECTORS];
     if (row->type.kind < HT_E8M0) {
         decode_span(values, row->from, column, &row->type, extent);
@@ -24,13 +31,17 @@ INLINE void read_span(void *state, int64_t column, span extent)
             values[i] = decode_non_value((i32v)widen_u8(codes), row->type.kind);
         }
     }
-    store_floats(row->to + column * (int64_t)sizeof(float), values, extent);
+    store_floats(row->out.row + column * (int64_t)sizeof(float), values, extent);
 }
 
 INLINE void read_rows_as(ht_dtype kind, ht_rows to, ht_rows from, int64_t rows, int64_t columns)
 {
-    decoding state = {.type = make_decoder_as(kind, from.dtype), .codes = from, .results = to};
-    for_each_row_of(kind, (matrix_body){seek_decoding, read_span}, &state, rows, columns, 1);
+    caster state = {.type = make_decoder_as(kind, from.dtype)};
+    for (int64_t row = 0; row < rows; row++) {
+        state.from = ht_row(&from, row);
+        state.out.row = ht_row(&to, row);
+        for_each_span_of(kind, read_span, &state, columns);
+    }
 }
 
 APART void read_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
@@ -51,20 +62,6 @@ static void decode(float *to, int64_t pitch, const ht_rows *from, int64_t rows, 
     read_rows(&floats, from, rows, columns);
 }
 
-typedef struct {
-    decoder type;
-    ht_rows source;
-    const char *from;
-    writer out;
-} caster;
-
-INLINE void seek_caster(void *state, int64_t row)
-{
-    caster *at = state;
-    at->from = ht_row(&at->source, row);
-    seek_row(&at->out, row);
-}
-
 INLINE void cast_span(void *state, int64_t column, span extent)
 {
     caster *row = state;
@@ -77,41 +74,38 @@ INLINE void cast_rows(ht_dtype from_kind, ht_dtype to_kind, bool stochastic,
                       const ht_destination *to, ht_rows from)
 {
     caster state = {.type = make_decoder_as(from_kind, from.dtype),
-                    .source = from,
                     .out = make_writer_as(to_kind, stochastic, to)};
-    for_each_row_of(stochastic ? HT_NO_TYPE : to_kind, (matrix_body){seek_caster, cast_span},
-                    &state, to->rows, to->columns, 1);
+    for (int64_t row = 0; row < state.out.to.rows; row++) {
+        state.from = ht_row(&from, row);
+        seek_row(&state.out, row);
+        for_each_span_of(stochastic ? HT_NO_TYPE : from_kind, cast_span, &state,
+                         state.out.to.columns);
+    }
 }
 
-APART void narrow_f32_stochastically(const ht_destination *to, const ht_rows *from)
+INLINE void round_to_half(ht_dtype from_kind, bool stochastic, const ht_destination *to,
+                          const ht_rows *from)
 {
     if (to->at.dtype == HT_F16)
-        cast_rows(HT_F32, HT_F16, true, to, *from);
+        cast_rows(from_kind, HT_F16, stochastic, to, *from);
     else
-        cast_rows(HT_F32, HT_BF16, true, to, *from);
-}
-
-INLINE void round_to_half(ht_dtype from_kind, const ht_destination *to, const ht_rows *from)
-{
-    if (to->at.dtype == HT_F16)
-        cast_rows(from_kind, HT_F16, false, to, *from);
-    else
-        cast_rows(from_kind, HT_BF16, false, to, *from);
+        cast_rows(from_kind, HT_BF16, stochastic, to, *from);
 }
 
 APART void narrow_f32(const ht_destination *to, const ht_rows *from)
 {
-    round_to_half(HT_F32, to, from);
+    if (to->encoding.stochastic)
+        round_to_half(HT_F32, true, to, from);
+    else
+        round_to_half(HT_F32, false, to, from);
 }
 
-APART void narrow_any(const ht_destination *to, const ht_rows *from)
+APART void round_to_nearest(const ht_destination *to, const ht_rows *from)
 {
-    round_to_half(HT_NO_TYPE, to, from);
-}
-
-APART void round_to_fp8(const ht_destination *to, const ht_rows *from)
-{
-    cast_rows(HT_NO_TYPE, ANY_FP8, false, to, *from);
+    if (ht_is_fp8(to->at.dtype))
+        cast_rows(HT_NO_TYPE, ANY_FP8, false, to, *from);
+    else
+        round_to_half(HT_NO_TYPE, false, to, from);
 }
 
 APART void cast_any(const ht_destination *to, const ht_rows *from)
@@ -132,11 +126,11 @@ static void cast(const ht_destination *to, const ht_rows *from)
     if (result == HT_F32)
         read_rows(&to->at, from, to->rows, to->columns);
     else if ((result == HT_F16 || result == HT_BF16) && from->dtype == HT_F32)
-        (to->encoding.stochastic ? narrow_f32_stochastically : narrow_f32)(to, from);
+        narrow_f32(to, from);
     else if (result == HT_NO_TYPE || to->encoding.stochastic)
         cast_any(to, from);
     else
-        (ht_is_fp8(result) ? round_to_fp8 : narrow_any)(to, from);
+        round_to_nearest(to, from);
 }
 
 const ht_cast_kernels HT_HERE(ht_cast_kernels) = {.cast = cast, .decode = decode};

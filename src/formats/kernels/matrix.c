@@ -1,3 +1,4 @@
+/* Reads and writes matrices by their layout: dense, interleaved, transposed or scattered. */
 #include "formats/kernels/matrix.h"
 
 #include "formats/kernels/rescale.h"
@@ -6,15 +7,10 @@
 
 #include <stdalign.h>
 
-/* Elements that are gathered or scattered at a time. */
 enum {
-    STRIP = 512,
+    STRIP = 512, /* elements that are gathered or scattered at a time */
+    SIDE = 64,   /* of the blocks of codes that are transposed at a time */
     MOST_INTERLEAVED = 4
-};
-
-/* The side of the blocks of codes that are transposed at a time. */
-enum {
-    SIDE = 64
 };
 
 INLINE void copy_sized(char *to, int64_t to_stride, const char *from, int64_t from_stride,
@@ -108,31 +104,10 @@ static void read_interleaved(float *to, int64_t pitch, const ht_matrix *from)
     }
 }
 
-/* Each row is one value. */
-static void read_repeated(float *to, int64_t pitch, const ht_matrix *from)
-{
-    float values[STRIP];
-    int64_t whole = from->columns / LANES * LANES;
-    for (int64_t first = 0; first < from->rows; first += STRIP) {
-        ht_matrix column = ht_submatrix(from, first, ht_min(from->rows - first, STRIP), 0, 1);
-        column = ht_transposed(&column);
-        (ht_has_dense_rows(&column) ? read_dense : read_gathered)(values, 0, &column);
-        for (int64_t i = 0; i < column.columns; i++) {
-            float *row = to + (first + i) * pitch;
-            for (int64_t at = 0; at < whole; at += LANES)
-                store(row + at, splat(values[i]));
-            if (whole < from->columns)
-                store_first(row + whole, splat(values[i]), from->columns - whole);
-        }
-    }
-}
-
 static void read_unscaled(float *to, int64_t pitch, const ht_matrix *from)
 {
     if (ht_has_dense_rows(from))
         read_dense(to, pitch, from);
-    else if (from->column_stride == 0)
-        read_repeated(to, pitch, from);
     else if (is_interleaved(from))
         read_interleaved(to, pitch, from);
     else if (ht_has_dense_columns(from))

@@ -1,3 +1,4 @@
+/* Applies scales to rows. Any that are not f32 in a simple grid are first made so, in parts. */
 #include "formats/kernels/rescale.h"
 
 #include "formats/kernels/decode.h"
@@ -23,26 +24,13 @@ typedef struct {
 
 typedef struct {
     decoder type, result_type;
-    ht_rows source;
     scale_grid scales;
-    int row_shift; /* in place of a division by the rows' block, unless negative */
     const char *from;
     const float *row_scales;
     bool one_for_a_span, lifts, settles_nan;
     ht_scaling scaling;
     writer out;
 } rescaler;
-
-INLINE void seek_rescaler(void *state, int64_t row)
-{
-    rescaler *at = state;
-    int64_t place = row + at->scales.row_origin;
-    place = __builtin_expect(at->row_shift < 0, false) ? place / at->scales.row_block
-                                                       : place >> at->row_shift;
-    at->row_scales = at->scales.values + place * at->scales.pitch;
-    at->from = ht_row(&at->source, row);
-    seek_row(&at->out, row);
-}
 
 INLINE void load_scales(f32v *scales, const rescaler *row, int64_t column, span extent)
 {
@@ -55,8 +43,7 @@ INLINE void load_scales(f32v *scales, const rescaler *row, int64_t column, span 
         load_floats(scales, row->row_scales + column, extent);
     } else {
         UNROLLED_FOR (i, extent.vectors)
-            scales[i] = splat(row->row_scales[(at + ht_min(i * LANES, span_elements(extent) - 1)) >>
-                                              grid->column_shift]);
+            scales[i] = splat(row->row_scales[(at + i * LANES) >> grid->column_shift]);
     }
 }
 
@@ -122,30 +109,28 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, values, extent);
 }
 
-INLINE bool is_power_of_two(int64_t count)
-{
-    return (count & (count - 1)) == 0;
-}
-
 INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destination *to,
                          ht_rows from, const scale_grid *grid, ht_scaling scaling, bool lifts)
 {
     rescaler state = {.type = make_decoder_as(from_kind, from.dtype),
                       .result_type = make_decoder_as(to_kind, to->at.dtype),
-                      .source = from,
                       .scales = *grid,
-                      .row_shift = is_power_of_two(grid->row_block)
-                                       ? __builtin_ctzll((uint64_t)grid->row_block)
-                                       : -1,
                       .one_for_a_span = INT64_C(1) << grid->column_shift >= SPAN_ELEMENTS &&
                                         grid->column_origin % SPAN_ELEMENTS == 0,
                       .lifts = lifts,
                       .settles_nan = to_kind == HT_NO_TYPE && grid->has_odd_scale,
                       .scaling = scaling,
                       .out = make_writer_as(to_kind, false, to)};
-    for_each_row_of(from_kind == HT_NO_TYPE ? HT_NO_TYPE : to_kind,
-                    (matrix_body){seek_rescaler, rescale_span}, &state, to->rows, to->columns,
-                    scaling.use == HT_ADDING ? step_in_place(to) : 1);
+    state.row_scales = grid->values;
+    for (int64_t row = 0, place = grid->row_origin; row < state.out.to.rows; row++, place++) {
+        if (place == state.scales.row_block) {
+            state.row_scales += state.scales.pitch;
+            place = 0;
+        }
+        state.from = ht_row(&from, row);
+        seek_row(&state.out, row);
+        for_each_span(rescale_span, &state, state.out.to.columns);
+    }
 }
 
 /* `use` is that of `scaling`, as a constant. */
@@ -214,6 +199,11 @@ static void rescale_by_grid(const ht_destination *to, const ht_rows *from, const
         if (!HT_HERE(ht_widen_kernels).widen(&part, &codes, *band.values))
             rescale_each(&part, &codes, &band, scaling);
     }
+}
+
+static bool is_power_of_two(int64_t count)
+{
+    return (count & (count - 1)) == 0;
 }
 
 /* Whether a shift finds each vector's scale. Other scales are spread out, one to an element. */
@@ -319,7 +309,7 @@ static bool can_use_in_place(const ht_matrix *scaled)
            (across.stride == 0 || (across.stride == sizeof(float) && is_regular(across)));
 }
 
-/* Short rows that have one scale each make the blocks of one long row, if nothing lies between. */
+/* Short rows that have one scale each, such as MX blocks, make the blocks of one long row. */
 static bool can_join_rows(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled)
 {
     bool is_short = to->columns <= LONGEST_JOINED_ROW || to->columns == 2 * LANES;

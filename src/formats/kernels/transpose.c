@@ -1,16 +1,15 @@
-/* A block has one vector in each row, and as many rows as columns. It is transposed as squares of
- * 32-bit words, which are then taken apart, so narrow types cost less. */
+/* Copies and transposes codes. A block has one vector in each row, and as many rows as columns. It
+ * is transposed as squares of 32-bit words, which are then taken apart, so narrow types cost less.
+ */
 #include "formats/kernels/transpose.h"
 
-#include "formats/kernels/byte_transpose.h"
 #include "vector/span.h"
 
 typedef struct {
     char *to;
     const char *from;
     int64_t to_pitch, from_pitch, rows, columns;
-    int64_t
-        ahead; /* 0, or the bytes to a block to prefetch: the CPU cannot, over such short runs */
+    int64_t ahead; /* 0, or the bytes to a block to prefetch: the CPU misses such short runs */
 } block;
 
 INLINE void load_square(f32v square[LANES], block part, int64_t first_row, int64_t bytes)
@@ -29,20 +28,10 @@ INLINE void load_square(f32v square[LANES], block part, int64_t first_row, int64
 /* Element `place` of every word, where `words` has a vector from each square. */
 INLINE u32v pick(const u32v *words, int place, int64_t bytes)
 {
-#ifdef HAS_BYTE_LOOKUP
-    u32v lanes = (u32v)lane_numbers();
-    if (bytes == 2)
-        return shuffle_two(words[0], words[1],
-                           lanes * EACH_BYTE(8) + 0x05040100 + EACH_BYTE(2 * place));
-    u32v order = lanes % 8 * EACH_BYTE(16) + 0x0C080400 + EACH_BYTE(place);
-    return (u32v)blend(first_lanes(LANES / 2), (f32v)shuffle_two(words[0], words[1], order),
-                       (f32v)shuffle_two(words[2], words[3], order));
-#else
     u32v picked[4];
     UNROLLED_FOR (i, 4 / bytes)
         picked[i] = bytes == 1 ? words[i] >> 8 * place & 0xFF : words[i] << 16 * (1 - place);
     return bytes == 1 ? narrow_to_u8(picked) : narrow_high_halves(picked);
-#endif
 }
 
 INLINE void transpose_block(block part, int64_t bytes)
@@ -107,9 +96,59 @@ APART void transpose_blocks(const ht_rows *to, const ht_rows *from, int64_t rows
         transpose_sized(to, from, rows, columns, 1);
 }
 
+#ifdef HAS_BYTE_LOOKUP
+enum {
+    CLASHING_PITCH = 2048 /* a strip's rows would push each other out of the first cache */
+};
+
+/* Where bytes can be shuffled, narrow types are quicker in strips, which have 16 bytes of each row
+ * and a vector of each column. The loads do the work that crosses a vector's quarters, and each
+ * round of zips moves one bit of an element's index from the vector to the lane. */
+INLINE void transpose_strip(ht_rows to, ht_rows from, int bytes)
+{
+    int count = 16 / bytes;
+    u32v v[16], next[16];
+    UNROLLED_FOR (i, count)
+        v[i] = load_quarters(ht_row(&from, i), count * from.pitch);
+    UNROLLED_FOR (round, __builtin_ctz((unsigned)count)) {
+        UNROLLED_FOR (i, count / 2)
+            zip_quarters(next + 2 * i, v[i], v[count / 2 + i], bytes);
+        UNROLLED_FOR (i, count)
+            v[i] = next[i];
+    }
+    UNROLLED_FOR (i, count)
+        store(ht_row(&to, i), (f32v)v[i]);
+}
+
+/* The last strip each way overlaps the one before. */
+INLINE void transpose_strips(ht_rows to, ht_rows from, int64_t rows, int64_t columns, int bytes)
+{
+    int64_t height = VECTOR_BYTES / bytes, width = 16 / bytes;
+    to.dtype = from.dtype = bytes == 1 ? HT_E5M2 : HT_F16;
+    for (int64_t row = 0; row < rows; row += height)
+        for (int64_t column = 0; column < columns; column += width) {
+            int64_t top = ht_min(row, rows - height), left = ht_min(column, columns - width);
+            /* The CPU cannot follow such short runs. Four strips ask for the lines below them. */
+            const char *below = ht_rows_at(&from, top, left).data;
+            UNROLLED_FOR (i, width)
+                if (row + height < rows)
+                    ht_prefetch(below, (height + column % height + i) * from.pitch);
+            transpose_strip(ht_rows_at(&to, left, top), ht_rows_at(&from, top, left), bytes);
+        }
+}
+#endif
+
 static void transpose_rows(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
 {
-    if (!transpose_by_bytes(to, from, rows, columns))
+#ifdef HAS_BYTE_LOOKUP
+    int64_t bytes = ht_element_bytes(from->dtype);
+    if (bytes == 2 && rows >= VECTOR_BYTES / 2 && columns >= 8)
+        transpose_strips(*to, *from, rows, columns, 2);
+    else if (bytes == 1 && rows >= VECTOR_BYTES && columns >= 16 &&
+             from->pitch % CLASHING_PITCH != 0)
+        transpose_strips(*to, *from, rows, columns, 1);
+    else
+#endif
         transpose_blocks(to, from, rows, columns);
 }
 
@@ -126,31 +165,11 @@ INLINE void copy_in_pieces(ht_rows to, ht_rows from, int64_t rows, int64_t bytes
     }
 }
 
-/* The same where masks are cheap. */
-INLINE void copy_in_vectors(ht_rows to, ht_rows from, int64_t rows, int64_t whole, size_t rest)
-{
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < rows; row++) {
-        char *target = ht_row(&to, row);
-        const char *source = ht_row(&from, row);
-        for (int64_t done = 0; done < whole; done += VECTOR_BYTES)
-            store(target + done, load(source + done));
-        store_bytes(target + whole, load_bytes(source + whole, rest), rest);
-    }
-}
-
 static void copy(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t columns)
 {
     int64_t bytes = columns * ht_element_bytes(from->dtype);
-    if (bytes == 32)
+    if (bytes == 32) /* a row of a 16-bit panel */
         copy_in_pieces(*to, *from, rows, 32, MASKED_MOVES ? 32 : 16);
-    else if (MASKED_MOVES && bytes <= VECTOR_BYTES / 2)
-        copy_in_vectors(*to, *from, rows, 0, (size_t)ht_clamp(bytes, 0, VECTOR_BYTES / 2));
-    else if (MASKED_MOVES && bytes <= VECTOR_BYTES)
-        copy_in_vectors(*to, *from, rows, 0, (size_t)bytes);
-    else if (MASKED_MOVES)
-        copy_in_vectors(*to, *from, rows, (bytes - 1) & -VECTOR_BYTES,
-                        (size_t)(bytes - 1) % VECTOR_BYTES + 1);
     else if (bytes >= 16)
         copy_in_pieces(*to, *from, rows, bytes, 16);
     else if (bytes >= 8)
@@ -163,5 +182,5 @@ static void copy(const ht_rows *to, const ht_rows *from, int64_t rows, int64_t c
         copy_in_pieces(*to, *from, rows, 1, 1);
 }
 
-const ht_transpose_kernels HT_HERE(ht_transpose_kernels) = {
-    .copy = copy, .transpose = transpose_rows, .fewest_columns = TRANSPOSES_THIN ? 2 : 5};
+const ht_transpose_kernels HT_HERE(ht_transpose_kernels) = {.copy = copy,
+                                                            .transpose = transpose_rows};

@@ -1,12 +1,20 @@
+/* Widens FP8 codes to 16 bits, by table or by moving bits. */
 #include "formats/kernels/widen.h"
 
-#include "formats/kernels/decoding.h"
+#include "formats/kernels/decode.h"
 #include "formats/kernels/writer.h"
 
-INLINE void widen_rows(span_body *body, decoder type, const ht_destination *to, const ht_rows *from)
+typedef struct {
+    decoder type;
+    const char *from;
+    char *to;
+} widener;
+
+INLINE void widen_rows(span_body *body, decoder type, ht_destination to, ht_rows from)
 {
-    decoding state = {.type = type, .codes = *from, .results = to->at};
-    for_each_row_of(ANY_FP8, (matrix_body){seek_decoding, body}, &state, to->rows, to->columns, 1);
+    for (int64_t row = 0; row < to.rows; row++)
+        for_each_span_of(ANY_FP8, body, &(widener){type, ht_row(&from, row), ht_row(&to.at, row)},
+                         to.columns);
 }
 
 #ifdef HAS_BYTE_LOOKUP
@@ -32,7 +40,7 @@ static void fill_table(widening_table *table, const ht_destination *to, ht_dtype
 
 INLINE void widen_span(void *state, int64_t column, span extent)
 {
-    decoding *row = state;
+    widener *row = state;
     fp8_decoder type = row->type.fp8;
     u8v codes = (u8v)load_bytes(row->from + column, piece_bytes(extent, 0, SPAN_VECTORS, 1));
     widened_codes wide = widen_codes(codes, type.table, type.has_negative_zero);
@@ -55,7 +63,7 @@ static bool widen(const ht_destination *to, const ht_rows *from, float scale)
         fill_table(&table, to, from->dtype, scale);
         type.fp8.table = &table;
     }
-    widen_rows(widen_span, type, to, from);
+    widen_rows(widen_span, type, *to, *from);
     return true;
 }
 
@@ -65,7 +73,7 @@ typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 {
-    decoding *row = state;
+    widener *row = state;
     f32v values[SPAN_VECTORS];
     decode_span(values, row->from, column, &row->type, extent);
     store_high_halves(row->to + column * 2, (const u32v *)values, extent);
@@ -74,7 +82,7 @@ INLINE void widen_to_bf16(void *state, int64_t column, span extent)
 /* Only a NaN changes more than its place. */
 INLINE void widen_e5m2_to_f16(void *state, int64_t column, span extent)
 {
-    decoding *row = state;
+    widener *row = state;
     u32v codes = load_bytes(row->from + column, (size_t)span_elements(extent));
     u8v nan = (u8v)((i8v)(codes & 0x7F7F7F7F) > 0x7C);
     codes = (u32v)(((u8v)codes & ~(nan & 1)) | (nan & 2));
@@ -91,9 +99,9 @@ static bool widen(const ht_destination *to, const ht_rows *from, float scale)
         to->encoding.saturate == HT_SATURATE_ON)
         return false;
     if (to_f16)
-        widen_rows(widen_e5m2_to_f16, make_decoder_as(ANY_FP8, HT_E5M2), to, from);
+        widen_rows(widen_e5m2_to_f16, make_decoder_as(ANY_FP8, HT_E5M2), *to, *from);
     else
-        widen_rows(widen_to_bf16, make_decoder_as(ANY_FP8, from->dtype), to, from);
+        widen_rows(widen_to_bf16, make_decoder_as(ANY_FP8, from->dtype), *to, *from);
     return true;
 }
 

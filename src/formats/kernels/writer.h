@@ -43,20 +43,10 @@ INLINE ht_dtype plain_type(const ht_destination *to, const ht_rows *from)
     return alike && is_rounded(to, false) ? from->dtype : HT_NO_TYPE;
 }
 
-/* The step for for_each_row_of, where the rows are also read. A load waits for any earlier store
- * whose vector it touches, even where that is masked off, so close rows must not follow each other.
- */
-INLINE int64_t step_in_place(const ht_destination *to)
-{
-    int64_t pitch = ht_abs(to->at.pitch);
-    int64_t gap = pitch - to->columns % SPAN_ELEMENTS * ht_element_bytes(to->at.dtype);
-    return to->rows < LANES || gap >= VECTOR_BYTES ? 1 : 2 + VECTOR_BYTES / pitch;
-}
-
 INLINE void seek_row(writer *out, int64_t row)
 {
     out->row = ht_row(&out->to.at, row);
-    out->position = ht_encoding_at(out->to.encoding, row, 0).position;
+    out->position = out->to.encoding.position + (uint64_t)row * out->to.encoding.row_pitch;
 }
 
 INLINE void write_span(writer *out, int64_t column, f32v *values, span extent)

@@ -1,3 +1,4 @@
+/* The arithmetic on softmax states, a vector of rows at a time. */
 #include "ipu/kernels/merge.h"
 
 #include "elementwise/kernels/sum.h"

@@ -1,3 +1,4 @@
+/* A softmax in two passes: each row's top score, and then its exponentials. */
 #include "ipu/kernels/softmax.h"
 
 #include "formats/kernels/decode.h"
@@ -74,7 +75,7 @@ typedef struct {
     score_reader scores;
     f32v half_top, factor, sum;
     bool poisoned;
-    int64_t next_tile; /* in bytes; it is fetched while this one is read from cache */
+    int64_t next_tile; /* in bytes; it is prefetched while this one is read from cache */
     writer out;
 } exponentiator;
 
