@@ -23,9 +23,9 @@ enum {
 typedef struct ht_grid_axis {
     int64_t count;     /* at least 1 */
     int64_t cell_unit; /* cells are cut at multiples of this */
-    int64_t task_unit; /* and tasks at multiples of this, which is one of the last */
-    int64_t most;      /* in a task; a multiple of its unit */
-    double overhead;   /* of a cell, in elements of this axis */
+    int64_t task_unit; /* and tasks at multiples of this, itself a multiple of cell_unit */
+    int64_t most;      /* elements in a task: a multiple of task_unit */
+    double overhead;   /* what a cell's preparation costs, in elements of this axis */
 
     /* The plan. */
     int64_t cells, tasks; /* the second is of each cell */

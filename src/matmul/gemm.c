@@ -12,8 +12,8 @@ typedef struct {
     float *sums, *bias; /* the first are [panel of a set][row][panel_width] */
     int64_t sums_per_panel;
     ht_piece *pieces;
-    char *words;
-    float *scales;
+    char *words;   /* of a set's panels, unless they were packed so */
+    float *scales; /* likewise */
     void *staging; /* also for redoing */
 } worker;
 
@@ -52,12 +52,14 @@ typedef struct {
     const ht_row_list *rows;
     ht_memory_runs x; /* where those lie, if groups are prefetched */
     ht_weight_matrix w;
-    ht_sums result;       /* for the band */
-    ht_epilogue epilogue; /* likewise, if it finishes each group of rows as that is done */
-    bool finishes_groups, finishes_in_tiles;
+    ht_sums result;         /* for the band */
+    ht_epilogue epilogue;   /* likewise, if it finishes each group of rows as that is done */
+    bool finishes_groups;   /* or else each panel, once the set is done */
+    bool finishes_in_tiles; /* from the registers, which is quickest */
 
     panel set[HT_MOST_SET_PANELS];
-    int64_t panels, chances; /* to prefetch, in HT_TALL_MR rows of a part */
+    int64_t panels;
+    int64_t chances; /* to prefetch, in HT_TALL_MR rows of a part */
     ht_tiles tiles;
 } block;
 
@@ -66,6 +68,7 @@ static int64_t chances_in(const block *b, int64_t rows)
     return ht_max(ht_ceil_div(rows * b->chances, HT_TALL_MR), 1);
 }
 
+/* What to prefetch for a part of the weights: nothing, if neither axis is dense. */
 static ht_memory_runs memory_of(const ht_weight_matrix *w)
 {
     const ht_matrix *codes = &w->codes;
@@ -85,7 +88,7 @@ static ht_memory_runs memory_of(const ht_weight_matrix *w)
                             codes->rows * codes->row_stride, codes->column_stride};
 }
 
-/* The columns of the set that starts at one. Panels lie at multiples of their width. */
+/* The first set's share of some columns. Panels lie at multiples of their width. */
 static ht_range set_from(const block *b, ht_range columns)
 {
     int64_t width = b->engine->panel_width;
@@ -166,7 +169,7 @@ static void pack_part(block *b, ht_range depth)
         b->chances += ht_prefetch_chances(b->engine, ht_length(p->columns), ht_length(steps));
         if (words == HT_BF16_PAIRS && part.codes.scales.data)
             groups = part.codes.scales.columns;
-        /* Tiles skip the zeros that all their rows share, which must not show in the results. */
+        /* Tiles may skip the padding that their rows share, unless zero times a weight is NaN. */
         p->skips_runs = runs->used && groups.stride == 0 &&
                         ((product->w->are_finite && !part.codes.scales.data) ||
                          HT_KERNELS(ht_panel_kernels, product)

@@ -8,7 +8,7 @@ enum {
     HT_MOST_GROUP_ROWS = 8 * HT_TALL_MR
 };
 
-/* In the deepest part. */
+/* The most steps in a part of the depth. */
 static inline int64_t ht_part_steps(const ht_product *product)
 {
     return ht_steps_in(ht_min(product->depth, product->gemm.kc), product->gemm.engine->words);
@@ -27,8 +27,8 @@ typedef struct ht_gemm_rows {
     ht_row_list list; /* those of them that are computed */
     ht_row_block block;
 
-    void *words_loader, *values_loader; /* states; the second gives f32 */
-    ht_packed_rows room;
+    void *words_loader, *values_loader; /* the loader's states; the second gives f32 */
+    ht_packed_rows room;                /* where x is made into words */
     int64_t *chosen;
 } ht_gemm_rows;
 
@@ -44,5 +44,6 @@ void ht_load_group(ht_tiles *tiles, const ht_gemm_rows *x, const ht_product *pro
 int64_t ht_cut_pieces(ht_piece *pieces, const ht_runs *runs, ht_range steps, ht_scale_axis groups,
                       int64_t panel_width);
 
+/* Returns the bytes of a worker's scratch. With no `base`, it only measures. */
 size_t ht_lay_out_gemm_worker(const ht_product *planned, char *base);
 void ht_run_gemm(const ht_call *call, const ht_product *product, void *shared_scratch);

@@ -2,8 +2,8 @@
 #include "matmul/gemm.h"
 
 enum {
-    MOST_BORROWING_PANELS = 4, /* any more repay a loader's staging */
-    DEEPEST_BLOCK = 32 * HT_KC,
+    MOST_IN_PLACE_PANELS = 4,   /* that read runs in x itself; any more repay copying them */
+    DEEPEST_BLOCK = 32 * HT_KC, /* deeper x is packed late, which bounds the scratch */
     FEWEST_BLOCK_ROWS = 4 * HT_MR,
     FEWEST_NEAR_BLOCK_ROWS = 16 * HT_MR, /* for which the weights are made into words again */
     UNPREFETCHED_BYTES = 8 << 10,        /* the processor keeps up with so few by itself */
@@ -48,7 +48,7 @@ static void plan_x(planner *p)
     ht_gemm_plan *plan = p->plan;
     ht_weight_format words = p->engine->words;
     if (!loader->is_matrix) {
-        bool allows_x = product->columns <= MOST_BORROWING_PANELS * p->engine->panel_width &&
+        bool allows_x = product->columns <= MOST_IN_PLACE_PANELS * p->engine->panel_width &&
                         !product->w->tensor.scales.data;
         plan->x_is_words = words != HT_I16_PAIRS;
         if (plan->x_is_words)

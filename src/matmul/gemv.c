@@ -6,14 +6,14 @@
 #include <string.h>
 
 enum {
-    SUMMED_COLUMNS = 16, /* whose lanes the row-major loop adds up together */
-    SLICE_UNIT = 128,    /* so that blocks of scales stay whole */
-    CLOSE_SUMS = HT_CLOSE_BYTES * 3 / 16
+    SUMMED_COLUMNS = 16,                 /* whose lanes the row-major loop adds up together */
+    SLICE_UNIT = 128,                    /* so that blocks of scales stay whole */
+    CLOSE_SUMS = HT_CLOSE_BYTES * 3 / 16 /* of f32, that leave a quarter of it for x */
 };
 
 typedef struct {
     bool is_started;
-    float *sums, *more_sums, *bias;
+    float *sums, *more_sums, *bias; /* the second are a later slice's, or the first transposed */
     void *kernel_scratch, *loader;
 } worker;
 
@@ -36,7 +36,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
 /* With split-K, each band's last task to end adds up the slices. */
 typedef struct {
     const ht_product *product;
-    _Atomic int64_t *slices_done; /* at each band's first unit */
+    _Atomic int64_t *slices_done; /* a band's count is at its first column / SUMMED_COLUMNS */
     float *slice_sums;            /* [slice][row][pitch] */
     int64_t pitch;
 } job;

@@ -11,12 +11,14 @@ ht_linear_options ht_linear_defaults(void)
     return (ht_linear_options){.size = sizeof(ht_linear_options)};
 }
 
-/* `given` is w where it is not packed. */
+/* `w_memory` is the caller's, which `out` must not overlap: NULL for packed weights. */
 static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
-                        const ht_tensor *given, const ht_weights *w, const ht_tensor *bias,
-                        const ht_linear_options *options)
+                        const ht_tensor *w_memory, const ht_weights *w, const ht_tensor *bias,
+                        const ht_linear_options *given)
 {
     const char *operation = call->operation;
+    ht_linear_options options = ht_linear_defaults();
+    HT_TRY(ht_read_options(operation, &options, given));
     HT_TRY(ht_check_operand(operation, "x", x));
     int last = x->rank - 1;
     if (x->shape[last] != w->tensor.shape[1])
@@ -28,36 +30,27 @@ static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, x->rank, shape));
     HT_TRY(ht_check_apart(operation, "out", out, "x", x));
-    HT_TRY(ht_check_apart(operation, "out", out, "w", given));
+    HT_TRY(ht_check_apart(operation, "out", out, "w", w_memory));
 
     ht_result result;
     HT_TRY(ht_check_product_result(call, &result, out,
-                                   &(ht_result_options){bias, options->add, options->activation,
-                                                        options->rounding, options->math}));
-    return ht_multiply(call, &result, x, w, options->math);
-}
-
-static ht_status linear_as_given(ht_call *call, const ht_tensor *out, const ht_tensor *x,
-                                 const ht_tensor *w, const ht_tensor *bias,
-                                 const ht_linear_options *given)
-{
-    ht_linear_options options = ht_linear_defaults();
-    HT_TRY(ht_read_options(call->operation, &options, given));
-    HT_TRY(ht_check_tensor(call->operation, "w", w, HT_VALUE_TYPES));
-    if (w->rank != 2)
-        return HT_FAIL(HT_BAD_VALUE, call->operation, "w has shape %s but must be [N, K]",
-                       ht_shape_text(w->rank, w->shape).text);
-    ht_weights weights;
-    ht_leave_in_place(&weights, w);
-    return linear(call, out, x, w, &weights, bias, &options);
+                                   &(ht_result_options){bias, options.add, options.activation,
+                                                        options.rounding, options.math}));
+    return ht_multiply(call, &result, x, w, options.math);
 }
 
 ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                     const ht_tensor *w, const ht_tensor *bias, const ht_linear_options *options)
 {
+    HT_TRY(ht_check_tensor(__func__, "w", w, HT_VALUE_TYPES));
+    if (w->rank != 2)
+        return HT_FAIL(HT_BAD_VALUE, __func__, "w has shape %s but must be [N, K]",
+                       ht_shape_text(w->rank, w->shape).text);
+    ht_weights weights;
+    ht_leave_in_place(&weights, w);
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, linear_as_given(&call, out, x, w, bias, options));
+    return ht_end(&call, linear(&call, out, x, w, &weights, bias, options));
 }
 
 static ht_status linear_packed(ht_call *call, const ht_tensor *out, const ht_tensor *x,
@@ -67,7 +60,7 @@ static ht_status linear_packed(ht_call *call, const ht_tensor *out, const ht_ten
     ht_linear_options options = ht_linear_defaults();
     HT_TRY(ht_read_options(call->operation, &options, given));
     HT_TRY(ht_check_packed(call, w, 2, options.math));
-    return linear(call, out, x, NULL, &w->weights, bias, &options);
+    return linear(call, out, x, NULL, &w->weights, bias, given);
 }
 
 ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, const ht_tensor *x,
@@ -79,23 +72,14 @@ ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, const ht_t
     return ht_end(&call, linear_packed(&call, out, x, w, bias, options));
 }
 
-static ht_status linear_quantized(ht_call *call, const ht_tensor *out, const ht_tensor *x,
-                                  const ht_quantized *w, const ht_tensor *bias,
-                                  const ht_linear_options *given)
-{
-    ht_linear_options options = ht_linear_defaults();
-    HT_TRY(ht_read_options(call->operation, &options, given));
-    ht_weights weights;
-    ht_tensor bytes;
-    HT_TRY(ht_check_quantized(call->operation, &weights, &bytes, w));
-    return linear(call, out, x, &bytes, &weights, bias, &options);
-}
-
 ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                               const ht_quantized *w, const ht_tensor *bias,
                               const ht_linear_options *options)
 {
+    ht_weights weights;
+    ht_tensor bytes;
+    HT_TRY(ht_check_quantized(__func__, &weights, &bytes, w));
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, linear_quantized(&call, out, x, w, bias, options));
+    return ht_end(&call, linear(&call, out, x, &bytes, &weights, bias, options));
 }

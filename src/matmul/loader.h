@@ -66,16 +66,16 @@ typedef struct ht_loader {
     /* The list's first rows: at least one, and as many as it can. They last until the next call. */
     void (*view)(ht_matrix *rows, const struct ht_loader *loader, void *state,
                  const ht_row_list *list);
-    /* The memory that loading these rows would be the first to read, if that is worth prefetching.
-     */
+    /* What to prefetch before these rows are loaded, which may be nothing. */
     ht_memory_runs (*source)(const struct ht_loader *loader, const ht_row_list *list);
 
-    /* `allows_x` says whether runs may lie in x itself. */
+    /* These three are for a loader that is no matrix. `allows_x` lets runs lie in x itself. */
     ht_loading (*choose_loading)(const struct ht_loader *loader, bool as_bf16, ht_math math,
                                  bool allows_x);
     /* Returns a worker's state, or NULL if the arena only measures. */
     void *(*lay_out)(const struct ht_loader *loader, const ht_load_plan *plan, ht_arena *arena);
     void (*find_runs)(ht_row_block *block, void *state, const ht_row_list *list);
+
     /* NULL for all; or lists the rows of a range that are to be computed, and returns how many. */
     int64_t (*choose_rows)(int64_t *chosen, const struct ht_loader *loader, ht_range rows);
 } ht_loader;

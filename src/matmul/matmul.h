@@ -51,18 +51,22 @@
 typedef struct ht_gemm_plan {
     const ht_engine *engine;
     ht_loading loading;
-    bool x_is_words; /* as the loader gives it */
-    bool packs_late; /* a group of rows at a time, rather than a block */
-    bool may_redo;
-    bool prefetches_weights, prefetches_groups, prefetches_blocks, result_is_far;
-    int64_t kc, set_panels, group_rows;
+    bool x_is_words; /* as the loader gives it, so the engine need not pack it */
+    bool packs_late; /* x: a group of rows at a time, rather than a block */
+    bool may_redo;   /* since the engine may mark sums: see kernels/redo.h */
+    /* While tiles run, they ask for the next part of w, and the next group or block of x. */
+    bool prefetches_weights, prefetches_groups, prefetches_blocks;
+    bool result_is_far;                 /* too large for the caches, so it is prefetched too */
+    int64_t kc, set_panels, group_rows; /* the most in a part, a set and a group */
 } ht_gemm_plan;
 
-/* The grid's rows are the few, and its columns those that are read once. */
+/* One operand has few rows: x, or w if the plan swaps them. Those are the grid's rows, and the
+ * other operand's rows, which are read once, are its columns. */
 typedef struct ht_gemv_plan {
-    bool swaps, few_are_bf16;
+    bool swaps;
+    bool few_are_bf16;           /* so bf16 dots may serve */
     int64_t slices, slice_depth; /* of K, which are summed apart and then added in order */
-    bool splits_k;               /* the grid's batches are those slices */
+    bool splits_k;               /* workers share out those slices, as the grid's batches */
     int64_t pitch;               /* of a task's sums */
 } ht_gemv_plan;
 
@@ -86,7 +90,7 @@ typedef struct ht_product {
     ht_gemv_plan gemv;
 } ht_product;
 
-/* An x or an `a` or `b`: a tensor of values, with at least one axis. */
+/* It must be a tensor of values, with at least one axis. */
 ht_status ht_check_operand(const char *operation, const char *name, const ht_tensor *tensor);
 /* x [..., M, K] and w [..., N, K] have the same leading axes, or w has none. */
 ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
@@ -96,6 +100,6 @@ ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, cons
 const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product,
                                   const ht_tensor *w);
 
-/* For a result that is not empty. Reserve the grid's workers and the plan's bytes, and then run it.
- */
+/* Fills in the plan, for a result that is not empty. The caller reserves the grid's workers and the
+ * plan's bytes, and then calls `run`. */
 void ht_plan_product(const ht_call *call, ht_product *product);

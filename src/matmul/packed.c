@@ -41,7 +41,7 @@ static void copy_elements(char *to, int64_t pitch, const ht_matrix *from, int64_
                    (size_t)piece_bytes);
 }
 
-/* The scales of a panel come to lie side by side, or else those of a row. */
+/* In the order that kernels read them: along N for panels, and otherwise along K. */
 static void copy_scales(ht_weights *w, char *to)
 {
     ht_tensor grid = ht_scales_view(&w->tensor);
@@ -135,7 +135,8 @@ static ht_status pack_as_rows(const ht_call *call, ht_packed **made, const ht_pa
     return HT_OK;
 }
 
-/* They keep their width, or lose some under fast math. Rows suit the few that GEMV swaps with x. */
+/* Weights stay as rows where they are so few that GEMV swaps them with x, or where their format has
+ * no panels. Those that int16 turns out not to hold are packed again, as they are. */
 ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
                          const ht_weights *w)
 {

@@ -21,7 +21,7 @@ ht_status ht_check_packed(const ht_call *call, const ht_packed *w, int rank, ht_
 ht_status ht_fill_packed(const ht_call *call, ht_packed **made, const ht_packed *header,
                          size_t header_bytes, ht_packing *packing);
 
-/* The format that weights of an engine's words would have, or else HT_NO_FORMAT. */
+/* The pairs to pack weights as, if an engine for them is fast here; or else HT_NO_FORMAT. */
 ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit_int16);
 
 /* For a linear layer's w [N, K], which is not in panels. */

@@ -25,6 +25,7 @@ static size_t lay_out(ht_packing *packing, char *memory)
     return arena.used;
 }
 
+/* A size that overflows comes out too large to allocate, but small enough to add to. */
 static size_t array_bytes(int64_t count, int64_t element_bytes)
 {
     ht_arena arena = {0};
@@ -41,8 +42,7 @@ static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix
            (!matrix->scales.data || matrix->scales.strides[1] == 0);
 }
 
-/* Whether steps can go straight to their places, as each tap starts a word that needs no rounding.
- */
+/* Whether words can go straight to their places: each tap starts one, and none needs rounding. */
 static bool packs_directly(const ht_packing *packing)
 {
     const ht_weights *w = &packing->weights;

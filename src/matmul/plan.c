@@ -45,6 +45,7 @@ int ht_workers_for_product(const ht_call *call, const ht_product *product, int64
                           (double)product->batches * (reading > arithmetic ? reading : arithmetic));
 }
 
+/* A convolution's filters may have been widened to f32 in their panels. */
 static bool allows_bf16(const ht_call *call, const ht_product *product, const ht_tensor *w)
 {
     bool is_held_wide = product->w && product->w->format == HT_F32_CODES;
@@ -85,6 +86,7 @@ static bool gains_from_gemv(int64_t rows, const ht_weight_matrix *w, bool pairs)
            w->codes.columns >> pairs >= rows * HT_GEMV_WORDS_PER_ROW;
 }
 
+/* If so, it completes the plan. */
 static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
 {
     const ht_loader *x = product->x;
@@ -114,8 +116,8 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
 void ht_plan_product(const ht_call *call, ht_product *product)
 {
     product->target = call->target;
-    /* GEMV orders its sums by the number of rows, which strict math and chosen rows must not show.
-     */
+    /* The order of GEMV's sums follows the number of rows. That may not show under strict math, nor
+     * where a loader chooses rows by what they hold. */
     bool allows_gemv =
         product->math != HT_MATH_STRICT && !product->x->choose_rows && product->depth > 0;
     if (allows_gemv && (takes_gemv(call, product, true) || takes_gemv(call, product, false)))

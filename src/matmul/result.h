@@ -1,5 +1,4 @@
-/* The result that a product writes to, as a list of rows, and what happens to its sums on the way.
- */
+/* A product's result, as a list of rows, and what happens to its sums on the way there. */
 #pragma once
 
 #include "core/call.h"
@@ -28,8 +27,9 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
                                   const ht_result_options *options);
 /* Advances the stream, so call it only once nothing can fail. */
 void ht_start_result(ht_result *result);
-/* Flushes subnormals for the rest of a bf16 product: f16 and FP8 values make none in f32. Under
- * scales, or the factors of fast math, one could stand for a normal value. */
+/* Flushes subnormals for the rest of a product with a bf16 result, as some CPUs are slow on them.
+ * Not under scales or fast math's factors, where one could stand for a normal value; nor with an
+ * f16 or FP8 operand, where they hardly arise. */
 void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, const ht_tensor *w,
                           ht_math math);
 

@@ -4,7 +4,7 @@
 #include "matmul/matmul.h"
 #include "matmul/tuning.h"
 
-/* Each completes the plan. */
+/* Each completes the plan. `read_once` is w, or x if GEMV swaps them. */
 void ht_plan_gemm(const ht_call *call, ht_product *product, const ht_engine *engine);
 void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matrix *read_once,
                   bool swaps);
@@ -17,6 +17,7 @@ static inline double ht_bytes_of_weights(const ht_product *product)
 /* For a product whose rows each take so many steps against each column. */
 int ht_workers_for_product(const ht_call *call, const ht_product *product, int64_t steps);
 
+/* One batch's matrix of weights. */
 void ht_place_weights(ht_weight_matrix *w, const ht_product *product, int64_t batch);
 /* x as the weights of a swapped product. Its loader is an even matrix. */
 void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64_t batch);

@@ -8,8 +8,8 @@
 
 typedef struct ht_weights {
     /* [..., N, K], with one matrix for each batch. Its type is one that holds every code, and its
-     * strides count bytes where a byte holds several. Of panels it gives only the shape and scales.
-     */
+     * strides count bytes where a byte holds several. For weights in panels, only its shape, type
+     * and scales count. */
     ht_tensor tensor;
     ht_weight_format format;
     int64_t panel_width, panel_bytes; /* 0 unless they are in panels */

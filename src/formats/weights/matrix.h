@@ -3,6 +3,7 @@
 
 #include "formats/weights/table.h"
 
+/* A row of the table in table.h. */
 typedef struct ht_weight_traits {
     ht_dtype type;
     int bits, axes;
@@ -56,7 +57,7 @@ static inline bool ht_is_column_major(const ht_weight_matrix *w)
                               w->codes.row_stride == ht_code_bytes(w->format, 1));
 }
 
-/* The columns start on a whole byte, and a whole pair.  */
+/* Some rows and columns of w. The columns must start on a whole byte, and a whole pair. */
 static inline void ht_take_weights(ht_weight_matrix *part, const ht_weight_matrix *w, ht_range rows,
                                    ht_range columns)
 {

@@ -1,7 +1,7 @@
 /* What a format's file supplies:
  *
- *     INLINE bool load_<file>_codes(f32v *values, code_run run, code_form form, code_reader
- * *reader)
+ *     INLINE bool load_<file>_codes(f32v *values, code_run run, code_form form,
+ *                                   code_reader *reader)
  *
  * It must load AS_F32. For another form it may return false, and codes.h makes that from f32. */
 #pragma once
@@ -34,7 +34,7 @@ typedef struct {
     u8v nan_watch; /* a byte becomes zero once a NaN has been loaded as a number */
 } code_reader;
 
-/* For a part of a span: what lies in the piece of `size` that follows `before` elements. */
+/* How many of `count` elements lie in the piece of `size` that follows the first `before`. */
 INLINE size_t piece_of(int64_t count, int64_t before, int64_t size)
 {
     return (size_t)ht_clamp(count - before, 0, size);

@@ -68,12 +68,12 @@ typedef struct ht_tiles {
     ht_panel w;
     const ht_piece *pieces;
     int64_t piece_count;
-    const ht_used_runs
-        *used; /* NULL; or for each row, with a piece for each run from `first_run` */
+    /* NULL; or for each row, and then there is a piece for each run from `first_run` on. */
+    const ht_used_runs *used;
     int64_t first_run;
 
-    float *sums; /* [row][panel_width], with room for HT_LEAST_MR rows */
-    bool accumulates;
+    float *sums;           /* [row][panel_width], with room for HT_LEAST_MR rows */
+    bool accumulates;      /* onto the sums that are there */
     ht_plain_epilogue out; /* which it may apply, unless the data is NULL */
     bool out_is_far;       /* from the caches */
     ht_prefetcher w_ahead, x_ahead;
@@ -84,13 +84,13 @@ typedef struct ht_engine {
     ht_weight_format words;
     bool is_fast; /* on this instruction set; if not, it must not multiply */
     int64_t nr, panel_width;
-    /* Elements along K that are summed in registers: usually, where the panel should stay in the
-     * first cache, and where it is packed beforehand. */
+    /* Elements along K that are summed in registers. The short is for a panel that should stay in
+     * the first cache, and the long for one that was packed beforehand. */
     int64_t kc, short_kc, long_kc;
 
     /* It may overwrite a vector after each row, and has HT_STAGING_BYTES. */
     void (*pack_x)(const ht_packed_rows *to, const ht_matrix *x, void *staging);
-    /* At most a panel's rows; and HT_KC columns, unless they are words already. */
+    /* For at most `panel_width` rows of w, and HT_KC along K unless they are words already. */
     void (*pack_w)(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w);
     /* From f32 words to pairs; for int16, HT_KC steps at most. False if they cannot hold the
      * values. */

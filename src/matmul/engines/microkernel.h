@@ -12,7 +12,8 @@ enum {
     CLOSE_STEPS = PANEL > 32 ? 128 : 256 /* of a panel, that stay in the first cache */
 };
 
-/* Of the tiles that apply the epilogue. */
+/* What the tiles that apply the epilogue have done. They are in doubt if a scaled sum of theirs was
+ * not finite, and so needs redoing. */
 typedef struct {
     int64_t finished_rows;
     bool in_doubt;
@@ -47,7 +48,7 @@ INLINE void add_piece(tile *sums, ht_tiles *t, const char *const *x, const ht_pi
     }
 }
 
-/* Those that some row uses. */
+/* The pieces in which some of these rows are not padding. */
 APART ht_range used_pieces(const ht_tiles *t, ht_range rows)
 {
     ht_range runs = {INT16_MAX, 0};

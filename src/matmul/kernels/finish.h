@@ -1,5 +1,4 @@
-/* The epilogue of sums that are in registers. Every route inlines it, so a new step belongs here.
- */
+/* The epilogue of sums in registers. Every route inlines it, so a new step belongs here. */
 #pragma once
 
 #include "formats/kernels/decode.h"

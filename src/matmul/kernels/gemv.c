@@ -5,8 +5,8 @@
 /* What the workspace holds at a time. */
 enum {
     X_WORDS = 32768,
-    MOST_COLUMNS = 16384, /* of w, and scales */
-    DEEP_PANEL = 128      /* columns */
+    MOST_COLUMNS = 16384, /* of w; also the most scales */
+    DEEP_PANEL = 128      /* columns; so few always fit, and panels of more are taken one by one */
 };
 
 typedef struct {
@@ -22,9 +22,9 @@ _Static_assert(sizeof(workspace) <= HT_GEMV_SCRATCH_BYTES &&
 /* Where the scales of w are applied. */
 typedef enum {
     NO_SCALES,
-    ON_TOTALS,
-    ON_GROUPS,
-    ON_X,
+    ON_TOTALS, /* each row of w has one */
+    ON_GROUPS, /* on the sums of each scale group */
+    ON_X,      /* they change along K, but all rows of w share them */
     ON_WEIGHTS /* before anything else, which GEMV does not do */
 } scaling;
 
@@ -83,7 +83,8 @@ INLINE void load_words(f32v *words, int vectors, const char *from, int64_t left)
                                           piece_of(left, i * VECTOR_BYTES, VECTOR_BYTES));
 }
 
-/* Unless fine scales do, x makes up the codes' shortfall. Returns whether it has a tiny value. */
+/* Where FP8 codes load too small (see fp8.h), x is made larger to match, unless fine scales are.
+ * Returns whether the row has a tiny value. */
 INLINE bool stage_row(uint32_t *to, int64_t span_pitch, const char *from, const float *scales,
                       const gemv_part *p, bool pairs)
 {

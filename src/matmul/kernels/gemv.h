@@ -1,5 +1,7 @@
 /* GEMV: a few rows of x times weights, at the speed of memory. The weights are read once, where
- * they lie, and decoded in registers. */
+ * they lie, and decoded in registers.
+ *
+ * In these kernels, rows and columns are those of w [N, K]: its columns run along the depth. */
 #pragma once
 
 #include "matmul/kernels/redo.h"
@@ -10,16 +12,16 @@ enum {
     HT_GEMV_SCRATCH_BYTES = 560 * 1024 /* for any shape, and enough to redo sums in */
 };
 
-/* sums[x->rows][w->rows] = x times the transpose of w. A sum's bits depend on no other row of x or
- * of w, nor on a finite weight that meets a zero. */
+/* sums[x->rows][w->rows] = x times the transpose of w. A sum's bits do not depend on what other
+ * rows of x or of w hold, nor on a finite weight that meets a zero. */
 typedef struct ht_gemv {
     float *sums;
     int64_t pitch;
     const ht_matrix *x;
     const ht_weight_matrix *w;
-    int64_t all_rows; /* of the weights that w is a band of */
-    bool x_is_bf16;   /* its values are; then subnormals may flush */
-    bool x_may_be_tiny;
+    int64_t all_rows;   /* of the weights that w is a band of */
+    bool x_is_bf16;     /* its values are; then subnormals may flush */
+    bool x_may_be_tiny; /* so a product could underflow before its scale reaches it */
 } ht_gemv;
 
 /* Whether it may leave some sums marked for redoing. */

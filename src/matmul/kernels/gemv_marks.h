@@ -61,7 +61,7 @@ static void mark_underflows(const ht_gemv *g, uint32_t tiny_rows, float *room)
         }
 }
 
-/* Those of each row of w that has a NaN, in a value type with no infinity. */
+/* Marks the sums of each row of w that has a NaN. Its type has no infinity. */
 static void mark_nans(const ht_gemv *g, float *room)
 {
     const ht_matrix *all = &g->w->codes;

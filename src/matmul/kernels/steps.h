@@ -1,9 +1,8 @@
 /* Puts some steps of a panel of filters in the order [tap][channel]. */
 #pragma once
 
-#include "core/kernels.h"
-
 #include "core/common.h"
+#include "core/kernels.h"
 
 /* Pitches count steps, each of which is a panel's width of words. */
 typedef struct ht_step_move {

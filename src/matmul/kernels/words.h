@@ -15,7 +15,7 @@ typedef struct ht_words_kernels {
 } ht_words_kernels;
 HT_DECLARE_KERNELS(ht_words_kernels);
 
-/* For at most a panel's rows, and HT_KC columns. */
+/* panel.c has these, for at most a panel's rows of w and HT_KC along K. */
 typedef struct ht_panel_kernels {
     /* As f32 words that include their scales. They may go to the start of the staging. */
     void (*read_values)(const ht_panel_room *to, const ht_weight_matrix *w);
