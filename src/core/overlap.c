@@ -96,17 +96,27 @@ static verdict search(knapsack *sum, int first, int64_t low, int64_t high)
     return APART;
 }
 
-/* `reach` is the sum of the elements' steps to the end of each axis, and `below` that of the
- * negative ones. */
-static inline ht_byte_range bytes_around(const void *data, ht_dtype dtype, int64_t below,
-                                         int64_t reach)
+/* The addresses of the lowest and the highest byte. */
+typedef struct {
+    uintptr_t first, last;
+} byte_range;
+
+static inline bool ranges_meet(byte_range a, byte_range b)
 {
-    int64_t size = ht_element_bytes(dtype);
-    return (ht_byte_range){(uintptr_t)data + (uintptr_t)(below * size),
-                           (uintptr_t)data + (uintptr_t)((reach - below + 1) * size - 1)};
+    return a.last >= b.first && b.last >= a.first;
 }
 
-static inline ht_byte_range bytes_of(const ht_tensor *tensor)
+/* `reach` is the sum of the elements' steps to the end of each axis, and `below` that of the
+ * negative ones. */
+static inline byte_range bytes_around(const void *data, ht_dtype dtype, int64_t below,
+                                      int64_t reach)
+{
+    int64_t size = ht_element_bytes(dtype);
+    return (byte_range){(uintptr_t)data + (uintptr_t)(below * size),
+                        (uintptr_t)data + (uintptr_t)((reach - below + 1) * size - 1)};
+}
+
+static inline byte_range bytes_of(const ht_tensor *tensor)
 {
     int64_t below = 0, reach = 0;
     for (int64_t axis = 0; axis < tensor->rank; axis++) {
@@ -117,7 +127,7 @@ static inline ht_byte_range bytes_of(const ht_tensor *tensor)
     return bytes_around(tensor->data, tensor->dtype, below, reach);
 }
 
-static inline ht_byte_range bytes_of_scales(const ht_tensor *tensor)
+static inline byte_range bytes_of_scales(const ht_tensor *tensor)
 {
     int64_t below = 0, reach = 0;
     for (int64_t axis = 0; axis < tensor->rank; axis++) {
@@ -126,11 +136,6 @@ static inline ht_byte_range bytes_of_scales(const ht_tensor *tensor)
         reach += step;
     }
     return bytes_around(tensor->scales.data, tensor->scales.dtype, below, reach);
-}
-
-ht_byte_range ht_range_of(const ht_tensor *tensor)
-{
-    return tensor->scales.data ? (ht_byte_range){0, UINTPTR_MAX} : bytes_of(tensor);
 }
 
 /* Steps up from a's lowest byte and down from b's highest, `distance` above it, until they meet. */
@@ -148,8 +153,8 @@ static verdict compare_interleaved(const ht_tensor *a, const ht_tensor *b, int64
 
 static verdict compare(const ht_tensor *a, const ht_tensor *b)
 {
-    ht_byte_range in_a = bytes_of(a), in_b = bytes_of(b);
-    if (!ht_ranges_meet(in_a, in_b))
+    byte_range in_a = bytes_of(a), in_b = bytes_of(b);
+    if (!ranges_meet(in_a, in_b))
         return APART;
     return compare_interleaved(a, b, (int64_t)(in_b.last - in_a.first));
 }
@@ -239,9 +244,9 @@ static inline __attribute__((always_inline)) bool are_far_apart(const ht_tensor 
 {
     if (!result || !other)
         return true;
-    ht_byte_range written = bytes_of(result);
-    return !ht_ranges_meet(written, bytes_of(other)) &&
-           !(other->scales.data && ht_ranges_meet(written, bytes_of_scales(other)));
+    byte_range written = bytes_of(result);
+    return !ranges_meet(written, bytes_of(other)) &&
+           !(other->scales.data && ranges_meet(written, bytes_of_scales(other)));
 }
 
 ht_status ht_check_apart(const char *operation, const char *result_name, const ht_tensor *result,

@@ -14,17 +14,3 @@ ht_status ht_check_apart(const char *operation, const char *result_name, const h
 ht_status ht_check_same_or_apart(const char *operation, const char *result_name,
                                  const ht_tensor *result, const char *other_name,
                                  const ht_tensor *other);
-
-/* The addresses of the lowest and the highest byte. */
-typedef struct ht_byte_range {
-    uintptr_t first, last;
-} ht_byte_range;
-
-/* It holds all of a tensor, scales included. An operation with many tensors can take each range
- * once, and check only the pairs whose ranges meet. */
-ht_byte_range ht_range_of(const ht_tensor *tensor);
-
-static inline bool ht_ranges_meet(ht_byte_range a, ht_byte_range b)
-{
-    return a.last >= b.first && b.last >= a.first;
-}

@@ -47,18 +47,15 @@ static ht_status check_shape(const char *operation, const merge_job *job, int wh
 
 static ht_status check(const char *operation, const merge_job *job)
 {
-    ht_byte_range ranges[OPERANDS];
     for (int i = 0; i < OPERANDS; i++) {
         const ht_tensor *tensor = job->tensors[i];
         uint64_t types = i == VALUES ? HT_VALUE_TYPES : HT_ONLY(HT_F32);
         HT_TRY(
             (i < VALUES ? ht_check_result : ht_check_tensor)(operation, names[i], tensor, types));
         HT_TRY(check_shape(operation, job, i));
-        ranges[i] = ht_range_of(tensor);
         for (int result = 0; result < i && result < VALUES; result++)
-            if (ht_ranges_meet(ranges[result], ranges[i]))
-                HT_TRY(ht_check_apart(operation, names[result], job->tensors[result], names[i],
-                                      tensor));
+            HT_TRY(
+                ht_check_apart(operation, names[result], job->tensors[result], names[i], tensor));
     }
     return HT_OK;
 }

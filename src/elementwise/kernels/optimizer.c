@@ -125,16 +125,14 @@ INLINE void sgd_span(void *state, int64_t column, span extent)
     write_span(&step->after[HT_PARAMETER], column, parameter, extent);
 }
 
-/* `usual` is the type of every tensor, if all are rounded stochastically, or HT_NO_TYPE. */
-INLINE void step_rows(void (*body)(void *state, int64_t column, span extent),
-                      const ht_step_rows *rows, const ht_step_factors *factors, ht_dtype usual)
+INLINE void step_rows(span_body *body, const ht_step_rows *rows, const ht_step_factors *factors)
 {
     stepper step = {.count = rows->count, .factors = *factors};
-    step.gradient.type = make_decoder_as(usual, rows->gradient.dtype);
+    step.gradient.type = make_decoder(rows->gradient.dtype);
     UNROLLED_FOR (i, HT_MOST_UPDATED) {
         int tensor = i < rows->count ? i : HT_PARAMETER;
-        step.before[i].type = make_decoder_as(usual, rows->before[tensor].dtype);
-        step.after[i] = make_writer_as(usual, true, &rows->after[tensor]);
+        step.before[i].type = make_decoder(rows->before[tensor].dtype);
+        step.after[i] = make_writer(&rows->after[tensor]);
     }
     for (int64_t row = 0; row < rows->after->rows; row++) {
         step.gradient.row = ht_row(&rows->gradient, row);
@@ -147,25 +145,14 @@ INLINE void step_rows(void (*body)(void *state, int64_t column, span extent),
     }
 }
 
-static bool is_usual(const ht_step_rows *rows)
-{
-    bool usual = rows->gradient.dtype == HT_BF16;
-    for (int i = 0; i < rows->count; i++)
-        usual &= rows->after[i].at.dtype == HT_BF16 && is_rounded(&rows->after[i], true);
-    return usual;
-}
-
 static void adamw(const ht_step_rows *rows, const ht_step_factors *factors)
 {
-    if (is_usual(rows))
-        step_rows(adamw_span, rows, factors, HT_BF16);
-    else
-        step_rows(adamw_span, rows, factors, HT_NO_TYPE);
+    step_rows(adamw_span, rows, factors);
 }
 
 static void sgd(const ht_step_rows *rows, const ht_step_factors *factors)
 {
-    step_rows(sgd_span, rows, factors, HT_NO_TYPE);
+    step_rows(sgd_span, rows, factors);
 }
 
 const ht_optimizer_kernels HT_HERE(ht_optimizer_kernels) = {.adamw = adamw, .sgd = sgd};
