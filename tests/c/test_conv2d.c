@@ -19,7 +19,7 @@ static void many_patches(void)
     (one_in(2) ? check_layer : check_dense_layer)(l);
 }
 
-/* Dense words without padding, which the tile reads from x itself. */
+/* Dense pixels that need neither padding nor conversion. */
 static void unpadded_layers(void)
 {
     layer l = random_layer(PICK(1, 1, 3), 16 + 2 * random_size(8), 16 + random_size(60));
@@ -52,7 +52,7 @@ static void small_padded_layers(void)
     (one_in(2) ? check_layer : check_dense_layer)(small_padded_layer());
 }
 
-/* Whether padding is skipped depends on the tasks, so an infinite weight must meet all of it. */
+/* An infinite weight meets all the padding, wherever the tasks are cut. */
 static void infinite_weights_meet_all_padding(void)
 {
     layer l = plain_layer(SHAPE(3, 7, 7, 64), 40, 5, 1, 2);

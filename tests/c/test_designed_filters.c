@@ -40,7 +40,7 @@ static ht_tensor convolve(const call *c, const ht_tensor *x, const ht_tensor *w)
     return out;
 }
 
-/* Default math gives an f32 result by the direct route, whatever the filters. */
+/* Default math gives an f32 result by the implicit GEMM, whatever the filters. */
 static ht_tensor direct_result(call c, const ht_tensor *x, const ht_tensor *w)
 {
     ht_tensor sums = convolve(&(call){c.l, HT_MATH_DEFAULT, HT_F32, c.packs}, x, w);
@@ -160,7 +160,7 @@ static void worn_filters_keep_winograd_and_ignore_dead_channels(void)
     int64_t channels = c.l.w.n[3], dead = PICK(0, random_between(0, channels - 1));
     array x = normal_array(c.l.x, 1);
     for (int64_t i = 0; i < 3 * c.l.x.n[2] * channels; i++)
-        x.at[i] = 0; /* which sends some tiles to the direct route */
+        x.at[i] = 0; /* which sends some tiles to the implicit GEMM */
     ht_tensor w = strided_input("w", HT_F16, worn_filters(c.l.w, dead));
     ht_tensor image = dense_input(HT_F16, x), before = convolve(&c, &image, &w);
     ht_tensor direct = direct_result(c, &image, &w);

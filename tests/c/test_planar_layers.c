@@ -84,8 +84,8 @@ static void few_filters(void)
     check_in_some_form(thin_layer(), one_in(2));
 }
 
-/* Several bands down or across, or several turns of channels, groups or filters. */
-static void more_than_the_planes_hold(void)
+/* Many lines or long ones, or many channels, groups or filters. */
+static void more_than_one_task_holds(void)
 {
     const int64_t sizes[][5] = {{1, 3, 3, 150, 20},  {2, 2, 2, 0, 900}, {1, 301, 2, 10, 20},
                                 {40, 4, 3, 5, 20},   {21, 5, 3, 5, 20}, {1, 4, 110, 5, 30},
@@ -98,8 +98,7 @@ static void more_than_the_planes_hold(void)
     check_in_some_form(enlarged(l, size[3], size[4]), size[2] > 3 || one_in(2));
 }
 
-/* Every height of filter that slides, at both strides; one task or many, to a plane or to several.
- */
+/* Many heights of filter, at both strides, in one task or many. */
 static void planar_depthwise_layers(void)
 {
     bool is_large = one_in(8);
@@ -114,7 +113,7 @@ static void planar_depthwise_layers(void)
     check_in_some_form(l, true);
 }
 
-/* At a stride of 1, whole pixels run on through the lanes. */
+/* They fill only a part of a vector. */
 static void depthwise_layers_of_few_channels(void)
 {
     layer l = random_layer(PICK(2 + case_index % 10, 1 + random_size(40)), 1, 1);
@@ -122,7 +121,7 @@ static void depthwise_layers_of_few_channels(void)
     check_in_some_form(enlarged(l, random_size(40), random_size(40)), false);
 }
 
-/* Groups, lines and the two channels of a pair all lie beside each other in the planes. */
+/* Groups, lines and the two channels of a pair all lie beside each other in memory. */
 static void non_finite_pixels_reach_only_their_own_results(void)
 {
     layer l =
@@ -160,7 +159,7 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(few_filters, 120),
-        RANDOM(more_than_the_planes_hold, 21),
+        RANDOM(more_than_one_task_holds, 21),
         RANDOM(planar_depthwise_layers, 66),
         RANDOM(depthwise_layers_of_few_channels, 40),
         RANDOM(non_finite_pixels_reach_only_their_own_results, 40),
