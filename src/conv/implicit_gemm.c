@@ -32,11 +32,8 @@ static void plan_weights(const ht_call *call, dense *route)
     bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
                  ht_choose_engine(call, &route->product, &matrix)->words == HT_BF16_PAIRS;
     route->product.w = &route->packing.weights;
-    /* Each block of rows would turn a matrix into words again, and its patches would have to be
-     * copied if pairs straddled the taps. */
-    bool straddles =
-        pairs && conv->layer.channels % 2 != 0 && matrix.shape[1] > conv->layer.channels;
-    route->packs = route->product.rows > HT_MOST_UNPACKED_ROWS || straddles ||
+    /* Each block of rows would turn a matrix into words again. */
+    route->packs = route->product.rows > HT_MOST_UNPACKED_ROWS ||
                    !ht_filters_as_matrix(&matrix, conv->w, true);
     if (route->packs)
         ht_plan_packing(&route->packing, call->target, conv->w, conv->layer.groups,
@@ -48,7 +45,7 @@ static void plan_weights(const ht_call *call, dense *route)
 static void plan_product(const ht_call *call, dense *route, ht_math math)
 {
     ht_convolution *conv = route->conv;
-    ht_layer *layer = &conv->layer;
+    const ht_layer *layer = &conv->layer;
     int64_t taps = layer->down.taps * layer->across.taps;
     route->product =
         (ht_product){.batches = layer->groups,
@@ -64,8 +61,6 @@ static void plan_product(const ht_call *call, dense *route, ht_math math)
         route->product.x = &route->pixels.loader;
     }
     plan_weights(call, route);
-    route->product.depth = route->product.w->tensor.shape[1];
-    layer->tap_depth = route->product.depth / taps;
     ht_plan_product(call, &route->product);
     route->packing.skips_unused_vectors = route->product.gemm.engine != NULL;
 }

@@ -9,7 +9,6 @@ typedef struct ht_layer {
     const ht_tensor *x;
     ht_conv_axis down, across;
     int64_t images, groups, channels, filters; /* the last two are of one group */
-    int64_t tap_depth; /* in a patch: the channels, and any spare one that the weights have */
 } ht_layer;
 
 static inline int64_t ht_lanes(int target)

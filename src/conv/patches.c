@@ -21,7 +21,6 @@ typedef struct {
     int64_t capacity;      /* in pixels; 0 where none are staged */
     char *pixels;
     int64_t group;
-    int64_t cleared; /* how many pixels have a spare channel of zero, which staging leaves alone */
     ht_range staged; /* counted through all the padded images */
 
     ht_runs runs;
@@ -55,19 +54,15 @@ static int64_t pixels_to_stage(const ht_layer *layer, int64_t results)
                     (double)new_lines * line_gap +
                     (new_images + 1) * (double)(ht_pixels_under(down, 1) - 1) * width +
                     (width <= SHORT_LINE ? 2 * width : 0);
-    return pixels * (double)ht_max(layer->tap_depth, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
+    return pixels * (double)ht_max(layer->channels, 1) <= MOST_STAGED_FLOATS ? (int64_t)pixels : 0;
 }
 
-/* Under strict math the batch has no say, as only runs turn a sum of -0 into 0. */
-static ht_loading choose_loading(const ht_loader *loader, bool as_bf16, ht_math math, bool allows_x)
+static bool offers_runs(const ht_loader *loader, bool as_bf16)
 {
-    (void)allows_x;
-    ht_layer sized = *layer_of(loader);
-    sized.images = math == HT_MATH_STRICT ? HT_MC : ht_min(sized.images, HT_MC);
-    int64_t results = sized.images * ht_min(sized.down.outputs * sized.across.outputs, HT_MC);
-    bool has_whole_words = !as_bf16 || sized.tap_depth % 2 == 0;
-    return has_whole_words && pixels_to_stage(&sized, ht_min(results, HT_MC)) > 0 ? HT_STAGED_RUNS
-                                                                                  : HT_AS_MATRIX;
+    const ht_layer *layer = layer_of(loader);
+    int64_t results = layer->images * layer->down.outputs * layer->across.outputs;
+    bool has_whole_words = !as_bf16 || layer->channels % 2 == 0;
+    return has_whole_words && pixels_to_stage(layer, ht_min(results, HT_MC)) > 0;
 }
 
 /* A run is a line of a patch, or else one tap. */
@@ -78,7 +73,7 @@ static int64_t taps_in_run(const ht_layer *layer)
 
 static int64_t pixel_bytes_of(const worker *own)
 {
-    return own->layer->tap_depth * ht_reader_bytes(&own->reader);
+    return own->layer->channels * ht_reader_bytes(&own->reader);
 }
 
 static void lay_out_runs(worker *own, ht_arena *arena)
@@ -88,7 +83,7 @@ static void lay_out_runs(worker *own, ht_arena *arena)
     int32_t *start = ht_take(arena, count, sizeof *start);
     own->row_starts = ht_take(arena, own->plan.most_rows, sizeof *own->row_starts);
     own->runs = (ht_runs){own->row_starts, start, .count = count,
-                          .bytes = taps * own->layer->tap_depth * ht_reader_bytes(&own->reader)};
+                          .bytes = taps * own->layer->channels * ht_reader_bytes(&own->reader)};
     for (int64_t i = 0; start && i < down->taps; i++)
         for (int64_t j = 0; j < across->taps; j += taps)
             *start++ = (int32_t)((i * down->dilation * own->width + j * across->dilation) *
@@ -99,12 +94,12 @@ static void *lay_out(const ht_loader *loader, const ht_load_plan *plan, ht_arena
 {
     const ht_layer *layer = layer_of(loader);
     worker *place = ht_take(arena, 1, sizeof *place), unplaced, *own = place ? place : &unplaced;
-    *own = (worker){layer, *plan, {plan->target, plan->as_bf16, layer->tap_depth}, .group = -1};
+    *own = (worker){layer, *plan, {plan->target, plan->as_bf16, layer->channels}, .group = -1};
     if (plan->as_bf16 && layer->x->scales.data)
         own->rows.scales = ht_take(arena, plan->most_rows, sizeof(float));
-    if (plan->loading == HT_AS_MATRIX) { /* gathering needs a cache line to spare */
-        int64_t bytes = layer->down.taps * layer->across.taps * layer->tap_depth *
-                        ht_reader_bytes(&own->reader);
+    if (!plan->as_runs) { /* gathering needs a cache line to spare */
+        int64_t bytes =
+            layer->down.taps * layer->across.taps * layer->channels * ht_reader_bytes(&own->reader);
         own->rows.stride = ht_round_up(bytes, HT_CACHE_LINE) + HT_CACHE_LINE;
         own->rows.words = ht_take(arena, plan->most_rows, (size_t)own->rows.stride);
     }
@@ -162,21 +157,6 @@ static ht_range pixels_under(const worker *own, ht_range results)
     return pixels;
 }
 
-static void clear_spare_channel(const worker *own, char *to, int64_t pitch, int64_t pixels)
-{
-    const ht_layer *layer = own->layer;
-    if (layer->tap_depth == layer->channels)
-        return;
-    bool as_bf16 = own->reader.as_bf16;
-    to += layer->channels * ht_reader_bytes(&own->reader);
-    for (int64_t i = 0; i < pixels; i++) {
-        if (as_bf16)
-            memset(to + i * pitch, 0, 2);
-        else
-            memset(to + i * pitch, 0, 4);
-    }
-}
-
 static void stage_up_to(worker *own, int64_t end)
 {
     const ht_layer *layer = own->layer;
@@ -200,9 +180,6 @@ static void stage_up_to(worker *own, int64_t end)
         ht_read_region(layer, &own->reader, to, &region);
         staged->end += rows * columns;
     }
-    int64_t fresh = ht_max(staged->end - staged->first - own->cleared, 0);
-    clear_spare_channel(own, own->pixels + own->cleared * bytes, bytes, fresh);
-    own->cleared += fresh;
 }
 
 /* From the first of a list's results to its last. */
@@ -261,7 +238,6 @@ static void read_each_tap(const worker *own, const ht_row_reader *reader, char *
             line.row = ht_first_pixel(down, run.row) + i * down->dilation;
             line.column = ht_first_pixel(across, run.column) + j * across->dilation;
             ht_read_region(layer, reader, to, &line);
-            clear_spare_channel(own, to, reader->pitch * ht_reader_bytes(reader), run.count);
             to += pixel_bytes_of(own);
         }
 }
@@ -287,7 +263,7 @@ static void view(ht_matrix *rows, const ht_loader *loader, void *state, const ht
             else
                 read_each_tap(own, &reader, to, run);
         }
-    int64_t depth = layer->down.taps * layer->across.taps * layer->tap_depth;
+    int64_t depth = layer->down.taps * layer->across.taps * layer->channels;
     for (int64_t row = 0; reader.as_bf16 && depth % 2 != 0 && row < list.count; row++)
         memset(own->rows.words + row * stride + 2 * depth, 0, 2);
     *rows = (ht_matrix){own->rows.words,
@@ -311,13 +287,6 @@ static void find_runs(ht_row_block *block, void *state, const ht_row_list *list)
              at += run.count, move_on(layer, &run))
             for (int64_t i = 0, start = start_of(own, run); i < run.count; i++)
                 own->row_starts[at + i] = (int32_t)(start + i * step);
-}
-
-/* Staging reads x in order, which the processor prefetches by itself. */
-static ht_memory_runs source(const ht_loader *loader, const ht_row_list *list)
-{
-    (void)loader, (void)list;
-    return (ht_memory_runs){0};
 }
 
 static int64_t choose_rows(int64_t *chosen, const ht_loader *loader, ht_range results)
@@ -346,8 +315,8 @@ void ht_open_patch_loader(ht_patch_loader *made, const ht_layer *layer)
                                .suits_bf16 = ht_image_suits_bf16(layer->x),
                                .is_even = true,
                                .view = view,
-                               .source = source,
-                               .choose_loading = choose_loading,
+
+                               .offers_runs = offers_runs,
                                .lay_out = lay_out,
                                .find_runs = find_runs},
                               layer,

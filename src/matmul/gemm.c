@@ -2,7 +2,6 @@
 #include "matmul/gemm.h"
 
 #include "matmul/kernels/redo.h"
-#include "matmul/kernels/words.h"
 
 #include <string.h>
 
@@ -39,7 +38,7 @@ size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
 typedef struct {
     ht_range columns;
     ht_panel part; /* the current one, as words */
-    bool skips_runs;
+
 } panel;
 
 /* A block of rows by a band of columns, in one batch. */
@@ -152,7 +151,6 @@ static ht_memory_runs next_group(const block *b, ht_range rows, ht_range depth)
 
 static void pack_part(block *b, ht_range depth)
 {
-    const ht_product *product = b->product;
     const ht_runs *runs = &b->own->x.block.runs;
     ht_weight_format words = b->engine->words;
     ht_range steps = {ht_steps_in(depth.first, words), ht_steps_in(depth.end, words)};
@@ -169,15 +167,8 @@ static void pack_part(block *b, ht_range depth)
         b->chances += ht_prefetch_chances(b->engine, ht_length(p->columns), ht_length(steps));
         if (words == HT_BF16_PAIRS && part.codes.scales.data)
             groups = part.codes.scales.columns;
-        /* Tiles may skip the padding that their rows share, unless zero times a weight is NaN. */
-        p->skips_runs = runs->used && groups.stride == 0 &&
-                        ((product->w->are_finite && !part.codes.scales.data) ||
-                         HT_KERNELS(ht_panel_kernels, product)
-                             ->are_finite(p->part.words, ht_length(steps), ht_length(p->columns),
-                                          words != HT_F32_CODES));
     }
     b->tiles.piece_count = ht_cut_pieces(b->own->pieces, runs, steps, groups, width);
-    b->tiles.first_run = runs->used ? steps.first / (runs->bytes >> 2) : 0;
 }
 
 static void redo_marked_sums(const block *b, const panel *p, float *sums, ht_range rows)
@@ -208,7 +199,6 @@ static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last
     t->sums = b->own->sums + (are_kept ? number * b->own->sums_per_panel + rows.first * width : 0);
     t->columns = ht_length(columns);
     t->w = p->part;
-    t->used = p->skips_runs ? b->own->x.block.runs.used + rows.first : NULL;
     t->out.data = NULL;
     if (is_last && b->finishes_in_tiles)
         t->out = (ht_plain_epilogue){e->out.data + rows.first * e->out.row_stride +
@@ -326,7 +316,7 @@ static void multiply_block(block *b, const ht_row_list *rows)
     ht_memory_runs next_block = {0};
     if (product->gemm.prefetches_groups)
         b->x = product->x->source(product->x, rows);
-    else if (is_new && product->gemm.prefetches_blocks && product->depth > 0)
+    else if (is_new && product->gemm.prefetches_blocks && product->x->source && product->depth > 0)
         next_block = block_after(product, rows);
     for (ht_range left = b->band; left.first < left.end; next_block.count = 0) {
         ht_range columns = set_from(b, left);

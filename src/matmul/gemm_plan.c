@@ -2,7 +2,6 @@
 #include "matmul/gemm.h"
 
 enum {
-    MOST_IN_PLACE_PANELS = 4,   /* that read runs in x itself; any more repay copying them */
     DEEPEST_BLOCK = 32 * HT_KC, /* deeper x is packed late, which bounds the scratch */
     FEWEST_BLOCK_ROWS = 4 * HT_MR,
     FEWEST_NEAR_BLOCK_ROWS = 16 * HT_MR, /* for which the weights are made into words again */
@@ -48,12 +47,8 @@ static void plan_x(planner *p)
     ht_gemm_plan *plan = p->plan;
     ht_weight_format words = p->engine->words;
     if (!loader->is_matrix) {
-        bool allows_x = product->columns <= MOST_IN_PLACE_PANELS * p->engine->panel_width &&
-                        !product->w->tensor.scales.data;
         plan->x_is_words = words != HT_I16_PAIRS;
-        if (plan->x_is_words)
-            plan->loading =
-                loader->choose_loading(loader, words == HT_BF16_PAIRS, product->math, allows_x);
+        plan->x_is_runs = plan->x_is_words && loader->offers_runs(loader, words == HT_BF16_PAIRS);
         return;
     }
     bool is_plain =
@@ -140,7 +135,7 @@ static int64_t choose_mc(const planner *p)
         return HT_MC;
     if (p->reads_x_as_it_goes)
         return plan->set_panels <= 4 ? 4 * HT_MC : HT_MC;
-    if (plan->loading != HT_AS_MATRIX || plan->packs_late || product->rows <= FEWEST_BLOCK_ROWS)
+    if (plan->x_is_runs || plan->packs_late || product->rows <= FEWEST_BLOCK_ROWS)
         return HT_MC;
     int64_t row_bytes = ht_row_stride(ht_steps_in(product->depth, p->engine->words) + 1);
     int64_t rows = !plan->prefetches_blocks ? HT_BLOCK_BYTES / row_bytes

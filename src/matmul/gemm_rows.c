@@ -32,12 +32,11 @@ void ht_lay_out_gemm_rows(ht_gemm_rows *x, const ht_product *product, ht_arena *
     if (plan->x_is_words)
         x->words_loader = loader->lay_out(
             loader,
-            &(ht_load_plan){product->target, plan->loading, words == HT_BF16_PAIRS, block_rows},
+            &(ht_load_plan){product->target, plan->x_is_runs, words == HT_BF16_PAIRS, block_rows},
             arena);
     if (plan->may_redo)
         x->values_loader = loader->lay_out(
-            loader,
-            &(ht_load_plan){product->target, HT_AS_MATRIX, false, ht_min(VIEWED_ROWS, block_rows)},
+            loader, &(ht_load_plan){product->target, false, false, ht_min(VIEWED_ROWS, block_rows)},
             arena);
 }
 
@@ -74,7 +73,7 @@ bool ht_load_block(ht_gemm_rows *x, const ht_product *product, const ht_row_list
     x->block = (ht_row_block){.rows = x->room};
     if (x->list.count == 0 || product->depth == 0 || plan->packs_late)
         return true;
-    if (plan->loading != HT_AS_MATRIX) {
+    if (plan->x_is_runs) {
         loader->find_runs(&x->block, x->words_loader, &x->list);
     } else if (plan->x_is_words) {
         ht_matrix words;

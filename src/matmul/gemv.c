@@ -28,7 +28,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     made->bias = ht_take(&arena, ht_max(pitch, rows), sizeof(float));
     made->kernel_scratch = ht_take(&arena, HT_GEMV_SCRATCH_BYTES, 1);
     const ht_loader *x = product->x;
-    ht_load_plan plan = {product->target, HT_AS_MATRIX, product->gemv.few_are_bf16, rows};
+    ht_load_plan plan = {product->target, false, product->gemv.few_are_bf16, rows};
     made->loader = x->is_matrix ? NULL : x->lay_out(x, &plan, &arena);
     return arena.used;
 }

@@ -31,7 +31,6 @@ static inline ht_range ht_run_of_rows(const ht_row_list *list, int64_t at)
 /* Rows that each lie in `count` runs of `bytes`, at the row's start plus the run's. */
 typedef struct ht_runs {
     const int32_t *row_starts, *run_starts; /* in bytes */
-    const ht_used_runs *used;               /* NULL, or for each row */
     int64_t count, bytes;
 } ht_runs;
 
@@ -41,16 +40,10 @@ typedef struct ht_row_block {
     ht_runs runs;
 } ht_row_block;
 
-typedef enum ht_loading {
-    HT_AS_MATRIX,
-    HT_STAGED_RUNS,  /* in the loader's scratch */
-    HT_RUNS_IN_PLACE /* in x itself */
-} ht_loading;
-
 /* What a worker will ask for. */
 typedef struct ht_load_plan {
     int target;
-    ht_loading loading;
+    bool as_runs; /* or else as views */
     bool as_bf16; /* codes, with a zero after an odd row and a scale for each; or else f32 values */
     int64_t most_rows;
 } ht_load_plan;
@@ -66,12 +59,11 @@ typedef struct ht_loader {
     /* The list's first rows: at least one, and as many as it can. They last until the next call. */
     void (*view)(ht_matrix *rows, const struct ht_loader *loader, void *state,
                  const ht_row_list *list);
-    /* What to prefetch before these rows are loaded, which may be nothing. */
+    /* What to prefetch before these rows are loaded. A loader that is no matrix may lack it. */
     ht_memory_runs (*source)(const struct ht_loader *loader, const ht_row_list *list);
 
-    /* These three are for a loader that is no matrix. `allows_x` lets runs lie in x itself. */
-    ht_loading (*choose_loading)(const struct ht_loader *loader, bool as_bf16, ht_math math,
-                                 bool allows_x);
+    /* These three are for a loader that is no matrix. */
+    bool (*offers_runs)(const struct ht_loader *loader, bool as_bf16);
     /* Returns a worker's state, or NULL if the arena only measures. */
     void *(*lay_out)(const struct ht_loader *loader, const ht_load_plan *plan, ht_arena *arena);
     void (*find_runs)(ht_row_block *block, void *state, const ht_row_list *list);

@@ -50,8 +50,9 @@
 
 typedef struct ht_gemm_plan {
     const ht_engine *engine;
-    ht_loading loading;
+
     bool x_is_words; /* as the loader gives it, so the engine need not pack it */
+    bool x_is_runs;  /* of such words */
     bool packs_late; /* x: a group of rows at a time, rather than a block */
     bool may_redo;   /* since the engine may mark sums: see kernels/redo.h */
     /* While tiles run, they ask for the next part of w, and the next group or block of x. */

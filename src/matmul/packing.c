@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum {
-    FEWEST_PADDED_CHANNELS = 15,
+
     STEPS_PER_TASK = 1024,
     FEWEST_CHANNELS = 4 /* in a task, where there are many workers */
 };
@@ -33,15 +33,6 @@ static size_t array_bytes(int64_t count, int64_t element_bytes)
     return ht_min((int64_t)(arena.used / 2), INT64_MAX / 4) * 2;
 }
 
-/* With an even number of channels, each tap starts a pair, so that patches can be read in place. */
-static bool gains_from_spare_channel(const ht_tensor *w, const ht_tensor *matrix,
-                                     ht_weight_format format)
-{
-    return format == HT_BF16_PAIRS && w->shape[1] * w->shape[2] > 1 && w->shape[3] % 2 != 0 &&
-           w->shape[3] >= FEWEST_PADDED_CHANNELS &&
-           (!matrix->scales.data || matrix->scales.strides[1] == 0);
-}
-
 /* Whether words can go straight to their places: each tap starts one, and none needs rounding. */
 static bool packs_directly(const ht_packing *packing)
 {
@@ -49,7 +40,7 @@ static bool packs_directly(const ht_packing *packing)
     const int64_t *shape = packing->source.shape;
     if (w->format != HT_BF16_PAIRS)
         return w->format == HT_F32_CODES;
-    return shape[1] * shape[2] == 1 || (shape[3] + packing->spare_channels) % 2 == 0;
+    return shape[1] * shape[2] == 1 || shape[3] % 2 == 0;
 }
 
 static void plan_tasks(ht_packing *packing, int64_t taps, int64_t channels)
@@ -81,8 +72,7 @@ void ht_plan_packing(ht_packing *packing, int target, const ht_tensor *w, int64_
     matrix->data = NULL;
     if (packing->source.scales.data || format == HT_I16_PAIRS)
         matrix->dtype = HT_F32;
-    packing->spare_channels = gains_from_spare_channel(w, matrix, format);
-    int64_t depth = matrix->shape[1] = taps * (w->shape[3] + packing->spare_channels);
+    int64_t depth = matrix->shape[1];
     packing->weights.panel_bytes = (int64_t)array_bytes(
         ht_round_up(depth, ht_is_pair_format(format) ? 2 : 1), ht_code_bytes(format, width));
     packing->bytes = lay_out(packing, NULL);

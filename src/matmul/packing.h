@@ -15,7 +15,6 @@ typedef struct ht_packing {
     int64_t groups, panels, channels_at_once;
     int64_t tasks;             /* each task has one part of a panel's channels */
     bool skips_unused_vectors; /* may be set where only GEMM will read the panels */
-    int64_t spare_channels;    /* of zeros, after each tap's: 0 or 1 */
     size_t bytes, worker_bytes;
     atomic_bool *misfit; /* set if int16 cannot hold the values */
 } ht_packing;

@@ -14,7 +14,6 @@ typedef struct ht_weights {
     ht_weight_format format;
     int64_t panel_width, panel_bytes; /* 0 unless they are in panels */
     char *panels;                     /* NULL until they are made; each group starts a new one */
-    bool are_finite;                  /* known only of filters that were packed beforehand */
 } ht_weights;
 
 static inline void ht_leave_in_place(ht_weights *weights, const ht_tensor *w)
@@ -22,7 +21,6 @@ static inline void ht_leave_in_place(ht_weights *weights, const ht_tensor *w)
     weights->tensor = *w;
     weights->format = ht_format_of(w->dtype);
     weights->panel_width = weights->panel_bytes = 0;
-    weights->are_finite = false;
 }
 
 /* Checks them, and leaves them in place. `bytes` is their memory, as a tensor of bytes. */

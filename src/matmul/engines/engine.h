@@ -53,11 +53,6 @@ typedef struct ht_piece {
     int16_t group_end; /* in a scale group's first piece: the piece after its last */
 } ht_piece;
 
-/* A row's runs outside this range are all zeros. */
-typedef struct ht_used_runs {
-    int16_t first, end;
-} ht_used_runs;
-
 /* Some steps of some rows times a panel. */
 typedef struct ht_tiles {
     int64_t rows, columns;
@@ -68,9 +63,6 @@ typedef struct ht_tiles {
     ht_panel w;
     const ht_piece *pieces;
     int64_t piece_count;
-    /* NULL; or for each row, and then there is a piece for each run from `first_run` on. */
-    const ht_used_runs *used;
-    int64_t first_run;
 
     float *sums;           /* [row][panel_width], with room for HT_LEAST_MR rows */
     bool accumulates;      /* onto the sums that are there */

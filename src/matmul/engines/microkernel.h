@@ -48,28 +48,17 @@ INLINE void add_piece(tile *sums, ht_tiles *t, const char *const *x, const ht_pi
     }
 }
 
-/* The pieces in which some of these rows are not padding. */
-APART ht_range used_pieces(const ht_tiles *t, ht_range rows)
-{
-    ht_range runs = {INT16_MAX, 0};
-    for (int64_t row = rows.first; row < rows.end; row++)
-        runs =
-            (ht_range){ht_min(runs.first, t->used[row].first), ht_max(runs.end, t->used[row].end)};
-    return (ht_range){ht_max(runs.first - t->first_run, 0),
-                      ht_min(runs.end - t->first_run, t->piece_count)};
-}
-
 /* The lowest tile repeats the last row where there are too few. */
 INLINE int64_t row_in_tile(const ht_tiles *t, int64_t first, int r, tile_shape shape)
 {
     return shape.rows == HT_LEAST_MR ? ht_min(first + r, t->rows - 1) : first + r;
 }
 
-INLINE void add_values(values v, const float *from, int64_t pitch, tile_shape shape)
+INLINE void add_values(values v, const float *from, tile_shape shape)
 {
     UNROLLED_FOR (r, shape.rows)
         UNROLLED_FOR (i, shape.vectors)
-            v[r][i] += load(from + r * pitch + i * LANES);
+            v[r][i] += load(from + r * PANEL + i * LANES);
 }
 
 INLINE void store_values(float *to, values v, tile_shape shape)
@@ -126,10 +115,8 @@ INLINE void finish_values(const ht_tiles *t, int64_t row, values v, tile_shape s
 
 INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape shape)
 {
-    static const float zeros[PANEL];
+
     ht_range taken = {0, t->pieces->group_end};
-    if (t->used)
-        taken = used_pieces(t, ht_range_from(row, shape.rows, t->rows));
     const char *x[HT_TALL_MR];
     if (t->row_starts) {
         UNROLLED_FOR (r, shape.rows)
@@ -150,14 +137,11 @@ INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape sh
         UNROLLED_FOR (r, shape.rows)
             UNROLLED_FOR (i, shape.vectors)
                 v[r][i] = tile_sum(&sums, DOT, r, i);
-        /* A run of zeros that was skipped would have made an underflow's -0 positive. */
-        if (DOT != DOT_I16 && t->row_starts)
-            add_values(v, zeros, 0, shape);
         if (DOT != DOT_F32)
             scale_values(v, t, row, group, shape);
         if (earlier)
-            add_values(v, earlier, PANEL, shape);
-        if (DOT != DOT_BF16 || t->used || taken.end == t->piece_count)
+            add_values(v, earlier, shape);
+        if (DOT != DOT_BF16 || taken.end == t->piece_count)
             break;
         store_values(totals, v, shape);
         earlier = totals;

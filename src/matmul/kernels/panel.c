@@ -240,17 +240,5 @@ static void read_values(const ht_panel_room *room, const ht_weight_matrix *w)
     HT_HERE(ht_matrix_kernels).read(room->words, PANEL, &steps);
 }
 
-/* An exponent of all ones carries into the sign. */
-static bool are_finite(const uint32_t *words, int64_t steps, int64_t columns, bool pairs)
-{
-    u32v carries = {0};
-    for (int64_t column = 0; column < columns; column += LANES)
-        for (int64_t step = 0; step < steps; step++)
-            carries |= ((u32v)load(words + step * PANEL + column) & 0x7F807F80) + 0x00800080;
-    return !any(less_int((i32v)(pairs ? carries | carries << 16 : carries), splat_int(0)));
-}
-
-const ht_panel_kernels HT_HERE(ht_panel_kernels) = {.read_values = read_values,
-                                                    .read_codes = read_codes,
-                                                    .read_scales = read_scales,
-                                                    .are_finite = are_finite};
+const ht_panel_kernels HT_HERE(ht_panel_kernels) = {
+    .read_values = read_values, .read_codes = read_codes, .read_scales = read_scales};

@@ -24,7 +24,5 @@ typedef struct ht_panel_kernels {
     bool (*read_codes)(const ht_panel_room *to, const ht_weight_matrix *w, bool as_pairs);
     /* Returns `to`, as [scale group][panel_width]; or NULL if there are none, or too many. */
     const float *(*read_scales)(float *to, const ht_matrix *w);
-    /* Of f32 words, or of bf16 pairs. */
-    bool (*are_finite)(const uint32_t *words, int64_t steps, int64_t columns, bool pairs);
 } ht_panel_kernels;
 HT_DECLARE_KERNELS(ht_panel_kernels);
