@@ -10,7 +10,8 @@ set(built_targets "")
 # a variable, before it inlined them.
 include(CheckCCompilerFlag)
 check_c_compiler_flag("-mllvm -sink-common-insts=false" HALFTILE_CAN_KEEP_CALLS_APART)
-set(kernel_flags -fno-strict-aliasing
+# gcc would pad before every jump's target, which is a thirtieth of the code. Loops stay aligned.
+set(kernel_flags -fno-strict-aliasing $<$<C_COMPILER_ID:GNU>:-falign-jumps=1>
     "$<$<BOOL:${HALFTILE_CAN_KEEP_CALLS_APART}>:SHELL:-mllvm -sink-common-insts=false>")
 
 # `header` is in src/simd. `features` are the ht_feature names that the CPU must have, and each is
@@ -34,7 +35,7 @@ function(halftile_add_target name header)
   if(HALFTILE_MODELLED AND header MATCHES "^avx")
     target_include_directories(halftile_${name} PRIVATE tests/model)
     # Compiling would take far longer than running, if wide vectors were inlined and optimised.
-    set(target_FLAGS -O1 -fno-inline -Dalways_inline=unused -w)
+    set(target_FLAGS -O1 -fno-inline -Dalways_inline=unused -w -Wno-psabi)
     set(target_FEATURES "")
   endif()
   target_compile_options(halftile_${name} PRIVATE ${target_FLAGS} ${kernel_flags})

@@ -263,7 +263,7 @@ static void place_filters(const part *task, ht_depthwise_window *window)
         HT_KERNELS(ht_bf16_engine, plan)
             ->pair_steps(&(ht_panel_room){.words = task->own.group_weights},
                          (const float *)window->w, panels * w->tensor.shape[1]);
-    else
+    else // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a task has scratch
         memcpy(task->own.group_weights, window->w, (size_t)(panels * w->panel_bytes));
     window->w = (const char *)task->own.group_weights;
 }

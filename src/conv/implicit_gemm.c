@@ -25,13 +25,13 @@ static bool is_pointwise(const ht_conv_axis *axis)
 static void plan_weights(const ht_call *call, dense *route)
 {
     ht_convolution *conv = route->conv;
-    route->product.w = conv->packed ? ht_packed_weights(conv) : NULL;
+    route->product.w = conv->packed ? ht_packed_weights(conv) : &route->packing.weights;
     if (conv->packed)
         return;
     ht_tensor matrix;
-    bool pairs = ht_filters_as_matrix(&matrix, conv->w, false) &&
-                 ht_choose_engine(call, &route->product, &matrix)->words == HT_BF16_PAIRS;
-    route->product.w = &route->packing.weights;
+    bool scales_merge = ht_filters_as_matrix(&matrix, conv->w, false);
+    ht_leave_in_place(&route->packing.weights, &matrix);
+    bool pairs = scales_merge && ht_choose_engine(call, &route->product)->words == HT_BF16_PAIRS;
     /* Each block of rows would turn a matrix into words again. */
     route->packs = route->product.rows > HT_MOST_UNPACKED_ROWS ||
                    !ht_filters_as_matrix(&matrix, conv->w, true);

@@ -86,10 +86,10 @@ static ht_rows find_tops(const softmax_job *job, ht_tile *tile, float *tops)
 }
 
 static void write_state(const softmax_job *job, const ht_tile *tile, float *tops,
-                        const double *sums)
+                        const double *sums, int64_t rows)
 {
     float rounded_sums[HT_TILE_ROWS];
-    for (int64_t row = 0; row < tile->rows; row++) {
+    for (int64_t row = 0; row < rows; row++) {
         tops[row] *= job->scale.size;
         rounded_sums[row] = (float)sums[row];
     }
@@ -101,7 +101,8 @@ static void softmax_rows(const void *job, ht_tile *tile)
 {
     float tops[HT_TILE_ROWS];
     double sums[HT_TILE_ROWS];
-    for (int64_t row = 0; row < tile->rows; row++) {
+    int64_t rows = tile->rows;
+    for (int64_t row = 0; row < rows; row++) {
         tops[row] = -INFINITY;
         sums[row] = 0;
     }
@@ -114,7 +115,7 @@ static void softmax_rows(const void *job, ht_tile *tile)
         if (!ht_seek_chunk(tile, column -= HT_CHUNK))
             break;
     }
-    write_state(job, tile, tops, sums);
+    write_state(job, tile, tops, sums, rows);
 }
 
 static ht_status softmax_block(ht_call *call, softmax_job job, float scale,

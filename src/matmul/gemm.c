@@ -281,12 +281,13 @@ static void place_result(block *b)
 {
     const ht_product *product = b->product;
     const ht_row_list *rows = b->rows;
-    const ht_epilogue *e = &b->epilogue;
+    ht_epilogue *e = &b->epilogue;
     int64_t column = ht_first_result_column(product, rows->batch) + b->band.first,
             columns = ht_length(b->band);
-    b->result = (ht_sums){NULL, b->engine->panel_width, column, columns,
-                          ht_read_bias(product->result, b->own->bias, column, columns)};
-    ht_place_epilogue(&b->epilogue, product->result, &b->result,
+    ht_sums band = {NULL, b->engine->panel_width, column, columns,
+                    ht_read_bias(product->result, b->own->bias, column, columns)};
+    b->result = band;
+    ht_place_epilogue(e, product->result, &band,
                       ht_first_result_row(product, rows->batch) + rows->first, rows->count);
     b->finishes_groups = product->depth > 0 && !rows->chosen && e->out.rows == rows->count &&
                          ht_is_dense_epilogue(e);

@@ -45,5 +45,5 @@ int64_t ht_cut_pieces(ht_piece *pieces, const ht_runs *runs, ht_range steps, ht_
                       int64_t panel_width);
 
 /* Returns the bytes of a worker's scratch. With no `base`, it only measures. */
-size_t ht_lay_out_gemm_worker(const ht_product *planned, char *base);
+size_t ht_lay_out_gemm_worker(const ht_product *product, char *base);
 void ht_run_gemm(const ht_call *call, const ht_product *product, void *shared_scratch);

@@ -132,8 +132,8 @@ static void multiply_some_slices(const job *j, const operands *given, ht_range s
     float *first = j->slice_sums + given->first_column;
     for (int64_t slice = slices.first; slice < slices.end; slice++)
         multiply_slice(first + slice * slice_pitch, j->pitch, product, given, slice, own);
-    if ((j->slices_done[given->first_column / SUMMED_COLUMNS] += ht_length(slices)) <
-        product->gemv.slices)
+    _Atomic int64_t *done = &j->slices_done[given->first_column / SUMMED_COLUMNS];
+    if (atomic_fetch_add(done, ht_length(slices)) + ht_length(slices) < product->gemv.slices)
         return;
     for (int64_t row = 0; row < given->few.rows; row++)
         memcpy(own->sums + row * pitch, first + row * j->pitch,

@@ -97,9 +97,8 @@ ht_status ht_check_operand(const char *operation, const char *name, const ht_ten
 ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, const ht_weights *w,
                       ht_math math);
 
-/* The engine that a GEMM would take, for a product whose weights are yet to be packed. */
-const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product,
-                                  const ht_tensor *w);
+/* The engine that a GEMM would take, which looks only at the weights' format and scales. */
+const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product);
 
 /* Fills in the plan, for a result that is not empty. The caller reserves the grid's workers and the
  * plan's bytes, and then calls `run`. */

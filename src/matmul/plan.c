@@ -46,28 +46,27 @@ int ht_workers_for_product(const ht_call *call, const ht_product *product, int64
 }
 
 /* A convolution's filters may have been widened to f32 in their panels. */
-static bool allows_bf16(const ht_call *call, const ht_product *product, const ht_tensor *w)
+static bool allows_bf16(const ht_call *call, const ht_product *product)
 {
-    bool is_held_wide = product->w && product->w->format == HT_F32_CODES;
+    bool is_held_wide = product->w->format == HT_F32_CODES;
     return !is_held_wide && product->math != HT_MATH_STRICT &&
            HT_KERNELS(ht_bf16_engine, call)->is_fast && product->x->suits_bf16 &&
-           ht_weights_suit_bf16(w);
+           ht_weights_suit_bf16(&product->w->tensor);
 }
 
 /* Weights that were packed as int16 are there in no other form. */
 static bool gains_from_int16(const ht_product *product)
 {
-    return (product->w && product->w->format == HT_I16_PAIRS) ||
+    return product->w->format == HT_I16_PAIRS ||
            (product->rows >= HT_FEWEST_I16_ROWS &&
             ht_min(product->columns, product->depth) >= HT_FEWEST_I16_COLUMNS);
 }
 
-const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product,
-                                  const ht_tensor *w)
+const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product)
 {
     const ht_engine *bf16 = HT_KERNELS(ht_bf16_engine, call),
                     *int16 = HT_KERNELS(ht_i16_engine, call);
-    if (allows_bf16(call, product, w) && ht_takes_route(call, bf16->route, true))
+    if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, true))
         return bf16;
     if (product->math == HT_MATH_FAST && int16->is_fast &&
         ht_takes_route(call, int16->route, gains_from_int16(product)))
@@ -101,8 +100,7 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
         return false;
     ht_weight_matrix read_once;
     (swaps ? ht_place_x_as_weights : ht_place_weights)(&read_once, product, 0);
-    bool pairs =
-        allows_bf16(call, product, &w->tensor) && !(swaps ? &w->tensor : x->x)->scales.data;
+    bool pairs = allows_bf16(call, product) && !(swaps ? &w->tensor : x->x)->scales.data;
     if (!HT_KERNELS(ht_gemv_kernels, call)->accepts(&read_once) ||
         !ht_takes_route(call, route, gains_from_gemv(few, &read_once, pairs)))
         return false;
@@ -122,5 +120,5 @@ void ht_plan_product(const ht_call *call, ht_product *product)
         product->math != HT_MATH_STRICT && !product->x->choose_rows && product->depth > 0;
     if (allows_gemv && (takes_gemv(call, product, true) || takes_gemv(call, product, false)))
         return;
-    ht_plan_gemm(call, product, ht_choose_engine(call, product, &product->w->tensor));
+    ht_plan_gemm(call, product, ht_choose_engine(call, product));
 }

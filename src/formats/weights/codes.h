@@ -96,8 +96,10 @@ INLINE ht_weight_format loop_format(ht_weight_format format)
         if (loop_format(id) == (id))                                                               \
             loop(state, id);                                                                       \
     }
-#define FORMAT_ENTRY(loop, id, ...) loop##_##id,
+#define FORMAT_ENTRY(loop, id, ...) [id] = loop##_##id,
 #define COMPILE_PER_FORMAT(loop)                                                                   \
     HT_EACH_WEIGHT_FORMAT(FORMAT_FUNCTION, loop)                                                   \
     static void (*const loop##_by_format[])(void *) = {HT_EACH_WEIGHT_FORMAT(FORMAT_ENTRY, loop)}
-#define RUN_FOR_FORMAT(loop, state, format) loop##_by_format[loop_format(format) - 1](state)
+#define RUN_FOR_FORMAT(loop, state, format)                                                        \
+    loop##_by_format[loop_format(format)](                                                         \
+        state) /* NOLINT(clang-analyzer-core.CallAndMessage): it has a row */

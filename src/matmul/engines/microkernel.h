@@ -92,7 +92,7 @@ INLINE bool are_all_finite(values v, tile_shape shape)
             totals[i] += v[r + 1][i];
         totals[0] = i == 0 ? totals[0] : totals[0] + totals[i];
     }
-    return !any(is_nan(totals[0] - totals[0]));
+    return !any(is_nan(totals[0] * 0));
 }
 
 INLINE void finish_values(const ht_tiles *t, int64_t row, values v, tile_shape shape)
@@ -137,11 +137,11 @@ INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape sh
         UNROLLED_FOR (r, shape.rows)
             UNROLLED_FOR (i, shape.vectors)
                 v[r][i] = tile_sum(&sums, DOT, r, i);
-        if (DOT != DOT_F32)
+        if (shape.kind != DOT_F32)
             scale_values(v, t, row, group, shape);
         if (earlier)
             add_values(v, earlier, shape);
-        if (DOT != DOT_BF16 || taken.end == t->piece_count)
+        if (shape.kind != DOT_BF16 || taken.end == t->piece_count)
             break;
         store_values(totals, v, shape);
         earlier = totals;
@@ -152,7 +152,7 @@ INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape sh
         store_values(own_sums, v, shape);
         return;
     }
-    if (DOT != DOT_F32 && (t->w.scales || t->x_scales))
+    if (shape.kind != DOT_F32 && (t->w.scales || t->x_scales))
         done->in_doubt |= !are_all_finite(v, shape);
     finish_values(t, row, v, shape);
     done->finished_rows = row + shape.rows;

@@ -22,7 +22,7 @@ INLINE bool has_tiny_value(f32v words, bool pairs)
     const float tiny = 0x1p-100F;
     if (!pairs)
         return any(has_size_within(words, 0, tiny));
-    return any(has_size_within((f32v)((u32v)words << 16), 0, tiny)) |
+    return any(has_size_within((f32v)((u32v)words << 16), 0, tiny)) ||
            any(has_size_within((f32v)((u32v)words & 0xFFFF0000), 0, tiny));
 }
 
