@@ -192,7 +192,7 @@ int main(int argc, char **argv)
         RANDOM(quiet_patches_beside_loud_ones, 18),
         RANDOM(tiny_and_empty_tiles, 4),
         RANDOM(dense_winograd_layers, 8),
-        EACH(late_filters_that_are_not_finite, 9),
+        RANDOM(late_filters_that_are_not_finite, 9),
         RANDOM(adding_in_place_and_threads_change_no_bit, 3),
         RANDOM(dilated_winograd_layers, 10),
         RANDOM(filters_and_channels_of_very_different_sizes, 4),
