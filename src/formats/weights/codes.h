@@ -87,19 +87,25 @@ INLINE ht_weight_format loop_format(ht_weight_format format)
     return format;
 }
 
-/* COMPILE_PER_FORMAT(loop) takes an INLINE `void loop(void *state, ht_weight_format constant)`,
- * which RUN_FOR_FORMAT then calls. Each format gets a function of its own, as gcc allocates
- * registers badly in one of many loops. */
+/* COMPILE_PER_FORMAT(loop) takes an INLINE `void loop(void *state, ht_weight_format constant)`, and
+ * defines `loop_by_format(state, format)` to call it. Each format gets a function of its own, as
+ * gcc allocates registers badly in one of many loops. */
 #define FORMAT_FUNCTION(loop, id, ...)                                                             \
-    static void loop##_##id(void *state)                                                           \
+    APART void loop##_##id(void *state)                                                            \
     {                                                                                              \
         if (loop_format(id) == (id))                                                               \
             loop(state, id);                                                                       \
     }
-#define FORMAT_ENTRY(loop, id, ...) [id] = loop##_##id,
+#define FORMAT_CASE(loop, id, ...)                                                                 \
+    case id:                                                                                       \
+        loop##_##id(state);                                                                        \
+        break;
 #define COMPILE_PER_FORMAT(loop)                                                                   \
     HT_EACH_WEIGHT_FORMAT(FORMAT_FUNCTION, loop)                                                   \
-    static void (*const loop##_by_format[])(void *) = {HT_EACH_WEIGHT_FORMAT(FORMAT_ENTRY, loop)}
-#define RUN_FOR_FORMAT(loop, state, format)                                                        \
-    loop##_by_format[loop_format(format)](                                                         \
-        state) /* NOLINT(clang-analyzer-core.CallAndMessage): it has a row */
+    static void loop##_by_format(void *state, ht_weight_format format)                             \
+    {                                                                                              \
+        switch (loop_format(format)) {                                                             \
+            HT_EACH_WEIGHT_FORMAT(FORMAT_CASE, loop)                                               \
+        default: break;                                                                            \
+        }                                                                                          \
+    }

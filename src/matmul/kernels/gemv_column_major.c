@@ -148,7 +148,7 @@ INLINE void sweep_all(void *state, ht_weight_format format)
 {
     with_constant_variant(sweep_variant, state, ((const job *)state)->part, format, false);
 }
-COMPILE_PER_FORMAT(sweep_all);
+COMPILE_PER_FORMAT(sweep_all)
 
 /* It orders the sums, so it must not depend on how w is cut into bands. It is even. */
 static int64_t columns_to_sweep(const job *j)
@@ -174,6 +174,6 @@ bool HT_HERE(ht_gemv_column_major)(const gemv_part *p)
     job j = {p, w->panel_bytes ? w->panel_bytes : span_bytes,
              .is_one_run = w->codes.column_stride == span_bytes};
     j.sweep_columns = columns_to_sweep(&j);
-    RUN_FOR_FORMAT(sweep_all, &j, w->format);
+    sweep_all_by_format(&j, w->format);
     return j.has_missed_nan;
 }

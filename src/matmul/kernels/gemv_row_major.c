@@ -254,7 +254,7 @@ INLINE void dot_batch(void *state, ht_weight_format format)
 {
     with_constant_variant(dot_variant, state, ((const batch *)state)->part, format, true);
 }
-COMPILE_PER_FORMAT(dot_batch);
+COMPILE_PER_FORMAT(dot_batch)
 
 static void start_batch(batch *b, const gemv_part *p, int64_t first_bundle)
 {
@@ -310,7 +310,7 @@ bool HT_HERE(ht_gemv_row_major)(const gemv_part *p)
     for (int64_t bundle = 0; bundle < b.plan.bundles;
          bundle += LANES >> __builtin_ctz((unsigned)b.plan.streams)) {
         start_batch(&b, p, bundle);
-        RUN_FOR_FORMAT(dot_batch, &b, p->w->format);
+        dot_batch_by_format(&b, p->w->format);
         add_to_totals(&b, p);
     }
     return b.has_missed_nan;

@@ -99,13 +99,13 @@ INLINE void transpose_codes(void *state, ht_weight_format format)
             }
         }
 }
-COMPILE_PER_FORMAT(transpose_codes);
+COMPILE_PER_FORMAT(transpose_codes)
 
 /* Any other format is first decoded along its rows. */
 static void read_row_major(panel_copy *copy, float *rows)
 {
     if (transposes_codes(copy->format)) {
-        RUN_FOR_FORMAT(transpose_codes, copy, copy->format);
+        transpose_codes_by_format(copy, copy->format);
         return;
     }
     const ht_matrix *w = copy->codes;
@@ -116,7 +116,7 @@ static void read_row_major(panel_copy *copy, float *rows)
                               copy->to_pairs ? HT_BF16_CODES : HT_F32_CODES, copy->to_pairs, NULL};
         HT_HERE(ht_words_kernels)
             .copy_rows(rows, staged.row_stride, copy->to_pairs, &some, copy->format);
-        RUN_FOR_FORMAT(transpose_codes, &decoded, decoded.format);
+        transpose_codes_by_format(&decoded, decoded.format);
     }
 }
 
@@ -182,13 +182,13 @@ INLINE void load_steps(void *state, ht_weight_format format)
     else
         load_steps_of(copy, (code_run){format, SPAN_VECTORS / 2, .count = rows});
 }
-COMPILE_PER_FORMAT(load_steps);
+COMPILE_PER_FORMAT(load_steps)
 
 static bool read_codes(const ht_panel_room *room, const ht_weight_matrix *w, bool as_pairs)
 {
     panel_copy copy = {room->words, &w->codes, w->format, as_pairs, NULL};
     if (ht_is_column_major(w)) {
-        RUN_FOR_FORMAT(load_steps, &copy, w->format);
+        load_steps_by_format(&copy, w->format);
         return true;
     }
     if (ht_is_row_major(w)) {
@@ -217,9 +217,8 @@ static void read_values(const ht_panel_room *room, const ht_weight_matrix *w)
 {
     const float *scales = read_scales(room->scales, &w->codes);
     if (scales && ht_is_column_major(w)) {
-        RUN_FOR_FORMAT(load_steps,
-                       (&(panel_copy){room->words, &w->codes, w->format, false, scales}),
-                       w->format);
+        load_steps_by_format(&(panel_copy){room->words, &w->codes, w->format, false, scales},
+                             w->format);
         return;
     }
     read_codes(room, w, false);
@@ -231,9 +230,8 @@ static void read_values(const ht_panel_room *room, const ht_weight_matrix *w)
     words.row_stride = 4;
     words.column_stride = 4 * PANEL;
     if (scales) {
-        RUN_FOR_FORMAT(load_steps,
-                       (&(panel_copy){room->words, &words, HT_F32_CODES, false, scales}),
-                       HT_F32_CODES);
+        load_steps_by_format(&(panel_copy){room->words, &words, HT_F32_CODES, false, scales},
+                             HT_F32_CODES);
         return;
     }
     ht_matrix steps = ht_transposed(&words); /* the scales are too fine to list */

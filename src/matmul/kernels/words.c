@@ -65,12 +65,12 @@ INLINE void copy_codes(void *state, ht_weight_format format)
     if (copy->to_bf16 && (loads_as_bf16(format) || (HAS_BF16_PAIRS && format == HT_F32_CODES)))
         copy_rows_as(copy, true, format);
 }
-COMPILE_PER_FORMAT(copy_codes);
+COMPILE_PER_FORMAT(copy_codes)
 
 static void copy_rows(void *to, int64_t pitch, bool to_bf16, const ht_matrix *from,
                       ht_weight_format format)
 {
-    RUN_FOR_FORMAT(copy_codes, (&(row_copy){to, pitch, to_bf16, from, format}), format);
+    copy_codes_by_format(&(row_copy){to, pitch, to_bf16, from, format}, format);
 }
 
 /* Moves a square of unscaled codes into `space`. */

@@ -24,5 +24,6 @@ void assert_route(const char *route)
 
 void release_route(void)
 {
-    target->probe = NULL;
+    if (target)
+        target->probe = NULL;
 }
