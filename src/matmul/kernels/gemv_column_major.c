@@ -163,7 +163,8 @@ static int64_t columns_to_sweep(const job *j)
     int64_t bytes = ht_min(ht_abs(stride), ht_code_bytes(p->w->format, p->all_rows));
     /* Each column is a stream for the memory system, which likes few. More repay adding to the
      * totals. */
-    int64_t fewest = p->rows > 2 ? 8 << p->pairs : p->pairs || p->w->format == HT_F32_CODES ? 4 : 8;
+    bool is_light = p->pairs ? !is_fp8_format(p->w->format) : p->w->format == HT_F32_CODES;
+    int64_t fewest = p->rows > 2 ? 8 << p->pairs : is_light ? 4 : 8;
     return ht_clamp(SWEEP_BYTES / ht_max(bytes, 1), fewest, MOST_SWEPT_COLUMNS) & -2;
 }
 
