@@ -1,5 +1,4 @@
-/* Checks tensors: a quick test passes nearly all, and a full one says what is wrong with the rest.
- */
+/* Checks tensors: a quick test passes nearly all, and a full one names the fault in the rest. */
 #include "core/check.h"
 
 #include "core/common.h"

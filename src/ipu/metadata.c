@@ -1,5 +1,4 @@
-/* The IPU's metadata byte: the top bit picks the FP8 format, and the low six give a power of two.
- */
+/* The IPU's metadata byte: the top bit picks the FP8 format, and the low six a power of two. */
 #include "core/call.h"
 #include "core/check.h"
 #include "core/view.h"

@@ -112,8 +112,7 @@ ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit
                : HT_NO_FORMAT;
 }
 
-/* An odd number of cache lines keeps long rows off one cache set. Short ones would grow too much.
- */
+/* An odd number of cache lines keeps long rows off one cache set. Short rows stay dense. */
 static ht_status pack_as_rows(const ht_call *call, ht_packed **made, const ht_packed *header,
                               const ht_weights *w)
 {

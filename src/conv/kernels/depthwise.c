@@ -19,8 +19,7 @@ typedef struct {
     span extent;
 } microtile_shape;
 
-/* Neighbouring filters, whose groups lie within one vector of a pixel, or who share a larger one.
- */
+/* Neighbouring filters, whose groups lie within one vector of a pixel or are one larger group. */
 typedef struct {
     int64_t filters, offset; /* the bytes to those words */
     uint8_t words[LANES];    /* the first of each filter's group, from there */

@@ -14,7 +14,8 @@ enum {
 
 /* An element's scale is
  * values[(row + row_origin) / row_block * pitch + ((column + column_origin) >> column_shift)].
- * Unless the shift is 0, each whole vector of a row has one scale. */
+ * Unless the shift is 0, each whole vector of a row has one scale. `row_origin` is less than
+ * `row_block`, unless the pitch is 0. */
 typedef struct {
     const float *values;
     int64_t pitch, row_block, row_origin, column_origin;
