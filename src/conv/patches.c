@@ -315,7 +315,6 @@ void ht_open_patch_loader(ht_patch_loader *made, const ht_layer *layer)
                                .suits_bf16 = ht_image_suits_bf16(layer->x),
                                .is_even = true,
                                .view = view,
-
                                .offers_runs = offers_runs,
                                .lay_out = lay_out,
                                .find_runs = find_runs},

@@ -38,7 +38,6 @@ size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
 typedef struct {
     ht_range columns;
     ht_panel part; /* the current one, as words */
-
 } panel;
 
 /* A block of rows by a band of columns, in one batch. */

@@ -5,7 +5,6 @@
 #include <string.h>
 
 enum {
-
     STEPS_PER_TASK = 1024,
     FEWEST_CHANNELS = 4 /* in a task, where there are many workers */
 };

@@ -115,7 +115,6 @@ INLINE void finish_values(const ht_tiles *t, int64_t row, values v, tile_shape s
 
 INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape shape)
 {
-
     ht_range taken = {0, t->pieces->group_end};
     const char *x[HT_TALL_MR];
     if (t->row_starts) {
