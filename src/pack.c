@@ -22,7 +22,7 @@ static ht_status pack(ht_call *call, ht_packed **packed, const ht_weights *w,
                         .options = ht_pack_defaults()};
     ht_conv_geometry none = header.options.geometry;
     HT_TRY(ht_read_options(operation, &header.options, given));
-    HT_TRY(ht_check_choice(operation, "math", (int)header.options.math, HT_MATH_FAST));
+    HT_TRY(ht_check_math(operation, header.options.math));
     if (!packed)
         return HT_FAIL(HT_BAD_VALUE, operation, "packed is NULL");
     if (tensor->rank != 2 && tensor->rank != 4)

@@ -60,6 +60,7 @@ typedef enum ht_math {
     HT_MATH_DEFAULT, /* faster routes where the result's type hides them; none for an f32 result */
     HT_MATH_STRICT,  /* plain f32 throughout */
     HT_MATH_FAST,    /* those routes for any result type, and block-scaled int16 products */
+    HT_MATH_INT8,    /* all that fast allows, and int8 rows against weights of 4 to 8 bits */
 } ht_math;
 
 typedef enum ht_layout {

@@ -22,6 +22,8 @@ typedef enum ht_dtype {
     HT_BOOL,      /* masks only: one byte, non-zero attends */
     HT_I32,       /* lengths and offsets */
     HT_I64,
+    HT_I8, /* quantized codes: written by ht_quantize, and read with their scales */
+    HT_U8, /* the codes and zero points of an ht_quantized */
 } ht_dtype;
 
 /* The element at index i is multiplied by the scale at

@@ -29,6 +29,6 @@ Stochastic: TypeAlias = "Stream | bool | None"
 
 Activation: TypeAlias = Literal["gelu_tanh", "gelu", "silu", "relu"] | None
 Layout: TypeAlias = Literal["rows", "panels"]
-Math: TypeAlias = Literal["default", "strict", "fast"]
+Math: TypeAlias = Literal["default", "strict", "fast", "int8"]
 Pair: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[Pair] | Literal["same", "valid"]

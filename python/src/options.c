@@ -113,10 +113,12 @@ static int read_choice(py_call *call, PyObject *object, const char *const *words
 
 bool read_math(py_call *call, PyObject *object, ht_math *math)
 {
-    static const char *const words[] = {
-        [HT_MATH_DEFAULT] = "default", [HT_MATH_STRICT] = "strict", [HT_MATH_FAST] = "fast"};
+    static const char *const words[] = {[HT_MATH_DEFAULT] = "default",
+                                        [HT_MATH_STRICT] = "strict",
+                                        [HT_MATH_FAST] = "fast",
+                                        [HT_MATH_INT8] = "int8"};
     int choice = read_choice(call, object, words, LENGTH(words),
-                             "math must be 'default', 'strict' or 'fast'");
+                             "math must be 'default', 'strict', 'fast' or 'int8'");
     *math = (ht_math)choice;
     return choice >= 0;
 }

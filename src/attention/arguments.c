@@ -22,7 +22,7 @@ ht_attention_options ht_attention_defaults(void)
 static ht_status check_numbers(const char *operation, const ht_attention_options *options)
 {
     HT_TRY(ht_check_rounding(operation, &options->rounding));
-    HT_TRY(ht_check_choice(operation, "math", (int)options->math, HT_MATH_FAST));
+    HT_TRY(ht_check_math(operation, options->math));
     if (isinf(options->scale))
         return HT_FAIL(HT_BAD_VALUE, operation, "scale is %g, but must be finite", options->scale);
     if (!(options->softcap >= FLT_MIN))

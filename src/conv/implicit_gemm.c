@@ -74,7 +74,7 @@ static ht_weight_format words_of(const ht_product *planned)
 static bool takes_winograd(const ht_call *call, const dense *route)
 {
     const ht_convolution *conv = route->conv;
-    bool allowed = conv->math == HT_MATH_FAST ||
+    bool allowed = ht_allows_int16(conv->math) ||
                    (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
     return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
            (!conv->packed || conv->packed->winograd) && ht_winograd_accepts(&route->winograd) &&

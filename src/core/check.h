@@ -79,6 +79,11 @@ static inline ht_status ht_check_choice(const char *operation, const char *name,
     return HT_FAIL(HT_BAD_VALUE, operation, "%s is %d, which is none of its choices", name, value);
 }
 
+static inline ht_status ht_check_math(const char *operation, ht_math math)
+{
+    return ht_check_choice(operation, "math", (int)math, HT_MATH_INT8);
+}
+
 static inline ht_status ht_check_activation(const char *operation, ht_activation activation)
 {
     return ht_check_choice(operation, "activation", (int)activation, HT_RELU);

@@ -92,6 +92,11 @@ static inline bool ht_has_f32_range(ht_dtype dtype)
     return dtype == HT_F32 || dtype == HT_BF16;
 }
 
+static inline bool ht_allows_int16(ht_math math)
+{
+    return math == HT_MATH_FAST || math == HT_MATH_INT8;
+}
+
 /* Asks for the line that lies `distance` bytes on, which need not exist. */
 static inline void ht_prefetch(const void *base, int64_t distance)
 {

@@ -15,6 +15,8 @@ static const char *const names[] = {
     [HT_BOOL] = "bool",
     [HT_I32] = "int32",
     [HT_I64] = "int64",
+    [HT_I8] = "int8",
+    [HT_U8] = "uint8",
 };
 enum {
     TYPE_COUNT = sizeof names / sizeof *names

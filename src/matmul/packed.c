@@ -11,7 +11,7 @@
 
 ht_status ht_check_packed(const ht_call *call, const ht_packed *w, int rank, ht_math math)
 {
-    static const char *const math_names[] = {"default", "strict", "fast"};
+    static const char *const math_names[] = {"default", "strict", "fast", "int8"};
     const char *operation = call->operation;
     if (!w)
         return HT_FAIL(HT_BAD_VALUE, operation, "w is NULL");
@@ -21,8 +21,9 @@ ht_status ht_check_packed(const ht_call *call, const ht_packed *w, int rank, ht_
     if (w->target != call->target)
         return HT_FAIL(HT_BAD_VALUE, operation, "w was packed for %s but the context uses %s",
                        ht_target_name(w->target), ht_target_name(call->target));
-    HT_TRY(ht_check_choice(operation, "math", (int)math, HT_MATH_FAST));
-    if (w->options.math != HT_MATH_DEFAULT && w->options.math != math)
+    HT_TRY(ht_check_math(operation, math));
+    bool are_both_fast = ht_allows_int16(w->options.math) && ht_allows_int16(math);
+    if (w->options.math != HT_MATH_DEFAULT && w->options.math != math && !are_both_fast)
         return HT_FAIL(HT_BAD_VALUE, operation, "math is %s but w was packed for %s",
                        math_names[math], math_names[w->options.math]);
     return HT_OK;
@@ -107,7 +108,7 @@ ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit
     ht_math math = header->options.math;
     if (suit_bf16 && HT_KERNELS(ht_bf16_engine, header)->is_fast && math != HT_MATH_STRICT)
         return HT_BF16_PAIRS;
-    return suit_int16 && HT_KERNELS(ht_i16_engine, header)->is_fast && math == HT_MATH_FAST
+    return suit_int16 && HT_KERNELS(ht_i16_engine, header)->is_fast && ht_allows_int16(math)
                ? HT_I16_PAIRS
                : HT_NO_FORMAT;
 }

@@ -68,7 +68,7 @@ const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product
                     *int16 = HT_KERNELS(ht_i16_engine, call);
     if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, true))
         return bf16;
-    if (product->math == HT_MATH_FAST && int16->is_fast &&
+    if (ht_allows_int16(product->math) && int16->is_fast &&
         ht_takes_route(call, int16->route, gains_from_int16(product)))
         return int16;
     return HT_KERNELS(ht_f32_engine, call);

@@ -11,7 +11,7 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
     const char *operation = call->operation;
     const ht_tensor *bias = options->bias;
     HT_TRY(ht_check_rounding(operation, &options->rounding));
-    HT_TRY(ht_check_choice(operation, "math", (int)options->math, HT_MATH_FAST));
+    HT_TRY(ht_check_math(operation, options->math));
     HT_TRY(ht_check_activation(operation, options->activation));
     result->bias.data = result->add.data = NULL;
     if (bias) {

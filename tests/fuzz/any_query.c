@@ -13,7 +13,7 @@ static void view_any_shape(void)
         shape[axis] = mostly_between(0, 300);
         room *= axis >= rank ? 1 : shape[axis] < 0 ? INFINITY : fmax((double)shape[axis], 1);
     }
-    ht_dtype type = (ht_dtype)mostly_between(HT_F32, HT_I64);
+    ht_dtype type = (ht_dtype)mostly_between(HT_F32, HT_U8);
     ht_tensor view = ht_view(shape, type, rank, shape);
     if (room > 0x1p63)
         assert_int_equal(view.dtype, HT_NO_TYPE);

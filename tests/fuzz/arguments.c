@@ -130,7 +130,7 @@ void malform_an_argument(draft *d)
     switch (fault) {
     case 0: s->options.common.size = (size_t)PICK(0, 8, 4096, -1); break;
     case 1: tensor->rank = (int32_t)PICK(-1, -2, HT_MAX_RANK + 1, INT32_MAX, INT32_MIN); break;
-    case 2: tensor->dtype = PICK(HT_NO_TYPE, 31, HT_I64 + 1, 64, INT32_MAX, -1); break;
+    case 2: tensor->dtype = PICK(HT_NO_TYPE, 31, HT_U8 + 1, 64, INT32_MAX, -1); break;
     case 3: *tensor = ht_select(*tensor, axis, -1); break;
     case 4: malform_scales(tensor, axis); break;
     case 5: tensor->shape[axis] = PICK(-1, INT64_MIN, INT64_MAX, 1LL << 57); break;

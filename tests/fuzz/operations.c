@@ -4,7 +4,7 @@
 static void draw_math(draft *d, ht_math *math)
 {
     d->math = math;
-    *math = draw_choice(d, "math", (int)random_between(0, HT_MATH_FAST), HT_MATH_FAST);
+    *math = draw_choice(d, "math", (int)random_between(0, HT_MATH_INT8), HT_MATH_INT8);
 }
 
 static void draw_activation(draft *d, ht_activation *activation)
@@ -216,7 +216,7 @@ static void draw_attention(draft *d, sample *s)
     options->softcap = draw_real(d, "softcap", one_in(4) ? PICK_REAL(0.5, 30) : INFINITY);
     options->report = one_in(2) ? case_memory(sizeof *options->report) : NULL;
     d->tolerance = 1e-4;
-    if (options->math == HT_MATH_FAST || (!options->math && result_type(d) != HT_F32))
+    if (options->math >= HT_MATH_FAST || (!options->math && result_type(d) != HT_F32))
         d->tolerance = result_type(d) == HT_F32 || result_type(d) == HT_F16 ? 0x1p-8 : 0x1p-5;
 }
 
@@ -230,7 +230,7 @@ static void draw_epilogue(draft *d, extents out, ht_activation *activation)
 /* Rounding errors add up like a random walk. */
 static void tolerate_product(draft *d, int64_t depth)
 {
-    d->tolerance = *d->math == HT_MATH_FAST ? 0x1p-11 * sqrt((double)depth + 1)
+    d->tolerance = *d->math >= HT_MATH_FAST ? 0x1p-11 * sqrt((double)depth + 1)
                                             : 0x1p-21 * ((double)depth + 16);
 }
 
