@@ -11,7 +11,7 @@ typedef struct ht_cast_options {
 } ht_cast_options;
 HT_API ht_cast_options ht_cast_defaults(void);
 
-/* out = x, of the same shape, rounded in one step. */
+/* out = x, of the same shape, rounded in one step. `x` may be HT_I8 with scales. */
 HT_API ht_status ht_cast(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                          const ht_cast_options *options);
 
@@ -28,7 +28,10 @@ HT_API ht_quantize_options ht_quantize_defaults(void);
  * up where the scales are not f32, and at most their largest. Under it a finite value has a finite
  * code. Under a scale that was rounded up, a value within a code's step of FLT_MAX may round past
  * it, and then needs HT_SATURATE_ON to be cast back. Choosing scales for a slice that shares one
- * with elements outside it is refused, since that would change their values. */
+ * with elements outside it is refused, since that would change their values.
+ *
+ * HT_I8's codes run from -127 to 127, and always saturate. None stands for NaN or infinity, so a
+ * block that holds either gets a scale of NaN, and under given scales it is refused. */
 HT_API ht_status ht_quantize(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                              const ht_quantize_options *options);
 

@@ -70,7 +70,7 @@ static ht_status check_extent(const char *operation, const char *name, const ht_
 static ht_status check_scales(const char *operation, const char *name, const ht_tensor *tensor)
 {
     const ht_scales *scales = &tensor->scales;
-    if (!(HT_ONLY(tensor->dtype) & HT_VALUE_TYPES))
+    if (!(HT_ONLY(tensor->dtype) & HT_SCALED_TYPES))
         return HT_FAIL(HT_BAD_TYPE, operation, "%s has type %s, which takes no scales", name,
                        ht_dtype_name(tensor->dtype));
     HT_TRY(check_type(operation, name, "'s scale", scales->dtype, HT_SCALE_TYPES));
@@ -128,7 +128,7 @@ static inline bool has_modest_scales(const ht_tensor *tensor)
         uint64_t block = (uint64_t)scales->block[axis], origin = (uint64_t)scales->origin[axis];
         bits |= origin | (block - 1 - origin) | (uint64_t)scales->strides[axis];
     }
-    return bits >> MODEST_BITS == 0 && is_among(tensor->dtype, HT_VALUE_TYPES) &&
+    return bits >> MODEST_BITS == 0 && is_among(tensor->dtype, HT_SCALED_TYPES) &&
            is_among(scales->dtype, HT_SCALE_TYPES);
 }
 

@@ -11,9 +11,11 @@
 /* Sets of types. */
 #define HT_ONLY(dtype) (UINT64_C(1) << (dtype))
 #define HT_VALUE_TYPES (HT_ONLY(HT_LAST_VALUE_TYPE + 1) - HT_ONLY(HT_F32))
+#define HT_SCALED_TYPES (HT_VALUE_TYPES | HT_ONLY(HT_I8)) /* those that may have scales */
 #define HT_SCALE_TYPES (HT_ONLY(HT_F32) | HT_ONLY(HT_F16) | HT_ONLY(HT_BF16) | HT_ONLY(HT_E8M0))
 #define HT_INTEGER_TYPES (HT_ONLY(HT_I32) | HT_ONLY(HT_I64))
-#define HT_ANY_TYPE (HT_VALUE_TYPES | HT_SCALE_TYPES | HT_INTEGER_TYPES | HT_ONLY(HT_BOOL))
+#define HT_ANY_TYPE                                                                                \
+    (HT_SCALED_TYPES | HT_SCALE_TYPES | HT_INTEGER_TYPES | HT_ONLY(HT_BOOL) | HT_ONLY(HT_U8))
 
 /* A checked tensor's element count, and its extent in bytes, are at most this. So sums of a few of
  * them cannot overflow, whereas products can. */

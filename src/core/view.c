@@ -145,7 +145,7 @@ ht_tensor ht_transpose(ht_tensor tensor, int axis_a, int axis_b)
 static ht_status attach_scales(const char *helper, ht_tensor *data, const ht_tensor *scale,
                                const int64_t block[2])
 {
-    HT_TRY(ht_check_plain(helper, "data", data, HT_VALUE_TYPES));
+    HT_TRY(ht_check_plain(helper, "data", data, HT_SCALED_TYPES));
     HT_TRY(ht_check_plain(helper, "scale", scale, HT_SCALE_TYPES));
     if (block && data->rank < 2)
         return HT_FAIL(HT_BAD_VALUE, helper, "blocks cover two axes but data has %d", data->rank);

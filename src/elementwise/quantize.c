@@ -10,6 +10,7 @@
 
 #include <halftile/elementwise.h>
 
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -53,7 +54,10 @@ static ht_status check(const char *operation, const ht_tensor *out, const ht_ten
 {
     HT_TRY(ht_check_rounding(operation, &options->rounding));
     HT_TRY(ht_check_tensor(operation, "x", x, HT_VALUE_TYPES));
-    HT_TRY(ht_check_tensor(operation, "out", out, HT_VALUE_TYPES));
+    HT_TRY(ht_check_tensor(operation, "out", out, HT_SCALED_TYPES));
+    if (out->dtype == HT_I8 && options->rounding.saturate == HT_SATURATE_OFF)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "int8 has no code for an overflow, so saturate cannot be off");
     HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
     if (ht_element_count(out) == 0)
         return HT_OK;
@@ -186,6 +190,35 @@ static void quantize_tile(const void *argument, ht_tile *tile)
     ht_finish_tile(tile, iterator->result, &iterator->encoding, &to);
 }
 
+static void find_peak_in_tile(const void *x, ht_tile *tile)
+{
+    ht_rows values = ht_read_tile(tile, x);
+    ht_matrix one_block = {.dtype = HT_I8,
+                           .rows = tile->rows,
+                           .columns = tile->columns,
+                           .scales = {.rows.block = 1, .columns.block = 1}};
+    HT_KERNELS(ht_quantize_kernels, tile->iterator->call)
+        ->find_maxima(tile->scratch, 1, &values, &one_block);
+}
+
+static ht_status refuse_non_finite(ht_call *call, const ht_tensor *out, const ht_tensor *x)
+{
+    ht_iterator iterator;
+    ht_start_iterator(&iterator, call, out, HT_BY_BLOCK, NULL);
+    ht_add_operand(&iterator, x);
+    ht_join_axes(&iterator);
+    iterator.worker_bytes = sizeof(float);
+    HT_TRY(ht_reserve_iterator(&iterator, 1, 0.03));
+    for (int worker = 0; worker < call->workers; worker++)
+        *(float *)ht_worker_scratch(call, worker) = 0;
+    ht_run_iterator(&iterator, find_peak_in_tile, x);
+    for (int worker = 0; worker < call->workers; worker++)
+        if (isinf(*(float *)ht_worker_scratch(call, worker)))
+            return HT_FAIL(HT_BAD_VALUE, call->operation,
+                           "x has NaN or infinity, which int8 cannot hold under given scales");
+    return HT_OK;
+}
+
 static ht_status quantize(ht_call *call, const ht_tensor *out, const ht_tensor *x,
                           const ht_quantize_options *given)
 {
@@ -195,9 +228,16 @@ static ht_status quantize(ht_call *call, const ht_tensor *out, const ht_tensor *
     if (ht_element_count(out) == 0)
         return HT_OK;
 
+    if (out->dtype == HT_I8 && options.given_scales) {
+        ht_call search; /* of its own, so that a refusal leaves the random stream as it was */
+        HT_TRY(ht_begin(&search, call->operation, call->context));
+        HT_TRY(ht_end(&search, refuse_non_finite(&search, out, x)));
+    }
+
     /* A chosen scale is rounded, so a quotient can pass the largest code by a hair. */
-    bool saturates = ht_is_fp8(out->dtype) && options.rounding.saturate != HT_SATURATE_OFF;
-    float largest = ht_formats[out->dtype].largest;
+    bool saturates =
+        ht_element_bytes(out->dtype) == 1 && options.rounding.saturate != HT_SATURATE_OFF;
+    float largest = out->dtype == HT_I8 ? HT_LARGEST_INT8 : ht_formats[out->dtype].largest;
     quantize_job job = {
         .x = x,
         .rule = {largest, options.power_of_two},

@@ -6,6 +6,7 @@
  *
  *     to                                             use
  *     read or write a few vectors inside a loop      decode.h; writer.h, which wraps encode.h
+ *     the same for int8 and uint8                    integers.h
  *     cast dense rows (rows.h)                       cast.h
  *     the same, multiplying or dividing by scales    rescale.h
  *     copy or transpose codes as they are            transpose.h
@@ -38,6 +39,9 @@ __attribute__((unused)) static const ht_format ht_formats[] = {
     [HT_E4M3FNUZ] = {240, 3, 8, 0x7F, 0x80, false, false},
     [HT_E5M2FNUZ] = {57344, 2, 16, 0x7F, 0x80, false, false},
 };
+
+/* -128 is read but never written, so that the codes are symmetric. */
+#define HT_LARGEST_INT8 127.0F
 
 typedef struct ht_encoding {
     ht_saturate saturate;

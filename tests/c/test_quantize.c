@@ -32,7 +32,9 @@ static quantized random_quantized(ht_dtype type, extents shape)
 
 static double scale_for(double peak, ht_dtype type, ht_dtype scale_type, bool power_of_two)
 {
-    double scale = fmax((float)(peak / largest_value(type)), 0x1p-126);
+    if (isinf(peak))
+        return NAN;
+    double scale = fmax((float)(peak / (type == HT_I8 ? 127 : largest_value(type))), 0x1p-126);
     if (power_of_two || scale_type == HT_E8M0)
         scale = exp2(ceil(log2(scale)));
     return scale_type == HT_E8M0 ? scale : round_up(scale_type, scale);
@@ -57,11 +59,40 @@ static void check_scales(const quantized *out, array x, bool power_of_two)
     for (int64_t i = 0; i < x.count; i++)
         if (isfinite(x.at[i]))
             scales.at[indices[i]] = fmax(scales.at[indices[i]], fabsf((float)x.at[i]));
+        else if (out->codes.dtype == HT_I8)
+            scales.at[indices[i]] = INFINITY;
     array got = values_of(&out->scales);
     for (int64_t i = 0; i < scales.count; i++) {
         double scale = scale_for(scales.at[i], out->codes.dtype, out->scales.dtype, power_of_two);
-        if (got.at[i] != scale)
+        if (got.at[i] != scale && !(isnan(got.at[i]) && isnan(scale)))
             fail_case("scale %" PRId64 " is %a, not %a", i, got.at[i], scale);
+    }
+}
+
+/* From 8 to 16, the steps of E4M3 are 1. So its stochastic cast shows which way the same bits send
+ * the same fraction. */
+static void check_int8_codes(const ht_tensor *codes, array quotients, ht_rounding rounding)
+{
+    array sizes = zeros(quotients.shape), fractions = zeros(quotients.shape);
+    for (int64_t i = 0; i < sizes.count; i++) {
+        sizes.at[i] = isnan(quotients.at[i]) ? 0 : fmin(fabs(quotients.at[i]), 127);
+        fractions.at[i] = 8 + (sizes.at[i] - floor(sizes.at[i]));
+    }
+    if (rounding.stochastic) {
+        ht_stream stream = *rounding.stochastic;
+        stream.offset -= (uint64_t)sizes.count;
+        ht_cast_options options = ht_cast_defaults();
+        options.rounding.stochastic = &stream;
+        ht_tensor x = dense_input(HT_F32, fractions), out = dense_result(HT_E4M3FN, sizes.shape);
+        MUST(ht_cast(baseline, &out, &x, &options));
+        fractions = values_of(&out);
+    }
+    array got = values_of(codes);
+    for (int64_t i = 0; i < got.count; i++) {
+        double size =
+            rounding.stochastic ? floor(sizes.at[i]) + fractions.at[i] - 8 : rint(sizes.at[i]);
+        if (got.at[i] != copysign(size, quotients.at[i]))
+            fail_case("code %" PRId64 " is %g for %.9g", i, got.at[i], quotients.at[i]);
     }
 }
 
@@ -75,10 +106,14 @@ static void check_codes(const ht_tensor *out, array x, ht_rounding rounding, boo
     for (int64_t i = 0; i < x.count; i++) {
         double scale = load_element(type, (char *)out->scales.data + offsets[i] * type_bytes(type));
         quotients.at[i] = (float)x.at[i] / (float)scale;
-        if (chosen && isfinite(x.at[i]) && fabs(quotients.at[i]) > largest_value(out->dtype))
+        if (chosen && out->dtype != HT_I8 && isfinite(x.at[i]) &&
+            fabs(quotients.at[i]) > largest_value(out->dtype))
             quotients.at[i] = copysign(largest_value(out->dtype), x.at[i]);
     }
-    assert_rounded(&codes, quotients, zeros(x.shape), rounding);
+    if (out->dtype == HT_I8)
+        check_int8_codes(&codes, quotients, rounding);
+    else
+        assert_rounded(&codes, quotients, zeros(x.shape), rounding);
 }
 
 static array values_to_quantize(extents shape)
@@ -89,14 +124,24 @@ static array values_to_quantize(extents shape)
     return values;
 }
 
-static void check_chosen_scales(extents shape)
+static ht_quantize_options random_options(ht_dtype type)
 {
     ht_quantize_options options = ht_quantize_defaults();
     options.rounding = random_rounding();
+    if (type == HT_I8 && options.rounding.saturate == HT_SATURATE_OFF)
+        options.rounding.saturate = HT_SATURATE_AUTO;
+    return options;
+}
+
+static void check_chosen_scales(extents shape)
+{
+    ht_dtype type = PICK(PICK(HT_F16, HT_BF16), HT_I8, HT_I8, random_fp8_type(), random_fp8_type(),
+                         random_fp8_type());
+    ht_quantize_options options = random_options(type);
     options.power_of_two = one_in(3);
     note("power_of_two %d", options.power_of_two);
     ht_tensor x = random_input("x", random_type(), values_to_quantize(shape));
-    quantized out = random_quantized(one_in(5) ? PICK(HT_F16, HT_BF16) : random_fp8_type(), shape);
+    quantized out = random_quantized(type, shape);
     RUN(ht_quantize(target, &out.both, &x, &options), &out.codes, &out.scales);
     check_scales(&out, values_of(&x), options.power_of_two);
     check_codes(&out.both, values_of(&x), options.rounding, true);
@@ -152,6 +197,54 @@ static void given_scales(void)
     note_tensor("out", &out);
     RUN(ht_quantize(target, &out, &x, &options), &out);
     check_codes(&out, values_of(&x), options.rounding, false);
+}
+
+static void given_scales_for_int8(void)
+{
+    extents shape = random_shape((int)random_between(0, 4), one_in(20) ? 200000 : 4000);
+    ht_quantize_options options = random_options(HT_I8);
+    options.given_scales = true;
+    array values =
+        one_in(2) ? normal_array(shape, 30) : scaled_by(integer_array(shape, -99, 99), 0.25);
+    ht_tensor x = random_input("x", random_type(), values);
+    ht_tensor out = random_result("codes", HT_I8, shape);
+    add_random_scales(&out);
+    note_tensor("out", &out);
+    RUN(ht_quantize(target, &out, &x, &options), &out);
+    check_codes(&out, values_of(&x), options.rounding, false);
+
+    values.at[random_between(0, values.count - 1)] = PICK_REAL(NAN, INFINITY, -INFINITY);
+    x = strided_input("x", PICK(HT_F32, HT_F16, HT_BF16, HT_E5M2), values);
+    ht_stream stream = {1, 2};
+    options.rounding.stochastic = &stream;
+    REFUSE(ht_quantize(target, &out, &x, &options), HT_BAD_VALUE, "ht_quantize", "NaN", "int8");
+    assert_int_equal(stream.offset, 2);
+}
+
+static void int8_is_cast_with_its_scales(void)
+{
+    extents shape = random_shape((int)random_between(0, 4), one_in(20) ? 200000 : 4000);
+    ht_cast_options options = ht_cast_defaults();
+    options.rounding = random_rounding();
+    ht_tensor x = strided_input("x", HT_I8, integer_array(shape, -128, 127));
+    ht_tensor out = random_result("out", random_type(), shape);
+    REFUSE(ht_cast(target, &out, &x, &options), HT_BAD_TYPE, "ht_cast", "int8", "scales");
+    add_random_scales(&x);
+    note_tensor("x", &x);
+    RUN(ht_cast(target, &out, &x, &options), &out);
+    array products = values_of(&x);
+    for (int64_t i = 0; i < products.count; i++)
+        products.at[i] = (float)products.at[i];
+    assert_rounded(&out, products, zeros(shape), options.rounding);
+}
+
+static void int8_always_saturates(void)
+{
+    ht_tensor x = dense_input(HT_F32, VECTOR(1, 2));
+    ht_tensor out = ht_scaled(dense_result(HT_I8, SHAPE(2)), dense_result(HT_F32, SHAPE(1)));
+    ht_quantize_options options = ht_quantize_defaults();
+    options.rounding.saturate = HT_SATURATE_OFF;
+    REFUSE(ht_quantize(target, &out, &x, &options), HT_BAD_VALUE, "ht_quantize", "saturate");
 }
 
 /* Whatever their size and the codes' type, finite values come back finite and near. */
@@ -231,10 +324,13 @@ static void refuses_scales_that_it_cannot_choose(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(chosen_scales, 400),
+        RANDOM(chosen_scales, 500),
         RANDOM(chosen_scales_of_large_tensors, 6),
         RANDOM(a_flood_of_subnormals, 100),
         RANDOM(given_scales, 150),
+        RANDOM(given_scales_for_int8, 100),
+        RANDOM(int8_is_cast_with_its_scales, 200),
+        ONCE(int8_always_saturates),
         EACH(finite_values_come_back, VALUE_TYPES),
         RANDOM(a_cache_grows_by_slices, 20),
         ONCE(the_ipu_form_has_a_given_scale),

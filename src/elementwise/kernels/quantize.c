@@ -3,18 +3,24 @@
 
 #include "formats/kernels/decode.h"
 
-/* Magnitudes are compared as integers with this added, which wraps infinity and NaN below zero. */
-#define RANK_OFFSET (1U << 23)
+/* Magnitudes are compared as integers with an offset. This one wraps infinity and NaN below zero,
+ * and 0 leaves them on top. */
+#define FINITE_ONLY (1U << 23)
 
-INLINE i32v rank_of(f32v x)
+INLINE i32v rank_of(f32v x, uint32_t offset)
 {
-    return (i32v)((u32v)absolute(x) + RANK_OFFSET);
+    return (i32v)((u32v)absolute(x) + offset);
 }
 
-INLINE void raise_maxima(float *maxima, i32v ranks, int64_t count)
+INLINE f32v magnitude_of(i32v ranks, uint32_t offset)
 {
-    i32v raised = max_int(rank_of(load_first(maxima, count)), ranks);
-    store_first(maxima, (f32v)((u32v)raised - RANK_OFFSET), count);
+    return (f32v)min_int((i32v)((u32v)ranks - offset), splat_int(INFINITY_BITS));
+}
+
+INLINE void raise_maxima(float *maxima, i32v ranks, uint32_t offset, int64_t count)
+{
+    i32v raised = max_int(rank_of(load_first(maxima, count), offset), ranks);
+    store_first(maxima, magnitude_of(raised, offset), count);
 }
 
 /* Rows in which each column has a maximum of its own. */
@@ -22,6 +28,7 @@ typedef struct {
     decoder type;
     ht_rows x;
     int64_t rows;
+    uint32_t offset;
     float *maxima;
 } column_finder;
 
@@ -33,15 +40,16 @@ INLINE void find_in_columns(void *state, int64_t column, span extent)
         f32v values[SPAN_VECTORS];
         decode_span(values, ht_row(&band->x, row), column, &band->type, extent);
         UNROLLED_FOR (i, extent.vectors)
-            tops[i] = max_int(tops[i], rank_of(values[i]));
+            tops[i] = max_int(tops[i], rank_of(values[i], band->offset));
     }
     UNROLLED_FOR (i, extent.vectors)
-        raise_maxima(band->maxima + column + i * LANES, tops[i], extent.lanes);
+        raise_maxima(band->maxima + column + i * LANES, tops[i], band->offset, extent.lanes);
 }
 
 typedef struct {
     decoder type;
     const char *row;
+    uint32_t offset;
     i32v top;
 } finder;
 
@@ -50,9 +58,9 @@ INLINE void find_in_run(void *state, int64_t column, span extent)
     finder *search = state;
     f32v values[SPAN_VECTORS];
     decode_span(values, search->row, column, &search->type, extent);
-    i32v top = rank_of(values[0]);
+    i32v top = rank_of(values[0], search->offset);
     UNROLLED_FOR (i, extent.vectors - 1)
-        top = max_int(top, rank_of(values[i + 1]));
+        top = max_int(top, rank_of(values[i + 1], search->offset));
     search->top = max_int(search->top, top);
 }
 
@@ -60,6 +68,7 @@ INLINE void find_in_run(void *state, int64_t column, span extent)
 typedef struct {
     i32v tops[LANES];
     int64_t count;
+    uint32_t offset;
     float *maxima;
 } block_batch;
 
@@ -67,7 +76,7 @@ static void flush(block_batch *batch)
 {
     i32v top = batch->tops[0];
     if (batch->count == 1) {
-        top = rank_of(splat(max_lanes((f32v)((u32v)top - RANK_OFFSET))));
+        top = rank_of(splat(max_lanes(magnitude_of(top, batch->offset))), batch->offset);
     } else {
         f32v square[LANES];
         for (int64_t i = batch->count; i < LANES; i++)
@@ -78,7 +87,7 @@ static void flush(block_batch *batch)
         UNROLLED_FOR (i, LANES)
             top = i ? max_int(top, (i32v)square[i]) : (i32v)square[0];
     }
-    raise_maxima(batch->maxima, top, batch->count);
+    raise_maxima(batch->maxima, top, batch->offset, batch->count);
     batch->maxima += batch->count;
     batch->count = 0;
 }
@@ -90,10 +99,10 @@ typedef struct {
 } block_line;
 
 /* `vectors` is a constant: how many make a block of one row, or 0 for any block. */
-INLINE void scan_as(int vectors, i32v *tops, decoder type, block_line line)
+INLINE void scan_as(int vectors, i32v *tops, uint32_t offset, decoder type, block_line line)
 {
     for (int64_t i = 0; i < line.count; i++, line.first.data += line.step) {
-        finder search = {.type = type, .row = line.first.data, .top = rank_of(splat(0))};
+        finder search = {type, line.first.data, offset, rank_of(splat(0), offset)};
         if (vectors)
             find_in_run(&search, 0, (span){vectors, vectors == 1 ? line.columns : LANES});
         for (int64_t row = 0; !vectors && row < line.rows; row++, search.row += line.first.pitch)
@@ -102,24 +111,24 @@ INLINE void scan_as(int vectors, i32v *tops, decoder type, block_line line)
     }
 }
 
-INLINE void scan(ht_dtype kind, i32v *tops, block_line line)
+INLINE void scan(ht_dtype kind, i32v *tops, uint32_t offset, block_line line)
 {
     decoder type = make_decoder_as(kind, line.first.dtype);
     if (line.rows == 1 && line.columns <= LANES)
-        scan_as(1, tops, type, line);
+        scan_as(1, tops, offset, type, line);
     else if (line.rows == 1 && line.columns == 2 * LANES)
-        scan_as(2, tops, type, line);
+        scan_as(2, tops, offset, type, line);
     else if (line.rows == 1 && line.columns == SPAN_ELEMENTS)
-        scan_as(SPAN_VECTORS, tops, type, line);
+        scan_as(SPAN_VECTORS, tops, offset, type, line);
     else
-        scan_as(0, tops, type, line);
+        scan_as(0, tops, offset, type, line);
 }
 
 APART void add_blocks(block_batch *batch, block_line line)
 {
     for (int64_t left = line.count; left > 0; left -= line.count) {
         line.count = ht_min(left, LANES - batch->count);
-        WITH_CONSTANT_KIND(line.first.dtype, scan, batch->tops + batch->count, line)
+        WITH_CONSTANT_KIND(line.first.dtype, scan, batch->tops + batch->count, batch->offset, line)
         line.first.data += line.count * line.step;
         batch->count += line.count;
         if (batch->count == LANES)
@@ -144,6 +153,11 @@ static void cut_axis(block_run runs[3], ht_scale_axis axis, int64_t length)
     runs[2] = (block_run){end, end < length, length - end};
 }
 
+static uint32_t offset_for(const ht_matrix *scaled)
+{
+    return scaled->dtype == HT_I8 ? 0 : FINITE_ONLY;
+}
+
 static void find_in_blocks(float *maxima, int64_t pitch, const ht_rows *x, const ht_matrix *scaled)
 {
     block_run down[3], across[3];
@@ -152,6 +166,7 @@ static void find_in_blocks(float *maxima, int64_t pitch, const ht_rows *x, const
     int64_t blocks = across[0].count + across[1].count + across[2].count;
     block_batch batch;
     batch.count = 0;
+    batch.offset = offset_for(scaled);
     batch.maxima = maxima;
     for (const block_run *band = down; band < down + 3; band++) {
         if (pitch == 1 && band->count > 0)
@@ -181,7 +196,8 @@ static void find_maxima(float *maxima, int64_t pitch, const ht_rows *x, const ht
         find_in_blocks(maxima, pitch, x, scaled);
         return;
     }
-    column_finder band = {.type = make_decoder(x->dtype), .maxima = maxima};
+    column_finder band = {
+        .type = make_decoder(x->dtype), .offset = offset_for(scaled), .maxima = maxima};
     for (int64_t i = 1, row = 0; row < scaled->rows; i++, row += band.rows, band.maxima += pitch) {
         band.x = ht_rows_at(x, row, 0);
         band.rows = ht_elements_before(scaled->scales.rows, i, scaled->rows) - row;
@@ -231,7 +247,8 @@ static void write_scales(const ht_matrix *scales, float *maxima, ht_scale_rule r
     int64_t count = scales->rows * scales->columns;
     for (int64_t i = 0; i < count; i += LANES) {
         int64_t lanes = ht_min(count - i, LANES);
-        f32v scale = scale_for(load_first(maxima + i, lanes), rule, scales->dtype);
+        f32v maximum = load_first(maxima + i, lanes);
+        f32v scale = blend(is_finite(maximum), scale_for(maximum, rule, scales->dtype), splat(NAN));
         store_floats(to + i * (int64_t)sizeof(float), &scale, VECTOR_SPAN(lanes));
     }
     if (scales->dtype == HT_E8M0)

@@ -2,8 +2,8 @@
 #include "formats/kernels/cast.h"
 
 #include "formats/kernels/decode.h"
+#include "formats/kernels/integers.h"
 #include "formats/kernels/widen.h"
-#include "formats/kernels/writer.h"
 
 INLINE f32v decode_non_value(i32v code, ht_dtype dtype)
 {
@@ -25,6 +25,8 @@ INLINE void read_span(void *state, int64_t column, span extent)
     f32v values[SPAN_VECTORS];
     if (row->type.kind < HT_E8M0) {
         decode_span(values, row->from, column, &row->type, extent);
+    } else if (row->type.kind >= HT_I8) {
+        decode_integer_span(values, row->from, column, row->type.kind, extent);
     } else { /* these come as HT_NO_TYPE, so no span is ragged */
         UNROLLED_FOR (i, extent.vectors) {
             u32v codes = load_bytes(row->from + column + i * LANES, (size_t)extent.lanes);
@@ -113,12 +115,34 @@ APART void cast_any(const ht_destination *to, const ht_rows *from)
     cast_rows(HT_NO_TYPE, HT_NO_TYPE, false, to, *from);
 }
 
+INLINE void int8_span(void *state, int64_t column, span extent)
+{
+    caster *row = state;
+    f32v values[SPAN_VECTORS];
+    decode_span(values, row->from, column, &row->type, extent);
+    write_int8_span(&row->out, column, values, extent);
+}
+
+APART void round_to_int8(const ht_destination *to, const ht_rows *from)
+{
+    caster state = {.type = make_decoder(from->dtype), .out = make_int8_writer(to)};
+    for (int64_t row = 0; row < to->rows; row++) {
+        state.from = ht_row(from, row);
+        seek_row(&state.out, row);
+        for_each_span(int8_span, &state, to->columns);
+    }
+}
+
 static void cast(const ht_destination *to, const ht_rows *from)
 {
     ht_destination joined;
     if (to->rows > 1 && ht_can_join_rows(to, from)) {
         joined = ht_destination_part(to, 0, 1, 0, to->rows * to->columns);
         to = &joined;
+    }
+    if (to->at.dtype == HT_I8) {
+        round_to_int8(to, from);
+        return;
     }
     if (ht_is_fp8(from->dtype) && HT_HERE(ht_widen_kernels).widen(to, from, 1))
         return;

@@ -2,8 +2,8 @@
 #include "formats/kernels/rescale.h"
 
 #include "formats/kernels/decode.h"
+#include "formats/kernels/integers.h"
 #include "formats/kernels/widen.h"
-#include "formats/kernels/writer.h"
 
 enum {
     STRIP = 2048,         /* scales that are converted, or spread out, at a time */
@@ -29,6 +29,7 @@ typedef struct {
     const char *from;
     const float *row_scales;
     bool one_for_a_span, lifts, settles_nan;
+    bool reads_int8, writes_int8; /* constants */
     ht_scaling scaling;
     writer out;
 } rescaler;
@@ -87,7 +88,10 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
 {
     rescaler *row = state;
     f32v values[SPAN_VECTORS], scales[SPAN_VECTORS], old[SPAN_VECTORS];
-    decode_span(values, row->from, column, &row->type, extent);
+    if (row->reads_int8)
+        decode_integer_span(values, row->from, column, HT_I8, extent);
+    else
+        decode_span(values, row->from, column, &row->type, extent);
     load_scales(scales, row, column, extent);
     if (row->scaling.use == HT_DIVIDING) {
         prefetch_span(row->from, column, row->scaling.prefetch, &row->type, extent);
@@ -107,7 +111,10 @@ INLINE void rescale_span(void *state, int64_t column, span extent)
             values[i] =
                 fmadd(values[i], splat(row->scaling.b), times(old[i], splat(row->scaling.a)));
     }
-    write_span(&row->out, column, values, extent);
+    if (row->writes_int8)
+        write_int8_span(&row->out, column, values, extent);
+    else
+        write_span(&row->out, column, values, extent);
 }
 
 INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destination *to,
@@ -120,8 +127,11 @@ INLINE void rescale_rows(ht_dtype from_kind, ht_dtype to_kind, const ht_destinat
                                         grid->column_origin % SPAN_ELEMENTS == 0,
                       .lifts = lifts,
                       .settles_nan = to_kind == HT_NO_TYPE && grid->has_odd_scale,
+                      .reads_int8 = from_kind == HT_I8,
+                      .writes_int8 = to_kind == HT_I8,
                       .scaling = scaling,
-                      .out = make_writer_as(to_kind, false, to)};
+                      .out = to_kind == HT_I8 ? make_int8_writer(to)
+                                              : make_writer_as(to_kind, false, to)};
     state.row_scales = grid->values;
     for (int64_t row = 0, place = grid->row_origin; row < state.out.to.rows; row++, place++) {
         if (place == state.scales.row_block) {
@@ -140,6 +150,23 @@ INLINE void rescale_fp8(ht_dtype to_kind, ht_scale_use use, const ht_destination
 {
     scaling.use = use;
     rescale_rows(ANY_FP8, to_kind, to, *from, grid, scaling, false);
+}
+
+INLINE void multiply_int8(ht_dtype to_kind, const ht_destination *to, const ht_rows *from,
+                          const scale_grid *grid)
+{
+    rescale_rows(HT_I8, to_kind, to, *from, grid, HT_MULTIPLY, false);
+}
+
+APART void rescale_int8(const ht_destination *to, const ht_rows *from, const scale_grid *grid,
+                        int64_t prefetch)
+{
+    bool plain = is_rounded(to, false) && !grid->has_odd_scale;
+    if (to->at.dtype == HT_I8)
+        rescale_rows(HT_NO_TYPE, HT_I8, to, *from, grid,
+                     (ht_scaling){.use = HT_DIVIDING, .prefetch = prefetch}, false);
+    else
+        WITH_CONSTANT_TYPE(plain ? to->at.dtype : HT_NO_TYPE, multiply_int8, to, from, grid)
 }
 
 /* A flood of subnormals shows in any sample. */
@@ -162,7 +189,9 @@ static void rescale_each(const ht_destination *to, const ht_rows *from, const sc
     bool lifts =
         divides && to_fp8 && !to->encoding.stochastic && starts_with_subnormal(from, to->columns);
     bool plain = is_rounded(to, false) && scaling.limit == 0 && !lifts && !grid->has_odd_scale;
-    if (plain && divides && to_fp8 && !from_fp8)
+    if (from->dtype == HT_I8 || to->at.dtype == HT_I8)
+        rescale_int8(to, from, grid, scaling.prefetch);
+    else if (plain && divides && to_fp8 && !from_fp8)
         WITH_WIDE_TYPE(from->dtype, rescale_rows, ANY_FP8, to, *from, grid,
                        (ht_scaling){.use = HT_DIVIDING, .prefetch = scaling.prefetch}, false)
     else if (plain && scaling.use == HT_MULTIPLYING && from_fp8 && !to_fp8)

@@ -18,7 +18,8 @@ typedef struct ht_scaling {
 #define HT_MULTIPLY ((ht_scaling){.use = HT_MULTIPLYING})
 
 typedef struct ht_rescale_kernels {
-    /* `scaled` has the scales, and its elements are not looked at. */
+    /* `scaled` has the scales, and its elements are not looked at. HT_I8 can be multiplied, and
+     * can be the result of dividing. */
     void (*rescale)(const ht_destination *to, const ht_rows *from, const ht_matrix *scaled,
                     ht_scaling scaling);
 } ht_rescale_kernels;

@@ -42,6 +42,8 @@ int type_bytes(ht_dtype type)
 {
     switch (type) {
     case HT_E8M0:
+    case HT_I8:
+    case HT_U8:
     case HT_BOOL: return 1;
     case HT_I32: return 4;
     case HT_I64: return 8;
@@ -138,7 +140,9 @@ double load_element(ht_dtype type, const void *address)
     switch (type) {
     case HT_E8M0: return code == 0xFF ? NAN : power_of_two((int)code - 127);
     case HT_BOOL: return code != 0;
+    case HT_I8: return (int8_t)code;
     case HT_I32: return (int32_t)code;
+    case HT_U8:
     case HT_I64: return (double)code;
     default: return decode(type, (uint32_t)code);
     }
@@ -149,6 +153,8 @@ static int64_t code_for(ht_dtype type, double value)
     switch (type) {
     case HT_E8M0: return isnan(value) ? 0xFF : ilogb(value) + 127;
     case HT_BOOL:
+    case HT_I8:
+    case HT_U8:
     case HT_I32:
     case HT_I64: return isnan(value) ? -1 : (int64_t)value;
     default:
