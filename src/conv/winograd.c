@@ -42,7 +42,6 @@ static size_t lay_out_job(job *made, const ht_winograd *plan, char *base)
 }
 
 typedef struct {
-    bool is_started;
     ht_range held; /* those in its block */
     block tiles;
     char *staged;
@@ -57,7 +56,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
     int64_t staged_pixels =
         plan->stages ? HT_TILE_REACH * (plan->window_tiles * HT_TILE_SIDE + 2) : 0;
     ht_arena arena = {.base = base};
-    worker *place = ht_take(&arena, 1, sizeof *place), made = {.is_started = true};
+    worker *place = ht_take(&arena, 1, sizeof *place), made = {0};
     made.staged = ht_take(&arena, staged_pixels * channels, (size_t)ht_reader_bytes(&plan->reader));
     made.zeros = ht_take(&arena, channels, sizeof(float));
     made.slopes = ht_take(&arena, channels, sizeof(float));
@@ -86,7 +85,7 @@ void ht_size_winograd_scratch(ht_winograd *planned)
 
 static worker *start_worker(const ht_winograd *plan, worker *own, bool transforms_tiles)
 {
-    if (own->is_started)
+    if (!ht_starts_worker(own))
         return own;
     lay_out_worker(plan, (char *)own);
     int64_t channels = transforms_tiles ? plan->reader.pitch : 0;
@@ -295,8 +294,7 @@ const bool *ht_run_winograd(const ht_call *call, const ht_winograd *plan, void *
 {
     job j;
     lay_out_job(&j, plan, shared_scratch);
-    for (int i = 0; i < call->workers; i++)
-        ((worker *)ht_worker_scratch(call, i))->is_started = false;
+    ht_reset_workers(call);
     const ht_grid *phases[] = {&plan->transforms, &plan->products, &plan->grid};
     for (int i = 0; plan->in_phases && i < 3; i++)
         ht_parallel(call, phases[i]->tasks, run_one_step, &(phase){&j, phases[i]});

@@ -70,6 +70,7 @@ static size_t lay_out_scratch(ht_call *call, char *base, size_t shared_bytes)
     ht_arena arena = {.base = base};
     call->ranges = ht_take(&arena, call->workers > 1 ? call->workers : 0, sizeof(ht_task_range));
     call->shared_scratch = ht_take(&arena, 1, shared_bytes);
+    ht_take(&arena, 1, sizeof(bool)); /* the first worker's mark; the others' lie in the gaps */
     call->worker_scratch = ht_take(&arena, call->workers, call->worker_bytes);
     return arena.used;
 }
@@ -96,6 +97,12 @@ ht_status ht_reserve(ht_call *call, int workers, size_t shared_bytes, size_t byt
     if (call->has_pool)
         call->workers = ht_pool_grow(&call->context->pool, workers, &call->context->allocator);
     return HT_OK;
+}
+
+void ht_reset_workers(const ht_call *call)
+{
+    for (int i = 0; i < call->workers; i++)
+        ((bool *)ht_worker_scratch(call, i))[-1] = false;
 }
 
 ht_allocator ht_call_allocator(const ht_call *call)

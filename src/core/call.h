@@ -48,6 +48,17 @@ static inline void *ht_worker_scratch(const ht_call *call, int worker)
     return call->worker_scratch ? call->worker_scratch + (size_t)worker * call->worker_bytes : NULL;
 }
 
+/* A worker lays its scratch out in its first task, which keeps those lines on its own core. After
+ * ht_reset_workers, ht_starts_worker is true once for each. The mark lies before the scratch. */
+void ht_reset_workers(const ht_call *call);
+
+static inline bool ht_starts_worker(void *worker_scratch)
+{
+    bool *is_started = (bool *)worker_scratch - 1, starts = !*is_started;
+    *is_started = true;
+    return starts;
+}
+
 /* Runs every task below `tasks`. Each worker takes its own run of neighbouring tasks in order, so
  * that it meets the same data in the next call, and then helps the others. */
 typedef void ht_task(const void *job, int64_t task, void *worker_scratch);

@@ -6,7 +6,6 @@
 #include <string.h>
 
 typedef struct {
-    bool is_started;
     ht_gemm_rows x;
     float *sums, *bias; /* the first are [panel of a set][row][panel_width] */
     int64_t sums_per_panel;
@@ -23,7 +22,6 @@ size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
     int64_t width = plan->engine->panel_width, steps = ht_part_steps(product);
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
-    made->is_started = true;
     made->sums_per_panel = (axes[HT_ROW_AXIS].largest + HT_LEAST_MR) * width;
     made->sums = ht_take(&arena, plan->set_panels * made->sums_per_panel, sizeof(float));
     made->bias = ht_take(&arena, axes[HT_COLUMN_AXIS].largest, sizeof(float));
@@ -333,7 +331,7 @@ static void run_task(const void *job, int64_t number, void *scratch)
         return;
     block b;
     b.own = scratch;
-    if (!b.own->is_started)
+    if (ht_starts_worker(scratch))
         ht_lay_out_gemm_worker(product, scratch);
     b.product = product;
     b.engine = product->gemm.engine;
@@ -351,7 +349,6 @@ static void run_task(const void *job, int64_t number, void *scratch)
 void ht_run_gemm(const ht_call *call, const ht_product *product, void *shared_scratch)
 {
     (void)shared_scratch;
-    for (int i = 0; i < call->workers; i++)
-        ((worker *)ht_worker_scratch(call, i))->is_started = false;
+    ht_reset_workers(call);
     ht_parallel(call, product->grid.tasks, run_task, product);
 }

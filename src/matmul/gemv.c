@@ -12,7 +12,6 @@ enum {
 };
 
 typedef struct {
-    bool is_started;
     float *sums, *more_sums, *bias; /* the second are a later slice's, or the first transposed */
     void *kernel_scratch, *loader;
 } worker;
@@ -22,7 +21,6 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
     int64_t rows = product->grid.axes[HT_ROW_AXIS].largest, pitch = product->gemv.pitch;
-    made->is_started = true;
     made->sums = ht_take(&arena, rows * pitch, sizeof(float));
     made->more_sums = ht_take(&arena, rows * pitch, sizeof(float));
     made->bias = ht_take(&arena, ht_max(pitch, rows), sizeof(float));
@@ -171,7 +169,7 @@ static void run_task(const void *argument, int64_t number, void *scratch)
     ht_range task[HT_GRID_AXES];
     if (!ht_find_task(task, &product->grid, number))
         return;
-    if (!own->is_started)
+    if (ht_starts_worker(scratch))
         lay_out_worker(product, scratch);
     operands given;
     if (product->gemv.splits_k) {
@@ -195,8 +193,7 @@ static void run(const ht_call *call, const ht_product *product, void *shared_scr
     lay_out_job(&j, product, shared_scratch);
     for (int64_t i = 0; product->gemv.splits_k && i < j.pitch / SUMMED_COLUMNS; i++)
         atomic_init(&j.slices_done[i], 0);
-    for (int i = 0; i < call->workers; i++)
-        ((worker *)ht_worker_scratch(call, i))->is_started = false;
+    ht_reset_workers(call);
     ht_parallel(call, product->grid.tasks, run_task, &j);
 }
 
