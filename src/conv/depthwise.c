@@ -279,7 +279,7 @@ static void convolve(const part *task, ht_depthwise_window *window)
         plan->result,
         layer->across.outputs,
         {task->own.sums, sums_pitch(plan), filter, window->filters,
-         ht_read_bias(plan->result, task->own.bias, filter, window->filters)}};
+         ht_read_bias(plan->result, task->own.bias, 0, filter, window->filters)}};
     for (int64_t end = results.line + results.lines; results.line < end;
          results.line += results.lines) {
         results.lines = ht_min(end - results.line, plan->sum_rows ? plan->sum_rows : end);

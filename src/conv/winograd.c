@@ -222,7 +222,7 @@ static void finish_tiles(const ht_winograd *plan, const worker *own, const block
     ht_pixel_writer writer = {plan->result,
                               layer->across.outputs,
                               {own->results, plan->panel_width, column, filters,
-                               ht_read_bias(plan->result, own->bias, column, filters)}};
+                               ht_read_bias(plan->result, own->bias, 0, column, filters)}};
     for (int64_t tile = first; tile < end;) {
         int64_t safe_end = tile;
         while (safe_end < end && !b->unsafe[safe_end - first])

@@ -2,6 +2,11 @@
 
 #include <math.h>
 
+enum {
+    RAGGED_BLOCK_ROWS = 96, /* that a task has room for, where batches are typically small */
+    RAGGED_TASKS_PER_WORKER = 4
+};
+
 /* Small products would notice the time that a division takes. */
 static int64_t parts_of(int64_t count, int64_t most)
 {
@@ -56,10 +61,47 @@ static void choose_tasks(ht_grid_axis *axis)
     axis->largest = parts_of(length + lead, axis->tasks * axis->task_unit) * axis->task_unit;
 }
 
+/* Batches of a few times the typical size stay whole, so their columns are prepared once. */
+static void partition_ragged(ht_grid *grid, int workers)
+{
+    ht_grid_axis *rows = &grid->axes[HT_ROW_AXIS], *columns = &grid->axes[HT_COLUMN_AXIS];
+    int64_t roomy = ht_round_up(ht_max(4 * rows->count, RAGGED_BLOCK_ROWS), rows->task_unit);
+    grid->axes[HT_BATCH_AXIS].largest = 1;
+    rows->largest = ht_min(ht_min(roomy, rows->most), grid->ragged_rows);
+    columns->largest = ht_min(columns->most, columns->count);
+    grid->workers = workers;
+    grid->tasks = 0;
+}
+
+void ht_list_tasks(ht_grid *grid, ht_batch_rows *blocks, const int64_t *starts, int64_t batches,
+                   ht_range rows)
+{
+    ht_grid_axis *down = &grid->axes[HT_ROW_AXIS], *across = &grid->axes[HT_COLUMN_AXIS];
+    int64_t count = 0;
+    for (int64_t batch = 0; batch < batches; batch++) {
+        int64_t end = ht_min(starts[batch + 1], rows.end) - rows.first;
+        for (int64_t at = ht_max(starts[batch] - rows.first, 0); at < end;) {
+            int64_t share = ht_round_up(ht_even_share(end - at, down->largest), down->task_unit);
+            blocks[count] = (ht_batch_rows){batch, ht_range_from(at, share, end)};
+            at = blocks[count++].rows.end;
+        }
+    }
+    int64_t wanted = grid->workers > 1 ? RAGGED_TASKS_PER_WORKER * grid->workers : 1;
+    across->tasks =
+        ht_clamp(ht_ceil_div(wanted, ht_max(count, 1)), parts_of(across->count, across->largest),
+                 parts_of(across->count, across->task_unit));
+    grid->blocks = blocks;
+    grid->tasks = count * across->tasks;
+}
+
 void ht_partition(ht_grid *grid, int most_workers)
 {
     for (int i = 0; i < HT_GRID_AXES; i++)
         grid->axes[i].cells = 1;
+    if (grid->ragged_rows) {
+        partition_ragged(grid, most_workers);
+        return;
+    }
     if (most_workers > 1)
         choose_cells(grid->axes, most_workers);
     grid->tasks = 1;
@@ -96,6 +138,15 @@ static void narrow(ht_range *range, int64_t *number, int64_t parts, int64_t unit
 bool ht_find_task(ht_range task[HT_GRID_AXES], const ht_grid *grid, int64_t number)
 {
     const ht_grid_axis *axes = grid->axes;
+    if (grid->ragged_rows) {
+        const ht_grid_axis *across = &axes[HT_COLUMN_AXIS];
+        const ht_batch_rows *block = &grid->blocks[number / across->tasks];
+        task[HT_BATCH_AXIS] = (ht_range){block->batch, block->batch + 1};
+        task[HT_ROW_AXIS] = block->rows;
+        task[HT_COLUMN_AXIS] = (ht_range){0, across->count};
+        narrow(&task[HT_COLUMN_AXIS], &number, across->tasks, across->task_unit);
+        return true;
+    }
     int64_t each = axes[0].tasks * axes[1].tasks * axes[2].tasks;
     int64_t cell = number < each ? 0 : number / each, within = number - cell * each;
     for (int i = HT_GRID_AXES - 1; i >= 0; i--) {

@@ -282,14 +282,13 @@ static void place_result(block *b)
     int64_t column = ht_first_result_column(product, rows->batch) + b->band.first,
             columns = ht_length(b->band);
     ht_sums band = {NULL, b->engine->panel_width, column, columns,
-                    ht_read_bias(product->result, b->own->bias, column, columns)};
+                    ht_read_bias(product->result, b->own->bias, rows->batch, column, columns)};
     b->result = band;
     ht_place_epilogue(e, product->result, &band,
                       ht_first_result_row(product, rows->batch) + rows->first, rows->count);
     b->finishes_groups = product->depth > 0 && !rows->chosen && e->out.rows == rows->count &&
                          ht_is_dense_epilogue(e);
-    b->finishes_in_tiles = b->finishes_groups && !e->add.data &&
-                           ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation);
+    b->finishes_in_tiles = b->finishes_groups && ht_is_plain_epilogue(e);
 }
 
 static ht_memory_runs block_after(const ht_product *product, const ht_row_list *rows)

@@ -108,7 +108,7 @@ static void finish(const ht_product *product, const operands *given, worker *own
         rows = wanted.rows;
     }
     sums.column += ht_first_result_column(product, given->batch);
-    sums.bias = ht_read_bias(product->result, own->bias, sums.column, sums.columns);
+    sums.bias = ht_read_bias(product->result, own->bias, given->batch, sums.column, sums.columns);
     ht_finish_rows(product->result, &sums, ht_first_result_row(product, given->batch) + row, rows);
 }
 

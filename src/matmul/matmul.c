@@ -34,6 +34,7 @@ ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, cons
     product.w = w;
     product.result = result;
     product.math = math;
+    product.grid.ragged_rows = 0;
     ht_open_matrix_loader(&rows, x, product.rows);
     ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.grid.workers, product.shared_bytes, product.worker_bytes));

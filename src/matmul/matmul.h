@@ -71,6 +71,9 @@ typedef struct ht_gemv_plan {
     int64_t pitch;               /* of a task's sums */
 } ht_gemv_plan;
 
+/* Experts are the batches of a ragged grid: see core/grid.h. Then `batches` and `rows` are typical
+ * counts, from which the route and the order of its sums are chosen, and a route learns which batch
+ * and rows to compute only from ht_find_task. It must sum a row alike in a task of any height. */
 typedef struct ht_product {
     int64_t batches, rows, columns, depth;
     /* Batches follow each other as rows of the result, and each has its own matrix of w. Groups
@@ -85,7 +88,7 @@ typedef struct ht_product {
     int target;
     const char *route;
     void (*run)(const ht_call *call, const struct ht_product *product, void *shared_scratch);
-    ht_grid grid;
+    ht_grid grid; /* its `ragged_rows` are set beforehand */
     size_t shared_bytes, worker_bytes;
     ht_gemm_plan gemm; /* its engine is NULL for GEMV */
     ht_gemv_plan gemv;

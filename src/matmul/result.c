@@ -53,11 +53,12 @@ void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, 
         ht_flush_subnormals(call);
 }
 
-const float *ht_read_bias(const ht_result *result, float *to, int64_t column, int64_t columns)
+const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int64_t column,
+                          int64_t columns)
 {
     if (!result->bias.data)
         return NULL;
-    ht_matrix part = ht_submatrix(&result->bias, 0, 1, column, columns);
+    ht_matrix part = ht_submatrix(&result->bias, batch, 1, column, columns);
     HT_KERNELS(ht_matrix_kernels, result)->read(to, 0, &part);
     return to;
 }

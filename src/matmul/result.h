@@ -40,8 +40,9 @@ typedef struct ht_sums {
     const float *bias; /* from ht_read_bias */
 } ht_sums;
 
-/* Returns `to`, or NULL for no bias. */
-const float *ht_read_bias(const ht_result *result, float *to, int64_t column, int64_t columns);
+/* Returns `to`, or NULL for no bias. Only experts have a bias for each batch. */
+const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int64_t column,
+                          int64_t columns);
 /* For as many of `rows` rows from `first` on as are evenly spaced. */
 void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
                        int64_t first, int64_t rows);

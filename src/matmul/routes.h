@@ -25,7 +25,15 @@ void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64
 /* Where a batch starts in the result. */
 static inline int64_t ht_first_result_row(const ht_product *product, int64_t batch)
 {
-    return product->batches_are_groups ? 0 : batch * product->rows;
+    return product->batches_are_groups || product->grid.ragged_rows ? 0 : batch * product->rows;
+}
+
+/* Of all the batches; a ragged grid may have fewer. */
+static inline int64_t ht_result_rows(const ht_product *product)
+{
+    return product->grid.ragged_rows
+               ? product->grid.ragged_rows
+               : ht_first_result_row(product, product->batches - 1) + product->rows;
 }
 
 static inline int64_t ht_first_result_column(const ht_product *product, int64_t batch)

@@ -43,6 +43,36 @@ static void tasks_cover_each_element_once(void)
         assert_int_equal(visits[i], 1);
 }
 
+static void ragged_tasks_cover_each_element_once(void)
+{
+    int64_t batches = random_size(20), starts[21] = {0};
+    for (int64_t batch = 0; batch < batches; batch++)
+        starts[batch + 1] = starts[batch] + (one_in(3) ? 0 : random_size(PICK(3, 300)));
+    int64_t first = random_size(starts[batches] + 1) - 1, rows = random_size(1000);
+    ht_grid grid = {{random_axis(5), random_axis(100), random_axis(100)}, .ragged_rows = rows};
+    ht_partition(&grid, (int)random_size(70));
+    int64_t most_blocks = ht_most_blocks(&grid, batches);
+    ht_list_tasks(&grid, case_memory((size_t)most_blocks * sizeof(ht_batch_rows)), starts, batches,
+                  (ht_range){first, first + rows});
+    assert_true(grid.tasks <= most_blocks * grid.axes[HT_COLUMN_AXIS].tasks);
+
+    int64_t columns = grid.axes[HT_COLUMN_AXIS].count;
+    char *visits = case_memory((size_t)(rows * columns));
+    for (int64_t number = 0; number < grid.tasks; number++) {
+        ht_range task[HT_GRID_AXES];
+        assert_true(ht_find_task(task, &grid, number));
+        check_range(&grid.axes[HT_COLUMN_AXIS], task[HT_COLUMN_AXIS]);
+        assert_in_range(ht_length(task[HT_ROW_AXIS]), 1, grid.axes[HT_ROW_AXIS].largest);
+        assert_true(first + task[HT_ROW_AXIS].first >= starts[task[HT_BATCH_AXIS].first]);
+        assert_true(first + task[HT_ROW_AXIS].end <= starts[task[HT_BATCH_AXIS].first + 1]);
+        for (int64_t row = task[1].first; row < task[1].end; row++)
+            for (int64_t column = task[2].first; column < task[2].end; column++)
+                visits[row * columns + column]++;
+    }
+    for (int64_t i = 0; i < rows * columns; i++)
+        assert_int_equal(visits[i], first + i / columns < starts[batches]);
+}
+
 static void a_square_is_cut_into_squares(void)
 {
     ht_grid_axis one = {1, 1, 1, 1, .overhead = 0}, side = {1024, 1, 1, 1024, .overhead = 8};
@@ -56,6 +86,7 @@ int main(int argc, char **argv)
 {
     static const test tests[] = {
         RANDOM(tasks_cover_each_element_once, 500),
+        RANDOM(ragged_tasks_cover_each_element_once, 300),
         ONCE(a_square_is_cut_into_squares),
     };
     return run_on_one_target(tests, COUNT_OF(tests), argc, argv);

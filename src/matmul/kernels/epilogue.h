@@ -34,6 +34,12 @@ static inline bool ht_is_plain_finish(ht_dtype dtype, const ht_encoding *encodin
            (activation == HT_NO_ACTIVATION || activation == HT_RELU);
 }
 
+/* Whether that kind can stand in for a dense epilogue. */
+static inline bool ht_is_plain_epilogue(const ht_epilogue *e)
+{
+    return !e->add.data && ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation);
+}
+
 typedef struct ht_epilogue_kernels {
     /* It may overwrite the sums. */
     void (*finish)(const ht_epilogue *epilogue, float *sums, int64_t pitch);
