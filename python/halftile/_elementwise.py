@@ -40,6 +40,7 @@ def quantize(
     *,
     block: Sequence[int] | None = None,
     scale: Tensor | float | None = None,
+    scale_dtype: DType | None = None,
     power_of_two: bool = False,
     out: Scaled[T] | None = None,
     stochastic: Stochastic = None,
@@ -49,7 +50,10 @@ def quantize(
 
     Unless `scale` is given, a scale is the largest finite `|x|` over the type's largest value, at
     least 2^-126, and with `power_of_two` rounded up to one. It covers the tensor, or a `block` of
-    the last two axes, where -1 is the whole axis.
+    the last two axes, where -1 is the whole axis. It is float32, or rounded up to `scale_dtype`.
+
+    The codes of "int8" run from -127 to 127. A block that holds NaN or infinity gets a scale of
+    NaN, and under a given `scale` it is refused.
 
     `out` may be a slice of a Scaled, which then sets the type and the blocks. A slice that shares
     scales with elements outside it cannot change them, so it needs `scale=out.scale`.

@@ -56,7 +56,7 @@ class Scaled(Generic[T]):
     `block=(rows, cols)` it has one value for each block of the last two axes; the last block may
     be partial, and -1 is the whole axis. `scale` is a number, or a tensor of float32, float16,
     bfloat16 or float8_e8m0fnu. Neither tensor is copied; one that comes through DLPack is kept as
-    a NumPy array on its memory.
+    a NumPy array on its memory. `data` may also be int8, for `cast` and as weights.
 
     Indexing gives a view that carries its scales along, from the middle of a block too.
 

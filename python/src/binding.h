@@ -15,7 +15,7 @@
 #include "dlpack.h"
 
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
-#define DTYPE_COUNT 11
+#define DTYPE_COUNT 13
 #define HELD_INLINE 8
 #define MAX_WRITTEN 4
 
@@ -126,6 +126,8 @@ bool read_layout(py_call *call, PyObject *object, ht_layout *layout);
 bool read_rounding(py_call *call, PyObject *stochastic, PyObject *saturate, ht_rounding *rounding);
 /* A value type. None leaves `dtype` as it is. */
 bool read_dtype(py_call *call, PyObject *object, const char *name, ht_dtype *dtype);
+/* The type that a name or a dtype stands for, or HT_NO_TYPE. It raises nothing. */
+ht_dtype dtype_of(PyObject *object);
 
 /* tensors.c */
 
@@ -138,6 +140,7 @@ bool is_tensor(PyObject *object);
  * passes through, NULL included. */
 PyObject *as_native(py_call *call, PyObject *object, const char *name);
 bool is_value_type(ht_dtype dtype);
+bool is_scale_type(ht_dtype dtype);
 bool is_empty(const ht_tensor *tensor);
 bool has_one_element(const ht_tensor *tensor);
 /* Sets what is read of a tensor before it is filled in: no memory, type or scales. */

@@ -10,7 +10,8 @@ ht_dtype dlpack_dtype(const dl_tensor *view)
     } types[DTYPE_COUNT] = {{HT_F32, 2, 32},      {HT_F16, 2, 16},  {HT_BF16, 4, 16},
                             {HT_E4M3FN, 10, 8},   {HT_E5M2, 12, 8}, {HT_E4M3FNUZ, 11, 8},
                             {HT_E5M2FNUZ, 13, 8}, {HT_E8M0, 14, 8}, {HT_BOOL, 6, 8},
-                            {HT_I32, 0, 32},      {HT_I64, 0, 64}};
+                            {HT_I32, 0, 32},      {HT_I64, 0, 64},  {HT_I8, 0, 8},
+                            {HT_U8, 1, 8}};
     for (size_t i = 0; i < DTYPE_COUNT; i++)
         if (types[i].code == view->code && types[i].bits == view->bits && view->lanes == 1)
             return types[i].dtype;
@@ -22,15 +23,14 @@ bool dlpack_is_tensor(PyObject *object)
     return !PyType_Check(object) && PyObject_HasAttr(object, package.dlpack);
 }
 
-/* NumPy's name. The types that the library lacks serve as lengths, numbers and the IPU's codes. */
+/* NumPy's name. The types that the library lacks serve as lengths and numbers. */
 static PyObject *type_name(py_call *call, const dl_tensor *view, const char *name)
 {
     static const char *const kinds[] = {"int", "uint", "float"};
     ht_dtype dtype = dlpack_dtype(view);
     if (dtype)
         return hold(call, PyUnicode_FromString(ht_dtype_name(dtype)));
-    bool has_usual_width = view->bits == 16 || view->bits == 32 || view->bits == 64 ||
-                           (view->bits == 8 && view->code < 2);
+    bool has_usual_width = view->bits == 16 || view->bits == 32 || view->bits == 64;
     if (view->code < LENGTH(kinds) && view->lanes == 1 && has_usual_width)
         return hold(call, PyUnicode_FromFormat("%s%d", kinds[view->code], view->bits));
     refuse(call, PyExc_TypeError,

@@ -14,7 +14,7 @@ static const operation operations[] = {
     {"from_ipu", bind_from_ipu, 1},
     {"to_ipu", bind_to_ipu, 1},
     {"cast", bind_cast, 2 + RESULT_ARGS},
-    {"quantize", bind_quantize, 8},
+    {"quantize", bind_quantize, 9},
     {"scaled_add", bind_scaled_add, 6},
     {"reduce", bind_reduce, 4 + RESULT_ARGS},
     {"layer_norm", bind_layer_norm, 4 + RESULT_ARGS},

@@ -176,7 +176,7 @@ bool read_rounding(py_call *call, PyObject *stochastic, PyObject *saturate, ht_r
     return read_stream(call, stochastic, &rounding->stochastic);
 }
 
-static ht_dtype dtype_of(PyObject *object)
+ht_dtype dtype_of(PyObject *object)
 {
     ht_dtype dtype = HT_NO_TYPE;
     if (PyUnicode_Check(object)) {

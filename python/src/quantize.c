@@ -1,13 +1,12 @@
 /* Quantization: into a new Scaled or a given one, with scales chosen or given. */
 #include "binding.h"
 
-#include <float.h>
-
 enum {
     X,
     DTYPE,
     BLOCK,
     SCALE,
+    SCALE_DTYPE,
     POWER_OF_TWO,
     INTO,
     INTO_STOCHASTIC,
@@ -17,6 +16,37 @@ enum {
 static int64_t block_size(PyObject *block, int index)
 {
     return PyLong_AsLongLong(PyTuple_GetItem(block, index));
+}
+
+/* None leaves `dtype` as it is, here and in the next. */
+static bool read_code_type(py_call *call, PyObject *object, ht_dtype *dtype)
+{
+    if (object == Py_None)
+        return true;
+    *dtype = dtype_of(object);
+    return is_value_type(*dtype) || *dtype == HT_I8 ||
+           refuse(call, PyExc_TypeError,
+                  "dtype must be int8, an FP8 type, float16, bfloat16 or float32, not %R", object);
+}
+
+static bool read_scale_type(py_call *call, PyObject *object, ht_dtype *dtype)
+{
+    if (object == Py_None)
+        return true;
+    *dtype = dtype_of(object);
+    return is_scale_type(*dtype) ||
+           refuse(call, PyExc_TypeError,
+                  "scale_dtype must be float32, float16, bfloat16 or float8_e8m0fnu, not %R",
+                  object);
+}
+
+static bool check_scale_type(py_call *call, PyObject *object, const ht_tensor *scale)
+{
+    ht_dtype asked = scale->dtype;
+    return read_scale_type(call, object, &asked) &&
+           (asked == scale->dtype ||
+            refuse(call, PyExc_ValueError, "the scales are %s, but scale_dtype is %s",
+                   ht_dtype_name(scale->dtype), ht_dtype_name(asked)));
 }
 
 static void plan_scales(ht_tensor *scale, const ht_tensor *x, PyObject *block)
@@ -34,9 +64,12 @@ static void plan_scales(ht_tensor *scale, const ht_tensor *x, PyObject *block)
 /* For dense scales that cover no element, which the library does not write. */
 static void fill_with_least_scale(const ht_tensor *scale)
 {
+    static const uint32_t codes[] = {
+        [HT_F32] = 1 << 23, [HT_F16] = 1, [HT_BF16] = 1 << 7, [HT_E8M0] = 1};
+    size_t size = ht_dtype_size(scale->dtype);
     int64_t count = scale->rank ? scale->shape[0] * scale->strides[0] : 1;
     for (int64_t i = 0; !is_empty(scale) && i < count; i++)
-        ((float *)scale->data)[i] = FLT_MIN;
+        memcpy((char *)scale->data + (size_t)i * size, &codes[scale->dtype], size);
 }
 
 static PyObject *quantize_anew(py_call *call, PyObject *const *args, PyObject *block,
@@ -49,11 +82,13 @@ static PyObject *quantize_anew(py_call *call, PyObject *const *args, PyObject *b
         refuse(call, PyExc_TypeError, "dtype or out must be given");
         return NULL;
     }
-    if (!read_dtype(call, args[DTYPE], "dtype", &out.dtype))
+    if (!read_code_type(call, args[DTYPE], &out.dtype) ||
+        !read_scale_type(call, args[SCALE_DTYPE], &scale.dtype))
         return NULL;
     PyObject *scales =
         options->given_scales ? scale_tensor(call, args[SCALE]) : make_tensor(call, &scale);
     if (!scales || (options->given_scales && !view_plain(call, scales, "scale", READ, &scale)) ||
+        !check_scale_type(call, args[SCALE_DTYPE], &scale) ||
         !attach_scales(call, &out, &scale, block, Py_None))
         return NULL;
     if (!options->given_scales && is_empty(x))
@@ -84,7 +119,7 @@ static bool check_agrees(py_call *call, PyObject *const *args, PyObject *block,
                          const ht_tensor *out)
 {
     ht_dtype asked = out->dtype;
-    if (!read_dtype(call, args[DTYPE], "dtype", &asked) || !check_out_type(call, out, asked))
+    if (!read_code_type(call, args[DTYPE], &asked) || !check_out_type(call, out, asked))
         return false;
     return block == Py_None || has_block(out, block) ||
            refuse(call, PyExc_ValueError, "out's scales do not cover blocks of %R", block);
@@ -170,7 +205,8 @@ PyObject *bind_quantize(py_call *call, PyObject *const *args)
     }
     if (!view_scaled(call, args[INTO], "out", WRITE, options.given_scales ? READ : WRITE, &out,
                      &scale) ||
-        !check_agrees(call, args, block, &out))
+        !check_agrees(call, args, block, &out) ||
+        !check_scale_type(call, args[SCALE_DTYPE], &scale))
         return NULL;
     if (options.given_scales)
         return quantize_with_given(call, args, &x, &out, &scale, &options);

@@ -78,11 +78,10 @@ static bool attach_axis(ht_tensor *tensor, int axis, const ht_tensor *scale, PyO
 bool attach_scales(py_call *call, ht_tensor *tensor, const ht_tensor *scale, PyObject *block,
                    PyObject *origin)
 {
-    if (!is_value_type(tensor->dtype))
+    if (!is_value_type(tensor->dtype) && tensor->dtype != HT_I8)
         return refuse(call, PyExc_TypeError, "scaled data cannot be %s",
                       ht_dtype_name(tensor->dtype));
-    if (scale->dtype != HT_F32 && scale->dtype != HT_F16 && scale->dtype != HT_BF16 &&
-        scale->dtype != HT_E8M0)
+    if (!is_scale_type(scale->dtype))
         return refuse(call, PyExc_TypeError,
                       "scale is %s, but must be float32, float16, bfloat16 or float8_e8m0fnu",
                       ht_dtype_name(scale->dtype));

@@ -1,9 +1,9 @@
 /* Tensor arguments, of any kind. */
 #include "binding.h"
 
-const ht_dtype all_dtypes[DTYPE_COUNT] = {HT_F32,  HT_F16,      HT_BF16,     HT_E4M3FN,
-                                          HT_E5M2, HT_E4M3FNUZ, HT_E5M2FNUZ, HT_E8M0,
-                                          HT_BOOL, HT_I32,      HT_I64};
+const ht_dtype all_dtypes[DTYPE_COUNT] = {HT_F32,      HT_F16,      HT_BF16, HT_E4M3FN, HT_E5M2,
+                                          HT_E4M3FNUZ, HT_E5M2FNUZ, HT_E8M0, HT_BOOL,   HT_I32,
+                                          HT_I64,      HT_I8,       HT_U8};
 
 int dtype_index(ht_dtype dtype)
 {
@@ -43,6 +43,11 @@ PyObject *bind_as_native(py_call *call, PyObject *const *args)
 bool is_value_type(ht_dtype dtype)
 {
     return dtype >= HT_F32 && dtype <= HT_E5M2FNUZ;
+}
+
+bool is_scale_type(ht_dtype dtype)
+{
+    return dtype == HT_F32 || dtype == HT_F16 || dtype == HT_BF16 || dtype == HT_E8M0;
 }
 
 bool is_empty(const ht_tensor *tensor)
@@ -149,7 +154,7 @@ bool read_integers(py_call *call, PyObject *object, const char *name, ht_tensor 
         object = as_native(call, object, name);
         if (!object || !view_any(call, object, name, READ, storage))
             return false;
-        if (storage->dtype)
+        if (storage->dtype && storage->dtype != HT_I8 && storage->dtype != HT_U8)
             return true;
     }
     PyObject *integers = numpy_integers(call, object, name);

@@ -68,7 +68,7 @@ void torch_handles_load(void *library)
     usable = load_symbols(library);
 }
 
-static ht_dtype dtype_of(int32_t number)
+static ht_dtype dtype_numbered(int32_t number)
 {
     for (int i = 0; i < DTYPE_COUNT; i++)
         if (dtypes[i] == number)
@@ -96,7 +96,7 @@ static bool describe(void *handle, ht_tensor *tensor)
         torch.strides(handle, &strides) != 0 || torch.data(handle, &data) != 0 || !data)
         return false;
     tensor->data = data;
-    tensor->dtype = dtype_of(dtype);
+    tensor->dtype = dtype_numbered(dtype);
     tensor->rank = (int)rank;
     for (int axis = 0; axis < rank; axis++) {
         tensor->shape[axis] = shape[axis];

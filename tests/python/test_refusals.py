@@ -88,7 +88,7 @@ def test_junk_in_several_places(data, name, has_out):
     assert message is None or message.startswith("ht_")
 
 
-@pytest.mark.parametrize("dtype", ["float64", "int32", "int64", "uint8", "float8_e8m0fnu"])
+@pytest.mark.parametrize("dtype", ["float64", "int32", "int64", "int8", "uint8", "float8_e8m0fnu"])
 @pytest.mark.parametrize("name", NAMES)
 def test_other_types_name_the_argument(name, dtype):
     call = with_out(name)

@@ -96,6 +96,7 @@ def test_given_scales_are_written_to_out():
         ({"dtype": "float8_e5m2"}, ValueError, "out is float8_e4m3fn"),
         ({"block": (2, -1)}, ValueError, "blocks"),
         ({"block": (1, 2)}, ValueError, "blocks"),
+        ({"scale_dtype": "bfloat16"}, ValueError, "scale_dtype is bfloat16"),
         ({"scale": np.float16(1)}, TypeError, "scale is float16"),
         ({"scale": np.ones(4, np.float32)}, ValueError, "scale has shape"),
     ],
@@ -109,6 +110,41 @@ def test_out_must_agree_with_the_options(options, error, words):
 def test_scales_come_from_finite_values():
     result = ht.quantize(np.float32([np.inf, np.nan, -896]), "float8_e4m3fn")
     np.testing.assert_array_equal(values(result), [np.nan, np.nan, -896])
+
+
+def test_int8_rounds_ties_to_even_and_saturates():
+    result = ht.quantize(np.float32([0.5, 1.5, -2.5, 126.6, 1e9, -128]), "int8", scale=1)
+    assert_same_bits(result.data, np.int8([0, 2, -2, 127, 127, -127]))
+
+
+@pytest.mark.parametrize("scale_dtype", ["float32", "float16", "bfloat16", "float8_e8m0fnu"])
+def test_int8_is_within_half_a_step(rng, scale_dtype):
+    x = rng.standard_normal((5, 70), np.float32)
+    result = ht.quantize(x, np.int8, block=(1, 32), scale_dtype=scale_dtype)
+    assert (result.data.dtype, result.scale.dtype) == (np.int8, scale_dtype)
+    steps = expand_scales(wide(result.scale), x.shape, (1, 32))
+    assert_same_bits(values(result), np.float32(result.data * steps))
+    assert (abs(result.data * steps - x) <= steps * 0.50001).all()
+    assert abs(result.data).max() >= (64 if scale_dtype == "float8_e8m0fnu" else 126)
+    empty = ht.quantize(x[:0], "int8", scale_dtype=scale_dtype)
+    assert empty.scale == ht.quantize(x * 0, "int8", scale_dtype=scale_dtype).scale
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_int8_hides_no_nan_or_infinity(odd):
+    x = np.float32([[127, odd], [127, -3]])
+    result = ht.quantize(x, "int8", block=(1, -1))
+    np.testing.assert_array_equal(values(result), [[np.nan, np.nan], [127, -3]])
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        ht.quantize(x, "int8", scale=1)
+
+
+def test_attention_and_activations_refuse_int8():
+    x = np.ones((1, 4, 16), np.float32)
+    codes = ht.quantize(x, "int8")
+    for call in (lambda: ht.attention(x, codes, x), lambda: ht.linear(codes, x[0])):
+        with pytest.raises(TypeError, match="has type int8"):
+            call()
 
 
 @pytest.mark.parametrize(
