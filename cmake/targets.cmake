@@ -10,7 +10,7 @@ set(built_targets "")
 # a variable, before it inlined them.
 include(CheckCCompilerFlag)
 check_c_compiler_flag("-mllvm -sink-common-insts=false" HALFTILE_CAN_KEEP_CALLS_APART)
-# gcc would pad before every jump's target, which is a thirtieth of the code. Loops stay aligned.
+# gcc would pad before every jump's target. Loops stay aligned.
 set(kernel_flags -fno-strict-aliasing $<$<C_COMPILER_ID:GNU>:-falign-jumps=1>
     "$<$<BOOL:${HALFTILE_CAN_KEEP_CALLS_APART}>:SHELL:-mllvm -sink-common-insts=false>")
 

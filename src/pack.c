@@ -42,9 +42,10 @@ static ht_status pack(ht_call *call, ht_packed **packed, const ht_weights *w,
 ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tensor *w,
                   const ht_pack_options *options)
 {
-    HT_TRY(ht_check_tensor(__func__, "w", w, HT_VALUE_TYPES));
     ht_weights weights;
-    ht_leave_in_place(&weights, w);
+    HT_TRY(ht_open_weights(__func__, "w", &weights, w));
+    if (w->rank == 4)
+        HT_TRY(ht_check_tensor(__func__, "w", w, HT_VALUE_TYPES));
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
     return ht_end(&call, pack(&call, packed, &weights, options));
@@ -54,8 +55,7 @@ ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_qu
                             const ht_pack_options *options)
 {
     ht_weights weights;
-    ht_tensor bytes;
-    HT_TRY(ht_check_quantized(__func__, &weights, &bytes, w));
+    HT_TRY(ht_open_quantized(__func__, "w", &weights, w));
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
     return ht_end(&call, pack(&call, packed, &weights, options));

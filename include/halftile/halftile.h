@@ -24,6 +24,7 @@
 #include <halftile/norms.h>
 #include <halftile/optimizer.h>
 #include <halftile/products.h>
+#include <halftile/quantized.h>
 #include <halftile/stages.h>
 #include <halftile/tensor.h>
 

@@ -3,6 +3,7 @@
 #define HALFTILE_PRODUCTS_H
 
 #include <halftile/context.h>
+#include <halftile/quantized.h>
 #include <halftile/tensor.h>
 
 /* Weights prepared once: an immutable copy that threads may share. It lives in memory only, and
@@ -18,7 +19,8 @@ typedef struct ht_linear_options {
 } ht_linear_options;
 HT_API ht_linear_options ht_linear_defaults(void);
 
-/* out [..., N] = activation(x [..., K] times the transpose of w [N, K] + bias + add) */
+/* out [..., N] = activation(x [..., K] times the transpose of w [N, K] + bias + add)
+ * `w` may also be HT_I8 with scales. */
 HT_API ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                            const ht_tensor *w, const ht_tensor *bias,
                            const ht_linear_options *options);
@@ -26,17 +28,6 @@ HT_API ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, con
                                   const ht_packed *w, const ht_tensor *bias,
                                   const ht_linear_options *options);
 
-/* Weights [N, K] whose codes are no value type. A weight is its code times its group's scale.
- *
- *     format     codes                                              along K, a scale serves
- *     "mxfp4"    E2M1, two to a byte, the first in the low half     32 */
-typedef struct ht_quantized {
-    const char *format;
-    int64_t shape[2]; /* K is a whole number of groups */
-    const void *codes;
-    int64_t row_bytes; /* from one row's codes to the next's; rows may not overlap */
-    ht_tensor scales;  /* [N, K / group], of any type that scales may have */
-} ht_quantized;
 HT_API ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                                      const ht_quantized *w, const ht_tensor *bias,
                                      const ht_linear_options *options);

@@ -150,6 +150,14 @@ static __attribute__((noinline)) ht_status examine_plain(const char *operation, 
     return is_result ? ht_check_no_self_overlap(operation, name, tensor) : HT_OK;
 }
 
+ht_status ht_check_values_or_int8(const char *operation, const char *name, const ht_tensor *tensor)
+{
+    HT_TRY(ht_check_tensor(operation, name, tensor, HT_SCALED_TYPES));
+    if (tensor->dtype == HT_I8 && !tensor->scales.data && ht_element_count(tensor) > 0)
+        return HT_FAIL(HT_BAD_TYPE, operation, "%s has type int8, and so must have scales", name);
+    return HT_OK;
+}
+
 ht_status ht_check_plain(const char *operation, const char *name, const ht_tensor *tensor,
                          uint64_t types)
 {

@@ -24,7 +24,9 @@
 /* A well-formed tensor of one of `types`, with or without scales. */
 ht_status ht_check_tensor(const char *operation, const char *name, const ht_tensor *tensor,
                           uint64_t types);
-/* The same without scales. */
+/* Of a value type, or int8 with scales. */
+ht_status ht_check_values_or_int8(const char *operation, const char *name, const ht_tensor *tensor);
+/* One of `types`, without scales. */
 ht_status ht_check_plain(const char *operation, const char *name, const ht_tensor *tensor,
                          uint64_t types);
 /* The same, to be written: it does not overlap itself. */

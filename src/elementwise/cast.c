@@ -34,9 +34,7 @@ static ht_status cast(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     ht_cast_options options = ht_cast_defaults();
     HT_TRY(ht_read_options(operation, &options, given));
     HT_TRY(ht_check_rounding(operation, &options.rounding));
-    HT_TRY(ht_check_tensor(operation, "x", x, HT_SCALED_TYPES));
-    if (x->dtype == HT_I8 && !x->scales.data && ht_element_count(x) > 0)
-        return HT_FAIL(HT_BAD_TYPE, operation, "x has type int8, and so must have scales");
+    HT_TRY(ht_check_values_or_int8(operation, "x", x));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));

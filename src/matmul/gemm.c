@@ -69,6 +69,8 @@ static ht_memory_runs memory_of(const ht_weight_matrix *w)
 {
     const ht_matrix *codes = &w->codes;
     uintptr_t start = (uintptr_t)codes->data;
+    if (w->format == HT_LOW_BIT_CODES)
+        return ht_low_bit_memory(&w->low_bit);
     if (w->panel_bytes) {
         int shift = ht_is_pair_format(w->format);
         int64_t step = codes->column_stride << shift, used = codes->rows * codes->row_stride;

@@ -91,6 +91,8 @@ static int64_t choose_kc(const planner *p)
 {
     const ht_product *product = p->product;
     bool has_groups = ht_has_scale_groups(&product->w->tensor);
+    if (product->w->format == HT_LOW_BIT_CODES) /* which are decoded in whole parts */
+        return p->engine->kc;
     if (product->math == HT_MATH_STRICT)
         return p->engine->short_kc;
     int64_t most = p->streams_w ? p->engine->short_kc

@@ -1,6 +1,7 @@
 /* ht_linear, for weights in each of their forms. */
 #include "core/check.h"
 #include "core/overlap.h"
+#include "formats/quantized.h"
 #include "matmul/matmul.h"
 #include "matmul/packed.h"
 
@@ -19,6 +20,9 @@ static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     const char *operation = call->operation;
     ht_linear_options options = ht_linear_defaults();
     HT_TRY(ht_read_options(operation, &options, given));
+    if (w->tensor.rank != 2)
+        return HT_FAIL(HT_BAD_VALUE, operation, "w has shape %s but must be [N, K]",
+                       ht_shape_text(w->tensor.rank, w->tensor.shape).text);
     HT_TRY(ht_check_operand(operation, "x", x));
     int last = x->rank - 1;
     if (x->shape[last] != w->tensor.shape[1])
@@ -42,12 +46,8 @@ static ht_status linear(ht_call *call, const ht_tensor *out, const ht_tensor *x,
 ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                     const ht_tensor *w, const ht_tensor *bias, const ht_linear_options *options)
 {
-    HT_TRY(ht_check_tensor(__func__, "w", w, HT_VALUE_TYPES));
-    if (w->rank != 2)
-        return HT_FAIL(HT_BAD_VALUE, __func__, "w has shape %s but must be [N, K]",
-                       ht_shape_text(w->rank, w->shape).text);
     ht_weights weights;
-    ht_leave_in_place(&weights, w);
+    HT_TRY(ht_open_weights(__func__, "w", &weights, w));
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
     return ht_end(&call, linear(&call, out, x, w, &weights, bias, options));
@@ -77,9 +77,10 @@ ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const h
                               const ht_linear_options *options)
 {
     ht_weights weights;
-    ht_tensor bytes;
-    HT_TRY(ht_check_quantized(__func__, &weights, &bytes, w));
+    HT_TRY(ht_open_quantized(__func__, "w", &weights, w));
+    HT_TRY(ht_check_result(__func__, "out", out, HT_VALUE_TYPES));
+    HT_TRY(ht_check_apart_from_quantized(__func__, "out", out, "w", w));
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, linear(&call, out, x, &bytes, &weights, bias, options));
+    return ht_end(&call, linear(&call, out, x, NULL, &weights, bias, options));
 }

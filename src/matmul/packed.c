@@ -5,6 +5,7 @@
 #include "core/target.h"
 #include "core/view.h"
 #include "formats/operand.h"
+#include "formats/strip_packing.h"
 #include "matmul/tuning.h"
 
 #include <string.h>
@@ -135,11 +136,24 @@ static ht_status pack_as_rows(const ht_call *call, ht_packed **made, const ht_pa
     return HT_OK;
 }
 
+static ht_status pack_as_strips(ht_call *call, ht_packed **made, const ht_packed *header,
+                                const ht_weights *w)
+{
+    ht_strip_packing packing;
+    char *strips;
+    HT_TRY(ht_reserve_strip_packing(call, &packing, &w->low_bit));
+    HT_TRY(allocate(call, made, &strips, header, sizeof *header, w, packing.bytes));
+    ht_pack_strips(call, &packing, &(*made)->weights.low_bit, strips);
+    return HT_OK;
+}
+
 /* Weights stay as rows where they are so few that GEMV swaps them with x, or where their format has
  * no panels. Those that int16 turns out not to hold are packed again, as they are. */
 ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
                          const ht_weights *w)
 {
+    if (w->format == HT_LOW_BIT_CODES)
+        return pack_as_strips(call, made, header, w);
     if (w->tensor.shape[0] <= HT_MOST_SWAPPED_COLUMNS || !ht_is_value_format(w->format))
         return pack_as_rows(call, made, header, w);
     ht_tensor one_tap = w->tensor;

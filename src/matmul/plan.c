@@ -13,7 +13,13 @@ void ht_place_weights(ht_weight_matrix *matrix, const ht_product *product, int64
     index[rank - 2] = ht_first_result_column(product, batch);
     index[rank - 1] = 0;
     ht_matrix *codes = &matrix->codes;
-    ht_place_matrix(codes, &w->tensor, index, rank - 2, rank - 1);
+    if (w->format == HT_LOW_BIT_CODES) {
+        *codes = (ht_matrix){.columns = product->depth};
+        matrix->low_bit = (ht_low_bit_window){
+            &w->low_bit, rank > 2 ? batch : 0, {0, product->columns}, {0, product->depth}};
+    } else {
+        ht_place_matrix(codes, &w->tensor, index, rank - 2, rank - 1);
+    }
     codes->rows = product->columns;
     matrix->format = w->format;
     matrix->panel_rows = w->panel_width;

@@ -11,7 +11,10 @@ void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matr
 
 static inline double ht_bytes_of_weights(const ht_product *product)
 {
-    return (double)product->columns * (double)ht_code_bytes(product->w->format, product->depth);
+    const ht_weights *w = product->w;
+    return (double)product->columns * (double)(w->format == HT_LOW_BIT_CODES
+                                                   ? ht_low_bit_row_bytes(&w->low_bit)
+                                                   : ht_code_bytes(w->format, product->depth));
 }
 
 /* For a product whose rows each take so many steps against each column. */

@@ -7,13 +7,14 @@
 #include <halftile/products.h>
 
 typedef struct ht_weights {
-    /* [..., N, K], with one matrix for each batch. Its type is one that holds every code, and its
-     * strides count bytes where a byte holds several. For weights in panels, only its shape, type
-     * and scales count. */
+    /* [..., N, K], with one matrix for each batch. Its type is one that holds every code. For
+     * weights in panels, only its shape, type and scales count; for low-bit ones, only its shape.
+     */
     ht_tensor tensor;
     ht_weight_format format;
     int64_t panel_width, panel_bytes; /* 0 unless they are in panels */
     char *panels;                     /* NULL until they are made; each group starts a new one */
+    ht_low_bit low_bit;               /* only for HT_LOW_BIT_CODES */
 } ht_weights;
 
 static inline void ht_leave_in_place(ht_weights *weights, const ht_tensor *w)
@@ -23,9 +24,11 @@ static inline void ht_leave_in_place(ht_weights *weights, const ht_tensor *w)
     weights->panel_width = weights->panel_bytes = 0;
 }
 
-/* Checks them, and leaves them in place. `bytes` is their memory, as a tensor of bytes. */
-ht_status ht_check_quantized(const char *operation, ht_weights *weights, ht_tensor *bytes,
-                             const ht_quantized *w);
+/* These two check weights, and leave them in place. The first takes int8 with scales too. */
+ht_status ht_open_weights(const char *operation, const char *name, ht_weights *weights,
+                          const ht_tensor *w);
+ht_status ht_open_quantized(const char *operation, const char *name, ht_weights *weights,
+                            const ht_quantized *w);
 
 /* Whether the scales of a matrix change along its rows. */
 static inline bool ht_has_scale_groups(const ht_tensor *matrix)

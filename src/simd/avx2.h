@@ -50,6 +50,12 @@ INLINE u16v even_i8_times_128(u8v x)
     return (u16v)_mm256_maddubs_epi16((__m256i)splat_bits(0x00800080), (__m256i)x);
 }
 
+INLINE u8v look_up_nibbles(const uint8_t table[16], u8v indices)
+{
+    return (u8v)_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
+}
+
 INLINE float sum_lanes(f32v x)
 {
     x += _mm256_permute2f128_ps(x, x, 1);

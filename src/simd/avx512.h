@@ -52,6 +52,12 @@ INLINE f32v in_register(f32v x)
 }
 #endif
 
+INLINE u8v look_up_nibbles(const uint8_t table[16], u8v indices)
+{
+    return (u8v)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
+                                    (__m512i)indices);
+}
+
 INLINE f32v add_neighbours(f32v a, f32v b)
 {
     i32v even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};

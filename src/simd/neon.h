@@ -21,6 +21,7 @@ INLINE f32v square_root(f32v x) { return vsqrtq_f32(x); }
 INLINE i32v round_to_int(f32v x) { return vcvtnq_s32_f32(x); }
 INLINE f32v round_down(f32v x) { return vrndmq_f32(x); }
 INLINE f32v permute(f32v x, i32v order) { return (f32v)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)(order * 0x04040404 + 0x03020100)); }
+INLINE u8v look_up_nibbles(const uint8_t table[16], u8v indices) { return vqtbl1q_u8(vld1q_u8(table), indices); }
 
 INLINE uint32_t lane_bits(lanemask mask) { return vaddvq_u32((u32v)mask & (u32v){1, 2, 4, 8}); }
 INLINE bool any(lanemask mask) { return ((two_words)vpmaxq_u32((u32v)mask, (u32v)mask))[0] != 0; }

@@ -24,6 +24,13 @@ INLINE i16v widen_half_i8(u32v x) { return zip_bytes((u8v)x, (u8v)x) >> 8; }
 INLINE u32v narrow_to_u16(const u32v v[2]) { return narrow_high_halves((u32v[]){v[0] << 16, v[1] << 16}); }
 // clang-format on
 
+INLINE u8v look_up_nibbles(const uint8_t table[16], u8v indices)
+{
+    for (int i = 0; i < VECTOR_BYTES; i++)
+        indices[i] = table[indices[i]];
+    return indices;
+}
+
 INLINE f32v round_down(f32v x)
 {
     f32v nearest = (x + 0x1.8p23F) - 0x1.8p23F;

@@ -32,6 +32,8 @@
  *   narrow_to_f16(x)           to nearest, into the first half of a vector. Both f16 conversions
  *                              keep f16's subnormals, even in the flushing mode
  *
+ *   look_up_nibbles(table[16], indices)    for bytes that are below 16
+ *
  *   dot_i16(sum, a, b)         sum + a.low * b.low + a.high * b.high in each lane, wrapping
  *
  * And where it has them, with the name before the colon defined:

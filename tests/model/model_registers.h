@@ -56,6 +56,7 @@ MODEL __m128i _mm256_castsi256_si128(__m256i x) { return _mm256_extracti128_si25
 MODEL __m256i _mm256_set_m128i(__m128i high, __m128i low) { return (zmm){.quarter = {low, high}}.half[0]; }
 MODEL __m512i _mm512_zextsi256_si512(__m256i x) { return (zmm){.half = {x}}.si; }
 MODEL __m256i _mm256_zextsi128_si256(__m128i x) { return _mm256_set_m128i((__m128i){0}, x); }
+MODEL __m512i _mm512_broadcast_i32x4(__m128i x) { return (zmm){.quarter = {x, x, x, x}}.si; }
 MODEL __m256i _mm256_broadcastsi128_si256(__m128i x) { return _mm256_set_m128i(x, x); }
 
 MODEL __m128i _mm_loadl_epi64(const void *from) { return (__m128i){model_load(from, 8).si[0], 0}; }

@@ -271,6 +271,15 @@ static void rounding_to_16_bits(void)
 #endif
 }
 
+static void nibble_lookup(void)
+{
+    uint8_t table[16];
+    for (int i = 0; i < 16; i++)
+        table[i] = (uint8_t)random_bits();
+    u8v indices = draw().u8 & 15, found = look_up_nibbles(table, indices);
+    HOLDS(VECTOR_BYTES, found[i] == table[indices[i]]);
+}
+
 static void int16_dots(void)
 {
     vector sum = draw(), a = draw(), b = draw();
@@ -346,6 +355,7 @@ static const test tests[] = {
     ONCE(every_f16_widens),
     ONCE(f16_subnormals_are_never_flushed),
     EACH(rounding_to_16_bits, 5000),
+    EACH(nibble_lookup, 50),
     EACH(int16_dots, 100),
 #ifdef HAS_BF16_DOT
     EACH(bf16_dots, 1000),

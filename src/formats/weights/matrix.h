@@ -1,30 +1,31 @@
 /* A matrix of weights [N, K] in any format, where it lies or in panels. */
 #pragma once
 
+#include "formats/low_bit/matrix.h"
 #include "formats/weights/table.h"
 
 /* A row of the table in table.h. */
 typedef struct ht_weight_traits {
     ht_dtype type;
-    int bits, axes;
-    const char *name;
-    int group;
+    int bytes, axes;
 } ht_weight_traits;
 
 #define HT_FORMAT_TRAITS(argument, format, file, ...) [format] = {__VA_ARGS__},
 __attribute__((unused)) static const ht_weight_traits ht_weight_formats[] = {
+    [HT_LOW_BIT_CODES] = {HT_I8, 1, 0},
+    [HT_I8_CODES] = {HT_I8, 1, 0},
     HT_EACH_WEIGHT_FORMAT(HT_FORMAT_TRAITS, )};
 
 typedef struct ht_weight_matrix {
-    /* Where a byte holds several codes, the column stride is from byte to byte. */
-    ht_matrix codes;
+    ht_matrix codes; /* of low-bit weights, only its shape counts */
     ht_weight_format format;
     int64_t panel_rows, panel_bytes; /* 0 unless it is in panels; then it starts with one */
+    ht_low_bit_window low_bit;       /* only for HT_LOW_BIT_CODES */
 } ht_weight_matrix;
 
-static inline ht_weight_format ht_format_of(ht_dtype value_type)
+static inline ht_weight_format ht_format_of(ht_dtype dtype)
 {
-    return (ht_weight_format)value_type;
+    return dtype == HT_I8 ? HT_I8_CODES : (ht_weight_format)dtype;
 }
 
 /* Whether the matrix kernels can read its codes. */
@@ -41,8 +42,7 @@ static inline bool ht_is_pair_format(ht_weight_format format)
 /* Of codes that lie side by side. */
 static inline int64_t ht_code_bytes(ht_weight_format format, int64_t count)
 {
-    int bits = ht_weight_formats[format].bits;
-    return bits % 8 == 0 ? count * (bits / 8) : (count * bits + 7) >> 3;
+    return count * ht_weight_formats[format].bytes;
 }
 
 static inline bool ht_is_row_major(const ht_weight_matrix *w)
@@ -57,7 +57,7 @@ static inline bool ht_is_column_major(const ht_weight_matrix *w)
                               w->codes.row_stride == ht_code_bytes(w->format, 1));
 }
 
-/* Some rows and columns of w. The columns must start on a whole byte, and a whole pair. */
+/* Some rows and columns of w. The columns must start on a whole pair. */
 static inline void ht_take_weights(ht_weight_matrix *part, const ht_weight_matrix *w, ht_range rows,
                                    ht_range columns)
 {
@@ -66,10 +66,11 @@ static inline void ht_take_weights(ht_weight_matrix *part, const ht_weight_matri
     if (w->panel_bytes)
         down += (rows.first >> __builtin_ctzll((uint64_t)w->panel_rows)) *
                 (w->panel_bytes - w->panel_rows * all->row_stride);
-    if (ht_weight_formats[w->format].bits < 8)
-        across = ht_code_bytes(w->format, columns.first);
     *part = *w;
-    part->codes.data += down + across;
+    if (w->format == HT_LOW_BIT_CODES)
+        ht_take_low_bit(&part->low_bit, rows, columns);
+    else
+        part->codes.data += down + across;
     part->codes.rows = ht_length(rows);
     part->codes.columns = ht_length(columns);
     ht_move_scales(&part->codes, rows.first, columns.first);

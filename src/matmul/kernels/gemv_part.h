@@ -63,7 +63,7 @@ INLINE bool may_pair(ht_weight_format format)
 
 INLINE bool may_be_fine(ht_weight_format format)
 {
-    return ht_weight_formats[format].bits <= 8 && (int)FINE_GROUP <= (int)SPAN_ELEMENTS;
+    return ht_weight_formats[format].bytes == 1 && (int)FINE_GROUP <= (int)SPAN_ELEMENTS;
 }
 
 typedef void variant_loop(void *state, variant v);

@@ -63,8 +63,7 @@ static void plan_dots(dot_plan *plan, const gemv_part *p)
     plan->bundle_rows = far ? 1 : plan->streams;
     plan->stream_rows = far ? plan->bundles : 1;
     plan->in_pieces = by_group || (p->passes > 1 && far);
-    plan->piece =
-        by_group ? w->scales.columns.block : PIECE_BYTES * 8 / ht_weight_formats[format].bits;
+    plan->piece = by_group ? w->scales.columns.block : PIECE_BYTES / ht_code_bytes(format, 1);
     plan->first_end =
         plan->in_pieces ? plan->piece - (by_group ? w->scales.columns.origin : 0) : w->columns;
 

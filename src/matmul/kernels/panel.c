@@ -1,5 +1,6 @@
 /* Turns a panel of weights, of any format, strides and scales, into words. */
 #include "formats/kernels/scale_groups.h"
+#include "formats/kernels/strips.h"
 #include "formats/weights/codes.h"
 #include "matmul/kernels/words.h"
 
@@ -10,7 +11,10 @@ enum {
 
 typedef struct {
     float words[(HT_KC + HT_SPARE_STEPS) * PANEL];
-    float rows[LANES * STAGED_PITCH];
+    union {
+        float rows[LANES * STAGED_PITCH];
+        char strip[HT_STRIP_SCRATCH_BYTES];
+    };
 } staging;
 _Static_assert(sizeof(staging) <= HT_STAGING_BYTES, "the staging is too small");
 
@@ -215,6 +219,11 @@ static const float *read_scales(float *to, const ht_matrix *w)
 
 static void read_values(const ht_panel_room *room, const ht_weight_matrix *w)
 {
+    if (w->format == HT_LOW_BIT_CODES) {
+        HT_HERE(ht_strip_kernels)
+            .read_values(room->words, PANEL, &w->low_bit, ((staging *)room->staging)->strip);
+        return;
+    }
     const float *scales = read_scales(room->scales, &w->codes);
     if (scales && ht_is_column_major(w)) {
         load_steps_by_format(&(panel_copy){room->words, &w->codes, w->format, false, scales},

@@ -1,0 +1,274 @@
+#include "formats/kernels/strips.h"
+
+#include "formats/kernels/matrix.h"
+#include "vector/span.h"
+
+/* A plane's strip, from a column on, as [column][row]. */
+static ht_matrix strip_of(const ht_plane *plane, const ht_low_bit *w, int64_t matrix, int64_t row,
+                          ht_range columns)
+{
+    int64_t down = w->strip_bytes ? row / LANES * w->strip_bytes : row * plane->row_stride;
+    return (ht_matrix){plane->data + matrix * plane->matrix_stride + down +
+                           columns.first * plane->column_stride,
+                       plane->dtype,
+                       ht_length(columns),
+                       w->strip_bytes ? LANES : ht_min(w->rows - row, LANES),
+                       plane->column_stride,
+                       .column_stride = plane->row_stride};
+}
+
+INLINE void transpose_square(u32v *to, const char *from, int64_t stride, int64_t rows,
+                             int64_t bytes)
+{
+    f32v square[LANES];
+    UNROLLED_FOR (i, LANES) {
+        square[i] = (f32v)load_bytes(from, (size_t)bytes);
+        from += i + 1 < rows ? stride : 0;
+    }
+    transpose(square);
+    UNROLLED_FOR (i, LANES)
+        if (4 * i < bytes)
+            store(to + i, square[i]);
+}
+
+APART void transpose_edge(u32v *to, const char *from, int64_t stride, int64_t rows, int64_t bytes)
+{
+    transpose_square(to, from, stride, rows, bytes);
+}
+
+/* Zeros fill the last word. */
+static void transpose_rows(u32v *to, const ht_matrix *bytes)
+{
+    int64_t count = bytes->rows, rows = bytes->columns, stride = bytes->column_stride;
+    const char *from = bytes->data;
+    int64_t at = 0, last = count - VECTOR_BYTES;
+    /* Whole vectors are much the quickest, so the last goes back over the one before. */
+    int64_t end = rows < LANES || last < 0 ? 0 : count % 4 == 0 ? count : last + 1;
+    for (; at < end; at += VECTOR_BYTES)
+        transpose_square(to + ht_min(at, last) / 4, from + ht_min(at, last), stride, LANES,
+                         VECTOR_BYTES);
+    for (; at < count; at += VECTOR_BYTES)
+        transpose_edge(to + at / 4, from + at, stride, rows, ht_min(count - at, VECTOR_BYTES));
+}
+
+static void interleave_columns(u32v *to, const ht_matrix *bytes)
+{
+    for (int64_t at = 0; at < bytes->rows; at += 4) {
+        u32v word = {0};
+        UNROLLED_FOR (i, 4)
+            if (at + i < bytes->rows)
+                word |= widen_u8(load_bytes(bytes->data + (at + i) * bytes->row_stride,
+                                            (size_t)bytes->columns))
+                        << 8 * i;
+        store(to + at / 4, (f32v)word);
+    }
+}
+
+/* For columns that start a part, of weights that lie as rows. */
+static void transpose_codes(u32v *to, const ht_low_bit *w, int64_t matrix, int64_t row,
+                            ht_range columns)
+{
+    int64_t step = ht_low_bit_bytes(w->format, HT_PART) % 4 ? HT_PART : ht_length(columns);
+    for (int64_t at = columns.first; at < columns.end; at += step) {
+        ht_range bytes = {ht_low_bit_bytes(w->format, at),
+                          ht_low_bit_bytes(w->format, ht_min(at + step, columns.end))};
+        ht_matrix strip = strip_of(&w->codes, w, matrix, row, bytes);
+        (strip.row_stride == 1 ? transpose_rows : interleave_columns)(to, &strip);
+        to += ht_strip_words(w->format, HT_PART);
+    }
+}
+
+/* A vector for each of the kernels' groups. */
+static void read_plane(f32v *to, const ht_plane *plane, const ht_low_bit *w, int64_t matrix,
+                       int64_t row, ht_range columns)
+{
+    ht_range stored = {columns.first / w->group, (columns.end - 1) / w->group + 1};
+    ht_matrix strip = strip_of(plane, w, matrix, row, stored);
+    if (strip.columns < LANES)
+        memset(to, 0, (size_t)strip.rows * sizeof *to);
+    else
+        strip = strip.rows > 1 ? ht_in_one_row(&strip) : strip;
+    HT_HERE(ht_matrix_kernels).read((float *)to, LANES, &strip);
+    int group = ht_part_group(w);
+    for (int64_t i = (ht_length(columns) - 1) / group; group < w->group && i > 0; i--)
+        to[i] = to[(columns.first + i * group) / w->group - stored.first];
+}
+
+static void fetch_scales(fetched_strip *to, int64_t matrix, int64_t row)
+{
+    const ht_low_bit *w = to->w;
+    /* The last run may have a group that is past the last column. */
+    int64_t groups = ht_ceil_div(ht_length(to->columns), ht_part_group(w));
+    if (groups < FETCHED_PARTS * HT_PART_GROUPS)
+        to->scales[groups] = to->zeros[groups] = splat(0);
+    if (w->scales.data)
+        read_plane(to->scales, &w->scales, w, matrix, row, to->columns);
+    for (int64_t i = 0; !w->scales.data && i < groups; i++)
+        to->scales[i] = splat(1);
+    if (w->zeros.data)
+        read_plane(to->zeros, &w->zeros, w, matrix, row, to->columns);
+    for (int64_t i = 0; w->zeros.data && w->zeros.dtype == HT_I8 && i < groups; i++)
+        to->zeros[i] += 128;
+    if (!ht_has_flag(w->format, HT_IS_E2M1))
+        return;
+    f32v tensor_scale = splat(1);
+    if (w->tensor_scales.data)
+        read_plane(&tensor_scale, &w->tensor_scales, w, matrix, row, (ht_range){0, 1});
+    for (int64_t i = 0; i < groups; i++)
+        to->scales[i] = to->scales[i] * tensor_scale * 0.5F;
+}
+
+void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,
+                             ht_range columns)
+{
+    to->w = w;
+    to->columns = columns = ht_range_from(columns.first, FETCHED_PARTS * HT_PART, columns.end);
+    int64_t words = ht_strip_words(w->format, ht_length(columns)),
+            first = ht_strip_words(w->format, columns.first);
+    to->words = (const char *)to->room;
+    if (w->strip_bytes)
+        to->words = strip_of(&w->codes, w, matrix, row, (ht_range){first, first}).data;
+    else
+        transpose_codes(to->room, w, matrix, row, columns);
+    for (;
+         !w->strip_bytes && words < ht_strip_words(w->format, ht_round_up(ht_length(columns), RUN));
+         words++)
+        to->room[words] = splat_bits(0);
+    if (!ht_has_flag(w->format, HT_OWN_SCALES))
+        fetch_scales(to, matrix, row);
+}
+
+/* The formats whose scales are a tensor apart have none to load. */
+#define NO_SCALE(from, group) ((scale_and_min){{0}, {0}})
+#define load_int8_scale NO_SCALE
+#define load_uint8_scale NO_SCALE
+#define load_int4_scale NO_SCALE
+#define load_fp4_scale NO_SCALE
+
+#define LOAD_CODES(id, file, ...)                                                                  \
+    if (format == (id))                                                                            \
+        load_##file##_codes(codes, from, run_in_block);
+#define LOAD_SCALE(id, file, ...)                                                                  \
+    if (format == (id))                                                                            \
+        own = load_##file##_scale(from, run_in_block * groups + i);
+
+INLINE void decode_run(decoded_part *to, const char *words, int run, ht_low_bit_format format)
+{
+    const ht_low_bit_traits *traits = &ht_low_bit_formats[format];
+    int runs = traits->block > RUN ? traits->block / RUN : 1, run_in_block = run % runs;
+    strip_block from = {words, (run - run_in_block) * RUN / traits->block * traits->block_bytes};
+    u32v codes[RUN_WORDS];
+    HT_EACH_LOW_BIT_FORMAT(LOAD_CODES)
+    UNROLLED_FOR (i, RUN_WORDS)
+        to->codes[run * RUN_WORDS + i] = codes[i];
+    const int groups = traits->flags & HT_OWN_SCALES ? RUN / traits->group : 0;
+    UNROLLED_FOR (i, groups) {
+        scale_and_min own;
+        HT_EACH_LOW_BIT_FORMAT(LOAD_SCALE)
+        to->scales[run * groups + i] = own.scale;
+        if (traits->flags & HT_HAS_MINS)
+            to->offsets[run * groups + i] = own.min;
+    }
+}
+
+#define DECODER(id, ...)                                                                           \
+    static void decode_##id(decoded_part *restrict to, const char *restrict words, int64_t count)  \
+    {                                                                                              \
+        UNROLLED_FOR (run, HT_PART / RUN)                                                          \
+            if (ht_low_bit_formats[id].block == HT_PART || run * RUN < count)                      \
+                decode_run(to, words, run, id);                                                    \
+    }
+HT_EACH_LOW_BIT_FORMAT(DECODER)
+#define DECODER_ADDRESS(id, ...) decode_##id,
+
+void HT_HERE(ht_decode_part)(decoded_part *to, const fetched_strip *from, int64_t column)
+{
+    static void (*const decoders[])(decoded_part *, const char *,
+                                    int64_t) = {HT_EACH_LOW_BIT_FORMAT(DECODER_ADDRESS)};
+    const ht_low_bit *w = from->w;
+    int64_t skipped = column - from->columns.first;
+    int64_t count = ht_min(from->columns.end - column, HT_PART);
+    decoders[w->format](to, from->words + ht_strip_words(w->format, skipped) * VECTOR_BYTES, count);
+    if (ht_has_flag(w->format, HT_OWN_SCALES))
+        return;
+    int shift = __builtin_ctz((unsigned)ht_part_group(w));
+    for (int64_t i = 0; i << shift < ht_round_up(count, RUN); i++) {
+        to->scales[i] = from->scales[(skipped >> shift) + i];
+        if (w->zeros.data)
+            to->offsets[i] = from->zeros[(skipped >> shift) + i];
+    }
+}
+
+typedef struct {
+    fetched_strip strip;
+    decoded_part part;
+} workspace;
+_Static_assert(sizeof(workspace) <= HT_STRIP_SCRATCH_BYTES, "the scratch is too small");
+
+/* `to` is for the part's first column, and `wanted` counts from there. */
+static void write_values(float *to, int64_t pitch, const decoded_part *part, const ht_low_bit *w,
+                         ht_range wanted)
+{
+    bool is_dealt = ht_has_flag(w->format, HT_IS_DEALT);
+    int shift = __builtin_ctz((unsigned)ht_part_group(w));
+    for (int first = (int)wanted.first & -HT_FINEST_GROUP; first < wanted.end;
+         first += HT_FINEST_GROUP) {
+        f32v scale = part->scales[first >> shift], offset = part->offsets[first >> shift];
+        f32v zero = w->zeros.data ? offset : splat((float)ht_low_bit_formats[w->format].zero);
+        f32v less_min = ht_has_flag(w->format, HT_HAS_MINS) ? -offset : splat(-0.0F);
+        for (int at = (int)ht_max(first, wanted.first);
+             at < ht_min(first + HT_FINEST_GROUP, wanted.end); at++) {
+            int place = place_of_code(at, is_dealt);
+            f32v code = to_float((i32v)(part->codes[place / 4] >> place % 4 * 8 & 0xFF));
+            store(to + (at - wanted.first) * pitch, fmadd(code - zero, scale, less_min));
+        }
+    }
+}
+
+static void read_values(float *to, int64_t pitch, const ht_low_bit_window *w, void *scratch)
+{
+    workspace *space = scratch;
+    ht_range all = {w->columns.first & -HT_PART,
+                    ht_min(ht_round_up(w->columns.end, HT_PART), w->all->columns)};
+    for (int64_t row = w->rows.first; row < w->rows.end; row += LANES, to += LANES)
+        for (int64_t at = all.first; at < all.end; at += HT_PART) {
+            if ((at - all.first) % (FETCHED_PARTS * HT_PART) == 0)
+                HT_HERE(ht_fetch_strip)
+            (&space->strip, w->all, w->matrix, row, (ht_range){at, all.end});
+            HT_HERE(ht_decode_part)(&space->part, &space->strip, at);
+            ht_range wanted = {ht_max(w->columns.first - at, 0),
+                               ht_min(w->columns.end - at, HT_PART)};
+            write_values(to + (at + wanted.first - w->columns.first) * pitch, pitch, &space->part,
+                         w->all, wanted);
+        }
+}
+
+static void pack_plane(const ht_plane *to, const ht_plane *from, const ht_low_bit *packed,
+                       const ht_low_bit *w, int64_t matrix, int64_t row, int64_t columns)
+{
+    if (!from->data)
+        return;
+    ht_matrix source = strip_of(from, w, matrix, row, (ht_range){0, columns});
+    char *next = strip_of(to, packed, matrix, row, (ht_range){0, columns}).data;
+    for (int64_t i = 0; i < columns; i++)
+        for (int64_t lane = 0; lane < LANES; lane++, next += to->row_stride)
+            memcpy(next,
+                   source.data + i * source.row_stride +
+                       ht_min(lane, source.columns - 1) * source.column_stride,
+                   (size_t)to->row_stride);
+}
+
+static void pack(const ht_low_bit *packed, const ht_low_bit *w, int64_t matrix, int64_t row)
+{
+    u32v *to = (u32v *)strip_of(&packed->codes, packed, matrix, row, (ht_range){0, 0}).data;
+    transpose_codes(to, w, matrix, row, (ht_range){0, w->columns});
+    for (int64_t word = ht_strip_words(w->format, w->columns);
+         word < ht_strip_words(w->format, ht_round_up(w->columns, RUN)); word++)
+        to[word] = splat_bits(0);
+    pack_plane(&packed->scales, &w->scales, packed, w, matrix, row, ht_group_count(w));
+    pack_plane(&packed->zeros, &w->zeros, packed, w, matrix, row, ht_group_count(w));
+    pack_plane(&packed->tensor_scales, &w->tensor_scales, packed, w, matrix, row, 1);
+}
+
+const ht_strip_kernels HT_HERE(ht_strip_kernels) = {
+    .lanes = LANES, .read_values = read_values, .pack = pack};

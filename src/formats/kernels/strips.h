@@ -1,0 +1,57 @@
+/* Reads and packs low-bit weights, a strip at a time. low_bit/matrix.h has the words. */
+#pragma once
+
+#include "core/kernels.h"
+#include "formats/low_bit/matrix.h"
+
+enum {
+    HT_STRIP_SCRATCH_BYTES = 34 * 1024
+};
+
+typedef struct ht_strip_kernels {
+    int64_t lanes;
+    /* to[column * pitch + row], for whole strips. */
+    void (*read_values)(float *to, int64_t pitch, const ht_low_bit_window *w, void *scratch);
+    /* One strip of weights that lie as rows. */
+    void (*pack)(const ht_low_bit *packed, const ht_low_bit *w, int64_t matrix, int64_t row);
+} ht_strip_kernels;
+HT_DECLARE_KERNELS(ht_strip_kernels);
+
+#ifdef HT_TARGET
+
+enum {
+    PART_WORDS = HT_PART / 4,
+    /* Parts that are fetched together. In most formats so many make whole vectors of bytes. */
+    FETCHED_PARTS = 4,
+    MOST_FETCHED_WORDS = FETCHED_PARTS * HT_PART / RUN * 34 / 4
+};
+
+/* Some parts of a strip, as they are stored. */
+typedef struct fetched_strip {
+    const ht_low_bit *w;
+    ht_range columns;
+    const char *words;
+    f32v scales[FETCHED_PARTS * HT_PART_GROUPS], zeros[FETCHED_PARTS * HT_PART_GROUPS];
+    u32v room[MOST_FETCHED_WORDS + LANES];
+} fetched_strip;
+
+/* One part, decoded as far as its last run. Past the last column the codes mean nothing. */
+typedef struct decoded_part {
+    u32v codes[PART_WORDS];
+    f32v scales[HT_PART_GROUPS];
+    f32v offsets[HT_PART_GROUPS]; /* zeros or mins, where the weights have either */
+} decoded_part;
+
+/* From a part's start on, as many columns as there are, and as fit. The last row fills the lanes
+ * that are left. */
+void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,
+                             ht_range columns);
+void HT_HERE(ht_decode_part)(decoded_part *to, const fetched_strip *from, int64_t column);
+
+/* Where a column's code lies among a part's bytes. */
+INLINE int place_of_code(int column, bool is_dealt)
+{
+    return is_dealt ? (column & ~7) | (column & 1) << 2 | (column >> 1 & 3) : column;
+}
+
+#endif
