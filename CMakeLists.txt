@@ -54,7 +54,7 @@ foreach(library halftile halftile_static)
                                                   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 endforeach()
-set_target_properties(halftile PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(halftile PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1)
 set_target_properties(halftile_static PROPERTIES OUTPUT_NAME halftile EXPORT_NAME static)
 if(NOT APPLE)
   # The default context's threads outlive a dlclose, so their code must too.

@@ -25,16 +25,17 @@ static ht_status pack(ht_call *call, ht_packed **packed, const ht_weights *w,
     HT_TRY(ht_check_math(operation, header.options.math));
     if (!packed)
         return HT_FAIL(HT_BAD_VALUE, operation, "packed is NULL");
-    if (tensor->rank != 2 && tensor->rank != 4)
+    if (tensor->rank < 2 || tensor->rank > 4)
         return HT_FAIL(HT_BAD_VALUE, operation,
-                       "w has shape %s but must be [N, K] or [O, KH, KW, C / groups]",
+                       "w has shape %s but must be [N, K], [E, N, K] or [O, KH, KW, C / groups]",
                        ht_shape_text(tensor->rank, tensor->shape).text);
-    if (tensor->rank == 2 && memcmp(&header.options.geometry, &none, sizeof none) != 0)
+    if (tensor->rank < 4 && memcmp(&header.options.geometry, &none, sizeof none) != 0)
         return HT_FAIL(HT_BAD_VALUE, operation,
-                       "w is [N, K], for linear, which has no stride, dilation, padding or groups");
+                       "w is %s, for linear, which has no stride, dilation, padding or groups",
+                       tensor->rank == 2 ? "[N, K]" : "[E, N, K]");
     ht_packed *made;
-    HT_TRY(tensor->rank == 2 ? ht_pack_matrix(call, &made, &header, w)
-                             : ht_pack_filters(call, &made, &header, tensor));
+    HT_TRY(tensor->rank < 4 ? ht_pack_matrix(call, &made, &header, w)
+                            : ht_pack_filters(call, &made, &header, tensor));
     *packed = made;
     return HT_OK;
 }

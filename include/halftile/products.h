@@ -1,4 +1,4 @@
-/* Linear layers, matrix products and convolution. A `bias` is [N] or [O], or NULL. */
+/* Linear layers, matrix products and convolution. A `bias` is [N], [E, N] or [O], or NULL. */
 #ifndef HALFTILE_PRODUCTS_H
 #define HALFTILE_PRODUCTS_H
 
@@ -10,17 +10,28 @@
  * serves any context with the instruction set of the one that made it. */
 typedef struct ht_packed ht_packed;
 
+/* Linear weights in any of their forms. Set one, as in {.packed = w}. */
+typedef struct ht_any_weights {
+    const ht_tensor *tensor;
+    const ht_quantized *quantized;
+    const ht_packed *packed;
+} ht_any_weights;
+
 typedef struct ht_linear_options {
     size_t size;
     ht_rounding rounding;
     ht_math math;
-    ht_activation activation; /* default none */
-    const ht_tensor *add;     /* broadcasts to `out`, and may be `out` itself; default NULL */
+    ht_activation activation;   /* default none */
+    const ht_tensor *add;       /* broadcasts to `out`, and may be `out` itself; default NULL */
+    ht_any_weights gate;        /* of w's shape, in any form and type; default none */
+    const ht_tensor *gate_bias; /* default NULL */
 } ht_linear_options;
 HT_API ht_linear_options ht_linear_defaults(void);
 
 /* out [..., N] = activation(x [..., K] times the transpose of w [N, K] + bias + add)
- * `w` may also be HT_I8 with scales. */
+ * With a gate, and still with one rounding,
+ *     out = activation(x times the transpose of gate + gate_bias) * (x times that of w + bias +
+ * add) A tensor of weights may also be HT_I8 with scales. */
 HT_API ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                            const ht_tensor *w, const ht_tensor *bias,
                            const ht_linear_options *options);
@@ -31,6 +42,13 @@ HT_API ht_status ht_linear_packed(ht_context *context, const ht_tensor *out, con
 HT_API ht_status ht_linear_quantized(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                                      const ht_quantized *w, const ht_tensor *bias,
                                      const ht_linear_options *options);
+
+/* A mixture of experts. Each row of out [..., top, N] is a linear layer, whose weights, biases and
+ * gate are those of one expert in w [E, N, K]. `experts` [..., top] is HT_I32 or HT_I64, from 0 to
+ * E - 1, and x is [..., K] or [..., top, K]. Experts that are not chosen are not read. */
+HT_API ht_status ht_grouped_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
+                                   ht_any_weights w, const ht_tensor *experts,
+                                   const ht_tensor *bias, const ht_linear_options *options);
 
 typedef struct ht_matmul_options {
     size_t size;
@@ -86,8 +104,9 @@ typedef struct ht_pack_options {
 #define HT_ANY (INT64_MIN + 1)
 HT_API ht_pack_options ht_pack_defaults(void);
 
-/* Packs w [N, K] for ht_linear_packed, or w [O, KH, KW, C / groups] for ht_conv2d_packed. Linear
- * weights keep their storage width. The result may outlive `w` and the context. */
+/* Packs w [N, K] for ht_linear_packed, w [E, N, K] for ht_grouped_linear, or
+ * w [O, KH, KW, C / groups] for ht_conv2d_packed. Linear weights keep their storage width. The
+ * result may outlive `w` and the context. */
 HT_API ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tensor *w,
                          const ht_pack_options *options);
 HT_API ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_quantized *w,

@@ -159,22 +159,12 @@ static ht_status check_score_tensors(const char *operation, ht_attention_argumen
     return HT_OK;
 }
 
-static int64_t integer_at(const ht_tensor *tensor, const int64_t *index)
-{
-    const char *at = ht_matrix_at(tensor, index, HT_NO_AXIS, HT_NO_AXIS).data;
-    int64_t wide;
-    int32_t narrow;
-    if (tensor->dtype == HT_I64)
-        return memcpy(&wide, at, sizeof wide), wide;
-    return memcpy(&narrow, at, sizeof narrow), narrow;
-}
-
 static ht_status check_lengths(const char *operation, const ht_tensor *lengths, int64_t keys)
 {
     for (int64_t entry = 0, count = ht_element_count(lengths); entry < count; entry++) {
         int64_t index[HT_MAX_RANK];
         ht_unravel(index, entry, lengths->rank, lengths->shape);
-        int64_t length = integer_at(lengths, index);
+        int64_t length = ht_integer_at(lengths, index);
         if (length < 0 || length > keys)
             return HT_FAIL(HT_BAD_VALUE, operation,
                            "kv_lengths has %" PRId64 " at entry %" PRId64 ", outside 0 to %" PRId64,
@@ -277,12 +267,12 @@ ht_sequence ht_sequence_at(const ht_attention_arguments *arguments, int64_t numb
                             .keys = arguments->keys};
     ht_unravel(sequence.index, number, arguments->batch_rank, arguments->out.shape);
     if (options->kv_lengths)
-        sequence.keys = integer_at(&arguments->kv_lengths, sequence.index);
+        sequence.keys = ht_integer_at(&arguments->kv_lengths, sequence.index);
     int64_t offset = options->q_offset == HT_OFFSET_UNSET ? 0 : options->q_offset;
     if (options->q_offset == HT_OFFSET_END)
         offset = sequence.keys - sequence.queries;
     if (options->q_offsets)
-        offset = integer_at(&arguments->q_offsets, sequence.index);
+        offset = ht_integer_at(&arguments->q_offsets, sequence.index);
     sequence.first_seen = reach(offset, -options->window_before);
     sequence.last_seen = reach(offset, options->causal ? 0 : options->window_after);
     return sequence;

@@ -49,7 +49,7 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     if (!w && !packed)
         return HT_FAIL(HT_BAD_VALUE, operation, "w is NULL");
     if (packed) {
-        HT_TRY(ht_check_packed(call, packed, 4, options.math));
+        HT_TRY(ht_check_packed(call, "w", packed, 4, options.math));
         HT_TRY(ht_check_same_geometry(operation, &options.geometry, &packed->options.geometry));
     } else {
         HT_TRY(check_image(operation, "w", w, "[O, KH, KW, C / groups]"));

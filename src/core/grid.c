@@ -74,7 +74,7 @@ static void partition_ragged(ht_grid *grid, int workers)
 }
 
 void ht_list_tasks(ht_grid *grid, ht_batch_rows *blocks, const int64_t *starts, int64_t batches,
-                   ht_range rows)
+                   ht_range rows, ht_range columns)
 {
     ht_grid_axis *down = &grid->axes[HT_ROW_AXIS], *across = &grid->axes[HT_COLUMN_AXIS];
     int64_t count = 0;
@@ -87,9 +87,10 @@ void ht_list_tasks(ht_grid *grid, ht_batch_rows *blocks, const int64_t *starts, 
         }
     }
     int64_t wanted = grid->workers > 1 ? RAGGED_TASKS_PER_WORKER * grid->workers : 1;
-    across->tasks =
-        ht_clamp(ht_ceil_div(wanted, ht_max(count, 1)), parts_of(across->count, across->largest),
-                 parts_of(across->count, across->task_unit));
+    int64_t width = ht_length(columns) + columns.first % across->task_unit;
+    across->tasks = ht_clamp(ht_ceil_div(wanted, ht_max(count, 1)), parts_of(width, across->most),
+                             parts_of(width, across->task_unit));
+    grid->columns = columns;
     grid->blocks = blocks;
     grid->tasks = count * across->tasks;
 }
@@ -143,7 +144,7 @@ bool ht_find_task(ht_range task[HT_GRID_AXES], const ht_grid *grid, int64_t numb
         const ht_batch_rows *block = &grid->blocks[number / across->tasks];
         task[HT_BATCH_AXIS] = (ht_range){block->batch, block->batch + 1};
         task[HT_ROW_AXIS] = block->rows;
-        task[HT_COLUMN_AXIS] = (ht_range){0, across->count};
+        task[HT_COLUMN_AXIS] = grid->columns;
         narrow(&task[HT_COLUMN_AXIS], &number, across->tasks, across->task_unit);
         return true;
     }

@@ -50,14 +50,16 @@ typedef struct ht_grid {
     int workers;
     int64_t tasks;
     const ht_batch_rows *blocks; /* of a ragged grid */
+    ht_range columns;            /* likewise */
 } ht_grid;
 
 void ht_partition(ht_grid *grid, int most_workers);
 
 /* Gives a partitioned ragged grid its tasks: those for `rows`, renumbered from 0, where each of
- * `batches` has the rows from its start to the next one's. It may be given others later. */
+ * `batches` has the rows from its start to the next one's. Its `columns` keep their numbers. It may
+ * be given others later. */
 void ht_list_tasks(ht_grid *grid, ht_batch_rows *blocks, const int64_t *starts, int64_t batches,
-                   ht_range rows);
+                   ht_range rows, ht_range columns);
 
 /* How many `blocks` that may need. */
 static inline int64_t ht_most_blocks(const ht_grid *grid, int64_t batches)

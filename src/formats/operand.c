@@ -51,6 +51,16 @@ __attribute__((flatten)) ht_matrix ht_matrix_at(const ht_tensor *tensor, const i
     return matrix;
 }
 
+int64_t ht_integer_at(const ht_tensor *tensor, const int64_t *index)
+{
+    const char *at = ht_matrix_at(tensor, index, HT_NO_AXIS, HT_NO_AXIS).data;
+    int64_t wide;
+    int32_t narrow;
+    if (tensor->dtype == HT_I64)
+        return memcpy(&wide, at, sizeof wide), wide;
+    return memcpy(&narrow, at, sizeof narrow), narrow;
+}
+
 void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
                    int64_t column, int64_t columns)
 {

@@ -33,6 +33,9 @@ void ht_place_matrix(ht_matrix *matrix, const ht_tensor *tensor, const int64_t *
 void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,
                    int64_t column, int64_t columns);
 
+/* An element of a tensor of HT_INTEGER_TYPES. */
+int64_t ht_integer_at(const ht_tensor *tensor, const int64_t *index);
+
 /* Advances the stream past `out`, so call it only once nothing can fail. The encoding is for out's
  * first element, with rows along its last axis. */
 static inline ht_encoding ht_start_encoding(const ht_rounding *rounding, const ht_tensor *out)

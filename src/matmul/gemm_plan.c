@@ -80,7 +80,8 @@ static void plan_prefetching(planner *p)
     plan->prefetches_groups =
         p->reads_x_as_it_goes && product->rows > 1 &&
         bytes_of(product, product->depth, product->x->x->dtype) > HT_FAR_BYTES;
-    plan->prefetches_blocks = w_is_near && !p->reads_x_as_it_goes && !plan->packs_late;
+    plan->prefetches_blocks =
+        w_is_near && !p->reads_x_as_it_goes && !plan->packs_late && !product->grid.ragged_rows;
     plan->result_is_far =
         product->columns > 2 * width &&
         bytes_of(product, product->columns, product->result->out.dtype) > HT_FAR_RESULT_BYTES;

@@ -8,11 +8,13 @@
 enum {
     SUMMED_COLUMNS = 16,                 /* whose lanes the row-major loop adds up together */
     SLICE_UNIT = 128,                    /* so that blocks of scales stay whole */
+    MOST_EXPERT_ROWS = 4,                /* at a time: so many cost hardly more than one */
     CLOSE_SUMS = HT_CLOSE_BYTES * 3 / 16 /* of f32, that leave a quarter of it for x */
 };
 
 typedef struct {
     float *sums, *more_sums, *bias; /* the second are a later slice's, or the first transposed */
+    float *gathered;                /* rows of x; NULL unless a ragged grid's are uneven */
     void *kernel_scratch, *loader;
 } worker;
 
@@ -27,6 +29,8 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     made->kernel_scratch = ht_take(&arena, HT_GEMV_SCRATCH_BYTES, 1);
     const ht_loader *x = product->x;
     ht_load_plan plan = {product->target, false, product->gemv.few_are_bf16, rows};
+    bool gathers = product->gemv.height > 1 && !x->is_even;
+    made->gathered = gathers ? ht_take(&arena, rows, (size_t)product->depth * sizeof(float)) : NULL;
     made->loader = x->is_matrix ? NULL : x->lay_out(x, &plan, &arena);
     return arena.used;
 }
@@ -69,7 +73,8 @@ static void multiply_slice(float *sums, int64_t pitch, const ht_product *product
                     &given->band,
                     product->grid.axes[HT_COLUMN_AXIS].count,
                     product->gemv.few_are_bf16,
-                    ht_has_f32_range(few->dtype) || few->scales.data};
+                    ht_has_f32_range(few->dtype) || few->scales.data,
+                    product->gemv.height};
     operands part;
     if (product->gemv.slices > 1) {
         ht_range depth = ht_range_from(slice * product->gemv.slice_depth, product->gemv.slice_depth,
@@ -141,7 +146,19 @@ static void multiply_some_slices(const job *j, const operands *given, ht_range s
     finish(product, given, own);
 }
 
-/* As many of the rows as are evenly spaced. */
+static void gather_rows(ht_matrix *few, const ht_product *product, const ht_row_list *rows,
+                        float *room)
+{
+    for (int64_t done = 0; done < rows->count; done += few->rows) {
+        ht_row_list rest = ht_some_rows(rows, done, rows->count);
+        product->x->view(few, product->x, NULL, &rest);
+        HT_KERNELS(ht_matrix_kernels, product)
+            ->read(room + done * product->depth, product->depth, few);
+    }
+    *few = ht_f32_matrix(room, rows->count, product->depth, product->depth);
+}
+
+/* As many of the rows as are evenly spaced, or can be gathered. */
 static void place_operands(operands *to, const ht_product *product, ht_range rows, ht_range columns,
                            worker *own)
 {
@@ -151,8 +168,11 @@ static void place_operands(operands *to, const ht_product *product, ht_range row
         to->few = ht_matrix_rows(&all.codes, rows.first, ht_length(rows));
         ht_place_x_as_weights(&all, product, to->batch);
     } else {
-        product->x->view(&to->few, product->x, own->loader,
-                         &(ht_row_list){to->batch, rows.first, ht_length(rows), NULL});
+        ht_row_list list = {to->batch, rows.first, ht_length(rows), NULL};
+        if (own->gathered)
+            gather_rows(&to->few, product, &list, own->gathered);
+        else
+            product->x->view(&to->few, product->x, own->loader, &list);
         to->few.columns = product->depth;
         ht_place_weights(&all, product, to->batch);
     }
@@ -205,7 +225,7 @@ static void plan_slices(ht_product *product, const ht_weight_matrix *w, int64_t 
     /* The arithmetic of about four rows takes as long as reading does. */
     int64_t worthwhile =
         ht_code_bytes(w->format, product->depth) / (HT_SPLIT_K_BYTES / unit) * ht_ceil_div(rows, 4);
-    if (worthwhile > 1 && product->batches == 1)
+    if (worthwhile > 1 && product->batches == 1 && !product->grid.ragged_rows)
         slices = ht_min(worthwhile, ht_ceil_div(HT_SPLIT_K_TASKS, bands));
     product->gemv.slices = 1;
     if (slices == 1)
@@ -218,11 +238,14 @@ void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matr
                   bool swaps)
 {
     ht_gemv_plan *plan = &product->gemv;
-    int64_t all_rows = swaps ? product->columns : product->rows,
-            rows = ht_min(all_rows, HT_GEMV_ROWS);
+    int64_t all_rows = swaps ? product->columns : product->rows, most_rows = HT_GEMV_ROWS;
+    if (product->grid.ragged_rows)
+        most_rows = ht_min(all_rows, product->batches > 1 ? MOST_EXPERT_ROWS : HT_GEMV_ROWS);
+    int64_t rows = ht_min(all_rows, most_rows);
     bool is_row_major = ht_is_row_major(read_once);
     int64_t unit = is_row_major ? SUMMED_COLUMNS : ht_panel_width(call->target);
     plan->swaps = swaps;
+    plan->height = product->grid.ragged_rows ? most_rows : 0;
     plan_slices(product, read_once, rows, unit);
 
     /* Column-major weights that are not in panels need wide bands, to be read in long runs. */
@@ -231,7 +254,7 @@ void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matr
         widest = ht_min(widest, HT_BLOCK_BYTES / ht_code_bytes(read_once->format, product->depth));
     ht_grid_axis *axes = product->grid.axes;
     axes[HT_BATCH_AXIS] = (ht_grid_axis){product->batches, 1, 1, .most = 1};
-    axes[HT_ROW_AXIS] = (ht_grid_axis){all_rows, HT_GEMV_ROWS, HT_GEMV_ROWS, .most = HT_GEMV_ROWS};
+    axes[HT_ROW_AXIS] = (ht_grid_axis){all_rows, most_rows, most_rows, .most = most_rows};
     axes[HT_COLUMN_AXIS] =
         (ht_grid_axis){read_once->codes.rows, unit, unit, .most = ht_max(widest & -unit, unit)};
     product->grid.interleaves_batches = false;

@@ -4,6 +4,7 @@
 
 #include "core/prefetcher.h"
 #include "matmul/engines/engine.h"
+#include "matmul/row_map.h"
 
 /* Some rows of a batch. */
 typedef struct ht_row_list {
@@ -77,6 +78,9 @@ typedef struct ht_matrix_loader {
     ht_loader loader;
     ht_tensor merged;
     int64_t rows;
+    ht_row_map map;
 } ht_matrix_loader;
 
 void ht_open_matrix_loader(ht_matrix_loader *made, const ht_tensor *x, int64_t rows);
+/* For ragged batches, whose rows are numbered through all of them. The map's order is set later. */
+void ht_open_gathering_loader(ht_matrix_loader *made, const ht_tensor *x);

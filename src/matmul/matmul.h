@@ -69,6 +69,8 @@ typedef struct ht_gemv_plan {
     int64_t slices, slice_depth; /* of K, which are summed apart and then added in order */
     bool splits_k;               /* workers share out those slices, as the grid's batches */
     int64_t pitch;               /* of a task's sums */
+    int64_t
+        height; /* 0; or a ragged grid's rows are summed so many at a time, however few are left */
 } ht_gemv_plan;
 
 /* Experts are the batches of a ragged grid: see core/grid.h. Then `batches` and `rows` are typical

@@ -14,7 +14,8 @@ struct ht_packed {
     ht_weights weights;
 };
 
-ht_status ht_check_packed(const ht_call *call, const ht_packed *w, int rank, ht_math math);
+ht_status ht_check_packed(const ht_call *call, const char *name, const ht_packed *w, int rank,
+                          ht_math math);
 
 /* Allocates `header_bytes`, which start with a copy of the header, and runs the packing after them.
  * It leaves `*made` NULL if int16 was tried and cannot hold the values. */
@@ -24,6 +25,6 @@ ht_status ht_fill_packed(const ht_call *call, ht_packed **made, const ht_packed 
 /* The pairs to pack weights as, if an engine for them is fast here; or else HT_NO_FORMAT. */
 ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit_int16);
 
-/* For a linear layer's w [N, K], which is not in panels. */
+/* For a linear layer's w [N, K], or experts' [E, N, K], which is not in panels. */
 ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
                          const ht_weights *w);

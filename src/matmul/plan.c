@@ -28,9 +28,11 @@ void ht_place_weights(ht_weight_matrix *matrix, const ht_product *product, int64
         return;
     codes->row_stride = ht_code_bytes(w->format, ht_is_pair_format(w->format) ? 2 : 1);
     codes->column_stride = ht_code_bytes(w->format, w->panel_width);
-    codes->data =
-        batch ? w->panels + batch * ht_ceil_div(product->columns, w->panel_width) * w->panel_bytes
-              : w->panels;
+    codes->data = w->panels;
+    if (batch)
+        codes->data +=
+            batch * (rank > 2 ? w->matrix_bytes
+                              : ht_ceil_div(product->columns, w->panel_width) * w->panel_bytes);
 }
 
 void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64_t batch)
@@ -96,6 +98,8 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
 {
     const ht_loader *x = product->x;
     const ht_weights *w = product->w;
+    if (swaps && product->grid.ragged_rows)
+        return false;
     if (swaps && !(x->is_matrix && x->is_even && ht_is_value_format(w->format) && !w->panel_bytes))
         return false;
     const char *route = swaps ? "swapped gemv" : "gemv";

@@ -5,21 +5,29 @@
 #include "core/overlap.h"
 #include "formats/operand.h"
 
+ht_status ht_check_bias(const char *operation, const char *name, ht_matrix *checked,
+                        const ht_tensor *bias, const ht_tensor *out, int rank, const int64_t *shape)
+{
+    checked->data = NULL;
+    if (!bias)
+        return HT_OK;
+    HT_TRY(ht_check_tensor(operation, name, bias, HT_VALUE_TYPES));
+    HT_TRY(ht_check_shape(operation, name, bias, rank, shape));
+    HT_TRY(ht_check_apart(operation, "out", out, name, bias));
+    ht_place_matrix(checked, bias, NULL, rank == 2 ? 0 : HT_NO_AXIS, rank - 1);
+    return HT_OK;
+}
+
 ht_status ht_check_product_result(const ht_call *call, ht_result *result, const ht_tensor *out,
                                   const ht_result_options *options)
 {
     const char *operation = call->operation;
-    const ht_tensor *bias = options->bias;
     HT_TRY(ht_check_rounding(operation, &options->rounding));
     HT_TRY(ht_check_math(operation, options->math));
     HT_TRY(ht_check_activation(operation, options->activation));
-    result->bias.data = result->add.data = NULL;
-    if (bias) {
-        HT_TRY(ht_check_tensor(operation, "bias", bias, HT_VALUE_TYPES));
-        HT_TRY(ht_check_shape(operation, "bias", bias, 1, &out->shape[out->rank - 1]));
-        HT_TRY(ht_check_apart(operation, "out", out, "bias", bias));
-        result->bias = ht_matrix_at(bias, NULL, HT_NO_AXIS, 0);
-    }
+    HT_TRY(ht_check_bias(operation, "bias", &result->bias, options->bias, out, 1,
+                         &out->shape[out->rank - 1]));
+    result->add.data = NULL;
     if (options->add) {
         result->add = (ht_tensor){0};
         HT_TRY(ht_check_broadcast(operation, "add", &result->add, options->add, HT_VALUE_TYPES,
@@ -31,6 +39,10 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
     result->out = *out;
     result->activation = options->activation;
     result->rounding = options->rounding;
+    result->map = (ht_row_map){0};
+    result->first_column = 0;
+    result->gates = NULL;
+    result->flushes = false;
     ht_merge_rows(&result->out);
     return HT_OK;
 }
@@ -63,17 +75,42 @@ const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int
     return to;
 }
 
+static bool is_dense_matrix(const ht_tensor *tensor)
+{
+    return tensor->rank == 2 && tensor->strides[1] == 1 && !tensor->scales.data;
+}
+
+static void place_gates(ht_epilogue *epilogue, const ht_result *gates, int64_t row, int64_t column)
+{
+    epilogue->gates = NULL;
+    if (!gates)
+        return;
+    epilogue->gates_pitch = gates->out.strides[0];
+    epilogue->gates =
+        (const float *)gates->out.data + row * gates->out.strides[0] + column - gates->first_column;
+}
+
 void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
                        int64_t first, int64_t rows)
 {
     epilogue->bias = sums->bias;
     epilogue->activation = result->activation;
-    epilogue->encoding = ht_encoding_at(result->encoding, first, sums->column);
     epilogue->add.data = NULL;
+    place_gates(epilogue, result->gates, first, sums->column);
 
-    ht_place_rows(&epilogue->out, &result->out, first, rows, sums->column, sums->columns);
+    /* Rows that are out of order go one at a time, unless the kernel can scatter them. */
+    const int64_t *order = result->map.order;
+    bool scatters = order && is_dense_matrix(&result->out) &&
+                    (!result->add.data || is_dense_matrix(&result->add));
+    epilogue->places = scatters ? order + result->map.first + first : NULL;
+    first = scatters ? 0 : ht_mapped_row(result->map, first);
+    rows = order && !scatters ? 1 : rows;
+
+    int64_t column = sums->column - result->first_column;
+    epilogue->encoding = ht_encoding_at(result->encoding, first, column);
+    ht_place_rows(&epilogue->out, &result->out, first, rows, column, sums->columns);
     if (result->add.data) {
-        ht_place_rows(&epilogue->add, &result->add, first, epilogue->out.rows, sums->column,
+        ht_place_rows(&epilogue->add, &result->add, first, epilogue->out.rows, column,
                       sums->columns);
         epilogue->out.rows = epilogue->add.rows;
     }

@@ -3,6 +3,7 @@
 
 #include "core/call.h"
 #include "matmul/kernels/epilogue.h"
+#include "matmul/row_map.h"
 
 typedef struct ht_result {
     int target;
@@ -12,6 +13,11 @@ typedef struct ht_result {
     ht_rounding rounding;
     ht_encoding encoding;
     bool flushes; /* subnormals */
+
+    /* These are zero but for a product that is made a window at a time: see windows.h. */
+    ht_row_map map;
+    int64_t first_column;          /* of the product, which is the first of `out` */
+    const struct ht_result *gates; /* dense f32, with no map, that multiply the sums */
 } ht_result;
 
 /* What a call asks to do to a product. */
@@ -22,6 +28,10 @@ typedef struct ht_result_options {
     ht_math math;
 } ht_result_options;
 
+/* NULL, or a vector or a matrix of this shape that lies apart from `out`. */
+ht_status ht_check_bias(const char *operation, const char *name, ht_matrix *checked,
+                        const ht_tensor *bias, const ht_tensor *out, int rank,
+                        const int64_t *shape);
 /* `out` is checked already, and has at least one axis. */
 ht_status ht_check_product_result(const ht_call *call, ht_result *result, const ht_tensor *out,
                                   const ht_result_options *options);
@@ -43,7 +53,7 @@ typedef struct ht_sums {
 /* Returns `to`, or NULL for no bias. Only experts have a bias for each batch. */
 const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int64_t column,
                           int64_t columns);
-/* For as many of `rows` rows from `first` on as are evenly spaced. */
+/* For as many of `rows` rows from `first` on as one epilogue can reach. */
 void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
                        int64_t first, int64_t rows);
 /* Writes `rows` rows from `first` on, and moves the sums past them. */

@@ -14,6 +14,7 @@ typedef struct ht_weights {
     ht_weight_format format;
     int64_t panel_width, panel_bytes; /* 0 unless they are in panels */
     char *panels;                     /* NULL until they are made; each group starts a new one */
+    int64_t matrix_bytes;             /* from one expert's panels to the next's */
     ht_low_bit low_bit;               /* only for HT_LOW_BIT_CODES */
 } ht_weights;
 

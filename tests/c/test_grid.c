@@ -52,16 +52,19 @@ static void ragged_tasks_cover_each_element_once(void)
     ht_grid grid = {{random_axis(5), random_axis(100), random_axis(100)}, .ragged_rows = rows};
     ht_partition(&grid, (int)random_size(70));
     int64_t most_blocks = ht_most_blocks(&grid, batches);
+    int64_t columns = grid.axes[HT_COLUMN_AXIS].count, end = random_size(columns);
+    ht_range band = {random_size(end) - 1, end};
     ht_list_tasks(&grid, case_memory((size_t)most_blocks * sizeof(ht_batch_rows)), starts, batches,
-                  (ht_range){first, first + rows});
+                  (ht_range){first, first + rows}, band);
     assert_true(grid.tasks <= most_blocks * grid.axes[HT_COLUMN_AXIS].tasks);
 
-    int64_t columns = grid.axes[HT_COLUMN_AXIS].count;
     char *visits = case_memory((size_t)(rows * columns));
     for (int64_t number = 0; number < grid.tasks; number++) {
         ht_range task[HT_GRID_AXES];
         assert_true(ht_find_task(task, &grid, number));
-        check_range(&grid.axes[HT_COLUMN_AXIS], task[HT_COLUMN_AXIS]);
+        const ht_grid_axis *across = &grid.axes[HT_COLUMN_AXIS];
+        assert_in_range(ht_length(task[HT_COLUMN_AXIS]), 1, across->largest);
+        assert_true(task[2].first == band.first || task[2].first % across->task_unit == 0);
         assert_in_range(ht_length(task[HT_ROW_AXIS]), 1, grid.axes[HT_ROW_AXIS].largest);
         assert_true(first + task[HT_ROW_AXIS].first >= starts[task[HT_BATCH_AXIS].first]);
         assert_true(first + task[HT_ROW_AXIS].end <= starts[task[HT_BATCH_AXIS].first + 1]);
@@ -70,7 +73,8 @@ static void ragged_tasks_cover_each_element_once(void)
                 visits[row * columns + column]++;
     }
     for (int64_t i = 0; i < rows * columns; i++)
-        assert_int_equal(visits[i], first + i / columns < starts[batches]);
+        assert_int_equal(visits[i], first + i / columns < starts[batches] &&
+                                        i % columns >= band.first && i % columns < band.end);
 }
 
 static void a_square_is_cut_into_squares(void)

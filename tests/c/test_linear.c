@@ -281,14 +281,14 @@ static void refuses_a_packed_weight_made_for_something_else(void)
 {
     ht_tensor x = dense_input(HT_F16, zeros(SHAPE(3, 64))), out = dense_result(HT_F16, SHAPE(3, 5));
     ht_tensor w = dense_input(HT_F16, zeros(SHAPE(5, 64)));
-    ht_tensor filters = ht_view4(w.data, HT_F16, 5, 1, 1, 64), cube = ht_select(filters, 1, 0);
+    ht_tensor filters = ht_view4(w.data, HT_F16, 5, 1, 1, 64), row = ht_select(w, 0, 0);
     ht_pack_options fast = ht_pack_defaults();
     fast.math = HT_MATH_FAST;
     ht_linear_options strict = ht_linear_defaults();
     strict.math = HT_MATH_STRICT;
 
     ht_packed *packed;
-    REFUSE(ht_pack(target, &packed, &cube, NULL), HT_BAD_VALUE, "ht_pack", "w");
+    REFUSE(ht_pack(target, &packed, &row, NULL), HT_BAD_VALUE, "ht_pack", "w");
     REFUSE(ht_pack(target, NULL, &w, NULL), HT_BAD_VALUE, "ht_pack", "packed");
     REFUSE(ht_pack(target, &packed, &w, &(ht_pack_options){0}), HT_BAD_VALUE, "options");
     REFUSE(ht_linear_packed(target, &out, &x, NULL, NULL, NULL), HT_BAD_VALUE, "w");

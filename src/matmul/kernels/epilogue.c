@@ -14,7 +14,7 @@ typedef struct {
     ht_range rows, columns;
 } part;
 
-/* With `is_plain`, the types are constants. */
+/* With `is_plain`, the types are constants, and there are no gates or places. */
 typedef struct {
     bool is_plain, for_f32;
     decoder add_type;
@@ -24,24 +24,27 @@ typedef struct {
 INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
 {
     const ht_epilogue *e = p->epilogue;
-    int64_t row = p->rows.first, pitch = p->pitch, stride = e->out.row_stride;
+    int64_t first = p->rows.first, pitch = p->pitch, stride = e->out.row_stride;
     int64_t add_stride = e->add.data ? e->add.row_stride : 0;
     const float *sums = p->sums + (column - p->columns.first);
-    char *to = e->out.data + row * stride + column * ht_element_bytes(f->type.kind);
-    const char *add =
-        e->add.data ? e->add.data + row * add_stride + column * f->add_type.bytes : NULL;
-    uint64_t position = ht_encoding_at(e->encoding, row, column).position,
+    char *to = e->out.data + column * ht_element_bytes(f->type.kind);
+    const char *add = e->add.data ? e->add.data + column * f->add_type.bytes : NULL;
+    const float *gates = !f->is_plain && e->gates ? e->gates + column : NULL;
+    const int64_t *places = f->is_plain ? NULL : e->places;
+    uint64_t position = ht_encoding_at(e->encoding, 0, column).position,
              step = e->encoding.row_pitch;
-    epilogue_steps steps = {e->bias ? e->bias + column : NULL, NULL, &f->add_type, e->activation,
-                            f->for_f32};
+    epilogue_steps steps = {
+        e->bias ? e->bias + column : NULL, NULL, &f->add_type, e->activation, f->for_f32, NULL};
     if (f->is_plain)
         steps.activation = e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION;
-    for (int64_t i = 0, rows = ht_length(p->rows); i < rows; i++, position += step) {
+    for (int64_t i = 0, rows = ht_length(p->rows); i < rows; i++) {
+        int64_t row = places ? places[first + i] : first + i;
         f32v values[1][SPAN_VECTORS];
         load_floats(values[0], sums + i * pitch, extent);
-        steps.add = add ? add + i * add_stride : NULL;
+        steps.add = add ? add + row * add_stride : NULL;
+        steps.gates = gates ? gates + (first + i) * e->gates_pitch : NULL;
         apply_steps((sum_rows){values, 1, extent}, steps);
-        round_row(to + i * stride, values[0], position, &f->type, extent);
+        round_row(to + row * stride, values[0], position + (uint64_t)row * step, &f->type, extent);
     }
 }
 
@@ -77,7 +80,7 @@ static void finish_dense(const part *p, bool for_f32)
 {
     const ht_epilogue *e = p->epilogue;
     if (!ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation) ||
-        (e->add.data && e->add.dtype != e->out.dtype)) {
+        (e->add.data && e->add.dtype != e->out.dtype) || e->gates || e->places) {
         finish_any(p, for_f32);
         return;
     }
@@ -101,7 +104,7 @@ static void finish_square(ht_epilogue *e, float *sums, int64_t pitch)
     ht_epilogue in_place = *e;
     in_place.out = ht_f32_matrix(sums, e->out.rows, e->out.columns, pitch);
     in_place.encoding = (ht_encoding){0};
-    if (e->add.data || e->bias || e->activation != HT_NO_ACTIVATION)
+    if (e->add.data || e->bias || e->gates || e->activation != HT_NO_ACTIVATION)
         finish_dense(&(part){&in_place, sums, pitch, {0, e->out.rows}, {0, e->out.columns}},
                      e->out.dtype == HT_F32);
     matrix->write(&e->out, sums, pitch, &e->encoding);
@@ -122,6 +125,7 @@ static void finish(const ht_epilogue *e, float *sums, int64_t pitch)
             if (e->add.data)
                 square.add = ht_submatrix(&e->add, row, rows, column, columns);
             square.bias = e->bias ? e->bias + column : NULL;
+            square.gates = e->gates ? e->gates + row * e->gates_pitch + column : NULL;
             square.encoding = ht_encoding_at(e->encoding, row, column);
             finish_square(&square, sums + row * pitch + column, pitch);
         }

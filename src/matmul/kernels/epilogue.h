@@ -1,4 +1,4 @@
-/* What becomes of the sums of every product: out = activation(sums + bias + add). */
+/* What becomes of the sums of every product: out = activation(sums + bias + add) * gates. */
 #pragma once
 
 #include "formats/kernels/matrix.h"
@@ -6,6 +6,10 @@
 typedef struct ht_epilogue {
     ht_matrix out, add; /* add.data is NULL for none */
     const float *bias;  /* likewise */
+    const float *gates; /* likewise */
+    int64_t gates_pitch;
+    /* NULL; or, only if it is dense, the row of `out` and of `add` for each row of sums. */
+    const int64_t *places;
     ht_activation activation;
     ht_encoding encoding;
 } ht_epilogue;
@@ -37,7 +41,8 @@ static inline bool ht_is_plain_finish(ht_dtype dtype, const ht_encoding *encodin
 /* Whether that kind can stand in for a dense epilogue. */
 static inline bool ht_is_plain_epilogue(const ht_epilogue *e)
 {
-    return !e->add.data && ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation);
+    return !e->add.data && !e->gates && !e->places &&
+           ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation);
 }
 
 typedef struct ht_epilogue_kernels {

@@ -20,6 +20,7 @@ typedef struct {
     const decoder *add_type;
     ht_activation activation;
     bool for_f32;
+    const float *gates; /* for a single row */
 } epilogue_steps;
 
 INLINE void add_to_rows(sum_rows sums, const f32v *addends)
@@ -43,6 +44,12 @@ INLINE void apply_steps(sum_rows sums, epilogue_steps steps)
     if (steps.activation != HT_NO_ACTIVATION) {
         UNROLLED_FOR (row, sums.rows)
             activate_span(sums.at[row], steps.activation, steps.for_f32, sums.extent);
+    }
+    if (steps.gates) {
+        f32v gates[SPAN_VECTORS];
+        load_floats(gates, steps.gates, sums.extent);
+        UNROLLED_FOR (i, sums.extent.vectors)
+            sums.at[0][i] *= gates[i];
     }
 }
 

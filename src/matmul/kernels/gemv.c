@@ -278,8 +278,9 @@ static void multiply(const ht_gemv *g, void *scratch)
                    .all_rows = g->all_rows,
                    .totals = space->totals,
                    .totals_pitch = ht_round_up(w->rows, SPAN_ELEMENTS) + LANES};
-    p.passes = (int)ht_ceil_div(x->rows, most_pass_rows(g->w->format, p.is_row_major));
-    p.rows = pass_rows_for(ht_ceil_div(x->rows, p.passes));
+    int64_t rows = ht_max(x->rows, g->as_if_rows);
+    p.passes = (int)ht_ceil_div(rows, most_pass_rows(g->w->format, p.is_row_major));
+    p.rows = pass_rows_for(ht_ceil_div(rows, p.passes));
     for (int64_t at = 0; at < p.passes * p.rows * p.totals_pitch; at += LANES)
         store(p.totals + at, splat(0));
 

@@ -22,6 +22,7 @@ typedef struct ht_gemv {
     int64_t all_rows;   /* of the weights that w is a band of */
     bool x_is_bf16;     /* its values are; then subnormals may flush */
     bool x_may_be_tiny; /* so a product could underflow before its scale reaches it */
+    int64_t as_if_rows; /* the sums take the order that so many rows would, if x has fewer */
 } ht_gemv;
 
 /* Whether it may leave some sums marked for redoing. */
