@@ -47,7 +47,9 @@ static void a_wrong_type(void)
         for (int t = 0; t < COUNT_OF(types); t++) {
             ht_tensor bad = s->arguments[i].tensor;
             bad.dtype = types[t];
-            refuse_with(s, i, bad, HT_BAD_TYPE, ht_dtype_name(types[t]));
+            if (s->arguments[i].tensor.dtype != HT_I32 ||
+                (types[t] != HT_I32 && types[t] != HT_I64))
+                refuse_with(s, i, bad, HT_BAD_TYPE, ht_dtype_name(types[t]));
         }
     }
 }
@@ -132,8 +134,9 @@ static void null_options_are_the_defaults(void)
 {
     sample *s = small_sample(case_index);
     set_default_options(s);
-    s->arguments[1].missing = s->operation == ATTENTION; /* these two are options */
+    s->arguments[1].missing = s->operation == ATTENTION; /* these three are options */
     s->arguments[3].missing = s->operation == ADAMW;
+    s->arguments[4].missing = s->operation == GROUPED_LINEAR;
     outcome expected = expected_outcome(s);
     s->no_options = true;
     MUST(call_sample(target, s));

@@ -29,7 +29,7 @@ static bool is_affordable(const draft *d)
 
 static draft affordable_draft(void)
 {
-    /* The last four have the most routes. */
+    /* The last five have the most routes. */
     operation op = random_between(one_in(3) ? ATTENTION : 0, OPERATIONS - 1);
     for (;;) {
         draft d = draw_draft(op);
@@ -217,6 +217,6 @@ void any_call(void)
     note("\n  wild %d; ", d.wild);
 
     /* A result may lie on the weights that a packed call no longer reads. */
-    bool packs = (s->operation == LINEAR || s->operation == CONV2D) && !overlaps && one_in(2);
+    bool packs = has_weight(s) && !overlaps && one_in(2);
     make_call(&d, packs, d.wild || d.faulty ? NULL : plain_copy(&d));
 }

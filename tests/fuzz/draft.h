@@ -12,7 +12,7 @@ typedef enum contents {
     SQUARES,  /* values above zero */
     F32_SUMS, /* the same in f32 */
     MASK,
-    LENGTHS,
+    LENGTHS, /* and experts' numbers */
     OFFSETS
 } contents;
 

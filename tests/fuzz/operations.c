@@ -220,9 +220,9 @@ static void draw_attention(draft *d, sample *s)
         d->tolerance = result_type(d) == HT_F32 || result_type(d) == HT_F16 ? 0x1p-8 : 0x1p-5;
 }
 
-static void draw_epilogue(draft *d, extents out, ht_activation *activation)
+static void draw_epilogue(draft *d, extents out, extents bias, ht_activation *activation)
 {
-    optional(add_input(d, "bias", VALUES, SHAPE(last_of(out))), 2);
+    optional(add_input(d, "bias", VALUES, bias), 2);
     optional(add_input(d, "add", VALUES, one_in(2) ? out : random_broadcast_shape(out)), 3);
     draw_activation(d, activation);
 }
@@ -234,6 +234,17 @@ static void tolerate_product(draft *d, int64_t depth)
                                             : 0x1p-21 * ((double)depth + 16);
 }
 
+/* After the other tensors. Each factor's error is multiplied by the other, which is a sum. */
+static void finish_linear(draft *d, bool has_gate, extents w)
+{
+    if (has_gate)
+        optional(add_input(d, "gate_bias", VALUES, first_axes(w, 1)), 2);
+    draw_math(d, &d->sample->options.linear.math);
+    tolerate_product(d, last_of(w));
+    d->tolerance *= has_gate ? 8 * sqrt((double)last_of(w) + 1) : 1;
+    d->wild |= d->tolerance > 1;
+}
+
 static void draw_linear(draft *d, sample *s)
 {
     extents n = draw_lengths(22, joined(leading_weights(5), SHAPE(4, 6, 6)));
@@ -242,9 +253,25 @@ static void draw_linear(draft *d, sample *s)
     add_result(d, "out", VALUES, out);
     add_input(d, "x", VALUES, joined(rows, SHAPE(depth)));
     add_input(d, "w", VALUES, SHAPE(columns, depth));
-    draw_epilogue(d, out, &s->options.linear.activation);
-    draw_math(d, &s->options.linear.math);
-    tolerate_product(d, depth);
+    draw_epilogue(d, out, SHAPE(columns), &s->options.linear.activation);
+    finish_linear(d, optional(add_input(d, "gate", VALUES, SHAPE(columns, depth)), 4),
+                  SHAPE(columns, depth));
+}
+
+static void draw_grouped_linear(draft *d, sample *s)
+{
+    /* Tokens, their choices, columns and depth. */
+    extents n = draw_lengths(20, joined(leading_weights(4), SHAPE(4, 1, 6, 6)));
+    extents choices = first_axes(n, 2), out = first_axes(n, 1);
+    extents w = SHAPE(random_size(20), last_of(out), last_of(n));
+    add_result(d, "out", VALUES, out);
+    add_input(d, "x", VALUES, joined(first_axes(choices, one_in(2)), SHAPE(last_of(n))));
+    add_input(d, "w", VALUES, w);
+    add_input(d, "experts", LENGTHS, choices);
+    d->keys = w.n[0] - 1;
+    bool has_gate = optional(add_input(d, "gate", VALUES, w), 2);
+    draw_epilogue(d, out, first_axes(w, 1), &s->options.linear.activation);
+    finish_linear(d, has_gate, w);
 }
 
 static void draw_matmul(draft *d, sample *s)
@@ -299,7 +326,7 @@ static void draw_conv2d(draft *d, sample *s)
     add_result(d, "out", VALUES, out);
     add_input(d, "x", VALUES, x);
     add_input(d, "w", VALUES, w);
-    draw_epilogue(d, out, &options->activation);
+    draw_epilogue(d, out, SHAPE(last_of(out)), &options->activation);
     draw_math(d, &options->math);
     int64_t depth = count_of(taps) * n.n[4];
     d->work += (double)count_of(out) * (double)depth;
@@ -336,6 +363,7 @@ draft draw_draft(operation op)
         [SGD] = draw_sgd,
         [ATTENTION] = draw_attention,
         [LINEAR] = draw_linear,
+        [GROUPED_LINEAR] = draw_grouped_linear,
         [MATMUL] = draw_matmul,
         [CONV2D] = draw_conv2d,
     };

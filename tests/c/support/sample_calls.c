@@ -18,7 +18,8 @@ void set_default_options(sample *s)
     case ADAMW: s->options.adamw = ht_adamw_defaults(); break;
     case SGD: s->options.sgd = ht_sgd_defaults(); break;
     case ATTENTION: s->options.attention = ht_attention_defaults(); break;
-    case LINEAR: s->options.linear = ht_linear_defaults(); break;
+    case LINEAR:
+    case GROUPED_LINEAR: s->options.linear = ht_linear_defaults(); break;
     case MATMUL: s->options.matmul = ht_matmul_defaults(); break;
     default: s->options.conv2d = ht_conv2d_defaults();
     }
@@ -29,9 +30,14 @@ const ht_tensor *argument_of(const sample *s, int index)
     return index < s->count && !s->arguments[index].missing ? &s->arguments[index].tensor : NULL;
 }
 
+bool has_weight(const sample *s)
+{
+    return s->operation == LINEAR || s->operation == GROUPED_LINEAR || s->operation == CONV2D;
+}
+
 ht_status pack_sample(ht_context *context, sample *s)
 {
-    if (s->operation != LINEAR && s->operation != CONV2D)
+    if (!has_weight(s))
         return HT_OK;
     ht_pack_options options = ht_pack_defaults();
     if (s->operation == CONV2D)
@@ -92,8 +98,17 @@ ht_status call_sample(ht_context *c, sample *s)
     case MATMUL: return ht_matmul(c, t[0], t[1], t[2], options);
     case LINEAR:
         s->options.linear.add = t[4];
+        s->options.linear.gate.tensor = t[5];
+        s->options.linear.gate_bias = t[6];
         return s->packed ? ht_linear_packed(c, t[0], t[1], s->packed, t[3], options)
                          : ht_linear(c, t[0], t[1], t[2], t[3], options);
+    case GROUPED_LINEAR:
+        s->options.linear.gate.tensor = t[4];
+        s->options.linear.add = t[6];
+        s->options.linear.gate_bias = t[7];
+        return ht_grouped_linear(c, t[0], t[1],
+                                 (ht_any_weights){s->packed ? NULL : t[2], .packed = s->packed},
+                                 t[3], t[5], options);
     default:
         s->options.conv2d.add = t[4];
         return s->packed ? ht_conv2d_packed(c, t[0], t[1], s->packed, t[3], options)

@@ -170,6 +170,29 @@ static void make_product(sample *s)
     add_input(s, "w", SHAPE(columns, depth));
     add_input(s, "bias", SHAPE(columns))->optional = true;
     s->options.linear.math = math_of(s);
+    if (s->large && one_in(3)) {
+        s->arguments[s->count++].missing = true; /* add */
+        add_input(s, "gate", SHAPE(columns, depth));
+        s->options.linear.activation = random_activation();
+    }
+}
+
+static void make_grouped_linear(sample *s)
+{
+    int64_t tokens = size(s, 3, PICK(1, 3, random_size(64), random_between(64, 100)));
+    int64_t top = size(s, 4, random_size(3)), experts = size(s, 6, random_size(6));
+    int64_t columns = size(s, 5, random_size(200));
+    extents stack = SHAPE(experts, columns, size(s, 20, 20000 / (tokens + columns)));
+    add_result(s, "out", value_type(s), SHAPE(tokens, top, columns));
+    add_input(s, "x", SHAPE(tokens, last_of(stack)));
+    add_input(s, "w", stack);
+    argument *choices = add_typed_input(s, "experts", HT_I32, SHAPE(tokens, top));
+    set_values(&choices->tensor, integer_array(SHAPE(tokens, top), 0, experts - 1));
+    argument *gate = add_input(s, "gate", stack);
+    gate->optional = true;
+    gate->missing = s->large && one_in(2);
+    add_input(s, "bias", SHAPE(experts, columns))->optional = true;
+    s->options.linear.math = math_of(s);
 }
 
 static void make_conv2d(sample *s)
@@ -202,6 +225,7 @@ static const struct {
     [SGD] = {"ht_sgd", make_step},
     [ATTENTION] = {"ht_attention", make_attention},
     [LINEAR] = {"ht_linear", make_product},
+    [GROUPED_LINEAR] = {"ht_grouped_linear", make_grouped_linear},
     [MATMUL] = {"ht_matmul", make_product},
     [CONV2D] = {"ht_conv2d", make_conv2d},
 };

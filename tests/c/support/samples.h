@@ -18,6 +18,7 @@ typedef enum operation {
     SGD,
     ATTENTION,
     LINEAR,
+    GROUPED_LINEAR,
     MATMUL,
     CONV2D,
     OPERATIONS
@@ -82,6 +83,7 @@ sample *small_sample(operation op);
 sample *large_sample(operation op);
 
 void set_default_options(sample *s);
+bool has_weight(const sample *s);
 /* Sets `packed`, which the caller destroys, if the operation has a weight. */
 ht_status pack_sample(ht_context *context, sample *s);
 /* Uses neither cmocka nor case memory, so any thread may call it. */
