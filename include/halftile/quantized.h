@@ -34,6 +34,21 @@ typedef struct ht_quantized {
     ht_tensor tensor_scale;
 } ht_quantized;
 
+/* HT_OK if the sizes, types and strides of `w` fit together. Every call that takes one checks it
+ * so. */
+HT_API ht_status ht_validate_quantized(const ht_quantized *w);
+
+/* Writes the tensors of `out`, in any format but GGUF's, to hold w [..., N, K]. Each group gets the
+ * scale with the least squared error of several, and each weight the nearest code under that scale.
+ * The bytes are the same on every instruction set. NaN and infinity are refused, and so is a
+ * magnitude above 2^126 or too large for f16 scales.
+ *
+ * Integers have scales of f32, f16 or bf16. They get zero points if `out` has a tensor for them,
+ * and otherwise scales of either sign. "mxfp4" has scales of HT_E8M0. "nvfp4" has scales of
+ * HT_E4M3FN, and a power of two as its tensor scale: one for all, or [E, 1] for each matrix. */
+HT_API ht_status ht_quantize_weights(ht_context *context, const ht_quantized *out,
+                                     const ht_tensor *w);
+
 /* out [..., N, K] = the values of w, each rounded to f32 and then to out's type. */
 HT_API ht_status ht_cast_quantized(ht_context *context, const ht_tensor *out, const ht_quantized *w,
                                    const ht_cast_options *options);

@@ -162,6 +162,12 @@ ht_status ht_check_quantized(const char *operation, const char *name, ht_low_bit
     return check(operation, NULL, checked, w) == HT_OK ? HT_OK : check(operation, name, checked, w);
 }
 
+ht_status ht_validate_quantized(const ht_quantized *w)
+{
+    ht_low_bit checked;
+    return ht_check_quantized(__func__, "w", &checked, w);
+}
+
 int ht_quantized_shape(int64_t shape[HT_MAX_RANK], const ht_quantized *w)
 {
     memcpy(shape, w->codes.shape, sizeof w->codes.shape);

@@ -2,6 +2,7 @@
 #include "elementwise/kernels/quantize.h"
 
 #include "formats/kernels/decode.h"
+#include "formats/kernels/round_up.h"
 
 /* Magnitudes are compared as integers with an offset. This one wraps infinity and NaN below zero,
  * and 0 leaves them on top. */
@@ -205,30 +206,13 @@ static void find_maxima(float *maxima, int64_t pitch, const ht_rows *x, const ht
     }
 }
 
-/* To a value of `format`, or its largest. */
-INLINE f32v round_up(f32v scale, const ht_format *format, bool to_power_of_two)
-{
-    f32v binade = max((f32v)((i32v)scale & INFINITY_BITS), splat(power_of_two(1 - format->bias)));
-    float steps = power_of_two(format->mantissa_bits);
-    if (format->mantissa_bits < 23)
-        scale = round_down(scale / binade * -steps) * (-1 / steps) * binade;
-    f32v largest = splat(format->largest);
-    if (!to_power_of_two)
-        return min(scale, largest);
-    return min((f32v)(((i32v)min(scale, largest) + 0x7FFFFF) & INFINITY_BITS),
-               (f32v)((i32v)largest & INFINITY_BITS));
-}
-
 INLINE f32v scale_for(f32v maximum, ht_scale_rule rule, ht_dtype dtype)
 {
     f32v scale = max(maximum / rule.largest, splat(FLT_MIN));
     /* The quotient may have been rounded up, and the largest code must stay finite under it. */
     scale = blend(is_finite(scale * rule.largest), scale, (f32v)((u32v)scale - 1));
-    if (dtype == HT_E8M0)
-        return round_up(scale, &ht_formats[HT_F32], true);
-    return dtype != HT_F32 || rule.power_of_two
-               ? round_up(scale, &ht_formats[dtype], rule.power_of_two)
-               : scale;
+    return dtype != HT_F32 || rule.power_of_two ? round_scale_up(scale, dtype, rule.power_of_two)
+                                                : scale;
 }
 
 static void write_exponents(const ht_matrix *scales, const uint32_t *bits)
