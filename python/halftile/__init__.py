@@ -20,6 +20,7 @@ from . import _native
 from ._attention import AttentionReport, attention, merge_attention, merge_block, softmax_block
 from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, scaled_add
 from ._products import Packed, conv2d, linear, matmul, pack
+from ._quantized import Quantized
 from ._scaled import Scaled
 from ._settings import available_isas, get_num_threads, isa, release_scratch, set_num_threads
 from ._stream import Stream
@@ -27,6 +28,7 @@ from ._stream import Stream
 __all__ = [
     "AttentionReport",
     "Packed",
+    "Quantized",
     "Scaled",
     "Stream",
     "attention",
@@ -51,4 +53,4 @@ __all__ = [
 ]
 __version__ = _native.version
 
-_native.set_classes(Scaled, Stream, Packed, AttentionReport)
+_native.set_classes(Scaled, Quantized, Stream, Packed, AttentionReport)

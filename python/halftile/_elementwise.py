@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal, overload
 
 from ._builtin import builtin
+from ._quantized import Quantized
 from ._scaled import Scaled
 from ._types import Activation, DType, Input, Layout, Number, Stochastic, T, Tensor
 
 
 @builtin
 def cast(
-    x: T | Scaled[T],
+    x: T | Scaled[T] | Quantized[T],
     dtype: DType | None = None,
     *,
     out: T | None = None,
@@ -33,6 +35,44 @@ def cast(
     """
 
 
+@overload
+def quantize(  # type: ignore[overload-overlap]
+    x: T | Scaled[T],
+    dtype: Literal["int4", "mxfp4", "nvfp4"],
+    *,
+    block: Sequence[int] | None = None,
+    scale_dtype: DType | None = None,
+    zero_point: bool = False,
+) -> Quantized[T]: ...
+
+
+@overload
+def quantize(
+    x: T | Scaled[T],
+    dtype: DType,
+    *,
+    block: Sequence[int] | None = None,
+    scale_dtype: DType | None = None,
+    zero_point: Literal[True],
+) -> Quantized[T]: ...
+
+
+@overload
+def quantize(
+    x: T | Scaled[T],
+    dtype: DType | None = None,
+    *,
+    block: Sequence[int] | None = None,
+    scale: Tensor | float | None = None,
+    scale_dtype: DType | None = None,
+    zero_point: Literal[False] = False,
+    power_of_two: bool = False,
+    out: Scaled[T] | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> Scaled[T]: ...
+
+
 @builtin
 def quantize(
     x: T | Scaled[T],
@@ -41,11 +81,12 @@ def quantize(
     block: Sequence[int] | None = None,
     scale: Tensor | float | None = None,
     scale_dtype: DType | None = None,
+    zero_point: bool = False,
     power_of_two: bool = False,
     out: Scaled[T] | None = None,
     stochastic: Stochastic = None,
     saturate: bool | None = None,
-) -> Scaled[T]:
+) -> Scaled[T] | Quantized[T]:
     """`x` as codes of type `dtype` and their scales. A code is the cast of `x / scale`.
 
     Unless `scale` is given, a scale is the largest finite `|x|` over the type's largest value, at
@@ -61,6 +102,14 @@ def quantize(
     >>> w = ht.quantize(np.float32([[1, -7], [0, 896]]), "float8_e4m3fn", block=(1, -1))
     >>> w.scale.ravel()
     array([0.015625, 2.      ], dtype=float32)
+
+    "int4", "mxfp4" and "nvfp4" make weights `[N, K]` or `[E, N, K]` into a Quantized, as "int8"
+    does with `zero_point`. Each group gets the scale with the least error of several. Integers
+    take `block=(1, size)`, by default (1, 32), `scale_dtype`, by default bfloat16, and
+    `zero_point`. No other option applies, and NaN and infinity are refused.
+
+    >>> ht.quantize(np.ones((8, 256), np.float32), "int4", block=(1, 128))
+    Quantized(int4[8, 256], scale=bfloat16[8, 2])
     """
 
 

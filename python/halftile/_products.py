@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NoReturn, final
+from typing import Any, NoReturn, final
 
 from ._builtin import builtin
+from ._quantized import Quantized
 from ._scaled import Scaled
 from ._types import Activation, DType, Input, Math, Padding, Pair, Stochastic, T
 
@@ -51,7 +52,7 @@ class Packed:
 
 @builtin
 def _pack(
-    w: Input,
+    w: Input | Quantized[Any],
     math: Math,
     stride: Pair | None,
     padding: Padding | None,
@@ -62,7 +63,7 @@ def _pack(
 
 
 def pack(
-    w: Input,
+    w: Input | Quantized[Any],
     *,
     math: Math = "default",
     stride: Pair | None = None,
@@ -88,7 +89,7 @@ def pack(
 @builtin
 def linear(
     x: T | Scaled[T],
-    w: Input | Packed,
+    w: Input | Quantized[Any] | Packed,
     bias: Input | None = None,
     *,
     add: Input | None = None,

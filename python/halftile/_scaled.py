@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any, Generic, NoReturn, TypeAlias, final
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Generic, NoReturn, final
 
 from ._builtin import builtin
+from ._parts import Part, as_native, reinterpret, type_name
 from ._slicing import WHOLE_AXIS, Axis, Item, Key, expand, select
 from ._types import T, Tensor
 
 Sizes = tuple[int, ...] | None
-Part: TypeAlias = NDArray[Any]  # or a torch tensor, which has all of the methods that are used here
 
 
 @builtin
 def _scaled(new: Scaled[T], data: T, scale: Tensor | float, block: Sequence[int] | None) -> None:
     """Checks the parts, and sets them."""
-
-
-@builtin
-def _as_native(tensor: Tensor) -> Part:
-    """A NumPy array on the memory of another library's tensor. Anything else passes through."""
 
 
 @builtin
@@ -36,16 +27,6 @@ def _from_ipu(metadata_byte: int) -> tuple[str, float]:
 @builtin
 def _to_ipu(scaled: Scaled[T]) -> int:
     """The metadata byte."""
-
-
-def _type_name(tensor: Part) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def _reinterpret(tensor: Part, name: str) -> Part:
-    if isinstance(tensor, np.ndarray):
-        return tensor.view(name)
-    return tensor.view(getattr(sys.modules["torch"], name))
 
 
 @final
@@ -122,8 +103,8 @@ class Scaled(Generic[T]):
 
     def __repr__(self) -> str:
         return (
-            f"Scaled({_type_name(self._data)}{list(self.shape)}, "
-            f"scale={_type_name(self._scale)}{list(self._scale.shape)}, block={self._block})"
+            f"Scaled({type_name(self._data)}{list(self.shape)}, "
+            f"scale={type_name(self._scale)}{list(self._scale.shape)}, block={self._block})"
         )
 
     def _axes(self) -> tuple[Part, list[Axis]]:
@@ -179,11 +160,11 @@ class Scaled(Generic[T]):
         array([ 8., 16.], dtype=float32)
         """
         name, scale = _from_ipu(metadata_byte)
-        data = _as_native(codes)
-        given = _type_name(data) if hasattr(data, "dtype") else type(data).__name__
+        data = as_native(codes)
+        given = type_name(data) if hasattr(data, "dtype") else type(data).__name__
         if given not in ("uint8", "int8", name):
             raise TypeError(f"Scaled.from_ipu: codes must be uint8, int8 or {name}, not {given}")
-        return Scaled(_reinterpret(data, name), scale)  # type: ignore[arg-type]
+        return Scaled(reinterpret(data, name), scale)  # type: ignore[arg-type]
 
     def to_ipu(self) -> tuple[T, int]:
         """A uint8 view of the codes, and the metadata byte.
@@ -194,7 +175,7 @@ class Scaled(Generic[T]):
         (array([64, 72], dtype=uint8), 131)
         """
         metadata_byte = _to_ipu(self)
-        return _reinterpret(self._data, "uint8"), metadata_byte  # type: ignore[return-value]
+        return reinterpret(self._data, "uint8"), metadata_byte  # type: ignore[return-value]
 
 
 def _index(tensor: Part, keys: Sequence[Key]) -> Part:

@@ -58,7 +58,7 @@ binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isa
     bind_from_ipu, bind_to_ipu, bind_cast, bind_quantize, bind_scaled_add, bind_reduce,
     bind_layer_norm, bind_rms_norm, bind_attention, bind_softmax_block, bind_merge_block,
     bind_merge_attention, bind_linear, bind_matmul, bind_conv2d, bind_pack, bind_are_plain_floats,
-    bind_adamw, bind_sgd, bind_release_scratch, bind_as_native;
+    bind_adamw, bind_sgd, bind_release_scratch, bind_as_native, bind_quantized;
 
 /* The last arguments of an operation that returns a tensor. */
 enum {
@@ -214,6 +214,30 @@ int64_t count_blocks(int64_t size, int64_t block, int64_t origin);
 /* as_native of `scale`, or for a number a new f32 tensor. The reference is borrowed. */
 PyObject *scale_tensor(py_call *call, PyObject *scale);
 
+/* quantized.c */
+
+bool is_quantized(PyObject *object);
+/* Views a Quantized, which the library then checks. `outline` gets the weights' shape. */
+bool read_quantized(py_call *call, PyObject *object, const char *name, ht_quantized *w,
+                    ht_tensor *outline);
+/* The library takes no single row, so that and its `values` get another axis. */
+void make_row_a_matrix(ht_quantized *w, ht_tensor *values);
+
+/* A format that `quantize` gives as a Quantized. */
+typedef struct weight_format {
+    const char *name;
+    ht_dtype code_type;
+    int codes_per_byte, group; /* the group is 0 for the caller to choose */
+    ht_dtype scale_type;       /* by default */
+    bool has_tensor_scale;
+} weight_format;
+
+/* NULL for a `dtype` that makes a Scaled, or nothing. */
+const weight_format *find_weight_format(PyObject *dtype, bool has_zero_points);
+/* Makes the whole call. `block` is from read_block. */
+PyObject *quantize_weights(py_call *call, const ht_tensor *x, const weight_format *format,
+                           PyObject *block, ht_dtype scale_type, bool has_zero_points);
+
 /* numpy.c */
 
 bool numpy_load(void);
@@ -276,7 +300,7 @@ void torch_threads_release_scratch(void);
 
 /* The package's classes, and interned names of attributes. */
 extern struct package {
-    PyTypeObject *scaled, *stream, *packed, *report;
+    PyTypeObject *scaled, *quantized, *stream, *packed, *report;
     PyObject *state, *handle, *dlpack;
 } package;
 

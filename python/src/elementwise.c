@@ -9,9 +9,12 @@ PyObject *bind_cast(py_call *call, PyObject *const *args)
         RESULT
     };
     ht_tensor x, out;
+    ht_quantized w;
     ht_cast_options options = ht_cast_defaults();
     call->is_light = true;
-    if (!read_tensor(call, args[X], "x", &x))
+    bool is_low_bit = is_quantized(args[X]);
+    if (!(is_low_bit ? read_quantized(call, args[X], "x", &w, &x)
+                     : read_tensor(call, args[X], "x", &x)))
         return NULL;
     if (args[DTYPE] == Py_None && args[RESULT + OUT] == Py_None &&
         args[RESULT + OUT_DTYPE] == Py_None) {
@@ -25,7 +28,10 @@ PyObject *bind_cast(py_call *call, PyObject *const *args)
     PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
     if (!result || (args[DTYPE] != Py_None && !check_out_type(call, &out, asked)) || !begin(call))
         return NULL;
-    return finish(call, ht_cast(call->context, &out, &x, &options), result);
+    if (!is_low_bit)
+        return finish(call, ht_cast(call->context, &out, &x, &options), result);
+    make_row_a_matrix(&w, &out);
+    return finish(call, ht_cast_quantized(call->context, &out, &w, &options), result);
 }
 
 PyObject *bind_scaled_add(py_call *call, PyObject *const *args)

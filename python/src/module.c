@@ -10,11 +10,12 @@ static const operation operations[] = {
     {"isa", bind_isa, 0},
     {"available_isas", bind_available_isas, 0},
     {"scaled", bind_scaled, 4},
+    {"quantized", bind_quantized, 1},
     {"as_native", bind_as_native, 1},
     {"from_ipu", bind_from_ipu, 1},
     {"to_ipu", bind_to_ipu, 1},
     {"cast", bind_cast, 2 + RESULT_ARGS},
-    {"quantize", bind_quantize, 9},
+    {"quantize", bind_quantize, 10},
     {"scaled_add", bind_scaled_add, 6},
     {"reduce", bind_reduce, 4 + RESULT_ARGS},
     {"layer_norm", bind_layer_norm, 4 + RESULT_ARGS},
@@ -47,8 +48,8 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *set_classes(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OOOO", &package.scaled, &package.stream, &package.packed,
-                          &package.report))
+    if (!PyArg_ParseTuple(args, "OOOOO", &package.scaled, &package.quantized, &package.stream,
+                          &package.packed, &package.report))
         return NULL;
     Py_INCREF(args); /* which keeps them */
     return scaled_load() ? Py_NewRef(Py_None) : NULL;

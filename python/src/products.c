@@ -1,19 +1,28 @@
 /* Linear layers, matrix products, convolution, and packed weights. */
 #include "binding.h"
 
-/* Weights as they lie, or packed, in which case `tensor` has only its shape. */
+/* Weights as they lie, or else packed or quantized, in which case `tensor` has only their shape. */
 typedef struct weights {
     ht_packed *packed;
+    const ht_quantized *quantized;
     ht_tensor tensor;
 } weights;
 
 static const char capsule_name[] = "halftile.Packed";
 
-static bool read_weights(py_call *call, PyObject *object, weights *w)
+/* A Quantized is viewed in `storage`, or refused where that is NULL. */
+static bool read_unpacked(py_call *call, PyObject *object, ht_quantized *storage, weights *w)
 {
     w->packed = NULL;
+    w->quantized = is_quantized(object) ? storage : NULL;
+    return w->quantized ? read_quantized(call, object, "w", storage, &w->tensor)
+                        : read_tensor(call, object, "w", &w->tensor);
+}
+
+static bool read_weights(py_call *call, PyObject *object, ht_quantized *storage, weights *w)
+{
     if (!Py_IS_TYPE(object, package.packed))
-        return read_tensor(call, object, "w", &w->tensor);
+        return read_unpacked(call, object, storage, w);
     PyObject *capsule = PyObject_GetAttr(object, package.handle);
     const weights *kept = capsule ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
     Py_XDECREF(capsule);
@@ -47,9 +56,10 @@ typedef struct layer {
 } layer;
 
 static bool read_layer(py_call *call, PyObject *const *args, PyObject *const *option_args,
-                       layer *asked)
+                       ht_quantized *storage, layer *asked)
 {
-    return read_tensor(call, args[X], "x", &asked->x) && read_weights(call, args[W], &asked->w) &&
+    return read_tensor(call, args[X], "x", &asked->x) &&
+           read_weights(call, args[W], storage, &asked->w) &&
            read_optional(call, args[BIAS], "bias", &asked->storage[0], &asked->bias) &&
            read_optional(call, option_args[ADD], "add", &asked->storage[1], &asked->add) &&
            read_activation(call, option_args[ACTIVATION], &asked->activation) &&
@@ -64,8 +74,9 @@ static void plan_layer(ht_tensor *out, const layer *asked)
 PyObject *bind_linear(py_call *call, PyObject *const *args)
 {
     layer asked;
+    ht_quantized quantized;
     PyObject *const *option_args = args + OPERAND_ARGS;
-    if (!read_layer(call, args, option_args, &asked))
+    if (!read_layer(call, args, option_args, &quantized, &asked))
         return NULL;
     ht_linear_options options = ht_linear_defaults();
     options.add = asked.add;
@@ -82,6 +93,8 @@ PyObject *bind_linear(py_call *call, PyObject *const *args)
     ht_status status =
         asked.w.packed
             ? ht_linear_packed(call->context, &out, &asked.x, asked.w.packed, asked.bias, &options)
+        : asked.w.quantized
+            ? ht_linear_quantized(call->context, &out, &asked.x, &quantized, asked.bias, &options)
             : ht_linear(call->context, &out, &asked.x, &asked.w.tensor, asked.bias, &options);
     return finish(call, status, result);
 }
@@ -172,7 +185,7 @@ PyObject *bind_conv2d(py_call *call, PyObject *const *args)
     layer asked;
     ht_conv2d_options options = ht_conv2d_defaults();
     PyObject *const *option_args = args + OPERAND_ARGS + GEOMETRY_ARGS;
-    if (!read_layer(call, args, option_args, &asked) ||
+    if (!read_layer(call, args, option_args, NULL, &asked) ||
         !read_geometry(call, args + OPERAND_ARGS, &options.geometry) ||
         !check_rank_4(call, &asked.x, "x", "[N, H, W, C]") ||
         !check_rank_4(call, &asked.w.tensor, "w", "[O, KH, KW, C / groups]"))
@@ -211,9 +224,10 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
         PACK_MATH,
         GEOMETRY
     };
-    ht_tensor tensor;
+    weights given;
+    ht_quantized quantized;
     ht_pack_options options = ht_pack_defaults();
-    if (!read_tensor(call, args[WEIGHTS], "w", &tensor) ||
+    if (!read_unpacked(call, args[WEIGHTS], &quantized, &given) ||
         !read_math(call, args[PACK_MATH], &options.math) ||
         !read_geometry(call, args + GEOMETRY, &options.geometry))
         return NULL;
@@ -221,16 +235,19 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
     weights *w = PyMem_Malloc(sizeof *w);
     if (!w)
         return PyErr_NoMemory();
-    w->packed = NULL;
-    plan_like(&w->tensor, HT_F32, &tensor, tensor.rank);
+    *w = (weights){0};
+    plan_like(&w->tensor, HT_F32, &given.tensor, given.tensor.rank);
     PyObject *capsule = PyCapsule_New(w, capsule_name, destroy_weights);
     if (!capsule)
         PyMem_Free(w);
     if (!hold(call, capsule) || !begin(call))
         return NULL;
-    capsule = finish(call, ht_pack(call->context, &w->packed, &tensor, &options), capsule);
+    ht_status status = given.quantized
+                           ? ht_pack_quantized(call->context, &w->packed, &quantized, &options)
+                           : ht_pack(call->context, &w->packed, &given.tensor, &options);
+    capsule = finish(call, status, capsule);
     if (!capsule)
         return NULL;
-    return Py_BuildValue("NOn", capsule, shape_of(call, &tensor),
+    return Py_BuildValue("NOn", capsule, shape_of(call, &given.tensor),
                          (Py_ssize_t)ht_packed_bytes(w->packed));
 }

@@ -7,6 +7,7 @@ enum {
     BLOCK,
     SCALE,
     SCALE_DTYPE,
+    ZERO_POINT,
     POWER_OF_TWO,
     INTO,
     INTO_STOCHASTIC,
@@ -26,7 +27,9 @@ static bool read_code_type(py_call *call, PyObject *object, ht_dtype *dtype)
     *dtype = dtype_of(object);
     return is_value_type(*dtype) || *dtype == HT_I8 ||
            refuse(call, PyExc_TypeError,
-                  "dtype must be int8, an FP8 type, float16, bfloat16 or float32, not %R", object);
+                  "dtype must be int8, 'int4', 'mxfp4', 'nvfp4', an FP8 type, float16, "
+                  "bfloat16 or float32, not %R",
+                  object);
 }
 
 static bool read_scale_type(py_call *call, PyObject *object, ht_dtype *dtype)
@@ -186,16 +189,48 @@ static PyObject *quantize_with_given(py_call *call, PyObject *const *args, const
     return finish(call, status, args[INTO]);
 }
 
+static PyObject *quantize_low_bit(py_call *call, PyObject *const *args, PyObject *block,
+                                  const ht_tensor *x, const ht_quantize_options *options,
+                                  bool zero_point)
+{
+    const weight_format *format = find_weight_format(args[DTYPE], zero_point);
+    if (!format || (zero_point && format->group)) {
+        refuse(call, PyExc_ValueError, "zero_point is for int8 and int4, not %R", args[DTYPE]);
+        return NULL;
+    }
+    const char *spare = options->given_scales            ? "scale"
+                        : options->power_of_two          ? "power_of_two"
+                        : args[INTO] != Py_None          ? "out"
+                        : options->rounding.stochastic   ? "stochastic"
+                        : args[INTO_SATURATE] != Py_None ? "saturate"
+                                                         : NULL;
+    if (spare) {
+        refuse(call, PyExc_ValueError, "%s does not apply to %s%s", spare, format->name,
+               zero_point ? " with zero points" : "");
+        return NULL;
+    }
+    /* The library says which types a format's scales may have. */
+    ht_dtype scale_type = format->scale_type;
+    if (dtype_of(args[SCALE_DTYPE]) != scale_type &&
+        !read_scale_type(call, args[SCALE_DTYPE], &scale_type))
+        return NULL;
+    return quantize_weights(call, x, format, block, scale_type, zero_point);
+}
+
 PyObject *bind_quantize(py_call *call, PyObject *const *args)
 {
     ht_tensor x, out, scale;
     ht_quantize_options options = ht_quantize_defaults();
     options.given_scales = args[SCALE] != Py_None;
+    bool zero_point = false;
     PyObject *block = read_block(call, args[BLOCK]);
     if (!block || !read_tensor(call, args[X], "x", &x) ||
+        !read_flag(call, args[ZERO_POINT], "zero_point", &zero_point) ||
         !read_flag(call, args[POWER_OF_TWO], "power_of_two", &options.power_of_two) ||
         !read_rounding(call, args[INTO_STOCHASTIC], args[INTO_SATURATE], &options.rounding))
         return NULL;
+    if (zero_point || find_weight_format(args[DTYPE], false))
+        return quantize_low_bit(call, args, block, &x, &options, zero_point);
     if (args[INTO] == Py_None)
         return quantize_anew(call, args, block, &x, &options);
 

@@ -86,6 +86,11 @@ static __attribute__((noinline)) tensor_kind
 view_other(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
 {
     tensor_kind kind = kind_of(object);
+    if (!kind && is_quantized(object)) {
+        refuse(call, PyExc_TypeError,
+               "%s cannot be a Quantized, which is for linear layers and cast", name);
+        return NO_KIND;
+    }
     if (!kind) {
         refuse_type(call, object, name, "a NumPy array, a torch tensor or a DLPack tensor");
         return NO_KIND;

@@ -38,7 +38,7 @@ def make_call(name, size=1, convert=lambda array: array):
         "cast": lambda: dict(matrix, dtype="bfloat16", **result),
         "quantize": lambda: dict(
             matrix, dtype="float8_e4m3fn", block=(2, 16), scale=None, scale_dtype=None,
-            power_of_two=False, out=None, **rounding),
+            zero_point=False, power_of_two=False, out=None, **rounding),
         "scaled_add": lambda: dict(matrix, y=tensor(32), a=0.5, b=tensor(1), **rounding),
         "reduce": lambda: dict(
             partials=[tensor(rows, 32), tensor(rows, 32)], bias=tensor(32), activation="gelu",
