@@ -19,7 +19,7 @@ array([ 3., 11.], dtype=float16)
 from . import _native
 from ._attention import AttentionReport, attention, merge_attention, merge_block, softmax_block
 from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, scaled_add
-from ._products import Packed, conv2d, linear, matmul, pack
+from ._products import Packed, conv2d, grouped_linear, linear, matmul, pack
 from ._quantized import Quantized
 from ._scaled import Scaled
 from ._settings import available_isas, get_num_threads, isa, release_scratch, set_num_threads
@@ -36,6 +36,7 @@ __all__ = [
     "cast",
     "conv2d",
     "get_num_threads",
+    "grouped_linear",
     "isa",
     "layer_norm",
     "linear",

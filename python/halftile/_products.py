@@ -7,7 +7,7 @@ from typing import Any, NoReturn, final
 from ._builtin import builtin
 from ._quantized import Quantized
 from ._scaled import Scaled
-from ._types import Activation, DType, Input, Math, Padding, Pair, Stochastic, T
+from ._types import Activation, DType, Input, Integers, Math, Padding, Pair, Stochastic, T
 
 
 @final
@@ -71,7 +71,7 @@ def pack(
     dilation: Pair | None = None,
     groups: int = 1,
 ) -> Packed:
-    """Prepares `w` once: `[N, K]` for `linear`, or `[O, KH, KW, C / groups]` for `conv2d`.
+    """Prepares `w` once, for `linear`, `grouped_linear` or `conv2d`, whichever takes its rank.
 
     The options say what the calls will ask for, and a call that asks for something else is
     refused. None, and the default `math`, allow anything. Linear weights keep their storage width.
@@ -92,6 +92,8 @@ def linear(
     w: Input | Quantized[Any] | Packed,
     bias: Input | None = None,
     *,
+    gate: Input | Quantized[Any] | Packed | None = None,
+    gate_bias: Input | None = None,
     add: Input | None = None,
     activation: Activation = None,
     math: Math = "default",
@@ -102,11 +104,48 @@ def linear(
 ) -> T:
     """`activation(x @ w.T + bias + add)`, for `x` `[..., K]` and `w` `[N, K]`.
 
+    A `gate`, which has `w`'s shape and any type, makes that
+    `activation(x @ gate.T + gate_bias) * (x @ w.T + bias + add)`, still rounded once.
+
     `add` broadcasts to the result and sets its default type; `add=out` accumulates.
-    `math="fast"` allows block-scaled int16 products, and `"strict"` is plain float32 throughout.
+    `math="fast"` allows block-scaled int16 products, `"int8"` also allows 8-bit rows of `x`, and
+    `"strict"` is plain float32 throughout.
 
     >>> ht.linear(np.float16([[1, 2]]), np.float16([[3, 4], [5, 6]]), np.float16([0.5, 0]))
     array([[11.5, 17. ]], dtype=float16)
+    >>> up, gate = np.float16([[3, 4], [5, 6]]), np.float16([[0, 1], [-1, 0]])
+    >>> ht.linear(np.float16([1, 2]), up, gate=gate, activation="relu")
+    array([22.,  0.], dtype=float16)
+    """
+
+
+@builtin
+def grouped_linear(
+    x: T | Scaled[T],
+    w: Input | Quantized[Any] | Packed,
+    experts: Integers,
+    bias: Input | None = None,
+    *,
+    gate: Input | Quantized[Any] | Packed | None = None,
+    gate_bias: Input | None = None,
+    add: Input | None = None,
+    activation: Activation = None,
+    math: Math = "default",
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """`linear` for each token and each expert that it chose, as `[..., top, N]`.
+
+    `w` and `gate` are `[E, N, K]`, and their biases `[E, N]`. `experts` is `[..., top]`, with
+    integers from 0 to E - 1. `x` is `[..., K]`, or `[..., top, K]` with a row for each choice.
+    Experts that no token chose are not read.
+
+    >>> w = np.float16([[[1, 0]], [[0, 1]], [[1, 1]]])
+    >>> ht.grouped_linear(np.float16([[1, 2], [4, 3]]), w, [[0, 2], [2, 1]])[..., 0]
+    array([[1., 3.],
+           [7., 3.]], dtype=float16)
     """
 
 

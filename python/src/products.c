@@ -11,18 +11,20 @@ typedef struct weights {
 static const char capsule_name[] = "halftile.Packed";
 
 /* A Quantized is viewed in `storage`, or refused where that is NULL. */
-static bool read_unpacked(py_call *call, PyObject *object, ht_quantized *storage, weights *w)
+static bool read_unpacked(py_call *call, PyObject *object, const char *name, ht_quantized *storage,
+                          weights *w)
 {
     w->packed = NULL;
     w->quantized = is_quantized(object) ? storage : NULL;
-    return w->quantized ? read_quantized(call, object, "w", storage, &w->tensor)
-                        : read_tensor(call, object, "w", &w->tensor);
+    return w->quantized ? read_quantized(call, object, name, storage, &w->tensor)
+                        : read_tensor(call, object, name, &w->tensor);
 }
 
-static bool read_weights(py_call *call, PyObject *object, ht_quantized *storage, weights *w)
+static bool read_weights(py_call *call, PyObject *object, const char *name, ht_quantized *storage,
+                         weights *w)
 {
     if (!Py_IS_TYPE(object, package.packed))
-        return read_unpacked(call, object, storage, w);
+        return read_unpacked(call, object, name, storage, w);
     PyObject *capsule = PyObject_GetAttr(object, package.handle);
     const weights *kept = capsule ? PyCapsule_GetPointer(capsule, capsule_name) : NULL;
     Py_XDECREF(capsule);
@@ -33,7 +35,12 @@ static bool read_weights(py_call *call, PyObject *object, ht_quantized *storage,
     return true;
 }
 
-/* The arguments of linear and conv2d. The geometry of conv2d stands between the two groups. */
+static ht_any_weights any_weights(const weights *w)
+{
+    return (ht_any_weights){w->packed || w->quantized ? NULL : &w->tensor, w->quantized, w->packed};
+}
+
+/* The arguments of layers. A gate, or the geometry of conv2d, stands between the two groups. */
 enum {
     X,
     W,
@@ -59,7 +66,7 @@ static bool read_layer(py_call *call, PyObject *const *args, PyObject *const *op
                        ht_quantized *storage, layer *asked)
 {
     return read_tensor(call, args[X], "x", &asked->x) &&
-           read_weights(call, args[W], storage, &asked->w) &&
+           read_weights(call, args[W], "w", storage, &asked->w) &&
            read_optional(call, args[BIAS], "bias", &asked->storage[0], &asked->bias) &&
            read_optional(call, option_args[ADD], "add", &asked->storage[1], &asked->add) &&
            read_activation(call, option_args[ACTIVATION], &asked->activation) &&
@@ -71,32 +78,95 @@ static void plan_layer(ht_tensor *out, const layer *asked)
     plan_like(out, result_type(asked->add ? asked->add : &asked->x), &asked->x, asked->x.rank);
 }
 
+enum {
+    GATE,
+    GATE_BIAS,
+    GATE_ARGS
+};
+
+/* The options point into it. */
+typedef struct linear_layer {
+    layer asked;
+    weights gate;
+    ht_quantized quantized[2];
+    ht_tensor gate_bias;
+    ht_linear_options options;
+} linear_layer;
+
+static bool read_linear(py_call *call, PyObject *const *args, PyObject *const *gate_args,
+                        linear_layer *linear)
+{
+    ht_linear_options *options = &linear->options;
+    *options = ht_linear_defaults();
+    if (!read_layer(call, args, gate_args + GATE_ARGS, &linear->quantized[0], &linear->asked))
+        return false;
+    options->add = linear->asked.add;
+    options->activation = linear->asked.activation;
+    options->math = linear->asked.math;
+    if (gate_args[GATE] != Py_None) {
+        if (!read_weights(call, gate_args[GATE], "gate", &linear->quantized[1], &linear->gate))
+            return false;
+        options->gate = any_weights(&linear->gate);
+    }
+    return read_optional(call, gate_args[GATE_BIAS], "gate_bias", &linear->gate_bias,
+                         &options->gate_bias);
+}
+
 PyObject *bind_linear(py_call *call, PyObject *const *args)
 {
-    layer asked;
-    ht_quantized quantized;
-    PyObject *const *option_args = args + OPERAND_ARGS;
-    if (!read_layer(call, args, option_args, &quantized, &asked))
+    linear_layer linear;
+    if (!read_linear(call, args, args + OPERAND_ARGS, &linear))
         return NULL;
-    ht_linear_options options = ht_linear_defaults();
-    options.add = asked.add;
-    options.activation = asked.activation;
-    options.math = asked.math;
-
+    const layer *asked = &linear.asked;
+    const weights *w = &asked->w;
+    ht_linear_options *options = &linear.options;
     ht_tensor out;
-    plan_layer(&out, &asked);
+    plan_layer(&out, asked);
     if (out.rank > 0)
-        out.shape[out.rank - 1] = asked.w.tensor.shape[0];
-    PyObject *result = make_result(call, option_args + OPTION_ARGS, &out, &options.rounding);
+        out.shape[out.rank - 1] = w->tensor.shape[0];
+    PyObject *result =
+        make_result(call, args + OPERAND_ARGS + GATE_ARGS + OPTION_ARGS, &out, &options->rounding);
     if (!result || !begin(call))
         return NULL;
-    ht_status status =
-        asked.w.packed
-            ? ht_linear_packed(call->context, &out, &asked.x, asked.w.packed, asked.bias, &options)
-        : asked.w.quantized
-            ? ht_linear_quantized(call->context, &out, &asked.x, &quantized, asked.bias, &options)
-            : ht_linear(call->context, &out, &asked.x, &asked.w.tensor, asked.bias, &options);
+    ht_context *context = call->context;
+    const ht_tensor *x = &asked->x, *bias = asked->bias;
+    ht_status status = w->packed ? ht_linear_packed(context, &out, x, w->packed, bias, options)
+                       : w->quantized
+                           ? ht_linear_quantized(context, &out, x, w->quantized, bias, options)
+                           : ht_linear(context, &out, x, &w->tensor, bias, options);
     return finish(call, status, result);
+}
+
+PyObject *bind_grouped_linear(py_call *call, PyObject *const *args)
+{
+    enum {
+        EXPERTS = W + 1,
+        EXPERTS_BIAS,
+        KEYWORDS
+    };
+    linear_layer linear;
+    ht_tensor storage, out;
+    const ht_tensor *experts;
+    PyObject *operands[OPERAND_ARGS] = {args[X], args[W], args[EXPERTS_BIAS]};
+    if (!read_linear(call, operands, args + KEYWORDS, &linear) ||
+        !read_integers(call, args[EXPERTS], "experts", &storage, &experts))
+        return NULL;
+    if (!experts) {
+        refuse_type(call, Py_None, "experts", "an array of integers");
+        return NULL;
+    }
+    const layer *asked = &linear.asked;
+    plan_like(&out, result_type(asked->add ? asked->add : &asked->x), experts, experts->rank);
+    if (out.rank < HT_MAX_RANK && asked->w.tensor.rank == 3) /* or else the library refuses them */
+        out.shape[out.rank++] = asked->w.tensor.shape[1];
+    PyObject *result = make_result(call, args + KEYWORDS + GATE_ARGS + OPTION_ARGS, &out,
+                                   &linear.options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    return finish(call,
+                  ht_grouped_linear(call->context, &out, &asked->x, any_weights(&asked->w), experts,
+                                    asked->bias, &linear.options),
+                  result);
 }
 
 static void plan_product(ht_tensor *out, const ht_tensor *a, const ht_tensor *b)
@@ -227,7 +297,7 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
     weights given;
     ht_quantized quantized;
     ht_pack_options options = ht_pack_defaults();
-    if (!read_unpacked(call, args[WEIGHTS], &quantized, &given) ||
+    if (!read_unpacked(call, args[WEIGHTS], "w", &quantized, &given) ||
         !read_math(call, args[PACK_MATH], &options.math) ||
         !read_geometry(call, args + GEOMETRY, &options.geometry))
         return NULL;

@@ -46,7 +46,12 @@ def make_call(name, size=1, convert=lambda array: array):
         "layer_norm": lambda: dict(matrix, weight=tensor(32), bias=tensor(32), eps=1e-3, **result),
         "rms_norm": lambda: dict(matrix, weight=tensor(32), eps=1e-3, **result),
         "linear": lambda: dict(
-            matrix, w=tensor(48, 32), bias=tensor(48), add=tensor(rows, 48), **layer),
+            matrix, w=tensor(48, 32), bias=tensor(48), add=tensor(rows, 48),
+            gate=tensor(48, 32), gate_bias=tensor(48), **layer),
+        "grouped_linear": lambda: dict(
+            matrix, w=tensor(4, 48, 32), experts=convert(rng.integers(0, 4, (rows, 2))),
+            bias=tensor(4, 48), gate=tensor(4, 48, 32), gate_bias=tensor(4, 48), add=tensor(48),
+            **layer),
         "matmul": lambda: dict(a=tensor(2, rows, 32), b=tensor(32, 48), math="default", **result),
         "conv2d": lambda: dict(
             x=tensor(1, rows, 2, 16), w=tensor(16, 3, 3, 16), bias=tensor(16), add=tensor(16),
@@ -70,7 +75,7 @@ def make_call(name, size=1, convert=lambda array: array):
 
 NAMES = [
     *("cast", "quantize", "scaled_add", "reduce", "layer_norm", "rms_norm"),
-    *("linear", "matmul", "conv2d"),
+    *("linear", "grouped_linear", "matmul", "conv2d"),
     *("attention", "softmax_block", "merge_block", "merge_attention"),
 ]
 TAKE_OUT = [name for name in NAMES if "out_dtype" in make_call(name).arguments]

@@ -74,16 +74,27 @@ def _logistic(x):
     return np.exp(-np.logaddexp(0, -x))
 
 
-def assert_activated(result, name, x, slack):
+def activated(name, x, slack, dtype):
     """The promise is 1e-5 in float32, and else 1 ulp, of which the rounding takes half."""
     if name in (None, "relu"):
-        return assert_rounded(result, np.maximum(x, 0) if name else x, slack)
+        return np.maximum(x, 0) if name else x, slack
     if name == "gelu":
         gate = np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
     else:
         gate = _logistic(x if name == "silu" else math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-    steepest, relative = 1.13, 1e-5 if result.dtype == np.float32 else UNIT["float16"] / 2
-    assert_rounded(result, x * gate, steepest * slack + relative * abs(x * gate) + 2.0**-126)
+    steepest, relative = 1.13, 1e-5 if dtype == np.float32 else UNIT["float16"] / 2
+    return x * gate, steepest * slack + relative * abs(x * gate) + 2.0**-126
+
+
+def assert_activated(result, name, x, slack):
+    assert_rounded(result, *activated(name, x, slack, result.dtype))
+
+
+def gated(name, gates, sums):
+    """Each is an exact answer and its slack."""
+    (gate, gate_slack), (exact, slack) = activated(name, *gates, np.float32), sums
+    slack = slack * abs(gate) + (abs(exact) + slack) * gate_slack
+    return exact * gate, slack + step_at(exact * gate, np.float32)
 
 
 def total(terms):
