@@ -85,6 +85,8 @@ const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product
 /* For so many rows against `w`, in bf16 or not. */
 static bool gains_from_gemv(int64_t rows, const ht_weight_matrix *w, bool pairs)
 {
+    if (w->format == HT_I16_PAIRS)
+        return rows <= HT_MOST_I16_GEMV_ROWS;
     if (!ht_is_row_major(w))
         return rows <= HT_MOST_COLUMN_MAJOR_GEMV_ROWS;
     bool has_groups = w->codes.scales.data && w->codes.scales.columns.stride != 0;

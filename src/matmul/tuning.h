@@ -7,6 +7,7 @@ enum {
     HT_MOST_ROW_MAJOR_GEMV_ROWS = 12,
     HT_MOST_GROUPED_GEMV_ROWS = 6, /* the same, in bf16 and with scale groups */
     HT_MOST_COLUMN_MAJOR_GEMV_ROWS = 12,
+    HT_MOST_I16_GEMV_ROWS = 4,  /* against packed int16; measured on Zen 3 */
     HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
     HT_FEWEST_I16_ROWS = 16,
