@@ -3,7 +3,8 @@
 set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty builds all")
 option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their instructions" OFF)
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/*/kernels/*.c src/matmul/engines/*.c)
-set(dot_sources src/attention/kernels/prefill.c src/matmul/engines/int16.c) # they multiply integers
+# These multiply integers.
+set(dot_sources src/attention/kernels/prefill.c src/matmul/engines/int16.c src/matmul/engines/int8.c)
 set(built_targets "")
 
 # Kernels call one inlined body with several constants. clang would merge those calls into one, with

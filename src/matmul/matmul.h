@@ -34,6 +34,8 @@
  * A plan takes the first of these routes that accepts the product and pays (plan.c, tuning.h):
  *
  *     route           accepts                                       pays for
+ *     gemv int8       low-bit weights: see sliced.c                 few rows
+ *     gemm int8       the same                                      int8 math; or some rows
  *     swapped gemv    what gemv does, with x and w exchanged        very few columns
  *     gemv            weights with a dense axis, and scales that    few rows
  *                     can wait for the sums; not strict math
@@ -73,6 +75,11 @@ typedef struct ht_gemv_plan {
         height; /* 0; or a ragged grid's rows are summed so many at a time, however few are left */
 } ht_gemv_plan;
 
+typedef struct ht_sliced_plan {
+    int slices; /* of each row; 0 for as many as make it exact */
+    bool in_tiles;
+} ht_sliced_plan;
+
 /* Experts are the batches of a ragged grid: see core/grid.h. Then `batches` and `rows` are typical
  * counts, from which the route and the order of its sums are chosen, and a route learns which batch
  * and rows to compute only from ht_find_task. It must sum a row alike in a task of any height. */
@@ -92,8 +99,9 @@ typedef struct ht_product {
     void (*run)(const ht_call *call, const struct ht_product *product, void *shared_scratch);
     ht_grid grid; /* its `ragged_rows` are set beforehand */
     size_t shared_bytes, worker_bytes;
-    ht_gemm_plan gemm; /* its engine is NULL for GEMV */
+    ht_gemm_plan gemm; /* its engine is NULL for the other routes */
     ht_gemv_plan gemv;
+    ht_sliced_plan sliced;
 } ht_product;
 
 /* It must be a tensor of values, with at least one axis. */

@@ -1,6 +1,7 @@
 /* Chooses a product's route, from the table in matmul.h. */
 #include "core/route.h"
 #include "formats/operand.h"
+#include "matmul/engines/int8.h"
 #include "matmul/kernels/gemv.h"
 #include "matmul/routes.h"
 
@@ -123,9 +124,44 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
     return true;
 }
 
+/* One slice needs enough columns and depth for its errors to even out. Otherwise a 16-bit row is
+ * exact in about as few slices as the guard would need. */
+static int choose_slices(const ht_product *product)
+{
+    const ht_tensor *x = product->x->x;
+    if (product->math == HT_MATH_INT8 && product->rows >= HT_FEWEST_ONE_SLICE_ROWS &&
+        ht_min(product->columns, product->depth) >= HT_GUARDED_COLUMNS)
+        return 1;
+    if (!ht_allows_int16(product->math) || (product->x->suits_bf16 && !x->scales.data))
+        return 0;
+    return product->math == HT_MATH_INT8 ? 2 : 3;
+}
+
+/* If so, it completes the plan. Strict math keeps to one route, whatever the number of rows. */
+static bool takes_slices(const ht_call *call, ht_product *product)
+{
+    if (product->w->format != HT_LOW_BIT_CODES || !product->x->is_matrix || product->depth == 0)
+        return false;
+    ht_sliced_plan *plan = &product->sliced;
+    plan->slices = choose_slices(product);
+    bool is_fast = HT_KERNELS(ht_int8_engine, call)->is_fast;
+    bool are_few =
+        product->math == HT_MATH_STRICT ? is_fast : product->rows <= HT_MOST_INT8_GEMV_ROWS;
+    plan->in_tiles = !ht_takes_route(call, "gemv int8", are_few);
+    product->route = plan->in_tiles ? "gemm int8" : "gemv int8";
+    if (plan->in_tiles &&
+        !ht_takes_route(call, product->route,
+                        is_fast && (plan->slices == 1 || product->rows <= HT_MOST_EXACT_INT8_ROWS)))
+        return false;
+    ht_plan_sliced(call, product);
+    return true;
+}
+
 void ht_plan_product(const ht_call *call, ht_product *product)
 {
     product->target = call->target;
+    if (takes_slices(call, product))
+        return;
     /* The order of GEMV's sums follows the number of rows. That may not show under strict math, nor
      * where a loader chooses rows by what they hold. */
     bool allows_gemv =

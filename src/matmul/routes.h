@@ -8,6 +8,7 @@
 void ht_plan_gemm(const ht_call *call, ht_product *product, const ht_engine *engine);
 void ht_plan_gemv(const ht_call *call, ht_product *product, const ht_weight_matrix *read_once,
                   bool swaps);
+void ht_plan_sliced(const ht_call *call, ht_product *product);
 
 static inline double ht_bytes_of_weights(const ht_product *product)
 {

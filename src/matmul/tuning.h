@@ -10,6 +10,9 @@ enum {
     HT_MOST_I16_GEMV_ROWS = 4,  /* against packed int16; measured on Zen 3 */
     HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
+    HT_MOST_INT8_GEMV_ROWS = 6,
+    HT_MOST_EXACT_INT8_ROWS = 48, /* for which slices repay the wider engines' packing */
+    HT_FEWEST_ONE_SLICE_ROWS = 3, /* that repay the guard's measuring */
     HT_FEWEST_I16_ROWS = 16,
     HT_FEWEST_I16_COLUMNS = 32 /* and the same depth */
 };
@@ -28,10 +31,11 @@ enum {
 /* Blocks and tasks. */
 enum {
     HT_MC = 288,
-    HT_MOST_STREAMING_ROWS = 40,  /* up to which the weights' memory sets a GEMM's pace */
-    HT_TASK_STEPS = 16384,        /* of one row and one panel, that repay starting a task */
-    HT_SPLIT_K_BYTES = 256 << 10, /* of weights, that repay a GEMV's task */
-    HT_SPLIT_K_TASKS = 64,        /* are enough */
-    HT_BYTES_PER_NANOSECOND = 64, /* about the most that one core reads from memory */
-    HT_STEPS_PER_NANOSECOND = 120 /* of one row and one column */
+    HT_MOST_STREAMING_ROWS = 40,   /* up to which the weights' memory sets a GEMM's pace */
+    HT_TASK_STEPS = 16384,         /* of one row and one panel, that repay starting a task */
+    HT_SLICED_TASK_WORK = 1 << 21, /* the same for the int8 routes, in multiplications */
+    HT_SPLIT_K_BYTES = 256 << 10,  /* of weights, that repay a GEMV's task */
+    HT_SPLIT_K_TASKS = 64,         /* are enough */
+    HT_BYTES_PER_NANOSECOND = 64,  /* about the most that one core reads from memory */
+    HT_STEPS_PER_NANOSECOND = 120  /* of one row and one column */
 };

@@ -169,3 +169,17 @@ INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
     return (i32v)((u32v)sum + (u32v)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #endif
 }
+
+#ifdef HT_WITH_AVX_VNNI
+#define HAS_BYTE_DOT
+INLINE i32v dot_u8(i32v sum, u32v a, u32v b)
+{
+    return (i32v)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+}
+#else
+#define HAS_PAIR_SUMS
+INLINE u16v pair_sums(u32v a, u32v b)
+{
+    return (u16v)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+#endif

@@ -169,7 +169,19 @@ INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
 {
     return (i32v)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
+
+#define HAS_BYTE_DOT
+INLINE i32v dot_u8(i32v sum, u32v a, u32v b)
+{
+    return (i32v)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
 #else
+#define HAS_PAIR_SUMS
+INLINE u16v pair_sums(u32v a, u32v b)
+{
+    return (u16v)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+
 #define FAST_I16_DOT false /* the multiply and the add compete for the same two ports */
 INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
 {

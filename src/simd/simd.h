@@ -35,10 +35,14 @@
  *   look_up_nibbles(table[16], indices)    for bytes that are below 16
  *
  *   dot_i16(sum, a, b)         sum + a.low * b.low + a.high * b.high in each lane, wrapping
+ *   dot_u8(sum, a, b)          likewise, of four unsigned bytes and four signed ones
  *
  * And where it has them, with the name before the colon defined:
  *
  *   HAS_BF16_DOT: dot_bf16(sum, a, b)    likewise on bf16 pairs; it may flush subnormals
+ *   HAS_BYTE_DOT: dot_u8 is one instruction
+ *   HAS_PAIR_SUMS: pair_sums(a, b), of each two unsigned bytes times two signed ones. They saturate
+ *     to int16, and so do those within dot_u8
  *   HAS_BF16_NARROWING: narrow_to_bf16(a, b), to nearest unless any_subnormal(a, b)
  *   HAS_BF16_LOAD: load_bf16(p), as defined below
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
@@ -157,6 +161,19 @@ INLINE void store_f16_pair(char *to, const f32v v[2])
 INLINE u32v pair_middles(u32v low, u32v high)
 {
     return (low >> 8 & 0xFFFF) | (high << 8 & 0xFFFF0000);
+}
+#endif
+
+#ifdef HAS_PAIR_SUMS
+INLINE i32v dot_u8(i32v sum, u32v a, u32v b)
+{
+    return dot_i16(sum, (u32v)pair_sums(a, b), splat_bits(0x00010001));
+}
+#elif !defined(HAS_BYTE_DOT)
+INLINE i32v dot_u8(i32v sum, u32v a, u32v b)
+{
+    sum = dot_i16(sum, a & 0x00FF00FF, (u32v)((i16v)((u16v)b << 8) >> 8));
+    return dot_i16(sum, (u32v)((u16v)a >> 8), (u32v)((i16v)b >> 8));
 }
 #endif
 

@@ -12,7 +12,8 @@ typedef int32_t i32v __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t u32v __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t i16v __attribute__((vector_size(VECTOR_BYTES))); /* 2 * LANES of them */
 typedef uint16_t u16v __attribute__((vector_size(VECTOR_BYTES)));
-typedef uint8_t u8v __attribute__((vector_size(VECTOR_BYTES))); /* 4 * LANES of them */
+typedef uint64_t u64v __attribute__((vector_size(VECTOR_BYTES))); /* half as many */
+typedef uint8_t u8v __attribute__((vector_size(VECTOR_BYTES)));   /* 4 * LANES of them */
 
 #define INLINE static inline __attribute__((always_inline, unused))
 

@@ -78,6 +78,27 @@ MODEL __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b)
     LANEWISE(sum, _mm512_madd_epi16(a, b), u32, x.u32[i] + y.u32[i]).si;
 }
 
+MODEL __m512i _mm512_maddubs_epi16(__m512i a, __m512i b)
+{
+    LANEWISE(a, b, i16,
+             model_clamp(x.u8[2 * i] * y.i8[2 * i] + x.u8[2 * i + 1] * y.i8[2 * i + 1], INT16_MIN,
+                         INT16_MAX))
+        .si;
+}
+
+MODEL __m512i model_byte_dots(__m512i a, __m512i b)
+{
+    LANEWISE(a, b, i32,
+             x.u8[4 * i] * y.i8[4 * i] + x.u8[4 * i + 1] * y.i8[4 * i + 1] +
+                 x.u8[4 * i + 2] * y.i8[4 * i + 2] + x.u8[4 * i + 3] * y.i8[4 * i + 3])
+        .si;
+}
+
+MODEL __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b)
+{
+    LANEWISE(sum, model_byte_dots(a, b), u32, x.u32[i] + y.u32[i]).si;
+}
+
 static inline float model_flush(float value)
 {
     return fabsf(value) < 0x1p-126F ? copysignf(0, value) : value;

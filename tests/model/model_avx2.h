@@ -14,6 +14,8 @@ MODEL __m256 _mm256_round_ps(__m256 a, int rounding) { return half_ps(_mm512_rou
 MODEL __m256i _mm256_min_epi32(__m256i a, __m256i b) { return half_si(_mm512_min_epi32(whole_si(a), whole_si(b))); }
 MODEL __m256i _mm256_max_epi32(__m256i a, __m256i b) { return half_si(_mm512_max_epi32(whole_si(a), whole_si(b))); }
 MODEL __m256i _mm256_madd_epi16(__m256i a, __m256i b) { return half_si(_mm512_madd_epi16(whole_si(a), whole_si(b))); }
+MODEL __m256i _mm256_maddubs_epi16(__m256i a, __m256i b) { return half_si(_mm512_maddubs_epi16(whole_si(a), whole_si(b))); }
+MODEL __m256i _mm256_dpbusd_avx_epi32(__m256i sum, __m256i a, __m256i b) { return half_si(_mm512_dpbusd_epi32(whole_si(sum), whole_si(a), whole_si(b))); }
 MODEL __m256i _mm256_dpwssd_avx_epi32(__m256i sum, __m256i a, __m256i b) { return half_si(_mm512_dpwssd_epi32(whole_si(sum), whole_si(a), whole_si(b))); }
 
 MODEL __m256 _mm256_cvtph_ps(__m128i a) { return half_ps(_mm512_cvtph_ps(_mm256_zextsi128_si256(a))); }
@@ -34,7 +36,6 @@ MODEL __m256i _mm256_shuffle_epi8(__m256i a, __m256i order) { return half_si(_mm
 /* The rest have no such form. */
 MODEL __m256 _mm256_cmp_ps(__m256 a, __m256 b, int predicate) { LANEWISE(whole_ps(a), whole_ps(b), i32, -model_compare(x.f32[i], y.f32[i], predicate)).half_ps[0]; }
 MODEL __m256i _mm256_min_epu8(__m256i a, __m256i b) { LANEWISE(whole_si(a), whole_si(b), u8, x.u8[i] < y.u8[i] ? x.u8[i] : y.u8[i]).half[0]; }
-MODEL __m256i _mm256_maddubs_epi16(__m256i a, __m256i b) { LANEWISE(whole_si(a), whole_si(b), i16, model_clamp(x.u8[2 * i] * y.i8[2 * i] + x.u8[2 * i + 1] * y.i8[2 * i + 1], INT16_MIN, INT16_MAX)).half[0]; }
 MODEL int _mm256_movemask_ps(__m256 a) { MASK_WHERE(whole_ps(a), (__m512i){0}, 8, x.i32[i] < 0); }
 MODEL int _mm256_movemask_epi8(__m256i a) { MASK_WHERE(whole_si(a), (__m512i){0}, 32, x.i8[i] < 0); }
 MODEL __m256 _mm256_blendv_ps(__m256 a, __m256 b, __m256 signs) { return half_ps(_mm512_mask_blend_ps(_mm256_movemask_ps(signs), whole_ps(a), whole_ps(b))); }

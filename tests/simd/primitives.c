@@ -289,6 +289,24 @@ static void int16_dots(void)
                                       a.i16[2 * i + 1] * b.i16[2 * i + 1]));
 }
 
+static int64_t pair_sum(vector a, vector b, int pair)
+{
+    int64_t sum =
+        a.u8[2 * pair] * (int8_t)b.u8[2 * pair] + a.u8[2 * pair + 1] * (int8_t)b.u8[2 * pair + 1];
+#ifdef HAS_PAIR_SUMS
+    sum = sum < INT16_MIN ? INT16_MIN : sum > INT16_MAX ? INT16_MAX : sum;
+#endif
+    return sum;
+}
+
+static void byte_dots(void)
+{
+    vector sum = draw(), a = draw(), b = draw();
+    u32v got = (u32v)dot_u8(sum.i, a.u, b.u);
+    HOLDS(LANES,
+          got[i] == (uint32_t)(sum.i[i] + pair_sum(a, b, 2 * i) + pair_sum(a, b, 2 * i + 1)));
+}
+
 #ifdef HAS_BF16_DOT
 /* Either of its two sums may be an ulp out, and what is subnormal may count as zero. */
 static bool is_bf16_dot(float got, double sum, uint32_t a, uint32_t b)
@@ -357,6 +375,7 @@ static const test tests[] = {
     EACH(rounding_to_16_bits, 5000),
     EACH(nibble_lookup, 50),
     EACH(int16_dots, 100),
+    EACH(byte_dots, 100),
 #ifdef HAS_BF16_DOT
     EACH(bf16_dots, 1000),
 #endif

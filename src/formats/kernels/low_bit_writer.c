@@ -1,6 +1,7 @@
 #include "formats/kernels/low_bit_writer.h"
 
 #include "formats/kernels/scale_search.h"
+#include "formats/low_bit/block.h"
 
 /* A vector for each column. Lanes that have no row are zero. */
 static void read_strip(f32v *to, const ht_matrix *values)

@@ -1,6 +1,7 @@
 #include "formats/kernels/strips.h"
 
 #include "formats/kernels/matrix.h"
+#include "formats/low_bit/run.h"
 #include "vector/span.h"
 
 /* A plane's strip, from a column on, as [column][row]. */
@@ -138,35 +139,15 @@ void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t mat
         fetch_scales(to, matrix, row);
 }
 
-/* The formats whose scales are a tensor apart have none to load. */
-#define NO_SCALE(from, group) ((scale_and_min){{0}, {0}})
-#define load_int8_scale NO_SCALE
-#define load_uint8_scale NO_SCALE
-#define load_int4_scale NO_SCALE
-#define load_fp4_scale NO_SCALE
-
-#define LOAD_CODES(id, file, ...)                                                                  \
-    if (format == (id))                                                                            \
-        load_##file##_codes(codes, from, run_in_block);
-#define LOAD_SCALE(id, file, ...)                                                                  \
-    if (format == (id))                                                                            \
-        own = load_##file##_scale(from, run_in_block * groups + i);
-
 INLINE void decode_run(decoded_part *to, const char *words, int run, ht_low_bit_format format)
 {
-    const ht_low_bit_traits *traits = &ht_low_bit_formats[format];
-    int runs = traits->block > RUN ? traits->block / RUN : 1, run_in_block = run % runs;
-    strip_block from = {words, (run - run_in_block) * RUN / traits->block * traits->block_bytes};
-    u32v codes[RUN_WORDS];
-    HT_EACH_LOW_BIT_FORMAT(LOAD_CODES)
-    UNROLLED_FOR (i, RUN_WORDS)
-        to->codes[run * RUN_WORDS + i] = codes[i];
-    const int groups = traits->flags & HT_OWN_SCALES ? RUN / traits->group : 0;
+    load_run_codes(to->codes + run * RUN_WORDS, words, run, format);
+    const int groups =
+        ht_has_flag(format, HT_OWN_SCALES) ? RUN / ht_low_bit_formats[format].group : 0;
     UNROLLED_FOR (i, groups) {
-        scale_and_min own;
-        HT_EACH_LOW_BIT_FORMAT(LOAD_SCALE)
+        scale_and_min own = load_run_scale(words, run, i, format);
         to->scales[run * groups + i] = own.scale;
-        if (traits->flags & HT_HAS_MINS)
+        if (ht_has_flag(format, HT_HAS_MINS))
             to->offsets[run * groups + i] = own.min;
     }
 }

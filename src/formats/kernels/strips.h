@@ -18,6 +18,7 @@ typedef struct ht_strip_kernels {
 HT_DECLARE_KERNELS(ht_strip_kernels);
 
 #ifdef HT_TARGET
+#include "formats/low_bit/block.h"
 
 enum {
     PART_WORDS = HT_PART / 4,

@@ -9,6 +9,7 @@
  * Each lane has a row of its own, so these read as if they were written for a single row. */
 #pragma once
 
+#include "formats/low_bit/table.h"
 #include "simd/simd.h"
 
 enum {

@@ -3,8 +3,8 @@
  *
  *     weight = (code - zero) * scale - min
  *
- * To add one, write a header beside this as block.h describes, and give it a row and an include
- * here. It is then cast, packed and multiplied like the others. */
+ * To add one, write a header beside this as block.h describes, and give it a row here and an
+ * include in run.h. It is then cast, packed and multiplied like the others. */
 #pragma once
 
 #include "core/common.h"
@@ -65,16 +65,3 @@ static inline int64_t ht_low_bit_bytes(ht_low_bit_format format, int64_t columns
     return ((columns + traits->block - 1) >> __builtin_ctz((unsigned)traits->block)) *
            traits->block_bytes;
 }
-
-#ifdef HT_TARGET
-#include "formats/low_bit/fp4.h"
-#include "formats/low_bit/gguf_mxfp4.h"
-#include "formats/low_bit/int4.h"
-#include "formats/low_bit/int8.h"
-#include "formats/low_bit/q4_0.h"
-#include "formats/low_bit/q4_k.h"
-#include "formats/low_bit/q5_0.h"
-#include "formats/low_bit/q5_k.h"
-#include "formats/low_bit/q6_k.h"
-#include "formats/low_bit/q8_0.h"
-#endif

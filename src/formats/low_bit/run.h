@@ -1,0 +1,52 @@
+/* Decodes a run of a strip in any format. The run and the format are constants once inlined. */
+#pragma once
+
+#include "formats/low_bit/fp4.h"
+#include "formats/low_bit/gguf_mxfp4.h"
+#include "formats/low_bit/int4.h"
+#include "formats/low_bit/int8.h"
+#include "formats/low_bit/q4_0.h"
+#include "formats/low_bit/q4_k.h"
+#include "formats/low_bit/q5_0.h"
+#include "formats/low_bit/q5_k.h"
+#include "formats/low_bit/q6_k.h"
+#include "formats/low_bit/q8_0.h"
+#include "formats/low_bit/table.h"
+
+/* The formats whose scales are a tensor apart have none to load. */
+#define NO_SCALE(from, group) ((void)(from), (void)(group), (scale_and_min){{0}, {0}})
+#define load_int8_scale NO_SCALE
+#define load_uint8_scale NO_SCALE
+#define load_int4_scale NO_SCALE
+#define load_fp4_scale NO_SCALE
+
+INLINE int runs_in_block(ht_low_bit_format format)
+{
+    return (ht_low_bit_formats[format].block + RUN - 1) / RUN;
+}
+
+INLINE strip_block block_of_run(const char *words, int run, ht_low_bit_format format)
+{
+    return (strip_block){words,
+                         (int)ht_low_bit_bytes(format, (run - run % runs_in_block(format)) * RUN)};
+}
+
+INLINE void load_run_codes(u32v codes[RUN_WORDS], const char *words, int run,
+                           ht_low_bit_format format)
+{
+#define LOAD_CODES(id, file, ...)                                                                  \
+    if (format == (id))                                                                            \
+        load_##file##_codes(codes, block_of_run(words, run, id), run % runs_in_block(id));
+    HT_EACH_LOW_BIT_FORMAT(LOAD_CODES)
+}
+
+/* For one of the run's groups, in a format that has its own scales. */
+INLINE scale_and_min load_run_scale(const char *words, int run, int group, ht_low_bit_format format)
+{
+    group += run % runs_in_block(format) * RUN / ht_low_bit_formats[format].group;
+#define LOAD_SCALE(id, file, ...)                                                                  \
+    if (format == (id))                                                                            \
+        return load_##file##_scale(block_of_run(words, run, id), group);
+    HT_EACH_LOW_BIT_FORMAT(LOAD_SCALE)
+    __builtin_unreachable();
+}

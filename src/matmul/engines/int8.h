@@ -1,0 +1,35 @@
+/* Dots of bytes: the unsigned codes of low-bit weights, which stay exact, times slices of x. Its
+ * operands are strips rather than panels, so it has a loop nest of its own, in sliced.c. */
+#pragma once
+
+#include "matmul/kernels/slice_guard.h"
+#include "matmul/kernels/slices.h"
+
+enum {
+    HT_INT8_SCRATCH_BYTES = 160 * 1024,
+    HT_MOST_STRIP_ROWS = 32 /* that are multiplied without tiles */
+};
+
+typedef struct ht_sliced_rows {
+    ht_slicing how;
+    int64_t rows;
+    ht_sliced_part *parts;
+} ht_sliced_rows;
+
+/* Some rows of x times at most HT_GUARDED_COLUMNS whole rows of w. */
+typedef struct ht_int8_block {
+    float *sums; /* [row][HT_GUARDED_COLUMNS] */
+    const ht_sliced_rows *x;
+    ht_low_bit_window w;
+    ht_energies *energies; /* to measure, or NULL */
+    bool in_tiles;         /* or else each run is multiplied as it is decoded */
+} ht_int8_block;
+
+typedef struct ht_int8_engine {
+    bool is_fast; /* whether it does more multiplications a cycle than fmadd */
+    int64_t lanes;
+    ht_slicing (*slicing_for)(const ht_low_bit *w, int slices, bool in_tiles);
+    /* A sum that is in doubt is left not finite. */
+    void (*multiply)(const ht_int8_block *block, void *scratch);
+} ht_int8_engine;
+HT_DECLARE_DOT_KERNELS(ht_int8_engine);

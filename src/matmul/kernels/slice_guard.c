@@ -1,0 +1,125 @@
+#include "matmul/kernels/slice_guard.h"
+
+#include "formats/kernels/strips.h"
+#include "vector/lanes.h"
+
+#include <float.h>
+#include <math.h>
+
+/* Squares that are smaller may have underflowed. */
+#define LEAST_SQUARE 0x1p-100F
+
+typedef struct {
+    f32v values[HT_PART], sums[HT_PART];
+    char strip[HT_STRIP_SCRATCH_BYTES];
+} workspace;
+_Static_assert(sizeof(workspace) <= HT_PROBE_SCRATCH_BYTES, "the scratch is too small");
+
+static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t strips, void *scratch)
+{
+    workspace *space = scratch;
+    int64_t count = ht_length(w->columns), all = ht_ceil_div(ht_length(w->rows), LANES);
+    strips = ht_min(strips, all);
+    for (int64_t i = 0; i < strips; i++) {
+        ht_low_bit_window strip = *w;
+        strip.rows = ht_range_from((2 * i + 1) * all / (2 * strips) * LANES, LANES, w->rows.end);
+        HT_HERE(ht_strip_kernels).read_values((float *)space->values, LANES, &strip, space->strip);
+        u32v signs =
+            splat_bits((uint32_t)(i * i + 1) * 0x9E3779B9U) << (u32v)lane_numbers() & SIGN_BIT;
+        for (int64_t at = 0; at < count; at++)
+            space->sums[at] =
+                (f32v)((u32v)space->values[at] ^ signs) + (i ? space->sums[at] : splat(0));
+    }
+    f32v squares = {0};
+    for (int64_t at = 0; at < ht_round_up(count, RUN); at++) {
+        f32v sums = at < count ? space->sums[at] : splat(0);
+        squares = fmadd(sums, sums, squares);
+        UNROLLED_FOR (i, HT_PROBES)
+            to->weights[i][at] = sums[i];
+    }
+    to->mean_square = sum_lanes(blend(first_lanes(HT_PROBES), squares, splat(0))) / (float)count;
+}
+
+static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
+                    int64_t count, const ht_probes *probes)
+{
+    f32v probed[HT_PROBES] = {0};
+    u32v bits = {0};
+    float *noise = x->noise + row * x->pitch + column / RUN, total = 0;
+    for (int64_t at = 0; at < count; at += RUN) {
+        f32v squares = splat(FLT_MIN);
+        UNROLLED_FOR (i, RUN / LANES) {
+            f32v some = load(errors + at + i * LANES);
+            squares = fmadd(some, some, squares);
+            bits |= (u32v)some;
+            UNROLLED_FOR (j, HT_PROBES)
+                if (probes)
+                    probed[j] = fmadd(some, load(probes->weights[j] + at + i * LANES), probed[j]);
+        }
+        float sum = sum_lanes(squares);
+        *noise++ = sum / RUN + FLT_MIN;
+        total += sum;
+    }
+    ht_row_error *error = &x->errors[row];
+    if (column == 0)
+        *error = (ht_row_error){0};
+    error->has_any |= any(less_int(splat_int(0), (i32v)(bits & ~SIGN_BIT)));
+    if (!probes)
+        return;
+    UNROLLED_FOR (j, HT_PROBES)
+        error->probed[j] += sum_lanes(probed[j]);
+    error->expected += total * probes->mean_square;
+}
+
+/* A sum of squared Gaussians passes so many times its mean less than once in e^8 (Laurent and
+ * Massart, 2000), and far less often with even weights. */
+static float margin_for_chance(const float *energies, int64_t columns)
+{
+    float total = 0, squares = 0;
+    for (int64_t i = 0; i < columns; i++)
+        total += energies[i];
+    for (int64_t i = 0; i < columns; i++)
+        squares += energies[i] / total * (energies[i] / total);
+    return 1 + 2 * sqrtf(8 * squares) + 16 * squares;
+}
+
+static float margin_of(const ht_row_error *error, float for_chance)
+{
+    float squares = 0;
+    for (int j = 0; j < HT_PROBES; j++)
+        squares += error->probed[j] * error->probed[j];
+    float measured = 2 * squares / error->expected;
+    return measured > for_chance ? measured : for_chance;
+}
+
+static float dot(const float *a, const float *b, int64_t count)
+{
+    f32v sums = {0};
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+        sums = fmadd(load(a + at), load(b + at), sums);
+    if (at < count)
+        sums = fmadd(load_first(a + at, count - at), load_first(b + at, count - at), sums);
+    return sum_lanes(sums);
+}
+
+static int64_t find_doubtful(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
+                             const float *sums, int64_t columns)
+{
+    for (int64_t run = 0; run < x->runs; run++)
+        w->runs[run] = sum_lanes(load(w->runs + run * LANES)) + LEAST_SQUARE;
+    float margin =
+        x->is_probed ? margin_for_chance(w->columns, columns) : 1.1F * RUN * (float)x->runs;
+    int64_t count = 0;
+    for (int64_t row = 0; row < x->rows; row++, sums += HT_GUARDED_COLUMNS) {
+        float error =
+            dot(x->noise + row * x->pitch, w->runs, x->runs) * margin_of(&x->errors[row], margin);
+        float allowed = dot(sums, sums, columns) * x->bound * x->bound;
+        if (x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX))
+            rows[count++] = row;
+    }
+    return count;
+}
+
+const ht_slice_guard_kernels HT_HERE(ht_slice_guard_kernels) = {
+    .make_probes = make_probes, .measure = measure, .find_doubtful = find_doubtful};

@@ -1,0 +1,62 @@
+/* Finds the rows whose rounded slices may miss their bound. It judges each row on each block of
+ * columns, so that neither other rows nor the cuts between tasks matter.
+ *
+ * If the errors of x bear no relation to the weights, a block's squared error is about
+ *
+ *     the sum over runs of    noise, the mean square of the row's errors
+ *                           * energy, the sum of the squares of the block's weights
+ *
+ * Two slices or more are held to K times that, which the error cannot pass. One slice is held to a
+ * margin for chance, which is wider where a few columns have most of the energy. And its true error
+ * is measured on a few probes, which are sums of real columns with random signs. That finds errors
+ * which add up because they are related to the weights. */
+#pragma once
+
+#include "formats/kernels/matrix.h"
+#include "formats/low_bit/matrix.h"
+
+enum {
+    HT_GUARDED_COLUMNS = 64,
+    HT_PROBES = 4,
+    HT_PROBE_SCRATCH_BYTES = 68 * 1024
+};
+
+/* One part of each probe. */
+typedef struct ht_probes {
+    float weights[HT_PROBES][HT_PART];
+    float mean_square; /* of all of them together */
+} ht_probes;
+
+/* One row's errors, over the parts so far. */
+typedef struct ht_row_error {
+    float probed[HT_PROBES];
+    float expected; /* for the sum of their squares */
+    bool has_any;
+} ht_row_error;
+
+/* A block's weights, as the engine measures them. */
+typedef struct ht_energies {
+    float *runs; /* a vector for each run, whose lanes are to be added up */
+    float columns[HT_GUARDED_COLUMNS];
+} ht_energies;
+
+typedef struct ht_guarded_rows {
+    int64_t rows, runs;
+    int64_t pitch; /* of the noise: whole parts, and whole vectors */
+    float *noise;  /* [row][run] */
+    ht_row_error *errors;
+    bool is_probed;
+    float bound; /* on a row's RMS error, relative to its RMS */
+} ht_guarded_rows;
+
+typedef struct ht_slice_guard_kernels {
+    /* From so many strips, spread over a window that is one part deep. */
+    void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t strips, void *scratch);
+    /* For a row's errors in the part from `column` on, as add_row leaves them. */
+    void (*measure)(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
+                    int64_t count, const ht_probes *probes);
+    /* Lists them, and returns how many. Sums are [row][HT_GUARDED_COLUMNS]. It spoils `w`. */
+    int64_t (*find_doubtful)(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
+                             const float *sums, int64_t columns);
+} ht_slice_guard_kernels;
+HT_DECLARE_KERNELS(ht_slice_guard_kernels);

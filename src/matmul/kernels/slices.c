@@ -1,0 +1,196 @@
+#include "matmul/kernels/slices.h"
+
+#include "formats/kernels/strips.h"
+
+#include <float.h>
+#include <math.h>
+
+enum {
+    STRETCH = 64 /* elements: whole vectors of bytes, and a word of bits */
+};
+
+INLINE void list_outliers(ht_sliced_part *to, const ht_slicing *how, const float *x, int first,
+                          uint64_t chosen, int64_t row)
+{
+    for (; chosen; chosen &= chosen - 1) {
+        int column = first + __builtin_ctzll(chosen);
+        to->outliers[to->outlier_count++] =
+            (ht_outlier){x[column], (uint16_t)row, (uint16_t)place_of_code(column, how->is_dealt)};
+    }
+}
+
+/* A bit for each element of a stretch that is larger than the limit. */
+INLINE uint64_t find_larger(const float *x, float limit)
+{
+    uint64_t bits = 0;
+    UNROLLED_FOR (i, STRETCH / LANES)
+        bits |= (uint64_t)lane_bits(less(splat(limit), absolute(load(x + i * LANES)))) << i * LANES;
+    return bits;
+}
+
+/* Those that are several times the mean size, which is one or two in a part of a real model's. A
+ * long group needs more out, as each would spoil more. False if the part's sum is not finite. */
+static bool take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, int64_t count,
+                          int64_t row)
+{
+    f32v sizes[4] = {0};
+    for (int at = 0; at < count; at += 4 * LANES)
+        UNROLLED_FOR (i, 4)
+            sizes[i] += absolute(load(x + at + i * LANES));
+    float total = sum_lanes((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]));
+    if (!(total < 0x1p126F))
+        return false;
+    float limit = total / (float)count * (how->group > RUN ? 5.0F : 7.0F) + FLT_MIN;
+    for (int at = 0; at < count; at += STRETCH) {
+        list_outliers(to, how, x, at, find_larger(x + at, limit), row);
+        UNROLLED_FOR (i, STRETCH / LANES) {
+            f32v values = load(x + at + i * LANES);
+            store(x + at + i * LANES,
+                  blend(less(splat(limit), absolute(values)), splat(0), values));
+        }
+    }
+    return true;
+}
+
+/* A power of two leaves an exact remainder. */
+INLINE float step_for(float top, bool is_exact)
+{
+    float step = is_exact ? top * 0x1.02p-6F : top * (1.0F / 127);
+    if (is_exact)
+        step = ((f32v)((u32v)splat(step) & INFINITY_BITS))[0];
+    return step > FLT_MIN ? step : FLT_MIN;
+}
+
+INLINE void choose_steps(ht_int8_slice *slice, float *factors, const ht_slicing *how,
+                         const float *x, int end, bool limits_pairs)
+{
+    for (int at = 0, group = 0; at < end; group++) {
+        f32v top = {0};
+        for (int stop = (int)ht_min(at + how->group, end); at < stop; at += HT_FINEST_GROUP)
+            UNROLLED_FOR (i, HT_FINEST_GROUP / LANES) {
+                f32v values = load(x + at + i * LANES);
+                top = max(top, absolute(values));
+                if (limits_pairs)
+                    top = max(top, absolute(values + (f32v)((u64v)values >> 32)));
+            }
+        slice->groups[group].step = step_for(max_lanes(top), how->slices == 0);
+        factors[group] = 1 / slice->groups[group].step;
+    }
+}
+
+INLINE u64v swap_bits(u64v x, uint64_t low_ones, int distance)
+{
+    u64v differing = (x ^ x >> distance) & low_ones;
+    return x ^ differing ^ differing << distance;
+}
+
+INLINE u32v deal_bytes(u32v bytes)
+{
+    return (u32v)swap_bits(swap_bits((u64v)bytes, 0x0000FF000000FF00, 8), 0x00000000FFFF0000, 16);
+}
+
+/* Leaves the remainders in x. */
+static void round_codes(ht_int8_slice *slice, const float *factors, const ht_slicing *how, float *x,
+                        int end)
+{
+    int shift = __builtin_ctz((unsigned)how->group);
+    for (int at = 0; at < end; at += 4 * LANES) {
+        u32v codes[4];
+        UNROLLED_FOR (i, 4) {
+            int first = at + i * LANES, group = first >> shift;
+            f32v values = load(x + first);
+            f32v shifted = fmadd(values, splat(factors[group]), splat(0x1.8p23F));
+            codes[i] = (u32v)shifted & 0xFF;
+            store(x + first, fmadd(0x1.8p23F - shifted, splat(slice->groups[group].step), values));
+        }
+        u32v bytes = narrow_to_u8(codes);
+        store(slice->words + at / 4, (f32v)(how->is_dealt ? deal_bytes(bytes) : bytes));
+    }
+}
+
+/* Of each group's words. It overwrites them. */
+INLINE void sum_groups(f32v *words, int group, int vectors)
+{
+    for (int summed = 4; summed < group; summed *= 2) {
+        words[vectors] = splat(0);
+        vectors = (vectors + 1) / 2;
+        for (int i = 0; i < vectors; i++)
+            words[i] = add_neighbours(words[2 * i], words[2 * i + 1]);
+    }
+}
+
+static void sum_codes(ht_int8_slice *slice, const ht_slicing *how, int end)
+{
+    f32v halves[2][PART_WORDS / LANES + 1];
+    int vectors = end / (4 * LANES);
+    for (int i = 0; i < vectors; i++) {
+        u16v bytes = (u16v)load(slice->words + i * LANES);
+        u32v pairs = (u32v)(((i16v)(bytes << 8) >> 8) + ((i16v)bytes >> 8));
+        halves[0][i] = to_float((i32v)(pairs << 16) >> 16);
+        halves[1][i] = to_float((i32v)pairs >> 16);
+    }
+    UNROLLED_FOR (half, 2)
+        sum_groups(halves[half], how->group, vectors);
+    for (int i = 0; i * how->group < end; i++) {
+        float low = ((float *)halves[0])[i], high = ((float *)halves[1])[i];
+        uint32_t starts[] = {(uint32_t)(-how->centre * (int)low),
+                             (uint32_t)(-how->centre * (int)high)};
+        ht_slice_group *group = &slice->groups[i];
+        group->start =
+            how->has_short_sums ? (starts[0] & 0xFFFF) | starts[1] << 16 : starts[0] + starts[1];
+        group->less_sum = -(low + high);
+        group->less_total = group->less_sum * group->step;
+    }
+}
+
+static void add_slice(ht_sliced_part *to, const ht_slicing *how, float *x, int end, int64_t row)
+{
+    ht_int8_slice *slice = &to->slices[to->slice_count];
+    to->rows[to->slice_count++] = (uint16_t)row;
+    float factors[HT_PART_GROUPS];
+    if (how->limits_pairs)
+        choose_steps(slice, factors, how, x, end, true);
+    else
+        choose_steps(slice, factors, how, x, end, false);
+    round_codes(slice, factors, how, x, end);
+    sum_codes(slice, how, end);
+}
+
+/* Unless there are too many. */
+static bool take_leftovers(ht_sliced_part *to, const ht_slicing *how, const float *x, int end,
+                           int64_t row)
+{
+    uint64_t bits[HT_PART / STRETCH];
+    int count = 0;
+    for (int i = 0; i < end / STRETCH; i++) {
+        bits[i] = find_larger(x + i * STRETCH, 0);
+        count += __builtin_popcountll(bits[i]);
+    }
+    for (int i = 0; count <= HT_MOST_LEFTOVERS && i < end / STRETCH; i++)
+        list_outliers(to, how, x, i * STRETCH, bits[i], row);
+    return count <= HT_MOST_LEFTOVERS;
+}
+
+/* A part that slices cannot hold gets a NaN, which marks the row's sums for redoing. */
+static void add_row(ht_sliced_part *to, const ht_slicing *how, float *x, int64_t count, int64_t row)
+{
+    int end = (int)ht_round_up(count, STRETCH);
+    for (int64_t at = count; at < end; at++)
+        x[at] = 0;
+    bool fits = take_outliers(to, how, x, count, row);
+    if (!fits)
+        memset(x, 0, (size_t)end * sizeof *x);
+    for (int made = 1;; made++) {
+        add_slice(to, how, x, end, row);
+        if (how->slices ? made == how->slices : take_leftovers(to, how, x, end, row))
+            break;
+        if (made == HT_MOST_SLICES) {
+            fits = false;
+            break;
+        }
+    }
+    if (!fits)
+        to->outliers[to->outlier_count++] = (ht_outlier){NAN, (uint16_t)row, 0};
+}
+
+const ht_slice_kernels HT_HERE(ht_slice_kernels) = {.add_row = add_row};

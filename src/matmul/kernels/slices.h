@@ -1,0 +1,59 @@
+/* Rows of x as int8, to multiply by the codes of low-bit weights. Each part of a row is
+ *
+ *     x = outliers + slice 0 * its steps + slice 1 * its steps + ...
+ *
+ * A slice has a step for each group of columns, and holds what the slices before it left over. The
+ * outliers are the few elements that would make a step coarse, and stay in f32. In an exact row
+ * they also take what the last slice leaves. Otherwise that is the row's error: see slice_guard.h.
+ */
+#pragma once
+
+#include "formats/kernels/matrix.h"
+#include "formats/low_bit/matrix.h"
+
+enum {
+    HT_MOST_SLICES = 8,
+    HT_MOST_LEFTOVERS = 20, /* which cost as much as a slice */
+    HT_MOST_OUTLIERS = HT_PART / 5
+};
+
+/* How an engine wants its slices. */
+typedef struct ht_slicing {
+    int slices;          /* of each part; 0 for as many as make it exact */
+    int group;           /* a power of two that divides the weights' */
+    int centre;          /* the code that `start` takes away */
+    bool is_dealt;       /* as the weights' codes are */
+    bool has_short_sums; /* in int16, of each word's first two bytes and of its last two */
+    bool limits_pairs;   /* so that no two neighbours add up to more than 128 */
+} ht_slicing;
+
+typedef struct ht_slice_group {
+    float step;
+    uint32_t start;             /* of its sums: minus `centre` times the sum of its codes */
+    float less_sum, less_total; /* minus that sum, and the same times the step */
+} ht_slice_group;
+
+typedef struct ht_int8_slice {
+    uint32_t words[HT_PART / 4];
+    ht_slice_group groups[HT_PART_GROUPS];
+} ht_int8_slice;
+
+typedef struct ht_outlier {
+    float value;
+    uint16_t row, place; /* the second is that of its weights among a part's codes */
+} ht_outlier;
+
+/* One part of some rows. Both lists are in the order of the rows, and each row has a slice. */
+typedef struct ht_sliced_part {
+    ht_int8_slice *slices;
+    uint16_t *rows; /* of each slice */
+    ht_outlier *outliers;
+    int64_t slice_count, outlier_count;
+} ht_sliced_part;
+
+typedef struct ht_slice_kernels {
+    /* Adds a row. `x` has `count` elements and room for a part, and is left as the error. */
+    void (*add_row)(ht_sliced_part *to, const ht_slicing *how, float *x, int64_t count,
+                    int64_t row);
+} ht_slice_kernels;
+HT_DECLARE_KERNELS(ht_slice_kernels);
