@@ -38,16 +38,23 @@ typedef struct ht_quantized {
  * so. */
 HT_API ht_status ht_validate_quantized(const ht_quantized *w);
 
-/* Writes the tensors of `out`, in any format but GGUF's, to hold w [..., N, K]. Each group gets the
- * scale with the least squared error of several, and each weight the nearest code under that scale.
- * The bytes are the same on every instruction set. NaN and infinity are refused, and so is a
- * magnitude above 2^126 or too large for f16 scales.
+typedef struct ht_quantize_weights_options {
+    size_t size;
+    bool given_scales; /* read out's scales and zeros, and write only its codes; default false */
+} ht_quantize_weights_options;
+HT_API ht_quantize_weights_options ht_quantize_weights_defaults(void);
+
+/* Makes `out`, in any format but GGUF's, hold w [..., N, K]. Each group gets the scale with the
+ * least squared error of several, and each weight the code nearest to the f32 quotient w / scale.
+ * The bytes are the same on every instruction set. NaN and infinity are refused.
  *
- * Integers have scales of f32, f16 or bf16. They get zero points if `out` has a tensor for them,
- * and otherwise scales of either sign. "mxfp4" has scales of HT_E8M0. "nvfp4" has scales of
- * HT_E4M3FN, and a power of two as its tensor scale: one for all, or [E, 1] for each matrix. */
+ * Unless they are given, integers have scales of f32, f16 or bf16. They get zero points if `out`
+ * has a tensor for them, and otherwise scales of either sign. "mxfp4" has scales of HT_E8M0.
+ * "nvfp4" has scales of HT_E4M3FN, and a power of two as its tensor scale: one for all, or [E, 1].
+ * A magnitude above 2^126, or too large for f16 scales, is refused. */
 HT_API ht_status ht_quantize_weights(ht_context *context, const ht_quantized *out,
-                                     const ht_tensor *w);
+                                     const ht_tensor *w,
+                                     const ht_quantize_weights_options *options);
 
 /* out [..., N, K] = the values of w, each rounded to f32 and then to out's type. */
 HT_API ht_status ht_cast_quantized(ht_context *context, const ht_tensor *out, const ht_quantized *w,

@@ -58,6 +58,10 @@ def quantize(
 
 
 @overload
+def quantize(x: T | Scaled[T], *, scale: Tensor | None, out: Quantized[T]) -> Quantized[T]: ...
+
+
+@overload
 def quantize(
     x: T | Scaled[T],
     dtype: DType | None = None,
@@ -83,7 +87,7 @@ def quantize(
     scale_dtype: DType | None = None,
     zero_point: bool = False,
     power_of_two: bool = False,
-    out: Scaled[T] | None = None,
+    out: Scaled[T] | Quantized[T] | None = None,
     stochastic: Stochastic = None,
     saturate: bool | None = None,
 ) -> Scaled[T] | Quantized[T]:
@@ -106,7 +110,8 @@ def quantize(
     "int4", "mxfp4" and "nvfp4" make weights `[N, K]` or `[E, N, K]` into a Quantized, as "int8"
     does with `zero_point`. Each group gets the scale with the least error of several. Integers
     take `block=(1, size)`, by default (1, 32), `scale_dtype`, by default bfloat16, and
-    `zero_point`. No other option applies, and NaN and infinity are refused.
+    `zero_point`. With `out=w, scale=w.scale`, only the codes of a Quantized are written. No other
+    option applies, and NaN and infinity are refused.
 
     >>> ht.quantize(np.ones((8, 256), np.float32), "int4", block=(1, 128))
     Quantized(int4[8, 256], scale=bfloat16[8, 2])

@@ -55,5 +55,7 @@ def take(tensor: Part, keys: tuple[Any, ...]) -> Part:
     """Indexes the axes before the last."""
     if isinstance(tensor, np.ndarray):  # which would take a torch tensor [1] for an integer
         keys = tuple(np.asarray(key) if hasattr(key, "__dlpack__") else key for key in keys)
+    elif type_name(tensor).endswith("int8") and not all(type(key) in (int, slice) for key in keys):
+        return of_kind(take(np.asarray(tensor), keys), tensor)  # torch would copy byte by byte
     rows: Part = tensor[(*keys, slice(None))]
     return rows

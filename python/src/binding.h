@@ -235,9 +235,10 @@ typedef struct weight_format {
 
 /* NULL for a `dtype` that makes a Scaled, or nothing. */
 const weight_format *find_weight_format(PyObject *dtype, bool has_zero_points);
-/* Makes the whole call. `block` is from read_block. */
+/* These make the whole call: into a new Quantized, and under the scales of `out`. */
 PyObject *quantize_weights(py_call *call, const ht_tensor *x, const weight_format *format,
                            PyObject *block, ht_dtype scale_type, bool has_zero_points);
+PyObject *quantize_codes(py_call *call, const ht_tensor *x, PyObject *out, PyObject *scale);
 
 /* numpy.c */
 

@@ -189,24 +189,36 @@ static PyObject *quantize_with_given(py_call *call, PyObject *const *args, const
     return finish(call, status, args[INTO]);
 }
 
+static bool check_unused(py_call *call, bool is_used, const char *option, const char *result)
+{
+    return !is_used || refuse(call, PyExc_ValueError, "%s does not apply to %s", option, result);
+}
+
 static PyObject *quantize_low_bit(py_call *call, PyObject *const *args, PyObject *block,
                                   const ht_tensor *x, const ht_quantize_options *options,
                                   bool zero_point)
 {
+    const char *result = "a Quantized";
+    if (!check_unused(call, options->power_of_two, "power_of_two", result) ||
+        !check_unused(call, options->rounding.stochastic, "stochastic", result) ||
+        !check_unused(call, args[INTO_SATURATE] != Py_None, "saturate", result))
+        return NULL;
+    if (is_quantized(args[INTO])) {
+        result = "a Quantized as out, which has its own";
+        bool fits = check_unused(call, args[DTYPE] != Py_None, "dtype", result) &&
+                    check_unused(call, block != Py_None, "block", result) &&
+                    check_unused(call, args[SCALE_DTYPE] != Py_None, "scale_dtype", result) &&
+                    check_unused(call, zero_point, "zero_point", result);
+        return fits ? quantize_codes(call, x, args[INTO], args[SCALE]) : NULL;
+    }
     const weight_format *format = find_weight_format(args[DTYPE], zero_point);
     if (!format || (zero_point && format->group)) {
         refuse(call, PyExc_ValueError, "zero_point is for int8 and int4, not %R", args[DTYPE]);
         return NULL;
     }
-    const char *spare = options->given_scales            ? "scale"
-                        : options->power_of_two          ? "power_of_two"
-                        : args[INTO] != Py_None          ? "out"
-                        : options->rounding.stochastic   ? "stochastic"
-                        : args[INTO_SATURATE] != Py_None ? "saturate"
-                                                         : NULL;
-    if (spare) {
-        refuse(call, PyExc_ValueError, "%s does not apply to %s%s", spare, format->name,
-               zero_point ? " with zero points" : "");
+    if (args[INTO] != Py_None || options->given_scales) {
+        refuse(call, PyExc_ValueError,
+               "scale and out go together for a Quantized: out=w, scale=w.scale");
         return NULL;
     }
     /* The library says which types a format's scales may have. */
@@ -229,13 +241,13 @@ PyObject *bind_quantize(py_call *call, PyObject *const *args)
         !read_flag(call, args[POWER_OF_TWO], "power_of_two", &options.power_of_two) ||
         !read_rounding(call, args[INTO_STOCHASTIC], args[INTO_SATURATE], &options.rounding))
         return NULL;
-    if (zero_point || find_weight_format(args[DTYPE], false))
+    if (zero_point || is_quantized(args[INTO]) || find_weight_format(args[DTYPE], false))
         return quantize_low_bit(call, args, block, &x, &options, zero_point);
     if (args[INTO] == Py_None)
         return quantize_anew(call, args, block, &x, &options);
 
     if (!is_scaled(args[INTO])) {
-        refuse_type(call, args[INTO], "out", "a Scaled");
+        refuse_type(call, args[INTO], "out", "a Scaled or a Quantized");
         return NULL;
     }
     if (!view_scaled(call, args[INTO], "out", WRITE, options.given_scales ? READ : WRITE, &out,

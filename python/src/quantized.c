@@ -179,5 +179,27 @@ PyObject *quantize_weights(py_call *call, const ht_tensor *x, const weight_forma
                                     has_zero_points ? format->code_type : HT_NO_TYPE);
     if (!made || !begin(call))
         return NULL;
-    return finish(call, ht_quantize_weights(call->context, &w, x), made);
+    return finish(call, ht_quantize_weights(call->context, &w, x, NULL), made);
+}
+
+PyObject *quantize_codes(py_call *call, const ht_tensor *x, PyObject *out, PyObject *scale)
+{
+    ht_quantized w;
+    ht_tensor outline;
+    PyObject *state = read_quantized(call, out, "out", &w, &outline)
+                          ? hold(call, PyObject_GetAttr(out, package.state))
+                          : NULL;
+    if (!state)
+        return NULL;
+    /* It may be some rows of a larger one, whose tensor scale must stay. */
+    if (scale != PyTuple_GetItem(state, SCALE)) {
+        refuse(call, PyExc_ValueError,
+               "a Quantized keeps its scales, so out needs scale=out.scale");
+        return NULL;
+    }
+    ht_quantize_weights_options options = ht_quantize_weights_defaults();
+    options.given_scales = true;
+    if (!view_any(call, PyTuple_GetItem(state, CODES), "out", WRITE, &w.codes) || !begin(call))
+        return NULL;
+    return finish(call, ht_quantize_weights(call->context, &w, x, &options), out);
 }

@@ -12,10 +12,16 @@
 /* Above this, the width of a group's range could overflow. */
 #define LARGEST_WEIGHT 0x1p126F
 
+ht_quantize_weights_options ht_quantize_weights_defaults(void)
+{
+    return (ht_quantize_weights_options){.size = sizeof(ht_quantize_weights_options)};
+}
+
 /* A task has one strip, and some of its groups. */
 typedef struct {
     const ht_low_bit_writer *writer;
     const ht_tensor *w;
+    bool given_scales;
     ht_low_bit out;
     int64_t piece_columns, pieces, strips; /* the last two are of a strip, and of a matrix */
     int64_t padding;                       /* bytes after a row's codes */
@@ -69,8 +75,6 @@ static void survey_piece(const void *argument, int64_t task, void *scratch)
  * largest group's scale can then put its largest weight at 4 as well as at 6. */
 static float tensor_scale_for(const job *j, int64_t matrix)
 {
-    if (!j->out.tensor_scales.data)
-        return 1;
     /* No less, or the least of E4M3 times it would be subnormal. */
     float least = fmaxf(peak_value(j, matrix) / (4 * ht_formats[HT_E4M3FN].largest), 0x1p-117F);
     return ldexpf(1, ilogbf(least) + 1);
@@ -81,7 +85,7 @@ static void write_piece(const void *argument, int64_t task, void *scratch)
     const job *j = argument;
     ht_matrix values;
     ht_low_bit_window to = window_of(j, task, &values);
-    j->writer->write(&to, &values, tensor_scale_for(j, to.matrix), scratch);
+    j->writer->write(&to, &values, j->given_scales, scratch);
     if (j->padding == 0 || to.columns.end < j->out.columns)
         return;
     const ht_plane *codes = &j->out.codes;
@@ -91,12 +95,14 @@ static void write_piece(const void *argument, int64_t task, void *scratch)
         memset(end + row * codes->row_stride, 0, (size_t)j->padding);
 }
 
-static ht_status check_format(const char *operation, const ht_low_bit *checked,
-                              const ht_quantized *out)
+static ht_status check_format(const char *operation, const job *j, const ht_quantized *out)
 {
+    const ht_low_bit *checked = &j->out;
     if (ht_has_flag(checked->format, HT_OWN_SCALES))
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "out's format is %s, but GGUF's formats are only read", out->format);
+    if (j->given_scales)
+        return HT_OK;
     uint64_t types = checked->format == HT_MXFP4   ? HT_ONLY(HT_E8M0)
                      : checked->format == HT_NVFP4 ? HT_ONLY(HT_E4M3FN)
                                                    : HT_SCALE_TYPES & ~HT_ONLY(HT_E8M0);
@@ -109,48 +115,53 @@ static ht_status check_format(const char *operation, const ht_low_bit *checked,
     return HT_OK;
 }
 
-static ht_status check_overlap(const char *operation, const ht_quantized *out, const ht_tensor *w)
+static ht_status check_overlap(const char *operation, const job *j, const ht_quantized *out)
 {
     const ht_tensor *parts[] = {&out->codes, &out->scales, &out->zeros, &out->tensor_scale};
     const char *names[] = {"out's codes", "out's scales", "out's zeros", "out's tensor_scale"};
-    for (size_t i = 0; i < sizeof parts / sizeof parts[0]; i++) {
+    size_t count = sizeof parts / sizeof parts[0], written = j->given_scales ? 1 : count;
+    for (size_t i = 0; i < written; i++) {
         if (parts[i]->dtype == HT_NO_TYPE)
             continue;
         HT_TRY(ht_check_no_self_overlap(operation, names[i], parts[i]));
-        HT_TRY(ht_check_apart(operation, names[i], parts[i], "w", w));
-        for (size_t other = 0; other < i; other++)
+        HT_TRY(ht_check_apart(operation, names[i], parts[i], "w", j->w));
+        for (size_t other = i + 1; other < count; other++)
             if (parts[other]->dtype != HT_NO_TYPE)
                 HT_TRY(ht_check_apart(operation, names[i], parts[i], names[other], parts[other]));
     }
     return HT_OK;
 }
 
-static ht_status check_peak(const char *operation, const ht_low_bit *out, float peak)
+static ht_status check_peak(const char *operation, const job *j, float peak)
 {
+    const ht_low_bit *out = &j->out;
     if (!isfinite(peak))
         return HT_FAIL(HT_BAD_VALUE, operation, "w has NaN or infinity, which %s cannot hold",
                        ht_low_bit_formats[out->format].name);
     int steps = ht_low_bit_formats[out->format].top / 2;
     float most =
         out->scales.dtype == HT_F16 ? ht_formats[HT_F16].largest * (float)steps : LARGEST_WEIGHT;
-    if (peak > most)
+    if (peak > most && !j->given_scales)
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "w has a magnitude of %g, but with scales of %s the most is %g", peak,
                        ht_dtype_name(out->scales.dtype), most);
     return HT_OK;
 }
 
-static ht_status quantize(ht_call *call, const ht_quantized *out, const ht_tensor *w)
+static ht_status quantize(ht_call *call, const ht_quantized *out, const ht_tensor *w,
+                          const ht_quantize_weights_options *given)
 {
     const char *operation = call->operation;
-    job j = {HT_KERNELS(ht_low_bit_writer, call), .w = w};
+    ht_quantize_weights_options options = ht_quantize_weights_defaults();
+    HT_TRY(ht_read_options(operation, &options, given));
+    job j = {HT_KERNELS(ht_low_bit_writer, call), w, .given_scales = options.given_scales};
     HT_TRY(ht_check_tensor(operation, "w", w, HT_VALUE_TYPES));
     HT_TRY(ht_check_quantized(operation, "out", &j.out, out));
-    HT_TRY(check_format(operation, &j.out, out));
+    HT_TRY(check_format(operation, &j, out));
     int64_t shape[HT_MAX_RANK];
     int rank = ht_quantized_shape(shape, out);
     HT_TRY(ht_check_shape(operation, "w", w, rank, shape));
-    HT_TRY(check_overlap(operation, out, w));
+    HT_TRY(check_overlap(operation, &j, out));
     int64_t count = ht_element_count(w);
     if (count == 0)
         return HT_OK;
@@ -161,24 +172,25 @@ static ht_status quantize(ht_call *call, const ht_quantized *out, const ht_tenso
     j.strips = ht_ceil_div(j.out.rows, j.writer->lanes);
     int64_t tasks = j.out.matrices * j.strips * j.pieces;
     size_t peak_bytes = (size_t)peak_count(&j) * sizeof *j.peaks;
-    HT_TRY(ht_reserve(call, ht_workers_for(call, tasks, 1.5 * (double)count), peak_bytes,
+    HT_TRY(ht_reserve(call, ht_workers_for(call, tasks, 2 * (double)count), peak_bytes,
                       (size_t)(j.writer->lanes * j.piece_columns) * sizeof(float)));
     j.peaks = memset(call->shared_scratch, 0, peak_bytes);
     ht_parallel(call, tasks, survey_piece, &j);
     for (int64_t i = 0; i < peak_count(&j); i++)
-        HT_TRY(check_peak(operation, &j.out, peak_value(&j, i)));
+        HT_TRY(check_peak(operation, &j, peak_value(&j, i)));
 
     const ht_plane *tensor_scales = &j.out.tensor_scales;
-    for (int64_t i = 0; tensor_scales->data && i < peak_count(&j); i++)
+    for (int64_t i = 0; tensor_scales->data && !j.given_scales && i < peak_count(&j); i++)
         memcpy(tensor_scales->data + i * tensor_scales->matrix_stride,
                &(float){tensor_scale_for(&j, i)}, sizeof(float));
     ht_parallel(call, tasks, write_piece, &j);
     return HT_OK;
 }
 
-ht_status ht_quantize_weights(ht_context *context, const ht_quantized *out, const ht_tensor *w)
+ht_status ht_quantize_weights(ht_context *context, const ht_quantized *out, const ht_tensor *w,
+                              const ht_quantize_weights_options *options)
 {
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
-    return ht_end(&call, quantize(&call, out, w));
+    return ht_end(&call, quantize(&call, out, w, options));
 }

@@ -44,52 +44,81 @@ INLINE void scatter(const ht_plane *plane, const ht_low_bit_window *w, int64_t c
         memcpy(to + row * stride, &words[row], bytes);
 }
 
+/* A plane's values for some groups, as [group][row]. */
+static ht_matrix groups_in(const ht_plane *plane, const ht_low_bit_window *w, ht_range groups)
+{
+    return (ht_matrix){place_in(plane, w, groups.first),
+                       plane->dtype,
+                       ht_length(groups),
+                       ht_length(w->rows),
+                       plane->column_stride,
+                       .column_stride = plane->row_stride};
+}
+
+static f32v read_group(const ht_plane *plane, const ht_low_bit_window *w, int64_t index,
+                       float absent)
+{
+    f32v values = splat(absent);
+    if (plane->data) {
+        ht_matrix stored = groups_in(plane, w, (ht_range){index, index + 1});
+        HT_HERE(ht_matrix_kernels).read((float *)&values, LANES, &stored);
+    }
+    return values;
+}
+
+static int32_t least_code(const ht_low_bit *w)
+{
+    return w->format == HT_INT8 ? INT8_MIN : 0;
+}
+
+static grid given_grid(const ht_low_bit_window *to, int64_t index)
+{
+    const ht_low_bit *w = to->all;
+    const ht_low_bit_traits *traits = &ht_low_bit_formats[w->format];
+    f32v least = (float)least_code(w) -
+                 read_group(&w->zeros, to, index, (float)(least_code(w) + traits->zero));
+    return (grid){read_group(&w->scales, to, index, 1), least, least + (float)traits->top};
+}
+
+/* Also writes any zero points. */
+static grid choose_grid(const ht_low_bit_window *to, int64_t index, weight_group group,
+                        f32v tensor_scale)
+{
+    const ht_low_bit *w = to->all;
+    const ht_low_bit_traits *traits = &ht_low_bit_formats[w->format];
+    if (traits->flags & HT_IS_E2M1)
+        return (grid){.scale = search_e2m1(&group, w->scales.dtype, tensor_scale)};
+    grid on = search_integers(
+        &group, (integer_rule){(float)traits->top, w->zeros.data != NULL, w->scales.dtype});
+    if (w->zeros.data) {
+        scatter(&w->zeros, to, index, (u32v)(least_code(w) - round_to_int(on.least)), 1);
+        return on;
+    }
+    /* The longer side is that of the negative codes, so a negative scale turns the grid. */
+    f32v least = splat((float)-traits->zero);
+    return (grid){blend(equal(on.least, least), on.scale, -on.scale), least,
+                  least + (float)traits->top};
+}
+
 /* These overwrite a group's weights with their codes. */
 
 INLINE void encode_e2m1(f32v *weights, int64_t count, f32v scale)
 {
     for (int64_t i = 0; i < count; i++) {
-        f32v size = nearest_multiple(absolute(weights[i] / scale), NULL, true);
+        f32v x = weights[i] / scale, size = nearest_multiple(absolute(x), NULL, true);
         /* From 1 on, a code is f32's exponent and first bit of mantissa, less a constant. */
         i32v code =
             blend_int(less(size, splat(1)), round_to_int(size * 2), ((i32v)size >> 22) - 252);
-        weights[i] = (f32v)((u32v)code | (u32v)weights[i] >> 31 << 3);
+        weights[i] = (f32v)blend_int(less(x, splat(0)), code | 8, code);
     }
 }
 
-INLINE void encode_integers(f32v *weights, int64_t count, grid on, int32_t least_code)
+INLINE void encode_integers(f32v *weights, int64_t count, grid on, int32_t first_code)
 {
     for (int64_t i = 0; i < count; i++) {
         f32v steps = nearest_multiple(weights[i] / on.scale, &on, false) - on.least;
-        weights[i] = (f32v)((round_to_int(steps) + least_code) & 0xFF);
+        weights[i] = (f32v)((round_to_int(steps) + first_code) & 0xFF);
     }
-}
-
-/* Writes any zero points, and gives the scales. */
-static f32v encode_group(const ht_low_bit_window *to, int64_t index, f32v *weights, int64_t count,
-                         float tensor_scale)
-{
-    const ht_low_bit *w = to->all;
-    const ht_low_bit_traits *traits = &ht_low_bit_formats[w->format];
-    weight_group group = survey_group(weights, count);
-    if (traits->flags & HT_IS_E2M1) {
-        f32v scale = search_e2m1(&group, w->scales.dtype, tensor_scale);
-        encode_e2m1(weights, count, scale * tensor_scale);
-        return scale;
-    }
-    int32_t least_code = w->format == HT_INT8 ? INT8_MIN : 0;
-    grid on = search_integers(
-        &group, (integer_rule){(float)traits->top, w->zeros.data != NULL, w->scales.dtype});
-    if (w->zeros.data) {
-        scatter(&w->zeros, to, index, (u32v)(least_code - round_to_int(on.least)), 1);
-    } else {
-        /* The longer side is that of the negative codes, so a negative scale turns the grid. */
-        f32v least = splat((float)-traits->zero);
-        on = (grid){blend(equal(on.least, least), on.scale, -on.scale), least,
-                    least + (float)traits->top};
-    }
-    encode_integers(weights, count, on, least_code);
-    return on.scale;
 }
 
 INLINE void write_codes(const ht_low_bit_window *to, const u32v *codes, int bits)
@@ -115,27 +144,31 @@ static void write_scales(const ht_low_bit_window *to, const f32v *scales, ht_ran
             scatter(plane, to, groups.first + i, (u32v)scales[i] >> 23, 1);
         return;
     }
-    ht_matrix strip = {place_in(plane, to, groups.first),
-                       plane->dtype,
-                       ht_length(groups),
-                       ht_length(to->rows),
-                       plane->column_stride,
-                       .column_stride = plane->row_stride};
+    ht_matrix strip = groups_in(plane, to, groups);
     HT_HERE(ht_matrix_kernels).write(&strip, (const float *)scales, LANES, &(ht_encoding){0});
 }
 
-static void write_strip(const ht_low_bit_window *to, const ht_matrix *values, float tensor_scale,
+static void write_strip(const ht_low_bit_window *to, const ht_matrix *values, bool given_scales,
                         void *scratch)
 {
-    f32v *weights = scratch, scales[HT_PART_GROUPS];
-    read_strip(weights, values);
-    int64_t size = to->all->group;
-    ht_range groups = {to->columns.first / size, ht_ceil_div(to->columns.end, size)};
-    for (int64_t i = 0; i < ht_length(groups); i++)
-        scales[i] = encode_group(to, groups.first + i, weights + i * size,
-                                 ht_min(values->columns - i * size, size), tensor_scale);
-    write_scales(to, scales, groups);
-    if (ht_low_bit_bytes(to->all->format, RUN) == RUN)
+    const ht_low_bit *w = to->all;
+    read_strip(scratch, values);
+    f32v scales[HT_PART_GROUPS], tensor_scale = read_group(&w->tensor_scales, to, 0, 1);
+    ht_range groups = {to->columns.first / w->group, ht_ceil_div(to->columns.end, w->group)};
+    for (int64_t i = 0, index = groups.first; index < groups.end; i++, index++) {
+        f32v *weights = (f32v *)scratch + i * w->group;
+        int64_t count = ht_min(values->columns - i * w->group, w->group);
+        grid on = given_scales ? given_grid(to, index)
+                               : choose_grid(to, index, survey_group(weights, count), tensor_scale);
+        scales[i] = on.scale;
+        if (ht_has_flag(w->format, HT_IS_E2M1))
+            encode_e2m1(weights, count, on.scale * tensor_scale);
+        else
+            encode_integers(weights, count, on, least_code(w));
+    }
+    if (!given_scales)
+        write_scales(to, scales, groups);
+    if (ht_low_bit_bytes(w->format, RUN) == RUN)
         write_codes(to, scratch, 8);
     else
         write_codes(to, scratch, 4);

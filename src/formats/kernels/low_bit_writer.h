@@ -10,9 +10,9 @@ typedef struct ht_low_bit_writer {
 
     /* The bits of the largest magnitude, where NaN is above infinity. */
     uint32_t (*find_peak)(const ht_matrix *values, void *scratch);
-    /* Codes, scales and any zeros, for whole groups of finite values. The window has at most
-     * HT_PART_GROUPS of them. `tensor_scale` is a power of two. */
-    void (*write)(const ht_low_bit_window *to, const ht_matrix *values, float tensor_scale,
+    /* The codes of up to HT_PART_GROUPS whole groups of finite values. Any tensor scale is given,
+     * and is a power of two unless the scales and zeros are given too. */
+    void (*write)(const ht_low_bit_window *to, const ht_matrix *values, bool given_scales,
                   void *scratch);
 } ht_low_bit_writer;
 HT_DECLARE_KERNELS(ht_low_bit_writer);

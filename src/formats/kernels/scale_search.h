@@ -121,7 +121,7 @@ INLINE grid search_integers(const weight_group *group, integer_rule rule)
 
 /* These scales are so coarse that all that can win are tried. One that puts the largest weight at 3
  * or less cannot, as its half has all the same values. The result is without `tensor_scale`. */
-INLINE f32v search_e2m1(const weight_group *group, ht_dtype scale_type, float tensor_scale)
+INLINE f32v search_e2m1(const weight_group *group, ht_dtype scale_type, f32v tensor_scale)
 {
     bool is_power = scale_type == HT_E8M0;
     f32v peak = max(group->high, -group->low) / tensor_scale;
