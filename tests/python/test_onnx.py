@@ -22,17 +22,73 @@ def dtype_of(code):
     return onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
+# halftile's format for each of ONNX's types, and what turns their codes into its own.
+LOW_BIT = {
+    "uint8": ("uint8", 0),
+    "uint4": ("int4", 0),
+    "int4": ("int4", 8),
+    "float4_e2m1fn": ("mxfp4", 0),
+}
+
+
+def as_weights(x, scale, zero_point, axis=1, block_size=0):
+    """One row under a single scale. Otherwise a row for each element, as the groups are tiny."""
+    format, flip = LOW_BIT[x.dtype.name]
+    rows = x.reshape(1, -1) if scale.size == 1 else x.reshape(-1, 1)
+
+    def by_row(part):
+        if block_size:
+            part = part.repeat(block_size, axis)
+        elif part.size > 1:
+            part = part.reshape(-1, *[1] * (x.ndim - axis - 1))
+        return np.broadcast_to(part, x.shape).reshape(rows.shape)[:, :1]
+
+    padded = np.zeros((len(rows), 32), x.dtype)
+    padded[:, : rows.shape[1]] = rows
+    codes = np.frombuffer(onnx.numpy_helper.from_array(padded).raw_data, np.uint8) ^ flip * 0x11
+    zero = by_row(zero_point.view(np.uint8) ^ flip)
+    assert format != "mxfp4" or not zero.any()
+    return ht.Quantized(
+        format,
+        codes.reshape(len(rows), -1),
+        by_row(scale),
+        zero=None if format == "mxfp4" else zero,
+    )
+
+
+def unpadded(rows, shape):
+    return rows[:, : np.prod(shape) // len(rows)].reshape(shape)
+
+
 def cast(x, *, to, saturate=1):
+    if x.dtype.name in LOW_BIT:
+        w = as_weights(x, np.float32(1), np.zeros(1, x.dtype))
+        return unpadded(ht.cast(w, dtype_of(to)), x.shape)
     is_fp8 = dtype_of(to).itemsize == 1  # ONNX saturates nothing else
     return ht.cast(x, dtype_of(to), saturate=bool(saturate) and is_fp8)
 
 
-def quantize(x, scale, zero_point):
+def quantize_low_bit(x, scale, zero_point, **groups):
+    w = as_weights(np.zeros(x.shape, zero_point.dtype), scale, zero_point, **groups)
+    rows = x.reshape(len(w), -1)
+    ht.quantize(np.pad(rows, [(0, 0), (0, 32 - rows.shape[1])]), out=w, scale=w.scale)
+    stored = (w.codes ^ LOW_BIT[zero_point.dtype.name][1] * 0x11).tobytes()
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(zero_point.dtype)
+    return unpadded(
+        array(onnx.TensorProto(dims=w.shape, data_type=dtype, raw_data=stored)), x.shape
+    )
+
+
+def quantize(x, scale, zero_point, **groups):
+    if zero_point.dtype.name in LOW_BIT:
+        return quantize_low_bit(x, scale, zero_point, **groups)
     assert not zero_point.any()
     return ht.quantize(x, zero_point.dtype, scale=scale, saturate=True).data
 
 
-def dequantize(x, scale, zero_point=None, *, axis):
+def dequantize(x, scale, zero_point=None, **groups):
+    if x.dtype.name in LOW_BIT:
+        return unpadded(ht.cast(as_weights(x, scale, zero_point, **groups), scale.dtype), x.shape)
     assert zero_point is None or not zero_point.any()
     return ht.cast(ht.Scaled(x, scale), scale.dtype)
 
@@ -126,7 +182,12 @@ class Case(NamedTuple):
     @property
     def applies(self):
         tensors = [self.inputs[0], self.expected]
-        return all(x.dtype.name in TYPES and x.ndim < 5 for x in tensors)
+        read, written = (x.dtype.name for x in tensors)
+        return (
+            read in (*TYPES, *LOW_BIT)
+            and written in (*TYPES, *(LOW_BIT if self.node.op_type == "QuantizeLinear" else ()))
+            and all(x.ndim < 5 for x in tensors)
+        )
 
 
 def array(x):
@@ -169,7 +230,9 @@ CASES = list(load_cases())
 def test_case(case):
     attributes = {x.name: onnx.helper.get_attribute_value(x) for x in case.node.attribute}
     result = OPERATORS[case.node.op_type](*case.inputs, **attributes)
-    if case.node.op_type in ("Cast", "QuantizeLinear", "DequantizeLinear"):
+    if case.inputs[0].dtype.name == "float4_e2m1fn":  # its -0 is read as 0
+        assert_same_bits(result, case.expected + 0)
+    elif case.node.op_type in ("Cast", "QuantizeLinear", "DequantizeLinear"):
         assert_same_bits(result, case.expected)
     else:
         Runner.assert_similar_outputs([case.expected], [result], case.rtol, case.atol)
