@@ -8,8 +8,18 @@ from torch import nn
 from torch.testing import assert_close
 
 import halftile.torch as htt
+from halftile.torch.quantized.tensor import has_codes
 
 CLOSE = dict(rtol=1e-4, atol=1e-4)
+# `accelerate`'s arguments for each way to store a weight.
+LOW_BIT = {
+    "int8": dict(weights="int8"),
+    "int4": dict(weights="int4", group_size=64),
+    "int4 with zeros": dict(weights="int4", zero_point=True),
+    "mxfp4": dict(weights="mxfp4"),
+    "nvfp4": dict(weights="nvfp4"),
+}
+FORMS = {"fp8": dict(weights="float8_e4m3fn"), **LOW_BIT}
 
 
 def mlp():
@@ -21,13 +31,17 @@ def pair(model, **options):
     return htt.accelerate(copy.deepcopy(model), **options), model
 
 
-def quantized_pair(model):
+def quantized_pair(model, weights="float8_e4m3fn", **options):
     """A quantized copy, and the model, which is given the copy's values."""
-    ours, stock = pair(model, weights="float8_e4m3fn")
+    ours, stock = pair(model, weights=weights, **options)
     with torch.no_grad():
         for rounded, weight in zip(ours.parameters(), stock.parameters(), strict=True):
             weight.copy_(rounded)
     return ours, stock
+
+
+def quantized_names(model):
+    return {name for name, weight in model.named_parameters() if has_codes(weight)}
 
 
 def saved_and_loaded(thing, **options):

@@ -12,6 +12,7 @@ from torch import nn
 from .._types import DType, Math
 from ._marks import mark_of, set_mark
 from .quantized.quantize import quantize_model
+from .quantized.recipe import read_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,6 +21,9 @@ def accelerate(
     model: Model,
     *,
     weights: DType | None = None,
+    group_size: int | None = None,
+    zero_point: bool = False,
+    head: bool | DType = False,
     skip: str | Iterable[str] = (),
     math: Math = "default",
 ) -> Model:
@@ -28,8 +32,14 @@ def accelerate(
     That changes its speed and the last bits of its results, and nothing else.
 
     Args:
-        weights: an FP8 type, to which the linear weights are quantized. They do not train. The
-            output head, tied weights and PEFT's adapters stay as they are.
+        weights: the type to which the linear weights are quantized: `"int8"`, `"int4"`, `"mxfp4"`,
+            `"nvfp4"` or an FP8 type. They do not train. The output head, tied weights and PEFT's
+            adapters stay as they are.
+        group_size: for int8 and int4, the inputs that share a scale: a multiple of 16, or -1 for
+            all. The default is 32.
+        zero_point: gives each group of int4 a zero point too.
+        head: quantizes the output head too, and the embeddings that are tied to it: as the other
+            weights, or to the type that it names.
         skip: modules to leave as they are, with all that is in them. Each is a module's name or its
             last parts (`"lm_head"`, `"layers.0"`), and may have shell wildcards.
         math: as for `halftile.linear`.
@@ -41,11 +51,19 @@ def accelerate(
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]
     if weights is not None:
-        quantize_model(model, modules, weights)
+        recipe = read_recipe("weights", weights, group_size, zero_point)
+        head_recipe = (
+            None if head is False else recipe if head is True else read_recipe("head", head)
+        )
+        wide = quantize_model(model, modules, recipe, head_recipe)
+    elif group_size is not None or zero_point or head:
+        raise ValueError("accelerate: group_size, zero_point and head need weights")
+    else:
+        wide = {module: mark.why_wide for module in modules if (mark := mark_of(module))}
     for module in modules:
         # This one never calls its `out_proj`, but computes with the weights itself.
         is_left = isinstance(module, nn.MultiheadAttention) and module.out_proj in skipped
-        set_mark(module, None if is_left else math)
+        set_mark(module, None if is_left else math, wide.get(module, ""))
     for module in skipped:
         if mark_of(module) is None:
             set_mark(module, None)

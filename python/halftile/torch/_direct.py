@@ -34,7 +34,7 @@ from ._private import (
 from ._routes import are_plain_floats, needs_gradient
 from .ops.convolution import are_integers, convolution
 from .ops.linear import autocast_linear, linear
-from .quantized.tensor import Fp8Tensor
+from .quantized.tensor import QuantizedTensor
 
 # Takes the module's mark, the module and its one argument.
 Direct: TypeAlias = Callable[[Any, Any, Any], Tensor | None]
@@ -99,7 +99,11 @@ def _linear_call(kind: Any, forward: object) -> Direct:
             weight, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # it is a plain attribute
             return None
-        if is_grad_enabled() and type(weight) is not Fp8Tensor and needs_gradient(x, weight, bias):
+        if (
+            is_grad_enabled()
+            and type(weight) is not QuantizedTensor
+            and needs_gradient(x, weight, bias)
+        ):
             return None
         run = autocast_linear if is_autocasting() else linear
         return run(mark.math, x, weight, bias, transposed)

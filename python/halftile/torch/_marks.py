@@ -25,25 +25,26 @@ from .ops.table import replace_operators
 class Mark:
     """Pickled models name this class."""
 
-    __slots__ = ("direct", "math", "ran", "was_called")
+    __slots__ = ("direct", "math", "ran", "was_called", "why_wide")
 
-    def __init__(self, math: Math | None) -> None:
+    def __init__(self, math: Math | None, why_wide: str = "") -> None:
         _install()
         self.math = math  # None for a module that was skipped
         self.direct: Direct | None = choose_direct if math else None
         self.ran: set[str] = set()
         self.was_called = False
+        self.why_wide = why_wide  # why a weight that was to be quantized could not be
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Mark, (self.math,)
+        return Mark, (self.math, self.why_wide)
 
 
 def mark_of(module: nn.Module) -> Mark | None:
     return vars(module).get(MARK)
 
 
-def set_mark(module: nn.Module, math: Math | None) -> None:
-    vars(module)[MARK] = Mark(math)
+def set_mark(module: nn.Module, math: Math | None, why_wide: str = "") -> None:
+    vars(module)[MARK] = Mark(math, why_wide)
 
 
 def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:

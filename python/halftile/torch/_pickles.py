@@ -21,8 +21,8 @@ MOVED = {
     "_attention_interface": {"Attention": LAYER},
     "_experts": {"Experts": LAYER},
     "_frozen": {
-        "Fp8Tensor": "quantized.tensor:fp8_tensor",
-        "frozen_parameter": "quantized.tensor:fp8_parameter",
+        "Fp8Tensor": "quantized.tensor:quantized_tensor",
+        "frozen_parameter": "quantized.tensor:quantized_parameter",
     },
     "_layers": {
         "_new_layer": "_pickles:new_layer",
@@ -36,9 +36,9 @@ MOVED = {
         "gather_weights": "quantized.state:gather_weights",
     },
     "_storage": {
-        "Blocks": "quantized.storage:Blocks",
+        "Blocks": "quantized.blocks:Blocks",
         "Joined": "quantized.storage:Joined",
-        "_from_bytes": "quantized.storage:_from_bytes",
+        "_from_bytes": "quantized.blocks:_from_bytes",
     },
 }
 

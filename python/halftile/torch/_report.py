@@ -15,7 +15,7 @@ from ._marks import Mark, mark_of
 from ._private import attention_implementation, has_stored_state
 from ._routes import FLOAT_TYPES, has_kernel, is_plain
 from .ops import amx
-from .quantized.tensor import Fp8Tensor, has_codes
+from .quantized.tensor import QuantizedTensor, has_codes
 
 STOCK_KINDS: dict[type, str] = {
     nn.Linear: "linear",
@@ -64,15 +64,19 @@ def report(model: nn.Module) -> Report:
         weights = [*module.parameters(recurse=False)]
         kind = _kind(module, ran)
         holds_weights = weights or has_stored_state(module)
+        if isinstance(module, nn.Embedding) and has_codes(module.weight):
+            kind = "embedding"
         if not (holds_weights or kind not in ("", "products") or _is_attention(module)):
             continue
         if reason := _obstacle(module, mark, ran) or (None if kind else _why_not(module, ran)):
             result.left[name] = reason
         else:
-            notes = sorted({str(w.codes0.dtype) for w in weights if has_codes(w)})
+            notes = sorted({w.stored.first.kind for w in weights if has_codes(w)})
             if mark and not notes and _shares_with_amx(module, kind, mark):
                 notes = ["except where PyTorch's AMX is faster"]
-            result.replaced[name] = ", ".join([kind, *notes]).replace("torch.", "")
+            if mark and mark is mark_of(module) and mark.why_wide:
+                notes.append(mark.why_wide)
+            result.replaced[name] = ", ".join([kind, *notes])
     return result
 
 
@@ -112,7 +116,7 @@ def _obstacle(module: nn.Module, mark: Mark | None, ran: set[str]) -> str | None
 
 
 def _is_readable(weight: Tensor) -> bool:
-    return is_lazy(weight) or isinstance(weight, Fp8Tensor) or is_plain(weight)
+    return is_lazy(weight) or isinstance(weight, QuantizedTensor) or is_plain(weight)
 
 
 def _shares_with_amx(module: nn.Module, kind: str, mark: Mark) -> bool:

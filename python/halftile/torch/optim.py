@@ -27,7 +27,7 @@ from ._private import leave_unscaling_to_the_scaler, never_traced, sparse_parts
 from ._routes import MAX_RANK, are_plain_floats
 from ._seeds import draw_seed
 from ._shards import is_partial, local, local_gradient, shard_number
-from .quantized.tensor import Fp8Tensor, has_codes
+from .quantized.tensor import QuantizedTensor, has_codes
 
 __all__ = ["SGD", "AdamW"]
 
@@ -79,10 +79,10 @@ def _sgd(
 
 
 def _held(parameter: Tensor) -> Tensor:
-    """The memory that a step writes: this rank's shard, or a widened FP8 weight's plain values."""
+    """The memory that a step writes: this rank's shard, or a widened weight's plain values."""
     if type(parameter) in (Tensor, Parameter):  # the usual case, and quick to see
         return parameter
-    is_widened = isinstance(parameter, Fp8Tensor) and not has_codes(parameter)
+    is_widened = isinstance(parameter, QuantizedTensor) and not has_codes(parameter)
     return parameter.data if is_widened else local(parameter)
 
 
@@ -190,7 +190,7 @@ def _share_out(group: Group) -> tuple[dict[int, Tensor], list[Tensor]]:
             ours[place] = local_gradient(parameter, gradient)
         elif has_codes(parameter):
             raise TypeError(
-                "halftile.torch.optim: a weight that is stored in FP8 has a gradient, but "
+                "halftile.torch.optim: a quantized weight has a gradient, but "
                 "cannot be trained; leave its requires_grad off"
             )
         elif parameter.element_size() > 2:

@@ -25,13 +25,14 @@ def gradients(model, prompts):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+@pytest.mark.parametrize("weights", ["float8_e4m3fn", "int4"])
 @pytest.mark.parametrize("adapter_first", [False, True])
-def test_an_adapter_trains_on_frozen_weights(tiny, prompts, adapter_first):
+def test_an_adapter_trains_on_frozen_weights(tiny, prompts, adapter_first, weights):
     model = tiny("llama")
-    models = quantized_pair(with_lora(model) if adapter_first else model)
+    models = quantized_pair(with_lora(model) if adapter_first else model, weights)
     ours, stock = models if adapter_first else map(with_lora, models)
     kinds = htt.report(ours).replaced
-    assert kinds["base_model.model.model.layers.0.mlp.up_proj.base_layer"].endswith("e4m3fn")
+    assert kinds["base_model.model.model.layers.0.mlp.up_proj.base_layer"].endswith(weights)
     expected = gradients(stock, prompts)
     assert len(expected) == 8
     assert_close(gradients(ours, prompts), expected, **CLOSE)
@@ -124,8 +125,9 @@ def test_merging_gives_what_it_gives_on_plain_weights(tiny, prompts, name, safe)
         ("mixtral", dict(target_modules=[], target_parameters=["experts.gate_up_proj"])),
     ],
 )
-def test_a_merged_model_is_saved_whole(tiny, prompts, tmp_path, kind, options):
-    model, stock = quantized_pair(tiny(kind))
+@pytest.mark.parametrize("weights", [FP8, "int4"])
+def test_a_merged_model_is_saved_whole(tiny, prompts, tmp_path, kind, options, weights):
+    model, stock = quantized_pair(tiny(kind), weights)
     model.save_pretrained(tmp_path)
     ours, stock = (adapt(m, "LORA", options) for m in (htt.from_pretrained(tmp_path), stock))
     assert_same_model(ours, stock, prompts)

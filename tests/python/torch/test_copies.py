@@ -14,7 +14,7 @@ from checkpoints import FAMILIES, write
 from models import assert_same_model, mlp, saved_and_loaded
 
 
-@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn", "int8", "int4"])
 @torch.no_grad()
 def test_copies_are_accelerated_and_independent(weights, calls):
     model, x = htt.accelerate(mlp(), weights=weights), torch.randn(12)
@@ -67,7 +67,7 @@ def test_a_pickle_of_a_checkpoints_experts(tiny, prompts, tmp_path):
 @torch.no_grad()
 def test_a_model_that_the_first_release_saved(monkeypatch):
     model, x = htt.accelerate(mlp(), weights="float8_e4m3fn"), torch.randn(12)
-    monkeypatch.delattr("halftile.torch.quantized.storage.Blocks.__reduce__")
+    monkeypatch.delattr("halftile.torch.quantized.blocks.Blocks.__reduce__")
     assert torch.equal(saved_and_loaded(model, weights_only=False)(x), model(x))
 
 

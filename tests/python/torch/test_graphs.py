@@ -15,7 +15,7 @@ from models import mlp, pair
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn", "int4"])
 @torch.no_grad()
 def test_only_a_strict_export_holds_halftiles_operators(weights, strict):
     model, (x, other) = htt.accelerate(mlp(), weights=weights), torch.randn(2, 3, 12)
@@ -52,7 +52,7 @@ def test_the_profiler_sees_the_operators():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="cannot trace unflatten in a function mode")
-@pytest.mark.parametrize("weights", [None, "float8_e4m3fn"])
+@pytest.mark.parametrize("weights", [None, "float8_e4m3fn", "int4"])
 def test_compiling_gives_one_graph_of_the_operators(weights, calls):
     torch.compiler.reset()
     model = htt.accelerate(Block(), weights=weights)
@@ -69,6 +69,11 @@ def test_the_operators_are_registered_rightly():
     x, w, image = torch.randn(2, 4, 6), torch.randn(5, 6), torch.randn(2, 4, 6, 6)
     ops = torch.ops.halftile
     torch.library.opcheck(ops.linear, (x.clone().requires_grad_(), w, w[:, 0], "default"))
+    weight = htt.accelerate(nn.Linear(6, 6), weights="int4").weight.stored.arguments()
+    for transposed in False, True:
+        given = x.clone().requires_grad_(), w[0], "default", transposed
+        torch.library.opcheck(ops.low_bit_linear, (*given, *weight))
+    torch.library.opcheck(ops.dequantize, weight)
     geometry = [1, 2], [1, 0, 2, 1], [1, 1], 1
     torch.library.opcheck(ops.convolution, (image, image, None, *geometry, False, "default"))
     torch.library.opcheck(ops.convolution, (image, image, None, *geometry, True, "default"))

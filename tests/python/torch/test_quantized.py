@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import halftile.torch as htt
 from checkpoints import as_in_a_checkpoint
-from halftile.torch.quantized.storage import Blocks
-from models import CLOSE, assert_same_model, mlp, quantized_pair, saved_and_loaded
+from halftile.torch.quantized.blocks import Blocks
+from halftile.torch.quantized.groups import Groups
+from models import CLOSE, FORMS, assert_same_model, mlp, quantized_pair, saved_and_loaded
 
 FP8 = "float8_e4m3fn"
 
@@ -24,6 +25,13 @@ def layer():
     layer.weight.data[128:] *= 3
     layer.weight.data[:, 128:] *= 5
     return htt.accelerate(layer, weights=FP8)
+
+
+@pytest.fixture(params=FORMS)
+def any_layer(request):
+    layer = nn.Linear(224, 300)
+    layer.weight.data *= 1 + torch.arange(300)[:, None] / 50 + torch.arange(224) / 30
+    return htt.accelerate(layer, **FORMS[request.param])
 
 
 def values(layer):
@@ -42,9 +50,13 @@ def test_it_holds_one_byte_a_weight():
     assert 0 < (layer.weight - before).norm() < 2**-5 * before.norm()
 
 
-def test_results_and_gradients_are_those_of_its_values(layer, calls):
-    x, grad = torch.randn(3, 200, requires_grad=True), torch.randn(3, 300)
-    outs = layer(x), x.double() @ values(layer).double().T + layer.bias
+def test_it_sees_its_codes_times_their_scales(layer):
+    assert layer.weight.equal(values(layer))
+
+
+def test_results_and_gradients_are_those_of_its_values(any_layer, calls):
+    layer, x, grad = any_layer, torch.randn(3, 224, requires_grad=True), torch.randn(3, 300)
+    outs = layer(x), x.double() @ layer.weight.dequantize().double().T + layer.bias
     results = ([out, *torch.autograd.grad(out, [x, layer.bias], grad)] for out in outs)
     for got, exact in zip(*results):
         assert (got - exact).norm() < 1e-6 * exact.norm()
@@ -61,31 +73,33 @@ WAYS_TO_RUN = {
 
 
 @pytest.mark.parametrize("way", WAYS_TO_RUN)
-def test_a_weight_that_asks_for_a_gradient_gets_it(layer, way):
-    layer = WAYS_TO_RUN[way](layer.requires_grad_())
+def test_a_weight_that_asks_for_a_gradient_gets_it(any_layer, way):
+    torch.compiler.reset()
+    layer = WAYS_TO_RUN[way](any_layer.requires_grad_())
     layer.bias.requires_grad_(False)
-    x, grad = (torch.randn(3, size, dtype=layer.weight.dtype) for size in (200, 300))
+    x, grad = (torch.randn(3, size, dtype=layer.weight.dtype) for size in (224, 300))
     for use in layer, lambda x: x @ layer.weight.T, lambda x: x @ layer.weight.dequantize().T:
         layer.zero_grad()
         use(x).backward(grad)
         assert_close(layer.weight.grad, grad.T @ x)
 
 
+@pytest.mark.parametrize("weights", [FP8, "int4"])
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_oss", "mixtral"])
-def test_every_weight_of_a_model_gets_its_gradient(tiny, prompts, kind):
+def test_every_weight_of_a_model_gets_its_gradient(tiny, prompts, kind, weights):
     def gradients(model):
         ids = prompts["input_ids"][:1]
         model.requires_grad_()(ids, labels=ids).loss.backward()
         return {name: p.grad for name, p in model.named_parameters()}
 
-    assert_close(*map(gradients, quantized_pair(tiny(kind))), **CLOSE)
+    assert_close(*map(gradients, quantized_pair(tiny(kind), weights)), **CLOSE)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, htt.optim.AdamW])
 def test_an_optimizer_cannot_step_it(layer, kind):
     before = values(layer)
     layer.requires_grad_()(torch.ones(200)).sum().backward()
-    with pytest.raises((RuntimeError, TypeError), match="in FP8"):
+    with pytest.raises((RuntimeError, TypeError), match="a quantized weight"):
         kind(layer.parameters()).step()
     assert torch.equal(values(layer), before)
 
@@ -104,31 +118,35 @@ USES = {
     "list": lambda w: torch.tensor(w[:2].tolist()),
     "transposed stack": lambda w: torch.stack([w[:50], w[150:200]]).transpose(-2, -1)[1, 10:],
     "chosen of a stack": lambda w: torch.stack(w.chunk(5))[torch.tensor([3, -1, 0, 3])],
-    "mixed": lambda w: torch.cat([w, torch.ones(1, 200)]),
+    "mixed": lambda w: torch.cat([w, torch.ones(1, 224)]),
     "product": lambda w: torch.ones(2, 3, 300) @ w,
-    "linear": lambda w: nn.functional.linear(torch.ones(2, 200), w[50:], torch.ones(250)),
-    "joined rows": lambda w: torch.ones(2, 200) @ torch.cat([w[200:], w[:70]]).t(),
+    "linear": lambda w: nn.functional.linear(torch.ones(2, 224), w[50:], torch.ones(250)),
+    "joined rows": lambda w: torch.ones(2, 224) @ torch.cat([w[200:], w[:70]]).t(),
     "joined columns": lambda w: torch.ones(2, 170) @ torch.cat([w[200:], w[:70]]),
     "lookup": lambda w: nn.functional.embedding(torch.tensor([7, 200]), w),
+    "chosen rows": lambda w: w[torch.tensor([[7, -1], [0, 7]])],
+    "chosen columns": lambda w: w.t()[torch.tensor([7, -1])],
     "numpy": lambda w: torch.tensor(w.detach().double().numpy()),
 }
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("use", USES)
-def test_code_that_reads_the_weight_sees_its_values(layer, use, mode):
+def test_code_that_reads_the_weight_sees_its_values(any_layer, use, mode):
+    weight, plain = any_layer.weight, any_layer.weight.dequantize()
     with mode():
-        assert_close(USES[use](layer.weight) + 0, USES[use](values(layer)), rtol=1e-5, atol=1e-4)
+        assert_close(USES[use](weight) + 0, USES[use](plain), rtol=1e-5, atol=1e-4)
 
 
-def test_only_the_chosen_experts_are_expanded(tiny, prompts, monkeypatch):
-    ours, stock = quantized_pair(tiny("qwen3_moe", num_hidden_layers=1))
-    ours.set_experts_implementation("batched_mm")
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("weights", [FP8, "nvfp4"])
+@torch.no_grad()
+def test_no_expert_is_expanded(tiny, prompts, monkeypatch, weights, implementation):
+    ours, stock = quantized_pair(tiny("qwen3_moe", num_hidden_layers=1), weights)
+    ours.set_experts_implementation(implementation)
+    for kind in Blocks, Groups:
+        monkeypatch.setattr(kind, "values", None)
     assert_same_model(ours, stock, prompts)
-    shapes, expand = [], Blocks.values
-    monkeypatch.setattr(Blocks, "values", lambda w: shapes.append(w.shape) or expand(w))
-    ours(torch.tensor([[5]]))
-    assert shapes == [(96, 64)] * 2 + [(64, 48)] * 2
 
 
 def move_to_a_new_layer(model):
@@ -146,20 +164,21 @@ def test_the_state_of_a_weight_that_has_moved(move):
     assert torch.equal(ours(x := torch.randn(12)), saved(x))
 
 
+@pytest.mark.parametrize("form", FORMS)
 @torch.no_grad()
-def test_a_plain_state_dict_is_quantized(layer):
-    new, x = nn.Linear(200, 300), torch.randn(200)
-    layer(x)
+def test_a_plain_state_dict_is_quantized(form):
+    layer, new, x = nn.Linear(224, 300), nn.Linear(224, 300), torch.randn(224)
+    htt.accelerate(layer, **FORMS[form])(x)
     layer.load_state_dict(new.state_dict())
-    assert torch.equal(layer(x), htt.accelerate(new, weights=FP8)(x))
+    assert torch.equal(layer(x), htt.accelerate(new, **FORMS[form])(x))
 
 
 @torch.no_grad()
-def test_a_power_of_two_scales_it_exactly(layer):
-    layer.bias, x = None, torch.randn(200)
-    expected = layer(x)
-    layer.weight.mul_(8).data.div_(2)
-    assert torch.equal(layer(x), 4 * expected)
+def test_a_power_of_two_scales_it_exactly(any_layer):
+    any_layer.bias, x = None, torch.randn(224)
+    expected, size = any_layer(x), any_layer.weight.nbytes
+    any_layer.weight.mul_(8).data.div_(2)
+    assert torch.equal(any_layer(x), 4 * expected) and any_layer.weight.nbytes == size
 
 
 @torch.no_grad()
@@ -187,7 +206,7 @@ def test_gradients_pass_a_weight_that_was_quantized_in_inference_mode():
 
 def test_it_is_not_quantized_twice(layer):
     before, model = values(layer), nn.Sequential(nn.Linear(4, 4), layer)
-    with pytest.raises(ValueError, match=r"1\.weight is torch\.float8_e4m3fn already"):
+    with pytest.raises(ValueError, match=r"1\.weight is float8_e4m3fn already"):
         htt.accelerate(model, weights="float8_e5m2")
     assert "0" not in htt.report(model).replaced
     htt.accelerate(model, weights="float8_e5m2", skip="1")
@@ -232,11 +251,12 @@ def test_it_moves_to_shared_memory(layer):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_the_state_dict_restores_the_same_bits(layer, assign):
-    state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
-    other, x = htt.accelerate(nn.Linear(200, 300), weights=FP8), torch.randn(200)
+@pytest.mark.parametrize("other_form", ["fp8", "int4"])
+def test_the_state_dict_restores_the_same_bits(any_layer, assign, other_form):
+    state = safetensors.torch.load(safetensors.torch.save(any_layer.state_dict()))
+    other, x = htt.accelerate(nn.Linear(224, 300), **FORMS[other_form]), torch.randn(224)
     other.load_state_dict(state, assign=assign)
-    assert torch.equal(other(x), layer(x))
+    assert torch.equal(other(x), any_layer(x)) and other.weight.nbytes == any_layer.weight.nbytes
 
 
 def test_codes_under_the_weights_own_key_restore_the_same_bits(layer):
@@ -252,8 +272,8 @@ def test_codes_under_the_weights_own_key_restore_the_same_bits(layer):
 
 
 @pytest.mark.parametrize("options", [{}, dict(strict=False), dict(strict=False, assign=True)])
-def test_an_unquantized_model_never_takes_codes_for_values(layer, options):
-    state, other = layer.state_dict(), nn.Linear(200, 300)
+def test_an_unquantized_model_never_takes_codes_for_values(any_layer, options):
+    state, other = any_layer.state_dict(), nn.Linear(224, 300)
     before = other.weight.clone()
     files = saved_and_loaded(state), safetensors.torch.load(safetensors.torch.save(state))
     for given in state, *files:
@@ -303,11 +323,11 @@ def test_codes_need_their_scales(layer):
 
 
 @torch.no_grad()
-def test_changing_the_type_keeps_the_codes_and_scales(layer, calls):
-    before, x = copy.deepcopy(layer), torch.randn(200)
+def test_changing_the_type_keeps_the_codes_and_scales(any_layer, calls):
+    layer, before, x = any_layer, copy.deepcopy(any_layer), torch.randn(224)
     for dtype in torch.bfloat16, torch.float16, torch.float64, torch.float32:
         assert layer.to(dtype)(x.to(dtype)).dtype is dtype
-        assert torch.equal(values(layer), values(before))
+    assert layer.weight.equal(before.weight) and layer.weight.nbytes == before.weight.nbytes
     assert calls["linear"] == 3
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x), before.bfloat16()(x.bfloat16()))

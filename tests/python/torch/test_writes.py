@@ -19,8 +19,8 @@ from processes import run_python
 TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def layers(dtype=torch.float32):
-    return quantized_pair(nn.Linear(200, 140, dtype=dtype))
+def layers(dtype=torch.float32, weights=FP8):
+    return quantized_pair(nn.Linear(200, 140, dtype=dtype), weights)
 
 
 def is_fp8(model):
@@ -64,9 +64,10 @@ WRITES = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("dtype", TYPES[:2])
+@pytest.mark.parametrize("weights", [FP8, "int4"])
 @pytest.mark.parametrize("name", WRITES)
-def test_a_write_is_never_rounded(name, dtype, mode):
-    (ours, stock), x = layers(dtype), torch.randn(2, 200, dtype=dtype, requires_grad=True)
+def test_a_write_is_never_rounded(name, weights, dtype, mode):
+    (ours, stock), x = layers(dtype, weights), torch.randn(2, 200, dtype=dtype, requires_grad=True)
     weight = ours.weight
     ours(x)
     with mode():
@@ -97,9 +98,10 @@ KEEPS = {
 
 
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("weights", [FP8, "int8"])
 @pytest.mark.parametrize("name", KEEPS)
-def test_a_write_that_changes_nothing_keeps_the_codes(name, dtype):
-    ours, _ = layers(dtype)
+def test_a_write_that_changes_nothing_keeps_the_codes(name, weights, dtype):
+    ours, _ = layers(dtype, weights)
     before = safetensors.torch.save(ours.state_dict())
     KEEPS[name](ours.weight)
     assert safetensors.torch.save(ours.state_dict()) == before
@@ -144,7 +146,7 @@ def test_a_change_of_shape_is_followed():
         layer.weight.data, layer.bias.data = layer.weight.data[3:50], layer.bias.data[3:50]
     assert ours.weight.shape == (47, 200) and is_fp8(ours)
     assert_close(ours(x), stock(x))
-    with pytest.raises(RuntimeError, match="cannot reshape a weight in FP8 in place"):
+    with pytest.raises(RuntimeError, match="cannot reshape a quantized weight in place"):
         ours.weight.t_()
 
 
@@ -180,9 +182,11 @@ def test_a_widened_weight_serves_as_a_plain_one(widened, use):
     assert_close(use(ours)(x), stock(x))
 
 
+@pytest.mark.parametrize("weights", [FP8, "int4"])
 @torch.no_grad()
-def test_a_compiled_model_sees_a_write():
-    (ours, stock), x = layers(), torch.randn(200)
+def test_a_compiled_model_sees_a_write(weights):
+    torch.compiler.reset()
+    (ours, stock), x = layers(weights=weights), torch.randn(200)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     for change in lambda w: w, lambda w: w.mul_(2), lambda w: w.add_(1):
         change(ours.weight.data), change(stock.weight.data)

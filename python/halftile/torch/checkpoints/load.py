@@ -1,4 +1,4 @@
-"""Opens FP8 checkpoints without expanding them."""
+"""Opens quantized checkpoints without expanding them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from .._accelerate import accelerate
-from ..quantized.state import own_tensors, store_weight, teach_model
+from ..quantized.groups import Groups
+from ..quantized.state import Place, own_tensors, store_weight, teach_model
 from ..quantized.storage import Storage
-from ..quantized.tensor import VALUE_TYPES, Fp8Tensor, has_codes
+from ..quantized.tensor import VALUE_TYPES, QuantizedTensor, has_codes
 from .files import Files
 from .schemes import read_scheme, take_weights
 from .spare_scales import restore_codes
 
 Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # a model, and transformers' loading info
+
+OPTIONS = ("weights", "group_size", "zero_point", "head", "skip", "math")  # of `accelerate`
 
 
 def from_pretrained(
@@ -26,15 +29,15 @@ def from_pretrained(
 ) -> Any:
     """Opens a checkpoint as `model_class.from_pretrained` does, and accelerates the model.
 
-    FP8 weights stay FP8, mapped from their files. `model_class` is by default
-    `AutoModelForCausalLM`. `weights`, `skip` and `math` go to `accelerate`, and the other arguments
-    to transformers. A PEFT adapter is loaded onto its base model. An FP8 checkpoint that is
+    Quantized weights stay so, mapped from their files. `model_class` is by default
+    `AutoModelForCausalLM`. The arguments that `accelerate` has go to it, and the others to
+    transformers. A PEFT adapter is loaded onto its base model. A quantized checkpoint that is
     damaged, incomplete or of an unknown scheme is a `ValueError`.
     """
     import transformers
 
     model_class = model_class or transformers.AutoModelForCausalLM
-    options = {key: kwargs.pop(key) for key in ("weights", "skip", "math") if key in kwargs}
+    options = {key: kwargs.pop(key) for key in OPTIONS if key in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
     name = os.fspath(name_or_folder)
     given = Files(name, kwargs)
@@ -44,7 +47,7 @@ def from_pretrained(
     files = Files(base_name or name, base_kwargs)
     adapter_name = base_kwargs.pop("adapter_name", None)
     adapter_options = given.hub_options | (base_kwargs.pop("adapter_kwargs", None) or {})
-    loaded = _open_fp8(files, model_class, base_kwargs)
+    loaded = _open_quantized(files, model_class, base_kwargs)
     model, info = loaded or model_class.from_pretrained(name, output_loading_info=True, **kwargs)
     if scales := files.spare_scales():
         restore_codes(model, scales)
@@ -56,7 +59,7 @@ def from_pretrained(
     return (model, info) if wants_info else model
 
 
-def _open_fp8(files: Files, model_class: Any, kwargs: dict[str, Any]) -> Loaded | None:
+def _open_quantized(files: Files, model_class: Any, kwargs: dict[str, Any]) -> Loaded | None:
     """None for a checkpoint that is not quantized."""
     quantization = files.quantization_config()
     scheme = None if quantization is None else read_scheme(quantization)
@@ -78,7 +81,7 @@ def _check_without_weights(files: Files) -> None:
     if not present:
         cause = f"has none of {', '.join(files.candidates())}"
     elif len(present) > 1:
-        cause = f"its {present[0]} has no FP8 weights, and hides {present[1]}"
+        cause = f"its {present[0]} has no quantized weights, and hides {present[1]}"
     else:
         return
     raise ValueError(f"from_pretrained: {files.name} names a scheme, but {cause}")
@@ -136,7 +139,7 @@ def _build(
     dtype = _model_type(asked, config, tensors)
     if (generation := files.read_json("generation_config.json")) is not None:
         kwargs.setdefault("generation_config", GenerationConfig.from_dict(generation))
-    state = tensors | {key: Fp8Tensor(stored, dtype) for key, stored in weights.items()}
+    state = tensors | {key: QuantizedTensor(stored, dtype) for key, stored in weights.items()}
     model, info = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **kwargs
     )
@@ -178,18 +181,19 @@ def _settle(model: Any) -> None:
     """Keeps the codes of the weights that products read, and expands the few others."""
     from transformers.pytorch_utils import Conv1D
 
-    owners: dict[Fp8Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+    owners: dict[QuantizedTensor, list[Place]] = defaultdict(list)
     for module in model.modules():
         for name, weight in own_tensors(module):
-            if isinstance(weight, Fp8Tensor):
+            if isinstance(weight, QuantizedTensor):
                 owners[weight].append((module, name))
     for weight, places in owners.items():
-        module, name = places[0]
+        modules = [module for module, _ in places]
         is_parameter = isinstance(weight, nn.Parameter)
-        is_matrix = isinstance(module, nn.Linear | Conv1D) and weight.ndim == 2
-        is_stack = weight.ndim == 3 and not isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
-        if (is_matrix or is_stack) and has_codes(weight) and len(places) == 1 and is_parameter:
-            store_weight(module, name, weight.stored)
+        is_matrix = any(isinstance(m, nn.Linear | Conv1D) for m in modules) and weight.ndim == 2
+        is_stack = weight.ndim == 3 and not isinstance(modules[0], nn.Conv1d | nn.ConvTranspose1d)
+        is_free = len(places) == 1 or isinstance(weight.stored, Groups)  # `accelerate` tied those
+        if (is_matrix or is_stack) and has_codes(weight) and is_free and is_parameter:
+            store_weight(places, weight.stored)
         else:
             values = weight.detach().dequantize()
             values = nn.Parameter(values) if is_parameter else values

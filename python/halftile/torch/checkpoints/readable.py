@@ -1,4 +1,4 @@
-"""Which tensors of an FP8 checkpoint transformers would read right.
+"""Which tensors of a quantized checkpoint transformers would read right.
 
 It pairs codes with scales by patterns over their names, and takes codes that it has not paired for
 values. So the names go through its own patterns here, before anything is written.
@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 from transformers import FineGrainedFP8Config, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.auto import AutoHfQuantizer
-from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
 
+from ..quantized.packed import PACKED_SUFFIX
 from ..quantized.state import SCALE_SUFFIX
 
 # From a key in the files to one of the model's, and the pattern of the converter that takes it.
@@ -26,6 +28,7 @@ def _router(model: PreTrainedModel, quantizer: HfQuantizer | None) -> Router:
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     own = model.state_dict(keep_vars=True)
+    own |= {key + PACKED_SUFFIX: tensor for key, tensor in own.items()}
     rename = partial(
         rename_source_key, base_model_prefix=model.base_model_prefix, meta_state_dict=own
     )
@@ -54,3 +57,29 @@ def readable_in_fp8(model: PreTrainedModel, keys: Collection[str]) -> set[str]:
         if key.endswith(".weight")
         and fp8(key + SCALE_SUFFIX) == (target, f"{pattern}{SCALE_SUFFIX}")
     }
+
+
+def packed_targets(model: PreTrainedModel, keys: Collection[str]) -> dict[str, str] | None:
+    """The model's own key for each of a checkpoint's that may be packed, experts aside.
+
+    None if no key may be: in a packed checkpoint, a weight that needs converting is lost.
+    """
+    route = _router(model, None)
+    routes = {key: route(key) for key in keys if key.endswith(".weight")}
+    if any(pattern is not None for _, pattern in routes.values()):
+        return None
+    return {
+        key: target
+        for key, (target, _) in routes.items()
+        if route(key + PACKED_SUFFIX) == (target + PACKED_SUFFIX, None)
+    }
+
+
+def opens_packed(model: PreTrainedModel) -> bool:
+    """Not if transformers may have to split a weight, or would build the model of other modules."""
+    for rule in get_model_conversion_mapping(model):
+        if isinstance(rule, WeightConverter) and len(rule.target_patterns) > 1:
+            return False
+    patches: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
+    found = (patches.get(type(module).__name__) for module in model.modules())
+    return not any(p and "compressed-tensors" in p["quantization_methods"] for p in found)

@@ -1,25 +1,40 @@
-"""The families of FP8 checkpoints. In all of them, a value is its code times its scale."""
+"""The families of quantized checkpoints. In those of FP8, a value is its code times its scale."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..quantized.state import BLOCK_SUFFIX, CODES_SUFFIX, JOINS_SUFFIX, SCALE_SUFFIX, take_joined
-from ..quantized.storage import FP8_TYPES, Blocks, Storage, count_blocks, unscaled
+from ..quantized.blocks import FP8_TYPES, Blocks, count_blocks, unscaled
+from ..quantized.groups import Groups
+from ..quantized.packed import PACKED_SUFFIX, ZERO_SUFFIX, take_packed
+from ..quantized.state import (
+    BLOCK_SUFFIX,
+    CODES_SUFFIX,
+    GROUPS_SUFFIX,
+    JOINS_SUFFIX,
+    SCALE_SUFFIX,
+    take_groups,
+    take_joined,
+)
+from ..quantized.storage import Leaf, Storage
+from .packed_form import PackedForm, read_form
 
 Block: TypeAlias = tuple[int, int]
 # The blocks that the config allows a layer's scales to stand for, given its name and its scales.
-Scheme: TypeAlias = Callable[[str, Tensor], list[Block]]
+Fp8Scheme: TypeAlias = Callable[[str, Tensor], list[Block]]
+Scheme: TypeAlias = Fp8Scheme | PackedForm
 
 WHOLE = -1
 PER_TENSOR, PER_ROW, MX = (WHOLE, WHOLE), (1, WHOLE), (1, 32)
 SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
+PACKED_WEIGHT = f".weight{PACKED_SUFFIX}"
 WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 SCALES = re.compile(r"(weight|proj)_scale|scale_(inv|weight)|(^|\.)scales?$|zero_point$")
 # These serve FP8 activations and caches, where ours stay in the model's type.
@@ -30,6 +45,14 @@ UNUSED = re.compile(
 
 def _refuse(reason: str) -> ValueError:
     return ValueError(f"from_pretrained: {reason}")
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise _refuse(str(error)) from None
 
 
 def _block(value: Any) -> Block:
@@ -43,14 +66,12 @@ def _block(value: Any) -> Block:
     return int(sides[0]), int(sides[1])
 
 
-def _always(*blocks: Block) -> Scheme:
+def _always(*blocks: Block) -> Fp8Scheme:
     return lambda name, scale: list(blocks)
 
 
 def _compressed_block(group: dict[str, Any]) -> Block:
     weights = group["weights"]
-    if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
-        raise _refuse(f"the weights are {weights.get('type')}{weights.get('num_bits')}, not FP8")
     match weights.get("strategy"):
         case "tensor":
             return PER_TENSOR
@@ -75,6 +96,11 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
     if config.get("transform_config"):
         raise _refuse("the checkpoint has a transform_config, which halftile does not apply")
     groups = [g for g in (config.get("config_groups") or {}).values() if g.get("weights")]
+    if any(
+        (g["weights"].get("type"), g["weights"].get("num_bits")) != ("float", 8) for g in groups
+    ):
+        with _refusing():
+            return read_form(groups, config.get("format"))
     targets = [(target, _compressed_block(g)) for g in groups for target in g.get("targets", ())]
 
     def blocks(name: str, scale: Tensor) -> list[Block]:
@@ -119,7 +145,7 @@ def _read_scheme(config: dict[str, Any]) -> Scheme:
         case "modelopt":
             return _modelopt(config)
         case _:
-            raise _refuse(f"unknown quantization scheme {method!r}; halftile opens FP8 checkpoints")
+            raise _refuse(f"unknown quantization scheme {method!r}")
 
 
 def _covers(scale: Tensor, grid: tuple[int, ...]) -> bool:
@@ -129,7 +155,7 @@ def _covers(scale: Tensor, grid: tuple[int, ...]) -> bool:
     return scale.squeeze().shape == tuple(size for size in grid if size != 1)
 
 
-def _attach(key: str, codes: Tensor, scale: Tensor, scheme: Scheme) -> Blocks:
+def _attach(key: str, codes: Tensor, scale: Tensor, scheme: Fp8Scheme) -> Blocks:
     if scale.dtype is torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
     if scale.dtype not in SCALE_TYPES:
@@ -172,31 +198,36 @@ def _take_scale(tensors: dict[str, Tensor], key: str) -> Tensor:
     return tensors.pop(present[0])
 
 
-def _take_from_state_dict(tensors: dict[str, Tensor], key: str) -> Blocks:
+def _take_from_state_dict(tensors: dict[str, Tensor], key: str) -> Leaf:
     """`torch.save` writes this form, and so does transformers for a partly accelerated model."""
+    tensors.pop(key, None)
+    if key + GROUPS_SUFFIX in tensors:
+        with _refusing():
+            return take_groups(tensors, key)
     names = [key + suffix for suffix in (CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX)]
     if missing := [name for name in names if name not in tensors]:
         raise _refuse(f"{names[0]} comes without {missing[0]}")
-    tensors.pop(key, None)
     codes, scale, block = map(tensors.pop, names)
     return _attach(key, codes, scale, _always(_block(block.flatten().tolist()[-2:])))
 
 
 def take_weights(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Storage]:
-    """Takes the FP8 weights and all that belongs to them out of a checkpoint's tensors."""
+    """Takes the quantized weights and all that belongs to them out of a checkpoint's tensors."""
     weights: dict[str, Storage] = {}
     for key in [k.removesuffix(JOINS_SUFFIX) for k in tensors if k.endswith(JOINS_SUFFIX)]:
         if f"{key}.0{CODES_SUFFIX}" in tensors:
             tensors.pop(key, None)
             weights[key] = take_joined(tensors, key, partial(_take_from_state_dict, tensors))
-    for key in [k for k, t in tensors.items() if k.endswith(CODES_SUFFIX) and t.dtype in FP8_TYPES]:
-        name = key.removesuffix(CODES_SUFFIX)
-        weights[name] = _take_from_state_dict(tensors, name)
-    return weights | _take_by_scheme(tensors, scheme)
+    for key in [k.removesuffix(CODES_SUFFIX) for k in tensors if k.endswith(CODES_SUFFIX)]:
+        if tensors[key + CODES_SUFFIX].dtype in FP8_TYPES or key + GROUPS_SUFFIX in tensors:
+            weights[key] = _take_from_state_dict(tensors, key)
+    return {**weights, **_take_by_scheme(tensors, scheme)}
 
 
 def _take_unscaled(tensors: dict[str, Tensor], keys: list[str]) -> dict[str, Blocks]:
     """A model that was only cast to FP8 has its values as codes."""
+    if packed := next((key for key in tensors if key.endswith(PACKED_WEIGHT)), None):
+        raise _refuse(f"there is {packed}, but the checkpoint does not name its scheme")
     if keys and (scale := next(filter(SCALES.search, tensors), None)):
         raise _refuse(
             f"{keys[0]} is FP8 and there is {scale}, but the checkpoint does not name its scheme"
@@ -204,7 +235,17 @@ def _take_unscaled(tensors: dict[str, Tensor], keys: list[str]) -> dict[str, Blo
     return {key: unscaled(tensors.pop(key)) for key in keys}
 
 
-def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[str, Blocks]:
+def _take_packed(tensors: dict[str, Tensor], key: str, form: PackedForm) -> Groups:
+    has_zero = key + ZERO_SUFFIX in tensors
+    with _refusing():
+        w = take_packed(tensors, key)
+    found = PackedForm(w.format, w.group, has_zero)
+    if found != PackedForm(form.format, form.group_of(w), form.has_zero):
+        raise _refuse(f"{key} is {found}, but the config asks for {form}")
+    return w
+
+
+def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> Mapping[str, Leaf]:
     for key in list(filter(UNUSED.search, tensors) if scheme else ()):
         layer = key.rpartition(".")[0]
         if f"{layer}.weight" in tensors or key.endswith("_zero_point"):
@@ -212,11 +253,18 @@ def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> dict[s
     keys = [k for k, t in tensors.items() if t.dtype in FP8_TYPES and not k.endswith("_zero_point")]
     if scheme is None:
         return _take_unscaled(tensors, keys)
-    weights = {k: _attach(k, tensors.pop(k), _take_scale(tensors, k), scheme) for k in keys}
+    weights: dict[str, Leaf]
+    if isinstance(scheme, PackedForm):
+        keys = [k.removesuffix(PACKED_SUFFIX) for k in tensors if k.endswith(PACKED_WEIGHT)]
+        weights = {k: _take_packed(tensors, k, scheme) for k in keys}
+    else:
+        weights = {k: _attach(k, tensors.pop(k), _take_scale(tensors, k), scheme) for k in keys}
     for key in tensors:
         layer, _, name = key.rpartition(".")
         if name.startswith("weight_") and re.search("scale|packed|zero_point|g_idx", name):
-            raise _refuse(f"{key} is not the scale of an FP8 weight; the scheme is unknown")
+            raise _refuse(
+                f"{key} is no part of a weight that halftile reads; the scheme is unknown"
+            )
         if f"{layer}.weight" in weights and name != "bias":
             raise _refuse(f"{key} would change what {layer}.weight means; the scheme is unknown")
     return weights

@@ -12,18 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..quantized.blocks import Blocks
 from ..quantized.state import (
     BLOCK_SUFFIX,
     CODES_SUFFIX,
+    GROUPS_SUFFIX,
     JOINS_SUFFIX,
     SCALE_SUFFIX,
+    find_places,
     split_weight,
     store_weight,
+    take_groups,
     take_joined,
     teach_model,
 )
-from ..quantized.storage import Blocks
-from ..quantized.tensor import Fp8Tensor, has_codes
+from ..quantized.storage import Leaf
+from ..quantized.tensor import QuantizedTensor, has_codes
 
 SHAPE_SUFFIX = "_shape"
 
@@ -32,7 +36,7 @@ def _key(model: Any, name: str) -> str:
     return name.removeprefix(f"{model.base_model_prefix}.")
 
 
-def list_scales(model: Any, weights: dict[str, Fp8Tensor]) -> dict[str, Tensor]:
+def list_scales(model: Any, weights: dict[str, QuantizedTensor]) -> dict[str, Tensor]:
     tensors = {}
     for name, weight in weights.items():
         for key, tensor in split_weight(_key(model, name), weight).items():
@@ -46,18 +50,26 @@ def list_scales(model: Any, weights: dict[str, Fp8Tensor]) -> dict[str, Tensor]:
 def restore_codes(model: Any, tensors: dict[str, Tensor]) -> None:
     """Only where they give the very values that were loaded, so a stale file does no harm."""
 
-    def piece(name: str) -> Blocks:
-        shape, block = (tensors[name + suffix].tolist() for suffix in (SHAPE_SUFFIX, BLOCK_SUFFIX))
+    def piece(name: str) -> Leaf:
+        shape = tensors[name + SHAPE_SUFFIX].tolist()
+        if name + GROUPS_SUFFIX in tensors:
+            tensors[name + CODES_SUFFIX] = torch.empty(shape, dtype=torch.uint8, device="meta")
+            return take_groups(tensors, name)
         codes = torch.empty(shape, dtype=torch.float8_e4m3fn, device="meta")
-        return Blocks(codes, tensors[name + SCALE_SUFFIX], tuple(block))
+        return Blocks(
+            codes, tensors[name + SCALE_SUFFIX], tuple(tensors[name + BLOCK_SUFFIX].tolist())
+        )
 
-    for name in [name for name, _ in model.named_parameters() if _key(model, name) in tensors]:
+    places = find_places(model)
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for name in [name for name in names if _key(model, name) in tensors]:
         key, weight = _key(model, name), model.get_parameter(name)
-        form = take_joined(tensors, key, piece) if key + JOINS_SUFFIX in tensors else piece(key)
-        if has_codes(weight) or not weight.is_cpu or form.shape != weight.shape:
+        if has_codes(weight) or not weight.is_cpu:
             continue
-        stored = form.map_values(Blocks.encode, weight.detach())
-        if Fp8Tensor(stored, tensors[key].dtype).holds(weight.detach()):
-            path, _, last = name.rpartition(".")
-            store_weight(model.get_submodule(path), last, stored)
+        form = take_joined(tensors, key, piece) if key + JOINS_SUFFIX in tensors else piece(key)
+        if form.shape != weight.shape:
+            continue
+        stored = form.map_values(lambda leaf, values: leaf.encode(values), weight.detach())
+        if QuantizedTensor(stored, tensors[key].dtype).holds(weight.detach()):
+            store_weight(places[id(weight)], stored)
             teach_model(model)

@@ -16,9 +16,12 @@ from ..._types import Math
 from .._dispatch import on_pytorch
 from .._private import STOCK_LINEAR, is_profiling
 from .._routes import FLOAT_TYPES, are_plain_floats, has_kernel, is_watched, needs_gradient
-from ..quantized.storage import Blocks, Joined, Storage
-from ..quantized.tensor import Fp8Tensor
+from ..quantized.blocks import FP8_TYPES, Blocks
+from ..quantized.groups import Groups
+from ..quantized.storage import Joined, Storage
+from ..quantized.tensor import QuantizedTensor
 from .amx import FEWEST_ROWS, HAS_AMX, amx_is_faster
+from .low_bit import low_bit_linear
 
 
 def _run(
@@ -104,7 +107,7 @@ def linear(
 ) -> Tensor | None:
     """`functional.linear` for any weight, which is `[K, N]` if `transposed`."""
     compiling = is_dynamo_compiling()
-    if type(weight) is Fp8Tensor:  # isinstance is slow for tensors
+    if type(weight) is QuantizedTensor:  # isinstance is slow for tensors
         if weight.codes0.itemsize == 1 if compiling else weight.stored.has_codes:
             return _quantized_linear(math, x, weight, weight.dtype, bias, transposed)
         weight = weight.dequantize()
@@ -135,7 +138,7 @@ def autocast_linear(
     """`linear`, for a call that autocast has not seen. It would copy a quantized weight."""
     if not torch.is_autocast_enabled("cpu"):
         return linear(math, x, weight, bias, transposed)
-    if type(weight) is not Fp8Tensor or weight.codes0.itemsize > 1:
+    if type(weight) is not QuantizedTensor or weight.codes0.itemsize > 1:
         return None
     if weight.dtype not in FLOAT_TYPES or not has_kernel(x):
         return None
@@ -147,26 +150,36 @@ def autocast_linear(
 def _quantized_linear(
     math: Math,
     x: Tensor,
-    weight: Fp8Tensor,
+    weight: QuantizedTensor,
     dtype: torch.dtype,
     bias: Tensor | None,
     transposed: bool,
 ) -> Tensor | None:
     if not has_kernel(x, bias) or x.dtype is not dtype:
         return None
-    if not (is_watched() or needs_gradient(x, weight, bias)) and type(w := weight.stored) is Blocks:
-        try:  # as in `linear`
-            scaled = w.scaled_transposed if transposed else w.scaled
-            return _products.linear(x, scaled, bias, math=math)
-        except ValueError:
-            pass
+    if not (is_watched() or needs_gradient(x, weight, bias)):
+        w = weight.stored.transposed if transposed else weight.stored
+        if not isinstance(w, Joined) and (operand := w.operand) is not None:
+            try:  # as in `linear`
+                return _products.linear(x, operand, bias, math=math)
+            except ValueError:
+                pass
     if needs_gradient(weight):
         return None
     if not (weight.is_cpu and _fits(x, weight.shape[::-1] if transposed else weight.shape, bias)):
         return None
-    block = weight.block  # torch.compile cannot see into `stored`
-    w = weight.stored if block is None else Blocks(weight.codes0, weight.scale0, block)
-    return stored_linear(math, x, w, bias, transposed)
+    return stored_linear(math, x, _storage(weight), bias, transposed)
+
+
+def _storage(weight: QuantizedTensor) -> Storage:
+    """`weight.stored`, into which torch.compile cannot see."""
+    form: Any = weight.form
+    if form is None:
+        return weight.stored
+    if weight.codes0.dtype in FP8_TYPES:
+        return Blocks(weight.codes0, weight.scale0, *form)
+    others: Any = *form, weight.zero0, weight.tensor_scale0
+    return Groups(weight.codes0, weight.scale0, *others)
 
 
 def stored_linear(
@@ -180,7 +193,12 @@ def stored_linear(
         biases = [None] * len(w.parts) if bias is None else bias.tensor_split(w.starts[1:-1])
         results = [stored_linear(math, x, *pair, transposed) for pair in zip(w.parts, biases)]
         return torch.cat(results, -1)
-    if is_watched() or needs_gradient(x, bias):
-        w = w.transpose(0, 1) if transposed else w
-        return _product(x, w.codes, bias, math, w.scale, w.block)
-    return _products.linear(x, w.scaled_transposed if transposed else w.scaled, bias, math=math)
+    if not (is_watched() or needs_gradient(x, bias)):
+        rows: Any = w.transposed if transposed else w
+        if rows.operand is not None:
+            return _products.linear(x, rows.operand, bias, math=math)
+    w = w.transpose(0, 1) if transposed else w
+    if isinstance(w, Groups):
+        return low_bit_linear(x, bias, math, not w.is_by_rows, *w.arguments())
+    assert isinstance(w, Blocks)
+    return _product(x, w.codes, bias, math, w.scale, w.block)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, cast
 
@@ -15,7 +16,8 @@ from ..._types import Math
 from .._dispatch import current_math
 from .._private import GROUPED_MM, has_tangents, view_base
 from .._routes import has_kernel, is_plain, register
-from ..quantized.tensor import Fp8Tensor, has_codes
+from ..quantized.storage import NoSuchView
+from ..quantized.tensor import QuantizedTensor, has_codes
 from .amx import HAS_AMX, amx_is_faster
 from .linear import linear, stored_linear
 
@@ -26,7 +28,7 @@ GROUP_ALIGNMENT = 16  # bytes: PyTorch refuses other rows, or pads them
 
 def _math_for(math: Math, a: Tensor, b: Tensor) -> Math:
     """Models multiply positions by frequencies in float32 because no coarser product will do."""
-    if math == "fast" and a.dtype is torch.float32 and type(b) is not Fp8Tensor:
+    if math in ("fast", "int8") and a.dtype is torch.float32 and type(b) is not QuantizedTensor:
         return math if isinstance(view_base(b), Parameter) else "default"
     return math
 
@@ -64,15 +66,20 @@ def _is_stack_for(x: Tensor, stack: Tensor) -> bool:
 
 
 def _times_matrix(math: Math, x: Tensor, stack: Tensor, index: int) -> Any:
-    if type(stack) is Fp8Tensor:
-        return stored_linear(math, x, stack.matrices[index], None, transposed=True)
+    if type(stack) is QuantizedTensor:
+        with suppress(NoSuchView):
+            return stored_linear(math, x, stack.matrices[index], None, transposed=True)
+        stack = stack.dequantize()
     return linear(math, x, stack[index], None, transposed=True)
 
 
 def bmm(math: Math, a: Tensor, b: Tensor) -> Tensor | None:
+    if type(a) is QuantizedTensor and type(b) is not QuantizedTensor and a.ndim == b.ndim == 3:
+        flipped = bmm(math, b.transpose(-2, -1), a.transpose(-2, -1))
+        return None if flipped is None else flipped.transpose(-2, -1).contiguous()
     if a.ndim != 3 or not _is_stack_for(a, b) or a.shape[0] != b.shape[0]:
         return None
-    if type(b) is Fp8Tensor:
+    if type(b) is QuantizedTensor:
         return torch.stack([_times_matrix(math, x, b, index) for index, x in enumerate(a)])
     if HAS_AMX and amx_is_faster(math, a, a.shape[1], a.shape[1] * b.numel()):
         return None
@@ -90,7 +97,7 @@ def grouped_mm(
         or not (is_plain(ends) and ends.dtype is torch.int32 and ends.shape == stack.shape[:1])
     ):
         return None
-    if type(stack) is not Fp8Tensor and any(
+    if type(stack) is not QuantizedTensor and any(
         size * x.itemsize % GROUP_ALIGNMENT for size in stack.shape[1:]
     ):
         return None

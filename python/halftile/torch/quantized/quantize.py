@@ -13,43 +13,65 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ... import _elementwise
-from ..._types import DType
 from .._routes import FLOAT_TYPES, is_plain
 from .adapters import adapter_modules
-from .state import own_tensors, store_weight, teach_model
-from .storage import BLOCK, FP8_TYPES, Blocks
-from .tensor import Fp8Tensor, has_codes
+from .recipe import Recipe
+from .state import Place, find_places, own_tensors, store_weight, teach_model
+from .tensor import QuantizedTensor, has_codes
 
 HEAD_NAMES = ("lm_head", "head", "classifier")
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def quantize_model(model: nn.Module, modules: Iterable[nn.Module], weights: DType) -> None:
-    """Quantizes the weights of the products in `modules`. If it raises, it has changed nothing."""
-    dtype, tied, chosen = _fp8_type(weights), _tied(model), []
-    allowed = set(modules) - _output_heads(model) - adapter_modules(model)
-    for path, module in model.named_modules():
-        for label, weight in module.named_parameters(path, recurse=False):
-            name = label.rpartition(".")[2]
-            if module in allowed and _is_multiplied(module, name, weight):
-                _check_weight(label, weight, dtype)
-                if not has_codes(weight) and id(weight) not in tied:
-                    chosen.append((module, name))
-    for module, name in chosen:
-        _quantize_weight(module, name, dtype)
+def quantize_model(
+    model: nn.Module, modules: Iterable[nn.Module], recipe: Recipe, head_recipe: Recipe | None
+) -> dict[nn.Module, str]:
+    """Quantizes the weights of the products in `modules`, and says why it left any that it did.
+
+    If it raises, it has changed nothing.
+    """
+    heads, reasons = _output_heads(model), {}
+    recipes = {
+        module: own
+        for module in set(modules) - adapter_modules(model)
+        if (own := head_recipe if module in heads else recipe) is not None
+    }
+    for places in _choose(model, recipes, heads):
+        module, name = places[0]
+        axis = _input_axis(module, name)
+        if reason := recipes[module].why_not(getattr(module, name).shape[axis]):
+            reasons[module] = reason
+        else:
+            _quantize_weight(places, recipes[module], axis)
     if any(map(has_codes, model.parameters())):
         teach_model(model)
+    return reasons
 
 
-def _fp8_type(weights: DType) -> torch.dtype:
-    """The type that the argument of `accelerate` names."""
-    types = {str(dtype).removeprefix("torch."): dtype for dtype in FP8_TYPES}
-    name = getattr(weights, "__name__", str(weights).removeprefix("torch."))
-    if name not in types:
-        raise ValueError(f"accelerate: weights must be one of {tuple(types)}, not {weights!r}")
-    return types[name]
+def _choose(
+    model: nn.Module, recipes: dict[nn.Module, Recipe], heads: set[nn.Module]
+) -> list[list[Place]]:
+    """The places of each weight that is to be quantized. The first is a layer that multiplies."""
+    all_places, overlapping, chosen = find_places(model), _overlapping(model), {}
+    for path, module in model.named_modules():
+        for label, weight in module.named_parameters(path, recurse=False):
+            name, places = label.rpartition(".")[2], all_places[id(weight)]
+            if module in recipes and _is_multiplied(module, name, weight):
+                _check_weight(label, weight, recipes[module])
+                is_free = len(places) == 1 or all(
+                    m in recipes and _may_share(m, n, heads) for m, n in places
+                )
+                if is_free and not has_codes(weight) and id(weight) not in overlapping:
+                    chosen[id(weight)] = sorted(places, key=lambda place: place[0] is not module)
+    return list(chosen.values())
+
+
+def _may_share(module: nn.Module, name: str, heads: set[nn.Module]) -> bool:
+    """Whether it is a head, or embeddings that never write to their weight."""
+    if isinstance(module, nn.Embedding):
+        return name == "weight" and module.max_norm is None
+    return name == "weight" and module in heads and isinstance(module, nn.Linear)
 
 
 def _is_multiplied(module: nn.Module, name: str, weight: Tensor) -> bool:
@@ -62,6 +84,18 @@ def _is_multiplied(module: nn.Module, name: str, weight: Tensor) -> bool:
     if utilities := sys.modules.get("transformers.pytorch_utils"):
         kinds.append(utilities.Conv1D)
     return name == "weight" and any(type(module).forward is kind.forward for kind in kinds)
+
+
+def _input_axis(module: nn.Module, name: str) -> int:
+    """The axis that a product sums over. A wrong guess would be slow, but not wrong."""
+    if name not in STACK_NAMES:
+        return int(type(module).forward is nn.Linear.forward)
+    is_transposed = getattr(module, "is_transposed", None)  # as most of transformers' experts say
+    if is_transposed is None:
+        up, down = (getattr(module, name, None) for name in ("gate_up_proj", "down_proj"))
+        if isinstance(up, Tensor) and isinstance(down, Tensor):
+            is_transposed = up.shape[2:] == (2 * down.shape[1],)
+    return 1 if is_transposed else 2
 
 
 def _output_heads(model: nn.Module) -> set[nn.Module]:
@@ -79,20 +113,25 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
 
 def _plain(tensor: Tensor) -> Tensor:
     """The values of a widened weight."""
-    return tensor.data if isinstance(tensor, Fp8Tensor) else tensor
+    return tensor.data if isinstance(tensor, QuantizedTensor) else tensor
 
 
-def _check_weight(label: str, weight: Tensor, dtype: torch.dtype) -> None:
+def _check_weight(label: str, weight: Tensor, recipe: Recipe) -> None:
     if has_codes(weight):
-        if weight.codes0.dtype is not dtype:
+        if not recipe.gives(own := weight.stored.first):
+            other = "another form of it" if own.kind == recipe.kind else recipe.kind
             raise ValueError(
-                f"accelerate: {label} is {weight.codes0.dtype} already, and rounding it again to "
-                f"{dtype} would add the two errors; start from the unquantized model, or skip it"
+                f"accelerate: {label} is {own.kind} already, and rounding it again to {other} "
+                "would add the two errors; start from the unquantized model, or skip it"
             )
     elif not is_plain(_plain(weight)) or weight.dtype not in FLOAT_TYPES:
         raise ValueError(
             f"accelerate: {label} is {weight.dtype} on {weight.device}, but only plain "
             "float32, float16 and bfloat16 weights on the CPU can be quantized"
+        )
+    elif not recipe.can_hold(_plain(weight).detach()):
+        raise ValueError(
+            f"accelerate: {label} holds an infinity or a NaN, which {recipe.kind} cannot; skip it"
         )
 
 
@@ -104,7 +143,7 @@ def _memories(model: nn.Module) -> Iterator[tuple[int, NDArray[Any]]]:
                 yield id(tensor), values.detach().view(INTEGERS[values.itemsize]).numpy()
 
 
-def _tied(model: nn.Module) -> set[int]:
+def _overlapping(model: nn.Module) -> set[int]:
     """The ids of the tensors that share a byte with another. Disjoint views of one do not."""
     tied: set[int] = set()
     reaching: list[tuple[int, NDArray[Any]]] = []
@@ -112,14 +151,12 @@ def _tied(model: nn.Module) -> set[int]:
         start = byte_bounds(memory)[0]
         reaching = [pair for pair in reaching if byte_bounds(pair[1])[1] > start]
         for other_key, other in reaching:
-            if np.shares_memory(other, memory):
+            if other_key != key and np.shares_memory(other, memory):
                 tied |= {key, other_key}
         reaching.append((key, memory))
     return tied
 
 
 @torch.inference_mode(False)  # or no gradient could ever pass through the layer
-def _quantize_weight(module: nn.Module, name: str, dtype: torch.dtype) -> None:
-    weight = getattr(module, name).data
-    scaled = _elementwise.quantize(weight, dtype, block=BLOCK)
-    store_weight(module, name, Blocks(scaled.data, scaled.scale, (1,) * (weight.ndim - 2) + BLOCK))
+def _quantize_weight(places: list[Place], recipe: Recipe, axis: int) -> None:
+    store_weight(places, recipe.quantize(getattr(*places[0]).data, axis))

@@ -3,35 +3,38 @@
 PyTorch would copy codes under the weight's own key into an unquantized model as if they were
 values. So that key holds an empty tensor, which no such model accepts, and the codes lie beside it.
 A weight of several pieces has them under `weight.0`, `weight.1` and so on, and its outline under
-`weight_joins`.
+`weight_joins`. Integer and 4-bit weights are described by `weight_groups`, and their tensors have
+the inputs last.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from .._private import has_load_hook, is_assigning, prepend_load_hook
 from .adapters import keep_adapters_plain
-from .storage import (
-    BLOCK,
-    FP8_TYPES,
-    Blocks,
-    Joined,
-    Storage,
-    assemble,
-    count_blocks,
-    outline,
-    unscaled,
-)
-from .tensor import VALUE_TYPES, Fp8Tensor, fp8_parameter, has_codes
+from .blocks import BLOCK, FP8_TYPES, Blocks, count_blocks, unscaled
+from .groups import FORMATS, Groups, as_operand, naming
+from .packed import PACKED_SUFFIX, take_packed
+from .storage import Joined, Leaf, Storage, assemble, outline
+from .tensor import VALUE_TYPES, QuantizedTensor, has_codes, quantized_parameter
 
-CODES_SUFFIX, SCALE_SUFFIX, BLOCK_SUFFIX = "_codes", "_scale_inv", "_block"
-JOINS_SUFFIX = "_joins"
+Place: TypeAlias = tuple[nn.Module, str]  # a module, and the name of a tensor in it
+
+CODES_SUFFIX, SCALE_SUFFIX = "_codes", "_scale_inv"
+BLOCK_SUFFIX, GROUPS_SUFFIX, JOINS_SUFFIX = "_block", "_groups", "_joins"
+SUFFIXES = {
+    "codes": CODES_SUFFIX,
+    "scale": SCALE_SUFFIX,
+    "zero": "_zero",
+    "tensor_scale": "_tensor_scale",
+}
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -40,10 +43,21 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [pair for named in kinds for pair in named(recurse=False, remove_duplicate=False)]
 
 
-def store_weight(module: nn.Module, name: str, stored: Storage) -> None:
-    """Makes `stored` the values of one of the module's parameters."""
-    setattr(module, name, fp8_parameter(stored, getattr(module, name).dtype))
-    _teach_layer(module)
+def find_places(model: nn.Module) -> dict[int, list[Place]]:
+    """Where each parameter and buffer is held, by its id: to hold it would keep it in memory."""
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, tensor in own_tensors(module):
+            places[id(tensor)].append((module, name))
+    return dict(places)
+
+
+def store_weight(places: list[Place], stored: Storage) -> None:
+    """Makes `stored` the values of the parameter that is in these places."""
+    weight = quantized_parameter(stored, getattr(*places[0]).dtype)
+    for module, name in places:
+        setattr(module, name, weight)
+        _teach_layer(module)
 
 
 def _teach_layer(module: nn.Module) -> None:
@@ -52,25 +66,30 @@ def _teach_layer(module: nn.Module) -> None:
         module.register_load_state_dict_pre_hook(gather_weights)
 
 
-def _pieces(key: str, stored: Storage) -> dict[str, Blocks]:
-    if isinstance(stored, Blocks):
+def _pieces(key: str, stored: Storage) -> dict[str, Leaf]:
+    if isinstance(stored, Leaf):
         return {key: stored}
     return {f"{key}.{index}": leaf for index, leaf in enumerate(stored.leaves())}
 
 
-def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Fp8Tensor]]:
+def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, QuantizedTensor]]:
     for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-        if isinstance(weight, Fp8Tensor):
+        if isinstance(weight, QuantizedTensor):
             yield prefix + name, weight
 
 
-def split_weight(key: str, weight: Fp8Tensor) -> dict[str, Tensor]:
+def split_weight(key: str, weight: QuantizedTensor) -> dict[str, Tensor]:
     state = {key: torch.empty(0, dtype=weight.dtype, device=weight.device)}
     if isinstance(weight.stored, Joined):
         state[key + JOINS_SUFFIX] = torch.tensor(outline(weight.stored), device="cpu")
     for name, piece in _pieces(key, weight.stored).items():
-        state[name + CODES_SUFFIX], state[name + SCALE_SUFFIX] = piece.codes, piece.scale
-        state[name + BLOCK_SUFFIX] = torch.tensor(piece.block, device="cpu")
+        if isinstance(piece, Groups):
+            form = FORMATS.index(piece.format), *piece.form[1:]
+            state[name + GROUPS_SUFFIX] = torch.tensor(form, device="cpu")
+            piece = piece.transpose(piece.axis, piece.codes.ndim - 1)
+        else:
+            state[name + BLOCK_SUFFIX] = torch.tensor(piece.form[0], device="cpu")
+        state |= {name + SUFFIXES[part]: tensor for part, tensor in piece.tensors.items()}
     return state
 
 
@@ -104,12 +123,43 @@ def _narrowed(name: str, codes: Tensor) -> Tensor:
     raise RuntimeError(f"halftile.torch: {name} comes with scales, but does not hold FP8 codes")
 
 
-def _take_piece(state: dict[str, Any], name: str, like: Blocks | None) -> Blocks:
-    """An FP8 checkpoint's form is read too: the codes under the name itself, and no block."""
+def take_groups(state: dict[str, Any], name: str) -> Groups:
+    """Raises a ValueError for parts that do not belong together."""
+    form = state.pop(name + GROUPS_SUFFIX).tolist()
+    parts = {part: state.pop(name + end) for part, end in SUFFIXES.items() if name + end in state}
+    if not parts.keys() >= {"codes", "scale"}:
+        raise ValueError(f"the codes and scales of {name} must come together")
+    rank = parts["codes"].ndim
+    if len(form) != 4 or form[0] not in range(len(FORMATS)) or form[1] not in range(rank):
+        raise ValueError(f"{name}{GROUPS_SUFFIX} is {form}, which this release does not know")
+    format, axis, columns, group = form
+    rows = Groups(format=FORMATS[format], axis=rank - 1, columns=columns, group=group, **parts)
+    if rows.codes.is_cpu:
+        with naming(name, rows.format):
+            as_operand(*rows.arguments())
+    return rows.transpose(axis, rank - 1)
+
+
+def _take_piece(state: dict[str, Any], name: str, like: Leaf | None) -> Leaf:
+    """A checkpoint's forms are read too. FP8's has the blocks of a weight `like` this one."""
+    try:
+        if name + GROUPS_SUFFIX in state:
+            return take_groups(state, name)
+        if name + PACKED_SUFFIX in state:
+            return take_packed(state, name)
+    except ValueError as error:
+        raise RuntimeError(f"halftile.torch: {error}") from None
+    return _take_blocks(state, name, like if isinstance(like, Blocks) else None)
+
+
+def _take_blocks(state: dict[str, Any], name: str, like: Blocks | None) -> Blocks:
+    """An FP8 checkpoint has the codes under the name itself, and no block."""
     codes = state.pop(name + CODES_SUFFIX, state.pop(name, None))
     scale, given = state.pop(name + SCALE_SUFFIX, None), state.pop(name + BLOCK_SUFFIX, None)
     if codes is None or scale is None:
         raise RuntimeError(f"halftile.torch: the codes and scales of {name} must come together")
+    if not codes.is_floating_point():
+        raise RuntimeError(f"halftile.torch: {name} comes without {name}{GROUPS_SUFFIX}")
     if codes.dtype not in FP8_TYPES:
         codes = _narrowed(name, codes)
     if given is not None:
@@ -132,12 +182,12 @@ def _has_scales(state: dict[str, Any], name: str) -> bool:
     return name + CODES_SUFFIX in state or name + SCALE_SUFFIX in state
 
 
-def take_joined(state: dict[str, Any], key: str, take_piece: Callable[[str], Blocks]) -> Storage:
+def take_joined(state: dict[str, Any], key: str, take_piece: Callable[[str], Leaf]) -> Storage:
     joins = state.pop(key + JOINS_SUFFIX).tolist()
     return assemble(iter(joins), (take_piece(f"{key}.{index}") for index in count()))
 
 
-def take_weight(state: dict[str, Any], key: str, weight: Tensor) -> Fp8Tensor | None:
+def take_weight(state: dict[str, Any], key: str, weight: Tensor) -> QuantizedTensor | None:
     """Takes the codes and scales for `weight` out of `state`. None if it has none."""
     dtype = getattr(state.get(key), "dtype", None)
     own = weight.stored if has_codes(weight) else None
@@ -146,16 +196,16 @@ def take_weight(state: dict[str, Any], key: str, weight: Tensor) -> Fp8Tensor | 
     elif isinstance(own, Joined) and _has_scales(state, f"{key}.0"):  # stored without its outline
         names = iter(_pieces(key, own))
         stored = own.map(lambda like: _take_piece(state, next(names), like))
-    elif _has_scales(state, key):
+    elif _has_scales(state, key) or key + PACKED_SUFFIX in state:
         block = (1,) * (weight.ndim - 2) + BLOCK
         usual = Blocks(weight, torch.empty(count_blocks(weight.shape, block)).float(), block)
         stored = _take_piece(state, key, own if isinstance(own, Blocks) else usual)
     else:
         return None
-    return Fp8Tensor(stored, dtype if dtype in VALUE_TYPES else weight.dtype)
+    return QuantizedTensor(stored, dtype if dtype in VALUE_TYPES else weight.dtype)
 
 
-def _quantized(state: dict[str, Any], key: str, weight: Fp8Tensor) -> Storage:
+def _quantized(state: dict[str, Any], key: str, weight: QuantizedTensor) -> Storage:
     """The state's plain values for the weight."""
     given = state[key].detach()
     if given.dtype in FP8_TYPES:  # it was cast, which needs no scales
@@ -169,7 +219,8 @@ def _quantized(state: dict[str, Any], key: str, weight: Fp8Tensor) -> Storage:
         return unscaled(given)
     if weight.holds(given):
         return weight.stored
-    return weight.stored.map_values(Blocks.quantize, given.to("cpu", torch.float32))
+    values = given.to("cpu", torch.float32)
+    return weight.stored.map_values(lambda leaf, share: leaf.quantize(share), values)
 
 
 def gather_weights(
@@ -185,7 +236,7 @@ def gather_weights(
         elif has_codes(weight) and _is_plain_for(weight, state.get(key)):
             takes_as_is = assigns and state[key].dtype not in FP8_TYPES
             if not takes_as_is:
-                state[key] = Fp8Tensor(_quantized(state, key, weight), weight.dtype)
+                state[key] = QuantizedTensor(_quantized(state, key, weight), weight.dtype)
 
 
 def _is_plain_for(weight: Tensor, given: object) -> bool:
@@ -198,12 +249,12 @@ def _is_plain_for(weight: Tensor, given: object) -> bool:
 
 
 def _load_exactly(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """For the state of a model that had other weights in FP8 than this one has."""
-    if not any(key.endswith(SCALE_SUFFIX) for key in state):
+    """For the state of a model that had other weights quantized than this one has."""
+    if not any(key.endswith((SCALE_SUFFIX, PACKED_SUFFIX)) for key in state):
         return
     for name, weight in model.named_parameters(remove_duplicate=False):
         key = prefix + name
-        if not isinstance(weight, Fp8Tensor):
+        if not isinstance(weight, QuantizedTensor):
             is_wide = weight.dtype in VALUE_TYPES and weight.ndim >= 2
             if is_wide and (given := take_weight(state, key, weight)) is not None:
                 state[key] = given.dequantize()

@@ -1,46 +1,46 @@
-"""How a quantized weight lies in memory. Slicing and joining never copy its codes."""
+"""How a quantized weight lies in memory. Slicing and joining never copy its codes.
+
+It is one `Leaf`, or several that are `Joined`. blocks.py and groups.py have the kinds of leaf.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from math import gcd
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ... import _elementwise
-from ..._scaled import Scaled
-
 Sizes: TypeAlias = tuple[int, ...]
 
-BLOCK = (128, 128)  # what `accelerate` quantizes in, and the commonest in FP8 checkpoints
 LEAF = -1
-FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+TENSOR_NAMES = ("codes", "scale", "zero", "tensor_scale")
 
 
-def count_blocks(shape: Sequence[int], block: Sequence[int]) -> Sizes:
-    return tuple(-(-size // side) for size, side in zip(shape, block))
+class NoSuchView(Exception):
+    """Codes cannot be cut that way, and so the view is left to the values."""
 
 
-def _spliced(sizes: Sizes, axis: int, dropped: int, *inserted: int) -> Sizes:
+def spliced(sizes: Sizes, axis: int, dropped: int, *inserted: int) -> Sizes:
     return (*sizes[:axis], *inserted, *sizes[axis + dropped :])
 
 
 class _Shared:
-    """What a product asks of either kind of storage at every call, worked out once."""
+    """What a product asks of any storage at every call, worked out once."""
 
     @property
-    def first(self: Any) -> Blocks:
-        return self if isinstance(self, Blocks) else self.parts[0].first
+    def first(self: Any) -> Leaf:
+        return self if isinstance(self, Leaf) else self.parts[0].first
 
     @cached_property
     def has_codes(self) -> bool:
-        return self.first.codes.dtype in FP8_TYPES
+        """False for plain values, which a widened weight holds in their place."""
+        return self.first.codes.itemsize == 1
 
     @cached_property
     def transposed(self: Any) -> Storage:
@@ -54,112 +54,80 @@ class _Shared:
 
 
 @dataclass(eq=False)
-class Blocks(_Shared):
-    """Codes, and a scale for each block of them. The last block of an axis may be partial."""
+class Leaf(_Shared, ABC):
+    """Codes and their scales. A kind is built as `kind(codes, scale, *form, **other_tensors)`."""
 
     codes: Tensor
     scale: Tensor
-    block: Sizes
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """As bytes, since PyTorch cannot read FP8 tensors back from a plain pickle."""
-        tensors = self.codes.detach(), self.scale.detach()
-        parts = [(t.view(torch.uint8) if t.itemsize == 1 else t, t.dtype) for t in tensors]
-        return _from_bytes, (parts, self.block)
 
     @property
-    def shape(self) -> Sizes:
-        return tuple(self.codes.shape)
+    def tensors(self) -> dict[str, Tensor]:
+        found = {name: getattr(self, name, None) for name in TENSOR_NAMES}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
 
-    @cached_property
-    def scaled(self) -> Scaled[Tensor]:
-        return Scaled(self.codes, self.scale, self.block[-2:])
+    def with_tensors(self, change: Callable[[Tensor], Tensor], **others: Any) -> Self:
+        return replace(self, **{name: change(t) for name, t in self.tensors.items()}, **others)
 
-    @cached_property
-    def scaled_transposed(self) -> Scaled[Tensor]:
-        return self.transpose(0, 1).scaled
-
-    def leaves(self) -> list[Blocks]:
+    def leaves(self) -> list[Leaf]:
         return [self]
 
-    def map(self, change: Callable[[Blocks], Blocks]) -> Blocks:
+    def map(self, change: Callable[[Any], Leaf]) -> Leaf:
         return change(self)
 
-    def map_values(self, change: Callable[[Blocks, Tensor], Blocks], values: Tensor) -> Blocks:
+    def map_values(self, change: Callable[[Leaf, Tensor], Leaf], values: Tensor) -> Leaf:
         """As `map`, giving each leaf its share of `values`."""
         return change(self, values)
 
+    @property
+    @abstractmethod
+    def shape(self) -> Sizes: ...
+
+    @property
+    @abstractmethod
+    def form(self) -> tuple[Any, ...]:
+        """All that is not in its tensors."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> str:
+        """As `accelerate` names it."""
+
+    @cached_property
+    @abstractmethod
+    def operand(self) -> Any:
+        """As halftile's products take `[..., N, K]` weights. None if they cannot."""
+
+    @abstractmethod
     def values(self) -> Tensor:
         """In float32, on any device."""
-        return self.codes.float() * self._scale_of_each()
 
-    def _scale_of_each(self) -> Tensor:
-        return (
-            Blocks(self.codes, self.scale.float(), self.block).refine((1,) * len(self.block)).scale
-        )
-
-    def encode(self, values: Tensor) -> Blocks:
+    @abstractmethod
+    def encode(self, values: Tensor) -> Leaf:
         """Other values, with these very scales."""
-        ratios = (values.float() / self._scale_of_each()).nan_to_num(0)
-        codes = _elementwise.cast(ratios, self.codes.dtype, saturate=True)
-        return Blocks(codes, self.scale, self.block)
 
-    def quantize(self, values: Tensor) -> Blocks:
-        """Other values, with new scales in these blocks and types."""
-        codes, scale = (torch.empty_like(t, device="cpu") for t in (self.codes, self.scale))
-        fresh = Blocks(codes, scale, self.block)
-        _elementwise.quantize(values, codes.dtype, out=fresh.scaled)
-        return fresh
+    @abstractmethod
+    def quantize(self, values: Tensor) -> Leaf:
+        """Other values, with new scales of this form."""
 
-    def refine(self, block: Sizes) -> Blocks:
-        """The same values in other blocks, each of which lies within one of these."""
-        scale = self.scale
-        for axis, (old, new, size) in enumerate(zip(self.block, block, self.shape)):
-            if old != new:
-                scale = scale.index_select(
-                    axis, torch.arange(0, size, new, device=scale.device) // old
-                )
-        return Blocks(self.codes, scale, block)
+    @abstractmethod
+    def times(self, factor: float) -> Leaf | None:
+        """The same codes with other scales. None if that would round them."""
 
-    def narrow(self, axis: int, start: int, stop: int) -> Blocks:
-        side = self.block[axis]
-        if start % side and start // side != (stop - 1) // side:
-            finer = _spliced(self.block, axis, 1, gcd(side, start))
-            return self.refine(finer).narrow(axis, start, stop)
-        first, last = start // side, (stop - 1) // side
-        return Blocks(
-            self.codes.narrow(axis, start, stop - start),
-            self.scale.narrow(axis, first, last + 1 - first),
-            self.block,
-        )
+    @abstractmethod
+    def rows(self, chosen: Tensor) -> Leaf:
+        """A copy of these places along the first axis."""
 
-    def squeeze(self, axis: int) -> Blocks:
-        block = _spliced(self.block, axis, 1)
-        return Blocks(self.codes.squeeze(axis), self.scale.squeeze(axis), block)
+    @abstractmethod
+    def narrow(self, axis: int, start: int, stop: int) -> Leaf: ...
 
-    def unsqueeze(self, axis: int) -> Blocks:
-        block = _spliced(self.block, axis, 0, 1)
-        return Blocks(self.codes.unsqueeze(axis), self.scale.unsqueeze(axis), block)
+    @abstractmethod
+    def squeeze(self, axis: int) -> Leaf: ...
 
-    def transpose(self, a: int, b: int) -> Blocks:
-        block = list(self.block)
-        block[a], block[b] = block[b], block[a]
-        return Blocks(self.codes.transpose(a, b), self.scale.transpose(a, b), tuple(block))
+    @abstractmethod
+    def unsqueeze(self, axis: int) -> Leaf: ...
 
-
-def unscaled(tensor: Tensor) -> Blocks:
-    """As one block, with a scale of 1."""
-    block = tuple(max(size, 1) for size in tensor.shape)
-    with torch.inference_mode(False):
-        ones = torch.ones(
-            count_blocks(tensor.shape, block), dtype=torch.float32, device=tensor.device
-        )
-    return Blocks(tensor, ones, block)
-
-
-def _from_bytes(parts: list[tuple[Tensor, torch.dtype]], block: Sizes) -> Blocks:
-    codes, scale = (tensor.view(dtype) for tensor, dtype in parts)
-    return Blocks(codes, scale, block)
+    @abstractmethod
+    def transpose(self, a: int, b: int) -> Leaf: ...
 
 
 @dataclass(eq=False)
@@ -179,18 +147,18 @@ class Joined(_Shared):
 
     @cached_property
     def shape(self) -> Sizes:
-        return _spliced(self.parts[0].shape, self.axis, 1, self.starts[-1])
+        return spliced(self.parts[0].shape, self.axis, 1, self.starts[-1])
 
-    def leaves(self) -> list[Blocks]:
+    def leaves(self) -> list[Leaf]:
         return [leaf for part in self.parts for leaf in part.leaves()]
 
-    def map(self, change: Callable[[Blocks], Blocks]) -> Joined:
+    def map(self, change: Callable[[Any], Leaf]) -> Joined:
         return Joined([part.map(change) for part in self.parts], self.axis)
 
     def values(self) -> Tensor:
         return torch.cat([part.values() for part in self.parts], self.axis)
 
-    def map_values(self, change: Callable[[Blocks, Tensor], Blocks], values: Tensor) -> Joined:
+    def map_values(self, change: Callable[[Leaf, Tensor], Leaf], values: Tensor) -> Joined:
         pairs = zip(self.parts, values.tensor_split(self.starts[1:-1], self.axis))
         return Joined([part.map_values(change, share) for part, share in pairs], self.axis)
 
@@ -217,7 +185,7 @@ class Joined(_Shared):
         return Joined([part.transpose(a, b) for part in self.parts], axis)
 
 
-Storage: TypeAlias = Blocks | Joined
+Storage: TypeAlias = Leaf | Joined
 
 
 def join(parts: list[Storage], axis: int) -> Storage:
@@ -227,12 +195,12 @@ def join(parts: list[Storage], axis: int) -> Storage:
 
 def outline(stored: Storage) -> tuple[int, ...]:
     """How its leaves are joined: an axis, a number of parts and their outlines; or LEAF."""
-    if isinstance(stored, Blocks):
+    if isinstance(stored, Leaf):
         return (LEAF,)
     return stored.axis, len(stored.parts), *(n for part in stored.parts for n in outline(part))
 
 
-def assemble(joins: Iterator[int], leaves: Iterator[Blocks]) -> Storage:
+def assemble(joins: Iterator[int], leaves: Iterator[Leaf]) -> Storage:
     """From an outline."""
     if (axis := next(joins)) == LEAF:
         return next(leaves)
@@ -240,4 +208,4 @@ def assemble(joins: Iterator[int], leaves: Iterator[Blocks]) -> Storage:
 
 
 def map_tensors(storage: Storage, change: Callable[[Tensor], Tensor]) -> Storage:
-    return storage.map(lambda leaf: Blocks(change(leaf.codes), change(leaf.scale), leaf.block))
+    return storage.map(lambda leaf: leaf.with_tensors(change))

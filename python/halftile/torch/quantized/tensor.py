@@ -1,18 +1,19 @@
-"""A tensor that is stored in FP8, and that PyTorch sees as its values.
+"""A tensor that is stored as codes and scales, and that PyTorch sees as its values.
 
 A model may do anything with a layer's `weight`: ask for its type, slice it, multiply by it. So a
 quantized weight has the model's type, and an operator that is not listed here gets its values.
 The listed ones keep the codes. They are the products, and what transformers does to a checkpoint's
 tensors on their way to and from a model.
 
-A write is never rounded, since a small change, such as a merged adapter, would be lost in FP8's
-error. If it changes a value, the weight is *widened*: it holds plain values from then on. Codes
-and scales are replaced and never written to, so tensors and mapped files can share them.
+A write is never rounded, since a small change, such as a merged adapter, would be lost in the
+codes' error. If it changes a value, the weight is *widened*: it holds plain values from then on.
+Codes and scales are replaced and never written to, so tensors and mapped files can share them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from math import frexp
@@ -24,7 +25,8 @@ from torch.nn import Parameter
 
 from .._private import GROUPED_MM, NO_TORCH_FUNCTION, TO_COPY, new_wrapper, written_arguments
 from .._routes import FLOAT_TYPES, needs_gradient
-from .storage import Blocks, Sizes, Storage, assemble, join, map_tensors, outline, unscaled
+from .blocks import unscaled
+from .storage import Leaf, NoSuchView, Sizes, Storage, assemble, join, map_tensors, outline
 from .views import VIEWS
 
 aten = torch.ops.aten
@@ -33,7 +35,7 @@ TRANSPOSE = aten.transpose.int
 Place: TypeAlias = tuple[Sizes, int]  # strides and an offset
 
 VALUE_TYPES = (*FLOAT_TYPES, torch.float64)
-NO_MEMORY = "halftile.torch: a weight in FP8 has no values in memory to share; dequantize() it"
+NO_MEMORY = "halftile.torch: a quantized weight has no values in memory to share; dequantize() it"
 
 
 @dataclass(eq=False)
@@ -47,7 +49,7 @@ class _Whole:
         return _values(self.stored, self.dtype)
 
 
-class Fp8Tensor(Tensor):
+class QuantizedTensor(Tensor):
     _whole: _Whole
     _part: tuple[Storage, Storage] | None  # of a view: its storage, and what it was taken from
 
@@ -59,7 +61,7 @@ class Fp8Tensor(Tensor):
         dtype: torch.dtype,
         whole: _Whole | None = None,
         place: Place | None = None,
-    ) -> Fp8Tensor:
+    ) -> QuantizedTensor:
         """A view has the `whole` of its base, and a `place` in it."""
         self = new_wrapper(
             cls,
@@ -76,7 +78,7 @@ class Fp8Tensor(Tensor):
 
     @property
     def stored(self) -> Storage:
-        """Plain values with a scale of 1, for a widened weight or a view that blocks cannot be."""
+        """Plain values with a scale of 1, for a widened weight or a view that codes cannot be."""
         whole = self._whole
         if self._part is None:
             return whole.stored
@@ -106,49 +108,64 @@ class Fp8Tensor(Tensor):
         return self.stored.first.scale
 
     @property
-    def block(self) -> Sizes | None:
+    def zero0(self) -> Tensor | None:
+        return getattr(self.stored.first, "zero", None)
+
+    @property
+    def tensor_scale0(self) -> Tensor | None:
+        return getattr(self.stored.first, "tensor_scale", None)
+
+    @property
+    def form(self) -> tuple[Any, ...] | None:
         """None for several pieces."""
         stored = self.stored
-        return stored.block if isinstance(stored, Blocks) else None
+        return stored.form if isinstance(stored, Leaf) else None
 
     @property
     def matrices(self) -> list[Storage]:
         return self.stored.matrices
 
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        names = []
-        for index, leaf in enumerate(self.stored.leaves()):
-            names += [f"codes{index}", f"scale{index}"]
+        names, leaves = [], self.stored.leaves()
+        for index, leaf in enumerate(leaves):
+            tensors = {f"{name}{index}": tensor for name, tensor in leaf.tensors.items()}
+            names += [*tensors]
             if index:
-                vars(self).update(zip(names[-2:], (leaf.codes, leaf.scale)))
-        blocks = tuple(leaf.block for leaf in self.stored.leaves())
-        return names, (outline(self.stored), blocks, self.dtype, _place(self))
+                vars(self).update(tensors)
+        forms = tuple((type(leaf), leaf.form, tuple(leaf.tensors)[2:]) for leaf in leaves)
+        return names, (outline(self.stored), forms, self.dtype, _place(self))
 
     @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, *_: object) -> Fp8Tensor:
-        joins, blocks, dtype, place = context
+    def __tensor_unflatten__(
+        tensors: dict[str, Tensor], context: Any, *_: object
+    ) -> QuantizedTensor:
+        joins, forms, dtype, place = context
         inner = iter(tensors.values())
-        leaves = (Blocks(next(inner), next(inner), block) for block in blocks)
-        return Fp8Tensor(assemble(iter(joins), leaves), dtype, None, place)
+        leaves = (
+            kind(next(inner), next(inner), *form, **{name: next(inner) for name in others})
+            for kind, form, others in forms
+        )
+        return QuantizedTensor(assemble(iter(joins), leaves), dtype, None, place)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.stored.has_codes:
             return self._like_self(self.stored.first.codes.detach()).__reduce_ex__(protocol)
         if isinstance(self, Parameter):
-            return fp8_parameter, (self.stored, self.dtype, self.requires_grad)
-        return fp8_tensor, (self.stored, self.dtype)
+            return quantized_parameter, (self.stored, self.dtype, self.requires_grad)
+        return quantized_tensor, (self.stored, self.dtype)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         stored = map_tensors(self.stored, Tensor.clone)
         return self._like_self(
-            Fp8Tensor(stored, self.dtype) if stored.has_codes else stored.first.codes
+            QuantizedTensor(stored, self.dtype) if stored.has_codes else stored.first.codes
         )
 
     def _like_self(self, copy: Tensor) -> Tensor:
         return Parameter(copy, self.requires_grad) if isinstance(self, Parameter) else copy
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Fp8Tensor({self.codes0.dtype}, shape={self.stored.shape}, dtype={self.dtype})"
+        stored = self.stored
+        return f"QuantizedTensor({stored.first.kind}, shape={stored.shape}, dtype={self.dtype})"
 
     @property
     def data(self) -> Tensor:
@@ -160,14 +177,14 @@ class Fp8Tensor(Tensor):
         if not isinstance(new, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(new).__name__}")
         with torch.inference_mode(self.is_inference()):
-            if isinstance(new, Fp8Tensor) and new.stored.has_codes:
+            if isinstance(new, QuantizedTensor) and new.stored.has_codes:
                 whole = new._whole if new._is_whole else _Whole(new.stored, new.dtype)
             else:
-                values = _read(new) if isinstance(new, Fp8Tensor) else new.detach()
+                values = _read(new) if isinstance(new, QuantizedTensor) else new.detach()
                 whole = _Whole(self.stored, values.dtype)
                 if not self.holds(values):
                     whole.stored = unscaled(_trainable(values.contiguous()))
-            fresh = Fp8Tensor(whole.stored, whole.dtype, whole)
+            fresh = QuantizedTensor(whole.stored, whole.dtype, whole)
             Tensor.data.__set__(self, fresh)  # type: ignore[attr-defined]
         vars(self).update(vars(fresh))
 
@@ -187,7 +204,7 @@ class Fp8Tensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         if not self.stored.has_codes:
             return self.codes0.nbytes
-        return sum(leaf.codes.nbytes + leaf.scale.nbytes for leaf in self.stored.leaves())
+        return sum(t.nbytes for leaf in self.stored.leaves() for t in leaf.tensors.values())
 
     def dequantize(self) -> Tensor:
         return _Dequantize.apply(self) if needs_gradient(self) else _read(self)
@@ -207,7 +224,7 @@ class Fp8Tensor(Tensor):
             return self.dequantize().__dlpack__(*args, **kwargs)
         raise BufferError(NO_MEMORY)
 
-    def share_memory_(self) -> Fp8Tensor:
+    def share_memory_(self) -> QuantizedTensor:
         map_tensors(self.stored, Tensor.share_memory_)
         return self
 
@@ -227,27 +244,29 @@ class Fp8Tensor(Tensor):
         return _dispatch(operator, args, kwargs or {})
 
 
-def has_codes(tensor: object) -> TypeGuard[Fp8Tensor]:
+def has_codes(tensor: object) -> TypeGuard[QuantizedTensor]:
     """False for a plain tensor, and for a weight that has been widened."""
-    return isinstance(tensor, Fp8Tensor) and tensor.stored.has_codes
+    return isinstance(tensor, QuantizedTensor) and tensor.stored.has_codes
 
 
-def fp8_tensor(stored: Storage, dtype: torch.dtype, *_: object) -> Tensor:
+def quantized_tensor(stored: Storage, dtype: torch.dtype, *_: object) -> Tensor:
     """Pickles call it, older ones with more arguments."""
-    return Fp8Tensor(stored, dtype) if stored.has_codes else _values(stored, dtype).clone()
+    return QuantizedTensor(stored, dtype) if stored.has_codes else _values(stored, dtype).clone()
 
 
-def fp8_parameter(stored: Storage, dtype: torch.dtype, requires_grad: bool = False) -> Parameter:
-    return Parameter(Fp8Tensor(stored, dtype), requires_grad)
+def quantized_parameter(
+    stored: Storage, dtype: torch.dtype, requires_grad: bool = False
+) -> Parameter:
+    return Parameter(QuantizedTensor(stored, dtype), requires_grad)
 
 
 def _values(stored: Storage, dtype: torch.dtype) -> Tensor:
-    if isinstance(stored, Blocks) and not stored.has_codes:
+    if isinstance(stored, Leaf) and not stored.has_codes:
         return stored.codes.detach()
     return stored.values().to(dtype).contiguous()
 
 
-def _read(tensor: Fp8Tensor) -> Tensor:
+def _read(tensor: QuantizedTensor) -> Tensor:
     """A copy of its values or, once it is widened, the values themselves."""
     if tensor.stored.has_codes or tensor._is_widened:
         return _values(tensor.stored, tensor.dtype)
@@ -262,7 +281,7 @@ def _trainable(values: Tensor) -> Tensor:
 
 class _Dequantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: object, tensor: Fp8Tensor) -> Tensor:
+    def forward(ctx: object, tensor: QuantizedTensor) -> Tensor:
         return _read(tensor)
 
     @staticmethod
@@ -270,17 +289,17 @@ class _Dequantize(torch.autograd.Function):
         return gradients
 
 
-def _replace(change: Callable[[Fp8Tensor], object], value: Any) -> Any:
-    """Of an operator's arguments, those that are Fp8Tensors."""
+def _replace(change: Callable[[QuantizedTensor], object], value: Any) -> Any:
+    """Of an operator's arguments, those that are QuantizedTensors."""
     if isinstance(value, list | tuple):
         return [_replace(change, item) for item in value]
     if isinstance(value, dict):
         return {name: _replace(change, item) for name, item in value.items()}
-    return change(value) if type(value) is Fp8Tensor else value
+    return change(value) if type(value) is QuantizedTensor else value
 
 
-def _find(value: Any) -> list[Fp8Tensor]:
-    found: list[Fp8Tensor] = []
+def _find(value: Any) -> list[QuantizedTensor]:
+    found: list[QuantizedTensor] = []
     _replace(found.append, value)
     return found
 
@@ -293,7 +312,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     ):
         return view
     if operator in (aten.detach.default, aten.alias.default):  # Parameter needs the same class
-        return Fp8Tensor(args[0].stored, args[0].dtype, args[0]._whole, _place(args[0]))
+        return QuantizedTensor(args[0].stored, args[0].dtype, args[0]._whole, _place(args[0]))
     tensors = _find((args, kwargs))
     if any(tensor._is_widened for tensor in tensors):
         args, kwargs = _replace(lambda t: _read(t) if t._is_widened else t, (args, kwargs))
@@ -311,27 +330,28 @@ def _place(tensor: Tensor) -> Place:
     return tensor.stride(), int(tensor.storage_offset())
 
 
-def _transposed(base: Fp8Tensor) -> Fp8Tensor | None:
+def _transposed(base: QuantizedTensor) -> QuantizedTensor | None:
     """A short way to the view that a mixture of experts takes of its stacks at every call."""
     stored = base.stored
     if base.ndim < 2 or not stored.has_codes:
         return None
     *outer, down, across = base.stride()
     place = (*outer, across, down), int(base.storage_offset())
-    return Fp8Tensor(stored.transposed, base.dtype, base._whole, place)
+    return QuantizedTensor(stored.transposed, base.dtype, base._whole, place)
 
 
-def _view(operator: Any, base: Fp8Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _view(operator: Any, base: QuantizedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """It has a plain view's strides, which decide whether `contiguous` and `reshape` copy it."""
     ghost = torch.empty(2**48, dtype=base.dtype, device="meta")  # room for any place
     ghosts = operator(ghost.as_strided(base.shape, *_place(base)), *args, **kwargs)
 
-    def wrap(stored: Storage, ghost: Tensor) -> Fp8Tensor:
-        return Fp8Tensor(stored, ghost.dtype, base._whole, _place(ghost))
+    def wrap(stored: Storage, ghost: Tensor) -> QuantizedTensor:
+        return QuantizedTensor(stored, ghost.dtype, base._whole, _place(ghost))
 
     parts: Any = NotImplemented
     if operator in VIEWS and base.stored.has_codes:
-        parts = VIEWS[operator](base.stored, *args, **kwargs)
+        with suppress(NoSuchView):
+            parts = VIEWS[operator](base.stored, *args, **kwargs)
     if parts is NotImplemented:
         values = base._whole.values() if operator is aten.as_strided.default else _read(base)
         values = operator(values, *args, **kwargs)
@@ -339,7 +359,7 @@ def _view(operator: Any, base: Fp8Tensor, args: Sequence[Any], kwargs: dict[str,
     return list(map(wrap, parts, ghosts)) if isinstance(parts, list) else wrap(parts, ghosts)
 
 
-def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Fp8Tensor]:
+def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[QuantizedTensor]:
     if operator.namespace == "c10d":  # whose schemas do not say
         return _find(args) if operator.__name__.partition(".")[0].endswith("_") else []
     return _find(written_arguments(operator, args, kwargs))
@@ -348,12 +368,12 @@ def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
 def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = _written(operator, args, kwargs)
     if written and torch.Tag.inplace_view in operator.tags:
-        raise RuntimeError(f"halftile.torch: {operator} cannot reshape a weight in FP8 in place")
+        raise RuntimeError(f"halftile.torch: {operator} cannot reshape a quantized weight in place")
     is_collective = operator.namespace == "c10d"
     is_update = not (is_collective or operator is aten.copy_.default)
     if is_update and any(tensor.requires_grad for tensor in written):
         raise RuntimeError(
-            f"halftile.torch: {operator} would train a weight that is stored in FP8; "
+            f"halftile.torch: {operator} would train a quantized weight; "
             "leave its requires_grad off, or replace it by nn.Parameter(weight.dequantize())"
         )
     values = {id(tensor): _read(tensor) for tensor in _find((args, kwargs))}
@@ -367,7 +387,7 @@ def _on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return result
 
 
-def _write(tensor: Fp8Tensor, values: Tensor) -> None:
+def _write(tensor: QuantizedTensor, values: Tensor) -> None:
     if tensor.is_meta or _read(tensor).equal(values):
         return
     whole = tensor._whole.values()
@@ -376,7 +396,7 @@ def _write(tensor: Fp8Tensor, values: Tensor) -> None:
 
 
 def _convert(
-    tensor: Fp8Tensor,
+    tensor: QuantizedTensor,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
     **_: Any,
@@ -384,19 +404,23 @@ def _convert(
     dtype = dtype or tensor.dtype
     if dtype not in VALUE_TYPES:
         return NotImplemented
-    return Fp8Tensor(map_tensors(tensor.stored, lambda t: t.to(device)), dtype)
+    return QuantizedTensor(map_tensors(tensor.stored, lambda t: t.to(device)), dtype)
 
 
-def _clone(tensor: Fp8Tensor, memory_format: object = None) -> Fp8Tensor:
+def _clone(tensor: QuantizedTensor, memory_format: object = None) -> QuantizedTensor:
     """`contiguous` names a format, and transformers calls it on weights that must stay mapped."""
     is_layout_only = memory_format is torch.contiguous_format
     stored = tensor.stored if is_layout_only else map_tensors(tensor.stored, Tensor.clone)
-    return Fp8Tensor(stored, tensor.dtype)
+    return QuantizedTensor(stored, tensor.dtype)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    """Takes another quantized weight's codes, in whatever blocks it has them."""
-    if not (isinstance(target, Fp8Tensor) and isinstance(source, Fp8Tensor) and target._is_whole):
+    """Takes another quantized weight's codes, in whatever form it has them."""
+    if not (
+        isinstance(target, QuantizedTensor)
+        and isinstance(source, QuantizedTensor)
+        and target._is_whole
+    ):
         return NotImplemented
     if source.shape != target.shape:
         return NotImplemented
@@ -406,14 +430,13 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 def _multiply(tensor: Tensor, factor: object) -> Any:
     """Only the scales change, and only if that rounds nothing. RWKV does this before it runs."""
-    if not (isinstance(tensor, Fp8Tensor) and tensor._is_whole and _is_power_of_two(factor)):
+    if not (isinstance(tensor, QuantizedTensor) and tensor._is_whole and _is_power_of_two(factor)):
         return NotImplemented
-    old = tensor.stored
-    new = old.map(lambda w: Blocks(w.codes, _trainable(w.scale.float() * factor), w.block))
-    pairs = zip(old.leaves(), new.leaves())
-    if not all(b.scale.double().equal(a.scale.double() * factor) for a, b in pairs):
+    with torch.inference_mode(False):  # as in `_trainable`
+        leaves: list[Any] = [leaf.times(factor) for leaf in tensor.stored.leaves()]
+    if None in leaves:
         return NotImplemented
-    tensor._whole.stored = new
+    tensor._whole.stored = assemble(iter(outline(tensor.stored)), iter(leaves))
     return tensor
 
 
@@ -431,31 +454,43 @@ def _cat(tensors: list[Any], dim: int = 0) -> Any:
         return NotImplemented
     axis = dim % rank
     others = {(t.dtype, t.device, t.shape[:axis], t.shape[axis + 1 :], t.ndim) for t in tensors}
-    if len(others) > 1 or not all(isinstance(t, Fp8Tensor) and t.numel() for t in tensors):
+    if len(others) > 1 or not all(isinstance(t, QuantizedTensor) and t.numel() for t in tensors):
         return NotImplemented
-    return Fp8Tensor(join([t.stored for t in tensors], axis), tensors[0].dtype)
+    return QuantizedTensor(join([t.stored for t in tensors], axis), tensors[0].dtype)
 
 
 def _stack(tensors: list[Tensor], dim: int = 0) -> Any:
     return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
+def _are_indices(chosen: object) -> TypeGuard[Tensor]:
+    return isinstance(chosen, Tensor) and chosen.dtype in (torch.int32, torch.int64)
+
+
+def _embedding(tensor: Tensor, chosen: Tensor, *_: object, **__: object) -> Any:
+    """The values of the chosen rows, without those of the others."""
+    if not (isinstance(tensor, QuantizedTensor) and tensor.ndim == 2 and _are_indices(chosen)):
+        return NotImplemented
+    if isinstance(stored := tensor.stored, Leaf) and chosen.numel():
+        with suppress(NoSuchView):
+            return _values(stored.rows(chosen.flatten()), tensor.dtype).view(*chosen.shape, -1)
+    return NotImplemented
+
+
 def _index(tensor: Tensor, indices: list[Tensor | None]) -> Any:
-    """The values of the chosen experts, without those of the whole stack."""
+    """The values of the chosen rows, or the codes of the chosen experts, without the others."""
     chosen, *others = indices
-    if (
-        not isinstance(tensor, Fp8Tensor)
-        or tensor.ndim != 3
-        or others
-        or type(chosen) is not Tensor
-    ):
+    if not isinstance(tensor, QuantizedTensor) or others or type(chosen) is not Tensor:
         return NotImplemented
-    if chosen.ndim != 1 or chosen.dtype not in (torch.int32, torch.int64) or not chosen.is_cpu:
+    if not (_are_indices(chosen) and chosen.is_cpu):
         return NotImplemented
-    used, places = chosen.unique(return_inverse=True)
-    if not 0 < len(used) < len(tensor):
-        return NotImplemented
-    return torch.stack([_values(tensor.matrices[i], tensor.dtype) for i in used.tolist()])[places]
+    if tensor.ndim == 2:
+        return _embedding(tensor, chosen.where(chosen >= 0, chosen + len(tensor)))
+    if tensor.ndim == 3 and chosen.ndim == 1 and len(chosen):
+        with suppress(NoSuchView):
+            experts = {i: tensor.matrices[i].unsqueeze(0) for i in set(chosen.tolist())}
+            return QuantizedTensor(join([experts[i] for i in chosen.tolist()], 0), tensor.dtype)
+    return NotImplemented
 
 
 def _product(operator: object, *args: Any, **kwargs: Any) -> Any:
@@ -474,6 +509,7 @@ KEEPS_CODES: dict[object, Callable[..., Any]] = {
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.index.Tensor: _index,
+    aten.embedding.default: _embedding,
     **{
         operator: partial(_product, operator)
         for operator in (aten.mm.default, aten.addmm.default, aten.bmm.default, GROUPED_MM)
