@@ -239,7 +239,7 @@ static void pack_plane(const ht_plane *to, const ht_plane *from, const ht_low_bi
                    (size_t)to->row_stride);
 }
 
-static void pack(const ht_low_bit *packed, const ht_low_bit *w, int64_t matrix, int64_t row)
+static void pack_strip(const ht_low_bit *packed, const ht_low_bit *w, int64_t matrix, int64_t row)
 {
     u32v *to = (u32v *)strip_of(&packed->codes, packed, matrix, row, (ht_range){0, 0}).data;
     transpose_codes(to, w, matrix, row, (ht_range){0, w->columns});
@@ -252,4 +252,4 @@ static void pack(const ht_low_bit *packed, const ht_low_bit *w, int64_t matrix, 
 }
 
 const ht_strip_kernels HT_HERE(ht_strip_kernels) = {
-    .lanes = LANES, .read_values = read_values, .pack = pack};
+    .lanes = LANES, .read_values = read_values, .pack = pack_strip};
