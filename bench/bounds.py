@@ -15,7 +15,9 @@ SMALL = 2**14  # elements, below which the call's own cost is the limit
 def _arithmetic(case: Case) -> str:
     """The fastest that the case is allowed, of those that the CPU has."""
     strict = case.math == "strict" or (case.math == "default" and case.out == "f32")
-    if strict or isinstance(case.problem, p.HostileAttention):
+    if case.math == "int8" or (case.low_bit and case.problem.cold):
+        allowed = ["f32", "int16", "int8"]  # few rows can be exact in several slices of int8
+    elif strict or isinstance(case.problem, p.HostileAttention):
         allowed = ["f32"]
     elif case.math == "fast" or isinstance(case.problem, p.Attention):
         allowed = ["f32", "int16"]
@@ -44,6 +46,6 @@ def least_time(case: Case, prepared: ours.Prepared) -> tuple[str, float] | None:
     arithmetic = _arithmetic(case)
     bounds = [(arithmetic, problem.multiply_adds / limits.multiply_adds_per_second()[arithmetic])]
     if problem.cold:
-        nbytes = sum(operand.nbytes for operand in prepared.operands)
+        nbytes = sum(operand.nbytes for operand in prepared.operands) * problem.share_read
         bounds.append(("read", nbytes / limits.bytes_read_per_second()))
     return max(bounds, key=lambda bound: bound[1])

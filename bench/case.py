@@ -9,10 +9,11 @@ from typing import Literal, TypeVar
 
 import halftile as ht
 
-from .data import WIDE, Form, Layout
+from .data import LOW_BIT, WIDE, Form, Layout
 from .problems import Cast, MergeBlock, Problem, Quantize
 
 T = TypeVar("T")
+Math = Literal["default", "strict", "fast", "int8"]
 
 
 def by_isa(avx2: T, avx512: T) -> T:
@@ -34,7 +35,7 @@ class Case:
 
     problem: Problem
     forms: tuple[Form, ...]  # of the operands; the last stands for any that remain
-    math: Literal["default", "strict", "fast"] = "default"
+    math: Math = "default"
     threads: int | None = None  # all
     kind: Literal["numpy", "torch"] = "numpy"
     number: int | None = None  # of a drawn case
@@ -70,6 +71,17 @@ class Case:
         first = self.forms[0].dtype
         return first if first in WIDE or isinstance(self.problem, Cast) else "f16"
 
+    @property
+    def low_bit(self) -> str | None:
+        """The weights' type, if it is one of those."""
+        return self.form(1).dtype if self.form(1).dtype in LOW_BIT else None
+
+    @property
+    def ggml_type(self) -> str:
+        """The nearest that ggml has to the weights' type."""
+        nearest = {"mxfp4": "MXFP4", "nvfp4": "NVFP4", "int4": "Q4_0", "int8": "Q8_0"}
+        return nearest.get(self.form(1).dtype, self.form(1).dtype)
+
     def laid_out(self, layout: Layout, operand: int = 0) -> Case:
         forms = [self.form(index) for index in range(max(operand + 1, len(self.forms)))]
         forms[operand] = replace(forms[operand], layout=layout)
@@ -88,7 +100,7 @@ def fast(row: Case) -> Case:
 class Peers:
     """Which peers a group is measured against."""
 
-    names: tuple[str, ...] = ("pytorch", "onnxruntime", "openvino", "numkong", "ncnn")
+    names: tuple[str, ...] = ("pytorch", "onnxruntime", "openvino", "numkong", "ncnn", "ggml")
     types: tuple[str, ...] | Callable[[Case], tuple[str, ...]] = WIDE
 
     def types_for(self, row: Case) -> tuple[str, ...]:

@@ -23,6 +23,10 @@ FULL_NAMES = {
 }
 TYPES = tuple(FULL_NAMES)
 WIDE, HALVES, FP8 = TYPES[:3], TYPES[1:3], TYPES[3:]
+# Types of weights only. GGUF's names are in capitals.
+GGUF = ("Q4_0", "Q4_K", "MXFP4", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
+LOW_BIT = (*GGUF, "mxfp4", "nvfp4", "int4", "int8")
+INT4_GROUP = 128
 WHOLE = -1  # in a block
 BLOCKS = [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, 32)]  # the usual ones
 PANEL = 16  # columns

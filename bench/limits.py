@@ -12,6 +12,7 @@ from pathlib import Path
 import halftile as ht
 
 from .data import Array, zeros
+from .problems import Problem
 from .timer import native, wait_for_idle_threads
 
 CACHE_LINE = 64
@@ -19,11 +20,16 @@ LOOP_BYTES = 2**27  # read in a trial, at least, so that starting the threads do
 BURSTS = 64, 256  # the elements taken from each buffer in turn; neither is always the faster
 # The loop in native/limits.c for each instruction set and arithmetic.
 PEAKS = {
-    "avx2": {"f32": "avx2", "int16": "avx2"},
-    "avx_vnni": {"f32": "avx2", "int16": "avx_vnni"},
-    "avx512": {"f32": "avx512", "int16": "avx512"},
-    "avx512_vnni": {"f32": "avx512", "int16": "avx512_vnni"},
-    "avx512_bf16": {"f32": "avx512", "int16": "avx512_vnni", "bf16": "avx512_bf16"},
+    "avx2": {"f32": "avx2", "int16": "avx2", "int8": "avx2"},
+    "avx_vnni": {"f32": "avx2", "int16": "avx_vnni", "int8": "avx_vnni"},
+    "avx512": {"f32": "avx512", "int16": "avx512", "int8": "avx512"},
+    "avx512_vnni": {"f32": "avx512", "int16": "avx512_vnni", "int8": "avx512_vnni"},
+    "avx512_bf16": {
+        "f32": "avx512",
+        "int16": "avx512_vnni",
+        "int8": "avx512_vnni",
+        "bf16": "avx512_bf16",
+    },
 }
 
 
@@ -100,6 +106,11 @@ def uncached_bytes() -> int:
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     largest = max((int(size.read_text().strip("K\n")) << 10 for size in sizes), default=32 << 20)
     return 6 * largest
+
+
+def copies(problem: Problem, nbytes: int) -> int:
+    """Of operands of this size, through which calls must rotate."""
+    return math.ceil(uncached_bytes() / nbytes) if problem.cold else 1
 
 
 @cache

@@ -9,10 +9,12 @@ import numpy as np
 
 import halftile as ht
 
+from . import limits, low_bit
 from . import problems as p
 from .case import Case
 from .data import (
     FULL_NAMES,
+    LOW_BIT,
     PANEL,
     Array,
     Form,
@@ -77,8 +79,13 @@ def _values(scaled: ht.Scaled[Any], indices: tuple[Array, ...]) -> Array:
     return np.asarray(scaled.data[indices].astype(np.float64) * scales)
 
 
-def _operand(problem: p.Problem, values: Array, axes: str, form: Form) -> tuple[Any, Array]:
-    """The operand in that form, and a sample of its values."""
+def _operand(case: Case, place: int, values: Array) -> tuple[Any, Array]:
+    """The operand in its form, and a sample of its values."""
+    problem, form = case.problem, case.form(place)
+    axes = problem.operand_axes[place]
+    if isinstance(problem, p.Layer) and form.dtype in LOW_BIT:
+        weights, rows = low_bit.weights(problem, place, form)
+        return weights, problem.sample_weights(rows)
     if form.block is None or values.ndim < 2:
         tensor = convert(values, form.dtype)
         return _lay_out(tensor, form), problem.sample(tensor, axes)
@@ -138,18 +145,26 @@ def _bind_streaming(case: Case, operands: list[Any], out: Any) -> tuple[partial[
 
 def _bind_product(case: Case, x: Any, w: Any, *rest: Any) -> partial[Any]:
     options: dict[str, Any] = {"math": case.math}
+
+    def held(weights: Any) -> Any:
+        return ht.pack(weights, **options) if case.form(1).layout == "packed" else weights
+
     match problem := case.problem:
         case p.Attention():
             return partial(ht.attention, x, w, *rest, **options, **_visibility(problem, case.out))
         case p.Matmul():
             return partial(ht.matmul, x, w, **options)
+        case p.Gated():
+            return partial(ht.linear, x, held(w), gate=held(*rest), activation="silu", **options)
+        case p.Experts():
+            return partial(ht.grouped_linear, x, held(w), problem.choices[0], **options)
         case p.Conv():
             options |= {"stride": problem.stride, "padding": problem.padding}
             options |= {"dilation": problem.dilation, "groups": problem.groups}
     assert isinstance(problem, p.Linear | p.Conv)
     layer: Callable[..., Any] = ht.conv2d if isinstance(problem, p.Conv) else ht.linear
-    w = ht.pack(w, **options) if case.form(1).layout == "packed" else w
-    return partial(layer, x, w, *rest, activation="relu" if problem.fused else None, **options)
+    activation = "relu" if problem.fused else None
+    return partial(layer, x, held(w), *rest, activation=activation, **options)
 
 
 def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
@@ -164,8 +179,7 @@ def prepare(case: Case, values: list[Array]) -> Prepared:
     if case.flood:
         flooded = [x * np.float32(factor) for x, factor in zip(values, case.flood.factors)]
         values = flooded + values[len(flooded) :]
-    forms = map(case.form, range(len(values)))
-    pairs = list(map(partial(_operand, problem), values, problem.operand_axes, forms))
+    pairs = [_operand(case, *item) for item in enumerate(values)]
     operands = [operand for operand, _ in pairs]
     out: Any = zeros(problem.shape(problem.result_axes), case.out)
     if case.forms[0].layout in ("panels", "nchw"):
@@ -178,3 +192,16 @@ def prepare(case: Case, values: list[Array]) -> Prepared:
     given = {name: value for name, value in run.keywords.items() if value is not None}
     run = partial(run.func, *run.args, **given)
     return Prepared(problem, run, [sample for _, sample in pairs], operands, out)
+
+
+def rotation(case: Case, values: list[Array], first: Prepared) -> list[partial[Any]]:
+    """The calls that take turns: `first`'s, and enough others to keep cold operands uncached."""
+    copies = limits.copies(case.problem, sum(operand.nbytes for operand in first.operands))
+    runs = [first.run] + [prepare(case, values).run for _ in range(copies - 1)]
+    if not isinstance(case.problem, p.Experts):
+        return runs
+    return [
+        partial(run.func, *run.args[:2], chosen, **run.keywords)
+        for run in runs
+        for chosen in case.problem.choices
+    ]

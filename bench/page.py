@@ -11,6 +11,17 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 SUMMARY, ROWS = DOCS / "performance.md", DOCS / "performance-rows.md"
+MAIN_CPU = "AMD EPYC, family 26, model 2"  # whose figures those pages and the chart hold
+NEW_PAGE = """# Performance on {cpu}
+
+`make bench RECORD=1` writes these tables. [performance.md](performance.md) has the method.
+
+## Summary
+
+<!-- summary -->
+
+<!-- /summary -->
+"""
 
 
 def recording() -> bool:
@@ -24,6 +35,16 @@ def cpu_name() -> str:
         return os.uname().machine
     numbers = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
     return ", ".join([facts["model name"], *numbers]).replace("cpu family", "family")
+
+
+def on_main_cpu() -> bool:
+    return cpu_name() == MAIN_CPU
+
+
+def pages() -> list[Path]:
+    """This CPU's, the one for rows last. No CPU's figures replace another's."""
+    words = re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)|family|model", "", cpu_name().lower()))
+    return [SUMMARY, ROWS] if on_main_cpu() else [DOCS / f"performance-{'-'.join(words)}.md"]
 
 
 def duration(seconds: float) -> str:
@@ -45,12 +66,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _split(block: str) -> tuple[Path, str, str, str]:
     """A block's page, what stands before its text, that text, and the rest."""
     start, end = f"<!-- {block} -->\n", f"\n<!-- /{block} -->"
-    for path in (SUMMARY, ROWS):
-        before, found, rest = path.read_text().partition(start)
+    for path in pages():
+        whole = path.read_text() if path.exists() else NEW_PAGE.format(cpu=cpu_name())
+        before, found, rest = whole.partition(start)
         if found:
             text, after = rest.split(end)
             return path, before + start, text, end + after
-    return ROWS, f"{ROWS.read_text()}\n## {block}\n\n{start}", "", f"{end}\n"  # a new family
+    return path, f"{whole}\n## {block}\n\n{start}", "", f"{end}\n"  # a new family
 
 
 def read(block: str) -> str:

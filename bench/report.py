@@ -16,7 +16,8 @@ from .page import duration
 Summary = dict[str, list[list[str]]]  # each family's lines
 
 SPARE_SCRATCH_BYTES = 2**20  # a larger case may take another route, with blocks of its own
-ROW_HEADER = ["Case", "C", "Python", "Against", "Its time", "Ratio", "PyTorch"]
+MOST_FLOORS = 100  # beyond which the result's rounding is no part of its error
+ROW_HEADER = ["Case", "C", "Python", "Against", "Its time (error)", "Ratio", "PyTorch", "ggml"]
 ROW_HEADER += ["Of limit", "Error (floors)", "On int16", "Scratch"]
 SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
 
@@ -32,19 +33,28 @@ def _scratch_growth(row: Row) -> str:
     return f"{row.twin_scratch_bytes / 1000:,.0f} → {row.own.scratch_bytes / 1000:,.0f} kB"
 
 
+def _error(error: float) -> str:
+    return f"{error:.1e}" if error else "0"
+
+
+def _time_and_error(rival: Rival | None) -> str:
+    return f"{duration(rival.seconds)} ({_error(rival.error)})" if rival else ""
+
+
 def _cells(row: Row) -> list[str]:
     own, rival = row.own, row.rival
-    floors = f" ({own.error / own.floor:.1f})" if own.floor else ""
+    alike = row.alike and row.alike.name
+    floors = f" ({own.error / own.floor:.1f})" if 0 < own.error < MOST_FLOORS * own.floor else ""
     return [
         str(row.case),
         duration(own.c_seconds),
         duration(own.python_seconds),
         _rival_name(rival) if rival else "",
-        duration(rival.seconds) if rival else "",
+        _time_and_error(rival),
         f"{row.ratio:.2f}" if rival else "",
-        duration(row.pytorch.seconds) if row.pytorch else "",
+        *(_time_and_error(row.alike) if alike == name else "" for name in ("pytorch", "ggml")),
         f"{row.share:.0%} {own.limit[0]}" if own.limit else "",
-        (f"{own.error:.1e}{floors}" if own.error else "0") + ("" if own.right else " WRONG"),
+        _error(own.error) + floors + ("" if own.right else " WRONG"),
         "" if own.fast_share is None else f"{own.fast_share:.0%}",
         _scratch_growth(row),
     ]
@@ -86,7 +96,7 @@ def _is_met(group: Group, rows: Sequence[Row], ratios: list[float], shares: list
 
 
 def _link(family: str) -> str:
-    return f"[{family}]({page.ROWS.name}#{family})"
+    return f"[{family}]({page.pages()[-1].name}#{family})"
 
 
 def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
@@ -107,7 +117,7 @@ def verdict(name: str, group: Group, rows: Sequence[Row]) -> list[str]:
 def conditions(bench: Bench) -> str:
     rates = limits.multiply_adds_per_second()
     peaks = ", ".join(f"{kind} {2e-9 * rate:.0f}" for kind, rate in rates.items())
-    used = {name: peers.load(name) for name in bench.peer_names}
+    used = {name: peers.load(name) for name in bench.peer_names if name in bench.met}
     versions = ", ".join(f"{peers.title(name)} {peer.VERSION}" for name, peer in used.items())
     unheld = " and ".join(map(peers.title, peers.UNHOLDABLE))
     sentences = [
@@ -154,8 +164,9 @@ def summary(measured: Summary, bench: Bench) -> None:
     text = page.table(SUMMARY_HEADER, lines)
     if held_to_avx2():
         page.write(block, f"{conditions(bench)}\n\n{text}")
-    else:
-        page.write(block, text)
+        return
+    page.write(block, text)
+    if page.on_main_cpu():
         from .chart import draw  # matplotlib takes a second to load
 
         charted = {

@@ -77,11 +77,15 @@ def _batch(clocks: Sequence[Clock], repeats: int) -> float:
 class Timing:
     """The time of one run, in the best batch so far.
 
-    Several runs are copies on different memory, and take turns so that none stays in a cache.
+    Several runs are copies on different memory, and take turns so that none stays in a cache. A run
+    that solves several such copies itself is charged for one.
     """
 
-    def __init__(self, runs: Iterable[Run], clock: Callable[[Run], Clock] = python_clock) -> None:
+    def __init__(
+        self, runs: Iterable[Run], clock: Callable[[Run], Clock] = python_clock, solves: int = 1
+    ) -> None:
         self.clocks = list(map(clock, runs))
+        self.solves = solves
         self.seconds = math.inf
 
     def round(self, seconds: float) -> None:
@@ -91,7 +95,7 @@ class Timing:
         while time.perf_counter() < deadline:
             repeats = 1 if len(self.clocks) > 1 else math.ceil(BATCH_SECONDS / best)
             best = min(best, _batch(self.clocks, repeats))
-        self.seconds = min(self.seconds, best)
+        self.seconds = min(self.seconds, best / self.solves)
 
 
 def best_time(runs: Iterable[Run], seconds: float) -> float:

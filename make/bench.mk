@@ -10,7 +10,7 @@
 
 BENCH_VENV ?= .venv-bench
 BENCH_BUILD ?= build-bench
-BENCH_PYTHON = PYTHONPATH=$(BENCH_BUILD)/site $(BENCH_VENV)/bin/python
+BENCH_PYTHON = PYTHONPATH=$(BENCH_BUILD)/site GGML_LIBRARY=$(GGML_LIBRARY) $(BENCH_VENV)/bin/python
 export RECORD
 
 comma := ,
@@ -26,7 +26,7 @@ lint: lint-bench
 
 bench: $(if $(ONLY),$(if $(kernel_families),bench-kernels),bench-kernels)
 
-bench-kernels: bench-build
+bench-kernels: bench-build ggml
 	@$(BENCH_PYTHON) -m bench $(addprefix --only=,$(kernel_families)) $(if $(ROWS),--rows='$(ROWS)') \
 	    $(if $(PEERS),--peers=$(PEERS)) $(if $(SEED),--seed=$(SEED)) $(if $(COUNT),--count=$(COUNT)) \
 	    $(addprefix --seconds=,$(ROUND))

@@ -1,6 +1,4 @@
 /* Loops that run at the machine's limits, on the calling thread. Python times them. */
-#include <string.h>
-
 #include <halftile/base.h>
 
 /* bench_<arithmetic>_<instruction set> does `steps` rounds of independent multiply-adds, and gives
@@ -33,7 +31,6 @@ typedef float f32x4 __attribute__((vector_size(16)));
 
 #define HIDE(value) __asm__ volatile("" : "+v"(value))
 #define WITH(features) __attribute__((target(features)))
-#define WIDEST __attribute__((target_clones("avx512f", "avx2", "default")))
 
 PEAK(f32_portable, , f32x4, 1, sum + x * x)
 PEAK(f32_avx2, WITH("avx2,fma"), __m256, 1, _mm256_fmadd_ps(x, x, sum))
@@ -47,6 +44,16 @@ PEAK(int16_avx512, WITH("avx512bw"), i32x16, 2,
      sum + (i32x16)_mm512_madd_epi16((__m512i)x, (__m512i)x))
 PEAK(int16_avx512_vnni, WITH("avx512vnni"), i32x16, 2,
      _mm512_dpwssd_epi32((__m512i)sum, (__m512i)x, (__m512i)x))
+/* Without VNNI the sums stay in 16 bits, as they can for a while with 4-bit weights. */
+typedef uint16_t u16x16 __attribute__((vector_size(32)));
+typedef uint16_t u16x32 __attribute__((vector_size(64)));
+PEAK(int8_avx2, WITH("avx2"), u16x16, 4, sum + (u16x16)_mm256_maddubs_epi16((__m256i)x, (__m256i)x))
+PEAK(int8_avx_vnni, WITH("avxvnni"), i32x8, 4,
+     _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x))
+PEAK(int8_avx512, WITH("avx512bw"), u16x32, 4,
+     sum + (u16x32)_mm512_maddubs_epi16((__m512i)x, (__m512i)x))
+PEAK(int8_avx512_vnni, WITH("avx512vnni"), i32x16, 4,
+     _mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x))
 PEAK(bf16_avx512_bf16, WITH("avx512bf16"), __m512, 2,
      _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x))
 
@@ -54,46 +61,52 @@ PEAK(bf16_avx512_bf16, WITH("avx512bf16"), __m512, 2,
 #include <arm_neon.h>
 
 #define HIDE(value) __asm__ volatile("" : "+w"(value))
-#define WIDEST
 
 PEAK(f32_portable, , f32x4, 1, vfmaq_f32(sum, x, x))
 
 #else
 #define HIDE(value) __asm__ volatile("" : "+m"(value))
-#define WIDEST
 
 PEAK(f32_portable, , f32x4, 1, sum + x * x)
 #endif
 
-typedef uint64_t line __attribute__((vector_size(64), aligned(1), may_alias));
-
 /* A buffer, of which each step of the plain loop takes `width` cache lines. */
 typedef struct stream {
-    line *data;
+    char *data;
     int64_t width;
 } stream;
 
-/* Reads the sources and writes the result, side by side, with next to no arithmetic. */
-WIDEST static uint64_t walk(const stream *sources, int count, const stream *result, int64_t begin,
-                            int64_t end)
-{
-    line mix = {0};
-    for (int64_t step = begin; step < end; step++) {
-        for (const stream *source = sources; source < sources + count; source++) {
-            const line *in = source->data + step * source->width;
-            for (int64_t i = 0; i < source->width; i++)
-                mix ^= in[i];
-        }
-        line *out = result->data + step * result->width;
-        for (int64_t i = 0, width = result->width; i < width; i++)
-            out[i] = mix;
+#define LINE 64
+
+/* Reads the sources and writes the result, side by side, with next to no arithmetic. The vector
+ * must fit a register: gcc keeps a wider one on the stack, which is slower than memory itself. */
+#define WALK(name, features, bytes)                                                                \
+    features static uint64_t name(const stream *sources, int count, const stream *result,          \
+                                  int64_t begin, int64_t end)                                      \
+    {                                                                                              \
+        typedef uint64_t vector __attribute__((vector_size(bytes), aligned(1), may_alias));        \
+        vector mix = {0};                                                                          \
+        for (int64_t step = begin; step < end; step++) {                                           \
+            for (const stream *source = sources; source < sources + count; source++) {             \
+                const vector *in = (vector *)(source->data + step * source->width * LINE);         \
+                for (int64_t i = 0; i < source->width * (LINE / (bytes)); i++)                     \
+                    mix ^= in[i];                                                                  \
+            }                                                                                      \
+            vector *out = (vector *)(result->data + step * result->width * LINE);                  \
+            for (int64_t i = 0, n = result->width * (LINE / (bytes)); i < n; i++)                  \
+                out[i] = mix;                                                                      \
+        }                                                                                          \
+        uint64_t total = 0;                                                                        \
+        for (int i = 0; i < (bytes) / 8; i++)                                                      \
+            total ^= mix[i];                                                                       \
+        return total;                                                                              \
     }
-    uint64_t lanes[8], total = 0;
-    memcpy(lanes, &mix, sizeof lanes);
-    for (int i = 0; i < 8; i++)
-        total ^= lanes[i];
-    return total;
-}
+
+WALK(walk_portable, , 16)
+#ifdef __x86_64__
+WALK(walk_avx2, WITH("avx2"), 32)
+WALK(walk_avx512, WITH("avx512f"), 64)
+#endif
 
 HT_API uint64_t bench_plain_loop(const stream *sources, int count, const stream *result,
                                  int64_t begin, int64_t end, int64_t repeats);
@@ -101,6 +114,11 @@ HT_API uint64_t bench_plain_loop(const stream *sources, int count, const stream 
 uint64_t bench_plain_loop(const stream *sources, int count, const stream *result, int64_t begin,
                           int64_t end, int64_t repeats)
 {
+    __typeof__(walk_portable) *walk = walk_portable;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        walk = __builtin_cpu_supports("avx512f") ? walk_avx512 : walk_avx2;
+#endif
     uint64_t total = 0;
     for (int64_t i = 0; i < repeats; i++)
         total += walk(sources, count, result, begin, end);

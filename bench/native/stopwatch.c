@@ -103,6 +103,10 @@ TIMED(ht_linear, (context, out, x, w, bias, options), view out, view x, view w, 
       const ht_linear_options *options)
 TIMED(ht_linear_packed, (context, out, x, w, bias, options), view out, view x, const ht_packed *w,
       view bias, const ht_linear_options *options)
+TIMED(ht_linear_quantized, (context, out, x, w, bias, options), view out, view x,
+      const ht_quantized *w, view bias, const ht_linear_options *options)
+TIMED(ht_grouped_linear, (context, out, x, w, experts, bias, options), view out, view x,
+      ht_any_weights w, view experts, view bias, const ht_linear_options *options)
 TIMED(ht_matmul, (context, out, a, b, options), view out, view a, view b,
       const ht_matmul_options *options)
 TIMED(ht_conv2d, (context, out, x, w, bias, options), view out, view x, view w, view bias,

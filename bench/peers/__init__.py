@@ -17,6 +17,7 @@ TITLES = {
     "openvino": "OpenVINO",
     "numkong": "NumKong",
     "ncnn": "ncnn",
+    "ggml": "ggml",
 }
 UNHOLDABLE = ("onnxruntime", "ncnn")  # they have no switch for the instruction set
 FEW_QUERIES = 64

@@ -16,6 +16,10 @@ class Call:
 
     run: Callable[[], object]  # what is timed
     read: Callable[[Any], Array]  # from what `run` returns, to the result in the problem's order
+    quantized: tuple[
+        Array, ...
+    ] = ()  # the values of each weight's distinct rows, if it rounds them
+    solves: int | None = None  # problems in one run, where it holds its own copies of cold weights
 
     def answer(self) -> Array:
         return self.read(self.run())

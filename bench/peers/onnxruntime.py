@@ -1,6 +1,7 @@
-"""ONNX Runtime, with bound inputs and outputs. Its arithmetic on x86 is f32."""
+"""ONNX Runtime, with bound inputs and outputs. Its floating point on x86 is f32."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,9 @@ from onnx import helper, numpy_helper
 
 import halftile as ht
 
+from .. import low_bit
 from .. import problems as p
-from ..data import Array, channels_first, channels_last, convert, numpy_type, zeros
+from ..data import INT4_GROUP, Array, channels_first, channels_last, convert, numpy_type, zeros
 from . import ungrouped
 from .call import Call, Recipe, borrowing
 
@@ -24,7 +26,7 @@ ort.set_default_logger_severity(3)
 
 
 def _node(operator: str, inputs: str, outputs: str = "y", **attributes: Any) -> onnx.NodeProto:
-    """Tensors have one-letter names: inputs from "a" on, weights "w" and "x", the result "y"."""
+    """Tensors have one-letter names: inputs from "a" on, weights of "wxvz", the result "y"."""
     names = [name.strip() for name in inputs]  # a space leaves an input out
     return helper.make_node(operator, names, list(outputs), **attributes)
 
@@ -44,7 +46,7 @@ def _call(
     def declare(name: str, array: Array) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, _element_type(array), array.shape)
 
-    constants = list(map(numpy_helper.from_array, weights, "wx"))
+    constants = list(map(numpy_helper.from_array, weights, "wxvz"))
     declared = [declare(*item) for item in named.items()]
     graph = helper.make_graph(nodes, "bench", declared, [declare("y", out)], constants)
     model = helper.make_model(graph, opset_imports=OPSETS, ir_version=11)
@@ -118,6 +120,23 @@ def _conv(problem: p.Conv, x: Array, w: Array, *bias: Array) -> Call:
     return call.then(channels_last)
 
 
+def _integer_linear(problem: p.Projection, x: Array, dtype: str) -> Call:
+    """Both ways multiply in int8; the one for int4 quantizes its own activations."""
+    codes, scales, values = low_bit.integers(dtype, problem.k)
+    scales = problem.repeat(scales).ravel()
+    if dtype == "int8":
+        x, scale = low_bit.activations(x)
+        node = _node("MatMulIntegerToFloat", "awxvz", domain="com.microsoft")
+        weights = [problem.repeat(codes).T, np.array(scale, "f4"), scales, np.array(128, "u1")]
+    else:
+        sizes: Any = {"N": problem.n, "K": problem.k, "bits": 4, "block_size": INT4_GROUP}
+        node = _node("MatMulNBits", "awx", domain="com.microsoft", accuracy_level=4, **sizes)
+        pairs = problem.repeat(low_bit.nibbles(codes))
+        weights = [pairs.reshape(problem.n, -1, INT4_GROUP // 2), scales]
+    call = _call([node], [x], zeros(problem.shape("mn"), "f32"), weights)
+    return replace(call, quantized=(values,))
+
+
 def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[Recipe]:
     def recipe(*nodes: onnx.NodeProto, count: int | None = None, w: Sequence[Array] = ()) -> Recipe:
         target = problem.target if isinstance(problem, p.Cast) else dtype
@@ -129,6 +148,8 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
         case p.Cast(stochastic=False):
             target = helper.np_dtype_to_tensor_dtype(numpy_type(problem.target))
             yield recipe(_node("Cast", "a", to=target))
+        case p.Projection() if dtype in ("int8", "int4"):
+            yield partial(_integer_linear, problem, operands[0], dtype)
         case _ if dtype != "f32":
             return
         case p.ScaledAdd(stochastic=False, a=1):

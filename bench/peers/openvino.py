@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 
 import halftile as ht
 
+from .. import low_bit
 from .. import problems as p
-from ..data import Array, channels_first, convert, zeros
+from ..data import INT4_GROUP, Array, channels_first, convert, zeros
 from ..environment import held_to_avx2
 from . import ungrouped
 from .call import Call, Recipe, borrowing
@@ -58,10 +60,10 @@ def _bound(request: Any, inputs: list[Array], out: Array) -> Call:
     return Call(borrowing(run, inputs, out), lambda _: out)
 
 
-def _call(graph: Graph, inputs: list[Array], out: Array, precision: str) -> Call:
+def _call(graph: Graph, inputs: list[Array], out: Array, precision: str, **settings: str) -> Call:
     parameters = [op.parameter(x.shape, TYPES[x.dtype.name]) for x in inputs]
     result = op.convert(graph(*parameters), TYPES[out.dtype.name])
-    return _bound(_request(ov.Model([result], parameters), precision), inputs, out)
+    return _bound(_request(ov.Model([result], parameters), precision, **settings), inputs, out)
 
 
 def _cache(problem: p.Attention, name: str, new: Any, beams: Any) -> tuple[Any, Any]:
@@ -123,6 +125,31 @@ def _linear(x: Any, dtype: str, w: Array, bias: Array | None = None) -> Any:
     return _epilogue(op.matmul(x, weights, False, True), bias)
 
 
+def _integer_linear(problem: p.Projection, x: Array, dtype: str) -> Call:
+    """int8 as a model with static quantization has it, and int4 as a compressed decoder does."""
+    codes, scales, values = low_bit.integers(dtype, problem.k)
+    scales = problem.repeat(scales)
+
+    def int8(rows: Any) -> Any:
+        scale = low_bit.activations(x)[1]
+        ends = [_constant(code * scale, rows) for code in (-127, 128)]  # uneven, so unsigned
+        w = op.convert(op.constant(problem.repeat(codes)), "f32") * op.constant(scales)
+        return op.matmul(op.fake_quantize(rows, *ends, *ends, 256), w, False, True)
+
+    def int4(rows: Any) -> Any:
+        pairs = problem.repeat(low_bit.nibbles(codes))
+        tensor = ov.Tensor(pairs.ravel(), ov.Shape([*scales.shape, INT4_GROUP]), ov.Type.u4)
+        unsigned = op.convert(op.constant(tensor, shared_memory=False), "f32")
+        w = (unsigned - op.convert(op.constant(8, ov.Type.u4), "f32")) * op.constant(
+            scales[..., None]
+        )
+        return op.matmul(rows, op.reshape(w, [problem.n, problem.k], False), False, True)
+
+    graph, out = int8 if dtype == "int8" else int4, zeros(problem.shape("mn"), "f32")
+    call = _call(graph, [x], out, "f32", DYNAMIC_QUANTIZATION_GROUP_SIZE=str(INT4_GROUP))
+    return replace(call, quantized=(values,))
+
+
 def _conv(x: Any, problem: p.Conv, w: Array, bias: Array | None = None) -> Any:
     """Channels come last outside, as they do inside."""
     w, x = channels_first(w), op.transpose(x, [0, 3, 1, 2])
@@ -152,6 +179,8 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
     match problem:
         case p.Cast(stochastic=False) if "fnuz" not in problem.source + problem.target:
             yield recipe(lambda x: x, operands, problem.target)
+        case p.Projection() if dtype in ("int8", "int4"):
+            yield partial(_integer_linear, problem, operands[0], dtype)
         case p.Linear() if native and not held_to_avx2():  # its f32 product ignores the switch
             yield recipe(lambda x: _linear(x, dtype, *rest), first)
         case p.Attention(cold=True):

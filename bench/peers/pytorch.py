@@ -9,8 +9,9 @@ from torch import Tensor
 
 import halftile as ht
 
+from .. import low_bit
 from .. import problems as p
-from ..data import Array, channels_last, convert, to_numpy, to_torch, torch_type
+from ..data import LOW_BIT, Array, channels_last, convert, to_numpy, to_torch, torch_type
 from . import ungrouped
 from .call import Call, Recipe
 
@@ -108,6 +109,19 @@ def _packed_linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Run:
     return partial(torch.ops.mkldnn._linear_pointwise.default, x, packed, bias, *_epilogue(bias))
 
 
+def _int8_linear(problem: p.Projection, x: Array) -> Call:
+    """As torch.compile calls oneDNN after static quantization."""
+    codes, scales, values = low_bit.integers("int8", problem.k)
+    rows, scale = low_bit.activations(x)
+    packed = torch.ops.onednn.qlinear_prepack(to_torch(problem.repeat(codes)), rows.shape)
+    w = packed, to_torch(problem.repeat(scales).ravel()), torch.zeros(problem.n, dtype=torch.int64)
+    result = None, 1.0, 0, torch.float32, *_epilogue(None)  # its bias, scale, zero and type
+    run = partial(
+        torch.ops.onednn.qlinear_pointwise.default, to_torch(rows), scale, 128, *w, *result
+    )
+    return Call(run, to_numpy, (values,))
+
+
 def _packed_conv(problem: p.Conv, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Call:
     x, w = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
     geometry = problem.padding, [problem.stride] * 2, [problem.dilation] * 2, problem.groups
@@ -155,6 +169,10 @@ def _quantize(problem: p.Quantize, x: Tensor) -> Call:
 
 
 def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[Recipe]:
+    if dtype in LOW_BIT:
+        if dtype == "int8" and isinstance(problem, p.Projection):
+            yield partial(_int8_linear, problem, operands[0])
+        return
     if isinstance(problem, p.Attention):
         operands = ungrouped(problem, operands)
 

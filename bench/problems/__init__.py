@@ -2,6 +2,7 @@
 
 from .attention import Attention, HostileAttention, PaddedByBias, RealAttention, UnevenAttention
 from .base import Problem
+from .layers import Experts, Gated, Layer, Projection
 from .products import Conv, Linear, Matmul
 from .streaming import (
     Cast,
@@ -21,7 +22,10 @@ __all__ = [
     "Attention",
     "Cast",
     "Conv",
+    "Experts",
+    "Gated",
     "HostileAttention",
+    "Layer",
     "LayerNorm",
     "Linear",
     "Matmul",
@@ -29,6 +33,7 @@ __all__ = [
     "MergeBlock",
     "PaddedByBias",
     "Problem",
+    "Projection",
     "Quantize",
     "RealAttention",
     "Reduce",

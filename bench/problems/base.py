@@ -40,6 +40,11 @@ class Problem(ABC):
         return 0
 
     @property
+    def share_read(self) -> float:
+        """Of the operands' bytes."""
+        return 1
+
+    @property
     def operand_axes(self) -> list[str]:
         return self.axes.split("->")[0].split(",")
 
