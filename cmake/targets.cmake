@@ -4,7 +4,8 @@ set(HALFTILE_TARGETS "" CACHE STRING "The instruction sets to build; empty build
 option(HALFTILE_MODELLED "For tests: run the AVX targets on a model of their instructions" OFF)
 file(GLOB kernel_sources CONFIGURE_DEPENDS src/*/kernels/*.c src/matmul/engines/*.c)
 # These multiply integers.
-set(dot_sources src/attention/kernels/prefill.c src/matmul/engines/int16.c src/matmul/engines/int8.c)
+set(dot_sources src/attention/kernels/prefill.c src/matmul/engines/int8.c
+    src/matmul/engines/int16.c src/matmul/engines/guarded_int16.c)
 set(built_targets "")
 
 # Kernels call one inlined body with several constants. clang would merge those calls into one, with

@@ -67,13 +67,6 @@ def _products() -> list[Sweep]:
     return [
         *(_gemv_rows(number, n, k, x, w) for number, x, w in forms for n, k in LAYERS),
         *map(_gemv_depth, (2, 4, 8)),
-        Sweep(
-            "HT_MOST_I16_GEMV_ROWS",
-            "n×8192×4096: packed f16, fast",
-            lambda m: fast(case(Linear(m, 8192, 4096), "f16", packed("f16"))),
-            ROWS,
-            ("gemv", "gemm int16"),
-        ),
         _swapped(128, 4096),
         _swapped(1024, 576),
         _int16("HT_FEWEST_I16_ROWS", "n×768×768", lambda n: Linear(n, 768, 768)),

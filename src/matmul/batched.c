@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "core/overlap.h"
 #include "matmul/matmul.h"
+#include "matmul/tuning.h"
 
 ht_matmul_options ht_matmul_defaults(void)
 {
@@ -94,7 +95,8 @@ static bool gains_from_swapping(const matrices *m, const ht_matmul_options *opti
     int64_t side = ht_min(m->a.shape[m->a.rank - 2], m->a.shape[m->a.rank - 1]);
     int64_t columns = m->out.shape[m->out.rank - 1];
     bool is_transposed = m->a.strides[m->a.rank - 2] == 1 && m->a.strides[m->a.rank - 1] != 1;
-    if (options->math == HT_MATH_STRICT)
+    if (options->math == HT_MATH_STRICT ||
+        (ht_allows_int16(options->math) && columns >= HT_FEWEST_I16_COLUMNS))
         return false;
     return is_transposed && columns <= side / 2 && !options->rounding.stochastic;
 }
@@ -113,6 +115,7 @@ static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a,
         m.a = m.b;
         m.b = matrix;
         ht_swap_last_axes(&m.out);
+        options.math = HT_MATH_DEFAULT; /* a guard would now watch the result's columns */
     }
     stretch(&m.a, &m.out);
     stretch(&m.b, &m.out);

@@ -8,12 +8,19 @@
 typedef struct {
     ht_gemm_rows x;
     float *sums, *bias; /* the first are [panel of a set][row][panel_width] */
+    double *noise;      /* [panel of a set][row] */
     int64_t sums_per_panel;
     ht_piece *pieces;
     char *words;   /* of a set's panels, unless they were packed so */
     float *scales; /* likewise */
     void *staging; /* also for redoing */
 } worker;
+
+/* Of a part of a panel, as words. */
+static int64_t panel_bytes(const ht_engine *engine, int64_t steps)
+{
+    return engine->panel_bytes ? engine->panel_bytes : steps * engine->panel_width * 4;
+}
 
 size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
 {
@@ -24,9 +31,12 @@ size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
     made->sums_per_panel = (axes[HT_ROW_AXIS].largest + HT_LEAST_MR) * width;
     made->sums = ht_take(&arena, plan->set_panels * made->sums_per_panel, sizeof(float));
+    made->noise = ht_take(&arena, plan->set_panels * made->sums_per_panel / width, sizeof(double));
     made->bias = ht_take(&arena, axes[HT_COLUMN_AXIS].largest, sizeof(float));
     made->pieces = ht_take(&arena, steps, sizeof(ht_piece));
-    made->words = ht_take(&arena, plan->set_panels * steps + HT_SPARE_STEPS, (size_t)width * 4);
+    made->words = ht_take(
+        &arena, plan->set_panels * panel_bytes(plan->engine, steps) + HT_SPARE_STEPS * width * 4,
+        1);
     made->scales = ht_take(&arena, plan->set_panels * HT_MOST_SCALE_GROUPS, (size_t)width * 4);
     ht_lay_out_gemm_rows(&made->x, product, &arena);
     made->staging = ht_take(&arena, plan->may_redo ? HT_REDO_SCRATCH_BYTES : HT_STAGING_BYTES, 1);
@@ -160,8 +170,9 @@ static void pack_part(block *b, ht_range depth)
         panel *p = &b->set[i];
         ht_weight_matrix part;
         ht_take_weights(&part, &b->w, p->columns, depth);
-        ht_panel_room room = {b->own->words + i * ht_length(steps) * width * 4,
-                              b->own->scales + i * HT_MOST_SCALE_GROUPS * width, b->own->staging};
+        ht_panel_room room = {b->own->words + i * panel_bytes(b->engine, ht_length(steps)),
+                              b->own->scales + i * HT_MOST_SCALE_GROUPS * width, b->own->staging,
+                              depth.first};
         b->engine->pack_w(&p->part, &room, &part);
         b->chances += ht_prefetch_chances(b->engine, ht_length(p->columns), ht_length(steps));
         if (words == HT_BF16_PAIRS && part.codes.scales.data)
@@ -170,12 +181,36 @@ static void pack_part(block *b, ht_range depth)
     b->tiles.piece_count = ht_cut_pieces(b->own->pieces, runs, steps, groups, width);
 }
 
+/* Returns whether any sum may be marked. */
+static bool mark_noisy_rows(const block *b, const panel *p, ht_range rows)
+{
+    const ht_result *result = b->product->result;
+    int64_t width = b->engine->panel_width, skipped = p->columns.first - b->band.first;
+    int64_t first = ht_first_result_row(b->product, b->rows->batch) + b->rows->first + rows.first;
+    bool has_marks = false;
+    for (int64_t at = 0; at < ht_length(rows); at += HT_MOST_GROUP_ROWS) {
+        ht_sums part = {b->own->staging, width, b->result.column + skipped, ht_length(p->columns),
+                        NULL};
+        ht_noisy_sums some = {b->tiles.sums + at * width,
+                              b->tiles.noise + at,
+                              ht_min(ht_length(rows) - at, HT_MOST_GROUP_ROWS),
+                              part.columns,
+                              b->result.bias ? b->result.bias + skipped : NULL,
+                              .is_activated = result->activation != HT_NO_ACTIVATION};
+        some.add = ht_read_addends(result, &part, first + at, some.rows);
+        has_marks |= HT_KERNELS(ht_redo_kernels, b->product)->mark_noisy_rows(&some);
+    }
+    return has_marks;
+}
+
 static void redo_marked_sums(const block *b, const panel *p, float *sums, ht_range rows)
 {
     const ht_product *product = b->product;
     const ht_redo_kernels *kernels = HT_KERNELS(ht_redo_kernels, product);
     int64_t width = b->engine->panel_width;
-    if (!kernels->has_marks(sums, width, ht_length(rows), ht_length(p->columns)))
+    if (b->engine->is_guarded
+            ? !mark_noisy_rows(b, p, rows)
+            : !kernels->has_marks(sums, width, ht_length(rows), ht_length(p->columns)))
         return;
     ht_weight_matrix w;
     ht_take_weights(&w, &b->w, p->columns, (ht_range){0, product->depth});
@@ -196,6 +231,7 @@ static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last
     /* Sums that are made and finished at once reuse the same few cache lines. */
     bool are_kept = t->accumulates || !is_last || !b->finishes_groups;
     t->sums = b->own->sums + (are_kept ? number * b->own->sums_per_panel + rows.first * width : 0);
+    t->noise = b->own->noise + ((t->sums - b->own->sums) >> __builtin_ctzll((uint64_t)width));
     t->columns = ht_length(columns);
     t->w = p->part;
     t->out.data = NULL;

@@ -116,7 +116,8 @@ static void plan_sets(const planner *p)
     int64_t width = p->engine->panel_width, steps = ht_part_steps(product);
     plan->set_panels = 1;
     if (product->columns > width && steps > 0 && out->strides[out->rank - 1] == 1) {
-        int64_t panels = (plan->packs_late ? HT_SET_BYTES : HT_CLOSE_BYTES) / (steps * width * 4);
+        int64_t close = p->engine->is_guarded ? HT_CLOSE_BYTES / 2 : HT_CLOSE_BYTES;
+        int64_t panels = (plan->packs_late ? HT_SET_BYTES : close) / (steps * width * 4);
         plan->set_panels =
             ht_clamp(ht_min(panels, ht_ceil_div(product->columns, width)), 1, HT_MOST_SET_PANELS);
     }
@@ -125,6 +126,9 @@ static void plan_sets(const planner *p)
     while (!transposes && plan->group_rows > HT_TALL_MR &&
            plan->group_rows * steps * 4 > HT_GROUP_BYTES)
         plan->group_rows /= 2;
+    /* Rows that are redone together share the reading of their panel. */
+    if (p->engine->is_guarded && plan->set_panels == 1 && !plan->packs_late)
+        plan->group_rows = HT_GUARDED_MC;
 }
 
 /* Each block makes the weights into words again. */
@@ -140,6 +144,10 @@ static int64_t choose_mc(const planner *p)
         return plan->set_panels <= 4 ? 4 * HT_MC : HT_MC;
     if (plan->x_is_runs || plan->packs_late || product->rows <= FEWEST_BLOCK_ROWS)
         return HT_MC;
+    if (p->engine->row_bytes && !plan->prefetches_blocks) {
+        int64_t row_bytes = ht_ceil_div(product->depth + 1, plan->kc) * p->engine->row_bytes;
+        return ht_min(HT_GUARDED_BLOCK_BYTES / row_bytes, HT_GUARDED_MC) / HT_MR * HT_MR;
+    }
     int64_t row_bytes = ht_row_stride(ht_steps_in(product->depth, p->engine->words) + 1);
     int64_t rows = !plan->prefetches_blocks ? HT_BLOCK_BYTES / row_bytes
                    : p->w_is_words && p->w_is_small
@@ -165,10 +173,14 @@ static void plan_grid(const planner *p, int workers)
         axes[HT_BATCH_AXIS].most = ht_max(ht_min(panels * width / product->columns,
                                                  product->batches / (TASKS_PER_WORKER * workers)),
                                           1);
-    axes[HT_ROW_AXIS] =
-        (ht_grid_axis){product->rows, HT_MR, HT_MR, mc, .overhead = p->w_is_words ? 4 : 8};
+    axes[HT_ROW_AXIS] = (ht_grid_axis){product->rows, HT_MR, HT_MR, mc,
+                                       .overhead = p->w_is_words           ? 4
+                                                   : p->engine->is_guarded ? 16
+                                                                           : 8};
+    /* A guard decides for a whole panel, which may not follow the thread count. */
+    int64_t least = p->engine->is_guarded ? width : width / 2;
     axes[HT_COLUMN_AXIS] =
-        (ht_grid_axis){product->columns, width / 2, width, band * width, .overhead = row_cost};
+        (ht_grid_axis){product->columns, least, width, band * width, .overhead = row_cost};
     product->grid.interleaves_batches = product->batches_are_groups;
     ht_partition(&product->grid, workers);
 }

@@ -16,13 +16,17 @@ void ht_lay_out_gemm_rows(ht_gemm_rows *x, const ht_product *product, ht_arena *
         plan->packs_late ? ht_min(plan->group_rows + HT_LEAST_MR, block_rows) : block_rows;
     int64_t depth = plan->packs_late ? ht_min(product->depth, plan->kc) : product->depth;
     *x = (ht_gemm_rows){.held.first = -1, .room.stride = ht_row_stride(ht_steps_in(depth, words))};
-    if (!plan->x_is_words) {
+    if (plan->engine->row_bytes) {
+        x->room.stride = plan->engine->row_bytes;
+        x->room.part_stride = rows * x->room.stride;
+        x->room.words = ht_take(arena, ht_ceil_div(depth, plan->kc), (size_t)x->room.part_stride);
+    } else if (!plan->x_is_words) {
         x->room.words = ht_take(arena, rows, (size_t)x->room.stride);
         ht_take(arena, 1, HT_CACHE_LINE); /* which pack_x may overwrite */
     }
-    if (words == HT_I16_PAIRS)
+    if (words == HT_I16_PAIRS && !plan->engine->row_bytes)
         x->room.scale_pitch = rows;
-    if (words == HT_I16_PAIRS || (words == HT_BF16_PAIRS && loader->x->scales.data))
+    if (x->room.scale_pitch || (words == HT_BF16_PAIRS && loader->x->scales.data))
         x->room.scales = ht_take(
             arena, rows * (x->room.scale_pitch ? ht_ceil_div(depth, HT_KC) : 1), sizeof(float));
     if (loader->choose_rows)
@@ -44,6 +48,7 @@ static void pack_rows(const ht_gemm_rows *x, const ht_product *product, const ht
                       ht_range depth, void *staging)
 {
     ht_packed_rows to = x->room;
+    to.first = depth.first;
     ht_matrix some;
     for (int64_t done = 0; done < rows->count; done += some.rows) {
         ht_row_list rest = ht_some_rows(rows, done, rows->count);
@@ -103,7 +108,9 @@ void ht_load_group(ht_tiles *tiles, const ht_gemm_rows *x, const ht_product *pro
         pack_rows(x, product, &group, depth, staging);
         return;
     }
-    if (!runs->count)
+    if (all->part_stride)
+        tiles->x += rows.first * all->stride + depth.first / product->gemm.kc * all->part_stride;
+    else if (!runs->count)
         tiles->x +=
             rows.first * all->stride + 4 * ht_steps_in(depth.first, product->gemm.engine->words);
     if (all->scales)

@@ -37,7 +37,7 @@ static void read_steps(const reading *job, int64_t column, int64_t tap, int64_t 
         ht_submatrix(&job->rows, 0, job->part.filters, column, move.taps * move.channels),
         .format = ht_format_of(job->rows.dtype)};
     ht_panel_room room = {job->scratch, (float *)((char *)job->scratch + HT_STAGING_BYTES),
-                          job->scratch};
+                          .staging = job->scratch};
     HT_KERNELS(ht_panel_kernels, job)->read_values(&room, &some);
     move.from = room.words;
     move.to =

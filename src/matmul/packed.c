@@ -167,8 +167,7 @@ static void plan_panels(ht_packing *packing, const ht_call *call, const ht_tenso
     ht_plan_packing(packing, call->target, &one_tap, 1, format, false);
 }
 
-/* Each matrix is packed by itself, with any scales of its int16. If that cannot hold the values, it
- * leaves `*made` NULL. */
+/* Each matrix is packed by itself. */
 static ht_status pack_as_panels(const ht_call *call, ht_packed **made, const ht_packed *header,
                                 const ht_weights *w, ht_weight_format format)
 {
@@ -186,26 +185,15 @@ static ht_status pack_as_panels(const ht_call *call, ht_packed **made, const ht_
     HT_TRY(allocate(call, made, &panels, header, sizeof *header, &stack, arena.used));
     for (int64_t matrix = all->shape[0] - 1; matrix >= 0; matrix--) {
         plan_panels(&packing, call, all, matrix, format);
-        if (!ht_run_packing(call, &packing, panels + matrix * stack.matrix_bytes)) {
-            ht_packed_destroy(*made);
-            *made = NULL;
-            return HT_OK;
-        }
+        ht_run_packing(call, &packing, panels + matrix * stack.matrix_bytes);
     }
-    ht_tensor *tensor = &(*made)->weights.tensor;
     (*made)->weights.panels = panels;
-    tensor->data = NULL;
-    if (format == HT_I16_PAIRS) {
-        *tensor = packing.weights.tensor;
-        ht_insert_axis(tensor, 0);
-        tensor->shape[0] = all->shape[0];
-        tensor->scales.strides[0] = stack.matrix_bytes / (int64_t)sizeof(float);
-    }
+    (*made)->weights.tensor.data = NULL;
     return HT_OK;
 }
 
 /* Weights stay as rows where they are so few that GEMV swaps them with x, or where their format has
- * no panels. Those that int16 turns out not to hold are packed again, as they are. */
+ * no panels. None become int16, as a row that is redone needs their own values. */
 ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
                          const ht_weights *w)
 {
@@ -216,15 +204,13 @@ ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *heade
         !ht_is_value_format(w->format) || matrices_in(tensor) == 0)
         return pack_as_rows(call, made, header, w);
     ht_weight_format pairs =
-        ht_pairs_for(header, w->format == HT_BF16_CODES && ht_weights_suit_bf16(tensor),
-                     !ht_is_fp8(tensor->dtype));
+        ht_pairs_for(header, w->format == HT_BF16_CODES && ht_weights_suit_bf16(tensor), false);
     ht_packing packing;
     plan_panels(&packing, call, tensor, 0, pairs ? pairs : w->format);
     HT_TRY(ht_reserve(
         call, ht_workers_for(call, packing.tasks, (double)ht_element_count(&packing.source) / 4), 0,
         packing.worker_bytes));
-    HT_TRY(pack_as_panels(call, made, header, w, packing.weights.format));
-    return *made ? HT_OK : pack_as_panels(call, made, header, w, w->format);
+    return pack_as_panels(call, made, header, w, packing.weights.format);
 }
 
 size_t ht_packed_bytes(const ht_packed *packed)

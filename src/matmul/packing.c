@@ -93,7 +93,7 @@ static void store_steps(const ht_packing *packing, char *panel, ht_filter_part p
     }
     const ht_engine *engine = w->format == HT_I16_PAIRS ? HT_KERNELS(ht_i16_engine, packing)
                                                         : HT_KERNELS(ht_bf16_engine, packing);
-    if (!engine->pair_steps(&(ht_panel_room){to, scales, NULL}, values, steps))
+    if (!engine->pair_steps(&(ht_panel_room){to, .scales = scales}, values, steps))
         *packing->misfit = true;
     if (w->format == HT_I16_PAIRS)
         memcpy((float *)w->tensor.scales.data + first / HT_KC * w->tensor.shape[0] + part.filter,

@@ -73,8 +73,10 @@ static bool gains_from_int16(const ht_product *product)
 
 const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product)
 {
+    bool is_convolution = product->batches_are_groups; /* which has no bound on a row */
     const ht_engine *bf16 = HT_KERNELS(ht_bf16_engine, call),
-                    *int16 = HT_KERNELS(ht_i16_engine, call);
+                    *int16 = is_convolution ? HT_KERNELS(ht_i16_engine, call)
+                                            : HT_KERNELS(ht_guarded_engine, call);
     if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, true))
         return bf16;
     if (ht_allows_int16(product->math) && int16->is_fast &&
@@ -86,8 +88,6 @@ const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product
 /* For so many rows against `w`, in bf16 or not. */
 static bool gains_from_gemv(int64_t rows, const ht_weight_matrix *w, bool pairs)
 {
-    if (w->format == HT_I16_PAIRS)
-        return rows <= HT_MOST_I16_GEMV_ROWS;
     if (!ht_is_row_major(w))
         return rows <= HT_MOST_COLUMN_MAJOR_GEMV_ROWS;
     bool has_groups = w->codes.scales.data && w->codes.scales.columns.stride != 0;

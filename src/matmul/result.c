@@ -75,6 +75,21 @@ const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int
     return to;
 }
 
+const float *ht_read_addends(const ht_result *result, const ht_sums *to, int64_t first,
+                             int64_t rows)
+{
+    if (!result->add.data)
+        return NULL;
+    ht_matrix part;
+    for (int64_t row = 0; row < rows; row += part.rows) {
+        ht_place_rows(&part, &result->add, ht_mapped_row(result->map, first + row),
+                      result->map.order ? 1 : rows - row, to->column - result->first_column,
+                      to->columns);
+        HT_KERNELS(ht_matrix_kernels, result)->read(to->values + row * to->pitch, to->pitch, &part);
+    }
+    return to->values;
+}
+
 static bool is_dense_matrix(const ht_tensor *tensor)
 {
     return tensor->rank == 2 && tensor->strides[1] == 1 && !tensor->scales.data;

@@ -53,6 +53,9 @@ typedef struct ht_sums {
 /* Returns `to`, or NULL for no bias. Only experts have a bias for each batch. */
 const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int64_t column,
                           int64_t columns);
+/* Reads `add` in place of the sums' values, for rows from `first` on. Returns them, or NULL. */
+const float *ht_read_addends(const ht_result *result, const ht_sums *to, int64_t first,
+                             int64_t rows);
 /* For as many of `rows` rows from `first` on as one epilogue can reach. */
 void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
                        int64_t first, int64_t rows);

@@ -7,7 +7,6 @@ enum {
     HT_MOST_ROW_MAJOR_GEMV_ROWS = 12,
     HT_MOST_GROUPED_GEMV_ROWS = 6, /* the same, in bf16 and with scale groups */
     HT_MOST_COLUMN_MAJOR_GEMV_ROWS = 12,
-    HT_MOST_I16_GEMV_ROWS = 4,  /* against packed int16; measured on Zen 3 */
     HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
     HT_MOST_INT8_GEMV_ROWS = 6,
@@ -25,12 +24,14 @@ enum {
     HT_SET_BYTES = 512 << 10,  /* in the second, while the other goes past */
     HT_FAR_BYTES = 1 << 20,    /* in neither */
     HT_FAR_RESULT_BYTES = 8 << 20,
+    HT_GUARDED_BLOCK_BYTES = 6 << 20,
     HT_BLOCK_BYTES = 4 << 20 /* of packed x, which is read in order and need fit none */
 };
 
 /* Blocks and tasks. */
 enum {
     HT_MC = 288,
+    HT_GUARDED_MC = 576,           /* more, as each block rounds the weights again */
     HT_MOST_STREAMING_ROWS = 40,   /* up to which the weights' memory sets a GEMM's pace */
     HT_TASK_STEPS = 16384,         /* of one row and one panel, that repay starting a task */
     HT_SLICED_TASK_WORK = 1 << 21, /* the same for the int8 routes, in multiplications */

@@ -74,23 +74,6 @@ static void what_int16_cannot_hold_is_redone_without_touching_the_rest(void)
     check_fast(normal_array(x.shape, 1), w);
 }
 
-/* GEMV reads it, and leaves the rows as they are. Deep sums are cut into slices. */
-static void a_few_rows_meet_packed_int16(void)
-{
-    int64_t depth = PICK(random_size(1100), random_between(1024, 9000)), columns = random_size(140);
-    array x_values = normal_array(SHAPE(random_between(1, 4), depth), 1);
-    double factor = PICK_REAL(1, 1, 1e30, 1e36, INFINITY, NAN);
-    x_values.at[random_between(0, x_values.count - 1)] *= factor;
-    ht_tensor x = strided_input("x", PICK(HT_F32, HT_BF16), x_values);
-    ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(columns, depth), 1));
-    product p = reference_product(values_of(&x), values_of(&w), FAST_MATH_ERROR);
-    force_route(NULL);
-    ht_tensor out = linear_as(HT_MATH_FAST, &x, &w, true);
-    assert_rounded(&out, p.exact, p.slack, NEAREST);
-    if (columns > 8)
-        assert_route("gemv");
-}
-
 /* Some targets decode FP8 too small by a power of two, and make that up in x where they can. */
 static void a_huge_row_does_not_change_its_neighbours(void)
 {
@@ -229,7 +212,6 @@ int main(int argc, char **argv)
         RANDOM(int16_keeps_its_bound_where_errors_line_up, 16),
         EACH(int16_is_as_fine_as_f16_on_gaussian_data, 2),
         RANDOM(what_int16_cannot_hold_is_redone_without_touching_the_rest, 12),
-        RANDOM(a_few_rows_meet_packed_int16, 30),
         RANDOM(a_huge_row_does_not_change_its_neighbours, 40),
         RANDOM(segments_begin_anywhere, 40),
         RANDOM(winograd_shares_an_image_with_the_direct_route, 4),

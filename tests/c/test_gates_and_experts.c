@@ -145,9 +145,11 @@ static product reference(const problem *p, const weights *w, const ht_tensor *bi
     product all = {zeros(SHAPE(rows, n)), zeros(SHAPE(rows, n))};
     for (int64_t row = 0; row < rows; row++) {
         int64_t expert = (int64_t)choices.at[row];
-        product one = reference_product((array){SHAPE(1, k), k, x.at + row / repeats * k},
-                                        (array){SHAPE(n, k), n * k, w->values.at + expert * n * k},
-                                        p->math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+        array own_x = {SHAPE(1, k), k, x.at + row / repeats * k};
+        array own_w = {SHAPE(n, k), n * k, w->values.at + expert * n * k};
+        product one = w->quantized.format || w->tensor.dtype == HT_I8
+                          ? reference_low_bit_product(own_x, own_w, p->math)
+                          : reference_product(own_x, own_w, math_error(p->math));
         for (int64_t i = 0; i < n; i++) {
             double added = biases.at[expert * n + i];
             all.exact.at[row * n + i] = one.exact.at[i] + added;
@@ -419,26 +421,6 @@ static void a_gate_may_raise_a_subnormal_sum(void)
     assert_values(&out, VECTOR(0x1p-110));
 }
 
-/* The last expert has a weight that int16 cannot hold, or else the first. */
-static void a_stack_is_packed_for_fast_math_whole_or_not_at_all(void)
-{
-    array values = integer_array(SHAPE(3, 40, 64), -3, 3);
-    values.at[case_index ? 0 : values.count - 1] = 0x1p100;
-    problem p = {SHAPE(60, 1),
-                 3,
-                 40,
-                 64,
-                 .math = HT_MATH_FAST,
-                 dense_input(HT_F32, integer_array(SHAPE(60, 64), -3, 3)),
-                 dense_input(HT_I64, integer_array(SHAPE(60, 1), 0, 2)),
-                 .w = {dense_input(HT_F32, values), .values = values}};
-    pack(&p.w, HT_MATH_FAST);
-    ht_tensor out = result_on(target, &p, HT_NO_ACTIVATION);
-    release(&p);
-    product expected = reference(&p, &p.w, &p.bias);
-    assert_rounded(&out, expected.exact, expected.slack, NEAREST);
-}
-
 static void packed_stacks_keep_their_width(void)
 {
     ht_dtype type = HT_F32 + case_index;
@@ -553,7 +535,6 @@ int main(int argc, char **argv)
         RANDOM(a_token_does_not_see_what_others_hold_or_choose, 100),
         EACH(experts_that_none_chose_are_not_read, 2 * LOW_BIT_FORMATS),
         ONCE(a_gate_may_raise_a_subnormal_sum),
-        EACH(a_stack_is_packed_for_fast_math_whole_or_not_at_all, 2),
         EACH(packed_stacks_keep_their_width, VALUE_TYPES),
         EACH(refuses_a_bad_expert, 5),
         ONCE(refuses_experts_that_do_not_fit),

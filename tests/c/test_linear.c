@@ -9,7 +9,7 @@ static void check_linear(const ht_tensor *x, const ht_tensor *w, ht_dtype out_ty
     ht_linear_options options = ht_linear_defaults();
     options.math = random_math();
     product p = reference_product(reshaped(values_of(x), SHAPE(count_of(rows), w->shape[1])),
-                                  values_of(w), options.math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+                                  values_of(w), math_error(options.math));
     epilogue *e = random_epilogue(out_type, joined(rows, SHAPE(w->shape[0])));
     options.activation = e->activation;
     options.rounding = e->rounding;

@@ -42,8 +42,7 @@ static void any_layer_is_right_on_any_route(void)
         random_input("x", PICK(HT_BF16, random_type()), normal_array(SHAPE(rows, w.w.columns), 1));
     epilogue *e = random_epilogue(random_type(), SHAPE(rows, columns));
     ht_linear_options options = options_for(e);
-    product p = reference_product(values_of(&x), w.values,
-                                  options.math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+    product p = reference_low_bit_product(values_of(&x), w.values, options.math);
     force_route(routes[case_index % COUNT_OF(routes)]);
     run_low_bit_linear(&e->out, &x, &w.w, e->bias, &options);
     assert_product(e, p);
@@ -60,8 +59,7 @@ static void int8_tensors_serve_as_weights(void)
     ht_tensor x = random_input("x", random_type(), normal_array(SHAPE(rows, depth), 0.01));
     epilogue *e = random_epilogue(random_type(), SHAPE(rows, columns));
     ht_linear_options options = options_for(e);
-    product p = reference_product(values_of(&x), values_of(&w),
-                                  options.math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+    product p = reference_low_bit_product(values_of(&x), values_of(&w), options.math);
     ht_packed *packed = NULL;
     if (one_in(2))
         RUN(ht_pack(target, &packed, &w, NULL), NULL);

@@ -43,7 +43,7 @@ static void check_matmul(extents batch, int64_t rows, int64_t columns, int64_t d
     ht_matmul_options options = ht_matmul_defaults();
     options.math = random_math();
     options.rounding = random_rounding();
-    product p = reference_matmul(a, b, batch, options.math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+    product p = reference_matmul(a, b, batch, math_error(options.math));
 
     /* A lone row or column is passed as a vector. */
     extents shape = batch;

@@ -304,8 +304,7 @@ static void any_linear_layer_has_one_result_on_any_workers(void)
     }
     ht_packed_destroy(packed);
     assert_same_bits(&outs[0], &outs[1]);
-    product p = reference_product(values_of(&x), values_of(&w),
-                                  options.math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+    product p = reference_product(values_of(&x), values_of(&w), math_error(options.math));
     assert_rounded(&outs[1], p.exact, p.slack, NEAREST);
 }
 

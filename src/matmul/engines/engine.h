@@ -30,6 +30,8 @@ typedef struct ht_packed_rows {
     int64_t stride;      /* in bytes */
     float *scales;       /* NULL, or for each row */
     int64_t scale_pitch; /* if not 0, each HT_KC elements have their own, so far apart */
+    int64_t part_stride; /* in bytes, from a row's record to that of its next part */
+    int64_t first;       /* the first element's place along K */
 } ht_packed_rows;
 
 /* A panel as words. */
@@ -43,6 +45,7 @@ typedef struct ht_panel_room {
     void *words;
     float *scales;
     void *staging; /* HT_STAGING_BYTES, which are free again afterwards */
+    int64_t first; /* the first element's place along K */
 } ht_panel_room;
 
 /* Steps that lie side by side in each row of x, and in one scale group. */
@@ -69,16 +72,20 @@ typedef struct ht_tiles {
     ht_plain_epilogue out; /* which it may apply, unless the data is NULL */
     bool out_is_far;       /* from the caches */
     ht_prefetcher w_ahead, x_ahead;
+    double *noise; /* for a guarded engine: the variance of each row's errors, over the panel */
 } ht_tiles;
 
 typedef struct ht_engine {
     const char *route;
     ht_weight_format words;
-    bool is_fast; /* on this instruction set; if not, it must not multiply */
+    bool is_fast;    /* on this instruction set; if not, it must not multiply */
+    bool is_guarded; /* it tells each row's noise, and finishes no rows */
     int64_t nr, panel_width;
     /* Elements along K that are summed in registers. The short is for a panel that should stay in
      * the first cache, and the long for one that was packed beforehand. */
     int64_t kc, short_kc, long_kc;
+    /* If not 0, each part of a row and of a panel is a record of the engine's own, of this size. */
+    int64_t row_bytes, panel_bytes;
 
     /* It may overwrite a vector after each row, and has HT_STAGING_BYTES. */
     void (*pack_x)(const ht_packed_rows *to, const ht_matrix *x, void *staging);
@@ -92,10 +99,11 @@ typedef struct ht_engine {
     int64_t (*multiply)(ht_tiles *tiles);
 } ht_engine;
 
-typedef ht_engine ht_f32_engine, ht_bf16_engine, ht_i16_engine;
+typedef ht_engine ht_f32_engine, ht_bf16_engine, ht_i16_engine, ht_guarded_engine;
 HT_DECLARE_KERNELS(ht_f32_engine);
 HT_DECLARE_KERNELS(ht_bf16_engine);
 HT_DECLARE_DOT_KERNELS(ht_i16_engine);
+HT_DECLARE_DOT_KERNELS(ht_guarded_engine);
 
 static inline int64_t ht_panel_width(int target)
 {

@@ -41,7 +41,7 @@ static scaling scaling_of(const ht_weight_matrix *w)
     ht_scale_axis along = codes->scales.columns;
     if (!codes->scales.data)
         return NO_SCALES;
-    if (ht_has_f32_range(codes->dtype) && w->format != HT_I16_PAIRS)
+    if (ht_has_f32_range(codes->dtype))
         return ON_WEIGHTS;
     if (along.stride == 0)
         return ON_TOTALS;

@@ -91,7 +91,7 @@ INLINE void with_constant_variant(variant_loop *loop, void *state, const gemv_pa
                                   ht_weight_format format, bool is_row_major)
 {
     if (!(ht_weight_formats[format].axes & (is_row_major ? HT_ALONG_K : HT_ALONG_N)) ||
-        (format == HT_BF16_PAIRS && !may_pair(format)))
+        (ht_is_pair_format(format) && !may_pair(format)))
         return;
     if (may_pair(format) && p->pairs)
         with_constant_rows(loop, state, p, (variant){format, .pairs = true}, is_row_major);

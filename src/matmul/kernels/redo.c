@@ -2,6 +2,8 @@
 
 #include "vector/lanes.h"
 
+#include <float.h>
+
 enum {
     PANEL = SPAN_ELEMENTS,
     ROWS = 4 * HT_TALL_MR,
@@ -15,25 +17,77 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_REDO_SCRATCH_BYTES, "the scratch is too small");
 
+/* The sum of the squares of a row's results. */
+INLINE float energy_of(const ht_noisy_sums *p, int64_t row, const f32v *bias, const u32v *used)
+{
+    f32v bare = {0}, whole = {0};
+    UNROLLED_FOR (i, SPAN_VECTORS) {
+        int64_t at = row * PANEL + i * LANES;
+        f32v sum = load(p->sums + at), result = sum + bias[i];
+        result = (f32v)((u32v)(p->add ? result + load(p->add + at) : result) & used[i]);
+        sum = (f32v)((u32v)sum & used[i]);
+        bare = fmadd(sum, sum, bare);
+        whole = fmadd(result, result, whole);
+    }
+    /* An activation may take away what the addends gave. */
+    return p->is_activated && sum_lanes(bare) < sum_lanes(whole) ? sum_lanes(bare)
+                                                                 : sum_lanes(whole);
+}
+
+static bool mark_noisy_rows(const ht_noisy_sums *p)
+{
+    /* Where columns are alike their errors are too, and a row's is a single normal draw. So there
+     * must be room for five standard deviations. */
+    const double least_ratio = 5 * 5 * 0x1p18;
+    f32v bias[SPAN_VECTORS];
+    u32v used[SPAN_VECTORS];
+    UNROLLED_FOR (i, SPAN_VECTORS) {
+        int64_t count = piece_of(p->columns, i * LANES, LANES);
+        bias[i] = p->bias && count ? load_first(p->bias + i * LANES, count) : splat(0);
+        used[i] = (u32v)blend(first_lanes(count), (f32v)splat_int(-1), splat(0));
+    }
+    bool may_have_marks = false;
+    for (int64_t row = 0; row < p->rows; row++) {
+        float energy = energy_of(p, row, bias, used);
+        bool is_quiet = p->noise[row] * least_ratio <= (energy > FLT_MAX ? FLT_MAX : energy);
+        may_have_marks |= !is_quiet || energy > FLT_MAX;
+        for (int i = 0; !is_quiet && i < SPAN_VECTORS; i++)
+            store(p->sums + row * PANEL + i * LANES, splat(NAN));
+    }
+    return may_have_marks;
+}
+
 static bool has_marks(const float *sums, int64_t pitch, int64_t rows, int64_t columns)
 {
     return !are_finite(sums, pitch, rows, columns);
 }
 
-static void multiply_panel(workspace *space, const ht_matrix *x, const ht_weight_matrix *w,
-                           ht_range columns)
+/* For the listed rows of x. */
+static void multiply_panel(workspace *space, const ht_matrix *x, const int64_t *rows, int64_t count,
+                           const ht_weight_matrix *w, ht_range columns)
 {
     const ht_engine *engine = &HT_HERE(ht_f32_engine);
     ht_piece piece = {.group_end = 1};
-    ht_tiles tiles = {x->rows,          ht_length(columns), (const char *)space->x, 4 * DEPTH,
-                      .pieces = &piece, .piece_count = 1,   .sums = space->sums};
+    ht_tiles tiles = {count,
+                      ht_length(columns),
+                      (const char *)space->x,
+                      4 * DEPTH,
+                      .pieces = &piece,
+                      .piece_count = 1,
+                      .sums = space->sums};
     for (int64_t at = 0; at < w->codes.columns; at += DEPTH, tiles.accumulates = true) {
         ht_range depth = ht_range_from(at, DEPTH, w->codes.columns);
-        ht_matrix x_part = ht_submatrix(x, 0, x->rows, at, ht_length(depth));
+        for (int64_t i = 0, run; i < count; i += run) {
+            for (run = 1; i + run < count && rows[i + run] == rows[i] + run;)
+                run++;
+            ht_matrix x_part = ht_submatrix(x, rows[i], run, at, ht_length(depth));
+            engine->pack_x(&(ht_packed_rows){(char *)(space->x + i * DEPTH), .stride = 4 * DEPTH},
+                           &x_part, NULL);
+        }
         ht_weight_matrix w_part;
         ht_take_weights(&w_part, w, columns, depth);
-        engine->pack_x(&(ht_packed_rows){(char *)space->x, .stride = 4 * DEPTH}, &x_part, NULL);
-        engine->pack_w(&tiles.w, &(ht_panel_room){space->words, space->scales, space->staging},
+        engine->pack_w(&tiles.w,
+                       &(ht_panel_room){space->words, space->scales, .staging = space->staging},
                        &w_part);
         piece.steps = (int16_t)ht_length(depth);
         engine->multiply(&tiles);
@@ -44,18 +98,22 @@ static void redo(float *sums, int64_t pitch, const ht_matrix *x, const ht_weight
                  void *scratch)
 {
     workspace *space = scratch;
-    for (int64_t first = 0; first < x->rows; first += ROWS)
-        for (int64_t column = 0; column < w->codes.rows; column += PANEL) {
-            ht_matrix rows = ht_matrix_rows(x, first, ht_min(x->rows - first, ROWS));
+    for (int64_t column = 0; column < w->codes.rows; column += PANEL)
+        for (int64_t row = 0; row < x->rows;) {
             ht_range columns = ht_range_from(column, PANEL, w->codes.rows);
-            float *marked = sums + first * pitch + column;
-            if (!has_marks(marked, pitch, rows.rows, ht_length(columns)))
-                continue;
-            multiply_panel(space, &rows, w, columns);
-            for (int64_t row = 0; row < rows.rows; row++, marked += pitch)
+            int64_t rows[ROWS], count = 0;
+            for (; row < x->rows && count < ROWS; row++)
+                if (has_marks(sums + row * pitch + column, 0, 1, ht_length(columns)))
+                    rows[count++] = row;
+            if (count > 0)
+                multiply_panel(space, x, rows, count, w, columns);
+            for (int64_t n = 0; n < count; n++) {
+                float *marked = sums + rows[n] * pitch + column;
                 for (int64_t i = 0; i < ht_length(columns); i++)
-                    marked[i] = isfinite(marked[i]) ? marked[i] : space->sums[row * PANEL + i];
+                    marked[i] = isfinite(marked[i]) ? marked[i] : space->sums[n * PANEL + i];
+            }
         }
 }
 
-const ht_redo_kernels HT_HERE(ht_redo_kernels) = {.has_marks = has_marks, .redo = redo};
+const ht_redo_kernels HT_HERE(ht_redo_kernels) = {
+    .mark_noisy_rows = mark_noisy_rows, .has_marks = has_marks, .redo = redo};

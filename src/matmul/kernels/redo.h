@@ -10,7 +10,19 @@ enum {
     HT_REDO_SCRATCH_BYTES = HT_STAGING_BYTES + 80 * 1024
 };
 
+/* A guarded engine's sums for one panel, and what the epilogue will add to them. */
+typedef struct ht_noisy_sums {
+    float *sums; /* [row][panel_width] */
+    const double *noise;
+    int64_t rows, columns;
+    const float *bias, *add; /* either may be NULL; the second lies as the sums do */
+    bool is_activated;
+} ht_noisy_sums;
+
 typedef struct ht_redo_kernels {
+    /* Marks each row whose errors may pass 2^-9 of its results. Where every panel of a row is
+     * within that, the whole row is. Returns whether any sum may now be marked. */
+    bool (*mark_noisy_rows)(const ht_noisy_sums *panel);
     bool (*has_marks)(const float *sums, int64_t pitch, int64_t rows, int64_t columns);
     /* sums[x->rows][w->rows], in f32 from the scaled values. */
     void (*redo)(float *sums, int64_t pitch, const ht_matrix *x, const ht_weight_matrix *w,

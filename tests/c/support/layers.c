@@ -65,7 +65,7 @@ double promised_error(const layer *l, ht_math math, ht_dtype out_type)
     if (math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && out_type == HT_F32))
         return 0;
     double of_the_rms = 0x1p-12 / sqrt(fmax(1, (double)(l->w.n[1] * l->w.n[2] * l->w.n[3])));
-    return of_the_rms + (math == HT_MATH_FAST ? FAST_MATH_ERROR : 0);
+    return of_the_rms + math_error(math);
 }
 
 void run_conv(const ht_tensor *out, const ht_tensor *x, const ht_tensor *w, const ht_tensor *bias,

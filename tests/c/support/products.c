@@ -10,6 +10,11 @@ static array row_norms(array matrix)
     return norms;
 }
 
+double math_error(ht_math math)
+{
+    return math == HT_MATH_FAST || math == HT_MATH_INT8 ? FAST_MATH_ERROR : 0;
+}
+
 product reference_product(array x, array w, double norm_error)
 {
     int64_t rows = x.shape.n[0], columns = w.shape.n[0], depth = x.shape.n[1];
@@ -24,6 +29,15 @@ product reference_product(array x, array w, double norm_error)
                             norm_error * x_norms.at[row] * w_norms.at[column];
         }
     }
+    return p;
+}
+
+product reference_low_bit_product(array x, array w, ht_math math)
+{
+    product p = reference_product(x, w, math_error(math));
+    array norms = row_norms(p.exact);
+    for (int64_t i = 0; math == HT_MATH_INT8 && i < p.slack.count; i++)
+        p.slack.at[i] += 0x1p-6 * norms.at[i / w.shape.n[0]];
     return p;
 }
 

@@ -6,6 +6,8 @@
 
 /* Under HT_MATH_FAST, relative to the product of the row's and the column's 2-norms. */
 #define FAST_MATH_ERROR 0x1p-10
+/* That for any math that allows int16, and otherwise 0. */
+double math_error(ht_math math);
 
 typedef struct product {
     array exact, slack;
@@ -14,6 +16,8 @@ typedef struct product {
 /* x [M, K] times the transpose of w [N, K]. The slack is that of an f32 sum in any order, plus
  * `norm_error` times the two norms. */
 product reference_product(array x, array w, double norm_error);
+/* For low-bit weights, on which int8 math bounds only the error of a whole row. */
+product reference_low_bit_product(array x, array w, ht_math math);
 
 /* A result, and what linear and conv2d do to a product on the way there. */
 typedef struct epilogue {

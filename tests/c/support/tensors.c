@@ -291,7 +291,8 @@ ht_activation random_activation(void)
 
 ht_math random_math(void)
 {
-    ht_math math = PICK(HT_MATH_DEFAULT, HT_MATH_DEFAULT, HT_MATH_STRICT, HT_MATH_FAST);
+    ht_math math =
+        PICK(HT_MATH_DEFAULT, HT_MATH_DEFAULT, HT_MATH_STRICT, PICK(HT_MATH_FAST, HT_MATH_INT8));
     note("math %d; ", math);
     return math;
 }

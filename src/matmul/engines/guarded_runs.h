@@ -1,0 +1,167 @@
+/* How the guarded int16 engine holds a run of each operand, and makes it. */
+#pragma once
+
+#include "matmul/engines/dither.h"
+#include "matmul/kernels/words.h"
+#include "vector/crossed_tile.h"
+
+enum {
+    PANEL = SPAN_ELEMENTS,
+    MOST_OUTLIERS = 7,
+    OUTLIER_SQUARE = 32, /* over the run's mean square; Gaussian data has none so large */
+    LARGEST = SPARE_ADDERS ? 16382 : 32766 /* the crossed tile adds two, and dither may add 1 */
+};
+
+/* A run of one row. Its outliers stay in f32 and meet the weights' own values, so they neither
+ * coarsen the rest nor magnify the weights' errors. */
+typedef struct {
+    uint32_t words[RUN_LENGTH / 2];
+    float outliers[MOST_OUTLIERS];
+    uint8_t places[MOST_OUTLIERS], outlier_count;
+    float scale;
+    int32_t dither_term;
+    uint32_t own_term;
+    double variance, squares; /* of an element's error; and of all but the outliers, summed */
+} row_run;
+
+/* A run of each column of a panel. */
+typedef struct {
+    uint32_t words[RUN_LENGTH / 2 * PANEL];
+    float values[(RUN_LENGTH + HT_SPARE_STEPS) * PANEL];
+    float scales[PANEL];
+    u32v start[SPAN_VECTORS]; /* of a tile's sums */
+    double variance, squares; /* as a row's, summed over the columns */
+} panel_run;
+
+/* The crossed tile takes two at a time. */
+INLINE int64_t steps_in_run(int64_t count)
+{
+    return (count + 3) / 4 * 2;
+}
+
+/* Moves those above `limit` from `from` to the run, while there is room, and the others to `rest`.
+ */
+static void take_outliers(row_run *run, float *rest, const char *from, int64_t count, float limit)
+{
+    uint64_t found[RUN_LENGTH / 64] = {0};
+    for (int64_t at = 0; at < count; at += 2 * LANES) {
+        f32v two[2];
+        load_two(two, from, at, count);
+        UNROLLED_FOR (i, 2) {
+            store(rest + at + i * LANES, two[i]);
+            found[at / 64] |= (uint64_t)lane_bits(less(splat(limit), absolute(two[i])))
+                              << (at % 64 + i * LANES);
+        }
+    }
+    UNROLLED_FOR (i, RUN_LENGTH / 64)
+        for (; found[i] && run->outlier_count < MOST_OUTLIERS; found[i] &= found[i] - 1) {
+            int place = 64 * i + __builtin_ctzll(found[i]);
+            run->places[run->outlier_count] = (uint8_t)place;
+            run->outliers[run->outlier_count++] = rest[place];
+            rest[place] = 0;
+        }
+}
+
+INLINE bool has_outlier(run_size size, int64_t count)
+{
+    return size.top[0] * size.top[0] * (float)count > OUTLIER_SQUARE * size.squares[0];
+}
+
+static void pack_row_run(row_run *run, const char *from, int64_t count, const dither *d)
+{
+    float rest[RUN_LENGTH];
+    run_size size = measure_row(from, count);
+    run->outlier_count = 0;
+    for (int pass = 0; pass < MOST_OUTLIERS - run->outlier_count && has_outlier(size, count);
+         pass++) {
+        float limit = square_root(size.squares * (OUTLIER_SQUARE / (float)count))[0];
+        take_outliers(run, rest, from, count, limit);
+        from = (const char *)rest;
+        size = measure_row(from, count);
+    }
+    f32v scale, factor = i16_factor(size, LARGEST, &scale);
+    i32v dither_terms = {0}, own_terms = {0};
+    for (int64_t at = 0; at < count; at += 2 * LANES) {
+        f32v two[2];
+        load_two(two, from, at, count);
+        u32v words = round_neighbours(fmadd(two[0], factor, load(d->own + at)),
+                                      fmadd(two[1], factor, load(d->own + at + LANES)));
+        store(run->words + at / 2, (f32v)words);
+        dither_terms = dot_i16(dither_terms, words, (u32v)load(d->others + at / 2));
+        if (SPARE_ADDERS)
+            own_terms = dot_i16(own_terms, words, (u32v)permute((f32v)words, lane_numbers() ^ 1));
+    }
+    run->scale = scale[0];
+    run->dither_term = (int32_t)sum_lanes(to_float(dither_terms)) >> DITHER_BITS;
+    run->own_term = 0;
+    UNROLLED_FOR (i, SPARE_ADDERS ? LANES / 2 : 0)
+        run->own_term += (uint32_t)own_terms[2 * i];
+    run->variance = (double)scale[0] * scale[0] * (1.0 / 12);
+    run->squares = size.squares[0];
+}
+
+static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
+{
+    int64_t most = ht_has_dense_rows(x) ? STAGED_ROWS / 2 : STAGED_ROWS;
+    for (int64_t first = 0; first < x->rows; first += most)
+        for (int64_t at = 0; at < x->columns; at += RUN_LENGTH) {
+            ht_matrix part = as_f32_rows(ht_submatrix(x, first, ht_min(x->rows - first, most), at,
+                                                      ht_min(x->columns - at, RUN_LENGTH)),
+                                         staging);
+            row_run *runs = (row_run *)(to->words + at / RUN_LENGTH * to->part_stride) + first;
+            dither d;
+            draw_dither(&d, OF_X, to->first + at, part.columns);
+            for (int64_t i = 0; i < part.rows; i++)
+                pack_row_run(runs + i, part.data + i * part.row_stride, part.columns, &d);
+        }
+}
+
+/* Returns where the vector's sums start. */
+INLINE u32v round_columns(uint32_t *to, const float *from, int64_t steps, f32v factor,
+                          const dither *d, bool crossed)
+{
+    i32v dither_terms = {0}, own_terms = {0};
+    for (int64_t step = 0; step < steps; step += 2, from += 4 * PANEL, to += 2 * PANEL) {
+        u32v words[2];
+        UNROLLED_FOR (i, 2) {
+            const float *own = d->own + 2 * (step + i);
+            words[i] = round_pairs(fmadd(load(from + 2 * i * PANEL), factor, splat(own[0])),
+                                   fmadd(load(from + (2 * i + 1) * PANEL), factor, splat(own[1])));
+            store(to + i * PANEL, (f32v)words[i]);
+            dither_terms = dot_i16(dither_terms, words[i], splat_bits(d->others[step + i]));
+        }
+        if (SPARE_ADDERS)
+            own_terms = dot_i16(own_terms, words[0], words[1]);
+    }
+    return -(u32v)(dither_terms >> DITHER_BITS) - (crossed ? (u32v)own_terms : splat_bits(0));
+}
+
+static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
+{
+    panel_run *run = room->words;
+    int64_t columns = w->codes.rows, count = w->codes.columns, steps = steps_in_run(count);
+    if (columns < PANEL)
+        memset(run->values, 0, (size_t)count * PANEL * sizeof(float));
+    HT_HERE(ht_panel_kernels)
+        .read_values(&(ht_panel_room){run->values, room->scales, .staging = room->staging}, w);
+    memset(run->values + count * PANEL, 0, (size_t)(2 * steps - count) * PANEL * sizeof(float));
+    run_size sizes[SPAN_VECTORS];
+    measure_panel(sizes, run->values, count);
+    dither d;
+    draw_dither(&d, OF_W, room->first, count);
+    f32v variances = {0}, squares = {0};
+    int vectors = (int)ht_ceil_div(columns, LANES);
+    for (int i = 0; i < vectors; i++) {
+        f32v scale, factor = i16_factor(sizes[i], LARGEST, &scale);
+        store(run->scales + i * LANES, scale);
+        run->start[i] = round_columns(run->words + i * LANES, run->values + i * LANES, steps,
+                                      factor, &d, is_crossed(i, vectors));
+        lanemask used = first_lanes(columns - i * LANES);
+        scale *= 0x1p15F; /* whose square is then normal */
+        variances += blend(used, scale * scale, splat(0));
+        squares += blend(used, sizes[i].squares, splat(0));
+    }
+    run->variance = sum_lanes(variances) * (0x1p-30 / 12);
+    run->squares = sum_lanes(squares);
+    *panel = (ht_panel){run->words, NULL};
+}

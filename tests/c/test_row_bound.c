@@ -1,0 +1,240 @@
+/* Under fast math, each row's RMS error is within 2^-9 of that row's RMS. Rows run from harmless to
+ * hostile, so some lie at the guard's edge. None cancels so far that f32 itself would miss. */
+#include "support/low_bit.h"
+#include "support/products.h"
+#include "support/support.h"
+
+enum {
+    ROWS = 40
+};
+
+/* From 1 in the first row to `last` in the last. */
+static double severity(int64_t row, double last)
+{
+    return pow(last, (double)row / (ROWS - 1));
+}
+
+static double row_error(array got, array exact, int64_t row)
+{
+    int64_t columns = last_of(exact.shape);
+    const double *wanted = exact.at + row * columns;
+    return distance(got.at + row * columns, wanted, columns) / norm(wanted, columns);
+}
+
+static void assert_row_bound(const ht_tensor *out, array exact)
+{
+    array got = values_of(out);
+    for (int64_t row = 0; row < exact.shape.n[0]; row++)
+        if (!(row_error(got, exact, row) <= 0x1p-9))
+            fail_case("row %d is off by %g of its RMS", (int)row, row_error(got, exact, row));
+}
+
+static ht_linear_options fast_options(void)
+{
+    ht_linear_options options = ht_linear_defaults();
+    options.math = HT_MATH_FAST;
+    return options;
+}
+
+/* By linear, packed or not, or by matmul. */
+static void check_rows(array x_values, const ht_tensor *w)
+{
+    ht_tensor x = matrix_input(HT_F32, x_values);
+    product p = reference_product(values_of(&x), values_of(w), FAST_MATH_ERROR);
+    ht_tensor out = dense_result(HT_F32, p.exact.shape), b = ht_transpose(*w, 0, 1);
+    ht_linear_options options = fast_options();
+    ht_matmul_options matmul_options = ht_matmul_defaults();
+    options.math = matmul_options.math = PICK(HT_MATH_FAST, HT_MATH_INT8);
+    if (one_in(4))
+        RUN(ht_matmul(target, &out, &x, &b, &matmul_options), &out);
+    else
+        run_linear_or_packed(&out, &x, w, NULL, &options);
+    assert_rounded(&out, p.exact, p.slack, NEAREST);
+    assert_row_bound(&out, p.exact);
+}
+
+/* Some channels of `loud` become huge, and `deaf` gets zeros there. */
+static void add_ignored_channels(array loud, array deaf, bool grows)
+{
+    int64_t depth = last_of(loud.shape);
+    for (int64_t left = PICK(1, 3, 3, 40); left > 0; left--) {
+        int64_t at = random_between(0, depth - 1);
+        double size = exp2(random_uniform(4, 14));
+        for (int64_t row = 0; row < loud.shape.n[0]; row++)
+            loud.at[row * depth + at] = random_normal() * (grows ? severity(row, 1e6) : size);
+        for (int64_t row = 0; row < deaf.shape.n[0]; row++)
+            deaf.at[row * depth + at] = 0;
+    }
+}
+
+static void huge_channels_that_the_other_operand_ignores(void)
+{
+    int64_t depth = random_between(100, 1200);
+    array x = normal_array(SHAPE(ROWS, depth), 1);
+    array w = normal_array(SHAPE(random_between(32, 140), depth), 1);
+    bool in_x = case_index % 2;
+    add_ignored_channels(in_x ? x : w, in_x ? w : x, in_x);
+    ht_tensor weights = strided_input("w", in_x ? random_type() : PICK(HT_F32, HT_F16, HT_BF16), w);
+    check_rows(x, &weights);
+}
+
+static void take_away(double *from, const double *unit, int64_t count, double share)
+{
+    double magnitude, along = dot(from, unit, count, &magnitude);
+    for (int64_t i = 0; i < count; i++)
+        from[i] -= share * along * unit[i];
+}
+
+/* Rows that keep less and less of what they share with the weights' rows. */
+static array nearly_orthogonal_to(array w)
+{
+    int64_t depth = last_of(w.shape);
+    array x = normal_array(SHAPE(ROWS, depth), 1), basis = scaled_by(w, 1);
+    for (double *unit = basis.at; unit < basis.at + basis.count; unit += depth) {
+        for (const double *earlier = basis.at; earlier < unit; earlier += depth)
+            take_away(unit, earlier, depth, 1);
+        double size = norm(unit, depth);
+        for (int64_t i = 0; size > 0 && i < depth; i++)
+            unit[i] = size > 1e-9 ? unit[i] / size : 0;
+        for (int64_t row = 0; row < ROWS; row++)
+            take_away(x.at + row * depth, unit, depth, 1 - severity(row, 0x1p-9));
+    }
+    return x;
+}
+
+static void rows_that_are_nearly_orthogonal_to_the_weights(void)
+{
+    extents shape = SHAPE(random_between(32, 70), random_between(200, 700));
+    ht_tensor w = strided_input("w", random_type(), normal_array(shape, 1));
+    if (one_in(2))
+        add_random_scales(&w);
+    check_rows(nearly_orthogonal_to(values_of(&w)), &w);
+}
+
+static void the_same_with_low_bit_weights(void)
+{
+    const char *format = low_bit_formats[case_index];
+    low_bit_weights w = random_low_bit(format, SHAPE(40, columns_for(format, 300)));
+    ht_tensor x = dense_input(HT_F32, nearly_orthogonal_to(w.values));
+    array exact = reference_product(values_of(&x), w.values, 0).exact;
+    ht_tensor out = dense_result(HT_F32, exact.shape);
+    ht_linear_options options = fast_options();
+    run_low_bit_linear(&out, &x, &w.w, NULL, &options);
+    assert_row_bound(&out, exact);
+}
+
+/* Both operands have two values, in the same places, whose products nearly cancel. Rounded to
+ * nearest, all the errors would point one way. */
+static void few_valued_rows_and_weights(void)
+{
+    int64_t period = PICK(2, 3, 4, 16), depth = period * random_between(200, 6000 / period);
+    array x = zeros(SHAPE(ROWS, depth)), w = zeros(SHAPE(PICK(32, 70), depth));
+    double rare = random_uniform(0.3, 3);
+    for (int64_t i = 0; i < w.count; i++)
+        w.at[i] = (i % period ? 1 : -rare) * (i / depth % 2 ? 1 : -3);
+    for (int64_t i = 0; i < x.count; i++)
+        x.at[i] = i % period ? 1 + severity(i / depth, 0x1p-8) : (double)(period - 1) / rare;
+    ht_tensor weights = dense_input(HT_F32, w);
+    check_rows(x, &weights);
+}
+
+/* Beside many ignored channels, a constant is a few steps or less. */
+static void a_small_constant_beside_huge_channels(void)
+{
+    int64_t depth = random_between(500, 4000);
+    array loud = zeros(SHAPE(ROWS, depth)), deaf = zeros(SHAPE(ROWS, depth));
+    for (int64_t i = 0; i < loud.count; i++) {
+        bool is_huge = i % depth % 16 == 0;
+        double size = severity(case_index % 2 ? i / depth : ROWS - 1 - case_index, 1e5);
+        loud.at[i] = is_huge ? size : 1;
+        deaf.at[i] = is_huge ? 0 : random_uniform(0, 1);
+    }
+    ht_tensor w = dense_input(HT_F32, case_index % 2 ? deaf : loud);
+    check_rows(case_index % 2 ? loud : deaf, &w);
+}
+
+/* Each row is the same one and a little more, and the addend takes that one's product away. */
+static void a_bias_or_an_addend_that_cancels_the_product(void)
+{
+    int64_t depth = random_between(32, 700), columns = random_between(32, 140);
+    array common = normal_array(SHAPE(1, depth), 1), x_values = zeros(SHAPE(ROWS, depth));
+    for (int64_t i = 0; i < x_values.count; i++)
+        x_values.at[i] = common.at[i % depth] + random_normal() * severity(i / depth, 0x1p-8);
+    ht_tensor x = dense_input(HT_F32, x_values);
+    ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(columns, depth), 1));
+    array exact = reference_product(values_of(&x), values_of(&w), 0).exact;
+    array opposite = scaled_by(reference_product(common, values_of(&w), 0).exact, -1);
+    ht_tensor bias = dense_input(HT_F32, reshaped(opposite, SHAPE(columns)));
+    array addends = values_or(&bias, exact.shape, 0);
+    ht_tensor out = strided_input("out", HT_F32, addends);
+    ht_linear_options options = fast_options();
+    options.add = case_index % 2 ? &out : NULL;
+    options.activation = PICK(HT_NO_ACTIVATION, HT_RELU);
+    run_linear_or_packed(&out, &x, &w, options.add ? NULL : &bias, &options);
+    for (int64_t i = 0; i < exact.count; i++)
+        exact.at[i] += addends.at[i];
+    activate_reference(options.activation, HT_F32, exact, zeros(exact.shape));
+    assert_row_bound(&out, exact);
+}
+
+static ht_tensor fast_linear(ht_context *context, array x_values, const ht_tensor *w)
+{
+    ht_tensor x = dense_input(HT_F32, x_values);
+    ht_tensor out = dense_result(HT_F32, SHAPE(x.shape[0], w->shape[0]));
+    ht_linear_options options = fast_options();
+    MUST(ht_linear(context, &out, &x, w, NULL, &options));
+    return out;
+}
+
+static void a_row_at_the_edge_follows_neither_threads_nor_neighbours(void)
+{
+    ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(random_between(90, 230), 1000), 1));
+    array x = nearly_orthogonal_to(values_of(&w));
+    ht_tensor first = fast_linear(target, x, &w);
+    ht_context *context = context_with_threads((int)PICK(2, 3, 7));
+    ht_tensor shared = fast_linear(context, x, &w);
+    ht_context_destroy(context);
+    assert_same_bits(&first, &shared);
+    for (int64_t i = 0; i < x.count; i++)
+        x.at[i] = i / 1000 % 2 ? x.at[i] : one_in(2000) ? NAN : random_normal();
+    ht_tensor among_others = fast_linear(target, x, &w);
+    for (int64_t row = 1; row < ROWS; row += 2) {
+        ht_tensor before = ht_select(first, 0, row), after = ht_select(among_others, 0, row);
+        assert_same_bits(&before, &after);
+    }
+}
+
+/* f32 would be far closer. */
+static void rows_with_a_few_outliers_stay_in_int16(void)
+{
+    array x = normal_array(SHAPE(ROWS, 768), 1), w_values = normal_array(SHAPE(128, 768), 1);
+    for (int64_t at = 5; at < 20; at += 5) {
+        for (int64_t row = 0; row < ROWS; row++)
+            x.at[row * 768 + at] = severity(row, pow(10, (double)at / 2));
+        for (int64_t row = 0; row < 128; row++)
+            w_values.at[row * 768 + at] = 0;
+    }
+    ht_tensor w = dense_input(HT_F32, w_values);
+    force_route("gemm int16");
+    ht_tensor out = fast_linear(target, x, &w);
+    if (!took_route("gemm int16"))
+        skip_test("this instruction set has no int16 route");
+    array got = values_of(&out), exact = reference_product(x, w_values, 0).exact;
+    for (int64_t row = 0; row < ROWS; row++)
+        assert_true(row_error(got, exact, row) > 0x1p-15 && row_error(got, exact, row) < 0x1p-11);
+}
+
+int main(int argc, char **argv)
+{
+    const test tests[] = {
+        RANDOM(huge_channels_that_the_other_operand_ignores, 24),
+        RANDOM(rows_that_are_nearly_orthogonal_to_the_weights, 16),
+        EACH(the_same_with_low_bit_weights, LOW_BIT_FORMATS),
+        RANDOM(few_valued_rows_and_weights, 12),
+        EACH(a_small_constant_beside_huge_channels, 8),
+        RANDOM(a_bias_or_an_addend_that_cancels_the_product, 16),
+        RANDOM(a_row_at_the_edge_follows_neither_threads_nor_neighbours, 4),
+        ONCE(rows_with_a_few_outliers_stay_in_int16),
+    };
+    return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
+}
