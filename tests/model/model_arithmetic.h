@@ -1,5 +1,10 @@
 /* Arithmetic and comparison. An immediate that is not modelled aborts. */
 
+static inline int model_clamp(int value, int low, int high)
+{
+    return value < low ? low : value > high ? high : value;
+}
+
 enum {
     _CMP_EQ_OQ = 0,
     _CMP_UNORD_Q = 3,

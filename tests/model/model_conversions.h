@@ -48,11 +48,6 @@ MODEL __m256i _mm512_cvtps_ph(__m512 a, int rounding)
         .half[0];
 }
 
-static inline int model_clamp(int value, int low, int high)
-{
-    return value < low ? low : value > high ? high : value;
-}
-
 /* Packing takes `count` elements from each operand in turn. */
 #define PACKED(kind, count)                                                                        \
     (i / (count) % 2 ? &y : &x)->kind[i / (count) / 2 * (count) + i % (count)]
