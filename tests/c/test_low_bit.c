@@ -167,6 +167,7 @@ static void check_refused(const ht_quantized *w, ht_status status, const char *w
     ht_packed *packed = NULL;
     REFUSE(ht_linear_quantized(target, &out, &x, w, NULL, NULL), status, "ht_linear_quantized",
            words);
+    REFUSE(ht_validate_quantized(w), status, "ht_validate_quantized", words);
     REFUSE(ht_cast_quantized(target, &values, w, NULL), status, "ht_cast_quantized", words);
     REFUSE(ht_pack_quantized(target, &packed, w, NULL), status, "ht_pack_quantized", words);
     assert_null(packed);

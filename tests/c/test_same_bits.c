@@ -67,8 +67,36 @@ static void quantized_rows(void)
     assert_int_equal(digest, digests[case_index]);
 }
 
+static void quantized_weights(void)
+{
+    enum {
+        ROWS = 37,
+        COLUMNS = 128
+    };
+    static const uint64_t digests[] = {0x79A717A56F59BEC9, 0x6DD5EFED8A7B51B0, 0xFFCDBF1D87006961,
+                                       0x4D7FB5A2A2EAEAFE};
+    const char *const formats[] = {"int4", "int4", "mxfp4", "nvfp4"};
+    const ht_dtype types[] = {HT_BF16, HT_F32, HT_E8M0, HT_E4M3FN};
+    int64_t group = case_index == 3 ? 16 : 32, groups = COLUMNS / group;
+    ht_tensor w = dense_result(HT_F32, SHAPE(ROWS, COLUMNS));
+    for (uint32_t i = 0; i < ROWS * COLUMNS; i++)
+        ((float *)w.data)[i] = (float)(int32_t)(i * i * 2654435761U) / (float)(1 + i % 61);
+    ht_quantized out = {formats[case_index], COLUMNS, dense_result(HT_U8, SHAPE(ROWS, COLUMNS / 2)),
+                        group, .scales = dense_result(types[case_index], SHAPE(ROWS, groups))};
+    if (case_index == 1)
+        out.zeros = dense_result(HT_U8, SHAPE(ROWS, groups));
+    if (case_index == 3)
+        out.tensor_scale = dense_result(HT_F32, SHAPE(1));
+    MUST(ht_quantize_weights(target, &out, &w, NULL));
+    digest = 0;
+    add_to_digest(&out.codes, ROWS * COLUMNS / 2);
+    add_to_digest(&out.scales, ROWS * groups);
+    assert_int_equal(digest, digests[case_index]);
+}
+
 int main(int argc, char **argv)
 {
-    const test tests[] = {EACH(casts, VALUE_TYPES), EACH(quantized_rows, 3)};
+    const test tests[] = {EACH(casts, VALUE_TYPES), EACH(quantized_rows, 3),
+                          EACH(quantized_weights, 4)};
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

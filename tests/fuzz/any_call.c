@@ -51,6 +51,8 @@ static sample *plain_copy(const draft *d)
         if (!given)
             continue;
         ht_tensor *copy = &plain->arguments[i].tensor;
+        if (i >= s->results)
+            plain->arguments[i].low_bit = NULL;
         if (given->dtype <= VALUE_TYPES)
             *copy = dense_input(HT_F32, values_of(given));
         else
@@ -144,7 +146,7 @@ static ht_status pack_weights(const draft *d, ht_context *context)
     else if (s->operation == CONV2D)
         options.geometry.groups = s->options.conv2d.geometry.groups;
     note("packed for math %d, stride %" PRId64 "; ", options.math, options.geometry.stride[0]);
-    ht_status status = ht_pack(context, &s->packed, argument_of(s, 2), &options);
+    ht_status status = pack_weight(context, s, &options);
     assert_int_equal(ht_packed_bytes(s->packed) > 0, status == HT_OK);
     return status;
 }
@@ -166,10 +168,15 @@ static void check_acceptance(const draft *d, ht_context *context, sample *plain)
     MUST(call_sample(context, s));
     assert_wrote_only(results);
     assert_outcome(s, first);
-    if (plain && s->operation == QUANTIZE)
+    if (plain && s->arguments[0].low_bit) { /* whose bytes are the same on every target */
+        restore_memory();
+        MUST(call_sample(baseline, plain));
+        assert_outcome(s, first);
+    } else if (plain && s->operation == QUANTIZE) {
         compare_quantized(plain, s);
-    else if (plain)
+    } else if (plain) {
         compare_results(d, plain);
+    }
 }
 
 static void make_call(const draft *d, bool packs, sample *plain)
@@ -209,7 +216,8 @@ void any_call(void)
     lay_out_tensors(&d);
     for (int i = 0; wild_values && i < s->count; i++)
         if (argument_of(s, i) && one_in(2))
-            make_values_wild(argument_of(s, i));
+            make_values_wild(&s->arguments[i]);
+    d.doubtful |= d.wild && s->arguments[0].low_bit; /* which has no code for NaN */
     if (overlaps)
         overlap_two_arguments(&d);
     else if (malformed && argument_of(s, 0))

@@ -1,6 +1,8 @@
 /* The tensors of a drawn call, and the ways in which a caller gets them wrong. */
 #include "draft.h"
 
+#include "support/low_bit.h"
+
 static bool holds_values(ht_dtype type)
 {
     return type >= HT_F32 && type <= VALUE_TYPES;
@@ -74,8 +76,20 @@ void lay_out_tensors(draft *d)
                                (kind == VALUES || kind == F32_VALUES || d->wild);
         a->tensor = (may_have_scales ? random_input : strided_input)(a->name, type, values);
     }
-    if (s->operation == QUANTIZE)
+    if (s->low_bit && !d->doubtful && !d->faulty)
+        use_low_bit(s);
+    if (s->operation == QUANTIZE && !s->arguments[0].low_bit)
         scale_the_result(d, s);
+}
+
+/* The argument's own, or any of its low-bit weights'. */
+static ht_tensor *any_tensor(argument *a)
+{
+    const ht_tensor *parts[5];
+    if (!a->low_bit)
+        return &a->tensor;
+    int count = list_parts(a->low_bit, parts);
+    return (ht_tensor *)parts[random_between(0, count - 1)];
 }
 
 static int any_argument(const sample *s, int count)
@@ -118,11 +132,30 @@ static void malform_scales(ht_tensor *tensor, int axis)
     }
 }
 
+/* The result may still be sound. */
+static void alter_low_bit(draft *d, ht_quantized *w)
+{
+    d->doubtful = d->wild = true;
+    switch (random_between(0, 2)) {
+    case 0:
+        w->format = one_in(5) ? NULL : low_bit_formats[random_between(0, LOW_BIT_FORMATS - 1)];
+        break;
+    case 1: w->columns = mostly_between(w->columns - 2, w->columns + 2); break;
+    default: w->group = PICK(extreme_integer(), 8, 16, 32, w->columns - 1, w->columns);
+    }
+    note("now %s, %" PRId64 " columns, group %" PRId64 "; ", w->format ? w->format : "", w->columns,
+         w->group);
+}
+
 void malform_an_argument(draft *d)
 {
     sample *s = d->sample;
     argument *a = &s->arguments[any_argument(s, s->count)];
-    ht_tensor *tensor = &a->tensor;
+    if (a->low_bit && one_in(2)) {
+        alter_low_bit(d, a->low_bit);
+        return;
+    }
+    ht_tensor *tensor = any_tensor(a);
     int axis = (int)random_between(0, tensor->rank > 0 ? tensor->rank - 1 : 0);
     int64_t fault = random_between(0, tensor->rank > 0 ? 7 : 4);
     d->faulty = true;
@@ -204,11 +237,12 @@ void overlap_two_arguments(draft *d)
 {
     sample *s = d->sample;
     int result = any_argument(s, s->results), other = (int)random_between(1, s->count - 1);
-    ht_tensor *written = &s->arguments[result].tensor, *read = &s->arguments[other].tensor;
+    ht_tensor *written = any_tensor(&s->arguments[result]),
+              *read = any_tensor(&s->arguments[other]);
     if (result == other || !argument_of(s, result) || !argument_of(s, other) ||
         count_of(shape_of(written)) == 0 || count_of(shape_of(read)) == 0)
         return;
-    bool alike = written->rank == read->rank &&
+    bool alike = !s->low_bit && written->rank == read->rank &&
                  !memcmp(written->shape, read->shape, (size_t)read->rank * sizeof *read->shape);
     if (read->scales.data && one_in(4)) {
         read->scales.data = written->data;
@@ -240,9 +274,10 @@ static void scramble(const ht_tensor *tensor)
     }
 }
 
-void make_values_wild(const ht_tensor *tensor)
+void make_values_wild(argument *a)
 {
-    if (holds_values(tensor->dtype))
+    const ht_tensor *tensor = any_tensor(a);
+    if (a->low_bit || holds_values(tensor->dtype))
         scramble(tensor);
     if (tensor->scales.data && one_in(2)) {
         ht_tensor grid = scales_of(tensor);

@@ -43,7 +43,7 @@ void alter_an_argument(draft *d);
 /* After it. */
 void malform_an_argument(draft *d);
 void overlap_two_arguments(draft *d);
-void make_values_wild(const ht_tensor *tensor);
+void make_values_wild(argument *a);
 
 /* One near a limit of 32 or 64 bits, or of the library. */
 int64_t extreme_integer(void);

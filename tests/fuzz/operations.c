@@ -48,9 +48,19 @@ static ht_dtype result_type(const draft *d)
     return d->sample->arguments[0].tensor.dtype;
 }
 
+/* With a last axis that suits the sample's weights. */
+static extents for_weights(const sample *s, extents shape)
+{
+    if (s->low_bit)
+        shape.n[shape.rank - 1] = low_bit_columns(last_of(shape));
+    return shape;
+}
+
 static void draw_cast(draft *d, sample *s)
 {
     extents shape = one_in(30) ? (extents){0} : any_rows();
+    if (s->low_bit)
+        shape = for_weights(s, draw_lengths(14, one_in(3) ? SHAPE(1, 3, 4) : SHAPE(3, 4)));
     add_result(d, "out", VALUES, shape);
     add_input(d, "x", VALUES, shape);
     if (s->operation == QUANTIZE) {
@@ -230,8 +240,9 @@ static void draw_epilogue(draft *d, extents out, extents bias, ht_activation *ac
 /* Rounding errors add up like a random walk. */
 static void tolerate_product(draft *d, int64_t depth)
 {
-    d->tolerance = *d->math >= HT_MATH_FAST ? 0x1p-11 * sqrt((double)depth + 1)
-                                            : 0x1p-21 * ((double)depth + 16);
+    double step = *d->math == HT_MATH_INT8 && d->sample->low_bit ? 0x1p-6 : 0x1p-11;
+    d->tolerance =
+        *d->math >= HT_MATH_FAST ? step * sqrt((double)depth + 1) : 0x1p-21 * ((double)depth + 16);
 }
 
 /* After the other tensors. Each factor's error is multiplied by the other, which is a sum. */
@@ -247,7 +258,7 @@ static void finish_linear(draft *d, bool has_gate, extents w)
 
 static void draw_linear(draft *d, sample *s)
 {
-    extents n = draw_lengths(22, joined(leading_weights(5), SHAPE(4, 6, 6)));
+    extents n = for_weights(s, draw_lengths(22, joined(leading_weights(5), SHAPE(4, 6, 6))));
     int64_t columns = n.n[n.rank - 2], depth = last_of(n);
     extents rows = one_in(12) ? (extents){0} : first_axes(n, 2), out = joined(rows, SHAPE(columns));
     add_result(d, "out", VALUES, out);
@@ -261,7 +272,7 @@ static void draw_linear(draft *d, sample *s)
 static void draw_grouped_linear(draft *d, sample *s)
 {
     /* Tokens, their choices, columns and depth. */
-    extents n = draw_lengths(20, joined(leading_weights(4), SHAPE(4, 1, 6, 6)));
+    extents n = for_weights(s, draw_lengths(20, joined(leading_weights(4), SHAPE(4, 1, 6, 6))));
     extents choices = first_axes(n, 2), out = first_axes(n, 1);
     extents w = SHAPE(random_size(20), last_of(out), last_of(n));
     add_result(d, "out", VALUES, out);
@@ -369,6 +380,7 @@ draft draw_draft(operation op)
     };
     draft d = {.sample = empty_sample(op), .tolerance = 1e-5};
     note("\n%s; ", d.sample->name);
+    d.sample->low_bit = draw_low_bit(op);
     drawers[op](&d, d.sample);
     if (op != MERGE_BLOCK)
         draw_rounding(&d, d.sample);

@@ -223,6 +223,33 @@ low_bit_weights random_low_bit(const char *format, extents shape)
     return (low_bit_weights){w, low_bit_values(&w)};
 }
 
+ht_quantized random_low_bit_result(const char *format, extents shape)
+{
+    int number = number_of(format);
+    ht_quantized w = {format, last_of(shape), .codes = random_codes(number, shape)};
+    add_scales(&w, number, shape);
+    ht_dtype type = number == NVFP4   ? HT_E4M3FN
+                    : number == MXFP4 ? HT_E8M0
+                                      : PICK(HT_F32, HT_F16, HT_BF16);
+    w.scales = random_result("scales instead", type, shape_of(&w.scales));
+    extents each = shape.rank > 2 && !one_in(4) ? SHAPE(shape.n[0], 1) : (extents){0};
+    if (number == NVFP4)
+        w.tensor_scale = random_result("tensor_scale instead", HT_F32, each);
+    note("%s with %d columns in groups of %d; ", format, (int)w.columns, (int)w.group);
+    return w;
+}
+
+int list_parts(const ht_quantized *w, const ht_tensor *parts[5])
+{
+    const ht_tensor *all[] = {&w->codes, &w->scales, &w->zeros, &w->tensor_scale};
+    int count = 0;
+    for (int i = 0; i < COUNT_OF(all); i++)
+        if (all[i]->dtype != HT_NO_TYPE)
+            parts[count++] = all[i];
+    parts[count] = NULL;
+    return count;
+}
+
 void run_low_bit_linear(const ht_tensor *out, const ht_tensor *x, const ht_quantized *w,
                         const ht_tensor *bias, const ht_linear_options *options)
 {

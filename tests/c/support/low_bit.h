@@ -5,7 +5,8 @@
 #include "arrays.h"
 
 enum {
-    LOW_BIT_FORMATS = 12
+    LOW_BIT_FORMATS = 12,
+    WRITTEN_FORMATS = 5 /* the first ones */
 };
 extern const char *const low_bit_formats[LOW_BIT_FORMATS];
 
@@ -20,6 +21,10 @@ int64_t columns_for(const char *format, int64_t columns);
 /* For a shape [N, K] or [E, N, K]. Codes are random bits, in any layout that the format allows, and
  * scales make the values' RMS about 0.05 to 0.5. */
 low_bit_weights random_low_bit(const char *format, extents shape);
+/* The same, with scales that ht_quantize_weights can choose. */
+ht_quantized random_low_bit_result(const char *format, extents shape);
+/* Those that it has, ended by NULL. Returns how many. */
+int list_parts(const ht_quantized *w, const ht_tensor *parts[5]);
 /* After the tensors have been changed. */
 array low_bit_values(const ht_quantized *w);
 

@@ -1,6 +1,7 @@
 /* Makes the call that a sample describes, and compares its outcomes. */
 #include "samples.h"
 
+#include "low_bit.h"
 #include "support.h"
 
 void set_default_options(sample *s)
@@ -35,6 +36,13 @@ bool has_weight(const sample *s)
     return s->operation == LINEAR || s->operation == GROUPED_LINEAR || s->operation == CONV2D;
 }
 
+ht_status pack_weight(ht_context *context, sample *s, const ht_pack_options *options)
+{
+    const ht_quantized *low_bit = s->arguments[2].low_bit;
+    return low_bit ? ht_pack_quantized(context, &s->packed, low_bit, options)
+                   : ht_pack(context, &s->packed, argument_of(s, 2), options);
+}
+
 ht_status pack_sample(ht_context *context, sample *s)
 {
     if (!has_weight(s))
@@ -42,7 +50,7 @@ ht_status pack_sample(ht_context *context, sample *s)
     ht_pack_options options = ht_pack_defaults();
     if (s->operation == CONV2D)
         options.geometry = s->options.conv2d.geometry;
-    return ht_pack(context, &s->packed, argument_of(s, 2), &options);
+    return pack_weight(context, s, &options);
 }
 
 typedef struct tensor_list {
@@ -60,17 +68,36 @@ static const ht_tensor *list_of(tensor_list *list, const sample *s, int first, i
     return argument_of(s, first) ? list->at : NULL;
 }
 
+static ht_any_weights weights_of(const sample *s, int index)
+{
+    const ht_quantized *low_bit = s->arguments[index].low_bit;
+    if (index == 2 && s->packed)
+        return (ht_any_weights){.packed = s->packed};
+    return (ht_any_weights){low_bit ? NULL : argument_of(s, index), .quantized = low_bit};
+}
+
+static ht_status quantize_weights(ht_context *c, const sample *s)
+{
+    ht_quantize_weights_options options = ht_quantize_weights_defaults();
+    options.size += s->options.quantize.size - sizeof s->options.quantize;
+    return ht_quantize_weights(c, s->arguments[0].low_bit, argument_of(s, 1), &options);
+}
+
 ht_status call_sample(ht_context *c, sample *s)
 {
     const ht_tensor *t[MOST_ARGUMENTS];
     for (int i = 0; i < MOST_ARGUMENTS; i++)
         t[i] = argument_of(s, i);
     const void *options = s->no_options ? NULL : &s->options;
+    const argument *a = s->arguments;
     tensor_list parts, lses;
     s->stream.offset = s->first_offset;
     switch (s->operation) {
-    case CAST: return ht_cast(c, t[0], t[1], options);
-    case QUANTIZE: return ht_quantize(c, t[0], t[1], options);
+    case CAST:
+        return a[1].low_bit ? ht_cast_quantized(c, t[0], a[1].low_bit, options)
+                            : ht_cast(c, t[0], t[1], options);
+    case QUANTIZE:
+        return a[0].low_bit ? quantize_weights(c, s) : ht_quantize(c, t[0], t[1], options);
     case SCALED_ADD: return ht_scaled_add(c, t[0], t[1], s->a, s->b, options);
     case REDUCE:
         t[1] = list_of(&parts, s, 1, 3, 1);
@@ -98,17 +125,16 @@ ht_status call_sample(ht_context *c, sample *s)
     case MATMUL: return ht_matmul(c, t[0], t[1], t[2], options);
     case LINEAR:
         s->options.linear.add = t[4];
-        s->options.linear.gate.tensor = t[5];
+        s->options.linear.gate = weights_of(s, 5);
         s->options.linear.gate_bias = t[6];
-        return s->packed ? ht_linear_packed(c, t[0], t[1], s->packed, t[3], options)
-                         : ht_linear(c, t[0], t[1], t[2], t[3], options);
+        return s->packed      ? ht_linear_packed(c, t[0], t[1], s->packed, t[3], options)
+               : a[2].low_bit ? ht_linear_quantized(c, t[0], t[1], a[2].low_bit, t[3], options)
+                              : ht_linear(c, t[0], t[1], t[2], t[3], options);
     case GROUPED_LINEAR:
-        s->options.linear.gate.tensor = t[4];
+        s->options.linear.gate = weights_of(s, 4);
         s->options.linear.add = t[6];
         s->options.linear.gate_bias = t[7];
-        return ht_grouped_linear(c, t[0], t[1],
-                                 (ht_any_weights){s->packed ? NULL : t[2], .packed = s->packed},
-                                 t[3], t[5], options);
+        return ht_grouped_linear(c, t[0], t[1], weights_of(s, 2), t[3], t[5], options);
     default:
         s->options.conv2d.add = t[4];
         return s->packed ? ht_conv2d_packed(c, t[0], t[1], s->packed, t[3], options)
@@ -129,6 +155,10 @@ static uint64_t noise_used(const sample *s)
 
 void list_results(const sample *s, const ht_tensor *results[MOST_RESULTS + 1])
 {
+    if (s->arguments[0].low_bit) {
+        list_parts(s->arguments[0].low_bit, results);
+        return;
+    }
     for (int i = 0; i < s->results; i++)
         if (argument_of(s, i))
             *results++ = argument_of(s, i);

@@ -7,11 +7,16 @@ static int64_t size(const sample *s, int64_t small, int64_t large)
     return s->large ? large : small;
 }
 
+static int64_t weight_columns(const sample *s, int64_t large)
+{
+    return s->low_bit ? low_bit_columns(large) : size(s, 20, large);
+}
+
 /* [rows, columns], from one long row to many short ones. */
 static extents matrix_shape(const sample *s)
 {
     int64_t rows = random_size(2000);
-    return SHAPE(size(s, 3, rows), size(s, 20, random_between(40000, 90000) / rows));
+    return SHAPE(size(s, 3, rows), weight_columns(s, random_between(40000, 90000) / rows));
 }
 
 static ht_dtype value_type(const sample *s)
@@ -158,7 +163,7 @@ static void make_product(sample *s)
 {
     int64_t rows = size(s, 3, PICK(1, 3, random_size(64), random_between(64, 200)));
     int64_t columns = size(s, 5, random_size(400));
-    int64_t depth = size(s, 20, 70000 / (rows + columns));
+    int64_t depth = weight_columns(s, 70000 / (rows + columns));
     add_result(s, "out", value_type(s), SHAPE(rows, columns));
     if (s->operation == MATMUL) {
         add_input(s, "a", SHAPE(rows, depth));
@@ -182,7 +187,7 @@ static void make_grouped_linear(sample *s)
     int64_t tokens = size(s, 3, PICK(1, 3, random_size(64), random_between(64, 100)));
     int64_t top = size(s, 4, random_size(3)), experts = size(s, 6, random_size(6));
     int64_t columns = size(s, 5, random_size(200));
-    extents stack = SHAPE(experts, columns, size(s, 20, 20000 / (tokens + columns)));
+    extents stack = SHAPE(experts, columns, weight_columns(s, 20000 / (tokens + columns)));
     add_result(s, "out", value_type(s), SHAPE(tokens, top, columns));
     add_input(s, "x", SHAPE(tokens, last_of(stack)));
     add_input(s, "w", stack);
@@ -242,6 +247,7 @@ static sample *new_sample(operation op, bool large)
 {
     sample *s = empty_sample(op);
     s->large = large;
+    s->low_bit = large && draw_low_bit(op);
     note("%s; ", s->name);
     makers[op].make(s);
     s->stream.seed = random_bits();
@@ -249,6 +255,8 @@ static sample *new_sample(operation op, bool large)
         s->options.common.rounding.stochastic = &s->stream;
         note("stochastic; ");
     }
+    if (s->low_bit)
+        use_low_bit(s);
     return s;
 }
 

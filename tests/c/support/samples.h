@@ -34,12 +34,13 @@ typedef struct argument {
     bool optional;
     bool missing; /* passed as NULL */
     ht_tensor tensor;
+    ht_quantized *low_bit; /* passed in place of the tensor, if set */
 } argument;
 
 typedef struct sample {
     operation operation;
     const char *name;
-    bool large;
+    bool large, low_bit;
     /* The results come first. After the arguments that every call has come further partials or
      * parts, or the tensors of the options: call_sample shows their order. */
     int results, count;
@@ -82,8 +83,17 @@ sample *small_sample(operation op);
 /* Work enough for several threads, with random shapes, types, strides and options. */
 sample *large_sample(operation op);
 
+/* Now and then, for an operation that has a form for low-bit weights. */
+bool draw_low_bit(operation op);
+/* A number of columns near this one, which more low-bit formats can have. */
+int64_t low_bit_columns(int64_t columns);
+/* Makes weights low-bit, where the operation and the shapes allow: those that it casts, quantizes
+ * or multiplies by. The tensors that they replace get their values. */
+void use_low_bit(sample *s);
+
 void set_default_options(sample *s);
 bool has_weight(const sample *s);
+ht_status pack_weight(ht_context *context, sample *s, const ht_pack_options *options);
 /* Sets `packed`, which the caller destroys, if the operation has a weight. */
 ht_status pack_sample(ht_context *context, sample *s);
 /* Uses neither cmocka nor case memory, so any thread may call it. */
