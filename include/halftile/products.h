@@ -29,9 +29,12 @@ typedef struct ht_linear_options {
 HT_API ht_linear_options ht_linear_defaults(void);
 
 /* out [..., N] = activation(x [..., K] times the transpose of w [N, K] + bias + add)
- * With a gate, and still with one rounding,
- *     out = activation(x times the transpose of gate + gate_bias) * (x times that of w + bias +
- * add) A tensor of weights may also be HT_I8 with scales. */
+ *
+ * With a gate it is this, still rounded once:
+ *
+ *     activation(x gate' + gate_bias) * (x w' + bias + add)
+ *
+ * A tensor of weights may also be HT_I8 with scales. */
 HT_API ht_status ht_linear(ht_context *context, const ht_tensor *out, const ht_tensor *x,
                            const ht_tensor *w, const ht_tensor *bias,
                            const ht_linear_options *options);

@@ -71,8 +71,8 @@ typedef struct ht_gemv_plan {
     int64_t slices, slice_depth; /* of K, which are summed apart and then added in order */
     bool splits_k;               /* workers share out those slices, as the grid's batches */
     int64_t pitch;               /* of a task's sums */
-    int64_t
-        height; /* 0; or a ragged grid's rows are summed so many at a time, however few are left */
+    /* 0; or a ragged grid's rows are summed so many at a time, however few are left. */
+    int64_t height;
 } ht_gemv_plan;
 
 typedef struct ht_sliced_plan {
@@ -80,7 +80,7 @@ typedef struct ht_sliced_plan {
     bool in_tiles;
 } ht_sliced_plan;
 
-/* Experts are the batches of a ragged grid: see core/grid.h. Then `batches` and `rows` are typical
+/* Experts are the batches of a ragged grid: see windows.h. Then `batches` and `rows` are typical
  * counts, from which the route and the order of its sums are chosen, and a route learns which batch
  * and rows to compute only from ht_find_task. It must sum a row alike in a task of any height. */
 typedef struct ht_product {
