@@ -34,8 +34,7 @@
  * A plan takes the first of these routes that accepts the product and pays (plan.c, tuning.h):
  *
  *     route           accepts                                       pays for
- *     gemv int8       low-bit weights: see sliced.c                 few rows
- *     gemm int8       the same                                      int8 math; or some rows
+ *     int8            low-bit weights: see sliced.c                 int8 math; or few rows
  *     swapped gemv    what gemv does, with x and w exchanged        very few columns
  *     gemv            weights with a dense axis, and scales that    few rows
  *                     can wait for the sums; not strict math
@@ -75,11 +74,6 @@ typedef struct ht_gemv_plan {
     int64_t height;
 } ht_gemv_plan;
 
-typedef struct ht_sliced_plan {
-    int slices; /* of each row; 0 for as many as make it exact */
-    bool in_tiles;
-} ht_sliced_plan;
-
 /* Experts are the batches of a ragged grid: see windows.h. Then `batches` and `rows` are typical
  * counts, from which the route and the order of its sums are chosen, and a route learns which batch
  * and rows to compute only from ht_find_task. It must sum a row alike in a task of any height. */
@@ -101,7 +95,7 @@ typedef struct ht_product {
     size_t shared_bytes, worker_bytes;
     ht_gemm_plan gemm; /* its engine is NULL for the other routes */
     ht_gemv_plan gemv;
-    ht_sliced_plan sliced;
+    int slices; /* of each row on the int8 route; 0 for as many as make it exact */
 } ht_product;
 
 /* It must be a tensor of values, with at least one axis. */

@@ -142,16 +142,12 @@ static bool takes_slices(const ht_call *call, ht_product *product)
 {
     if (product->w->format != HT_LOW_BIT_CODES || !product->x->is_matrix || product->depth == 0)
         return false;
-    ht_sliced_plan *plan = &product->sliced;
-    plan->slices = choose_slices(product);
-    bool is_fast = HT_KERNELS(ht_int8_engine, call)->is_fast;
-    bool are_few =
-        product->math == HT_MATH_STRICT ? is_fast : product->rows <= HT_MOST_INT8_GEMV_ROWS;
-    plan->in_tiles = !ht_takes_route(call, "gemv int8", are_few);
-    product->route = plan->in_tiles ? "gemm int8" : "gemv int8";
-    if (plan->in_tiles &&
-        !ht_takes_route(call, product->route,
-                        is_fast && (plan->slices == 1 || product->rows <= HT_MOST_EXACT_INT8_ROWS)))
+    product->slices = choose_slices(product);
+    bool pays = HT_KERNELS(ht_int8_engine, call)->is_fast
+                    ? product->math == HT_MATH_STRICT || product->slices == 1 ||
+                          product->rows <= HT_MOST_EXACT_INT8_ROWS
+                    : product->math != HT_MATH_STRICT && product->rows <= HT_MOST_SLOW_INT8_ROWS;
+    if (!ht_takes_route(call, "int8", pays))
         return false;
     ht_plan_sliced(call, product);
     return true;

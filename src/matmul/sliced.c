@@ -1,4 +1,4 @@
-/* The int8 routes, for low-bit weights. A task is a block of rows by a band of columns:
+/* The int8 route, for low-bit weights. A task is a block of rows by a band of columns:
  *
  *     make the rows into slices, unless the worker has them already       kernels/slices.h
  *     for each block of 64 columns
@@ -37,47 +37,38 @@ static int64_t parts_in(const ht_product *product)
 }
 
 static void lay_out_slices(ht_sliced_rows *x, ht_arena *arena, const ht_product *product,
-                           int64_t rows, int slices, bool in_tiles)
+                           int64_t rows, int slices)
 {
-    int64_t parts = parts_in(product), each = rows * (slices ? slices : HT_MOST_SLICES);
+    int64_t parts = parts_in(product), each = rows * (slices ? slices : HT_MOST_SLICES) + 1;
     int64_t outliers = rows * (HT_MOST_OUTLIERS + (slices ? 0 : HT_MOST_LEFTOVERS));
+    x->how = HT_KERNELS(ht_int8_engine, product)->slicing_for(&product->w->low_bit, slices);
     x->parts = ht_take(arena, parts, sizeof *x->parts);
-    ht_sliced_part first = {
-        ht_take(arena, parts, (size_t)each * sizeof(ht_int8_slice) + HT_CACHE_LINE), NULL, NULL, 0,
-        0};
-    first.rows = ht_take(arena, parts, (size_t)each * sizeof *first.rows);
-    first.outliers = ht_take(arena, parts, (size_t)outliers * sizeof *first.outliers);
-    if (!x->parts)
-        return;
-    x->how =
-        HT_KERNELS(ht_int8_engine, product)->slicing_for(&product->w->low_bit, slices, in_tiles);
-    /* The spare line keeps the parts off one cache set. */
-    for (int64_t i = 0; i < parts; i++)
-        x->parts[i] = (ht_sliced_part){
-            (ht_int8_slice *)((char *)(first.slices + i * each) + i * HT_CACHE_LINE),
-            first.rows + i * each, first.outliers + i * outliers, 0, 0};
+    ht_int8_slice *all_slices = ht_take(arena, parts, (size_t)each * sizeof *all_slices);
+    ht_outlier *all_outliers = ht_take(arena, parts, (size_t)outliers * sizeof *all_outliers);
+    for (int64_t i = 0; x->parts && i < parts; i++)
+        x->parts[i] = (ht_sliced_part){all_slices + i * each, all_outliers + i * outliers, 0, 0};
 }
 
 static void lay_out_guard(worker *made, ht_arena *arena, const ht_product *product, int64_t rows)
 {
-    int64_t runs = ht_ceil_div(product->depth, HT_RUN),
+    int group = made->x.how.group;
+    int64_t groups = ht_ceil_div(product->depth, group),
             lanes = HT_KERNELS(ht_int8_engine, product)->lanes;
-    made->guarded = (ht_guarded_rows){.runs = runs,
-                                      .pitch = runs,
-                                      .is_probed = product->sliced.slices == 1,
+    made->guarded = (ht_guarded_rows){.groups = groups,
+                                      .group = group,
+                                      .is_probed = product->slices == 1,
                                       .bound = product->math == HT_MATH_INT8 ? 0x1p-6F : 0x1p-9F};
-    made->guarded.noise = ht_take(arena, rows, (size_t)runs * sizeof(float));
+    made->guarded.noise = ht_take(arena, rows, (size_t)groups * sizeof(float));
     made->guarded.errors = ht_take(arena, rows, sizeof *made->guarded.errors);
-    made->energies.runs = ht_take(arena, runs, (size_t)lanes * sizeof(float));
+    made->energies.groups = ht_take(arena, groups + 2, (size_t)lanes * sizeof(float));
     made->probes = made->guarded.is_probed ? ht_take(arena, 1, sizeof *made->probes) : NULL;
     made->doubtful = ht_take(arena, rows, sizeof *made->doubtful);
     made->exact_sums = ht_take(arena, DOUBTFUL_ROWS * WIDTH, sizeof(float));
-    lay_out_slices(&made->exact_x, arena, product, DOUBTFUL_ROWS, 0, false);
+    lay_out_slices(&made->exact_x, arena, product, DOUBTFUL_ROWS, 0);
 }
 
 static size_t lay_out_worker(const ht_product *product, char *base)
 {
-    const ht_sliced_plan *plan = &product->sliced;
     int64_t rows = product->grid.axes[HT_ROW_AXIS].largest;
     ht_arena arena = {.base = base};
     worker *place = ht_take(&arena, 1, sizeof *place), unplaced, *made = place ? place : &unplaced;
@@ -85,8 +76,8 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     made->sums = ht_take(&arena, rows * WIDTH, sizeof(float));
     made->bias = ht_take(&arena, WIDTH, sizeof(float));
     made->values = ht_take(&arena, ht_min(rows, READ_ROWS) * HT_PART, sizeof(float));
-    lay_out_slices(&made->x, &arena, product, rows, plan->slices, plan->in_tiles);
-    if (plan->slices)
+    lay_out_slices(&made->x, &arena, product, rows, product->slices);
+    if (product->slices)
         lay_out_guard(made, &arena, product, rows);
     made->scratch = ht_take(
         &arena,
@@ -145,7 +136,7 @@ static void multiply_doubtful_rows(worker *own, const ht_product *product,
             chosen[i] = own->held.first + own->doubtful[first + i];
         slice_rows(&own->exact_x, own, product, &rows, w);
         HT_KERNELS(ht_int8_engine, product)
-            ->multiply(&(ht_int8_block){own->exact_sums, &own->exact_x, w->low_bit, NULL, false},
+            ->multiply(&(ht_int8_block){own->exact_sums, &own->exact_x, w->low_bit, NULL},
                        own->scratch);
         for (int64_t i = 0; i < rows.count; i++)
             memcpy(own->sums + own->doubtful[first + i] * WIDTH, own->exact_sums + i * WIDTH,
@@ -169,14 +160,12 @@ static void redo_marked_sums(worker *own, const ht_product *product, const ht_we
 static void multiply_block(worker *own, const ht_product *product, const ht_weight_matrix *all,
                            ht_range columns)
 {
-    const ht_sliced_plan *plan = &product->sliced;
     const ht_row_list *rows = &own->held;
     ht_weight_matrix w;
     ht_take_weights(&w, all, columns, (ht_range){0, product->depth});
-    ht_int8_block block = {own->sums, &own->x, w.low_bit, plan->slices ? &own->energies : NULL,
-                           plan->in_tiles};
+    ht_int8_block block = {own->sums, &own->x, w.low_bit, product->slices ? &own->energies : NULL};
     HT_KERNELS(ht_int8_engine, product)->multiply(&block, own->scratch);
-    if (plan->slices)
+    if (product->slices)
         multiply_doubtful_rows(own, product, &w);
     redo_marked_sums(own, product, &w);
     ht_sums sums = {
@@ -217,13 +206,12 @@ static void run(const ht_call *call, const ht_product *product, void *shared_scr
 
 void ht_plan_sliced(const ht_call *call, ht_product *product)
 {
-    const ht_sliced_plan *plan = &product->sliced;
-    int64_t slices = plan->slices ? plan->slices : HT_MOST_SLICES / 2;
+    int64_t slices = product->slices ? product->slices : HT_MOST_SLICES / 2;
     int64_t most_rows =
         ht_clamp(HT_BLOCK_BYTES / (slices * parts_in(product) * (int64_t)sizeof(ht_int8_slice)),
-                 HT_TALL_MR, plan->in_tiles ? HT_MC : HT_MOST_STRIP_ROWS) /
+                 HT_TALL_MR, HT_MC) /
         HT_MR * HT_MR;
-    int64_t unit = plan->slices || plan->in_tiles ? WIDTH : WIDTH / 2;
+    int64_t unit = product->slices ? WIDTH : WIDTH / 2;
     int64_t blocks =
         HT_SLICED_TASK_WORK / (ht_min(product->rows, most_rows) + 1) / (product->depth * WIDTH);
     ht_grid_axis *axes = product->grid.axes;
@@ -234,6 +222,7 @@ void ht_plan_sliced(const ht_call *call, ht_product *product)
         (ht_grid_axis){product->columns, unit, WIDTH, ht_max(blocks, 1) * WIDTH, .overhead = 64};
     product->grid.interleaves_batches = false;
     ht_partition(&product->grid, ht_workers_for_product(call, product, product->depth / 2 + 32));
+    product->route = "int8";
     product->gemm.engine = NULL;
     product->run = run;
     product->shared_bytes = 0;

@@ -35,7 +35,7 @@ static ht_linear_options options_for(const epilogue *e)
 
 static void any_layer_is_right_on_any_route(void)
 {
-    const char *const routes[] = {NULL, "gemv int8", "gemm int8", "gemm f32", "gemm int16"};
+    const char *const routes[] = {NULL, "int8", "gemm bf16", "gemm f32", "gemm int16"};
     int64_t rows = random_size(70), columns = random_size(200);
     low_bit_weights w = weights_of(columns, random_size(1400));
     ht_tensor x =

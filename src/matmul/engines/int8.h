@@ -6,8 +6,7 @@
 #include "matmul/kernels/slices.h"
 
 enum {
-    HT_INT8_SCRATCH_BYTES = 160 * 1024,
-    HT_MOST_STRIP_ROWS = 32 /* that are multiplied without tiles */
+    HT_INT8_SCRATCH_BYTES = 160 * 1024
 };
 
 typedef struct ht_sliced_rows {
@@ -22,13 +21,12 @@ typedef struct ht_int8_block {
     const ht_sliced_rows *x;
     ht_low_bit_window w;
     ht_energies *energies; /* to measure, or NULL */
-    bool in_tiles;         /* or else each run is multiplied as it is decoded */
 } ht_int8_block;
 
 typedef struct ht_int8_engine {
     bool is_fast; /* whether it does more multiplications a cycle than fmadd */
     int64_t lanes;
-    ht_slicing (*slicing_for)(const ht_low_bit *w, int slices, bool in_tiles);
+    ht_slicing (*slicing_for)(const ht_low_bit *w, int slices);
     /* A sum that is in doubt is left not finite. */
     void (*multiply)(const ht_int8_block *block, void *scratch);
 } ht_int8_engine;

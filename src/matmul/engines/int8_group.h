@@ -1,17 +1,38 @@
 /* Part of int8.c: the arithmetic of one slice and one strip over one group of columns. */
+#pragma once
+
 #include "formats/kernels/strips.h"
 #include "matmul/engines/int8.h"
+#include "vector/span.h"
 
 /* A weight is (code - centre - zero) * scale - min. */
 typedef struct {
     f32v scale, zero, min;
 } group_terms;
 
-/* One part of a strip. A group's terms stand at its first column, and again at each run's. */
+/* One part of a strip. The terms are for each of x's groups. */
 typedef struct {
     u32v codes[PART_WORDS];
     group_terms terms[HT_PART_GROUPS];
 } strip_part;
+
+enum {
+    STRIPS = 4,
+    FIRST_SLICES = 2 /* that are multiplied while strips are decoded */
+};
+
+/* Some strips of a block, which go along K together, and the part that they have come to. */
+typedef struct {
+    ht_low_bit_format format;
+    int strips;
+    int group, group_shift; /* of x */
+    bool has_zeros, has_mins;
+    float *sums;
+
+    int columns;
+    const ht_sliced_part *x;
+    strip_part w[STRIPS];
+} panel;
 
 INLINE int centre_of(ht_low_bit_format format)
 {
@@ -42,23 +63,26 @@ INLINE u32v add_products(u32v sums, u32v codes, u32v x, bool is_short)
     return (u32v)in_register((f32v)dot_u8((i32v)sums, codes, x));
 }
 
-/* They are below 2^24, and so exact. */
-INLINE f32v sums_as_floats(u32v sums, bool is_short)
+/* Times x's factor. They are below 2^24 without it, so a power of two leaves them exact. */
+INLINE f32v sums_as_floats(u32v sums, uint32_t factor, bool is_short)
 {
-    return to_float(is_short ? dot_i16(splat_int(0), sums, splat_bits(0x00010001)) : (i32v)sums);
+    return is_short ? to_float(dot_i16(splat_int(0), sums, splat_bits(factor)))
+                    : to_float((i32v)sums) * (f32v)splat_bits(factor);
 }
 
-INLINE f32v take_zero(f32v sums, const group_terms *w, const ht_slice_group *x)
+INLINE f32v add_group(f32v total, u32v sums, const group_terms *w, const ht_slice_group *x,
+                      bool has_zeros, bool has_mins, bool is_short)
 {
-    return fmadd(w->zero, splat(x->less_sum), sums);
+    f32v values = sums_as_floats(sums, x->factor, is_short);
+    if (has_zeros)
+        values = fmadd(w->zero, splat(x->less_sum), values);
+    total = fmadd(values, w->scale, total);
+    return has_mins ? fmadd(w->min, splat(x->less_sum), total) : total;
 }
 
-INLINE f32v add_scaled(f32v total, f32v sums, const group_terms *w, const ht_slice_group *x)
+/* `sums` are the first row's. */
+INLINE void add_total(float *sums, f32v total, const ht_int8_slice *x)
 {
-    return fmadd(sums * x->step, w->scale, total);
-}
-
-INLINE f32v take_min(f32v total, const group_terms *w, const ht_slice_group *x)
-{
-    return fmadd(w->min, splat(x->less_total), total);
+    sums += x->row * HT_GUARDED_COLUMNS;
+    store(sums, fmadd(total, splat(x->step), load(sums)));
 }

@@ -1,23 +1,31 @@
-/* Part of int8.c: decodes one part of a strip. While a run's codes are in registers it also
- * measures them, and multiplies them by the slices of a few rows. */
+/* Part of int8.c: decodes one part of a panel. While a run's codes are in registers it multiplies
+ * them by the first slices, which are usually all that a single row has. */
+#pragma once
+
+#include "matmul/engines/int8_group.h"
+
 #include "formats/low_bit/run.h"
 
+/* Where the part lies. */
+typedef struct {
+    const fetched_strip *strips;
+    int64_t first_word, first_scale;
+    int scale_shift; /* from x's groups to the weights' */
+    /* What to prefetch: a later part of each strip, as LANES pieces. */
+    uintptr_t ahead;
+    int64_t strip_stride, piece_stride;
+} part_source;
+
+/* A strip's progress through the part. */
 typedef struct {
     strip_part *to;
     const char *words;
-    const f32v *scales, *zeros; /* the part's, where they are a tensor apart */
-    int scale_shift;            /* from a column to those */
-    int columns;
-    bool is_halved; /* each run has two groups */
-    bool has_zeros;
-
-    const ht_int8_slice *slices, *last_slice;
-    f32v *totals; /* for each slice */
-
-    f32v *run_energies; /* NULL, or to add to */
-    f32v energy;
-    bool measures_codes; /* or else takes the worst that they could be */
-} strip_job;
+    const f32v *scales, *zeros;
+    const ht_int8_slice *x;
+    int64_t group;
+    u32v sums[FIRST_SLICES];
+    f32v totals[FIRST_SLICES];
+} strip_state;
 
 /* A weight near zero is the difference of two large terms, whose roundings an exact row must not
  * see. So the nearest code to zero is taken away in integers, and only the rest is a min. */
@@ -33,93 +41,64 @@ INLINE void centre_min(group_terms *terms, bool is_exact, ht_low_bit_format form
     terms->min = fmadd(-zero, terms->scale, terms->min);
 }
 
-/* `run` counts from `words`, and `column` from the part's start. */
-INLINE group_terms load_terms(const strip_job *j, const char *words, int run, int half, int column,
-                              ht_low_bit_format format)
+INLINE void end_group(strip_state *s, const part_source *from, int run, int half, bool has_zeros,
+                      ht_low_bit_format format)
 {
-    if (!ht_has_flag(format, HT_OWN_SCALES)) {
-        int group = column >> j->scale_shift;
-        return (group_terms){j->scales[group],
-                             j->has_zeros ? j->zeros[group] - (float)centre_of(format) : splat(0),
-                             {0}};
+    const bool has_mins = ht_has_flag(format, HT_HAS_MINS);
+    group_terms terms = {{0}, {0}, {0}}, *kept = &s->to->terms[s->group];
+    if (ht_has_flag(format, HT_OWN_SCALES)) {
+        scale_and_min own = load_run_scale(s->words, run, half, format);
+        terms.scale = own.scale, terms.min = own.min;
+    } else {
+        terms.scale = s->scales[s->group >> from->scale_shift];
+        if (has_zeros)
+            terms.zero = s->zeros[s->group >> from->scale_shift] - (float)centre_of(format);
     }
-    scale_and_min own = load_run_scale(words, run, half, format);
-    group_terms terms = {own.scale, {0}, own.min};
-    if (ht_has_flag(format, HT_HAS_MINS))
-        centre_min(&terms, j->has_zeros, format);
-    return terms;
-}
-
-/* The sum of (code - centre)^2, from that of code * (code - 2 * centre). A byte's is taken from its
- * top seven bits, so that the second factor fits. */
-INLINE f32v squares_of(const u32v *codes, int words, ht_low_bit_format format)
-{
-    bool is_byte = centre_of(format) == 128, is_short = has_short_sums(format);
-    int centre = centre_of(format) >> is_byte;
-    u32v sums = {0};
-    UNROLLED_FOR (i, words) {
-        u32v some = is_byte ? codes[i] >> 1 & 0x7F7F7F7F : codes[i];
-        sums = add_products(sums, some, (u32v)((u8v)some - (uint8_t)(2 * centre)), is_short);
-    }
-    f32v squares = sums_as_floats(sums, is_short) + (float)(4 * words * centre * centre);
-    return is_byte ? fmadd(squares, splat(4), splat(4.0F * (float)words)) : squares;
-}
-
-INLINE f32v energy_of(const strip_job *j, const u32v *codes, int words, const group_terms *terms,
-                      bool has_offsets, ht_low_bit_format format)
-{
-    f32v count = splat(4.0F * (float)words), scale = absolute(terms->scale);
-    f32v offset = has_offsets ? absolute(fmadd(terms->zero, terms->scale, terms->min)) : splat(0);
-    if (!j->measures_codes) {
-        f32v largest = has_offsets ? fmadd(scale, splat((float)centre_of(format)), offset)
-                                   : scale * (float)centre_of(format);
-        return largest * largest * count;
-    }
-    f32v energy = squares_of(codes, words, format) * scale * scale;
-    return has_offsets ? fmadd(offset * offset, count, energy) : energy;
-}
-
-INLINE void multiply_group(strip_job *j, const u32v *codes, int words, int column,
-                           group_terms terms, ht_low_bit_format format)
-{
-    bool has_mins = ht_has_flag(format, HT_HAS_MINS), is_short = has_short_sums(format);
-    bool may_have_zeros = has_mins || !ht_has_flag(format, HT_OWN_SCALES | HT_IS_E2M1);
-    group_terms *kept = &j->to->terms[column / HT_FINEST_GROUP];
-    kept->scale = terms.scale;
-    if (may_have_zeros)
-        kept->zero = terms.zero;
-    if (has_mins)
+    if (has_mins) {
+        centre_min(&terms, has_zeros, format);
         kept->min = terms.min;
-    if (j->run_energies) {
-        f32v energy = energy_of(j, codes, words, &terms, may_have_zeros, format);
-        j->run_energies[column / RUN] += energy;
-        j->energy += energy;
     }
-    f32v *total = j->totals;
-    for (const ht_int8_slice *x = j->slices; x < j->last_slice; x++, total++) {
-        const ht_slice_group *group = &x->groups[column / (4 * words)];
-        u32v sums = splat_bits(group->start);
-        UNROLLED_FOR (i, words)
-            sums = add_products(sums, codes[i], splat_bits(x->words[column / 4 + i]), is_short);
-        f32v values = sums_as_floats(sums, is_short);
-        if (may_have_zeros && j->has_zeros)
-            values = take_zero(values, &terms, group);
-        values = add_scaled(*total, values, &terms, group);
-        *total = has_mins ? take_min(values, &terms, group) : values;
-    }
+    if (has_zeros)
+        kept->zero = terms.zero;
+    kept->scale = terms.scale;
+    UNROLLED_FOR (i, FIRST_SLICES)
+        s->totals[i] = add_group(s->totals[i], s->sums[i], &terms, &s->x[i].groups[s->group],
+                                 has_zeros, has_mins, has_short_sums(format));
+    s->group++;
 }
 
-INLINE void multiply_run(strip_job *j, const char *words, int run, int column, bool is_halved,
-                         ht_low_bit_format format)
+/* `run` counts from the state's words, and `column` from the part's start. */
+INLINE void multiply_run(strip_state *s, const panel *p, const part_source *from, int run,
+                         int64_t column, int group, bool has_zeros, ht_low_bit_format format)
 {
     u32v codes[RUN_WORDS];
-    load_run_codes(codes, words, run, format);
-    UNROLLED_FOR (i, RUN_WORDS)
-        j->to->codes[column / 4 + i] = codes[i];
-    UNROLLED_FOR (half, 1 + is_halved) {
-        int first = column + half * HT_FINEST_GROUP;
-        multiply_group(j, codes + half * RUN_WORDS / 2, RUN_WORDS >> is_halved, first,
-                       load_terms(j, words, run, half, first, format), format);
+    load_run_codes(codes, s->words, run, format);
+    UNROLLED_FOR (i, RUN_WORDS) {
+        if (group <= RUN ? 4 * i % group == 0 : i == 0 && (column & (p->group - 1)) == 0)
+            UNROLLED_FOR (j, FIRST_SLICES)
+                s->sums[j] = splat_bits(s->x[j].groups[s->group].start);
+        s->to->codes[(column >> 2) + i] = codes[i];
+        UNROLLED_FOR (j, FIRST_SLICES)
+            s->sums[j] =
+                add_products(s->sums[j], codes[i], splat_bits(s->x[j].words[(column >> 2) + i]),
+                             has_short_sums(format));
+        bool ends_long_group = ((column + RUN) & (p->group - 1)) == 0 || column + RUN >= p->columns;
+        if (group <= RUN ? 4 * (i + 1) % group == 0 : i == RUN_WORDS - 1 && ends_long_group)
+            end_group(s, from, run, 4 * i / group, has_zeros, format);
+    }
+}
+
+INLINE void prefetch_for_run(uintptr_t *ahead, int64_t stride, int64_t column,
+                             ht_low_bit_format format)
+{
+    const int runs = HT_PART / RUN,
+              lines = (int)ht_ceil_div(ht_low_bit_bytes(format, HT_PART), HT_CACHE_LINE);
+    UNROLLED_FOR (piece, (LANES + runs - 1) / runs) {
+        if (LANES < runs && column / RUN % 2)
+            break;
+        UNROLLED_FOR (i, lines) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+            __builtin_prefetch((const void *)(*ahead + (uintptr_t)i * HT_CACHE_LINE), 0, 2);
+        *ahead += (uintptr_t)stride;
     }
 }
 
@@ -130,29 +109,55 @@ INLINE int runs_in_period(ht_low_bit_format format)
     return runs_in_block(format) > 1 ? runs_in_block(format) : bytes % 2 ? 4 : bytes % 4 ? 2 : 1;
 }
 
-INLINE void multiply_runs(strip_job *job, bool is_halved, ht_low_bit_format format)
+/* Any `group` that is longer than a run stands for the panel's. */
+INLINE void multiply_strips(panel *restrict p, const part_source *restrict from, int group,
+                            ht_low_bit_format format)
 {
-    strip_job j = *job; /* which no store can then change */
-    const int period = runs_in_period(format);
-    for (int at = 0; at < (period * RUN == HT_PART ? HT_PART : j.columns); at += period * RUN) {
-        UNROLLED_FOR (run, period)
-            if (run % runs_in_block(format) || run == 0 || at + run * RUN < j.columns)
-                multiply_run(&j, j.words, run, at + run * RUN, is_halved, format);
-        j.words += ht_low_bit_bytes(format, period * RUN) * LANES;
+    const int period = runs_in_period(format), columns = p->columns;
+    const bool may_have_zeros =
+        ht_has_flag(format, HT_HAS_MINS) || !ht_has_flag(format, HT_OWN_SCALES | HT_IS_E2M1);
+    const bool has_zeros = may_have_zeros && p->has_zeros;
+    for (int strip = 0; strip < p->strips; strip++) {
+        const fetched_strip *fetched = &from->strips[strip];
+        strip_state s = {&p->w[strip], fetched->words + from->first_word * VECTOR_BYTES,
+                         fetched->scales + from->first_scale, fetched->zeros + from->first_scale,
+                         .x = p->x->slices};
+        uintptr_t ahead = from->ahead + (uintptr_t)(strip * from->strip_stride);
+        for (int64_t at = 0; at < (period * RUN == HT_PART ? HT_PART : columns);
+             at += period * RUN) {
+            UNROLLED_FOR (run, period) {
+                if (run > 0 && runs_in_block(format) == 1 && at + run * RUN >= columns)
+                    break;
+                prefetch_for_run(&ahead, from->piece_stride, at + run * RUN, format);
+                multiply_run(&s, p, from, run, at + run * RUN, group, has_zeros, format);
+            }
+            s.words += ht_low_bit_bytes(format, period * RUN) * LANES;
+        }
+        UNROLLED_FOR (i, FIRST_SLICES)
+            if (i < p->x->slice_count)
+                add_total(p->sums + strip * LANES, s.totals[i], &s.x[i]);
     }
-    job->energy = j.energy;
+}
+
+INLINE void multiply_strips_by_group(panel *p, const part_source *from, ht_low_bit_format format)
+{
+    if (ht_low_bit_formats[format].group)
+        multiply_strips(p, from, ht_low_bit_formats[format].group, format);
+    else if (p->group < RUN)
+        multiply_strips(p, from, HT_FINEST_GROUP, format);
+    else if (p->group == RUN || has_short_sums(format))
+        multiply_strips(p, from, RUN, format);
+    else
+        multiply_strips(p, from, HT_PART, format);
 }
 
 #define STRIP_LOOP(id, ...)                                                                        \
-    static void multiply_##id(strip_job *j)                                                        \
+    static void multiply_##id(panel *p, const part_source *from)                                   \
     {                                                                                              \
-        int group = ht_low_bit_formats[id].group;                                                  \
-        if (group ? group < RUN : j->is_halved)                                                    \
-            multiply_runs(j, true, id);                                                            \
-        else                                                                                       \
-            multiply_runs(j, false, id);                                                           \
+        multiply_strips_by_group(p, from, id);                                                     \
     }
 HT_EACH_LOW_BIT_FORMAT(STRIP_LOOP)
 
 #define STRIP_LOOP_ADDRESS(id, ...) multiply_##id,
-static void (*const strip_loops[])(strip_job *) = {HT_EACH_LOW_BIT_FORMAT(STRIP_LOOP_ADDRESS)};
+static void (*const strip_loops[])(panel *, const part_source *) = {
+    HT_EACH_LOW_BIT_FORMAT(STRIP_LOOP_ADDRESS)};

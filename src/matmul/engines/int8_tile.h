@@ -1,82 +1,94 @@
-/* Part of int8.c: register tiles of slices by decoded strips, for many rows. */
-#include "vector/span.h"
+/* Part of int8.c: register tiles of the other slices by a panel's decoded strips. */
+#pragma once
+
+#include "matmul/engines/int8_group.h"
 
 enum {
-    STRIPS = 4,
-    TILE_SLICES = TILE_VECTORS > 2 ? 6 : 2 /* for 32 registers, or 16 */
+    HAS_32_REGISTERS = TILE_VECTORS > 2,
+    TALL_SLICES = HAS_32_REGISTERS ? 6 : 4,
+    TALL_STRIPS = HAS_32_REGISTERS ? STRIPS : STRIPS / 2
 };
 
+/* The constants of a loop. */
 typedef struct {
-    float *sums;
-    const strip_part *w; /* STRIPS of them */
-    const ht_sliced_part *x;
-    int words, group_words;
-    bool has_zeros, has_mins;
-} tile_job;
+    int words; /* of a group; 0 for the panel's, which is longer than a run */
+    bool is_short, has_zeros, has_mins;
+} tile_kind;
 
 #define EACH_SUM(r, s)                                                                             \
-    UNROLLED_FOR (r, rows)                                                                         \
-        UNROLLED_FOR (s, STRIPS)
+    UNROLLED_FOR (r, slices)                                                                       \
+        UNROLLED_FOR (s, strips)
 
-INLINE void multiply_tile(const tile_job *j, int64_t first, int rows, bool is_short)
+INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, int first, int strips,
+                          tile_kind kind)
 {
-    const ht_int8_slice *x = j->x->slices + first;
-    f32v totals[TILE_SLICES][STRIPS];
+    const strip_part *w = p->w + first;
+    const int64_t words = (p->columns + RUN - 1) / RUN * RUN_WORDS;
+    const int unrolled = kind.words ? kind.words : RUN_WORDS;
+    f32v totals[TALL_SLICES][STRIPS];
     EACH_SUM(r, s) totals[r][s] = splat(0);
-    for (int at = 0, group = 0; at < j->words; group++) {
-        const int term = at / (HT_FINEST_GROUP / 4),
-                  end = (int)ht_min(at + j->group_words, j->words);
-        u32v sums[TILE_SLICES][STRIPS];
+    for (int64_t at = 0, group = 0; at < words; group++) {
+        const int64_t end = ht_min(at + p->group / 4, words);
+        u32v sums[TALL_SLICES][STRIPS];
         EACH_SUM(r, s) sums[r][s] = splat_bits(x[r].groups[group].start);
         do {
-            UNROLLED_FOR (i, HT_FINEST_GROUP / 4) {
+            UNROLLED_FOR (i, unrolled) {
                 u32v codes[STRIPS];
-                UNROLLED_FOR (s, STRIPS)
-                    codes[s] = (u32v)in_register((f32v)j->w[s].codes[at + i]);
+                UNROLLED_FOR (s, strips)
+                    codes[s] = (u32v)in_register((f32v)w[s].codes[at + i]);
                 EACH_SUM(r, s)
-                sums[r][s] =
-                    add_products(sums[r][s], codes[s], splat_bits(x[r].words[at + i]), is_short);
+                sums[r][s] = add_products(sums[r][s], codes[s], splat_bits(x[r].words[at + i]),
+                                          kind.is_short);
             }
-            at += HT_FINEST_GROUP / 4;
-        } while (at < end);
-        f32v values[TILE_SLICES][STRIPS];
-        EACH_SUM(r, s) values[r][s] = sums_as_floats(sums[r][s], is_short);
-        if (j->has_zeros)
-            EACH_SUM(r, s)
-        values[r][s] = take_zero(values[r][s], &j->w[s].terms[term], &x[r].groups[group]);
+            at += unrolled;
+        } while (!kind.words && at < end);
         EACH_SUM(r, s)
-        values[r][s] =
-            add_scaled(totals[r][s], values[r][s], &j->w[s].terms[term], &x[r].groups[group]);
-        if (j->has_mins)
-            EACH_SUM(r, s)
-        values[r][s] = take_min(values[r][s], &j->w[s].terms[term], &x[r].groups[group]);
-        EACH_SUM(r, s) totals[r][s] = values[r][s];
+        totals[r][s] = add_group(totals[r][s], sums[r][s], &w[s].terms[group], &x[r].groups[group],
+                                 kind.has_zeros, kind.has_mins, kind.is_short);
     }
-    EACH_SUM(r, s)
-    {
-        float *sums = j->sums + j->x->rows[first + r] * HT_GUARDED_COLUMNS + s * LANES;
-        store(sums, load(sums) + totals[r][s]);
-    }
+    EACH_SUM(r, s) add_total(p->sums + (first + s) * LANES, totals[r][s], &x[r]);
 }
 
-INLINE void multiply_tiles_as(const tile_job *job, ht_prefetcher *ahead, bool is_short)
+INLINE void multiply_tiles_as(const panel *p, tile_kind kind)
 {
-    const tile_job j = *job;
-    int64_t first = 0, count = j.x->slice_count;
-    for (; first + TILE_SLICES <= count; first += TILE_SLICES) {
-        ht_prefetch_some(ahead);
-        multiply_tile(&j, first, TILE_SLICES, is_short);
-    }
-    for (; TILE_SLICES > 2 && first + 2 <= count; first += 2)
-        multiply_tile(&j, first, 2, is_short);
-    if (first < count)
-        multiply_tile(&j, first, 1, is_short);
+    const ht_int8_slice *x = p->x->slices + FIRST_SLICES, *end = p->x->slices + p->x->slice_count;
+    for (; end - x >= TALL_SLICES; x += TALL_SLICES)
+        for (int first = 0; first < p->strips; first += TALL_STRIPS)
+            multiply_tile(p, x, TALL_SLICES, first, TALL_STRIPS, kind);
+    for (; end - x >= 2; x += 2)
+        multiply_tile(p, x, 2, 0, STRIPS, kind);
+    if (x < end)
+        multiply_tile(p, x, 1, 0, STRIPS, kind);
 }
 
-APART void multiply_tiles(const tile_job *j, ht_prefetcher *ahead, ht_low_bit_format format)
+/* Only formats with groups of a run and narrow codes have mins. */
+INLINE void multiply_tiles_by_terms(const panel *p, int words, bool is_short)
 {
-    if (has_short_sums(format))
-        multiply_tiles_as(j, ahead, true);
+    bool has_mins = words == RUN_WORDS && is_short == has_short_sums(HT_Q4_K) && p->has_mins;
+    if (has_mins && p->has_zeros)
+        multiply_tiles_as(p, (tile_kind){words, is_short, true, true});
+    else if (has_mins)
+        multiply_tiles_as(p, (tile_kind){words, is_short, false, true});
+    else if (p->has_zeros)
+        multiply_tiles_as(p, (tile_kind){words, is_short, true, false});
     else
-        multiply_tiles_as(j, ahead, false);
+        multiply_tiles_as(p, (tile_kind){words, is_short, false, false});
+}
+
+INLINE void multiply_tiles_by_group(const panel *p, bool is_short)
+{
+    if (p->group < RUN)
+        multiply_tiles_by_terms(p, HT_FINEST_GROUP / 4, is_short);
+    else if (p->group == RUN || is_short)
+        multiply_tiles_by_terms(p, RUN_WORDS, is_short);
+    else
+        multiply_tiles_by_terms(p, 0, is_short);
+}
+
+APART void multiply_tiles(const panel *p)
+{
+    if (has_short_sums(p->format))
+        multiply_tiles_by_group(p, true);
+    else
+        multiply_tiles_by_group(p, false);
 }

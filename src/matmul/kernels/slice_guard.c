@@ -45,19 +45,23 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
 {
     f32v probed[HT_PROBES] = {0};
     u32v bits = {0};
-    float *noise = x->noise + row * x->pitch + column / RUN, total = 0;
-    for (int64_t at = 0; at < count; at += RUN) {
+    float *noise = x->noise + row * x->groups + (column >> __builtin_ctz((unsigned)x->group)),
+          total = 0;
+    for (int64_t at = 0; at < count;) {
         f32v squares = splat(FLT_MIN);
-        UNROLLED_FOR (i, RUN / LANES) {
-            f32v some = load(errors + at + i * LANES);
-            squares = fmadd(some, some, squares);
-            bits |= (u32v)some;
-            UNROLLED_FOR (j, HT_PROBES)
-                if (probes)
-                    probed[j] = fmadd(some, load(probes->weights[j] + at + i * LANES), probed[j]);
-        }
+        int64_t length = ht_min(x->group, count - at);
+        for (int64_t end = at + length; at < end; at += HT_FINEST_GROUP)
+            UNROLLED_FOR (i, HT_FINEST_GROUP / LANES) {
+                f32v some = load(errors + at + i * LANES);
+                squares = fmadd(some, some, squares);
+                bits |= (u32v)some;
+                UNROLLED_FOR (j, HT_PROBES)
+                    if (probes)
+                        probed[j] =
+                            fmadd(some, load(probes->weights[j] + at + i * LANES), probed[j]);
+            }
         float sum = sum_lanes(squares);
-        *noise++ = sum / RUN + FLT_MIN;
+        *noise++ = sum / (float)length + FLT_MIN;
         total += sum;
     }
     ht_row_error *error = &x->errors[row];
@@ -106,14 +110,14 @@ static float dot(const float *a, const float *b, int64_t count)
 static int64_t find_doubtful(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
                              const float *sums, int64_t columns)
 {
-    for (int64_t run = 0; run < x->runs; run++)
-        w->runs[run] = sum_lanes(load(w->runs + run * LANES)) + LEAST_SQUARE;
-    float margin =
-        x->is_probed ? margin_for_chance(w->columns, columns) : 1.1F * RUN * (float)x->runs;
+    for (int64_t i = 0; i < x->groups; i++)
+        w->groups[i] = sum_lanes(load(w->groups + i * LANES)) + LEAST_SQUARE;
+    float margin = x->is_probed ? margin_for_chance(w->columns, columns)
+                                : 2.2F * (float)(x->group * x->groups);
     int64_t count = 0;
     for (int64_t row = 0; row < x->rows; row++, sums += HT_GUARDED_COLUMNS) {
-        float error =
-            dot(x->noise + row * x->pitch, w->runs, x->runs) * margin_of(&x->errors[row], margin);
+        float error = dot(x->noise + row * x->groups, w->groups, x->groups) *
+                      margin_of(&x->errors[row], margin);
         float allowed = dot(sums, sums, columns) * x->bound * x->bound;
         if (x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX))
             rows[count++] = row;

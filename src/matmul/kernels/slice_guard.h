@@ -3,7 +3,7 @@
  *
  * If the errors of x bear no relation to the weights, a block's squared error is about
  *
- *     the sum over runs of    noise, the mean square of the row's errors
+ *     the sum over groups of  noise, the mean square of the row's errors
  *                           * energy, the sum of the squares of the block's weights
  *
  * Two slices or more are held to K times that, which the error cannot pass. One slice is held to a
@@ -36,14 +36,15 @@ typedef struct ht_row_error {
 
 /* A block's weights, as the engine measures them. */
 typedef struct ht_energies {
-    float *runs; /* a vector for each run, whose lanes are to be added up */
+    float *
+        groups; /* a vector for each of x's groups, whose lanes are to be added up; and two spare */
     float columns[HT_GUARDED_COLUMNS];
 } ht_energies;
 
 typedef struct ht_guarded_rows {
-    int64_t rows, runs;
-    int64_t pitch; /* of the noise: whole parts, and whole vectors */
-    float *noise;  /* [row][run] */
+    int64_t rows, groups;
+    int group;
+    float *noise; /* [row][group] */
     ht_row_error *errors;
     bool is_probed;
     float bound; /* on a row's RMS error, relative to its RMS */

@@ -6,7 +6,8 @@
 #include <math.h>
 
 enum {
-    STRETCH = 64 /* elements: whole vectors of bytes, and a word of bits */
+    LARGEST_FACTOR = 1 << 14, /* which is an int16, and keeps short sums within int32 */
+    STRETCH = 64              /* elements: whole vectors of bytes, and a word of bits */
 };
 
 INLINE void list_outliers(ht_sliced_part *to, const ht_slicing *how, const float *x, int first,
@@ -52,19 +53,10 @@ static bool take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, i
     return true;
 }
 
-/* A power of two leaves an exact remainder. */
-INLINE float step_for(float top, bool is_exact)
+INLINE void find_tops(float *tops, const ht_slicing *how, const float *x, int end,
+                      bool limits_pairs)
 {
-    float step = is_exact ? top * 0x1.02p-6F : top * (1.0F / 127);
-    if (is_exact)
-        step = ((f32v)((u32v)splat(step) & INFINITY_BITS))[0];
-    return step > FLT_MIN ? step : FLT_MIN;
-}
-
-INLINE void choose_steps(ht_int8_slice *slice, float *factors, const ht_slicing *how,
-                         const float *x, int end, bool limits_pairs)
-{
-    for (int at = 0, group = 0; at < end; group++) {
+    for (int at = 0; at < end; tops++) {
         f32v top = {0};
         for (int stop = (int)ht_min(at + how->group, end); at < stop; at += HT_FINEST_GROUP)
             UNROLLED_FOR (i, HT_FINEST_GROUP / LANES) {
@@ -73,9 +65,38 @@ INLINE void choose_steps(ht_int8_slice *slice, float *factors, const ht_slicing 
                 if (limits_pairs)
                     top = max(top, absolute(values + (f32v)((u64v)values >> 32)));
             }
-        slice->groups[group].step = step_for(max_lanes(top), how->slices == 0);
-        factors[group] = 1 / slice->groups[group].step;
+        *tops = max_lanes(top);
     }
+}
+
+/* For each group. */
+typedef struct {
+    float factors[HT_PART_GROUPS], steps[HT_PART_GROUPS], inverses[HT_PART_GROUPS];
+} group_steps;
+
+/* Returns the slice's own step. Powers of two leave exact remainders. */
+static float choose_steps(group_steps *to, const ht_slicing *how, const float *x, int end)
+{
+    float tops[HT_PART_GROUPS] = {0};
+    if (how->limits_pairs)
+        find_tops(tops, how, x, end, true);
+    else
+        find_tops(tops, how, x, end, false);
+    f32v least[HT_PART_GROUPS / LANES], largest = splat(FLT_MIN * LARGEST_FACTOR);
+    UNROLLED_FOR (i, HT_PART_GROUPS / LANES) {
+        f32v top = load(tops + i * LANES);
+        least[i] =
+            how->slices ? top * (1.0F / 127) : (f32v)((u32v)(top * 0x1.02p-6F) & INFINITY_BITS);
+        largest = max(largest, least[i]);
+    }
+    float step = max_lanes(largest) * (1.0F / LARGEST_FACTOR);
+    UNROLLED_FOR (i, HT_PART_GROUPS / LANES) {
+        f32v factors = max(-round_down(-least[i] / step), splat(1));
+        store(to->factors + i * LANES, factors);
+        store(to->steps + i * LANES, factors * step);
+        store(to->inverses + i * LANES, 1 / (factors * step));
+    }
+    return step;
 }
 
 INLINE u64v swap_bits(u64v x, uint64_t low_ones, int distance)
@@ -90,8 +111,8 @@ INLINE u32v deal_bytes(u32v bytes)
 }
 
 /* Leaves the remainders in x. */
-static void round_codes(ht_int8_slice *slice, const float *factors, const ht_slicing *how, float *x,
-                        int end)
+static void round_codes(ht_int8_slice *slice, const group_steps *by, const ht_slicing *how,
+                        float *x, int end)
 {
     int shift = __builtin_ctz((unsigned)how->group);
     for (int at = 0; at < end; at += 4 * LANES) {
@@ -99,9 +120,9 @@ static void round_codes(ht_int8_slice *slice, const float *factors, const ht_sli
         UNROLLED_FOR (i, 4) {
             int first = at + i * LANES, group = first >> shift;
             f32v values = load(x + first);
-            f32v shifted = fmadd(values, splat(factors[group]), splat(0x1.8p23F));
+            f32v shifted = fmadd(values, splat(by->inverses[group]), splat(0x1.8p23F));
             codes[i] = (u32v)shifted & 0xFF;
-            store(x + first, fmadd(0x1.8p23F - shifted, splat(slice->groups[group].step), values));
+            store(x + first, fmadd(0x1.8p23F - shifted, splat(by->steps[group]), values));
         }
         u32v bytes = narrow_to_u8(codes);
         store(slice->words + at / 4, (f32v)(how->is_dealt ? deal_bytes(bytes) : bytes));
@@ -119,7 +140,7 @@ INLINE void sum_groups(f32v *words, int group, int vectors)
     }
 }
 
-static void sum_codes(ht_int8_slice *slice, const ht_slicing *how, int end)
+static void sum_codes(ht_int8_slice *slice, const float *factors, const ht_slicing *how, int end)
 {
     f32v halves[2][PART_WORDS / LANES + 1];
     int vectors = end / (4 * LANES);
@@ -131,29 +152,28 @@ static void sum_codes(ht_int8_slice *slice, const ht_slicing *how, int end)
     }
     UNROLLED_FOR (half, 2)
         sum_groups(halves[half], how->group, vectors);
-    for (int i = 0; i * how->group < end; i++) {
-        float low = ((float *)halves[0])[i], high = ((float *)halves[1])[i];
-        uint32_t starts[] = {(uint32_t)(-how->centre * (int)low),
-                             (uint32_t)(-how->centre * (int)high)};
-        ht_slice_group *group = &slice->groups[i];
-        group->start =
-            how->has_short_sums ? (starts[0] & 0xFFFF) | starts[1] << 16 : starts[0] + starts[1];
-        group->less_sum = -(low + high);
-        group->less_total = group->less_sum * group->step;
+    int groups = ((end - 1) >> __builtin_ctz((unsigned)how->group)) + 1;
+    for (int first = 0; first < groups; first += LANES) {
+        f32v low = halves[0][first / LANES], high = halves[1][first / LANES];
+        f32v factor = load(factors + first), less_sum = -(low + high) * factor;
+        u32v start = (u32v)round_to_int(low * (float)-how->centre);
+        u32v rest = (u32v)round_to_int(high * (float)-how->centre), bits = (u32v)factor;
+        start = how->has_short_sums ? (start & 0xFFFF) | rest << 16 : start + rest;
+        if (how->has_short_sums)
+            bits = (u32v)round_to_int(factor) * 0x00010001;
+        UNROLLED_FOR (i, LANES)
+            slice->groups[first + i] = (ht_slice_group){start[i], bits[i], less_sum[i]};
     }
 }
 
 static void add_slice(ht_sliced_part *to, const ht_slicing *how, float *x, int end, int64_t row)
 {
-    ht_int8_slice *slice = &to->slices[to->slice_count];
-    to->rows[to->slice_count++] = (uint16_t)row;
-    float factors[HT_PART_GROUPS];
-    if (how->limits_pairs)
-        choose_steps(slice, factors, how, x, end, true);
-    else
-        choose_steps(slice, factors, how, x, end, false);
-    round_codes(slice, factors, how, x, end);
-    sum_codes(slice, how, end);
+    ht_int8_slice *slice = &to->slices[to->slice_count++];
+    group_steps by;
+    slice->row = (int32_t)row;
+    slice->step = choose_steps(&by, how, x, end);
+    round_codes(slice, &by, how, x, end);
+    sum_codes(slice, by.factors, how, end);
 }
 
 /* Unless there are too many. */

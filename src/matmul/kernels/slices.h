@@ -1,11 +1,10 @@
 /* Rows of x as int8, to multiply by the codes of low-bit weights. Each part of a row is
  *
- *     x = outliers + slice 0 * its steps + slice 1 * its steps + ...
+ *     x = outliers + slice 0 + slice 1 + ...        slice = code * its group's factor * step
  *
- * A slice has a step for each group of columns, and holds what the slices before it left over. The
- * outliers are the few elements that would make a step coarse, and stay in f32. In an exact row
- * they also take what the last slice leaves. Otherwise that is the row's error: see slice_guard.h.
- */
+ * A slice holds what the slices before it left over. The outliers are the few elements that would
+ * make a group's factor large, and stay in f32. In an exact row they also take what the last slice
+ * leaves. Otherwise that is the row's error: see slice_guard.h. */
 #pragma once
 
 #include "formats/kernels/matrix.h"
@@ -28,13 +27,15 @@ typedef struct ht_slicing {
 } ht_slicing;
 
 typedef struct ht_slice_group {
-    float step;
-    uint32_t start;             /* of its sums: minus `centre` times the sum of its codes */
-    float less_sum, less_total; /* minus that sum, and the same times the step */
+    uint32_t start;  /* of its sums: minus `centre` times the sum of its codes */
+    uint32_t factor; /* a whole number: as both halves for short sums, or else as a float */
+    float less_sum;  /* minus the sum of its codes, times the factor */
 } ht_slice_group;
 
 typedef struct ht_int8_slice {
-    uint32_t words[HT_PART / 4];
+    _Alignas(HT_CACHE_LINE) uint32_t words[HT_PART / 4];
+    float step;
+    int32_t row;
     ht_slice_group groups[HT_PART_GROUPS];
 } ht_int8_slice;
 
@@ -43,10 +44,10 @@ typedef struct ht_outlier {
     uint16_t row, place; /* the second is that of its weights among a part's codes */
 } ht_outlier;
 
-/* One part of some rows. Both lists are in the order of the rows, and each row has a slice. */
+/* One part of some rows. Both lists are in the order of the rows, and each row has a slice.
+ * After the last slice there is room for one more, which is read and ignored. */
 typedef struct ht_sliced_part {
     ht_int8_slice *slices;
-    uint16_t *rows; /* of each slice */
     ht_outlier *outliers;
     int64_t slice_count, outlier_count;
 } ht_sliced_part;
