@@ -143,21 +143,43 @@ INLINE void store_bytes(void *to, u32v bytes, size_t count)
         store_in_pieces(to, bytes, count);
 }
 
-INLINE void transpose(f32v v[LANES])
+/* Each half of four vectors, on its own. */
+INLINE void transpose_halves(f32v to[4], const f32v v[4])
 {
-    f32v t[LANES], u[LANES];
-    UNROLLED_FOR (i, 4) {
+    f32v t[4];
+    UNROLLED_FOR (i, 2) {
         t[2 * i] = _mm256_unpacklo_ps(v[2 * i], v[2 * i + 1]);
         t[2 * i + 1] = _mm256_unpackhi_ps(v[2 * i], v[2 * i + 1]);
     }
-    UNROLLED_FOR (i, 4) {
-        int from = i / 2 * 4 + i % 2;
-        u[2 * i] = _mm256_shuffle_ps(t[from], t[from + 2], 0x44);
-        u[2 * i + 1] = _mm256_shuffle_ps(t[from], t[from + 2], 0xEE);
+    UNROLLED_FOR (i, 2) {
+        to[2 * i] = _mm256_shuffle_ps(t[i], t[i + 2], 0x44);
+        to[2 * i + 1] = _mm256_shuffle_ps(t[i], t[i + 2], 0xEE);
     }
+}
+
+INLINE void transpose(f32v v[LANES])
+{
+    f32v u[LANES];
+    transpose_halves(u, v);
+    transpose_halves(u + 4, v + 4);
     UNROLLED_FOR (i, 4) {
         v[i] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x20);
         v[i + 4] = _mm256_permute2f128_ps(u[i], u[i + 4], 0x31);
+    }
+}
+
+/* Loads move the halves for free. */
+#define HAS_TRANSPOSING_LOAD
+INLINE void load_transposed(f32v v[LANES], const char *from, int64_t stride)
+{
+    UNROLLED_FOR (half, 2) {
+        f32v rows[4];
+        UNROLLED_FOR (i, 4) {
+            const char *low = from + i * stride + 16 * half;
+            rows[i] = (f32v)_mm256_set_m128i(_mm_loadu_si128((const void *)(low + 4 * stride)),
+                                             _mm_loadu_si128((const void *)low));
+        }
+        transpose_halves(v + 4 * half, rows);
     }
 }
 

@@ -49,6 +49,7 @@
  *     Also zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within
  *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
  *     Also load_quarters(p, stride), of four pieces of 16 bytes
+ *   HAS_TRANSPOSING_LOAD: load_transposed(v[LANES], p, stride), as defined below
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
  *   HAS_MASKED_MOVES: part of a vector moves as fast as all of it; MASKED_MOVES is then true
@@ -174,6 +175,15 @@ INLINE i32v dot_u8(i32v sum, u32v a, u32v b)
 {
     sum = dot_i16(sum, a & 0x00FF00FF, (u32v)((i16v)((u16v)b << 8) >> 8));
     return dot_i16(sum, (u32v)((u16v)a >> 8), (u32v)((i16v)b >> 8));
+}
+#endif
+
+#ifndef HAS_TRANSPOSING_LOAD
+INLINE void load_transposed(f32v v[LANES], const char *from, int64_t stride)
+{
+    UNROLLED_FOR (i, LANES)
+        v[i] = load(from + i * stride);
+    transpose(v);
 }
 #endif
 

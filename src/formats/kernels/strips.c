@@ -5,7 +5,7 @@
 #include "vector/span.h"
 
 /* A plane's strip, from a column on, as [column][row]. */
-static ht_matrix strip_of(const ht_plane *plane, const ht_low_bit *w, int64_t matrix, int64_t row,
+INLINE ht_matrix strip_of(const ht_plane *plane, const ht_low_bit *w, int64_t matrix, int64_t row,
                           ht_range columns)
 {
     int64_t down = w->strip_bytes ? row / LANES * w->strip_bytes : row * plane->row_stride;
@@ -18,8 +18,15 @@ static ht_matrix strip_of(const ht_plane *plane, const ht_low_bit *w, int64_t ma
                        .column_stride = plane->row_stride};
 }
 
-INLINE void transpose_square(u32v *to, const char *from, int64_t stride, int64_t rows,
-                             int64_t bytes)
+INLINE void transpose_square(void *to, const char *from, int64_t stride)
+{
+    f32v square[LANES];
+    load_transposed(square, from, stride);
+    UNROLLED_FOR (i, LANES)
+        store((f32v *)to + i, square[i]);
+}
+
+APART void transpose_edge(u32v *to, const char *from, int64_t stride, int64_t rows, int64_t bytes)
 {
     f32v square[LANES];
     UNROLLED_FOR (i, LANES) {
@@ -32,24 +39,19 @@ INLINE void transpose_square(u32v *to, const char *from, int64_t stride, int64_t
             store(to + i, square[i]);
 }
 
-APART void transpose_edge(u32v *to, const char *from, int64_t stride, int64_t rows, int64_t bytes)
-{
-    transpose_square(to, from, stride, rows, bytes);
-}
-
 /* Zeros fill the last word. */
-static void transpose_rows(u32v *to, const ht_matrix *bytes)
+static void transpose_rows(u32v *to, const char *from, int64_t stride, int64_t rows, int64_t bytes)
 {
-    int64_t count = bytes->rows, rows = bytes->columns, stride = bytes->column_stride;
-    const char *from = bytes->data;
-    int64_t at = 0, last = count - VECTOR_BYTES;
+    int64_t at = 0, last = bytes - VECTOR_BYTES;
+    for (; rows == LANES && at <= last; at += VECTOR_BYTES)
+        transpose_square(to + at / 4, from + at, stride);
     /* Whole vectors are much the quickest, so the last goes back over the one before. */
-    int64_t end = rows < LANES || last < 0 ? 0 : count % 4 == 0 ? count : last + 1;
-    for (; at < end; at += VECTOR_BYTES)
-        transpose_square(to + ht_min(at, last) / 4, from + ht_min(at, last), stride, LANES,
-                         VECTOR_BYTES);
-    for (; at < count; at += VECTOR_BYTES)
-        transpose_edge(to + at / 4, from + at, stride, rows, ht_min(count - at, VECTOR_BYTES));
+    if (at > 0 && at < bytes && bytes % 4 == 0) {
+        transpose_square(to + last / 4, from + last, stride);
+        return;
+    }
+    for (; at < bytes; at += VECTOR_BYTES)
+        transpose_edge(to + at / 4, from + at, stride, rows, ht_min(bytes - at, VECTOR_BYTES));
 }
 
 static void interleave_columns(u32v *to, const ht_matrix *bytes)
@@ -69,54 +71,86 @@ static void interleave_columns(u32v *to, const ht_matrix *bytes)
 static void transpose_codes(u32v *to, const ht_low_bit *w, int64_t matrix, int64_t row,
                             ht_range columns)
 {
-    int64_t step = ht_low_bit_bytes(w->format, HT_PART) % 4 ? HT_PART : ht_length(columns);
-    for (int64_t at = columns.first; at < columns.end; at += step) {
-        ht_range bytes = {ht_low_bit_bytes(w->format, at),
-                          ht_low_bit_bytes(w->format, ht_min(at + step, columns.end))};
-        ht_matrix strip = strip_of(&w->codes, w, matrix, row, bytes);
-        (strip.row_stride == 1 ? transpose_rows : interleave_columns)(to, &strip);
-        to += ht_strip_words(w->format, HT_PART);
-    }
+    int64_t end = ht_low_bit_bytes(w->format, w->columns),
+            part = ht_low_bit_bytes(w->format, HT_PART);
+    ht_range bytes = {ht_low_bit_bytes(w->format, columns.first),
+                      ht_low_bit_bytes(w->format, columns.end)};
+    ht_matrix strip = strip_of(&w->codes, w, matrix, row, bytes);
+    if (strip.row_stride != 1)
+        interleave_columns(to, &strip);
+    else if (part % 4 == 0)
+        transpose_rows(to, strip.data, strip.column_stride, strip.columns, strip.rows);
+    else /* each part takes the start of the next, to end on a whole word */
+        for (int64_t at = 0; at < strip.rows; at += part, to += (part + 3) / 4)
+            transpose_rows(to, strip.data + at, strip.column_stride, strip.columns,
+                           ht_min(ht_round_up(part, 4), end - bytes.first - at));
 }
 
-/* A vector for each of the kernels' groups. */
+/* Rows are decoded first, as they are much longer than the strip is tall. */
+static void read_dense_plane(f32v *to, const ht_matrix *strip)
+{
+    f32v rows[LANES][MOST_FETCHED_GROUPS / LANES];
+    int64_t last = (strip->rows - 1) / LANES;
+    UNROLLED_FOR (i, LANES)
+        rows[i][last] = splat(0);
+    HT_HERE(ht_cast_kernels)
+        .decode((float *)rows, MOST_FETCHED_GROUPS,
+                &(ht_rows){strip->data, strip->column_stride, strip->dtype}, LANES, strip->rows);
+    for (int64_t i = 0; i <= last; i++)
+        transpose_square(to + i * LANES, (const char *)&rows[0][i], sizeof rows[0]);
+}
+
+/* A vector for each of the kernels' groups, and room for MOST_FETCHED_GROUPS. */
 static void read_plane(f32v *to, const ht_plane *plane, const ht_low_bit *w, int64_t matrix,
                        int64_t row, ht_range columns)
 {
-    ht_range stored = {columns.first / w->group, (columns.end - 1) / w->group + 1};
+    int group = ht_part_group(w), shift = __builtin_ctz((unsigned)group);
+    ht_range stored = {columns.first >> shift, ((columns.end - 1) >> shift) + 1};
+    int64_t groups = ht_length(stored);
+    if (group < w->group)
+        stored = (ht_range){columns.first / w->group, (columns.end - 1) / w->group + 1};
     ht_matrix strip = strip_of(plane, w, matrix, row, stored);
-    if (strip.columns < LANES)
+    if (w->strip_bytes) {
+        HT_HERE(ht_cast_kernels)
+            .decode((float *)to, 0, &(ht_rows){strip.data, 0, strip.dtype}, 1, strip.rows * LANES);
+    } else if (strip.columns == LANES && strip.rows > 1 &&
+               strip.row_stride == ht_element_bytes(strip.dtype)) {
+        read_dense_plane(to, &strip);
+    } else {
         memset(to, 0, (size_t)strip.rows * sizeof *to);
-    else
-        strip = strip.rows > 1 ? ht_in_one_row(&strip) : strip;
-    HT_HERE(ht_matrix_kernels).read((float *)to, LANES, &strip);
-    int group = ht_part_group(w);
-    for (int64_t i = (ht_length(columns) - 1) / group; group < w->group && i > 0; i--)
-        to[i] = to[(columns.first + i * group) / w->group - stored.first];
+        HT_HERE(ht_matrix_kernels).read((float *)to, LANES, &strip);
+    }
+    int64_t from = ht_length(stored) - 1;
+    for (int64_t i = groups - 1; group < w->group && i > 0; i--) {
+        from -= columns.first + i * group < (stored.first + from) * w->group;
+        to[i] = to[from];
+    }
 }
 
 static void fetch_scales(fetched_strip *to, int64_t matrix, int64_t row)
 {
     const ht_low_bit *w = to->w;
-    /* The last run may have a group that is past the last column. */
-    int64_t groups = ht_ceil_div(ht_length(to->columns), ht_part_group(w));
-    if (groups < FETCHED_PARTS * HT_PART_GROUPS)
-        to->scales[groups] = to->zeros[groups] = splat(0);
+    int64_t groups =
+        ((ht_length(to->columns) - 1) >> __builtin_ctz((unsigned)ht_part_group(w))) + 1;
     if (w->scales.data)
         read_plane(to->scales, &w->scales, w, matrix, row, to->columns);
     for (int64_t i = 0; !w->scales.data && i < groups; i++)
         to->scales[i] = splat(1);
+    if (ht_has_flag(w->format, HT_IS_E2M1)) {
+        to->zeros[0] = splat(1);
+        if (w->tensor_scales.data)
+            read_plane(to->zeros, &w->tensor_scales, w, matrix, row, (ht_range){0, 1});
+        f32v tensor_scale = to->zeros[0];
+        for (int64_t i = 0; i < groups; i++)
+            to->scales[i] = to->scales[i] * tensor_scale * 0.5F;
+    }
     if (w->zeros.data)
         read_plane(to->zeros, &w->zeros, w, matrix, row, to->columns);
     for (int64_t i = 0; w->zeros.data && w->zeros.dtype == HT_I8 && i < groups; i++)
         to->zeros[i] += 128;
-    if (!ht_has_flag(w->format, HT_IS_E2M1))
-        return;
-    f32v tensor_scale = splat(1);
-    if (w->tensor_scales.data)
-        read_plane(&tensor_scale, &w->tensor_scales, w, matrix, row, (ht_range){0, 1});
-    for (int64_t i = 0; i < groups; i++)
-        to->scales[i] = to->scales[i] * tensor_scale * 0.5F;
+    /* The last run may have a group that is past the last column. */
+    if (groups < MOST_FETCHED_GROUPS)
+        to->scales[groups] = to->zeros[groups] = splat(0);
 }
 
 void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,

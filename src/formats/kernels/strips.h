@@ -24,6 +24,7 @@ enum {
     PART_WORDS = HT_PART / 4,
     /* Parts that are fetched together. In most formats so many make whole vectors of bytes. */
     FETCHED_PARTS = 4,
+    MOST_FETCHED_GROUPS = FETCHED_PARTS * HT_PART_GROUPS,
     MOST_FETCHED_WORDS = FETCHED_PARTS * HT_PART / RUN * 34 / 4
 };
 
@@ -32,7 +33,7 @@ typedef struct fetched_strip {
     const ht_low_bit *w;
     ht_range columns;
     const char *words;
-    f32v scales[FETCHED_PARTS * HT_PART_GROUPS], zeros[FETCHED_PARTS * HT_PART_GROUPS];
+    f32v scales[MOST_FETCHED_GROUPS], zeros[MOST_FETCHED_GROUPS];
     u32v room[MOST_FETCHED_WORDS + LANES];
 } fetched_strip;
 

@@ -101,8 +101,10 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
             multiply_tiles(p);
         add_outliers(p);
         if (b->energies)
-            measure_panel((f32v *)b->energies->groups + (at >> p->group_shift),
-                          b->energies->columns + first, p, b->x->how.slices == 1);
+            measure_panel(b->energies, first, at, p,
+                          b->x->how.slices > 1 ? AT_WORST
+                          : w->group <= RUN    ? SAMPLED
+                                               : IN_FULL);
     }
 }
 

@@ -22,33 +22,51 @@ INLINE f32v sum_squares(const u32v *codes, int words, int centre, bool is_byte)
 
 typedef enum {
     AT_WORST, /* as if each code were the furthest from the centre */
-    OF_NARROW_CODES,
-    OF_BYTES
+    SAMPLED,
+    IN_FULL
 } measure_kind;
 
-INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, measure_kind kind)
+/* The scale of a short group follows its largest weight, so its codes are of much the same size in
+ * each group, and one group stands for the part. Their mean square is usually a fifth of the worst,
+ * and is taken to be at least an eighth. */
+INLINE f32v sample_squares(const panel *p, int strip, int64_t part, bool is_byte)
+{
+    const int centre = centre_of(p->format), words = p->group / 4;
+    const int group = (int)(part + strip) & (HT_PART / RUN - 1);
+    const u32v *codes = p->w[strip].codes + (group * p->group < p->columns ? group * words : 0);
+    return max(sum_squares(codes, words, centre, is_byte),
+               splat((float)(p->group * centre * centre) / 8));
+}
+
+INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, int64_t part,
+                             measure_kind kind, bool has_offsets)
 {
     const int centre = centre_of(p->format), words = (p->columns + RUN - 1) / RUN * RUN_WORDS;
-    const bool has_zeros = p->has_zeros, has_mins = p->has_mins;
-    f32v totals[STRIPS] = {0};
-    for (int at = 0, group = 0; at < words; at += p->group / 4, group++) {
-        const int count = (int)ht_min(p->group / 4, words - at);
-        f32v sum = groups[group], codes = splat(4.0F * (float)count);
+    const int group_words = p->group / 4;
+    const bool has_mins = p->has_mins;
+    f32v totals[STRIPS] = {0}, squares[STRIPS];
+    UNROLLED_FOR (s, STRIPS)
+        squares[s] = kind != SAMPLED ? splat((float)(p->group * centre * centre))
+                     : centre == 128 ? sample_squares(p, s, part, true)
+                                     : sample_squares(p, s, part, false);
+    const group_terms *terms = p->w[0].terms;
+    const f32v count = splat((float)p->group);
+    for (int at = 0; at < words; at += group_words, groups++, terms++) {
+        f32v energies[STRIPS];
         UNROLLED_FOR (s, STRIPS) {
-            const group_terms *terms = &p->w[s].terms[group];
-            f32v energy = kind == AT_WORST
-                              ? codes * (float)(centre * centre)
-                              : sum_squares(p->w[s].codes + at, count, centre, kind == OF_BYTES);
-            energy *= terms->scale * terms->scale;
-            if (has_zeros || has_mins) {
-                f32v offset = has_mins ? terms->min : terms->zero * terms->scale;
-                energy = fmadd(offset * offset, codes, energy);
+            const group_terms *own = (const group_terms *)((const char *)terms + s * sizeof *p->w);
+            const int length = (int)ht_min(group_words, words - at);
+            if (kind == IN_FULL)
+                squares[s] = centre == 128 ? sum_squares(p->w[s].codes + at, length, centre, true)
+                                           : sum_squares(p->w[s].codes + at, length, centre, false);
+            energies[s] = squares[s] * own->scale * own->scale;
+            if (has_offsets) {
+                f32v offset = has_mins ? own->min : own->zero * own->scale;
+                energies[s] = fmadd(offset * offset, count, energies[s]);
             }
-            sum += energy;
-            if (kind != AT_WORST)
-                totals[s] += energy;
+            totals[s] += energies[s];
         }
-        groups[group] = sum;
+        *groups += (energies[0] + energies[1]) + (energies[2] + energies[3]);
     }
     UNROLLED_FOR (s, STRIPS)
         if (kind != AT_WORST)
@@ -56,12 +74,13 @@ INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, measu
 }
 
 /* Where weights have offsets it leaves out the cross term, which at most doubles the sum. */
-APART void measure_panel(f32v *groups, float *columns, const panel *p, bool reads_codes)
+APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p,
+                         measure_kind kind)
 {
-    if (!reads_codes)
-        measure_panel_as(groups, columns, p, AT_WORST);
-    else if (centre_of(p->format) == 128)
-        measure_panel_as(groups, columns, p, OF_BYTES);
-    else
-        measure_panel_as(groups, columns, p, OF_NARROW_CODES);
+    f32v *groups = (f32v *)to->groups + (column >> p->group_shift);
+    UNROLLED_FOR (each, IN_FULL + 1)
+        UNROLLED_FOR (has_offsets, 2)
+            if (each == (int)kind && has_offsets == (p->has_zeros || p->has_mins))
+                measure_panel_as(groups, to->columns + row, p, column / HT_PART, (measure_kind)each,
+                                 has_offsets);
 }

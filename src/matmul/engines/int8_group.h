@@ -18,7 +18,7 @@ typedef struct {
 
 enum {
     STRIPS = 4,
-    FIRST_SLICES = 2 /* that are multiplied while strips are decoded */
+    FIRST_SLICES = 1 /* that are multiplied while strips are decoded */
 };
 
 /* Some strips of a block, which go along K together, and the part that they have come to. */

@@ -16,16 +16,21 @@ typedef struct {
     int64_t strip_stride, piece_stride;
 } part_source;
 
-/* A strip's progress through the part. */
+/* A strip's progress through the part. Pointers serve gcc better than indices do. */
 typedef struct {
-    strip_part *to;
     const char *words;
-    const f32v *scales, *zeros;
-    const ht_int8_slice *x;
-    int64_t group;
+    u32v *codes;
+    const group_terms *terms;
+    const uint32_t *x_words;        /* of the first slice */
+    const ht_slice_group *x_groups; /* likewise */
     u32v sums[FIRST_SLICES];
     f32v totals[FIRST_SLICES];
 } strip_state;
+
+INLINE const void *in_slice(const void *of_first, int slice)
+{
+    return (const char *)of_first + (size_t)slice * sizeof(ht_int8_slice);
+}
 
 /* A weight near zero is the difference of two large terms, whose roundings an exact row must not
  * see. So the nearest code to zero is taken away in integers, and only the rest is a min. */
@@ -41,50 +46,74 @@ INLINE void centre_min(group_terms *terms, bool is_exact, ht_low_bit_format form
     terms->min = fmadd(-zero, terms->scale, terms->min);
 }
 
-INLINE void end_group(strip_state *s, const part_source *from, int run, int half, bool has_zeros,
-                      ht_low_bit_format format)
+INLINE void decode_own_terms(group_terms *restrict to, const char *restrict words, int columns,
+                             bool has_zeros, ht_low_bit_format format)
 {
-    const bool has_mins = ht_has_flag(format, HT_HAS_MINS);
-    group_terms terms = {{0}, {0}, {0}}, *kept = &s->to->terms[s->group];
-    if (ht_has_flag(format, HT_OWN_SCALES)) {
-        scale_and_min own = load_run_scale(s->words, run, half, format);
-        terms.scale = own.scale, terms.min = own.min;
-    } else {
-        terms.scale = s->scales[s->group >> from->scale_shift];
-        if (has_zeros)
-            terms.zero = s->zeros[s->group >> from->scale_shift] - (float)centre_of(format);
+    const int groups = RUN / ht_low_bit_formats[format].group;
+    UNROLLED_FOR (run, HT_PART / RUN) {
+        if (runs_in_block(format) == 1 && run * RUN >= columns)
+            break;
+        UNROLLED_FOR (i, groups) {
+            scale_and_min own = load_run_scale(words, run, i, format);
+            group_terms *terms = &to[run * groups + i];
+            terms->scale = own.scale;
+            if (ht_has_flag(format, HT_HAS_MINS)) {
+                terms->min = own.min;
+                centre_min(terms, has_zeros, format);
+            }
+        }
     }
-    if (has_mins) {
-        centre_min(&terms, has_zeros, format);
-        kept->min = terms.min;
+}
+
+INLINE void copy_terms(group_terms *to, const panel *p, const part_source *from, int strip,
+                       ht_low_bit_format format)
+{
+    const fetched_strip *fetched = &from->strips[strip];
+    const f32v *scales = fetched->scales + from->first_scale,
+               *zeros = fetched->zeros + from->first_scale;
+    const int last = ((p->columns - 1) | (RUN - 1)) >> p->group_shift, shift = from->scale_shift;
+    for (int i = 0; i <= last; i++)
+        to[i].scale = scales[i >> shift];
+    for (int i = 0; p->has_zeros && i <= last; i++)
+        to[i].zero = zeros[i >> shift] - (float)centre_of(format);
+}
+
+INLINE void start_group(strip_state *s)
+{
+    UNROLLED_FOR (i, FIRST_SLICES) {
+        const ht_slice_group *x = in_slice(s->x_groups, i);
+        s->sums[i] = (u32v)in_register((f32v)splat_bits(x->start));
     }
-    if (has_zeros)
-        kept->zero = terms.zero;
-    kept->scale = terms.scale;
+}
+
+INLINE void end_group(strip_state *s, bool has_zeros, ht_low_bit_format format)
+{
     UNROLLED_FOR (i, FIRST_SLICES)
-        s->totals[i] = add_group(s->totals[i], s->sums[i], &terms, &s->x[i].groups[s->group],
-                                 has_zeros, has_mins, has_short_sums(format));
-    s->group++;
+        s->totals[i] =
+            add_group(s->totals[i], s->sums[i], s->terms, in_slice(s->x_groups, i), has_zeros,
+                      ht_has_flag(format, HT_HAS_MINS), has_short_sums(format));
+    s->terms++;
+    s->x_groups++;
 }
 
 /* `run` counts from the state's words, and `column` from the part's start. */
-INLINE void multiply_run(strip_state *s, const panel *p, const part_source *from, int run,
-                         int64_t column, int group, bool has_zeros, ht_low_bit_format format)
+INLINE void multiply_run(strip_state *s, const panel *p, int run, int column, int group,
+                         bool has_zeros, ht_low_bit_format format)
 {
     u32v codes[RUN_WORDS];
     load_run_codes(codes, s->words, run, format);
     UNROLLED_FOR (i, RUN_WORDS) {
         if (group <= RUN ? 4 * i % group == 0 : i == 0 && (column & (p->group - 1)) == 0)
-            UNROLLED_FOR (j, FIRST_SLICES)
-                s->sums[j] = splat_bits(s->x[j].groups[s->group].start);
-        s->to->codes[(column >> 2) + i] = codes[i];
+            start_group(s);
+        *s->codes++ = codes[i];
         UNROLLED_FOR (j, FIRST_SLICES)
-            s->sums[j] =
-                add_products(s->sums[j], codes[i], splat_bits(s->x[j].words[(column >> 2) + i]),
-                             has_short_sums(format));
+            s->sums[j] = add_products(s->sums[j], codes[i],
+                                      splat_bits(*(const uint32_t *)in_slice(s->x_words, j)),
+                                      has_short_sums(format));
+        s->x_words++;
         bool ends_long_group = ((column + RUN) & (p->group - 1)) == 0 || column + RUN >= p->columns;
         if (group <= RUN ? 4 * (i + 1) % group == 0 : i == RUN_WORDS - 1 && ends_long_group)
-            end_group(s, from, run, 4 * i / group, has_zeros, format);
+            end_group(s, has_zeros, format);
     }
 }
 
@@ -118,24 +147,27 @@ INLINE void multiply_strips(panel *restrict p, const part_source *restrict from,
         ht_has_flag(format, HT_HAS_MINS) || !ht_has_flag(format, HT_OWN_SCALES | HT_IS_E2M1);
     const bool has_zeros = may_have_zeros && p->has_zeros;
     for (int strip = 0; strip < p->strips; strip++) {
-        const fetched_strip *fetched = &from->strips[strip];
-        strip_state s = {&p->w[strip], fetched->words + from->first_word * VECTOR_BYTES,
-                         fetched->scales + from->first_scale, fetched->zeros + from->first_scale,
-                         .x = p->x->slices};
+        strip_part *to = &p->w[strip];
+        const ht_int8_slice *x = p->x->slices;
+        strip_state s = {from->strips[strip].words + from->first_word * VECTOR_BYTES, to->codes,
+                         to->terms, x->words, .x_groups = x->groups};
+        if (ht_has_flag(format, HT_OWN_SCALES))
+            decode_own_terms(to->terms, s.words, columns, has_zeros, format);
+        else
+            copy_terms(to->terms, p, from, strip, format);
         uintptr_t ahead = from->ahead + (uintptr_t)(strip * from->strip_stride);
-        for (int64_t at = 0; at < (period * RUN == HT_PART ? HT_PART : columns);
-             at += period * RUN) {
+        for (int at = 0; at < (period * RUN == HT_PART ? HT_PART : columns); at += period * RUN) {
             UNROLLED_FOR (run, period) {
                 if (run > 0 && runs_in_block(format) == 1 && at + run * RUN >= columns)
                     break;
                 prefetch_for_run(&ahead, from->piece_stride, at + run * RUN, format);
-                multiply_run(&s, p, from, run, at + run * RUN, group, has_zeros, format);
+                multiply_run(&s, p, run, at + run * RUN, group, has_zeros, format);
             }
             s.words += ht_low_bit_bytes(format, period * RUN) * LANES;
         }
         UNROLLED_FOR (i, FIRST_SLICES)
             if (i < p->x->slice_count)
-                add_total(p->sums + strip * LANES, s.totals[i], &s.x[i]);
+                add_total(p->sums + strip * LANES, s.totals[i], &x[i]);
     }
 }
 
