@@ -129,7 +129,8 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
 static int choose_slices(const ht_product *product)
 {
     const ht_tensor *x = product->x->x;
-    if (product->math == HT_MATH_INT8 && product->rows >= HT_FEWEST_ONE_SLICE_ROWS &&
+    if (product->math == HT_MATH_INT8 &&
+        product->rows * product->columns >= HT_FEWEST_ONE_SLICE_SUMS &&
         ht_min(product->columns, product->depth) >= HT_GUARDED_COLUMNS)
         return 1;
     if (!ht_allows_int16(product->math) || (product->x->suits_bf16 && !x->scales.data))

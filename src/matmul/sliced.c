@@ -60,7 +60,7 @@ static void lay_out_guard(worker *made, ht_arena *arena, const ht_product *produ
                                       .bound = product->math == HT_MATH_INT8 ? 0x1p-6F : 0x1p-9F};
     made->guarded.noise = ht_take(arena, rows, (size_t)groups * sizeof(float));
     made->guarded.errors = ht_take(arena, rows, sizeof *made->guarded.errors);
-    made->energies.groups = ht_take(arena, groups + 2, (size_t)lanes * sizeof(float));
+    made->energies.groups = ht_take(arena, groups + lanes + 1, (size_t)lanes * sizeof(float));
     made->probes = made->guarded.is_probed ? ht_take(arena, 1, sizeof *made->probes) : NULL;
     made->doubtful = ht_take(arena, rows, sizeof *made->doubtful);
     made->exact_sums = ht_take(arena, DOUBTFUL_ROWS * WIDTH, sizeof(float));

@@ -9,9 +9,9 @@ enum {
     HT_MOST_COLUMN_MAJOR_GEMV_ROWS = 12,
     HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
-    HT_MOST_SLOW_INT8_ROWS = 2,   /* where the dot is made of wider ones */
-    HT_MOST_EXACT_INT8_ROWS = 48, /* for which slices repay the wider engines' packing */
-    HT_FEWEST_ONE_SLICE_ROWS = 1, /* that repay the guard's measuring */
+    HT_MOST_SLOW_INT8_ROWS = 2,      /* where the dot is made of wider ones */
+    HT_MOST_EXACT_INT8_ROWS = 48,    /* for which slices repay the wider engines' packing */
+    HT_FEWEST_ONE_SLICE_SUMS = 1024, /* that repay the guard's probes */
     HT_FEWEST_I16_ROWS = 16,
     HT_FEWEST_I16_COLUMNS = 32 /* and the same depth */
 };

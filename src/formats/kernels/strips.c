@@ -220,23 +220,40 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_STRIP_SCRATCH_BYTES, "the scratch is too small");
 
-/* `to` is for the part's first column, and `wanted` counts from there. */
+/* For `count` columns from `skipped` on, of the finest group that starts at `first`. */
+INLINE void write_group(float *to, int64_t pitch, const decoded_part *part, const ht_low_bit *w,
+                        int first, int skipped, int count, bool is_dealt)
+{
+    int group = first >> __builtin_ctz((unsigned)ht_part_group(w));
+    f32v scale = part->scales[group];
+    f32v zero =
+        w->zeros.data ? part->offsets[group] : splat((float)ht_low_bit_formats[w->format].zero);
+    f32v less_min = ht_has_flag(w->format, HT_HAS_MINS) ? -part->offsets[group] : splat(-0.0F);
+    const u32v *codes = part->codes + first / 4;
+    UNROLLED_FOR (i, HT_FINEST_GROUP) {
+        if (i < skipped || i >= skipped + count)
+            continue;
+        int place = place_of_code(i, is_dealt);
+        f32v code = to_float((i32v)(codes[place / 4] >> place % 4 * 8 & 0xFF));
+        store(to, fmadd(code - zero, scale, less_min));
+        to += pitch;
+    }
+}
+
+/* `wanted` counts from the part's start, and `to` is for the first of them. */
 static void write_values(float *to, int64_t pitch, const decoded_part *part, const ht_low_bit *w,
                          ht_range wanted)
 {
     bool is_dealt = ht_has_flag(w->format, HT_IS_DEALT);
-    int shift = __builtin_ctz((unsigned)ht_part_group(w));
-    for (int first = (int)wanted.first & -HT_FINEST_GROUP; first < wanted.end;
-         first += HT_FINEST_GROUP) {
-        f32v scale = part->scales[first >> shift], offset = part->offsets[first >> shift];
-        f32v zero = w->zeros.data ? offset : splat((float)ht_low_bit_formats[w->format].zero);
-        f32v less_min = ht_has_flag(w->format, HT_HAS_MINS) ? -offset : splat(-0.0F);
-        for (int at = (int)ht_max(first, wanted.first);
-             at < ht_min(first + HT_FINEST_GROUP, wanted.end); at++) {
-            int place = place_of_code(at, is_dealt);
-            f32v code = to_float((i32v)(part->codes[place / 4] >> place % 4 * 8 & 0xFF));
-            store(to + (at - wanted.first) * pitch, fmadd(code - zero, scale, less_min));
-        }
+    for (int at = (int)wanted.first, count; at < wanted.end; at += count, to += count * pitch) {
+        int first = at & -HT_FINEST_GROUP;
+        count = (int)ht_min(first + HT_FINEST_GROUP, wanted.end) - at;
+        if (count < HT_FINEST_GROUP)
+            write_group(to, pitch, part, w, first, at - first, count, is_dealt);
+        else if (is_dealt)
+            write_group(to, pitch, part, w, first, 0, HT_FINEST_GROUP, true);
+        else
+            write_group(to, pitch, part, w, first, 0, HT_FINEST_GROUP, false);
     }
 }
 

@@ -10,7 +10,7 @@
 
 enum {
     FETCHED = FETCHED_PARTS * HT_PART,
-    AHEAD = FETCHED
+    MOST_SAMPLED_GROUP = 128
 };
 
 typedef struct {
@@ -59,17 +59,34 @@ APART void add_outliers(const panel *p)
         add_outliers_as(p, false, false);
 }
 
-/* As many parts on as are fetched together, which past the last column is in the next panel. */
-static void look_ahead(part_source *from, const ht_low_bit_window *panel_window, int64_t column)
+/* Of a plane whose rows lie together. Past the last row it stays on the last. */
+static panel_prefetcher prefetcher_for(const ht_plane *plane, const ht_low_bit_window *window,
+                                       int64_t row)
 {
-    ht_low_bit_window w = *panel_window;
-    int64_t depth = ht_round_up(w.all->columns, HT_PART);
-    w.columns.first = column + ht_min(AHEAD, depth);
-    if (w.columns.first >= depth) {
-        w.columns.first -= depth;
-        w.rows.first += STRIPS * LANES;
-    }
-    from->ahead = ht_low_bit_memory(&w).start;
+    const ht_low_bit *w = window->all;
+    int64_t strip_bytes = w->strip_bytes ? w->strip_bytes : LANES * plane->row_stride;
+    uintptr_t start = (uintptr_t)plane->data + (uintptr_t)(window->matrix * plane->matrix_stride);
+    if (row >= w->rows || !plane->data)
+        return (panel_prefetcher){(uintptr_t)w->codes.data +
+                                      (uintptr_t)(window->matrix * w->codes.matrix_stride),
+                                  0, 0, 0};
+    return (panel_prefetcher){start + (uintptr_t)(row / LANES * strip_bytes), (uint64_t)strip_bytes,
+                              (uint64_t)ht_ceil_div(strip_bytes, ht_ceil_div(w->columns, RUN)), 0};
+}
+
+/* Those of the next panel, unless they are packed with its codes. */
+static ht_prefetcher prefetcher_for_scales(const ht_low_bit_window *window, int64_t row)
+{
+    const ht_low_bit *w = window->all;
+    const ht_plane *scales = &w->scales;
+    if (w->strip_bytes || !scales->data || scales->column_stride > scales->row_stride ||
+        row >= w->rows)
+        return (ht_prefetcher){0};
+    ht_memory_runs runs = {(uintptr_t)(scales->data + window->matrix * scales->matrix_stride +
+                                       row * scales->row_stride),
+                           STRIPS * LANES, ht_group_count(w) * scales->column_stride,
+                           scales->row_stride};
+    return ht_start_prefetcher(runs, ht_ceil_div(w->columns, HT_PART));
 }
 
 static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range rows)
@@ -84,16 +101,16 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
     if (p->strips < STRIPS)
         memset(p->w + p->strips, 0, (size_t)(STRIPS - p->strips) * sizeof *p->w);
     part_source from = {space->fetched, .scale_shift = scale_shift - p->group_shift,
-                        .strip_stride =
-                            w->strip_bytes ? w->strip_bytes : LANES * w->codes.row_stride,
-                        .piece_stride = w->strip_bytes ? 4 * part_words : w->codes.row_stride};
+                        .ahead = prefetcher_for(&w->codes, &b->w, rows.end)};
+    ht_prefetcher scales_ahead = prefetcher_for_scales(&b->w, rows.end);
     for (int64_t at = 0; at < w->columns; at += HT_PART) {
         for (int i = 0; at % FETCHED == 0 && i < p->strips; i++)
             HT_HERE(ht_fetch_strip)
         (&space->fetched[i], w, b->w.matrix, rows.first + i * LANES, (ht_range){at, w->columns});
         from.first_word = at % FETCHED / HT_PART * part_words;
         from.first_scale = at % FETCHED >> scale_shift;
-        look_ahead(&from, &(ht_low_bit_window){w, b->w.matrix, rows, {0, 0}}, at);
+        from.ahead.turn = (uint64_t)at / RUN * STRIPS;
+        ht_prefetch_some(&scales_ahead);
         p->columns = (int)ht_min(w->columns - at, HT_PART);
         p->x = &b->x->parts[at / HT_PART];
         strip_loops[w->format](p, &from);
@@ -102,9 +119,9 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
         add_outliers(p);
         if (b->energies)
             measure_panel(b->energies, first, at, p,
-                          b->x->how.slices > 1 ? AT_WORST
-                          : w->group <= RUN    ? SAMPLED
-                                               : IN_FULL);
+                          b->x->how.slices > 1             ? AT_WORST
+                          : w->group <= MOST_SAMPLED_GROUP ? SAMPLED
+                                                           : IN_FULL);
     }
 }
 
@@ -120,7 +137,8 @@ static void multiply(const ht_int8_block *b, void *scratch)
     p->has_zeros = p->has_mins ? b->x->how.slices == 0 : w->zeros.data != NULL;
     memset(b->sums, 0, (size_t)b->x->rows * HT_GUARDED_COLUMNS * sizeof *b->sums);
     if (b->energies) {
-        memset(b->energies->groups, 0, (size_t)((w->columns >> p->group_shift) + 2) * sizeof(f32v));
+        memset(b->energies->groups, 0,
+               (size_t)((w->columns >> p->group_shift) + LANES + 1) * sizeof(f32v));
         memset(b->energies->columns, 0, sizeof b->energies->columns);
     }
     for (int64_t row = b->w.rows.first; row < b->w.rows.end; row += STRIPS * LANES)

@@ -3,70 +3,67 @@
 
 #include "matmul/engines/int8_group.h"
 
-/* The sum of (code - centre)^2, from that of code * (code - 2 * centre). A whole byte's is taken
- * from its top seven bits, so that the second factor fits. */
-INLINE f32v sum_squares(const u32v *codes, int words, int centre, bool is_byte)
+/* A run's mean of (code - centre)^2, from the sum of code * (code - 2 * centre). A whole byte's is
+ * taken from its top seven bits, so that the second factor fits. */
+INLINE f32v mean_square_as(const u32v *codes, int centre, bool is_byte)
 {
     const bool is_short = has_short_sums(HT_INT4) && !is_byte;
     centre >>= is_byte;
     u32v sums = {0}, twice = splat_bits((uint32_t)centre * 0x02020202);
-    for (int at = 0; at < words; at += HT_FINEST_GROUP / 4)
-        UNROLLED_FOR (i, HT_FINEST_GROUP / 4) {
-            u32v some = is_byte ? codes[at + i] >> 1 & 0x7F7F7F7F : codes[at + i];
-            sums = add_products(sums, some, (u32v)((u8v)some - (u8v)twice), is_short);
-        }
+    UNROLLED_FOR (i, RUN_WORDS) {
+        u32v some = is_byte ? codes[i] >> 1 & 0x7F7F7F7F : codes[i];
+        sums = add_products(sums, some, (u32v)((u8v)some - (u8v)twice), is_short);
+    }
     i32v wide = is_short ? dot_i16(splat_int(0), sums, splat_bits(0x00010001)) : (i32v)sums;
-    wide += 4 * words * centre * centre;
-    return to_float(is_byte ? wide * 4 + 4 * words : wide);
+    return fmadd(to_float(wide), splat((is_byte ? 4.0F : 1.0F) / RUN),
+                 splat((float)(is_byte ? 4 * centre * centre + 1 : centre * centre)));
+}
+
+INLINE f32v mean_square(const u32v *codes, int centre)
+{
+    return centre == 128 ? mean_square_as(codes, 128, true) : mean_square_as(codes, centre, false);
 }
 
 typedef enum {
     AT_WORST, /* as if each code were the furthest from the centre */
+    /* The scale of a short group follows its largest weight, so codes are of much the same size in
+     * each, and one run stands for a part. Their mean square is usually a fifth of the worst, and
+     * is taken to be at least an eighth. */
     SAMPLED,
     IN_FULL
 } measure_kind;
 
-/* The scale of a short group follows its largest weight, so its codes are of much the same size in
- * each group, and one group stands for the part. Their mean square is usually a fifth of the worst,
- * and is taken to be at least an eighth. */
-INLINE f32v sample_squares(const panel *p, int strip, int64_t part, bool is_byte)
-{
-    const int centre = centre_of(p->format), words = p->group / 4;
-    const int group = (int)(part + strip) & (HT_PART / RUN - 1);
-    const u32v *codes = p->w[strip].codes + (group * p->group < p->columns ? group * words : 0);
-    return max(sum_squares(codes, words, centre, is_byte),
-               splat((float)(p->group * centre * centre) / 8));
-}
-
 INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, int64_t part,
                              measure_kind kind, bool has_offsets)
 {
-    const int centre = centre_of(p->format), words = (p->columns + RUN - 1) / RUN * RUN_WORDS;
-    const int group_words = p->group / 4;
+    const int centre = centre_of(p->format), runs = (p->columns + RUN - 1) / RUN;
+    const int shift = p->group_shift, step = (int)ht_min(p->group, kind == IN_FULL ? RUN : HT_PART);
     const bool has_mins = p->has_mins;
-    f32v totals[STRIPS] = {0}, squares[STRIPS];
-    UNROLLED_FOR (s, STRIPS)
-        squares[s] = kind != SAMPLED ? splat((float)(p->group * centre * centre))
-                     : centre == 128 ? sample_squares(p, s, part, true)
-                                     : sample_squares(p, s, part, false);
-    const group_terms *terms = p->w[0].terms;
-    const f32v count = splat((float)p->group);
-    for (int at = 0; at < words; at += group_words, groups++, terms++) {
-        f32v energies[STRIPS];
+    f32v totals[STRIPS] = {0}, means[STRIPS];
+    UNROLLED_FOR (s, STRIPS) {
+        int run = (int)(part + s) % (HT_PART / RUN);
+        means[s] = splat((float)(centre * centre));
+        if (kind == SAMPLED)
+            means[s] = max(mean_square(p->w[s].codes + (run < runs ? run : 0) * RUN_WORDS, centre),
+                           means[s] * 0.125F);
+    }
+    for (int at = 0; at < runs * RUN; at += step) {
+        const group_terms *first = &p->w[0].terms[at >> shift];
+        f32v sum;
         UNROLLED_FOR (s, STRIPS) {
-            const group_terms *own = (const group_terms *)((const char *)terms + s * sizeof *p->w);
-            const int length = (int)ht_min(group_words, words - at);
+            const group_terms *terms =
+                (const group_terms *)((const char *)first + s * sizeof *p->w);
             if (kind == IN_FULL)
-                squares[s] = centre == 128 ? sum_squares(p->w[s].codes + at, length, centre, true)
-                                           : sum_squares(p->w[s].codes + at, length, centre, false);
-            energies[s] = squares[s] * own->scale * own->scale;
+                means[s] = mean_square(p->w[s].codes + at / RUN * RUN_WORDS, centre);
+            f32v energy = means[s] * terms->scale * terms->scale;
             if (has_offsets) {
-                f32v offset = has_mins ? own->min : own->zero * own->scale;
-                energies[s] = fmadd(offset * offset, count, energies[s]);
+                f32v offset = has_mins ? terms->min : terms->zero * terms->scale;
+                energy = fmadd(offset, offset, energy);
             }
-            totals[s] += energies[s];
+            totals[s] += energy;
+            sum = s ? sum + energy : energy;
         }
-        *groups += (energies[0] + energies[1]) + (energies[2] + energies[3]);
+        groups[at >> shift] = fmadd(sum, splat((float)step), groups[at >> shift]);
     }
     UNROLLED_FOR (s, STRIPS)
         if (kind != AT_WORST)

@@ -6,14 +6,20 @@
 
 #include "formats/low_bit/run.h"
 
+/* Prefetches the next panel, a run of a strip at a time. Memory is quickest in several streams, so
+ * the strips take turns. */
+typedef struct {
+    uintptr_t start;
+    uint64_t strip_bytes, run_bytes;
+    uint64_t turn;
+} panel_prefetcher;
+
 /* Where the part lies. */
 typedef struct {
     const fetched_strip *strips;
     int64_t first_word, first_scale;
     int scale_shift; /* from x's groups to the weights' */
-    /* What to prefetch: a later part of each strip, as LANES pieces. */
-    uintptr_t ahead;
-    int64_t strip_stride, piece_stride;
+    panel_prefetcher ahead;
 } part_source;
 
 /* A strip's progress through the part. Pointers serve gcc better than indices do. */
@@ -117,18 +123,15 @@ INLINE void multiply_run(strip_state *s, const panel *p, int run, int column, in
     }
 }
 
-INLINE void prefetch_for_run(uintptr_t *ahead, int64_t stride, int64_t column,
-                             ht_low_bit_format format)
+INLINE void prefetch_run(const panel_prefetcher *ahead, uint64_t turn, ht_low_bit_format format)
 {
-    const int runs = HT_PART / RUN,
-              lines = (int)ht_ceil_div(ht_low_bit_bytes(format, HT_PART), HT_CACHE_LINE);
-    UNROLLED_FOR (piece, (LANES + runs - 1) / runs) {
-        if (LANES < runs && column / RUN % 2)
-            break;
-        UNROLLED_FOR (i, lines) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-            __builtin_prefetch((const void *)(*ahead + (uintptr_t)i * HT_CACHE_LINE), 0, 2);
-        *ahead += (uintptr_t)stride;
-    }
+    int64_t bytes = ht_low_bit_bytes(format, HT_PART) * RUN / HT_PART +
+                    (ht_has_flag(format, HT_OWN_SCALES) ? 0 : sizeof(float));
+    uintptr_t at =
+        ahead->start + turn % STRIPS * ahead->strip_bytes + turn / STRIPS * ahead->run_bytes;
+    UNROLLED_FOR (i, ht_ceil_div(LANES * bytes,
+                                 HT_CACHE_LINE)) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        __builtin_prefetch((const void *)(at + (uintptr_t)i * HT_CACHE_LINE), 0, 2);
 }
 
 /* So many runs are whole blocks and whole words, and then the code repeats. */
@@ -146,6 +149,7 @@ INLINE void multiply_strips(panel *restrict p, const part_source *restrict from,
     const bool may_have_zeros =
         ht_has_flag(format, HT_HAS_MINS) || !ht_has_flag(format, HT_OWN_SCALES | HT_IS_E2M1);
     const bool has_zeros = may_have_zeros && p->has_zeros;
+    uint64_t turn = from->ahead.turn;
     for (int strip = 0; strip < p->strips; strip++) {
         strip_part *to = &p->w[strip];
         const ht_int8_slice *x = p->x->slices;
@@ -155,12 +159,11 @@ INLINE void multiply_strips(panel *restrict p, const part_source *restrict from,
             decode_own_terms(to->terms, s.words, columns, has_zeros, format);
         else
             copy_terms(to->terms, p, from, strip, format);
-        uintptr_t ahead = from->ahead + (uintptr_t)(strip * from->strip_stride);
         for (int at = 0; at < (period * RUN == HT_PART ? HT_PART : columns); at += period * RUN) {
             UNROLLED_FOR (run, period) {
                 if (run > 0 && runs_in_block(format) == 1 && at + run * RUN >= columns)
                     break;
-                prefetch_for_run(&ahead, from->piece_stride, at + run * RUN, format);
+                prefetch_run(&from->ahead, turn++, format);
                 multiply_run(&s, p, run, at + run * RUN, group, has_zeros, format);
             }
             s.words += ht_low_bit_bytes(format, period * RUN) * LANES;

@@ -23,21 +23,24 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t strip
     for (int64_t i = 0; i < strips; i++) {
         ht_low_bit_window strip = *w;
         strip.rows = ht_range_from((2 * i + 1) * all / (2 * strips) * LANES, LANES, w->rows.end);
-        HT_HERE(ht_strip_kernels).read_values((float *)space->values, LANES, &strip, space->strip);
-        u32v signs =
-            splat_bits((uint32_t)(i * i + 1) * 0x9E3779B9U) << (u32v)lane_numbers() & SIGN_BIT;
-        for (int64_t at = 0; at < count; at++)
-            space->sums[at] =
-                (f32v)((u32v)space->values[at] ^ signs) + (i ? space->sums[at] : splat(0));
+        HT_HERE(ht_strip_kernels)
+            .read_values((float *)(i ? space->values : space->sums), LANES, &strip, space->strip);
+        u32v signs = splat_bits((uint32_t)(i * i) * 0x9E3779B9U) << (u32v)lane_numbers() & SIGN_BIT;
+        for (int64_t at = 0; i && at < count; at++)
+            space->sums[at] += (f32v)((u32v)space->values[at] ^ signs);
     }
+    for (int64_t at = count; at % RUN; at++)
+        space->sums[at] = splat(0);
     f32v squares = {0};
-    for (int64_t at = 0; at < ht_round_up(count, RUN); at++) {
-        f32v sums = at < count ? space->sums[at] : splat(0);
-        squares = fmadd(sums, sums, squares);
-        UNROLLED_FOR (i, HT_PROBES)
-            to->weights[i][at] = sums[i];
+    for (int64_t at = 0; at < ht_round_up(count, RUN); at += LANES) {
+        f32v lanes[LANES];
+        load_transposed(lanes, (const char *)&space->sums[at], VECTOR_BYTES);
+        UNROLLED_FOR (i, HT_PROBES) {
+            squares = fmadd(lanes[i], lanes[i], squares);
+            store(to->weights[i] + at, lanes[i]);
+        }
     }
-    to->mean_square = sum_lanes(blend(first_lanes(HT_PROBES), squares, splat(0))) / (float)count;
+    to->mean_square = sum_lanes(squares) / (float)count;
 }
 
 static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
@@ -79,12 +82,15 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
  * Massart, 2000), and far less often with even weights. */
 static float margin_for_chance(const float *energies, int64_t columns)
 {
-    float total = 0, squares = 0;
-    for (int64_t i = 0; i < columns; i++)
-        total += energies[i];
-    for (int64_t i = 0; i < columns; i++)
-        squares += energies[i] / total * (energies[i] / total);
-    return 1 + 2 * sqrtf(8 * squares) + 16 * squares;
+    f32v totals = {0}, squares = {0};
+    for (int64_t at = 0; at < columns; at += LANES)
+        totals += load_first(energies + at, ht_min(columns - at, LANES));
+    float inverse = 1 / sum_lanes(totals);
+    for (int64_t at = 0; at < columns; at += LANES) {
+        f32v shares = load_first(energies + at, ht_min(columns - at, LANES)) * inverse;
+        squares = fmadd(shares, shares, squares);
+    }
+    return 1 + 2 * sqrtf(8 * sum_lanes(squares)) + 16 * sum_lanes(squares);
 }
 
 static float margin_of(const ht_row_error *error, float for_chance)
@@ -110,8 +116,8 @@ static float dot(const float *a, const float *b, int64_t count)
 static int64_t find_doubtful(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
                              const float *sums, int64_t columns)
 {
-    for (int64_t i = 0; i < x->groups; i++)
-        w->groups[i] = sum_lanes(load(w->groups + i * LANES)) + LEAST_SQUARE;
+    for (int64_t i = 0; i < x->groups; i += LANES)
+        store(w->groups + i, sum_each((const f32v *)w->groups + i) + LEAST_SQUARE);
     float margin = x->is_probed ? margin_for_chance(w->columns, columns)
                                 : 2.2F * (float)(x->group * x->groups);
     int64_t count = 0;

@@ -36,8 +36,8 @@ typedef struct ht_row_error {
 
 /* A block's weights, as the engine measures them. */
 typedef struct ht_energies {
-    float *
-        groups; /* a vector for each of x's groups, whose lanes are to be added up; and two spare */
+    float *groups; /* a vector for each of x's groups, whose lanes are to be added up; and then
+                      zeros, as many as it has lanes */
     float columns[HT_GUARDED_COLUMNS];
 } ht_energies;
 
