@@ -6,7 +6,8 @@
 enum {
     NR = PRODUCT_VECTORS * LANES,
     PITCH = sizeof(row_run) / sizeof(uint32_t),
-    LINES_PER_PREFETCH = 4 /* of the next tile's rows */
+    /* Steps between prefetches. The crossed tile leaves less time for other instructions. */
+    STRETCH = HT_STEPS_PER_PREFETCH << SPARE_ADDERS
 };
 _Static_assert(!SPARE_ADDERS || (int)NR == (int)PANEL, "a panel's start is for one crossed tile");
 
@@ -21,21 +22,35 @@ INLINE void start_tile(tile *sums, const row_run *x, const u32v *start, tile_sha
             sums->ints[r][i] = (i32v)((u32v)sums->ints[r][i] - (uint32_t)x[r].dither_term);
 }
 
+INLINE void store_tile(float *to, const tile *sums, const row_run *x, const f32v *scales,
+                       bool accumulates, tile_shape shape)
+{
+    UNROLLED_FOR (r, shape.rows) {
+        f32v scale = splat(x[r].scale);
+        UNROLLED_FOR (i, shape.vectors) {
+            float *sum = to + r * PANEL + i * LANES;
+            f32v value = tile_sum(sums, DOT_I16, r, i) * scales[i];
+            store(sum, accumulates ? fmadd(value, scale, load(sum)) : value * scale);
+        }
+    }
+}
+
 INLINE void multiply_runs(ht_tiles *t, int64_t row, int64_t column, tile_shape shape)
 {
     const row_run *x = (const row_run *)t->x + row;
     const panel_run *w = (const panel_run *)t->w.words;
     tile sums;
     start_tile(&sums, x, w->start + column / LANES, shape);
-    int64_t ahead = shape.rows * (int64_t)sizeof *x;
+    int64_t ahead = shape.rows * (int64_t)sizeof *x; /* the next tile's rows */
+    const int lines = (int)ht_ceil_div(ahead, HT_CACHE_LINE * (RUN_LENGTH / 2 / STRETCH));
     for (int64_t at = 0, end = steps_in_run(2 * t->pieces->steps); at < end;) {
-        int64_t steps = ht_min(end - at, HT_STEPS_PER_PREFETCH);
+        int64_t steps = ht_min(end - at, STRETCH);
         tile_operand a = {x->words + at, 1, PITCH}, b = {w->words + at * PANEL + column, PANEL, 0};
         ht_prefetch_some(&t->w_ahead);
         ht_prefetch_some(&t->x_ahead);
-        UNROLLED_FOR (i, LINES_PER_PREFETCH)
+        UNROLLED_FOR (i, lines)
             ht_prefetch(x, ahead + i * HT_CACHE_LINE);
-        ahead += LINES_PER_PREFETCH * HT_CACHE_LINE;
+        ahead += (int64_t)lines * HT_CACHE_LINE;
         if (SPARE_ADDERS)
             multiply_crossed_tile(&sums, shape, a, b, steps);
         else
@@ -43,13 +58,13 @@ INLINE void multiply_runs(ht_tiles *t, int64_t row, int64_t column, tile_shape s
         at += steps;
     }
     float *to = t->sums + row * PANEL + column;
-    bool accumulates = t->accumulates;
-    UNROLLED_FOR (r, shape.rows)
-        UNROLLED_FOR (i, shape.vectors) {
-            float *sum = to + r * PANEL + i * LANES;
-            f32v value = to_float(sums.ints[r][i]) * load(w->scales + column + i * LANES);
-            store(sum, fmadd(value, splat(x[r].scale), accumulates ? load(sum) : splat(0)));
-        }
+    f32v scales[PRODUCT_VECTORS];
+    UNROLLED_FOR (i, shape.vectors)
+        scales[i] = load(w->scales + column + i * LANES);
+    if (t->accumulates)
+        store_tile(to, &sums, x, scales, true, shape);
+    else
+        store_tile(to, &sums, x, scales, false, shape);
 }
 
 /* Apart, as gcc allocates registers badly in a function of many loops. */
@@ -79,21 +94,27 @@ DEFINE_STRIP(2)
 DEFINE_STRIP(3)
 DEFINE_STRIP(4)
 
+INLINE void add_outliers(float *sums, const row_run *x, const panel_run *w)
+{
+    f32v totals[SPAN_VECTORS];
+    load_floats(totals, sums, FULL_SPAN);
+    for (int64_t n = 0; n < x->outlier_count; n++) {
+        const float *weights = w->values + x->places[n] * PANEL;
+        UNROLLED_FOR (i, SPAN_VECTORS)
+            totals[i] = fmadd(splat(x->outliers[n]), load(weights + i * LANES), totals[i]);
+    }
+    store_floats(sums, totals, FULL_SPAN);
+}
+
 static void add_outliers_and_noise(const ht_tiles *t, ht_range rows)
 {
     const panel_run *w = (const panel_run *)t->w.words;
-    for (int64_t row = rows.first; row < rows.end; row++) {
-        const row_run *x = (const row_run *)t->x + row;
-        t->noise[row] = (t->accumulates ? t->noise[row] : 0) + x->variance * w->squares +
-                        x->squares * w->variance;
-        float *sums = t->sums + row * PANEL;
-        for (int64_t n = 0; n < x->outlier_count; n++) {
-            const float *weights = w->values + x->places[n] * PANEL;
-            f32v outlier = splat(x->outliers[n]);
-            UNROLLED_FOR (i, SPAN_VECTORS)
-                store(sums + i * LANES,
-                      fmadd(outlier, load(weights + i * LANES), load(sums + i * LANES)));
-        }
+    const row_run *x = (const row_run *)t->x + rows.first;
+    double *noise = t->noise, variance = w->variance, squares = w->squares;
+    for (int64_t row = rows.first; row < rows.end; row++, x++) {
+        noise[row] += x->variance * squares + x->squares * variance;
+        if (x->outlier_count)
+            add_outliers(t->sums + row * PANEL, x, w);
     }
 }
 
@@ -101,6 +122,8 @@ static int64_t multiply(ht_tiles *t)
 {
     static void (*const by_vectors[])(ht_tiles *, ht_range, int64_t) = {
         multiply_1_vectors, multiply_2_vectors, multiply_3_vectors, multiply_4_vectors};
+    if (!t->accumulates)
+        memset(t->noise, 0, (size_t)t->rows * sizeof *t->noise);
     for (int64_t row = 0; row < t->rows; row += HT_TALL_MR) {
         ht_range rows = ht_range_from(row, HT_TALL_MR, t->rows);
         for (int64_t column = 0; column < t->columns; column += NR)

@@ -116,24 +116,35 @@ static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
         }
 }
 
-/* Returns where the vector's sums start. */
-INLINE u32v round_columns(uint32_t *to, const float *from, int64_t steps, f32v factor,
-                          const dither *d, bool crossed)
+/* Makes the words, and the start of the sums. The first `vectors` are in use. */
+INLINE void round_panel(panel_run *run, int64_t steps, const f32v *factors, const dither *d,
+                        int vectors)
 {
-    i32v dither_terms = {0}, own_terms = {0};
-    for (int64_t step = 0; step < steps; step += 2, from += 4 * PANEL, to += 2 * PANEL) {
-        u32v words[2];
-        UNROLLED_FOR (i, 2) {
-            const float *own = d->own + 2 * (step + i);
-            words[i] = round_pairs(fmadd(load(from + 2 * i * PANEL), factor, splat(own[0])),
-                                   fmadd(load(from + (2 * i + 1) * PANEL), factor, splat(own[1])));
-            store(to + i * PANEL, (f32v)words[i]);
-            dither_terms = dot_i16(dither_terms, words[i], splat_bits(d->others[step + i]));
+    i32v dither_terms[SPAN_VECTORS] = {0}, own_terms[SPAN_VECTORS] = {0};
+    const float *from = run->values, *own = d->own;
+    const uint32_t *others = d->others;
+    for (uint32_t *to = run->words, *end = to + steps * PANEL; to < end;) {
+        u32v earlier[SPAN_VECTORS];
+        UNROLLED_FOR (second, 2) {
+            f32v low = splat(own[0]), high = splat(own[1]);
+            u32v other = splat_bits(*others++);
+            UNROLLED_FOR (i, SPAN_VECTORS) {
+                u32v words = round_pairs(fmadd(load(from + i * LANES), factors[i], low),
+                                         fmadd(load(from + PANEL + i * LANES), factors[i], high));
+                store(to + i * LANES, (f32v)words);
+                dither_terms[i] = dot_i16(dither_terms[i], words, other);
+                if (SPARE_ADDERS && second)
+                    own_terms[i] = dot_i16(own_terms[i], earlier[i], words);
+                earlier[i] = words;
+            }
+            from += 2 * PANEL;
+            to += PANEL;
+            own += 2;
         }
-        if (SPARE_ADDERS)
-            own_terms = dot_i16(own_terms, words[0], words[1]);
     }
-    return -(u32v)(dither_terms >> DITHER_BITS) - (crossed ? (u32v)own_terms : splat_bits(0));
+    UNROLLED_FOR (i, SPAN_VECTORS)
+        run->start[i] = -(u32v)(dither_terms[i] >> DITHER_BITS) -
+                        (is_crossed(i, vectors) ? (u32v)own_terms[i] : splat_bits(0));
 }
 
 static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
@@ -147,15 +158,11 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
     memset(run->values + count * PANEL, 0, (size_t)(2 * steps - count) * PANEL * sizeof(float));
     run_size sizes[SPAN_VECTORS];
     measure_panel(sizes, run->values, count);
-    dither d;
-    draw_dither(&d, OF_W, room->first, count);
-    f32v variances = {0}, squares = {0};
-    int vectors = (int)ht_ceil_div(columns, LANES);
-    for (int i = 0; i < vectors; i++) {
-        f32v scale, factor = i16_factor(sizes[i], LARGEST, &scale);
+    f32v factors[SPAN_VECTORS], variances = {0}, squares = {0};
+    UNROLLED_FOR (i, SPAN_VECTORS) {
+        f32v scale;
+        factors[i] = i16_factor(sizes[i], LARGEST, &scale);
         store(run->scales + i * LANES, scale);
-        run->start[i] = round_columns(run->words + i * LANES, run->values + i * LANES, steps,
-                                      factor, &d, is_crossed(i, vectors));
         lanemask used = first_lanes(columns - i * LANES);
         scale *= 0x1p15F; /* whose square is then normal */
         variances += blend(used, scale * scale, splat(0));
@@ -163,5 +170,8 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
     }
     run->variance = sum_lanes(variances) * (0x1p-30 / 12);
     run->squares = sum_lanes(squares);
+    dither d;
+    draw_dither(&d, OF_W, room->first, count);
+    round_panel(run, steps, factors, &d, (int)ht_ceil_div(columns, LANES));
     *panel = (ht_panel){run->words, NULL};
 }

@@ -17,28 +17,27 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_REDO_SCRATCH_BYTES, "the scratch is too small");
 
-/* The sum of the squares of a row's results. */
-INLINE float energy_of(const ht_noisy_sums *p, int64_t row, const f32v *bias, const u32v *used)
+/* The sum of the squares of a row's results. Either addend may be NULL. */
+INLINE float energy_of(const float *sums, const f32v *bias, const float *add, const u32v *used)
 {
-    f32v bare = {0}, whole = {0};
+    f32v squares = {0};
     UNROLLED_FOR (i, SPAN_VECTORS) {
-        int64_t at = row * PANEL + i * LANES;
-        f32v sum = load(p->sums + at), result = sum + bias[i];
-        result = (f32v)((u32v)(p->add ? result + load(p->add + at) : result) & used[i]);
-        sum = (f32v)((u32v)sum & used[i]);
-        bare = fmadd(sum, sum, bare);
-        whole = fmadd(result, result, whole);
+        f32v result = bias ? load(sums + i * LANES) + bias[i] : load(sums + i * LANES);
+        result = (f32v)((u32v)(add ? result + load(add + i * LANES) : result) & used[i]);
+        squares = fmadd(result, result, squares);
     }
-    /* An activation may take away what the addends gave. */
-    return p->is_activated && sum_lanes(bare) < sum_lanes(whole) ? sum_lanes(bare)
-                                                                 : sum_lanes(whole);
+    return sum_lanes(squares);
+}
+
+INLINE bool hides_noise(float energy, double noise)
+{
+    /* Where columns are alike their errors are too, and a row's is a single normal draw. So there
+     * must be room for five standard deviations. */
+    return noise * (5 * 5 * 0x1p18) <= (energy > FLT_MAX ? FLT_MAX : energy);
 }
 
 static bool mark_noisy_rows(const ht_noisy_sums *p)
 {
-    /* Where columns are alike their errors are too, and a row's is a single normal draw. So there
-     * must be room for five standard deviations. */
-    const double least_ratio = 5 * 5 * 0x1p18;
     f32v bias[SPAN_VECTORS];
     u32v used[SPAN_VECTORS];
     UNROLLED_FOR (i, SPAN_VECTORS) {
@@ -48,11 +47,14 @@ static bool mark_noisy_rows(const ht_noisy_sums *p)
     }
     bool may_have_marks = false;
     for (int64_t row = 0; row < p->rows; row++) {
-        float energy = energy_of(p, row, bias, used);
-        bool is_quiet = p->noise[row] * least_ratio <= (energy > FLT_MAX ? FLT_MAX : energy);
+        float *sums = p->sums + row * PANEL;
+        float energy = energy_of(sums, bias, p->add ? p->add + row * PANEL : NULL, used);
+        bool is_quiet = hides_noise(energy, p->noise[row]);
+        if (p->is_activated && (p->bias || p->add)) /* which may take away what those gave */
+            is_quiet &= hides_noise(energy_of(sums, NULL, NULL, used), p->noise[row]);
         may_have_marks |= !is_quiet || energy > FLT_MAX;
         for (int i = 0; !is_quiet && i < SPAN_VECTORS; i++)
-            store(p->sums + row * PANEL + i * LANES, splat(NAN));
+            store(sums + i * LANES, splat(NAN));
     }
     return may_have_marks;
 }
