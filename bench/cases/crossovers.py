@@ -55,6 +55,16 @@ def _int16(number: str, what: str, problem: Callable[[int], Linear]) -> Sweep:
     )
 
 
+def _crossed(number: str, what: str, problem: Callable[[int], Linear]) -> Sweep:
+    return Sweep(
+        number,
+        f"{what}: bf16, fast",
+        lambda n: fast(case(problem(n), "bf16")),
+        (64, 128, 192, 256, 512, 1024),
+        ("gemm bf16", "gemm int16"),
+    )
+
+
 def _products() -> list[Sweep]:
     forms = [
         ("HT_MOST_ROW_MAJOR_GEMV_ROWS", "bf16", Form("bf16")),
@@ -72,6 +82,8 @@ def _products() -> list[Sweep]:
         _int16("HT_FEWEST_I16_ROWS", "n×768×768", lambda n: Linear(n, 768, 768)),
         _int16("HT_FEWEST_I16_COLUMNS", "256×n×768", lambda n: Linear(256, n, 768)),
         _int16("HT_FEWEST_I16_COLUMNS", "256×768×n", lambda n: Linear(256, 768, n)),
+        _crossed("HT_FEWEST_CROSSED_ROWS", "n×3072×768", lambda n: Linear(n, 3072, 768)),
+        _crossed("HT_FEWEST_CROSSED_COLUMNS", "512×n×n", lambda n: Linear(512, n, n)),
     ]
 
 

@@ -20,7 +20,7 @@
  *                 (if x is made late, make this much of it into words)
  *                 for each panel of the set
  *                     for each tile                mr x nr: the engine's microkernel
- *                     after the last part: redo any marked sums, and apply the epilogue
+ *                     after the last part: guard, redo marked sums, and apply the epilogue
  *
  * A word is 32 bits: one f32, or two bf16 or int16 that are neighbours along the depth. Packed
  * weights are panels, in which a step of the microkernel is one run of memory:
@@ -38,7 +38,7 @@
  *     swapped gemv    what gemv does, with x and w exchanged        very few columns
  *     gemv            weights with a dense axis, and scales that    few rows
  *                     can wait for the sums; not strict math
- *     gemm bf16       codes that a bf16 holds; not strict math      all
+ *     gemm bf16       codes that a bf16 holds; not strict math      all that crossed int16 does not
  *     gemm int16      fast math                                     all but the smallest
  *     gemm f32        all                                           all
  */

@@ -63,24 +63,38 @@ static bool allows_bf16(const ht_call *call, const ht_product *product)
            ht_weights_suit_bf16(&product->w->tensor);
 }
 
-/* Weights that were packed as int16 are there in no other form. */
-static bool gains_from_int16(const ht_product *product)
+/* Convolution promises nothing of a whole row, and so needs no guard. */
+static const ht_engine *int16_engine_for(const ht_call *call, const ht_product *product)
 {
+    return product->batches_are_groups ? HT_KERNELS(ht_i16_engine, call)
+                                       : HT_KERNELS(ht_guarded_engine, call);
+}
+
+static bool is_at_least(const ht_product *product, int64_t rows, int64_t side)
+{
+    return product->rows >= rows && ht_min(product->columns, product->depth) >= side;
+}
+
+/* Filters that were packed as int16 are there in no other form. */
+static bool gains_from_int16(const ht_product *product, const ht_engine *int16)
+{
+    if (int16->is_guarded)
+        return is_at_least(product, HT_FEWEST_I16_ROWS, HT_FEWEST_I16_COLUMNS);
     return product->w->format == HT_I16_PAIRS ||
-           (product->rows >= HT_FEWEST_I16_ROWS &&
-            ht_min(product->columns, product->depth) >= HT_FEWEST_I16_COLUMNS);
+           is_at_least(product, HT_FEWEST_I16_PIXELS, HT_FEWEST_I16_FILTERS);
 }
 
 const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product)
 {
-    bool is_convolution = product->batches_are_groups; /* which has no bound on a row */
     const ht_engine *bf16 = HT_KERNELS(ht_bf16_engine, call),
-                    *int16 = is_convolution ? HT_KERNELS(ht_i16_engine, call)
-                                            : HT_KERNELS(ht_guarded_engine, call);
-    if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, true))
+                    *int16 = int16_engine_for(call, product);
+    bool allows_int16 = ht_allows_int16(product->math) && int16->is_fast;
+    bool int16_outruns_bf16 =
+        allows_int16 && int16->is_crossed &&
+        is_at_least(product, HT_FEWEST_CROSSED_ROWS, HT_FEWEST_CROSSED_COLUMNS);
+    if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, !int16_outruns_bf16))
         return bf16;
-    if (ht_allows_int16(product->math) && int16->is_fast &&
-        ht_takes_route(call, int16->route, gains_from_int16(product)))
+    if (allows_int16 && ht_takes_route(call, int16->route, gains_from_int16(product, int16)))
         return int16;
     return HT_KERNELS(ht_f32_engine, call);
 }

@@ -12,8 +12,12 @@ enum {
     HT_MOST_SLOW_INT8_ROWS = 2,      /* where the dot is made of wider ones */
     HT_MOST_EXACT_INT8_ROWS = 48,    /* for which slices repay the wider engines' packing */
     HT_FEWEST_ONE_SLICE_SUMS = 1024, /* that repay the guard's probes */
-    HT_FEWEST_I16_ROWS = 16,
-    HT_FEWEST_I16_COLUMNS = 32 /* and the same depth */
+    HT_FEWEST_I16_ROWS = 32,         /* this and the next were measured on Zen 3 */
+    HT_FEWEST_I16_COLUMNS = 64,      /* and the same depth */
+    HT_FEWEST_I16_PIXELS = 16,       /* the same two, for convolution */
+    HT_FEWEST_I16_FILTERS = 32,
+    HT_FEWEST_CROSSED_ROWS = 192, /* and again, against bf16; estimated, not measured */
+    HT_FEWEST_CROSSED_COLUMNS = 512
 };
 
 /* What stays in the caches, in bytes. */

@@ -46,8 +46,8 @@ INLINE void multiply_crossed_tile(tile *sums, tile_shape shape, tile_operand a, 
     for (int64_t step = 0; step < steps; step += 2, a_words += 2 * a.step, b_words += 2 * b.step) {
         u32v b0[MOST_TILE_VECTORS], b1[MOST_TILE_VECTORS];
         UNROLLED_FOR (i, shape.vectors) {
-            b0[i] = (u32v)load(b_words + i * LANES);
-            b1[i] = (u32v)load(b_words + b.step + i * LANES);
+            b0[i] = (u32v)in_register(load(b_words + i * LANES));
+            b1[i] = (u32v)in_register(load(b_words + b.step + i * LANES));
         }
         UNROLLED_FOR (row, shape.rows) {
             u32v a0 = splat_bits(a_words[row * a.row]);

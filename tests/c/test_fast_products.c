@@ -24,6 +24,7 @@ static ht_tensor check_fast(array x_values, array w_values)
 {
     ht_tensor x = dense_input(HT_F32, x_values), w = dense_input(HT_F32, w_values);
     product p = reference_product(values_of(&x), values_of(&w), FAST_MATH_ERROR);
+    force_route("gemm int16");
     ht_tensor out = linear_as(HT_MATH_FAST, &x, &w, case_index % 2);
     assert_rounded(&out, p.exact, p.slack, NEAREST);
     return out;

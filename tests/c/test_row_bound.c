@@ -31,6 +31,7 @@ static void assert_row_bound(const ht_tensor *out, array exact)
 
 static ht_linear_options fast_options(void)
 {
+    force_route("gemm int16");
     ht_linear_options options = ht_linear_defaults();
     options.math = HT_MATH_FAST;
     return options;
@@ -186,6 +187,24 @@ static ht_tensor fast_linear(ht_context *context, array x_values, const ht_tenso
     return out;
 }
 
+/* With few columns, a transposed a changes places with b, so its rows become the panels. */
+static void a_transposed_matrix_keeps_the_bound_on_its_own_rows(void)
+{
+    array w_values = normal_array(SHAPE(PICK(32, 40, 64), 300), 1);
+    ht_tensor w = dense_input(HT_F32, w_values), b = ht_transpose(w, 0, 1);
+    array x = normal_array(SHAPE(4 * ROWS, 300), 1), hostile = nearly_orthogonal_to(values_of(&w));
+    for (int64_t i = 0; i < hostile.count; i++)
+        x.at[i / 300 * 4 * 300 + i % 300] = hostile.at[i];
+    ht_tensor a = ht_transpose(dense_result(HT_F32, SHAPE(300, 4 * ROWS)), 0, 1);
+    set_values(&a, x);
+    array exact = reference_product(values_of(&a), values_of(&w), 0).exact;
+    ht_tensor out = dense_result(HT_F32, exact.shape);
+    ht_matmul_options options = ht_matmul_defaults();
+    options.math = fast_options().math;
+    RUN(ht_matmul(target, &out, &a, &b, &options), &out);
+    assert_row_bound(&out, exact);
+}
+
 static void a_row_at_the_edge_follows_neither_threads_nor_neighbours(void)
 {
     ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(random_between(90, 230), 1000), 1));
@@ -215,7 +234,6 @@ static void rows_with_a_few_outliers_stay_in_int16(void)
             w_values.at[row * 768 + at] = 0;
     }
     ht_tensor w = dense_input(HT_F32, w_values);
-    force_route("gemm int16");
     ht_tensor out = fast_linear(target, x, &w);
     if (!took_route("gemm int16"))
         skip_test("this instruction set has no int16 route");
@@ -233,6 +251,7 @@ int main(int argc, char **argv)
         RANDOM(few_valued_rows_and_weights, 12),
         EACH(a_small_constant_beside_huge_channels, 8),
         RANDOM(a_bias_or_an_addend_that_cancels_the_product, 16),
+        RANDOM(a_transposed_matrix_keeps_the_bound_on_its_own_rows, 4),
         RANDOM(a_row_at_the_edge_follows_neither_threads_nor_neighbours, 4),
         ONCE(rows_with_a_few_outliers_stay_in_int16),
     };

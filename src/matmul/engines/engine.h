@@ -80,6 +80,7 @@ typedef struct ht_engine {
     ht_weight_format words;
     bool is_fast;    /* on this instruction set; if not, it must not multiply */
     bool is_guarded; /* it tells each row's noise, and finishes no rows */
+    bool is_crossed; /* its tile is vector/crossed_tile.h's */
     int64_t nr, panel_width;
     /* Elements along K that are summed in registers. The short is for a panel that should stay in
      * the first cache, and the long for one that was packed beforehand. */
