@@ -177,6 +177,8 @@ static void pack_part(block *b, ht_range depth)
         b->chances += ht_prefetch_chances(b->engine, ht_length(p->columns), ht_length(steps));
         if (words == HT_BF16_PAIRS && part.codes.scales.data)
             groups = part.codes.scales.columns;
+        if (words == HT_BF16_PAIRS && part.format == HT_LOW_BIT_CODES)
+            groups = (ht_scale_axis){1, ht_part_group(part.low_bit.all), 0};
     }
     b->tiles.piece_count = ht_cut_pieces(b->own->pieces, runs, steps, groups, width);
 }

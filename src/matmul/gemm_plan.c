@@ -93,7 +93,10 @@ static int64_t choose_kc(const planner *p)
     const ht_product *product = p->product;
     bool has_groups = ht_has_scale_groups(&product->w->tensor);
     if (product->w->format == HT_LOW_BIT_CODES) /* which are decoded in whole parts */
-        return p->engine->kc;
+        return p->engine->words == HT_BF16_PAIRS &&
+                       product->w->low_bit.group % HT_FINEST_SCALE_GROUP
+                   ? HT_PART
+                   : p->engine->kc;
     if (product->math == HT_MATH_STRICT)
         return p->engine->short_kc;
     int64_t most = p->streams_w ? p->engine->short_kc
@@ -188,7 +191,8 @@ static void plan_grid(const planner *p, int workers)
 void ht_plan_gemm(const ht_call *call, ht_product *product, const ht_engine *engine)
 {
     const ht_weights *w = product->w;
-    bool is_scaled = product->x->x->scales.data || w->tensor.scales.data;
+    bool is_scaled =
+        product->x->x->scales.data || w->tensor.scales.data || w->format == HT_LOW_BIT_CODES;
     ht_gemm_plan *plan = &product->gemm;
     *plan = (ht_gemm_plan){engine, .may_redo = engine->words == HT_I16_PAIRS ||
                                                (engine->words == HT_BF16_PAIRS && is_scaled)};

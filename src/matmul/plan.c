@@ -60,7 +60,9 @@ static bool allows_bf16(const ht_call *call, const ht_product *product)
     bool is_held_wide = product->w->format == HT_F32_CODES;
     return !is_held_wide && product->math != HT_MATH_STRICT &&
            HT_KERNELS(ht_bf16_engine, call)->is_fast && product->x->suits_bf16 &&
-           ht_weights_suit_bf16(&product->w->tensor);
+           (product->w->format == HT_LOW_BIT_CODES
+                ? !ht_has_flag(product->w->low_bit.format, HT_HAS_MINS)
+                : ht_weights_suit_bf16(&product->w->tensor));
 }
 
 /* Convolution promises nothing of a whole row, and so needs no guard. */
@@ -152,17 +154,30 @@ static int choose_slices(const ht_product *product)
     return product->math == HT_MATH_INT8 ? 2 : 3;
 }
 
-/* If so, it completes the plan. Strict math keeps to one route, whatever the number of rows. */
+/* Against what a GEMM would cost, in the units of tuning.h. */
+static bool gains_from_slices(const ht_call *call, const ht_product *product)
+{
+    ht_dtype type = product->x->x->scales.data ? HT_F32 : product->x->x->dtype;
+    double slices = product->slices  ? product->slices
+                    : type == HT_F32 ? 4.5
+                    : type == HT_F16 ? 3.3
+                                     : 2.4;
+    double cost = slices * HT_KERNELS(ht_int8_engine, call)->slice_cost(product->w->low_bit.format);
+    ht_weight_format words = ht_choose_engine(call, product)->words;
+    cost -= words == HT_F32_CODES   ? HT_F32_ROW_COST
+            : words == HT_I16_PAIRS ? HT_I16_ROW_COST
+                                    : HT_BF16_ROW_COST;
+    /* Strict math keeps to one route, whatever the number of rows. */
+    return cost * (double)(product->math == HT_MATH_STRICT ? 4 : product->rows) <= HT_WIDENING_COST;
+}
+
+/* If so, it completes the plan. */
 static bool takes_slices(const ht_call *call, ht_product *product)
 {
     if (product->w->format != HT_LOW_BIT_CODES || !product->x->is_matrix || product->depth == 0)
         return false;
     product->slices = choose_slices(product);
-    bool pays = HT_KERNELS(ht_int8_engine, call)->is_fast
-                    ? product->math == HT_MATH_STRICT || product->slices == 1 ||
-                          product->rows <= HT_MOST_EXACT_INT8_ROWS
-                    : product->math != HT_MATH_STRICT && product->rows <= HT_MOST_SLOW_INT8_ROWS;
-    if (!ht_takes_route(call, "int8", pays))
+    if (!ht_takes_route(call, "int8", gains_from_slices(call, product)))
         return false;
     ht_plan_sliced(call, product);
     return true;

@@ -9,8 +9,6 @@ enum {
     HT_MOST_COLUMN_MAJOR_GEMV_ROWS = 12,
     HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
-    HT_MOST_SLOW_INT8_ROWS = 2,      /* where the dot is made of wider ones */
-    HT_MOST_EXACT_INT8_ROWS = 48,    /* for which slices repay the wider engines' packing */
     HT_FEWEST_ONE_SLICE_SUMS = 1024, /* that repay the guard's probes */
     HT_FEWEST_I16_ROWS = 32,         /* this and the next were measured on Zen 3 */
     HT_FEWEST_I16_COLUMNS = 64,      /* and the same depth */
@@ -18,6 +16,15 @@ enum {
     HT_FEWEST_I16_FILTERS = 32,
     HT_FEWEST_CROSSED_ROWS = 192, /* and again, against bf16; estimated, not measured */
     HT_FEWEST_CROSSED_COLUMNS = 512
+};
+
+/* Cycles for a vector of rows of low-bit weights, 32 deep, on Zen 3; bf16's is from its published
+ * rate. The int8 engine has its own, for a slice. */
+enum {
+    HT_F32_ROW_COST = 16,
+    HT_I16_ROW_COST = 11,
+    HT_BF16_ROW_COST = 9,
+    HT_WIDENING_COST = 90 /* to words for those, beyond the decoding that slices need too */
 };
 
 /* What stays in the caches, in bytes. */

@@ -257,22 +257,41 @@ static void write_values(float *to, int64_t pitch, const decoded_part *part, con
     }
 }
 
-static void read_values(float *to, int64_t pitch, const ht_low_bit_window *w, void *scratch)
+/* Leaves ones in their place. */
+static void move_scales(float *to, int64_t pitch, decoded_part *part, int64_t groups)
+{
+    for (int64_t i = 0; i < groups; i++) {
+        store(to + i * pitch, part->scales[i]);
+        part->scales[i] = splat(1);
+    }
+}
+
+/* With no `scales`, they are applied. */
+static void read_codes(float *to, float *scales, int64_t pitch, const ht_low_bit_window *w,
+                       void *scratch)
 {
     workspace *space = scratch;
-    ht_range all = {w->columns.first & -HT_PART,
+    const int64_t first = w->columns.first, group = ht_part_group(w->all);
+    ht_range all = {first & -HT_PART,
                     ht_min(ht_round_up(w->columns.end, HT_PART), w->all->columns)};
-    for (int64_t row = w->rows.first; row < w->rows.end; row += LANES, to += LANES)
+    for (int64_t row = 0; row < ht_length(w->rows); row += LANES)
         for (int64_t at = all.first; at < all.end; at += HT_PART) {
             if ((at - all.first) % (FETCHED_PARTS * HT_PART) == 0)
                 HT_HERE(ht_fetch_strip)
-            (&space->strip, w->all, w->matrix, row, (ht_range){at, all.end});
+                (&space->strip, w->all, w->matrix, w->rows.first + row, (ht_range){at, all.end});
             HT_HERE(ht_decode_part)(&space->part, &space->strip, at);
-            ht_range wanted = {ht_max(w->columns.first - at, 0),
-                               ht_min(w->columns.end - at, HT_PART)};
-            write_values(to + (at + wanted.first - w->columns.first) * pitch, pitch, &space->part,
+            ht_range wanted = {ht_max(first - at, 0), ht_min(w->columns.end - at, HT_PART)};
+            if (scales)
+                move_scales(scales + (at - first) / group * pitch + row, pitch, &space->part,
+                            ht_ceil_div(wanted.end, group));
+            write_values(to + (at + wanted.first - first) * pitch + row, pitch, &space->part,
                          w->all, wanted);
         }
+}
+
+static void read_values(float *to, int64_t pitch, const ht_low_bit_window *w, void *scratch)
+{
+    read_codes(to, NULL, pitch, w, scratch);
 }
 
 static void pack_plane(const ht_plane *to, const ht_plane *from, const ht_low_bit *packed,
@@ -303,4 +322,4 @@ static void pack_strip(const ht_low_bit *packed, const ht_low_bit *w, int64_t ma
 }
 
 const ht_strip_kernels HT_HERE(ht_strip_kernels) = {
-    .lanes = LANES, .read_values = read_values, .pack = pack_strip};
+    .lanes = LANES, .read_values = read_values, .read_codes = read_codes, .pack = pack_strip};

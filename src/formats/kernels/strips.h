@@ -12,6 +12,10 @@ typedef struct ht_strip_kernels {
     int64_t lanes;
     /* to[column * pitch + row], for whole strips. */
     void (*read_values)(float *to, int64_t pitch, const ht_low_bit_window *w, void *scratch);
+    /* The same for code - zero, of weights with no mins, from a part's start. Their scales go to
+     * scales[group * pitch + row], in the kernels' groups. */
+    void (*read_codes)(float *to, float *scales, int64_t pitch, const ht_low_bit_window *w,
+                       void *scratch);
     /* One strip of weights that lie as rows. */
     void (*pack)(const ht_low_bit *packed, const ht_low_bit *w, int64_t matrix, int64_t row);
 } ht_strip_kernels;

@@ -1,5 +1,6 @@
 /* Dots of bf16 pairs, for codes that a bf16 holds exactly. Products are exact and sums are f32.
  * Scales are applied to the sums. */
+#include "formats/kernels/strips.h"
 #include "formats/weights/codes.h"
 
 #define DOT DOT_BF16
@@ -29,8 +30,28 @@ static bool pair_steps(const ht_panel_room *to, const float *from, int64_t steps
     return true;
 }
 
+/* A code less its zero has at most eight bits, as a bf16 has. */
+static void pack_low_bit(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
+{
+    float *codes = room->staging;
+    if (w->codes.rows < PANEL) {
+        memset(codes, 0, (size_t)w->codes.columns * PANEL * sizeof *codes);
+        memset(room->scales, 0, HT_MOST_SCALE_GROUPS * PANEL * sizeof *room->scales);
+    }
+    _Static_assert(HT_KC * PANEL * sizeof *codes + HT_STRIP_SCRATCH_BYTES <= HT_STAGING_BYTES,
+                   "the staging is too small");
+    HT_HERE(ht_strip_kernels)
+        .read_codes(codes, room->scales, PANEL, &w->low_bit, codes + HT_KC * PANEL);
+    pair_steps(room, codes, w->codes.columns);
+    *panel = (ht_panel){room->words, room->scales};
+}
+
 static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
 {
+    if (w->format == HT_LOW_BIT_CODES) {
+        pack_low_bit(panel, room, w);
+        return;
+    }
     const ht_panel_kernels *read = &HT_HERE(ht_panel_kernels);
     *panel =
         (ht_panel){(const uint32_t *)w->codes.data, read->read_scales(room->scales, &w->codes)};

@@ -2,12 +2,6 @@
 #include "matmul/engines/int8_strip.h"
 #include "matmul/engines/int8_tile.h"
 
-#if defined(HAS_BYTE_DOT) || defined(HAS_PAIR_SUMS)
-#define IS_FAST true
-#else
-#define IS_FAST false
-#endif
-
 enum {
     FETCHED = FETCHED_PARTS * HT_PART,
     MOST_SAMPLED_GROUP = 128
@@ -18,6 +12,16 @@ typedef struct {
     fetched_strip fetched[STRIPS];
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_INT8_SCRATCH_BYTES, "the scratch is too small");
+
+static int slice_cost(ht_low_bit_format format)
+{
+#ifdef HAS_BYTE_DOT
+    (void)format;
+    return 6;
+#else
+    return has_short_sums(format) ? 8 : has_short_sums(HT_INT4) ? 11 : 32;
+#endif
+}
 
 static ht_slicing slicing_for(const ht_low_bit *w, int slices)
 {
@@ -146,4 +150,4 @@ static void multiply(const ht_int8_block *b, void *scratch)
 }
 
 const ht_int8_engine HT_DOT_HERE(ht_int8_engine) = {
-    .is_fast = IS_FAST, .lanes = LANES, .slicing_for = slicing_for, .multiply = multiply};
+    .lanes = LANES, .slice_cost = slice_cost, .slicing_for = slicing_for, .multiply = multiply};

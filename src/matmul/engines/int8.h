@@ -24,8 +24,8 @@ typedef struct ht_int8_block {
 } ht_int8_block;
 
 typedef struct ht_int8_engine {
-    bool is_fast; /* whether it does more multiplications a cycle than fmadd */
     int64_t lanes;
+    int (*slice_cost)(ht_low_bit_format format); /* see tuning.h */
     ht_slicing (*slicing_for)(const ht_low_bit *w, int slices);
     /* A sum that is in doubt is left not finite. */
     void (*multiply)(const ht_int8_block *block, void *scratch);
