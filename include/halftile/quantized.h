@@ -44,8 +44,8 @@ typedef struct ht_quantize_weights_options {
 } ht_quantize_weights_options;
 HT_API ht_quantize_weights_options ht_quantize_weights_defaults(void);
 
-/* Makes `out`, in any format but GGUF's, hold w [..., N, K]. Each group gets the scale with the
- * least squared error of several, and each weight the code nearest to the f32 quotient w / scale.
+/* Makes `out`, in any format but GGUF's, hold w [..., N, K]. Each group gets the best of
+ * several scales, and each weight the code that is nearest to the f32 quotient w / scale.
  * The bytes are the same on every instruction set. NaN and infinity are refused.
  *
  * Unless they are given, integers have scales of f32, f16 or bf16. They get zero points if `out`

@@ -92,6 +92,24 @@ static void pack(sample *s, int64_t length)
     MUST(pack_sample(target, s));
 }
 
+/* The scales are the operand after the last that the call has. */
+static void hold_as_int4(sample *s, int64_t length)
+{
+    (void)length;
+    argument *codes = &s->arguments[s->operation == QUANTIZE ? 0 : s->count - 2];
+    argument *scales = &s->arguments[s->count - 1];
+    scales->missing = true;
+    codes->low_bit = case_memory(sizeof *codes->low_bit);
+    *codes->low_bit = (ht_quantized){"int4", 2 * codes->tensor.shape[1], codes->tensor, 128,
+                                     .scales = scales->tensor};
+}
+
+static void pack_as_int4(sample *s, int64_t length)
+{
+    hold_as_int4(s, length);
+    pack(s, length);
+}
+
 static void take_long_steps(sample *s, int64_t length)
 {
     (void)length;
@@ -120,6 +138,10 @@ static const problem costly[] = {
      {OUT(FP8, LONG, 100), IN(HT_BF16, LONG, 100), OUT(HT_F32, LONG, 1)}, attach_scales},
     {"one scale", QUANTIZE, PAST(32, 1), {OUT(FP8, LONG), IN(FP8, LONG), OUT(HT_F32, 1)},
      attach_scales},
+    {"int4", QUANTIZE, PAST(32, 256),
+     {OUT(HT_U8, LONG, 128), IN(FP8, LONG, 256), OUT(HT_F32, LONG, 2)}, hold_as_int4},
+    {"int4", CAST, PAST(32, 256), {OUT(FP8, LONG, 256), IN(HT_U8, LONG, 128), IN(HT_F16, LONG, 2)},
+     hold_as_int4},
     {"a broadcast row", SCALED_ADD, PAST(32, 100), {OUT(FP8, LONG, 100), IN(HT_F16, 100)}, NULL},
     {"one row", SCALED_ADD, PAST(32, 1), {OUT(FP8, LONG), IN(FP8, LONG)}, NULL},
     {"rows", REDUCE, PAST(32, 100),
@@ -158,6 +180,12 @@ static const problem costly[] = {
       IN(FP8, 4, LONG, 128)}, NULL},
     {"packed columns", LINEAR, PAST(32, 256),
      {OUT(FP8, 2, LONG), IN(HT_F16, 2, 256), IN(FP8, LONG, 256)}, pack},
+    {"int4", LINEAR, PAST(32, 128),
+     {OUT(HT_F32, 2, LONG), IN(HT_F16, 2, 256), IN(HT_U8, LONG, 128), IN(HT_F16, LONG, 2)},
+     hold_as_int4},
+    {"packed int4", LINEAR, PAST(32, 128),
+     {OUT(HT_F32, 2, LONG), IN(HT_F16, 2, 256), IN(HT_U8, LONG, 128), IN(HT_F16, LONG, 2)},
+     pack_as_int4},
     {"depth", MATMUL, PAST(32, 32), {OUT(HT_F32, 32, 32), IN(FP8, 32, LONG), IN(FP8, LONG, 32)},
      NULL},
     {"batches", MATMUL, PAST(32, 4096),
@@ -299,8 +327,10 @@ static void check_problem(const problem *p)
         for (int run = 0; o->written && run < RUNS; run++) {
             ht_tensor got = run_of(*tensor, axis, run);
             ht_tensor expected = run_of(brief->arguments[i].tensor, axis, run);
-            /* The two may take different routes, and so round a tie differently. */
-            assert_close(&got, values_of(&expected), fmax(spacing(o->type, 1), 2e-3));
+            if (o->type == HT_U8)
+                assert_same_bits(&got, &expected);
+            else /* the two may take different routes, and so round a tie differently */
+                assert_close(&got, values_of(&expected), fmax(spacing(o->type, 1), 2e-3));
         }
         if (o->written && axis >= 0)
             assert_constant_between_runs(tensor, axis);

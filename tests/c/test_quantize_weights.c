@@ -152,7 +152,8 @@ static void the_search_beats_plain_scales(void)
                 plain_error(&out, exact.at + row * out.columns + at,
                             at + group < out.columns ? group : out.columns - at, factors.at[row]);
     double error = pow(distance(low_bit_values(&out).at, exact.at, exact.count), 2);
-    if (!(error < 0.98 * plain))
+    /* With 8 bits, clipping a long group gains nothing. */
+    if (!(error < (is_fp4(&out) || is(&out, "int4") || out.group <= 128 ? 0.98 : 1) * plain))
         fail_case("the squared error is %g times that of plain scales", error / plain);
 }
 

@@ -5,6 +5,10 @@
 
 #include "formats/kernels/round_up.h"
 
+enum {
+    SHORT_GROUP = 32
+};
+
 typedef struct {
     const f32v *weights;
     int64_t count;
@@ -56,24 +60,41 @@ INLINE search start_search(const weight_group *group, grid first)
     return (search){group, first.scale, first, splat(INFINITY), first.scale};
 }
 
+/* Sums over weights, in units of the scale. */
+typedef struct {
+    f32v squares, moments, sizes; /* of miss * miss, miss * multiple and multiple * multiple */
+} misses;
+
+INLINE void add_miss(misses *sums, f32v x, float times, const grid *on, bool is_e2m1)
+{
+    x = is_e2m1 ? absolute(x) : x;
+    f32v multiple = nearest_multiple(x, on, is_e2m1), miss = x - multiple;
+    sums->squares += miss * miss * times;
+    sums->moments += miss * multiple * times;
+    sums->sizes += multiple * multiple * times;
+}
+
 INLINE void try_grid(search *s, grid tried, bool is_e2m1)
 {
-    f32v inverse = 1 / tried.scale, squares = {0}, moments = {0}, sizes = splat(FLT_MIN);
-    for (int64_t i = 0; i < s->group->count; i++) {
-        f32v x = s->group->weights[i] * inverse;
-        x = is_e2m1 ? absolute(x) : x;
-        f32v multiple = nearest_multiple(x, &tried, is_e2m1), miss = x - multiple;
-        squares += miss * miss;
-        moments += miss * multiple;
-        sizes += multiple * multiple;
+    const weight_group *group = s->group;
+    f32v inverse = 1 / tried.scale;
+    misses sums = {.sizes = splat(FLT_MIN)};
+    for (int64_t i = 0; i < group->count; i++)
+        add_miss(&sums, group->weights[i] * inverse, 1, &tried, is_e2m1);
+    /* A model leans on its largest weights, and a long group's many others would have them clipped.
+     * So they count as much as they would in a short group. */
+    if (group->count > SHORT_GROUP) {
+        float extra = (float)(group->count - SHORT_GROUP) / SHORT_GROUP;
+        add_miss(&sums, group->low * inverse, extra, &tried, is_e2m1);
+        add_miss(&sums, group->high * inverse, extra, &tried, is_e2m1);
     }
-    f32v ratio = tried.scale / s->unit, error = squares * ratio * ratio;
+    f32v ratio = tried.scale / s->unit, error = sums.squares * ratio * ratio;
     lanemask wins = less(error, s->error);
     s->error = blend(wins, error, s->error);
     s->best =
         (grid){blend(wins, tried.scale, s->best.scale), blend(wins, tried.least, s->best.least),
                blend(wins, tried.most, s->best.most)};
-    s->fitted = blend(wins, tried.scale * (1 + moments / sizes), s->fitted);
+    s->fitted = blend(wins, tried.scale * (1 + sums.moments / sums.sizes), s->fitted);
 }
 
 INLINE f32v stored_scale(f32v wanted, ht_dtype dtype)
