@@ -51,11 +51,20 @@ def of_kind(array: NDArray[Any], model: Part) -> Part:
     return array if isinstance(model, np.ndarray) else sys.modules["torch"].from_numpy(array)
 
 
+def as_key(key: Any) -> Any:
+    """As NumPy and PyTorch both read it: they differ on uint8, and on a tensor of one element."""
+    if key is None or type(key) in (int, slice):
+        return key
+    array = np.asarray(key)
+    if array.dtype.kind not in "iu" and array.size:
+        return array
+    return array.astype(np.int64) if array.ndim else int(array)
+
+
 def take(tensor: Part, keys: tuple[Any, ...]) -> Part:
     """Indexes the axes before the last."""
-    if isinstance(tensor, np.ndarray):  # which would take a torch tensor [1] for an integer
-        keys = tuple(np.asarray(key) if hasattr(key, "__dlpack__") else key for key in keys)
-    elif type_name(tensor).endswith("int8") and not all(type(key) in (int, slice) for key in keys):
-        return of_kind(take(np.asarray(tensor), keys), tensor)  # torch would copy byte by byte
+    is_copy = any(type(key) is np.ndarray for key in keys)
+    if is_copy and not isinstance(tensor, np.ndarray) and type_name(tensor).endswith("int8"):
+        return of_kind(take(tensor.numpy(), keys), tensor)  # torch would copy byte by byte
     rows: Part = tensor[(*keys, slice(None))]
     return rows

@@ -13,6 +13,7 @@ from . import _words
 from ._builtin import builtin
 from ._parts import (
     Part,
+    as_key,
     as_native,
     as_part,
     broadcast,
@@ -208,6 +209,7 @@ class Quantized(Generic[T]):
             raise IndexError(
                 "a Quantized gives whole rows; cast them to take some of their columns"
             )
+        keys = tuple(map(as_key, keys))
         format, columns, group, codes, scale, zero, factor = self._state
         if factor is not None and prod(factor.shape) == 1:
             factor = factor.reshape(())

@@ -16,6 +16,9 @@ def results_are_of_the_first_kind(array: NDArray[Any], weight: torch.nn.Paramete
     assert_type(ht.linear(array, weight), NDArray[Any])
     assert_type(ht.linear(weight, array), torch.Tensor)
     assert_type(ht.cast(ht.quantize(weight, "float8_e5m2"), "float32"), torch.Tensor)
+    assert_type(ht.quantize(array, "int8"), ht.Scaled[NDArray[Any]])
+    assert_type(ht.quantize(weight, "int4")[0], ht.Quantized[torch.Tensor])
+    assert_type(ht.cast(ht.quantize(array, "int8", zero_point=True), "float32"), NDArray[Any])
     assert_type(ht.attention(weight, array, array), torch.Tensor)
 
 

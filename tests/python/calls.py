@@ -84,6 +84,8 @@ TAKE_OUT = [name for name in NAMES if "out_dtype" in make_call(name).arguments]
 def tensors_in(value):
     if isinstance(value, ht.Scaled):
         return [value.data, value.scale]
+    if isinstance(value, ht.Quantized):
+        return tensors_in([value.codes, value.scale, value.zero, value.tensor_scale])
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if hasattr(value, "shape") else []

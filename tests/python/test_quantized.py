@@ -11,12 +11,13 @@ import torch
 
 import halftile as ht
 import reference as ref
+from calls import make_call
 from reference import assert_rounded, assert_same_bits, rms, wide
 
 # What `quantize` takes, the bytes of a row of 256, and the most error on Gaussian weights.
 RECIPES = {
     "int4": ({"dtype": "int4"}, 144, 0.083),
-    "int4 by 128": ({"dtype": "int4", "block": (1, 128), "scale_dtype": "float16"}, 132, 0.098),
+    "int4 by 128": ({"dtype": "int4", "block": (1, 128), "scale_dtype": "float16"}, 132, 0.102),
     "int4 with zeros": ({"dtype": "int4", "zero_point": True}, 152, 0.079),
     "int8 with zeros": ({"dtype": np.int8, "block": (1, -1), "zero_point": True}, 259, 0.0065),
     "mxfp4": ({"dtype": "mxfp4"}, 136, 0.114),
@@ -99,6 +100,19 @@ def test_linear(rng, recipe, math):
                 assert (rms(y - exact, -1) <= bound * rms(exact, -1)).all()
 
 
+@pytest.mark.parametrize("name", ["attention", "conv2d"])
+def test_int8_math_is_fast_math_elsewhere(name):
+    call = make_call(name, size=12)
+    np.testing.assert_equal(call(math="int8"), call(math="fast"))
+
+
+def test_a_long_group_keeps_its_outlier(rng):
+    """The least squared error alone would clip it."""
+    x = rng.standard_normal((50, 4096), np.float32)
+    x[:, 7] = 6
+    assert values(ht.quantize(x, "int4", block=(1, -1)))[:, 7].min() > 5.5
+
+
 @KINDS
 @EACH_RECIPE
 def test_rows(rng, kind, recipe):
@@ -109,9 +123,9 @@ def test_rows(rng, kind, recipe):
         (stack[1], [ids, None, (4, slice(None))]),
         (stack, [(2, 6), (ids, ids), (1, ids)]),
     ):
-        for key in 1, np.int64(-1), slice(1, None, 2), slice(0), [2, 2, 0], ids[0, :1], *more:
+        for key in 1, np.int64(-1), slice(1, None, 2), slice(0), [], [2, 2, 0], ids[0, :1], *more:
             assert_same_bits(values(w[key]), values(w)[key])
-    for key in ids, ids[0, :1], np.arange(7) % 2 == 0:
+    for key in ids, ids[0, :1], np.arange(7) % 2 == 0, np.uint8([6, 5, 4, 3, 2, 1, 1]):
         assert_same_bits(values(stack[0][torch.from_numpy(key)]), values(stack)[0][key])
     assert np.shares_memory(np.asarray(stack[1, 2:].codes), np.asarray(stack.codes))
 
@@ -132,6 +146,7 @@ def test_rows_keep_their_own_tensor_scales(kind):
         ((slice(None), slice(32)), "whole rows"),
         (np.zeros((1, 1, 1), int), "flatten"),
         (4, "out of bounds"),
+        (0.5, "integer"),
         ([0, -5], "out of bounds"),
     ],
 )

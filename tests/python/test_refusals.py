@@ -25,6 +25,7 @@ JUNK = [
     np.ones((1,) * 8, np.float16),
     np.ones((1,) * 9, np.float16),
     ht.Scaled(HALF, 2.0),
+    *(ht.quantize(HALF, "int8"), ht.quantize(HALF, "int4"), ht.quantize(HALF, "nvfp4")[0], "int4"),
 ]
 
 
