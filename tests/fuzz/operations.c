@@ -253,7 +253,6 @@ static void finish_linear(draft *d, bool has_gate, extents w)
     draw_math(d, &d->sample->options.linear.math);
     tolerate_product(d, last_of(w));
     d->tolerance *= has_gate ? 8 * sqrt((double)last_of(w) + 1) : 1;
-    d->wild |= d->tolerance > 1;
 }
 
 static void draw_linear(draft *d, sample *s)

@@ -80,13 +80,14 @@ static array rounded_bound(ht_dtype type, array exact, array slack, int side, ht
     return bounds;
 }
 
-static bool lies_within(double got, double exact, double low, double high)
+static bool lies_within(double got, double exact, double slack, double low, double high)
 {
     if (isnan(exact) || isnan(got))
         return isnan(got) && (isnan(low) || isnan(high));
-    /* A NaN bound is an overflow in a type that has no infinity. */
+    /* A NaN bound is an overflow in a type that has no infinity. Two are either past the same
+     * end of its range, or have all of it between them. */
     if (isnan(low) && isnan(high))
-        return false;
+        return slack > fabs(exact);
     return (isnan(low) || got >= low) && (isnan(high) || got <= high);
 }
 
@@ -109,7 +110,7 @@ void assert_rounded(const ht_tensor *result, array exact, array slack, ht_roundi
     array low = rounded_bound(result->dtype, exact, slack, -1, rounding);
     array high = rounded_bound(result->dtype, exact, slack, 1, rounding);
     for (int64_t i = 0; i < got.count; i++) {
-        if (lies_within(got.at[i], exact.at[i], low.at[i], high.at[i]))
+        if (lies_within(got.at[i], exact.at[i], slack.at[i], low.at[i], high.at[i]))
             continue;
         note_element(result, i);
         fail_case("got %.9g for %.9g, outside [%.9g, %.9g]", got.at[i], exact.at[i], low.at[i],
