@@ -197,9 +197,9 @@ static bool mark_noisy_rows(const block *b, const panel *p, ht_range rows)
                               b->tiles.noise + at,
                               ht_min(ht_length(rows) - at, HT_MOST_GROUP_ROWS),
                               part.columns,
-                              b->result.bias ? b->result.bias + skipped : NULL,
-                              .is_activated = result->activation != HT_NO_ACTIVATION};
-        some.add = ht_read_addends(result, &part, first + at, some.rows);
+                              {b->result.bias ? b->result.bias + skipped : NULL,
+                               .is_activated = result->activation != HT_NO_ACTIVATION}};
+        some.addends.add = ht_read_addends(result, &part, first + at, some.rows);
         has_marks |= HT_KERNELS(ht_redo_kernels, b->product)->mark_noisy_rows(&some);
     }
     return has_marks;

@@ -16,8 +16,8 @@ enum {
     WIDTH = HT_GUARDED_COLUMNS,
     READ_ROWS = 16,    /* of x at a time */
     DOUBTFUL_ROWS = 4, /* likewise */
-    ROWS_PER_PROBED_STRIP = 32,
-    MOST_PROBED_STRIPS = 8
+    ROWS_PER_PROBE_TERM = 16,
+    MOST_PROBE_TERMS = 8
 };
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     ht_energies energies;
     ht_probes *probes;
     int64_t *doubtful;
-    float *values, *sums, *exact_sums, *bias;
+    float *values, *sums, *exact_sums, *bias, *addends;
     void *scratch; /* for each kernel in turn */
 } worker;
 
@@ -63,6 +63,7 @@ static void lay_out_guard(worker *made, ht_arena *arena, const ht_product *produ
     made->energies.groups = ht_take(arena, groups + lanes + 1, (size_t)lanes * sizeof(float));
     made->probes = made->guarded.is_probed ? ht_take(arena, 1, sizeof *made->probes) : NULL;
     made->doubtful = ht_take(arena, rows, sizeof *made->doubtful);
+    made->addends = ht_take(arena, product->result->add.data ? rows * WIDTH : 0, sizeof(float));
     made->exact_sums = ht_take(arena, DOUBTFUL_ROWS * WIDTH, sizeof(float));
     lay_out_slices(&made->exact_x, arena, product, DOUBTFUL_ROWS, 0);
 }
@@ -114,21 +115,34 @@ static void slice_rows(ht_sliced_rows *to, worker *own, const ht_product *produc
         probed.columns = ht_range_from(at, HT_PART, product->depth);
         if (to->how.slices == 1)
             HT_KERNELS(ht_slice_guard_kernels, product)
-                ->make_probes(
-                    own->probes, &probed,
-                    ht_clamp(product->rows / ROWS_PER_PROBED_STRIP, 1, MOST_PROBED_STRIPS),
-                    own->scratch);
+                ->make_probes(own->probes, &probed,
+                              ht_clamp(product->rows / ROWS_PER_PROBE_TERM, 1, MOST_PROBE_TERMS),
+                              own->scratch);
         slice_part(to, own, product, rows, probed.columns);
     }
 }
 
-static void multiply_doubtful_rows(worker *own, const ht_product *product,
-                                   const ht_weight_matrix *w)
+static int64_t first_result_row(const worker *own, const ht_product *product)
 {
+    return ht_first_result_row(product, own->held.batch) + own->held.first;
+}
+
+static int64_t find_doubtful_rows(worker *own, const ht_product *product, const ht_sums *sums)
+{
+    const ht_result *result = product->result;
+    ht_sums room = {own->addends, WIDTH, sums->column, sums->columns, NULL};
+    ht_addends addends = {
+        sums->bias, ht_read_addends(result, &room, first_result_row(own, product), own->held.count),
+        result->activation != HT_NO_ACTIVATION};
     own->guarded.rows = own->held.count;
-    int64_t count =
-        HT_KERNELS(ht_slice_guard_kernels, product)
-            ->find_doubtful(own->doubtful, &own->guarded, &own->energies, own->sums, w->codes.rows);
+    return HT_KERNELS(ht_slice_guard_kernels, product)
+        ->find_doubtful(own->doubtful, &own->guarded, &own->energies, sums->values, &addends,
+                        sums->columns);
+}
+
+static void multiply_doubtful_rows(worker *own, const ht_product *product,
+                                   const ht_weight_matrix *w, int64_t count)
+{
     for (int64_t first = 0; first < count; first += DOUBTFUL_ROWS) {
         int64_t chosen[DOUBTFUL_ROWS];
         ht_row_list rows = {own->held.batch, 0, ht_min(count - first, DOUBTFUL_ROWS), chosen};
@@ -165,14 +179,13 @@ static void multiply_block(worker *own, const ht_product *product, const ht_weig
     ht_take_weights(&w, all, columns, (ht_range){0, product->depth});
     ht_int8_block block = {own->sums, &own->x, w.low_bit, product->slices ? &own->energies : NULL};
     HT_KERNELS(ht_int8_engine, product)->multiply(&block, own->scratch);
-    if (product->slices)
-        multiply_doubtful_rows(own, product, &w);
-    redo_marked_sums(own, product, &w);
     ht_sums sums = {
         own->sums, WIDTH, columns.first, w.codes.rows,
         ht_read_bias(product->result, own->bias, rows->batch, columns.first, w.codes.rows)};
-    ht_finish_rows(product->result, &sums, ht_first_result_row(product, rows->batch) + rows->first,
-                   rows->count);
+    if (product->slices)
+        multiply_doubtful_rows(own, product, &w, find_doubtful_rows(own, product, &sums));
+    redo_marked_sums(own, product, &w);
+    ht_finish_rows(product->result, &sums, first_result_row(own, product), rows->count);
 }
 
 static void run_task(const void *job, int64_t number, void *scratch)

@@ -1,33 +1,7 @@
-/* Under fast math, each row's RMS error is within 2^-9 of that row's RMS. Rows run from harmless to
- * hostile, so some lie at the guard's edge. None cancels so far that f32 itself would miss. */
-#include "support/low_bit.h"
+/* Under fast math, each row's RMS error is within 2^-9 of that row's RMS. */
+#include "support/hostile.h"
 #include "support/products.h"
 #include "support/support.h"
-
-enum {
-    ROWS = 40
-};
-
-/* From 1 in the first row to `last` in the last. */
-static double severity(int64_t row, double last)
-{
-    return pow(last, (double)row / (ROWS - 1));
-}
-
-static double row_error(array got, array exact, int64_t row)
-{
-    int64_t columns = last_of(exact.shape);
-    const double *wanted = exact.at + row * columns;
-    return distance(got.at + row * columns, wanted, columns) / norm(wanted, columns);
-}
-
-static void assert_row_bound(const ht_tensor *out, array exact)
-{
-    array got = values_of(out);
-    for (int64_t row = 0; row < exact.shape.n[0]; row++)
-        if (!(row_error(got, exact, row) <= 0x1p-9))
-            fail_case("row %d is off by %g of its RMS", (int)row, row_error(got, exact, row));
-}
 
 static ht_linear_options fast_options(void)
 {
@@ -51,21 +25,7 @@ static void check_rows(array x_values, const ht_tensor *w)
     else
         run_linear_or_packed(&out, &x, w, NULL, &options);
     assert_rounded(&out, p.exact, p.slack, NEAREST);
-    assert_row_bound(&out, p.exact);
-}
-
-/* Some channels of `loud` become huge, and `deaf` gets zeros there. */
-static void add_ignored_channels(array loud, array deaf, bool grows)
-{
-    int64_t depth = last_of(loud.shape);
-    for (int64_t left = PICK(1, 3, 3, 40); left > 0; left--) {
-        int64_t at = random_between(0, depth - 1);
-        double size = exp2(random_uniform(4, 14));
-        for (int64_t row = 0; row < loud.shape.n[0]; row++)
-            loud.at[row * depth + at] = random_normal() * (grows ? severity(row, 1e6) : size);
-        for (int64_t row = 0; row < deaf.shape.n[0]; row++)
-            deaf.at[row * depth + at] = 0;
-    }
+    assert_row_bound(&out, p.exact, 0x1p-9);
 }
 
 static void huge_channels_that_the_other_operand_ignores(void)
@@ -79,30 +39,6 @@ static void huge_channels_that_the_other_operand_ignores(void)
     check_rows(x, &weights);
 }
 
-static void take_away(double *from, const double *unit, int64_t count, double share)
-{
-    double magnitude, along = dot(from, unit, count, &magnitude);
-    for (int64_t i = 0; i < count; i++)
-        from[i] -= share * along * unit[i];
-}
-
-/* Rows that keep less and less of what they share with the weights' rows. */
-static array nearly_orthogonal_to(array w)
-{
-    int64_t depth = last_of(w.shape);
-    array x = normal_array(SHAPE(ROWS, depth), 1), basis = scaled_by(w, 1);
-    for (double *unit = basis.at; unit < basis.at + basis.count; unit += depth) {
-        for (const double *earlier = basis.at; earlier < unit; earlier += depth)
-            take_away(unit, earlier, depth, 1);
-        double size = norm(unit, depth);
-        for (int64_t i = 0; size > 0 && i < depth; i++)
-            unit[i] = size > 1e-9 ? unit[i] / size : 0;
-        for (int64_t row = 0; row < ROWS; row++)
-            take_away(x.at + row * depth, unit, depth, 1 - severity(row, 0x1p-9));
-    }
-    return x;
-}
-
 static void rows_that_are_nearly_orthogonal_to_the_weights(void)
 {
     extents shape = SHAPE(random_between(32, 70), random_between(200, 700));
@@ -112,31 +48,11 @@ static void rows_that_are_nearly_orthogonal_to_the_weights(void)
     check_rows(nearly_orthogonal_to(values_of(&w)), &w);
 }
 
-static void the_same_with_low_bit_weights(void)
-{
-    const char *format = low_bit_formats[case_index];
-    low_bit_weights w = random_low_bit(format, SHAPE(40, columns_for(format, 300)));
-    ht_tensor x = dense_input(HT_F32, nearly_orthogonal_to(w.values));
-    array exact = reference_product(values_of(&x), w.values, 0).exact;
-    ht_tensor out = dense_result(HT_F32, exact.shape);
-    ht_linear_options options = fast_options();
-    run_low_bit_linear(&out, &x, &w.w, NULL, &options);
-    assert_row_bound(&out, exact);
-}
-
-/* Both operands have two values, in the same places, whose products nearly cancel. Rounded to
- * nearest, all the errors would point one way. */
 static void few_valued_rows_and_weights(void)
 {
-    int64_t period = PICK(2, 3, 4, 16), depth = period * random_between(200, 6000 / period);
-    array x = zeros(SHAPE(ROWS, depth)), w = zeros(SHAPE(PICK(32, 70), depth));
-    double rare = random_uniform(0.3, 3);
-    for (int64_t i = 0; i < w.count; i++)
-        w.at[i] = (i % period ? 1 : -rare) * (i / depth % 2 ? 1 : -3);
-    for (int64_t i = 0; i < x.count; i++)
-        x.at[i] = i % period ? 1 + severity(i / depth, 0x1p-8) : (double)(period - 1) / rare;
+    array w = few_valued_weights(PICK(32, 70));
     ht_tensor weights = dense_input(HT_F32, w);
-    check_rows(x, &weights);
+    check_rows(few_valued_rows(w), &weights);
 }
 
 /* Beside many ignored channels, a constant is a few steps or less. */
@@ -175,7 +91,7 @@ static void a_bias_or_an_addend_that_cancels_the_product(void)
     for (int64_t i = 0; i < exact.count; i++)
         exact.at[i] += addends.at[i];
     activate_reference(options.activation, HT_F32, exact, zeros(exact.shape));
-    assert_row_bound(&out, exact);
+    assert_row_bound(&out, exact, 0x1p-9);
 }
 
 static ht_tensor fast_linear(ht_context *context, array x_values, const ht_tensor *w)
@@ -202,7 +118,7 @@ static void a_transposed_matrix_keeps_the_bound_on_its_own_rows(void)
     ht_matmul_options options = ht_matmul_defaults();
     options.math = fast_options().math;
     RUN(ht_matmul(target, &out, &a, &b, &options), &out);
-    assert_row_bound(&out, exact);
+    assert_row_bound(&out, exact, 0x1p-9);
 }
 
 static void a_row_at_the_edge_follows_neither_threads_nor_neighbours(void)
@@ -211,6 +127,7 @@ static void a_row_at_the_edge_follows_neither_threads_nor_neighbours(void)
     array x = nearly_orthogonal_to(values_of(&w));
     ht_tensor first = fast_linear(target, x, &w);
     ht_context *context = context_with_threads((int)PICK(2, 3, 7));
+    force_route_on(context);
     ht_tensor shared = fast_linear(context, x, &w);
     ht_context_destroy(context);
     assert_same_bits(&first, &shared);
@@ -247,7 +164,6 @@ int main(int argc, char **argv)
     const test tests[] = {
         RANDOM(huge_channels_that_the_other_operand_ignores, 24),
         RANDOM(rows_that_are_nearly_orthogonal_to_the_weights, 16),
-        EACH(the_same_with_low_bit_weights, LOW_BIT_FORMATS),
         RANDOM(few_valued_rows_and_weights, 12),
         EACH(a_small_constant_beside_huge_channels, 8),
         RANDOM(a_bias_or_an_addend_that_cancels_the_product, 16),

@@ -27,7 +27,7 @@ static ht_slicing slicing_for(const ht_low_bit *w, int slices)
 {
     bool is_short = has_short_sums(w->format);
     return (ht_slicing){slices,
-                        (int)ht_min(ht_part_group(w), is_short ? RUN : HT_PART),
+                        (int)ht_min(ht_part_group(w), LONGEST_GROUP),
                         centre_of(w->format),
                         ht_has_flag(w->format, HT_IS_DEALT),
                         is_short,

@@ -58,7 +58,7 @@ INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, int64
             f32v energy = means[s] * terms->scale * terms->scale;
             if (has_offsets) {
                 f32v offset = has_mins ? terms->min : terms->zero * terms->scale;
-                energy = fmadd(offset, offset, energy);
+                energy = fmadd(offset * 3, offset, energy);
             }
             totals[s] += energy;
             sum = s ? sum + energy : energy;
@@ -70,7 +70,7 @@ INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, int64
             store(columns + s * LANES, load(columns + s * LANES) + totals[s]);
 }
 
-/* Where weights have offsets it leaves out the cross term, which at most doubles the sum. */
+/* With offsets it takes a^2 + 3b^2 for (a + b)^2, which is never more than a third larger. */
 APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p,
                          measure_kind kind)
 {

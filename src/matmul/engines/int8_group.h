@@ -53,6 +53,13 @@ INLINE bool has_short_sums(ht_low_bit_format format)
 #endif
 }
 
+/* Of x. Long groups save only a byte dot much, and need more outliers. */
+#ifdef HAS_BYTE_DOT
+#define LONGEST_GROUP HT_PART
+#else
+#define LONGEST_GROUP RUN
+#endif
+
 INLINE u32v add_products(u32v sums, u32v codes, u32v x, bool is_short)
 {
 #ifdef HAS_PAIR_SUMS

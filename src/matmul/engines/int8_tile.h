@@ -79,7 +79,7 @@ INLINE void multiply_tiles_by_group(const panel *p, bool is_short)
 {
     if (p->group < RUN)
         multiply_tiles_by_terms(p, HT_FINEST_GROUP / 4, is_short);
-    else if (p->group == RUN || is_short)
+    else if (p->group == RUN || LONGEST_GROUP == RUN)
         multiply_tiles_by_terms(p, RUN_WORDS, is_short);
     else
         multiply_tiles_by_terms(p, 0, is_short);

@@ -17,18 +17,6 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_REDO_SCRATCH_BYTES, "the scratch is too small");
 
-/* The sum of the squares of a row's results. Either addend may be NULL. */
-INLINE float energy_of(const float *sums, const f32v *bias, const float *add, const u32v *used)
-{
-    f32v squares = {0};
-    UNROLLED_FOR (i, SPAN_VECTORS) {
-        f32v result = bias ? load(sums + i * LANES) + bias[i] : load(sums + i * LANES);
-        result = (f32v)((u32v)(add ? result + load(add + i * LANES) : result) & used[i]);
-        squares = fmadd(result, result, squares);
-    }
-    return sum_lanes(squares);
-}
-
 INLINE bool hides_noise(float energy, double noise)
 {
     /* Where columns are alike their errors are too, and a row's is a single normal draw. So there
@@ -38,21 +26,14 @@ INLINE bool hides_noise(float energy, double noise)
 
 static bool mark_noisy_rows(const ht_noisy_sums *p)
 {
-    f32v bias[SPAN_VECTORS];
-    u32v used[SPAN_VECTORS];
-    UNROLLED_FOR (i, SPAN_VECTORS) {
-        int64_t count = piece_of(p->columns, i * LANES, LANES);
-        bias[i] = p->bias && count ? load_first(p->bias + i * LANES, count) : splat(0);
-        used[i] = (u32v)blend(first_lanes(count), (f32v)splat_int(-1), splat(0));
-    }
     bool may_have_marks = false;
     for (int64_t row = 0; row < p->rows; row++) {
         float *sums = p->sums + row * PANEL;
-        float energy = energy_of(sums, bias, p->add ? p->add + row * PANEL : NULL, used);
+        float energy = p->columns == PANEL
+                           ? row_energy(p->sums, &p->addends, row * PANEL, PANEL)
+                           : row_energy(p->sums, &p->addends, row * PANEL, p->columns);
         bool is_quiet = hides_noise(energy, p->noise[row]);
-        if (p->is_activated && (p->bias || p->add)) /* which may take away what those gave */
-            is_quiet &= hides_noise(energy_of(sums, NULL, NULL, used), p->noise[row]);
-        may_have_marks |= !is_quiet || energy > FLT_MAX;
+        may_have_marks |= !is_quiet || !(energy <= FLT_MAX);
         for (int i = 0; !is_quiet && i < SPAN_VECTORS; i++)
             store(sums + i * LANES, splat(NAN));
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "matmul/engines/engine.h"
+#include "matmul/kernels/row_energy.h"
 
 enum {
     HT_REDO_SCRATCH_BYTES = HT_STAGING_BYTES + 80 * 1024
@@ -15,8 +16,7 @@ typedef struct ht_noisy_sums {
     float *sums; /* [row][panel_width] */
     const double *noise;
     int64_t rows, columns;
-    const float *bias, *add; /* either may be NULL; the second lies as the sums do */
-    bool is_activated;
+    ht_addends addends;
 } ht_noisy_sums;
 
 typedef struct ht_redo_kernels {

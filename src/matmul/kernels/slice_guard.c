@@ -9,35 +9,41 @@
 /* Squares that are smaller may have underflowed. */
 #define LEAST_SQUARE 0x1p-100F
 
+enum {
+    TAKEN = LANES > HT_PROBES ? LANES : HT_PROBES /* rows of w at a time */
+};
+
 typedef struct {
-    f32v values[HT_PART], sums[HT_PART];
+    f32v values[HT_PART][TAKEN / LANES], sums[HT_PART][TAKEN / LANES];
     char strip[HT_STRIP_SCRATCH_BYTES];
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_PROBE_SCRATCH_BYTES, "the scratch is too small");
 
-static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t strips, void *scratch)
+static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch)
 {
     workspace *space = scratch;
-    int64_t count = ht_length(w->columns), all = ht_ceil_div(ht_length(w->rows), LANES);
-    strips = ht_min(strips, all);
-    for (int64_t i = 0; i < strips; i++) {
-        ht_low_bit_window strip = *w;
-        strip.rows = ht_range_from((2 * i + 1) * all / (2 * strips) * LANES, LANES, w->rows.end);
+    int64_t count = ht_length(w->columns), all = ht_length(w->rows) / TAKEN;
+    terms = ht_min(terms, all);
+    for (int64_t i = 0; i < terms; i++) {
+        ht_low_bit_window some = *w;
+        some.rows = ht_range_from((2 * i + 1) * all / (2 * terms) * TAKEN, TAKEN, w->rows.end);
         HT_HERE(ht_strip_kernels)
-            .read_values((float *)(i ? space->values : space->sums), LANES, &strip, space->strip);
+            .read_values((float *)(i ? space->values : space->sums), TAKEN, &some, space->strip);
         u32v signs = splat_bits((uint32_t)(i * i) * 0x9E3779B9U) << (u32v)lane_numbers() & SIGN_BIT;
         for (int64_t at = 0; i && at < count; at++)
-            space->sums[at] += (f32v)((u32v)space->values[at] ^ signs);
+            UNROLLED_FOR (j, TAKEN / LANES)
+                space->sums[at][j] += (f32v)((u32v)space->values[at][j] ^ signs);
     }
-    for (int64_t at = count; at % RUN; at++)
-        space->sums[at] = splat(0);
+    memset(space->sums + count, 0, (size_t)(-count & (RUN - 1)) * sizeof *space->sums);
     f32v squares = {0};
     for (int64_t at = 0; at < ht_round_up(count, RUN); at += LANES) {
-        f32v lanes[LANES];
-        load_transposed(lanes, (const char *)&space->sums[at], VECTOR_BYTES);
+        f32v rows[TAKEN];
+        UNROLLED_FOR (j, TAKEN / LANES)
+            load_transposed(rows + j * LANES, (const char *)&space->sums[at][j],
+                            sizeof *space->sums);
         UNROLLED_FOR (i, HT_PROBES) {
-            squares = fmadd(lanes[i], lanes[i], squares);
-            store(to->weights[i] + at, lanes[i]);
+            squares = fmadd(rows[i], rows[i], squares);
+            store(to->weights[i] + at, rows[i]);
         }
     }
     to->mean_square = sum_lanes(squares) / (float)count;
@@ -114,17 +120,18 @@ static float dot(const float *a, const float *b, int64_t count)
 }
 
 static int64_t find_doubtful(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
-                             const float *sums, int64_t columns)
+                             const float *sums, const ht_addends *addends, int64_t columns)
 {
     for (int64_t i = 0; i < x->groups; i += LANES)
         store(w->groups + i, sum_each((const f32v *)w->groups + i) + LEAST_SQUARE);
     float margin = x->is_probed ? margin_for_chance(w->columns, columns)
-                                : 2.2F * (float)(x->group * x->groups);
+                                : 1.4F * (float)(x->group * x->groups);
     int64_t count = 0;
-    for (int64_t row = 0; row < x->rows; row++, sums += HT_GUARDED_COLUMNS) {
+    for (int64_t row = 0; row < x->rows; row++) {
         float error = dot(x->noise + row * x->groups, w->groups, x->groups) *
                       margin_of(&x->errors[row], margin);
-        float allowed = dot(sums, sums, columns) * x->bound * x->bound;
+        float allowed =
+            row_energy(sums, addends, row * HT_GUARDED_COLUMNS, columns) * x->bound * x->bound;
         if (x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX))
             rows[count++] = row;
     }

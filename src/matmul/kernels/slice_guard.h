@@ -14,10 +14,11 @@
 
 #include "formats/kernels/matrix.h"
 #include "formats/low_bit/matrix.h"
+#include "matmul/kernels/row_energy.h"
 
 enum {
     HT_GUARDED_COLUMNS = 64,
-    HT_PROBES = 4,
+    HT_PROBES = 8,
     HT_PROBE_SCRATCH_BYTES = 68 * 1024
 };
 
@@ -51,13 +52,14 @@ typedef struct ht_guarded_rows {
 } ht_guarded_rows;
 
 typedef struct ht_slice_guard_kernels {
-    /* From so many strips, spread over a window that is one part deep. */
-    void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t strips, void *scratch);
+    /* Each from so many rows, spread over a window that is one part deep and at least a block tall.
+     */
+    void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch);
     /* For a row's errors in the part from `column` on, as add_row leaves them. */
     void (*measure)(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
                     int64_t count, const ht_probes *probes);
     /* Lists them, and returns how many. Sums are [row][HT_GUARDED_COLUMNS]. It spoils `w`. */
     int64_t (*find_doubtful)(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
-                             const float *sums, int64_t columns);
+                             const float *sums, const ht_addends *addends, int64_t columns);
 } ht_slice_guard_kernels;
 HT_DECLARE_KERNELS(ht_slice_guard_kernels);

@@ -11,6 +11,11 @@ void force_route(const char *route)
     target->probe = &probe;
 }
 
+void force_route_on(ht_context *context)
+{
+    context->probe = &probe;
+}
+
 bool took_route(const char *route)
 {
     return strcmp(probe.taken, route) == 0;
