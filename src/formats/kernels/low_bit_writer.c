@@ -124,10 +124,11 @@ INLINE void encode_integers(f32v *weights, int64_t count, grid on, int32_t first
 INLINE void write_codes(const ht_low_bit_window *to, const u32v *codes, int bits)
 {
     const ht_plane *plane = &to->all->codes;
+    const int per_word = 32 / bits;
     int64_t count = ht_length(to->columns), byte = to->columns.first * bits / 8, at = 0;
-    for (; at + 32 / bits <= count; at += 32 / bits, byte += 4) {
+    for (; at + per_word <= count; at += per_word, byte += 4) {
         u32v word = {0};
-        UNROLLED_FOR (i, 32 / bits)
+        UNROLLED_FOR (i, per_word)
             word |= codes[at + i] << i * bits;
         scatter(plane, to, byte, word, 4);
     }

@@ -1,6 +1,5 @@
 /* Chooses the scale of a group of weights: it tries a few, and keeps that with the least squared
- * error. Each lane has a group of its own and nothing is fused, so every target chooses the same.
- */
+ * error. Each lane has its own group and nothing is fused, so every target chooses the same. */
 #pragma once
 
 #include "formats/kernels/round_up.h"
@@ -140,8 +139,9 @@ INLINE grid search_integers(const weight_group *group, integer_rule rule)
     return s.best;
 }
 
-/* These scales are so coarse that all that can win are tried. One that puts the largest weight at 3
- * or less cannot, as its half has all the same values. The result is without `tensor_scale`. */
+/* These scales are coarse, so each is tried, from one that clips the largest weight to one that
+ * puts it near 3. Beyond that, a scale's half has all the values that it would use. The result is
+ * without `tensor_scale`. */
 INLINE f32v search_e2m1(const weight_group *group, ht_dtype scale_type, f32v tensor_scale)
 {
     bool is_power = scale_type == HT_E8M0;

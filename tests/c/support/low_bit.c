@@ -112,7 +112,7 @@ static extents with_last(extents shape, int64_t last)
 array low_bit_values(const ht_quantized *w)
 {
     int format = number_of(w->format);
-    int64_t block = layouts[format].block, group = format <= INT4 ? w->group : block;
+    int64_t block = layouts[format].block, group = w->group ? w->group : block;
     extents shape = with_last(shape_of(&w->codes), w->columns), rows = shape;
     rows.rank--;
     array values = zeros(shape);
