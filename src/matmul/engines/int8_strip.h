@@ -44,8 +44,9 @@ INLINE void centre_min(group_terms *terms, bool is_exact, ht_low_bit_format form
 {
     f32v centre = splat((float)centre_of(format)), zero = centre;
     if (is_exact) {
-        zero = min(max(terms->min / terms->scale, splat(0)),
-                   splat((float)ht_low_bit_formats[format].top));
+        /* Past twice the top code nothing cancels, and the rest would be rounded. */
+        f32v steps = terms->min / terms->scale, top = splat((float)ht_low_bit_formats[format].top);
+        zero = blend(less(steps, top + top), min(max(steps, splat(0)), top), splat(0));
         zero = (zero + 0x1p23F) - 0x1p23F;
         terms->zero = zero - centre;
     }
