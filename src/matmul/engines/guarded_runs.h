@@ -8,7 +8,7 @@
 enum {
     PANEL = SPAN_ELEMENTS,
     MOST_OUTLIERS = 7,
-    OUTLIER_SQUARE = 32, /* over the run's mean square; Gaussian data has none so large */
+    OUTLIER_SQUARE = 49, /* over the run's mean square; Gaussian data has none so large */
     LARGEST = SPARE_ADDERS ? 16382 : 32766 /* the crossed tile adds two, and dither may add 1 */
 };
 
