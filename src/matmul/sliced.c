@@ -39,7 +39,8 @@ static int64_t parts_in(const ht_product *product)
 static void lay_out_slices(ht_sliced_rows *x, ht_arena *arena, const ht_product *product,
                            int64_t rows, int slices)
 {
-    int64_t parts = parts_in(product), each = rows * (slices ? slices : HT_MOST_SLICES) + 1;
+    int64_t parts = parts_in(product),
+            each = rows * (slices ? slices : HT_MOST_SLICES) + 1; /* against cache conflicts */
     int64_t outliers = rows * (HT_MOST_OUTLIERS + (slices ? 0 : HT_MOST_LEFTOVERS));
     x->how = HT_KERNELS(ht_int8_engine, product)->slicing_for(&product->w->low_bit, slices);
     x->parts = ht_take(arena, parts, sizeof *x->parts);

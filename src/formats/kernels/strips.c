@@ -175,7 +175,8 @@ void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t mat
 
 INLINE void decode_run(decoded_part *to, const char *words, int run, ht_low_bit_format format)
 {
-    load_run_codes(to->codes + run * RUN_WORDS, words, run, format);
+    UNROLLED_FOR (i, RUN_WORDS)
+        to->codes[run * RUN_WORDS + i] = load_run_codes(words, run, i, format);
     const int groups =
         ht_has_flag(format, HT_OWN_SCALES) ? RUN / ht_low_bit_formats[format].group : 0;
     UNROLLED_FOR (i, groups) {
@@ -278,7 +279,7 @@ static void read_codes(float *to, float *scales, int64_t pitch, const ht_low_bit
         for (int64_t at = all.first; at < all.end; at += HT_PART) {
             if ((at - all.first) % (FETCHED_PARTS * HT_PART) == 0)
                 HT_HERE(ht_fetch_strip)
-                (&space->strip, w->all, w->matrix, w->rows.first + row, (ht_range){at, all.end});
+            (&space->strip, w->all, w->matrix, w->rows.first + row, (ht_range){at, all.end});
             HT_HERE(ht_decode_part)(&space->part, &space->strip, at);
             ht_range wanted = {ht_max(first - at, 0), ht_min(w->columns.end - at, HT_PART)};
             if (scales)

@@ -1,8 +1,9 @@
 /* What a format's file supplies:
  *
- *     INLINE void load_<file>_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+ *     INLINE u32v load_<file>_codes(strip_block from, int run, int i)
  *
- * for the 32 codes of one of a block's runs, four to a word. If its blocks hold their scales, also
+ * for codes 4i to 4i + 3 of one of a block's runs, a byte each. If its blocks hold their scales,
+ * also
  *
  *     INLINE scale_and_min load_<file>_scale(strip_block from, int group)
  *
@@ -70,11 +71,7 @@ INLINE u32v move_bit(u32v word, int from, int to)
 }
 
 /* GGUF's order in 16 bytes: the low nibbles are the first 16 codes, and the high the rest. */
-INLINE void load_split_nibbles(u32v codes[RUN_WORDS], strip_block from, int byte)
+INLINE u32v split_nibbles(strip_block from, int byte, int i)
 {
-    UNROLLED_FOR (i, RUN_WORDS / 2) {
-        u32v word = word_at(from, byte + 4 * i);
-        codes[i] = nibbles(word, 0);
-        codes[i + RUN_WORDS / 2] = nibbles(word, 1);
-    }
+    return nibbles(word_at(from, byte + i % 4 * 4), i / 4);
 }

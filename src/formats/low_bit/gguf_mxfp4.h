@@ -3,11 +3,10 @@
 
 #include "formats/low_bit/fp4.h"
 
-INLINE void load_gguf_mxfp4_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_gguf_mxfp4_codes(strip_block from, int run, int i)
 {
     (void)run;
-    load_split_nibbles(codes, from, 1);
-    e2m1_to_halves(codes);
+    return e2m1_to_halves(split_nibbles(from, 1, i));
 }
 
 /* Of halves, so 2^(byte - 128), of which the lowest two are subnormal. GGUF has no NaN here. */

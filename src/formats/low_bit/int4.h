@@ -3,8 +3,7 @@
 
 #include "formats/low_bit/block.h"
 
-INLINE void load_int4_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_int4_codes(strip_block from, int run, int i)
 {
-    UNROLLED_FOR (i, RUN_WORDS)
-        codes[i] = nibbles(word_at(from, RUN / 2 * run + i / 2 * 4), i % 2);
+    return nibbles(word_at(from, RUN / 2 * run + i / 2 * 4), i % 2);
 }

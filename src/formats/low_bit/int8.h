@@ -3,15 +3,12 @@
 
 #include "formats/low_bit/block.h"
 
-INLINE void load_uint8_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_uint8_codes(strip_block from, int run, int i)
 {
-    UNROLLED_FOR (i, RUN_WORDS)
-        codes[i] = word_at(from, RUN * run + 4 * i);
+    return word_at(from, RUN * run + 4 * i);
 }
 
-INLINE void load_int8_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_int8_codes(strip_block from, int run, int i)
 {
-    load_uint8_codes(codes, from, run);
-    UNROLLED_FOR (i, RUN_WORDS)
-        codes[i] ^= 0x80808080;
+    return load_uint8_codes(from, run, i) ^ 0x80808080;
 }

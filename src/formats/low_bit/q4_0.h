@@ -3,10 +3,10 @@
 
 #include "formats/low_bit/q8_0.h"
 
-INLINE void load_q4_0_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_q4_0_codes(strip_block from, int run, int i)
 {
     (void)run;
-    load_split_nibbles(codes, from, 2);
+    return split_nibbles(from, 2, i);
 }
 
 INLINE scale_and_min load_q4_0_scale(strip_block from, int group)

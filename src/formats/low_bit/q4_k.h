@@ -5,15 +5,14 @@
 #include "formats/low_bit/block.h"
 
 /* Each 32 bytes hold two runs: one in their low nibbles, and the next in their high ones. */
-INLINE void load_k_nibbles(u32v codes[RUN_WORDS], strip_block from, int byte, int run)
+INLINE u32v load_k_nibbles(strip_block from, int byte, int run, int i)
 {
-    UNROLLED_FOR (i, RUN_WORDS)
-        codes[i] = nibbles(word_at(from, byte + run / 2 * RUN + 4 * i), run % 2);
+    return nibbles(word_at(from, byte + run / 2 * RUN + 4 * i), run % 2);
 }
 
-INLINE void load_q4_k_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_q4_k_codes(strip_block from, int run, int i)
 {
-    load_k_nibbles(codes, from, 16, run);
+    return load_k_nibbles(from, 16, run, i);
 }
 
 /* The first four runs have the low six bits of a word's bytes. The others have its top two, above

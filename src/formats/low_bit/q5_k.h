@@ -3,11 +3,10 @@
 
 #include "formats/low_bit/q4_k.h"
 
-INLINE void load_q5_k_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_q5_k_codes(strip_block from, int run, int i)
 {
-    load_k_nibbles(codes, from, 48, run);
-    UNROLLED_FOR (i, RUN_WORDS)
-        codes[i] |= move_bit(word_at(from, 16 + 4 * i), run, 4) & 0x10101010;
+    return load_k_nibbles(from, 48, run, i) |
+           (move_bit(word_at(from, 16 + 4 * i), run, 4) & 0x10101010);
 }
 
 INLINE scale_and_min load_q5_k_scale(strip_block from, int group)

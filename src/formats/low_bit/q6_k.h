@@ -4,14 +4,11 @@
 
 #include "formats/low_bit/block.h"
 
-INLINE void load_q6_k_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_q6_k_codes(strip_block from, int run, int i)
 {
-    int half = run / 4;
-    UNROLLED_FOR (i, RUN_WORDS) {
-        u32v low = word_at(from, 64 * half + run % 2 * RUN + 4 * i);
-        u32v high = word_at(from, 128 + RUN * half + 4 * i);
-        codes[i] = nibbles(low, run / 2 % 2) | (move_bit(high, run % 4 * 2, 4) & 0x30303030);
-    }
+    u32v low = word_at(from, run / 4 * 64 + run % 2 * RUN + 4 * i);
+    u32v high = word_at(from, 128 + run / 4 * RUN + 4 * i);
+    return nibbles(low, run / 2 % 2) | (move_bit(high, run % 4 * 2, 4) & 0x30303030);
 }
 
 INLINE scale_and_min load_q6_k_scale(strip_block from, int group)

@@ -3,9 +3,9 @@
 
 #include "formats/low_bit/int8.h"
 
-INLINE void load_q8_0_codes(u32v codes[RUN_WORDS], strip_block from, int run)
+INLINE u32v load_q8_0_codes(strip_block from, int run, int i)
 {
-    load_int8_codes(codes, (strip_block){from.words, from.start + 2}, run);
+    return load_int8_codes((strip_block){from.words, from.start + 2}, run, i);
 }
 
 INLINE scale_and_min load_q8_0_scale(strip_block from, int group)

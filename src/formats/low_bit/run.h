@@ -31,13 +31,13 @@ INLINE strip_block block_of_run(const char *words, int run, ht_low_bit_format fo
                          (int)ht_low_bit_bytes(format, (run - run % runs_in_block(format)) * RUN)};
 }
 
-INLINE void load_run_codes(u32v codes[RUN_WORDS], const char *words, int run,
-                           ht_low_bit_format format)
+INLINE u32v load_run_codes(const char *words, int run, int i, ht_low_bit_format format)
 {
 #define LOAD_CODES(id, file, ...)                                                                  \
     if (format == (id))                                                                            \
-        load_##file##_codes(codes, block_of_run(words, run, id), run % runs_in_block(id));
+        return load_##file##_codes(block_of_run(words, run, id), run % runs_in_block(id), i);
     HT_EACH_LOW_BIT_FORMAT(LOAD_CODES)
+    __builtin_unreachable();
 }
 
 /* For one of the run's groups, in a format that has its own scales. */

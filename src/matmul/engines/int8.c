@@ -63,19 +63,16 @@ APART void add_outliers(const panel *p)
         add_outliers_as(p, false, false);
 }
 
-/* Of a plane whose rows lie together. Past the last row it stays on the last. */
-static panel_prefetcher prefetcher_for(const ht_plane *plane, const ht_low_bit_window *window,
-                                       int64_t row)
+/* Past the last row it stays on the first. */
+static panel_ahead panel_at(const ht_low_bit_window *window, int64_t row)
 {
     const ht_low_bit *w = window->all;
-    int64_t strip_bytes = w->strip_bytes ? w->strip_bytes : LANES * plane->row_stride;
-    uintptr_t start = (uintptr_t)plane->data + (uintptr_t)(window->matrix * plane->matrix_stride);
-    if (row >= w->rows || !plane->data)
-        return (panel_prefetcher){(uintptr_t)w->codes.data +
-                                      (uintptr_t)(window->matrix * w->codes.matrix_stride),
-                                  0, 0, 0};
-    return (panel_prefetcher){start + (uintptr_t)(row / LANES * strip_bytes), (uint64_t)strip_bytes,
-                              (uint64_t)ht_ceil_div(strip_bytes, ht_ceil_div(w->columns, RUN)), 0};
+    int64_t strip_bytes = w->strip_bytes ? w->strip_bytes : LANES * w->codes.row_stride;
+    uintptr_t start = (uintptr_t)(w->codes.data + window->matrix * w->codes.matrix_stride);
+    if (row >= w->rows)
+        return (panel_ahead){start, 0, 0};
+    return (panel_ahead){start + (uintptr_t)(row / LANES * strip_bytes), (uintptr_t)strip_bytes,
+                         (uintptr_t)ht_ceil_div(strip_bytes, ht_ceil_div(w->columns, RUN))};
 }
 
 /* Those of the next panel, unless they are packed with its codes. */
@@ -101,24 +98,24 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
     const int64_t part_words = ht_strip_words(w->format, HT_PART);
     panel *p = &space->p;
     p->sums = b->sums + first;
-    p->strips = (int)ht_ceil_div(ht_length(rows), LANES);
-    if (p->strips < STRIPS)
-        memset(p->w + p->strips, 0, (size_t)(STRIPS - p->strips) * sizeof *p->w);
-    part_source from = {space->fetched, .scale_shift = scale_shift - p->group_shift,
-                        .ahead = prefetcher_for(&w->codes, &b->w, rows.end)};
+    const int64_t strips = ht_ceil_div(ht_length(rows), LANES);
+    part_source from = {.scale_shift = scale_shift - p->group_shift,
+                        .ahead = panel_at(&b->w, rows.end)};
+    for (int i = 0; i < STRIPS; i++)
+        from.strips[i] = &space->fetched[ht_min(i, strips - 1)];
     ht_prefetcher scales_ahead = prefetcher_for_scales(&b->w, rows.end);
     for (int64_t at = 0; at < w->columns; at += HT_PART) {
-        for (int i = 0; at % FETCHED == 0 && i < p->strips; i++)
+        for (int i = 0; at % FETCHED == 0 && i < strips; i++)
             HT_HERE(ht_fetch_strip)
         (&space->fetched[i], w, b->w.matrix, rows.first + i * LANES, (ht_range){at, w->columns});
         from.first_word = at % FETCHED / HT_PART * part_words;
         from.first_scale = at % FETCHED >> scale_shift;
-        from.ahead.turn = (uint64_t)at / RUN * STRIPS;
         ht_prefetch_some(&scales_ahead);
         p->columns = (int)ht_min(w->columns - at, HT_PART);
         p->x = &b->x->parts[at / HT_PART];
         strip_loops[w->format](p, &from);
-        if (p->x->slice_count > FIRST_SLICES)
+        from.ahead.start += HT_PART / RUN * from.ahead.run_bytes;
+        if (p->x->slice_count > 1)
             multiply_tiles(p);
         add_outliers(p);
         if (b->energies)

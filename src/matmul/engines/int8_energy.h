@@ -33,51 +33,66 @@ typedef enum {
     IN_FULL
 } measure_kind;
 
-INLINE void measure_panel_as(f32v *groups, float *columns, const panel *p, int64_t part,
-                             measure_kind kind, bool has_offsets)
+INLINE f32v offset_of(const group_terms *terms, bool has_mins)
 {
-    const int centre = centre_of(p->format), runs = (p->columns + RUN - 1) / RUN;
-    const int shift = p->group_shift, step = (int)ht_min(p->group, kind == IN_FULL ? RUN : HT_PART);
-    const bool has_mins = p->has_mins;
-    f32v totals[STRIPS] = {0}, means[STRIPS];
-    UNROLLED_FOR (s, STRIPS) {
-        int run = (int)(part + s) % (HT_PART / RUN);
-        means[s] = splat((float)(centre * centre));
-        if (kind == SAMPLED)
-            means[s] = max(mean_square(p->w[s].codes + (run < runs ? run : 0) * RUN_WORDS, centre),
-                           means[s] * 0.125F);
-    }
-    for (int at = 0; at < runs * RUN; at += step) {
-        const group_terms *first = &p->w[0].terms[at >> shift];
-        f32v sum;
-        UNROLLED_FOR (s, STRIPS) {
-            const group_terms *terms =
-                (const group_terms *)((const char *)first + s * sizeof *p->w);
-            if (kind == IN_FULL)
-                means[s] = mean_square(p->w[s].codes + at / RUN * RUN_WORDS, centre);
-            f32v energy = means[s] * terms->scale * terms->scale;
-            if (has_offsets) {
-                f32v offset = has_mins ? terms->min : terms->zero * terms->scale;
-                energy = fmadd(offset * 3, offset, energy);
-            }
-            totals[s] += energy;
-            sum = s ? sum + energy : energy;
-        }
-        groups[at >> shift] = fmadd(sum, splat((float)step), groups[at >> shift]);
-    }
-    UNROLLED_FOR (s, STRIPS)
-        if (kind != AT_WORST)
-            store(columns + s * LANES, load(columns + s * LANES) + totals[s]);
+    return has_mins ? terms->min : terms->zero * terms->scale;
 }
 
-/* With offsets it takes a^2 + 3b^2 for (a + b)^2, which is never more than a third larger. */
-APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p,
-                         measure_kind kind)
+/* For `count` columns whose codes have these mean squares. With offsets it takes a^2 + 3b^2 for
+ * (a + b)^2, which is never more than a third larger. */
+INLINE void add_energies(f32v *of_group, f32v *of_strips, const group_terms *first, const f32v *means, float count, bool has_offsets, bool has_mins)
+{
+    f32v sum;
+    UNROLLED_FOR (s, STRIPS) {
+        const group_terms *terms = in_strip(first, s);
+        f32v scale = in_register(terms->scale), energy = means[s] * scale * scale;
+        if (has_offsets)
+            energy = fmadd(offset_of(terms, has_mins) * 3, offset_of(terms, has_mins), energy);
+        of_strips[s] += energy;
+        sum = s ? sum + energy : energy;
+    }
+    *of_group = fmadd(sum, splat(count), *of_group);
+}
+
+INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, const panel *p, size_t part, measure_kind kind, bool has_offsets, bool has_mins)
+{
+    const int centre = centre_of(p->format), shift = p->group_shift;
+    const size_t runs = ((size_t)p->columns + RUN - 1) / RUN;
+    f32v totals[STRIPS], means[STRIPS];
+    UNROLLED_FOR (s, STRIPS) {
+        totals[s] = load(columns + s * LANES);
+        means[s] = splat((float)(centre * centre));
+    }
+    const u32v *sample = p->w->codes + (part % (HT_PART / RUN) < runs ? part % (HT_PART / RUN) * RUN_WORDS : 0);
+    if (kind == SAMPLED)
+        UNROLLED_FOR (s, STRIPS)
+            means[s] = max(mean_square(in_strip(sample, s), centre), means[s] * 0.125F);
+    if (kind == IN_FULL) {
+        const int step = (int)ht_min(p->group, RUN);
+        for (size_t at = 0; at < runs * RUN; at += (size_t)step) {
+            UNROLLED_FOR (s, STRIPS)
+                means[s] = mean_square(p->w[s].codes + at / RUN * RUN_WORDS, centre);
+            add_energies(&groups[at >> shift], totals, &p->w->terms[at >> shift], means, (float)step, has_offsets, has_mins);
+        }
+    } else {
+        const float count = (float)p->group;
+        const group_terms *terms = p->w->terms, *last = terms + ((p->columns - 1) >> shift);
+        for (; terms <= last; terms++)
+            add_energies(groups++, totals, terms, means, count, has_offsets, has_mins);
+    }
+    UNROLLED_FOR (s, STRIPS)
+        store(columns + s * LANES, totals[s]);
+}
+
+APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p, measure_kind kind)
 {
     f32v *groups = (f32v *)to->groups + (column >> p->group_shift);
-    UNROLLED_FOR (each, IN_FULL + 1)
-        UNROLLED_FOR (has_offsets, 2)
-            if (each == (int)kind && has_offsets == (p->has_zeros || p->has_mins))
-                measure_panel_as(groups, to->columns + row, p, column / HT_PART, (measure_kind)each,
-                                 has_offsets);
+    float *columns = to->columns + row;
+    size_t part = (size_t)column / HT_PART;
+    if (p->has_mins)
+        measure_panel_as(groups, columns, p, part, kind, true, true);
+    else if (p->has_zeros)
+        measure_panel_as(groups, columns, p, part, kind, true, false);
+    else
+        measure_panel_as(groups, columns, p, part, kind, false, false);
 }

@@ -17,14 +17,12 @@ typedef struct {
 } strip_part;
 
 enum {
-    STRIPS = 4,
-    FIRST_SLICES = 1 /* that are multiplied while strips are decoded */
+    STRIPS = 4
 };
 
 /* Some strips of a block, which go along K together, and the part that they have come to. */
 typedef struct {
     ht_low_bit_format format;
-    int strips;
     int group, group_shift; /* of x */
     bool has_zeros, has_mins;
     float *sums;
@@ -33,6 +31,12 @@ typedef struct {
     const ht_sliced_part *x;
     strip_part w[STRIPS];
 } panel;
+
+/* The same place in a later strip. */
+INLINE void *in_strip(const void *of_first, int strip)
+{
+    return (char *)of_first + (size_t)strip * sizeof(strip_part);
+}
 
 INLINE int centre_of(ht_low_bit_format format)
 {

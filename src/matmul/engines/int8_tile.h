@@ -51,9 +51,9 @@ INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, in
 
 INLINE void multiply_tiles_as(const panel *p, tile_kind kind)
 {
-    const ht_int8_slice *x = p->x->slices + FIRST_SLICES, *end = p->x->slices + p->x->slice_count;
+    const ht_int8_slice *x = p->x->slices + 1, *end = p->x->slices + p->x->slice_count;
     for (; end - x >= TALL_SLICES; x += TALL_SLICES)
-        for (int first = 0; first < p->strips; first += TALL_STRIPS)
+        for (int first = 0; first < STRIPS; first += TALL_STRIPS)
             multiply_tile(p, x, TALL_SLICES, first, TALL_STRIPS, kind);
     for (; end - x >= 2; x += 2)
         multiply_tile(p, x, 2, 0, STRIPS, kind);

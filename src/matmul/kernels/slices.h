@@ -44,8 +44,7 @@ typedef struct ht_outlier {
     uint16_t row, place; /* the second is that of its weights among a part's codes */
 } ht_outlier;
 
-/* One part of some rows. Both lists are in the order of the rows, and each row has a slice.
- * After the last slice there is room for one more, which is read and ignored. */
+/* One part of some rows. Both lists are in the order of the rows, and each row has a slice. */
 typedef struct ht_sliced_part {
     ht_int8_slice *slices;
     ht_outlier *outliers;
