@@ -34,7 +34,7 @@
  * A plan takes the first of these routes that accepts the product and pays (plan.c, tuning.h):
  *
  *     route           accepts                                       pays for
- *     int8            low-bit weights: see sliced.c                 int8 math; or few rows
+ *     int8            low-bit weights: see sliced.h                 int8 math; or few rows
  *     swapped gemv    what gemv does, with x and w exchanged        very few columns
  *     gemv            weights with a dense axis, and scales that    few rows
  *                     can wait for the sums; not strict math

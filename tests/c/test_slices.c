@@ -179,7 +179,7 @@ static void a_row_follows_neither_threads_nor_neighbours(void)
     }
 }
 
-/* Exact slices would be far closer, and slices that held the outliers far coarser. */
+/* Two slices would be far closer, and slices that held the outliers far coarser. */
 static void rows_with_a_few_outliers_stay_in_one_slice(void)
 {
     array w = normal_array(SHAPE(128, 768), 1), x = normal_array(SHAPE(ROWS, 768), 1);

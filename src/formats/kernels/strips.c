@@ -153,8 +153,8 @@ static void fetch_scales(fetched_strip *to, int64_t matrix, int64_t row)
         to->scales[groups] = to->zeros[groups] = splat(0);
 }
 
-void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,
-                             ht_range columns)
+void fetch_strip(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,
+                 ht_range columns)
 {
     to->w = w;
     to->columns = columns = ht_range_from(columns.first, FETCHED_PARTS * HT_PART, columns.end);
@@ -172,6 +172,13 @@ void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t mat
     if (!ht_has_flag(w->format, HT_OWN_SCALES))
         fetch_scales(to, matrix, row);
 }
+
+/* One part, decoded as far as its last run. Past the last column the codes mean nothing. */
+typedef struct decoded_part {
+    u32v codes[PART_WORDS];
+    f32v scales[HT_PART_GROUPS];
+    f32v offsets[HT_PART_GROUPS]; /* zeros or mins, where the weights have either */
+} decoded_part;
 
 INLINE void decode_run(decoded_part *to, const char *words, int run, ht_low_bit_format format)
 {
@@ -197,7 +204,7 @@ INLINE void decode_run(decoded_part *to, const char *words, int run, ht_low_bit_
 HT_EACH_LOW_BIT_FORMAT(DECODER)
 #define DECODER_ADDRESS(id, ...) decode_##id,
 
-void HT_HERE(ht_decode_part)(decoded_part *to, const fetched_strip *from, int64_t column)
+static void decode_part(decoded_part *to, const fetched_strip *from, int64_t column)
 {
     static void (*const decoders[])(decoded_part *, const char *,
                                     int64_t) = {HT_EACH_LOW_BIT_FORMAT(DECODER_ADDRESS)};
@@ -278,9 +285,9 @@ static void read_codes(float *to, float *scales, int64_t pitch, const ht_low_bit
     for (int64_t row = 0; row < ht_length(w->rows); row += LANES)
         for (int64_t at = all.first; at < all.end; at += HT_PART) {
             if ((at - all.first) % (FETCHED_PARTS * HT_PART) == 0)
-                HT_HERE(ht_fetch_strip)
-            (&space->strip, w->all, w->matrix, w->rows.first + row, (ht_range){at, all.end});
-            HT_HERE(ht_decode_part)(&space->part, &space->strip, at);
+                fetch_strip(&space->strip, w->all, w->matrix, w->rows.first + row,
+                            (ht_range){at, all.end});
+            decode_part(&space->part, &space->strip, at);
             ht_range wanted = {ht_max(first - at, 0), ht_min(w->columns.end - at, HT_PART)};
             if (scales)
                 move_scales(scales + (at - first) / group * pitch + row, pitch, &space->part,

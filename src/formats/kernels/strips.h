@@ -41,18 +41,11 @@ typedef struct fetched_strip {
     u32v room[MOST_FETCHED_WORDS + LANES];
 } fetched_strip;
 
-/* One part, decoded as far as its last run. Past the last column the codes mean nothing. */
-typedef struct decoded_part {
-    u32v codes[PART_WORDS];
-    f32v scales[HT_PART_GROUPS];
-    f32v offsets[HT_PART_GROUPS]; /* zeros or mins, where the weights have either */
-} decoded_part;
-
 /* From a part's start on, as many columns as there are, and as fit. The last row fills the lanes
  * that are left. */
-void HT_HERE(ht_fetch_strip)(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,
-                             ht_range columns);
-void HT_HERE(ht_decode_part)(decoded_part *to, const fetched_strip *from, int64_t column);
+#define fetch_strip HT_HERE(ht_fetch_strip)
+void fetch_strip(fetched_strip *to, const ht_low_bit *w, int64_t matrix, int64_t row,
+                 ht_range columns);
 
 /* Where a column's code lies among a part's bytes. */
 INLINE int place_of_code(int column, bool is_dealt)

@@ -90,6 +90,21 @@ static ht_prefetcher prefetcher_for_scales(const ht_low_bit_window *window, int6
     return ht_start_prefetcher(runs, ht_ceil_div(w->columns, HT_PART));
 }
 
+static void fetch_strips(workspace *space, const ht_low_bit_window *w, ht_range rows,
+                         int64_t column)
+{
+    ht_range columns = {column, w->all->columns};
+    for (fetched_strip *to = space->fetched; rows.first < rows.end; rows.first += LANES, to++)
+        fetch_strip(to, w->all, w->matrix, rows.first, columns);
+}
+
+static measure_kind measure_for(const ht_int8_block *b)
+{
+    if (b->x->how.slices > 1)
+        return AT_WORST;
+    return b->w.all->group <= MOST_SAMPLED_GROUP ? SAMPLED : IN_FULL;
+}
+
 static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range rows)
 {
     const ht_low_bit *w = b->w.all;
@@ -105,9 +120,8 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
         from.strips[i] = &space->fetched[ht_min(i, strips - 1)];
     ht_prefetcher scales_ahead = prefetcher_for_scales(&b->w, rows.end);
     for (int64_t at = 0; at < w->columns; at += HT_PART) {
-        for (int i = 0; at % FETCHED == 0 && i < strips; i++)
-            HT_HERE(ht_fetch_strip)
-        (&space->fetched[i], w, b->w.matrix, rows.first + i * LANES, (ht_range){at, w->columns});
+        if (at % FETCHED == 0)
+            fetch_strips(space, &b->w, rows, at);
         from.first_word = at % FETCHED / HT_PART * part_words;
         from.first_scale = at % FETCHED >> scale_shift;
         ht_prefetch_some(&scales_ahead);
@@ -119,10 +133,7 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
             multiply_tiles(p);
         add_outliers(p);
         if (b->energies)
-            measure_panel(b->energies, first, at, p,
-                          b->x->how.slices > 1             ? AT_WORST
-                          : w->group <= MOST_SAMPLED_GROUP ? SAMPLED
-                                                           : IN_FULL);
+            measure_panel(b->energies, first, at, p, measure_for(b));
     }
 }
 
@@ -136,7 +147,6 @@ static void multiply(const ht_int8_block *b, void *scratch)
     p->group_shift = __builtin_ctz((unsigned)p->group);
     p->has_mins = ht_has_flag(w->format, HT_HAS_MINS);
     p->has_zeros = p->has_mins ? b->x->how.slices == 0 : w->zeros.data != NULL;
-    memset(b->sums, 0, (size_t)b->x->rows * HT_GUARDED_COLUMNS * sizeof *b->sums);
     if (b->energies) {
         memset(b->energies->groups, 0,
                (size_t)((w->columns >> p->group_shift) + LANES + 1) * sizeof(f32v));

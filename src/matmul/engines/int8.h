@@ -1,5 +1,5 @@
 /* Dots of bytes: the unsigned codes of low-bit weights, which stay exact, times slices of x. Its
- * operands are strips rather than panels, so it has a loop nest of its own, in sliced.c. */
+ * operands are strips rather than panels, so it has a loop nest of its own, in sliced.h. */
 #pragma once
 
 #include "matmul/kernels/slice_guard.h"
@@ -11,13 +11,12 @@ enum {
 
 typedef struct ht_sliced_rows {
     ht_slicing how;
-    int64_t rows;
     ht_sliced_part *parts;
 } ht_sliced_rows;
 
 /* Some rows of x times at most HT_GUARDED_COLUMNS whole rows of w. */
 typedef struct ht_int8_block {
-    float *sums; /* [row][HT_GUARDED_COLUMNS] */
+    float *sums; /* [row][HT_GUARDED_COLUMNS], to add to */
     const ht_sliced_rows *x;
     ht_low_bit_window w;
     ht_energies *energies; /* to measure, or NULL */

@@ -119,24 +119,35 @@ static float dot(const float *a, const float *b, int64_t count)
     return sum_lanes(sums);
 }
 
-static int64_t find_doubtful(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
-                             const float *sums, const ht_addends *addends, int64_t columns)
+static void add_up_energies(ht_energies *w, int64_t groups, int64_t columns)
 {
-    for (int64_t i = 0; i < x->groups; i += LANES)
+    for (int64_t i = 0; i < groups; i += LANES)
         store(w->groups + i, sum_each((const f32v *)w->groups + i) + LEAST_SQUARE);
-    float margin = x->is_probed ? margin_for_chance(w->columns, columns)
-                                : 1.4F * (float)(x->group * x->groups);
-    int64_t count = 0;
-    for (int64_t row = 0; row < x->rows; row++) {
-        float error = dot(x->noise + row * x->groups, w->groups, x->groups) *
-                      margin_of(&x->errors[row], margin);
-        float allowed =
-            row_energy(sums, addends, row * HT_GUARDED_COLUMNS, columns) * x->bound * x->bound;
-        if (x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX))
-            rows[count++] = row;
-    }
-    return count;
+    w->margin_for_chance = margin_for_chance(w->columns, columns);
 }
 
-const ht_slice_guard_kernels HT_HERE(ht_slice_guard_kernels) = {
-    .make_probes = make_probes, .measure = measure, .find_doubtful = find_doubtful};
+static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row)
+{
+    /* An energy may be a quarter too small. */
+    float margin = x->is_probed ? margin_of(&x->errors[row], b->w->margin_for_chance)
+                                : 1.4F * (float)(x->group * x->groups);
+    float error = dot(x->noise + row * x->groups, b->w->groups, x->groups) * margin;
+    float allowed = row_energy(b->sums, &b->addends, row * HT_GUARDED_COLUMNS, b->columns) *
+                    x->bound * x->bound;
+    return x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX);
+}
+
+static int64_t keep_doubtful(int64_t *rows, int64_t count, const ht_guarded_rows *x,
+                             const ht_guarded_block *block)
+{
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; i++)
+        if (is_doubtful(x, block, rows[i]))
+            rows[kept++] = rows[i];
+    return kept;
+}
+
+const ht_slice_guard_kernels HT_HERE(ht_slice_guard_kernels) = {.make_probes = make_probes,
+                                                                .measure = measure,
+                                                                .add_up_energies = add_up_energies,
+                                                                .keep_doubtful = keep_doubtful};

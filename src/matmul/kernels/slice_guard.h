@@ -35,15 +35,16 @@ typedef struct ht_row_error {
     bool has_any;
 } ht_row_error;
 
-/* A block's weights, as the engine measures them. */
+/* A block's weights. The engine leaves a vector for each of x's groups, and then as many vectors of
+ * zeros as one has lanes. Adding them up leaves a float for each. */
 typedef struct ht_energies {
-    float *groups; /* a vector for each of x's groups, whose lanes are to be added up; and then
-                      zeros, as many as it has lanes */
+    float *groups;
     float columns[HT_GUARDED_COLUMNS];
+    float margin_for_chance;
 } ht_energies;
 
 typedef struct ht_guarded_rows {
-    int64_t rows, groups;
+    int64_t groups;
     int group;
     float *noise; /* [row][group] */
     ht_row_error *errors;
@@ -51,15 +52,22 @@ typedef struct ht_guarded_rows {
     float bound; /* on a row's RMS error, relative to its RMS */
 } ht_guarded_rows;
 
+typedef struct ht_guarded_block {
+    const float *sums; /* [row][HT_GUARDED_COLUMNS] */
+    int64_t columns;
+    const ht_energies *w;
+    ht_addends addends;
+} ht_guarded_block;
+
 typedef struct ht_slice_guard_kernels {
-    /* Each from so many rows, spread over a window that is one part deep and at least a block tall.
-     */
+    /* Each from `terms` rows of a window that is one part deep, and at least a block tall. */
     void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch);
     /* For a row's errors in the part from `column` on, as add_row leaves them. */
     void (*measure)(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
                     int64_t count, const ht_probes *probes);
-    /* Lists them, and returns how many. Sums are [row][HT_GUARDED_COLUMNS]. It spoils `w`. */
-    int64_t (*find_doubtful)(int64_t *rows, const ht_guarded_rows *x, ht_energies *w,
-                             const float *sums, const ht_addends *addends, int64_t columns);
+    void (*add_up_energies)(ht_energies *w, int64_t groups, int64_t columns);
+    /* Of a list of rows. Returns how many are left. */
+    int64_t (*keep_doubtful)(int64_t *rows, int64_t count, const ht_guarded_rows *x,
+                             const ht_guarded_block *block);
 } ht_slice_guard_kernels;
 HT_DECLARE_KERNELS(ht_slice_guard_kernels);
