@@ -31,7 +31,8 @@ void ht_slice_part(ht_sliced_rows *to, const ht_sliced_worker *own, const ht_row
         for (float *values = own->values; x.rows-- > 0; values += HT_PART, row++) {
             HT_KERNELS(ht_slice_kernels, product)->add_row(part, &to->how, values, x.columns, row);
             if (errors)
-                guard->measure(errors, row, column, values, x.columns, probes);
+                guard->measure(errors, row, column, values, x.columns,
+                               part->slices[row * to->how.slices].step, probes);
         }
     }
 }

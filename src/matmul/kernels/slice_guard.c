@@ -50,10 +50,12 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms
 }
 
 static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
-                    int64_t count, const ht_probes *probes)
+                    int64_t count, float step, const ht_probes *probes)
 {
     f32v probed[HT_PROBES] = {0};
     u32v bits = {0};
+    /* Sums are rounded before zeros and mins are taken away, by 2^-23 of the largest element. */
+    const float least = step * step / 16 + FLT_MIN;
     float *noise = x->noise + row * x->groups + (column >> __builtin_ctz((unsigned)x->group)),
           total = 0;
     for (int64_t at = 0; at < count;) {
@@ -70,13 +72,13 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
                             fmadd(some, load(probes->weights[j] + at + i * LANES), probed[j]);
             }
         float sum = sum_lanes(squares);
-        *noise++ = sum / (float)length + FLT_MIN;
+        *noise++ = sum / (float)length + least;
         total += sum;
     }
     ht_row_error *error = &x->errors[row];
     if (column == 0)
         *error = (ht_row_error){0};
-    error->has_any |= any(less_int(splat_int(0), (i32v)(bits & ~SIGN_BIT)));
+    error->has_any |= step > FLT_MIN || any(less_int(splat_int(0), (i32v)(bits & ~SIGN_BIT)));
     if (!probes)
         return;
     UNROLLED_FOR (j, HT_PROBES)

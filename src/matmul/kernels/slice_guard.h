@@ -62,9 +62,10 @@ typedef struct ht_guarded_block {
 typedef struct ht_slice_guard_kernels {
     /* Each from `terms` rows of a window that is one part deep, and at least a block tall. */
     void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch);
-    /* For a row's errors in the part from `column` on, as add_row leaves them. */
+    /* For a row's errors in the part from `column` on, as add_row leaves them, and its first
+     * slice's step. */
     void (*measure)(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
-                    int64_t count, const ht_probes *probes);
+                    int64_t count, float step, const ht_probes *probes);
     void (*add_up_energies)(ht_energies *w, int64_t groups, int64_t columns);
     /* Of a list of rows. Returns how many are left. */
     int64_t (*keep_doubtful)(int64_t *rows, int64_t count, const ht_guarded_rows *x,
