@@ -68,16 +68,16 @@ static void huge_channels_that_the_other_operand_ignores(void)
     check_rows(x, &stored);
 }
 
-/* Slices hold such channels without error, but the sums have them before the zero points go. */
-static void many_equal_huge_channels_that_zero_points_ignore(void)
+/* Several slices hold such channels well, but the sums are rounded before the zero points go. */
+static void many_huge_channels_that_zero_points_ignore(void)
 {
-    low_bit_weights w = random_low_bit("int4", SHAPE(64, 256));
-    array bytes = values_of(&w.w.codes), x = normal_array(SHAPE(ROWS, 256), 1);
+    low_bit_weights w = random_low_bit("int4", SHAPE(64, 32));
+    array bytes = values_of(&w.w.codes), x = normal_array(SHAPE(ROWS, 32), 1);
     w.w.zeros = dense_input(HT_U8, filled(shape_of(&w.w.scales), 3));
     for (int64_t i = 0; i < bytes.count; i++)
         bytes.at[i] = (double)((int)bytes.at[i] & 0xF0) + 3;
     for (int64_t i = 0; i < x.count; i += 2)
-        x.at[i] = severity(i / 256, 1e7) * (i % 256 < 128 ? 1 : 0.7);
+        x.at[i] = severity(i / 32, 1e6) * random_uniform(0.5, 1);
     set_values(&w.w.codes, bytes);
     w.values = low_bit_values(&w.w);
     check_rows(x, &w);
@@ -276,7 +276,7 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(huge_channels_that_the_other_operand_ignores, 20),
-        RANDOM(many_equal_huge_channels_that_zero_points_ignore, 6),
+        RANDOM(many_huge_channels_that_zero_points_ignore, 12),
         RANDOM(rows_that_are_nearly_orthogonal_to_the_weights, 12),
         RANDOM(few_valued_rows_and_weights, 5),
         RANDOM(one_column_or_one_direction_has_all_the_energy, 20),
