@@ -7,7 +7,8 @@ void ht_lay_out_slices(ht_sliced_rows *x, ht_arena *arena, const ht_product *pro
     /* A spare slice keeps the parts off one cache set. */
     int64_t parts = ht_parts_in(product), each = rows * (slices ? slices : HT_MOST_SLICES) | 1;
     int64_t outliers = rows * (HT_MOST_OUTLIERS + (slices ? 0 : HT_MOST_LEFTOVERS));
-    x->how = HT_KERNELS(ht_int8_engine, product)->slicing_for(&product->w->low_bit, slices);
+    x->how = HT_KERNELS(ht_int8_engine, product)
+                 ->slicing_for(&product->w->low_bit, slices, product->rows);
     x->parts = ht_take(arena, parts, sizeof *x->parts);
     ht_int8_slice *all_slices = ht_take(arena, parts, (size_t)each * sizeof *all_slices);
     ht_outlier *all_outliers = ht_take(arena, parts, (size_t)outliers * sizeof *all_outliers);

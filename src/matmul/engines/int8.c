@@ -23,12 +23,15 @@ static int slice_cost(ht_low_bit_format format)
 #endif
 }
 
-static ht_slicing slicing_for(const ht_low_bit *w, int slices)
+static ht_slicing slicing_for(const ht_low_bit *w, int slices, int64_t rows)
 {
     bool is_short = has_short_sums(w->format);
+    bool is_crossed = suits_crossing(w->format) && slices > 0 && rows >= FEWEST_CROSSED_ROWS;
     return (ht_slicing){slices,
                         (int)ht_min(ht_part_group(w), LONGEST_GROUP),
                         centre_of(w->format),
+                        is_crossed ? largest_crossed_code(w->format) : 127,
+                        is_crossed,
                         ht_has_flag(w->format, HT_IS_DEALT),
                         is_short,
                         has_short_sums(HT_INT4) && !is_short};
@@ -145,6 +148,7 @@ static void multiply(const ht_int8_block *b, void *scratch)
     p->format = w->format;
     p->group = b->x->how.group;
     p->group_shift = __builtin_ctz((unsigned)p->group);
+    p->is_crossed = b->x->how.is_crossed;
     p->has_mins = ht_has_flag(w->format, HT_HAS_MINS);
     p->has_zeros = p->has_mins ? b->x->how.slices == 0 : w->zeros.data != NULL;
     if (b->energies) {

@@ -24,12 +24,13 @@ enum {
 typedef struct {
     ht_low_bit_format format;
     int group, group_shift; /* of x */
-    bool has_zeros, has_mins;
+    bool has_zeros, has_mins, is_crossed;
     float *sums;
 
     int columns;
     const ht_sliced_part *x;
     strip_part w[STRIPS];
+    u32v own_terms[HT_PART_GROUPS][STRIPS]; /* of crossed tiles */
 } panel;
 
 /* The same place in a later strip. */

@@ -1,23 +1,46 @@
 /* Part of int8.c: register tiles of the other slices by a panel's decoded strips. */
 #pragma once
 
-#include "matmul/engines/int8_group.h"
+#include "matmul/engines/int8_crossed.h"
 
 enum {
     HAS_32_REGISTERS = TILE_VECTORS > 2,
     TALL_SLICES = HAS_32_REGISTERS ? 6 : 4,
+    CROSSED_SLICES = 4, /* as their operands need registers too */
     TALL_STRIPS = HAS_32_REGISTERS ? STRIPS : STRIPS / 2
 };
 
 /* The constants of a loop. */
 typedef struct {
     int words; /* of a group; 0 for the panel's, which is longer than a run */
-    bool is_short, has_zeros, has_mins;
+    bool is_short, is_crossed, has_zeros, has_mins;
 } tile_kind;
 
 #define EACH_SUM(r, s)                                                                             \
     UNROLLED_FOR (r, slices)                                                                       \
         UNROLLED_FOR (s, strips)
+
+typedef u32v tile_sums[TALL_SLICES][STRIPS];
+
+/* One word, or two crossed ones. */
+INLINE void add_step(tile_sums sums, const strip_part *w, const ht_int8_slice *x, int64_t at,
+                     int slices, int strips, tile_kind kind)
+{
+    const int words = 1 + kind.is_crossed;
+    u32v codes[STRIPS][2];
+    UNROLLED_FOR (s, strips)
+        UNROLLED_FOR (i, words)
+            codes[s][i] = (u32v)in_register((f32v)w[s].codes[at + i]);
+    UNROLLED_FOR (r, slices) {
+        u32v some[2];
+        UNROLLED_FOR (i, words)
+            some[i] = splat_bits(x[r].words[at + i]);
+        UNROLLED_FOR (s, strips)
+            sums[r][s] = kind.is_crossed
+                             ? add_crossed_products(sums[r][s], codes[s], some)
+                             : add_products(sums[r][s], codes[s][0], some[0], kind.is_short);
+    }
+}
 
 INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, int first, int strips,
                           tile_kind kind)
@@ -26,69 +49,74 @@ INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, in
     const int64_t words = (p->columns + RUN - 1) / RUN * RUN_WORDS;
     const int unrolled = kind.words ? kind.words : RUN_WORDS;
     f32v totals[TALL_SLICES][STRIPS];
-    EACH_SUM(r, s) totals[r][s] = splat(0);
+    EACH_SUM (r, s)
+        totals[r][s] = splat(0);
     for (int64_t at = 0, group = 0; at < words; group++) {
         const int64_t end = ht_min(at + p->group / 4, words);
-        u32v sums[TALL_SLICES][STRIPS];
-        EACH_SUM(r, s) sums[r][s] = splat_bits(x[r].groups[group].start);
+        tile_sums sums;
+        EACH_SUM (r, s)
+            sums[r][s] = x[r].groups[group].start -
+                         (kind.is_crossed ? p->own_terms[group][first + s] : splat_bits(0));
         do {
-            UNROLLED_FOR (i, unrolled) {
-                u32v codes[STRIPS];
-                UNROLLED_FOR (s, strips)
-                    codes[s] = (u32v)in_register((f32v)w[s].codes[at + i]);
-                EACH_SUM(r, s)
-                sums[r][s] = add_products(sums[r][s], codes[s], splat_bits(x[r].words[at + i]),
-                                          kind.is_short);
-            }
+            UNROLLED_FOR (i, unrolled >> kind.is_crossed)
+                add_step(sums, w, x, at + (i << kind.is_crossed), slices, strips, kind);
             at += unrolled;
         } while (!kind.words && at < end);
-        EACH_SUM(r, s)
-        totals[r][s] = add_group(totals[r][s], sums[r][s], &w[s].terms[group], &x[r].groups[group],
-                                 kind.has_zeros, kind.has_mins, kind.is_short);
+        EACH_SUM (r, s)
+            totals[r][s] =
+                add_group(totals[r][s], sums[r][s], &w[s].terms[group], &x[r].groups[group],
+                          kind.has_zeros, kind.has_mins, kind.is_short);
     }
-    EACH_SUM(r, s) add_total(p->sums + (first + s) * LANES, totals[r][s], &x[r]);
+    EACH_SUM (r, s)
+        add_total(p->sums + (first + s) * LANES, totals[r][s], &x[r]);
 }
 
 INLINE void multiply_tiles_as(const panel *p, tile_kind kind)
 {
     const ht_int8_slice *x = p->x->slices + 1, *end = p->x->slices + p->x->slice_count;
-    for (; end - x >= TALL_SLICES; x += TALL_SLICES)
+    const int tall = kind.is_crossed ? CROSSED_SLICES : TALL_SLICES;
+    for (; end - x >= tall; x += tall)
         for (int first = 0; first < STRIPS; first += TALL_STRIPS)
-            multiply_tile(p, x, TALL_SLICES, first, TALL_STRIPS, kind);
+            multiply_tile(p, x, tall, first, TALL_STRIPS, kind);
     for (; end - x >= 2; x += 2)
         multiply_tile(p, x, 2, 0, STRIPS, kind);
     if (x < end)
         multiply_tile(p, x, 1, 0, STRIPS, kind);
 }
 
-/* Only formats with groups of a run and narrow codes have mins. */
-INLINE void multiply_tiles_by_terms(const panel *p, int words, bool is_short)
+/* Only formats with groups of a run and narrow codes have mins, and zeros too only for exact
+ * slices. */
+INLINE void multiply_tiles_by_terms(const panel *p, int words, bool is_short, bool is_crossed)
 {
     bool has_mins = words == RUN_WORDS && is_short == has_short_sums(HT_Q4_K) && p->has_mins;
-    if (has_mins && p->has_zeros)
-        multiply_tiles_as(p, (tile_kind){words, is_short, true, true});
+    if (has_mins && !is_crossed && p->has_zeros)
+        multiply_tiles_as(p, (tile_kind){words, is_short, is_crossed, true, true});
     else if (has_mins)
-        multiply_tiles_as(p, (tile_kind){words, is_short, false, true});
+        multiply_tiles_as(p, (tile_kind){words, is_short, is_crossed, false, true});
     else if (p->has_zeros)
-        multiply_tiles_as(p, (tile_kind){words, is_short, true, false});
+        multiply_tiles_as(p, (tile_kind){words, is_short, is_crossed, true, false});
     else
-        multiply_tiles_as(p, (tile_kind){words, is_short, false, false});
+        multiply_tiles_as(p, (tile_kind){words, is_short, is_crossed, false, false});
 }
 
-INLINE void multiply_tiles_by_group(const panel *p, bool is_short)
+INLINE void multiply_tiles_by_group(const panel *p, bool is_short, bool is_crossed)
 {
     if (p->group < RUN)
-        multiply_tiles_by_terms(p, HT_FINEST_GROUP / 4, is_short);
+        multiply_tiles_by_terms(p, HT_FINEST_GROUP / 4, is_short, is_crossed);
     else if (p->group == RUN || LONGEST_GROUP == RUN)
-        multiply_tiles_by_terms(p, RUN_WORDS, is_short);
+        multiply_tiles_by_terms(p, RUN_WORDS, is_short, is_crossed);
     else
-        multiply_tiles_by_terms(p, 0, is_short);
+        multiply_tiles_by_terms(p, 0, is_short, is_crossed);
 }
 
-APART void multiply_tiles(const panel *p)
+APART void multiply_tiles(panel *p)
 {
-    if (has_short_sums(p->format))
-        multiply_tiles_by_group(p, true);
-    else
-        multiply_tiles_by_group(p, false);
+    if (SPARE_ADDERS && p->is_crossed) {
+        find_own_terms(p);
+        multiply_tiles_by_group(p, false, true);
+    } else if (has_short_sums(p->format)) {
+        multiply_tiles_by_group(p, true, false);
+    } else {
+        multiply_tiles_by_group(p, false, false);
+    }
 }

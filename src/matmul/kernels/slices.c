@@ -85,8 +85,8 @@ static float choose_steps(group_steps *to, const ht_slicing *how, const float *x
     f32v least[HT_PART_GROUPS / LANES], largest = splat(FLT_MIN * LARGEST_FACTOR);
     UNROLLED_FOR (i, HT_PART_GROUPS / LANES) {
         f32v top = load(tops + i * LANES);
-        least[i] =
-            how->slices ? top * (1.0F / 127) : (f32v)((u32v)(top * 0x1.02p-6F) & INFINITY_BITS);
+        least[i] = how->slices ? top / (float)how->largest
+                               : (f32v)((u32v)(top * 0x1.02p-6F) & INFINITY_BITS);
         largest = max(largest, least[i]);
     }
     float step = max_lanes(largest) * (1.0F / LARGEST_FACTOR);
@@ -166,6 +166,23 @@ static void sum_codes(ht_int8_slice *slice, const float *factors, const ht_slici
     }
 }
 
+/* Biases the words, and takes their own terms from the starts. */
+static void cross_slice(ht_int8_slice *slice, const ht_slicing *how, int end)
+{
+    const int rise = how->largest, fall = 128 - how->largest, vectors = end / (4 * LANES);
+    const u64v bias = (u64v)splat_bits((uint32_t)rise * 0x01010101) >> 32 |
+                      (u64v)splat_bits((uint8_t)-fall * 0x01010101U) << 32;
+    f32v terms[PART_WORDS / LANES + 1];
+    for (int i = 0; i < vectors; i++) {
+        u32v words = (u32v)((u8v)load(slice->words + i * LANES) + (u8v)bias);
+        store(slice->words + i * LANES, (f32v)words);
+        terms[i] = to_float(dot_u8(splat_int(2 * rise * fall), words, (u32v)((u64v)words >> 32)));
+    }
+    sum_groups(terms, how->group, vectors);
+    for (int i = 0; i * how->group < end; i++)
+        slice->groups[i].start -= (uint32_t)(int32_t)((const float *)terms)[i];
+}
+
 static void add_slice(ht_sliced_part *to, const ht_slicing *how, float *x, int end, int64_t row)
 {
     ht_int8_slice *slice = &to->slices[to->slice_count++];
@@ -174,6 +191,8 @@ static void add_slice(ht_sliced_part *to, const ht_slicing *how, float *x, int e
     slice->step = choose_steps(&by, how, x, end);
     round_codes(slice, &by, how, x, end);
     sum_codes(slice, by.factors, how, end);
+    if (SPARE_ADDERS && how->is_crossed && slice > to->slices)
+        cross_slice(slice, how, end);
 }
 
 /* Unless there are too many. */

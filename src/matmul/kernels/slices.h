@@ -21,6 +21,8 @@ typedef struct ht_slicing {
     int slices;          /* of each part; 0 for as many as make it exact */
     int group;           /* a power of two that divides the weights' */
     int centre;          /* the code that `start` takes away */
+    int largest;         /* of a rounded slice's codes */
+    bool is_crossed;     /* for all but a part's first slice: see engines/int8_crossed.h */
     bool is_dealt;       /* as the weights' codes are */
     bool has_short_sums; /* in int16, of each word's first two bytes and of its last two */
     bool limits_pairs;   /* so that no two neighbours add up to more than 128 */
