@@ -40,7 +40,8 @@ INLINE f32v offset_of(const group_terms *terms, bool has_mins)
 
 /* For `count` columns whose codes have these mean squares. With offsets it takes a^2 + 3b^2 for
  * (a + b)^2, which is never more than a third larger. */
-INLINE void add_energies(f32v *of_group, f32v *of_strips, const group_terms *first, const f32v *means, float count, bool has_offsets, bool has_mins)
+INLINE void add_energies(f32v *of_group, f32v *of_strips, const group_terms *first,
+                         const f32v *means, float count, bool has_offsets, bool has_mins)
 {
     f32v sum;
     UNROLLED_FOR (s, STRIPS) {
@@ -54,7 +55,8 @@ INLINE void add_energies(f32v *of_group, f32v *of_strips, const group_terms *fir
     *of_group = fmadd(sum, splat(count), *of_group);
 }
 
-INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, const panel *p, size_t part, measure_kind kind, bool has_offsets, bool has_mins)
+INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, const panel *p,
+                             size_t part, measure_kind kind, bool has_offsets, bool has_mins)
 {
     const int centre = centre_of(p->format), shift = p->group_shift;
     const size_t runs = ((size_t)p->columns + RUN - 1) / RUN;
@@ -63,7 +65,8 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
         totals[s] = load(columns + s * LANES);
         means[s] = splat((float)(centre * centre));
     }
-    const u32v *sample = p->w->codes + (part % (HT_PART / RUN) < runs ? part % (HT_PART / RUN) * RUN_WORDS : 0);
+    const u32v *sample =
+        p->w->codes + (part % (HT_PART / RUN) < runs ? part % (HT_PART / RUN) * RUN_WORDS : 0);
     if (kind == SAMPLED)
         UNROLLED_FOR (s, STRIPS)
             means[s] = max(mean_square(in_strip(sample, s), centre), means[s] * 0.125F);
@@ -72,7 +75,8 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
         for (size_t at = 0; at < runs * RUN; at += (size_t)step) {
             UNROLLED_FOR (s, STRIPS)
                 means[s] = mean_square(p->w[s].codes + at / RUN * RUN_WORDS, centre);
-            add_energies(&groups[at >> shift], totals, &p->w->terms[at >> shift], means, (float)step, has_offsets, has_mins);
+            add_energies(&groups[at >> shift], totals, &p->w->terms[at >> shift], means,
+                         (float)step, has_offsets, has_mins);
         }
     } else {
         const float count = (float)p->group;
@@ -84,7 +88,8 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
         store(columns + s * LANES, totals[s]);
 }
 
-APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p, measure_kind kind)
+APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p,
+                         measure_kind kind)
 {
     f32v *groups = (f32v *)to->groups + (column >> p->group_shift);
     float *columns = to->columns + row;

@@ -74,7 +74,8 @@ INLINE void decode_own_terms(group_terms *restrict to, const char *restrict word
 }
 
 /* For a whole part, whatever its columns, since that is quickest. */
-INLINE void copy_terms(group_terms *to, const part_source *from, int strip, int group, bool has_zeros, ht_low_bit_format format)
+INLINE void copy_terms(group_terms *to, const part_source *from, int strip, int group,
+                       bool has_zeros, ht_low_bit_format format)
 {
     const f32v *scales = from->strips[strip]->scales + from->first_scale;
     const f32v *zeros = from->strips[strip]->zeros + from->first_scale;
