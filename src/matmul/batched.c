@@ -106,6 +106,7 @@ static ht_status matmul(ht_call *call, const ht_tensor *out, const ht_tensor *a,
 {
     ht_matmul_options options = ht_matmul_defaults();
     HT_TRY(ht_read_options(call->operation, &options, given));
+    HT_TRY(ht_check_math(call->operation, options.math)); /* before a swap replaces it */
     matrices m;
     HT_TRY(check_matrices(call->operation, &m, out, a, b));
     ht_swap_last_axes(&m.b);

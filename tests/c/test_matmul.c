@@ -120,6 +120,17 @@ static void refuses_shapes_that_do_not_fit(void)
     }
 }
 
+/* Swapping them changes the math too. */
+static void refuses_an_unknown_math_where_the_operands_change_places(void)
+{
+    ht_tensor a = ht_transpose(dense_input(HT_F16, zeros(SHAPE(40, 40))), 0, 1);
+    ht_tensor b = dense_input(HT_F16, zeros(SHAPE(40, 2))),
+              out = dense_result(HT_F16, SHAPE(40, 2));
+    ht_matmul_options options = ht_matmul_defaults();
+    options.math = HT_MATH_INT8 + 1;
+    REFUSE(ht_matmul(target, &out, &a, &b, &options), HT_BAD_VALUE, "math");
+}
+
 int main(int argc, char **argv)
 {
     const test tests[] = {
@@ -129,6 +140,7 @@ int main(int argc, char **argv)
         EACH(empty_shapes, 16),
         EACH(a_transposed_a_meets_a_narrow_b_of_any_type, VALUE_TYPES * VALUE_TYPES),
         ONCE(refuses_shapes_that_do_not_fit),
+        ONCE(refuses_an_unknown_math_where_the_operands_change_places),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }
