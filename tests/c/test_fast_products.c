@@ -30,14 +30,16 @@ static ht_tensor check_fast(array x_values, array w_values)
     return out;
 }
 
-/* Equal elements all round the same way, and parallel rows give the largest int32 sums. */
+/* Equal elements all round the same way, and parallel rows give the largest int32 sums. Six spikes
+ * are too many to be outliers, so they take the largest int16, which the crossed tile adds. */
 static array parallel_rows(int64_t rows, int64_t depth)
 {
     array values = filled(SHAPE(rows, depth), 1);
     for (int64_t row = 0; row < rows; row++) {
         double spike = row % 2 ? 1 : exp2(random_uniform(0, 17));
+        int64_t spikes = row % 4 ? 2 : 6;
         for (int64_t i = 0; i < depth; i++)
-            values.at[row * depth + i] = (row % 3 ? 1 : -1) * (i % 512 < 2 ? spike : 1);
+            values.at[row * depth + i] = (row % 3 ? 1 : -1) * (i % 512 < spikes ? spike : 1);
     }
     return values;
 }
