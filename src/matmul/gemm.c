@@ -183,7 +183,7 @@ static void pack_part(block *b, ht_range depth)
     b->tiles.piece_count = ht_cut_pieces(b->own->pieces, runs, steps, groups, width);
 }
 
-/* Returns whether any sum may be marked. */
+/* Returns whether any sum is marked. */
 static bool mark_noisy_rows(const block *b, const panel *p, ht_range rows)
 {
     const ht_result *result = b->product->result;

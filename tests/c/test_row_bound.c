@@ -3,6 +3,8 @@
 #include "support/products.h"
 #include "support/support.h"
 
+#include <float.h>
+
 static ht_linear_options fast_options(void)
 {
     force_route("gemm int16");
@@ -94,6 +96,30 @@ static void a_bias_or_an_addend_that_cancels_the_product(void)
     assert_row_bound(&out, exact, 0x1p-9);
 }
 
+/* As where some logits are masked. Every panel has one. */
+static void an_infinite_addend_leaves_the_other_results_their_bound(void)
+{
+    array x_values = normal_array(SHAPE(ROWS, 512), 1), w_values = normal_array(SHAPE(128, 512), 1);
+    for (int64_t i = 0; i < x_values.count; i += 16)
+        x_values.at[i] *= severity(i / 512, 3000);
+    for (int64_t i = 0; i < w_values.count; i += 16)
+        w_values.at[i] = 0;
+    array masks = zeros(SHAPE(128));
+    for (int64_t i = 0; i < masks.count; i += 8)
+        masks.at[i] = case_index / 2 ? -FLT_MAX : -INFINITY;
+    ht_tensor x = dense_input(HT_F32, x_values), w = dense_input(HT_F32, w_values);
+    ht_tensor mask = dense_input(HT_F32, masks), out = dense_result(HT_F32, SHAPE(ROWS, 128));
+    ht_linear_options options = fast_options();
+    options.add = case_index % 2 ? &mask : NULL;
+    array exact = reference_product(values_of(&x), values_of(&w), 0).exact;
+    run_linear_or_packed(&out, &x, &w, options.add ? NULL : &mask, &options);
+    for (int64_t i = 0; i < exact.count; i += 8) {
+        assert_true(((float *)out.data)[i] == masks.at[0]);
+        exact.at[i] = ((float *)out.data)[i] = 0;
+    }
+    assert_row_bound(&out, exact, 0x1p-9);
+}
+
 static ht_tensor fast_linear(ht_context *context, array x_values, const ht_tensor *w)
 {
     ht_tensor x = dense_input(HT_F32, x_values);
@@ -167,6 +193,7 @@ int main(int argc, char **argv)
         RANDOM(few_valued_rows_and_weights, 12),
         EACH(a_small_constant_beside_huge_channels, 8),
         RANDOM(a_bias_or_an_addend_that_cancels_the_product, 16),
+        EACH(an_infinite_addend_leaves_the_other_results_their_bound, 4),
         RANDOM(a_transposed_matrix_keeps_the_bound_on_its_own_rows, 4),
         RANDOM(a_row_at_the_edge_follows_neither_threads_nor_neighbours, 4),
         ONCE(rows_with_a_few_outliers_stay_in_int16),

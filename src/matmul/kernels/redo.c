@@ -17,27 +17,27 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_REDO_SCRATCH_BYTES, "the scratch is too small");
 
+/* Where columns are alike their errors are too, and a row's is a single normal draw. So there must
+ * be room for five standard deviations. An infinite energy says nothing of the finite results. */
 INLINE bool hides_noise(float energy, double noise)
 {
-    /* Where columns are alike their errors are too, and a row's is a single normal draw. So there
-     * must be room for five standard deviations. */
-    return noise * (5 * 5 * 0x1p18) <= (energy > FLT_MAX ? FLT_MAX : energy);
+    return noise * (5 * 5 * 0x1p18) <= energy && energy <= FLT_MAX;
 }
 
 static bool mark_noisy_rows(const ht_noisy_sums *p)
 {
-    bool may_have_marks = false;
+    bool has_marked = false;
     for (int64_t row = 0; row < p->rows; row++) {
         float *sums = p->sums + row * PANEL;
         float energy = p->columns == PANEL
                            ? row_energy(p->sums, &p->addends, row * PANEL, PANEL)
                            : row_energy(p->sums, &p->addends, row * PANEL, p->columns);
         bool is_quiet = hides_noise(energy, p->noise[row]);
-        may_have_marks |= !is_quiet || !(energy <= FLT_MAX);
+        has_marked |= !is_quiet;
         for (int i = 0; !is_quiet && i < SPAN_VECTORS; i++)
             store(sums + i * LANES, splat(NAN));
     }
-    return may_have_marks;
+    return has_marked;
 }
 
 static bool has_marks(const float *sums, int64_t pitch, int64_t rows, int64_t columns)

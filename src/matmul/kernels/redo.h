@@ -20,8 +20,8 @@ typedef struct ht_noisy_sums {
 } ht_noisy_sums;
 
 typedef struct ht_redo_kernels {
-    /* Marks each row whose errors may pass 2^-9 of its results. Where every panel of a row is
-     * within that, the whole row is. Returns whether any sum may now be marked. */
+    /* Marks each row whose errors may pass 2^-9 of its results, or that has a mark already. Where
+     * every panel of a row is within that, the whole row is. Returns whether it marked any. */
     bool (*mark_noisy_rows)(const ht_noisy_sums *panel);
     bool (*has_marks)(const float *sums, int64_t pitch, int64_t rows, int64_t columns);
     /* sums[x->rows][w->rows], in f32 from the scaled values. */
