@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from operator import index as as_integer
+from types import EllipsisType
 from typing import Any, Generic, Literal, NoReturn, TypeAlias, final, get_args
 
 import numpy as np
@@ -27,7 +28,7 @@ from ._types import Integers, T, Tensor
 
 GgufFormat: TypeAlias = Literal["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 Format: TypeAlias = Literal["int8", "uint8", "int4", "mxfp4", "nvfp4"] | GgufFormat
-Rows: TypeAlias = "Integers | slice"
+Rows: TypeAlias = "Integers | slice | EllipsisType"
 
 _CODES_PER_BYTE = {"int8": 1, "uint8": 1, "int4": 2, "mxfp4": 2, "nvfp4": 2}
 _FP4_SCALES = {"mxfp4": "float8_e8m0fnu", "nvfp4": "float8_e4m3fn"}
@@ -192,6 +193,10 @@ class Quantized(Generic[T]):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Quantized[T]]:
+        """Python's own would take the IndexError for a row's columns as their end."""
+        return (self[index] for index in range(len(self)))
+
     def __array__(self, *args: object, **options: object) -> NoReturn:
         """NumPy would otherwise make an array with an object for each row."""
         raise TypeError('a Quantized is not an array; halftile.cast(w, "float32") gives its values')
@@ -203,7 +208,8 @@ class Quantized(Generic[T]):
 
     def __getitem__(self, index: Rows | tuple[Rows, ...]) -> Quantized[T]:
         keys = index if isinstance(index, tuple) else (index,)
-        if len(keys) == self.ndim and isinstance(keys[-1], slice) and keys[-1] == slice(None):
+        is_whole = len(keys) == self.ndim and type(keys[-1]) is slice and keys[-1] == slice(None)
+        if is_whole or (keys and keys[-1] is ...):
             keys = keys[:-1]
         if len(keys) >= self.ndim or any(key is ... for key in keys):
             raise IndexError(
@@ -259,7 +265,7 @@ class Quantized(Generic[T]):
     ) -> Quantized[T]:
         """A transposed copy of a GPTQ layer of 4 or 8 bits. The options are those of its config.
 
-        `group_size` is needed only without `g_idx`, where the last group is shorter.
+        Without `g_idx`, `group_size` is needed unless it is a power of two that divides K.
         """
         caller = "Quantized.from_gptq"
         if checkpoint_format not in ("gptq", "gptq_v2"):
@@ -281,7 +287,10 @@ class Quantized(Generic[T]):
                     "checkpoint_format is 'gptq_v2'"
                 )
             zero = zero + np.uint8(1)
-        group = _words.find_group(g_idx, group_size, len(words) * 32 // bits, f"{caller}: g_idx")
+        columns = len(words) * 32 // bits
+        group = _words.find_group(g_idx, group_size, columns, f"{caller}: g_idx")
+        if group is None:
+            _words.check_equal_groups(columns, len(scale), caller)
         codes: Any = of_kind(_words.row_bytes(words.T), words)
         return Quantized(
             format,
@@ -324,11 +333,20 @@ class Quantized(Generic[T]):
         codes: Any = _words.read_matrix(weight_packed, f"{caller}: weight_packed", None)
         scale = _words.read_matrix(weight_scale, f"{caller}: weight_scale", None)
         shape: Any = weight_shape if weight_shape is None else as_native(weight_shape)
-        format: Format = "mxfp4" if weight_global_scale is None else "nvfp4"
+        format: Format
         if type_name(codes) == "int32":
             if shape is None:
                 raise TypeError(f"{caller}: integers need weight_shape")
             format = _words.format_of(num_bits, caller)
+        elif type_name(codes) != "uint8":
+            raise TypeError(
+                f"{caller}: weight_packed is {type_name(codes)}, but packed codes are int32 or "
+                "uint8; the format int-quantized is a Scaled"
+            )
+        elif weight_global_scale is None and type_name(scale) == _FP4_SCALES["nvfp4"]:
+            raise TypeError(f"{caller}: NVFP4 needs weight_global_scale")
+        else:
+            format = "mxfp4" if weight_global_scale is None else "nvfp4"
         zero = factor = None
         if weight_zero_point is not None:
             words = _words.read_matrix(weight_zero_point, name := f"{caller}: weight_zero_point")

@@ -81,3 +81,13 @@ def find_group(g_idx: Any, group_size: int | None, columns: int, name: str) -> i
     ):
         raise ValueError(f"{name} has groups of {size}, but group_size is {group_size}")
     return size
+
+
+def check_equal_groups(columns: int, groups: int, caller: str) -> None:
+    """Two groups of 192 columns may be of 96 each, or of 128 and 64."""
+    size = columns // groups
+    if groups > 1 and (columns % groups or size.bit_count() != 1):
+        raise ValueError(
+            f"{caller}: {groups} groups may share {columns} columns in several ways; give g_idx "
+            "or group_size"
+        )

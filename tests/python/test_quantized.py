@@ -120,7 +120,7 @@ def test_rows(rng, kind, recipe):
     stack = quantize(kind(x), recipe)
     ids = np.array([[2, 0], [-1, 2]])
     for w, more in (
-        (stack[1], [ids, None, (4, slice(None))]),
+        (stack[1], [ids, None, (4, slice(None)), ..., (ids, ...)]),
         (stack, [(2, 6), (ids, ids), (1, ids)]),
     ):
         for key in 1, np.int64(-1), slice(1, None, 2), slice(0), [], [2, 2, 0], ids[0, :1], *more:
@@ -154,6 +154,11 @@ def test_rows_keep_their_own_tensor_scales(kind):
 def test_bad_indices(kind, key, words):
     with pytest.raises(IndexError, match=words):
         ht.quantize(kind(np.ones((4, 64), np.float32)), "int4")[key]
+
+
+def test_a_row_does_not_iterate_as_if_empty():
+    with pytest.raises(IndexError, match="whole rows"):
+        list(ht.quantize(np.ones((4, 64), np.float32), "int4")[0])
 
 
 def through_torch(w):
@@ -328,6 +333,7 @@ LAYERS = {
         ("gptq", {"qzeros": zero_words(2, 1) + 0xF0}, ValueError, "zero point of 0"),
         ("gptq", {"qweight": zero_words(6, 32), "qzeros": zero_words(2, 3), "scales": X[:2, :32]},
             ValueError, "have 3 bits"),
+        ("gptq", {"qweight": zero_words(24, 8)}, ValueError, "give g_idx or group_size"),
         ("gptq", {"qweight": CODES}, TypeError, "qweight is uint8"),
         ("gptq", {"checkpoint_format": "marlin"}, ValueError, "marlin"),
         ("gptq", LAYERS["awq"], ValueError, "scales has shape"),
@@ -335,6 +341,10 @@ LAYERS = {
         ("awq", {"qzeros": zero_words(1, 1)}, ValueError, "qzeros has shape"),
         ("compressed_tensors", {"num_bits": 3}, ValueError, "have 3 bits"),
         ("compressed_tensors", {"num_bits": 8}, ValueError, "64 columns of uint8 take 64"),
+        ("compressed_tensors", {"weight_packed": np.zeros((8, 32), np.int8), "weight_shape": None},
+            TypeError, "int-quantized is a Scaled"),
+        ("compressed_tensors", {"weight_packed": np.zeros((8, 32), np.uint8),
+            "weight_scale": np.ones((8, 4), "float8_e4m3fn")}, TypeError, "weight_global_scale"),
         ("compressed_tensors", {"weight_shape": None}, TypeError, "need weight_shape"),
         ("compressed_tensors", {"weight_g_idx": SCATTERED}, ValueError, "g_idx scatters.*actorder"),
         ("compressed_tensors", {"weight_zero_point": zero_words(2, 2)}, ValueError, "zero_point"),
