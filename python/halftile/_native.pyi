@@ -1,6 +1,8 @@
 version: str
 
-def set_classes(scaled: type, quantized: type, stream: type, packed: type, report: type, /) -> None: ...
+def set_classes(
+    scaled: type, quantized: type, stream: type, packed: type, report: type, /
+) -> None: ...
 def bind(
     name: str,
     module: str,
