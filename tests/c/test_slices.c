@@ -129,6 +129,51 @@ static void errors_that_all_point_one_way(void)
     check_rows(x, &stored);
 }
 
+/* Only the first few columns repeat as the errors do, and the guard has no probe among them. */
+static void errors_and_a_few_columns_that_repeat(void)
+{
+    int64_t depth = PICK(1024, 2080), period = (int64_t)1 << case_index % 6;
+    array w = normal_array(SHAPE(128, depth), 0.1), x = zeros(SHAPE(ROWS, depth));
+    array signs = normal_array(SHAPE(period), 1);
+    for (int64_t i = 0; i < 16 * depth; i++)
+        w.at[i] += copysign(1, signs.at[i % period]);
+    for (int64_t i = 0; i < x.count; i++) {
+        double sign = copysign(1, signs.at[i % period]), small = 0.003 * severity(i / depth, 0.05);
+        x.at[i] = sign * ((i + i / 32) % 4 ? small : (i + i / 32) % 8 ? 1 : -1);
+    }
+    low_bit_weights stored = quantized(w);
+    check_rows(x, &stored);
+}
+
+/* The guard's probes must judge that channel's error by its own group's, not by the others'. */
+static void a_loud_channel_of_the_weights_in_a_quiet_group(void)
+{
+    array w = normal_array(SHAPE(64, 256), 0x1p-14), x = normal_array(SHAPE(ROWS, 256), 0.125);
+    for (int64_t row = 0; row < 64; row++)
+        w.at[row * 256 + 7] = copysign(1, random_normal());
+    for (int64_t row = 0; row < ROWS; row++) {
+        for (int64_t i = 0; i < 32; i++)
+            x.at[row * 256 + i] = i == 0 ? 0.25 : 0;
+        x.at[row * 256 + 7] = 0.06 * severity(row, 0.3);
+    }
+    ht_quantized stored = random_low_bit_result("int8", w.shape);
+    stored.group = 256, stored.zeros = (ht_tensor){0};
+    stored.scales = dense_result(HT_F32, SHAPE(64, 1));
+    ht_tensor wide = dense_input(HT_F32, w);
+    MUST(ht_quantize_weights(target, &stored, &wide, NULL));
+    check_rows(x, &(low_bit_weights){stored, low_bit_values(&stored)});
+}
+
+/* Every code is as large as can be, except in the run that the guard samples. */
+static void binary_weights_that_start_with_zeros(void)
+{
+    array w = normal_array(SHAPE(64, 256), 1);
+    for (int64_t i = 0; i < w.count; i++)
+        w.at[i] = i % 256 < 32 ? 0 : copysign(1, w.at[i]);
+    low_bit_weights stored = quantized(w);
+    check_rows(nearly_orthogonal_to(stored.values), &stored);
+}
+
 /* Squares of either would leave f32's range. */
 static void huge_and_tiny_operands(void)
 {
@@ -281,6 +326,9 @@ int main(int argc, char **argv)
         RANDOM(few_valued_rows_and_weights, 5),
         RANDOM(one_column_or_one_direction_has_all_the_energy, 20),
         RANDOM(errors_that_all_point_one_way, 10),
+        RANDOM(errors_and_a_few_columns_that_repeat, 12),
+        RANDOM(a_loud_channel_of_the_weights_in_a_quiet_group, 2),
+        RANDOM(binary_weights_that_start_with_zeros, 15),
         RANDOM(huge_and_tiny_operands, 12),
         RANDOM(a_bias_or_an_addend_that_cancels_the_product, 12),
         RANDOM(a_row_follows_neither_threads_nor_neighbours, 12),

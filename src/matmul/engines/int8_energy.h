@@ -28,7 +28,8 @@ typedef enum {
     AT_WORST, /* as if each code were the furthest from the centre */
     /* The scale of a short group follows its largest weight, so codes are of much the same size in
      * each, and one run stands for a part. Their mean square is usually a fifth of the worst, and
-     * is taken to be at least an eighth. */
+     * is taken to be at least an eighth. A run that is all but empty stands for nothing, and then
+     * the part is measured in full. */
     SAMPLED,
     IN_FULL
 } measure_kind;
@@ -67,9 +68,15 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
     }
     const u32v *sample =
         p->w->codes + (part % (HT_PART / RUN) < runs ? part % (HT_PART / RUN) * RUN_WORDS : 0);
-    if (kind == SAMPLED)
-        UNROLLED_FOR (s, STRIPS)
-            means[s] = max(mean_square(in_strip(sample, s), centre), means[s] * 0.125F);
+    if (kind == SAMPLED) {
+        f32v worst = means[0], least = worst;
+        UNROLLED_FOR (s, STRIPS) {
+            f32v mean = mean_square(in_strip(sample, s), centre);
+            least = min(least, mean);
+            means[s] = max(mean, worst * 0.125F);
+        }
+        kind = any(less(least, worst * 0x1p-8F)) ? IN_FULL : SAMPLED;
+    }
     if (kind == IN_FULL) {
         const int step = (int)ht_min(p->group, RUN);
         for (size_t at = 0; at < runs * RUN; at += (size_t)step) {

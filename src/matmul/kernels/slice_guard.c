@@ -35,9 +35,9 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms
                 space->sums[at][j] += (f32v)((u32v)space->values[at][j] ^ signs);
     }
     memset(space->sums + count, 0, (size_t)(-count & (RUN - 1)) * sizeof *space->sums);
-    f32v squares = {0};
+    memset(to->energies, 0, sizeof to->energies);
     for (int64_t at = 0; at < ht_round_up(count, RUN); at += LANES) {
-        f32v rows[TAKEN];
+        f32v rows[TAKEN], squares = {0};
         UNROLLED_FOR (j, TAKEN / LANES)
             load_transposed(rows + j * LANES, (const char *)&space->sums[at][j],
                             sizeof *space->sums);
@@ -45,8 +45,51 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms
             squares = fmadd(rows[i], rows[i], squares);
             store(to->weights[i] + at, rows[i]);
         }
+        to->energies[at / HT_FINEST_GROUP] += sum_lanes(squares);
     }
-    to->mean_square = sum_lanes(squares) / (float)count;
+}
+
+static void fold(float *folded, const float *errors, int64_t count)
+{
+    UNROLLED_FOR (i, HT_LONGEST_PERIOD / LANES) {
+        f32v sums = load(folded + i * LANES);
+        for (int64_t at = 0; at < count; at += HT_LONGEST_PERIOD)
+            sums += load(errors + at + i * LANES);
+        store(folded + i * LANES, sums);
+    }
+}
+
+/* A sum of squared Gaussians passes this less than once in e^rarity (Laurent and Massart, 2000).
+ * `spread` is the sum of the squares of their variances, which add up to 1. */
+INLINE float limit_of_chance(float spread, float rarity)
+{
+    return 1 + 2 * sqrtf(rarity * spread) + 2 * rarity * spread;
+}
+
+/* How many times its estimate the error would be if the weights had the errors' period. That is the
+ * longest power of two at which they repeat more than chance explains. It overwrites the sums. */
+static float margin_for_periods(ht_row_error *error)
+{
+    float *folded = error->folded;
+    UNROLLED_FOR (halvings, __builtin_ctz(HT_LONGEST_PERIOD) + 1) {
+        const int period = HT_LONGEST_PERIOD >> halvings;
+        float squares = 0;
+        for (int i = 0; i < period; i++)
+            squares += folded[i] * folded[i];
+        if (squares > error->squares * limit_of_chance(1 / (float)period, 5))
+            return squares / error->squares * (float)period;
+        for (int i = 0; i < period / 2; i++)
+            folded[i] += folded[i + period / 2];
+    }
+    return 0;
+}
+
+static float margin_for_probes(const ht_row_error *error)
+{
+    float squares = 0;
+    for (int j = 0; j < HT_PROBES; j++)
+        squares += error->probed[j] * error->probed[j];
+    return 2 * squares / error->expected;
 }
 
 static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
@@ -57,11 +100,13 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
     /* Sums are rounded before zeros and mins are taken away, by 2^-23 of the largest element. */
     const float least = step * step / 16 + FLT_MIN;
     float *noise = x->noise + row * x->groups + (column >> __builtin_ctz((unsigned)x->group)),
-          total = 0;
+          total = 0, expected = 0;
     for (int64_t at = 0; at < count;) {
         f32v squares = splat(FLT_MIN);
+        float energy = 0;
         int64_t length = ht_min(x->group, count - at);
-        for (int64_t end = at + length; at < end; at += HT_FINEST_GROUP)
+        for (int64_t end = at + length; at < end; at += HT_FINEST_GROUP) {
+            energy += probes ? probes->energies[at / HT_FINEST_GROUP] : 0;
             UNROLLED_FOR (i, HT_FINEST_GROUP / LANES) {
                 f32v some = load(errors + at + i * LANES);
                 squares = fmadd(some, some, squares);
@@ -71,8 +116,10 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
                         probed[j] =
                             fmadd(some, load(probes->weights[j] + at + i * LANES), probed[j]);
             }
+        }
         float sum = sum_lanes(squares);
-        *noise++ = sum / (float)length + least;
+        *noise = sum / (float)length + least;
+        expected += *noise++ * energy;
         total += sum;
     }
     ht_row_error *error = &x->errors[row];
@@ -83,11 +130,13 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
         return;
     UNROLLED_FOR (j, HT_PROBES)
         error->probed[j] += sum_lanes(probed[j]);
-    error->expected += total * probes->mean_square;
+    error->expected += expected;
+    error->squares += total;
+    fold(error->folded, errors, count);
+    if (column + HT_PART >= x->groups * x->group)
+        error->margin = fmaxf(margin_for_probes(error), margin_for_periods(error));
 }
 
-/* A sum of squared Gaussians passes so many times its mean less than once in e^8 (Laurent and
- * Massart, 2000), and far less often with even weights. */
 static float margin_for_chance(const float *energies, int64_t columns)
 {
     f32v totals = {0}, squares = {0};
@@ -98,16 +147,7 @@ static float margin_for_chance(const float *energies, int64_t columns)
         f32v shares = load_first(energies + at, ht_min(columns - at, LANES)) * inverse;
         squares = fmadd(shares, shares, squares);
     }
-    return 1 + 2 * sqrtf(8 * sum_lanes(squares)) + 16 * sum_lanes(squares);
-}
-
-static float margin_of(const ht_row_error *error, float for_chance)
-{
-    float squares = 0;
-    for (int j = 0; j < HT_PROBES; j++)
-        squares += error->probed[j] * error->probed[j];
-    float measured = 2 * squares / error->expected;
-    return measured > for_chance ? measured : for_chance;
+    return limit_of_chance(sum_lanes(squares), 8);
 }
 
 static float dot(const float *a, const float *b, int64_t count)
@@ -130,9 +170,10 @@ static void add_up_energies(ht_energies *w, int64_t groups, int64_t columns)
 
 static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row)
 {
-    /* An energy may be a quarter too small. */
-    float margin = x->is_probed ? margin_of(&x->errors[row], b->w->margin_for_chance)
-                                : 1.4F * (float)(x->group * x->groups);
+    float margin = x->errors[row].margin, for_chance = b->w->margin_for_chance;
+    margin = margin > for_chance ? margin : for_chance;
+    if (!x->is_probed) /* an energy may be a quarter too small */
+        margin = 1.4F * (float)(x->group * x->groups);
     float error = dot(x->noise + row * x->groups, b->w->groups, x->groups) * margin;
     float allowed = row_energy(b->sums, &b->addends, row * HT_GUARDED_COLUMNS, b->columns) *
                     x->bound * x->bound;

@@ -9,7 +9,8 @@
  * Two slices or more are held to K times that, which the error cannot pass. One slice is held to a
  * margin for chance, which is wider where a few columns have most of the energy. And its true error
  * is measured on a few probes, which are sums of real columns with random signs. That finds errors
- * which add up because they are related to the weights. */
+ * which add up because they are related to the weights. The probes leave most columns out, so
+ * errors that lean one way or repeat are also taken to meet weights that do the same. */
 #pragma once
 
 #include "formats/kernels/matrix.h"
@@ -19,19 +20,22 @@
 enum {
     HT_GUARDED_COLUMNS = 64,
     HT_PROBES = 8,
+    HT_LONGEST_PERIOD = 32,
     HT_PROBE_SCRATCH_BYTES = 68 * 1024
 };
 
 /* One part of each probe. */
 typedef struct ht_probes {
     float weights[HT_PROBES][HT_PART];
-    float mean_square; /* of all of them together */
+    float energies[HT_PART_GROUPS]; /* of all of them together, in the finest groups */
 } ht_probes;
 
 /* One row's errors, over the parts so far. */
 typedef struct ht_row_error {
     float probed[HT_PROBES];
-    float expected; /* for the sum of their squares */
+    float expected;                           /* for the sum of their squares */
+    float folded[HT_LONGEST_PERIOD], squares; /* sums of those a period apart, and of all squares */
+    float margin; /* that the probes and the periods call for, after the last part */
     bool has_any;
 } ht_row_error;
 
