@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -15,10 +16,10 @@ from ... import _products
 from ..._types import Math
 from .._dispatch import current_math
 from .._private import GROUPED_MM, has_tangents, view_base
-from .._routes import has_kernel, is_plain, register
-from ..quantized.storage import NoSuchView
+from .._routes import has_kernel, is_plain, is_watched, register
+from ..quantized.storage import Leaf, NoSuchView
 from ..quantized.tensor import QuantizedTensor, has_codes
-from .amx import HAS_AMX, amx_is_faster
+from .amx import HAS_AMX, amx_is_faster, amx_takes
 from .linear import linear, stored_linear
 
 aten = torch.ops.aten
@@ -86,6 +87,16 @@ def bmm(math: Math, a: Tensor, b: Tensor) -> Tensor | None:
     return matmul(a, b, _math_for(math, a, b))
 
 
+def _whole_stack(math: Math, x: Tensor, stack: Tensor) -> Any:
+    """As `grouped_linear` takes it. None where each expert needs a call of its own."""
+    if is_watched():
+        return None
+    if type(stack) is not QuantizedTensor:
+        return None if HAS_AMX and amx_takes(math, x) else stack.transpose(1, 2)
+    stored = stack.stored.transposed
+    return stored.operand if isinstance(stored, Leaf) else None
+
+
 def grouped_mm(
     math: Math, x: Tensor, stack: Tensor, ends: Tensor | None = None, *others: object
 ) -> Tensor | None:
@@ -104,11 +115,18 @@ def grouped_mm(
     bounds = [0, *ends.tolist(), len(x)]
     if bounds != sorted(bounds):
         return None
-    parts = [
-        _times_matrix(math, x[start:end], stack, index)
-        for index, (start, end) in enumerate(pairwise(bounds[:-1]))
-        if start < end
-    ]
+    if (weights := _whole_stack(math, x, stack)) is not None:
+        experts = np.arange(len(stack)).repeat(np.diff(bounds[:-1]))[:, None]
+        result = _products.grouped_linear(x[: len(experts)], weights, experts, math=math)[:, 0]
+        if len(result) == len(x):
+            return result
+        parts = [result]
+    else:
+        parts = [
+            _times_matrix(math, x[start:end], stack, index)
+            for index, (start, end) in enumerate(pairwise(bounds[:-1]))
+            if start < end
+        ]
     return torch.cat([*parts, x.new_zeros((len(x) - bounds[-2], stack.shape[2]))])
 
 
