@@ -1,5 +1,6 @@
 """Accuracy on published models. `-m exhaustive` runs the rest, and `-s` shows the figures."""
 
+from functools import partial
 from pydoc_data.topics import topics
 
 import pytest
@@ -7,10 +8,15 @@ import skimage.data
 import torch
 import transformers
 from torch.nn.functional import interpolate
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import halftile.torch as htt
+from halftile.torch.quantized.tensor import has_codes
+
+aten = torch.ops.aten
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MPNET, VIT = "sentence-transformers/all-mpnet-base-v2", "google/vit-base-patch16-224"
 WORDS = " ".join(topics[name] for name in ("execmodel", "objects", "exceptions")).split()
 WORDS = [word.strip('*"') for word in WORDS if any(map(str.isalpha, word))]
 
@@ -66,7 +72,7 @@ def transcribe(model):
 MODELS = [
     ("microsoft/resnet-50", "AutoModelForImageClassification", classify),
     (GPT2, "AutoModelForCausalLM", continue_text),
-    slow("google/vit-base-patch16-224", "AutoModelForImageClassification", classify),
+    slow(VIT, "AutoModelForImageClassification", classify),
     slow("google-bert/bert-base-uncased", "AutoModel", encode),
     slow(SMOLLM2, "AutoModelForCausalLM", continue_text),
     slow("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", transcribe),
@@ -86,6 +92,64 @@ def test_16_bit_outputs_are_as_near_float32_as_pytorchs(name, kind, run):
         left = [model.get_submodule(name) for name in htt.report(model).left]
         assert not any(isinstance(module, torch.nn.Linear | torch.nn.Conv2d) for module in left)
         assert ours <= 1.5 * stock
+
+
+def read_passage(model):
+    """Enough tokens at once for the route of many rows."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    return model(torch.tensor([tokenizer(" ".join(WORDS[:150])).input_ids[:128]]))[0][0]
+
+
+class WideSums(TorchDispatchMode):
+    """Sums in float32, rounded once: what PyTorch does for bfloat16, but slowly on most CPUs."""
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        if operator.overloadpacket not in (aten.mm, aten.addmm, aten.bmm, aten.convolution):
+            return operator(*args, **kwargs)
+        wide = (each.float() if torch.is_tensor(each) else each for each in args)
+        return operator(*wide, **kwargs).to(args[0].dtype)
+
+
+def distance(got, exact):
+    return float((got - exact).norm() / exact.norm())
+
+
+def divergence(got, exact):
+    """KL of the next token."""
+    got, exact = got.double().log_softmax(-1), exact.double().log_softmax(-1)
+    return float((exact.exp() * (exact - got)).sum(-1).mean())
+
+
+TOO_COARSE = pytest.mark.xfail(
+    reason="one int8 slice has up to 1.4 times bfloat16's error here", raises=AssertionError
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "run", "measure"),
+    [
+        (SMOLLM2, "AutoModelForCausalLM", read_passage, divergence),
+        (GPT2, "AutoModelForCausalLM", read_passage, divergence),
+        pytest.param(MPNET, "AutoModel", read_passage, distance, marks=TOO_COARSE),
+        pytest.param(VIT, "AutoModelForImageClassification", classify, distance, marks=TOO_COARSE),
+    ],
+    ids=["smollm2", "gpt2", "mpnet", "vit"],
+)
+@torch.no_grad()
+def test_int8_math_adds_no_more_error_than_bfloat16_has(name, kind, run, measure):
+    """The weights are exact: each result is compared with PyTorch's on the same values."""
+    load = partial(getattr(transformers, kind).from_pretrained, name)
+    exact = run(load(dtype=torch.float32))
+    with WideSums():
+        limit = measure(run(load(dtype=torch.bfloat16)), exact)
+    for weights in "int8", "int4":
+        stock = load(dtype=torch.float32)
+        ours = htt.accelerate(load(dtype=torch.float32), weights=weights, math="int8")
+        for weight, rounded in zip(stock.parameters(), ours.parameters(), strict=True):
+            weight.data = rounded.data.dequantize() if has_codes(rounded) else weight.data
+        error = measure(run(ours), run(stock))
+        print(f"{name} {weights}: {error:.2e} against bfloat16's {limit:.2e}")
+        assert error <= limit
 
 
 @pytest.mark.parametrize("name", [slow(GPT2), slow(SMOLLM2)])
