@@ -63,10 +63,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _split(block: str) -> tuple[Path, str, str, str]:
+def _split(block: str, page: Path | None = None) -> tuple[Path, str, str, str]:
     """A block's page, what stands before its text, that text, and the rest."""
     start, end = f"<!-- {block} -->\n", f"\n<!-- /{block} -->"
-    for path in pages():
+    for path in [page] if page else pages():
         whole = path.read_text() if path.exists() else NEW_PAGE.format(cpu=cpu_name())
         before, found, rest = whole.partition(start)
         if found:
@@ -79,16 +79,16 @@ def read(block: str) -> str:
     return _split(block)[2]
 
 
-def write(block: str, markdown: str) -> None:
-    path, before, _, after = _split(block)
+def write(block: str, markdown: str, page: Path | None = None) -> None:
+    path, before, _, after = _split(block, page)
     path.write_text(f"{before}\n{markdown.strip()}\n{after}")
 
 
-def publish(block: str, markdown: str) -> None:
+def publish(block: str, markdown: str, page: Path | None = None) -> None:
     """Prints the text; when recording, it also replaces what stands between the block's markers."""
     print(markdown.strip(), end="\n\n", flush=True)
     if recording():
-        write(block, markdown)
+        write(block, markdown, page)
 
 
 if __name__ == "__main__":
