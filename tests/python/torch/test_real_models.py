@@ -121,7 +121,7 @@ def divergence(got, exact):
 
 
 TOO_COARSE = pytest.mark.xfail(
-    reason="one int8 slice has up to 1.4 times bfloat16's error here", raises=AssertionError
+    reason="one int8 slice has a little more error than bfloat16 here", raises=AssertionError
 )
 
 
