@@ -296,7 +296,9 @@ static void extreme_codes_do_not_overflow(void)
     w.values = low_bit_values(&w.w);
     array x = zeros(SHAPE(ROWS, w.w.columns));
     for (int64_t i = 0; i < x.count; i++)
-        x.at[i] = i / w.w.columns < 2 ? i / w.w.columns - 0.5 : copysign(127, w.values.at[i]);
+        x.at[i] = i < w.w.columns       ? -0.5
+                  : i < 2 * w.w.columns ? 0.5
+                                        : copysign(127, w.values.at[i]);
     product p = reference_product(x, w.values, 0);
     ht_tensor exact = multiply(target, x, &w.w, HT_MATH_DEFAULT),
               rounded = multiply(target, x, &w.w, HT_MATH_INT8);
