@@ -69,7 +69,10 @@ def restore_codes(model: Any, tensors: dict[str, Tensor]) -> None:
         form = take_joined(tensors, key, piece) if key + JOINS_SUFFIX in tensors else piece(key)
         if form.shape != weight.shape:
             continue
-        stored = form.map_values(lambda leaf, values: leaf.encode(values), weight.detach())
+        try:
+            stored = form.map_values(lambda leaf, values: leaf.encode(values), weight.detach())
+        except ValueError:  # a value that no code has, such as NaN
+            continue
         if QuantizedTensor(stored, tensors[key].dtype).holds(weight.detach()):
             store_weight(places[id(weight)], stored)
             teach_model(model)

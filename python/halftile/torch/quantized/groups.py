@@ -19,7 +19,6 @@ from .storage import Leaf, NoSuchView, Sizes, spliced
 FORMATS = ("int8", "int4", "mxfp4", "nvfp4")  # a state_dict names one by its place here
 # The group and the scales' type, which these formats fix.
 FP4 = {"mxfp4": (32, torch.float8_e8m0fnu), "nvfp4": (16, torch.float8_e4m3fn)}
-E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # bit 3 is the sign
 GROUP_STEP = 16  # an integer format's group is a multiple of this, or the whole row
 
 
@@ -76,23 +75,13 @@ class Groups(Leaf):
     def encode(self, values: Tensor) -> Groups:
         last = self.codes.ndim - 1
         w = self.transpose(self.axis, last)
-
-        def values_of(byte: int) -> Tensor:
-            codes = torch.full(w.codes.shape, byte, dtype=torch.uint8, device="cpu")
-            return replace(w, codes=codes).values()
-
-        values = values.transpose(self.axis, last).float()
-        if self.format in FP4:
-            ratios, grid = values.abs() / values_of(0x22), torch.tensor(E2M1, device="cpu")
-            codes = torch.bucketize(ratios.nan_to_num(0).contiguous(), (grid[1:] + grid[:-1]) / 2)
-            codes += 8 * values.signbit()
-        else:
-            top, least = 255 if self.format == "int8" else 15, values_of(0)
-            steps = (values - least) / (values_of(1 if top == 255 else 0x11) - least)
-            codes = steps.nan_to_num(top // 2 + 1).round().clamp(0, top)
-        codes = codes.to(torch.uint8).contiguous()
-        codes = as_signed(codes) if self.format == "int8" else pack_nibbles(codes)
-        return replace(w, codes=codes).transpose(self.axis, last)
+        is_signed = self.format == "int8" and (self.zero is None or self.zero.dtype is torch.int8)
+        dtype = torch.int8 if is_signed else torch.uint8
+        w = replace(w, codes=torch.zeros(w.codes.shape, dtype=dtype, device="cpu"))
+        out, rows = as_operand(*w.arguments()), values.transpose(self.axis, last)
+        rows = rows.float() if rows.dtype is torch.float64 else rows
+        _elementwise.quantize(rows, out=out, scale=out.scale)
+        return w.transpose(self.axis, last)
 
     def quantize(self, values: Tensor) -> Groups:
         has_zero = self.zero is not None
@@ -149,16 +138,6 @@ def naming(name: str, kind: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} is not a whole {kind} weight: {error}") from None
-
-
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """Two to a byte along the last axis, the first in the low half."""
-    codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
-    return codes[..., ::2] | codes[..., 1::2] << 4
-
-
-def as_signed(codes: Tensor) -> Tensor:
-    return (codes ^ 128).view(torch.int8)
 
 
 def as_operand(

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._quantized import Quantized
-from .groups import FP4, Groups, from_operand, naming, pack_nibbles
+from .groups import FP4, Groups, from_operand, naming
 
 PACKED_SUFFIX = "_packed"
 ZERO_SUFFIX = "_zero_point"
@@ -28,7 +28,18 @@ SUFFIXES = (PACKED_SUFFIX, "_scale", "_shape", ZERO_SUFFIX, "_global_scale", "_g
 
 def _as_words(codes: Tensor) -> Tensor:
     spare = -codes.shape[1] % 4
-    return (pad(codes, (0, spare)) if spare else codes).contiguous().flatten().view(torch.int32)
+    whole = (pad(codes, (0, spare)) if spare else codes).contiguous()
+    return whole.flatten().view(torch.int32).view(len(codes), -1)
+
+
+def _unsigned(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8) ^ 128 if codes.dtype is torch.int8 else codes
+
+
+def _in_pairs(codes: Tensor) -> Tensor:
+    """Two to a byte along the last axis, the first in the low half."""
+    codes = pad(codes, (0, codes.shape[-1] % 2))
+    return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def split_packed(name: str, w: Groups, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -37,14 +48,13 @@ def split_packed(name: str, w: Groups, dtype: torch.dtype) -> dict[str, Tensor]:
         scale = w.scale.view(torch.float8_e4m3fn) if w.format == "nvfp4" else w.scale
         parts = {PACKED_SUFFIX: w.codes.contiguous()}
     else:
-        codes = w.codes.view(torch.uint8) ^ 128 if w.codes.dtype is torch.int8 else w.codes
         scale = w.scale.to(torch.promote_types(w.scale.dtype, dtype))
-        parts = {PACKED_SUFFIX: _as_words(codes).view(len(codes), -1)}
+        parts = {PACKED_SUFFIX: _as_words(_unsigned(w.codes))}
         parts["_shape"] = torch.tensor(w.shape, device="cpu")
     parts["_scale"] = scale.clone(memory_format=torch.contiguous_format)
     if w.zero is not None:
-        zero = pack_nibbles(w.zero.t()) if w.format == "int4" else w.zero.t()
-        parts[ZERO_SUFFIX] = _as_words(zero).view(len(zero), -1).t().contiguous()
+        zero = _in_pairs(w.zero.t()) if w.format == "int4" else _unsigned(w.zero.t())
+        parts[ZERO_SUFFIX] = _as_words(zero).t().contiguous()
     if w.tensor_scale is not None:
         parts["_global_scale"] = w.tensor_scale.reciprocal().reshape(1)
     return {name + suffix: tensor for suffix, tensor in parts.items()}
