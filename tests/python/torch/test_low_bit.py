@@ -78,11 +78,15 @@ def test_a_gradient_decodes_a_few_rows_at_a_time(monkeypatch):
     assert shapes == [(7, 64)] * 4 + [(2, 64)]
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(torch.inf, None), (torch.nan, None), (-1e38, torch.bfloat16), (65504, torch.float16)],
+)
 @pytest.mark.parametrize("form", LOW_BIT)
-def test_a_weight_that_is_not_finite_is_refused(form):
-    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
-    model[1].weight.data[3, 4] = torch.inf
-    with pytest.raises(ValueError, match=r"1\.weight holds an infinity or a NaN"):
+def test_a_weight_that_is_out_of_range_is_refused(form, value, dtype):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(dtype)
+    model[1].weight.data[3, 4] = value
+    with pytest.raises(ValueError, match=r"1\.weight holds a NaN, an infinity or a value near"):
         htt.accelerate(model, **LOW_BIT[form])
     assert not quantized_names(model)
 
@@ -108,6 +112,7 @@ def test_it_is_not_quantized_again_in_a_finer_form(more):
         (dict(weight_scale_inv=None), "must come together"),
         (dict(weight_groups=None), "comes without weight_groups"),
         (dict(weight_groups=torch.tensor([9, 1, 64, 32])), "this release does not know"),
+        (dict(weight_groups=torch.tensor([1.0, 1, 64, 32])), "cast only floating-point"),
         (dict(weight_scale_inv=torch.ones(3, 3)), "not a whole int4 weight"),
         (dict(weight_codes=torch.ones(3, 32)), "not a whole int4 weight"),
     ],

@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import halftile.torch as htt
+from halftile.torch.quantized.groups import in_groups
+from halftile.torch.quantized.state import store_weight
 from models import LOW_BIT, assert_same_model, quantized_names, quantized_pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -101,6 +103,57 @@ def test_a_tied_head_among_fp8_weights(tiny, tmp_path):
     assert quantized_names(again) == quantized_names(model)
     for other in again, open_stock(tmp_path):
         assert_same_weights(other, model)
+
+
+@pytest.mark.parametrize("weights", ["int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("is_equal", [False, True])
+def test_a_head_that_only_the_config_ties(tiny, tmp_path, weights, is_equal):
+    ours = tiny("llama", tie_word_embeddings=True)
+    if not is_equal:
+        ours.lm_head.weight = torch.nn.Parameter(ours.lm_head.weight.flip(0))
+    htt.accelerate(ours, weights=weights, head=True)
+    ours.load_state_dict(ours.state_dict(), assign=True)  # which unties them
+    ours.save_pretrained(tmp_path)
+    for other in htt.from_pretrained(tmp_path), open_stock(tmp_path):
+        assert_same_weights(other, ours)
+
+
+def test_int8_with_zero_points(tiny, tmp_path):
+    """`load_state_dict` makes signed codes and zero points of a checkpoint's unsigned ones."""
+    ours = htt.accelerate(tiny("llama", tie_word_embeddings=True), weights="int8", head=True)
+    for name in quantized_names(ours):
+        layer = ours.get_submodule(name.removesuffix(".weight"))
+        stored = in_groups(layer.weight + 0.02, "int8", 1, 32, True, torch.bfloat16)
+        store_weight([(layer, "weight")], stored)
+    ours.tie_weights()
+    ours.save_pretrained(tmp_path)
+    assert not assert_both_open(tmp_path, ours)[0]["symmetric"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "name"), [("nvfp4", "input_global_scale"), ("int4", "input_scale")]
+)
+def test_scales_of_activations_are_ignored(tiny, tmp_path, weights, name):
+    ours = htt.accelerate(tiny("llama"), weights=weights)
+    ours.save_pretrained(tmp_path)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    tensors[f"model.layers.0.mlp.up_proj.{name}"] = torch.tensor([3.0])
+    save_file(tensors, tmp_path / "new")
+    (tmp_path / "new").replace(path)
+    assert_same_weights(htt.from_pretrained(tmp_path), ours)
+
+
+@pytest.mark.parametrize("value", [0.123, torch.nan])
+def test_spare_scales_that_no_longer_fit_are_left_out(tiny, tmp_path, value):
+    ours = htt.accelerate(tiny("llama", tie_word_embeddings=True), weights="int4", head=True)
+    ours.save_pretrained(tmp_path)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    tensors["model.embed_tokens.weight"] = changed = ours.lm_head.weight + 0
+    changed[3, 5] = value
+    save_file(tensors, tmp_path / "new")
+    (tmp_path / "new").replace(path)
+    weight = htt.from_pretrained(tmp_path).lm_head.weight
+    assert_close(weight + 0, changed, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("options", [{}, dict(save_original_format=False)])

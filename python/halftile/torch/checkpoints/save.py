@@ -63,10 +63,11 @@ def _gathered(model: PreTrainedModel, given: dict[str, Any] | None) -> dict[str,
 
 
 def _expand_tied(model: PreTrainedModel, state: dict[str, Any]) -> None:
-    """transformers ties only plain weights."""
-    places = find_places(model)
+    """transformers ties only plain weights, and tries all that the config says are tied."""
+    places, tied = find_places(model), model.all_tied_weights_keys
     for key, weight in model.named_parameters(remove_duplicate=False):
-        if len(places[id(weight)]) > 1 and has_codes(state.get(key)):
+        is_tied = len(places[id(weight)]) > 1 or key in tied or key in tied.values()
+        if is_tied and has_codes(state.get(key)):
             state[key] = state[key].dequantize()
 
 

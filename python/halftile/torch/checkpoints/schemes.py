@@ -37,9 +37,10 @@ SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fn
 PACKED_WEIGHT = f".weight{PACKED_SUFFIX}"
 WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 SCALES = re.compile(r"(weight|proj)_scale|scale_(inv|weight)|(^|\.)scales?$|zero_point$")
-# These serve FP8 activations and caches, where ours stay in the model's type.
+# These serve quantized activations and caches, where ours stay in the model's type.
 UNUSED = re.compile(
-    r"(^|[._])(input|activation|output|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$|\.qscale_act$"
+    r"(^|[._])(input|activation|output|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$"
+    r"|\.qscale_act$"
 )
 
 
@@ -248,7 +249,8 @@ def _take_packed(tensors: dict[str, Tensor], key: str, form: PackedForm) -> Grou
 def _take_by_scheme(tensors: dict[str, Tensor], scheme: Scheme | None) -> Mapping[str, Leaf]:
     for key in list(filter(UNUSED.search, tensors) if scheme else ()):
         layer = key.rpartition(".")[0]
-        if f"{layer}.weight" in tensors or key.endswith("_zero_point"):
+        has_weight = f"{layer}.weight" in tensors or layer + PACKED_WEIGHT in tensors
+        if has_weight or key.endswith("_zero_point"):
             del tensors[key]
     keys = [k for k, t in tensors.items() if t.dtype in FP8_TYPES and not k.endswith("_zero_point")]
     if scheme is None:

@@ -131,7 +131,8 @@ def _check_weight(label: str, weight: Tensor, recipe: Recipe) -> None:
         )
     elif not recipe.can_hold(_plain(weight).detach()):
         raise ValueError(
-            f"accelerate: {label} holds an infinity or a NaN, which {recipe.kind} cannot; skip it"
+            f"accelerate: {label} holds a NaN, an infinity or a value near its type's largest, "
+            f"which {recipe.kind} cannot; skip it"
         )
 
 

@@ -14,6 +14,7 @@ from .storage import Leaf
 
 DEFAULT_GROUP = 32
 WHOLE_ROW = -1
+LARGEST = 2.0**126  # that `halftile.quantize` takes
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Recipe:
         return ""
 
     def can_hold(self, values: Tensor) -> bool:
-        return self.kind in FP8_NAMES or all(end.isfinite() for end in values.aminmax())
+        """A code may round a weight up, and that must not overflow the weight's type."""
+        most = min(torch.finfo(values.dtype).max / 2, LARGEST)
+        return self.kind in FP8_NAMES or all(abs(end.item()) <= most for end in values.aminmax())
 
     def gives(self, leaf: Leaf) -> bool:
         """Whether a weight that is quantized already has all that was asked for."""

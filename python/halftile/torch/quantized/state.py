@@ -125,6 +125,8 @@ def _narrowed(name: str, codes: Tensor) -> Tensor:
 
 def take_groups(state: dict[str, Any], name: str) -> Groups:
     """Raises a ValueError for parts that do not belong together."""
+    if state[name + GROUPS_SUFFIX].is_floating_point():
+        raise ValueError(f"{name}{GROUPS_SUFFIX} was cast; cast only floating-point tensors")
     form = state.pop(name + GROUPS_SUFFIX).tolist()
     parts = {part: state.pop(name + end) for part, end in SUFFIXES.items() if name + end in state}
     if not parts.keys() >= {"codes", "scale"}:
