@@ -140,14 +140,16 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
     return true;
 }
 
-/* One slice needs enough columns and depth for its errors to even out. Otherwise a 16-bit row is
+/* One slice needs enough columns and depth for its errors to even out. And errors that follow one
+ * column, which the guard may not see, add K / N times what chance does. Otherwise a 16-bit row is
  * exact in about as few slices as the guard would need. */
 static int choose_slices(const ht_product *product)
 {
     const ht_tensor *x = product->x->x;
     if (product->math == HT_MATH_INT8 &&
         product->rows * product->columns >= HT_FEWEST_ONE_SLICE_SUMS &&
-        ht_min(product->columns, product->depth) >= HT_GUARDED_COLUMNS)
+        ht_min(product->columns, product->depth) >= HT_GUARDED_COLUMNS &&
+        product->depth <= HT_MOST_DEPTH_PER_COLUMN * product->columns)
         return 1;
     if (!ht_allows_int16(product->math) || (product->x->suits_bf16 && !x->scales.data))
         return 0;

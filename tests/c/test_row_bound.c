@@ -52,7 +52,7 @@ static void rows_that_are_nearly_orthogonal_to_the_weights(void)
 
 static void few_valued_rows_and_weights(void)
 {
-    array w = few_valued_weights(PICK(32, 70));
+    array w = few_valued_weights(PICK(32, 70), 5760);
     ht_tensor weights = dense_input(HT_F32, w);
     check_rows(few_valued_rows(w), &weights);
 }

@@ -53,9 +53,10 @@ static void check_rows(array x_values, const low_bit_weights *w)
     assert_row_bound(&out, exact, bound_of(options.math));
 }
 
+/* Not too deep for one slice. */
 static extents random_weight_shape(void)
 {
-    return SHAPE(PICK(64, 65, 100, 130), 32 * random_between(6, 24));
+    return SHAPE(PICK(64, 65, 100, 130), 32 * random_between(6, 16));
 }
 
 static void huge_channels_that_the_other_operand_ignores(void)
@@ -91,7 +92,7 @@ static void rows_that_are_nearly_orthogonal_to_the_weights(void)
 
 static void few_valued_rows_and_weights(void)
 {
-    low_bit_weights w = quantized(few_valued_weights(64));
+    low_bit_weights w = quantized(few_valued_weights(256, 2048));
     check_rows(few_valued_rows(w.values), &w);
 }
 
@@ -132,7 +133,7 @@ static void errors_that_all_point_one_way(void)
 /* Only the first few columns repeat as the errors do, and the guard has no probe among them. */
 static void errors_and_a_few_columns_that_repeat(void)
 {
-    int64_t depth = PICK(1024, 2080), period = (int64_t)1 << case_index % 6;
+    int64_t depth = PICK(800, 1024), period = (int64_t)1 << case_index % 6;
     array w = normal_array(SHAPE(128, depth), 0.1), x = zeros(SHAPE(ROWS, depth));
     array signs = normal_array(SHAPE(period), 1);
     for (int64_t i = 0; i < 16 * depth; i++)
@@ -142,6 +143,32 @@ static void errors_and_a_few_columns_that_repeat(void)
         x.at[i] = sign * ((i + i / 32) % 4 ? small : (i + i / 32) % 8 ? 1 : -1);
     }
     low_bit_weights stored = quantized(w);
+    check_rows(x, &stored);
+}
+
+/* Each small element rounds to zero, and has the sign of the first column's weight. */
+static void errors_that_follow_one_of_a_few_deep_columns(void)
+{
+    array w = normal_array(SHAPE(64, 4096), 1), x = normal_array(SHAPE(ROWS, 4096), 1);
+    for (int64_t i = 0; i < x.count; i++)
+        x.at[i] = i % 4 ? copysign(0.003, w.at[i % 4096]) : copysign(1, x.at[i]);
+    low_bit_weights stored = quantized(w);
+    check_rows(x, &stored);
+}
+
+/* The probes lie among columns of zeros, so they cannot show that the others are all alike. */
+static void alike_columns_and_many_of_zeros(void)
+{
+    array w = zeros(SHAPE(128, 512)), x = normal_array(SHAPE(ROWS, 512), 1);
+    for (int64_t i = 0; i < 32 * 512; i++)
+        w.at[i] = i < 512 ? random_normal() : w.at[i % 512];
+    low_bit_weights stored = quantized(w);
+    for (double *row = x.at; row < x.at + x.count; row += 512) {
+        double magnitude, size = norm(stored.values.at, 512);
+        double along = dot(row, stored.values.at, 512, &magnitude) / size;
+        for (int64_t i = 0; i < 512; i++)
+            row[i] += (0.7 - along) * stored.values.at[i] / size;
+    }
     check_rows(x, &stored);
 }
 
@@ -329,6 +356,8 @@ int main(int argc, char **argv)
         RANDOM(one_column_or_one_direction_has_all_the_energy, 20),
         RANDOM(errors_that_all_point_one_way, 10),
         RANDOM(errors_and_a_few_columns_that_repeat, 12),
+        RANDOM(errors_that_follow_one_of_a_few_deep_columns, 2),
+        RANDOM(alike_columns_and_many_of_zeros, WRITTEN_FORMATS),
         RANDOM(a_loud_channel_of_the_weights_in_a_quiet_group, 2),
         RANDOM(binary_weights_that_start_with_zeros, 15),
         RANDOM(huge_and_tiny_operands, 12),

@@ -84,12 +84,13 @@ static float margin_for_periods(ht_row_error *error)
     return 0;
 }
 
+/* Probes of zeros vouch for nothing. */
 static float margin_for_probes(const ht_row_error *error)
 {
     float squares = 0;
     for (int j = 0; j < HT_PROBES; j++)
         squares += error->probed[j] * error->probed[j];
-    return 2 * squares / error->expected;
+    return error->expected > 0 ? 2 * squares / error->expected : INFINITY;
 }
 
 static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,

@@ -19,6 +19,7 @@
 
 enum {
     HT_GUARDED_COLUMNS = 64,
+    HT_MOST_DEPTH_PER_COLUMN = 8, /* for one slice */
     HT_PROBES = 8,
     HT_LONGEST_PERIOD = 32,
     HT_PROBE_SCRATCH_BYTES = 68 * 1024

@@ -59,9 +59,9 @@ array nearly_orthogonal_to(array w)
     return x;
 }
 
-array few_valued_weights(int64_t rows)
+array few_valued_weights(int64_t rows, int64_t most_columns)
 {
-    int64_t period = PICK(2, 4, 16), depth = 32 * random_between(12, 180);
+    int64_t period = PICK(2, 4, 16), depth = 32 * random_between(12, most_columns / 32);
     array w = zeros(SHAPE(rows, depth));
     double rare = random_uniform(0.3, 3);
     for (int64_t i = 0; i < w.count; i++)

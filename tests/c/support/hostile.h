@@ -22,7 +22,7 @@ void add_ignored_channels(array loud, array deaf, bool grows);
 array nearly_orthogonal_to(array w);
 /* Both operands have two values, in the same places, whose products nearly cancel. Rounded to
  * nearest, all the errors would point one way. */
-array few_valued_weights(int64_t rows);
+array few_valued_weights(int64_t rows, int64_t most_columns);
 array few_valued_rows(array w);
 
 #endif
