@@ -7,8 +7,7 @@
 enum {
     WIDTH = HT_GUARDED_COLUMNS,
     GATHERED_ROWS = 48,
-    ROWS_PER_PROBE_TERM = 16,
-    MOST_PROBE_TERMS = 8
+    ROWS_PER_PROBE_TERM = 16
 };
 
 static ht_guarded_rows lay_out_errors(const ht_sliced_worker *own, ht_arena *arena, int64_t rows,
@@ -45,7 +44,7 @@ void ht_slice_guarded_rows(ht_sliced_worker *own, const ht_low_bit_window *w)
 {
     const ht_product *product = own->product;
     ht_sliced_guard *g = &own->guard;
-    int64_t terms = ht_clamp(product->rows / ROWS_PER_PROBE_TERM, 1, MOST_PROBE_TERMS);
+    int64_t terms = ht_clamp(product->rows / ROWS_PER_PROBE_TERM, 1, HT_PROBES);
     ht_low_bit_window part = *w;
     memset(g->has_finer, 0, (size_t)own->held.count * sizeof *g->has_finer);
     for (int64_t at = 0; at < product->depth; at += HT_PART) {

@@ -172,6 +172,16 @@ static void alike_columns_and_many_of_zeros(void)
     check_rows(x, &stored);
 }
 
+/* Their mean gives all columns much the same error. Many rows make probes of many columns. */
+static void positive_weights_and_plain_rows(void)
+{
+    array w = zeros(SHAPE(128, 256)), x = normal_array(SHAPE(96, 256), 1);
+    for (int64_t i = 0; i < w.count; i++)
+        w.at[i] = random_uniform(0, 1);
+    low_bit_weights stored = quantized(w);
+    check_rows(x, &stored);
+}
+
 /* The guard's probes must judge that channel's error by its own group's, not by the others'. */
 static void a_loud_channel_of_the_weights_in_a_quiet_group(void)
 {
@@ -358,6 +368,7 @@ int main(int argc, char **argv)
         RANDOM(errors_and_a_few_columns_that_repeat, 12),
         RANDOM(errors_that_follow_one_of_a_few_deep_columns, 2),
         RANDOM(alike_columns_and_many_of_zeros, WRITTEN_FORMATS),
+        RANDOM(positive_weights_and_plain_rows, 40),
         RANDOM(a_loud_channel_of_the_weights_in_a_quiet_group, 2),
         RANDOM(binary_weights_that_start_with_zeros, 15),
         RANDOM(huge_and_tiny_operands, 12),

@@ -19,6 +19,13 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= HT_PROBE_SCRATCH_BYTES, "the scratch is too small");
 
+/* They are orthogonal, so what all columns share is neither lost nor gained in the probes. */
+INLINE u32v hadamard_signs(uint32_t term, u32v probes)
+{
+    u32v both = probes & term;
+    return (both ^ both >> 1 ^ both >> 2) << 31;
+}
+
 static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch)
 {
     workspace *space = scratch;
@@ -29,10 +36,12 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms
         some.rows = ht_range_from((2 * i + 1) * all / (2 * terms) * TAKEN, TAKEN, w->rows.end);
         HT_HERE(ht_strip_kernels)
             .read_values((float *)(i ? space->values : space->sums), TAKEN, &some, space->strip);
-        u32v signs = splat_bits((uint32_t)(i * i) * 0x9E3779B9U) << (u32v)lane_numbers() & SIGN_BIT;
+        u32v signs[TAKEN / LANES];
+        UNROLLED_FOR (j, TAKEN / LANES)
+            signs[j] = hadamard_signs((uint32_t)i, (u32v)lane_numbers() + (uint32_t)j * LANES);
         for (int64_t at = 0; i && at < count; at++)
             UNROLLED_FOR (j, TAKEN / LANES)
-                space->sums[at][j] += (f32v)((u32v)space->values[at][j] ^ signs);
+                space->sums[at][j] += (f32v)((u32v)space->values[at][j] ^ signs[j]);
     }
     memset(space->sums + count, 0, (size_t)(-count & (RUN - 1)) * sizeof *space->sums);
     memset(to->energies, 0, sizeof to->energies);

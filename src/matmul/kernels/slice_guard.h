@@ -8,7 +8,7 @@
  *
  * Two slices or more are held to K times that, which the error cannot pass. One slice is held to a
  * margin for chance, which is wider where a few columns have most of the energy. And its true error
- * is measured on a few probes, which are sums of real columns with random signs. That finds errors
+ * is measured on a few probes, which are sums of real columns with mixed signs. That finds errors
  * which add up because they are related to the weights. The probes leave most columns out, so
  * errors that lean one way or repeat are also taken to meet weights that do the same. */
 #pragma once
@@ -65,7 +65,8 @@ typedef struct ht_guarded_block {
 } ht_guarded_block;
 
 typedef struct ht_slice_guard_kernels {
-    /* Each from `terms` rows of a window that is one part deep, and at least a block tall. */
+    /* Each from `terms` rows, at most HT_PROBES, of a window that is one part deep and at least a
+     * block tall. */
     void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch);
     /* For a row's errors in the part from `column` on, as add_row leaves them, and its first
      * slice's step. */
