@@ -37,7 +37,9 @@ FORMS: list[dict[str, Any]] = [
 ]
 PROMPT, NEW_TOKENS = 256, 8
 SECONDS = 0.5
-WORST_ERROR = 0.8  # of the logits, relative to the unquantized model's in float32
+# Of the logits, against PyTorch's in float32 on the same weights. bfloat16 alone costs a tenth on
+# SmolLM2's first token.
+WORST_ERROR = 0.25
 
 Model = Any
 
@@ -110,14 +112,19 @@ def generate(model: Model, ids: torch.Tensor) -> None:
 
 
 @torch.inference_mode()
-def rates(model: Model, ids: torch.Tensor, expected: torch.Tensor) -> list[str]:
-    """Tokens a second: a prompt under two kinds of `math`, and generating."""
+def rates(wide: Model, form: dict[str, Any], ids: torch.Tensor) -> list[str]:
+    """Tokens a second: a prompt under two kinds of `math`, and generating under the second."""
+    model, stock = htt.accelerate(copy.deepcopy(wide), **form), copy.deepcopy(wide).float()
+    for weight, rounded in zip(stock.parameters(), model.parameters(), strict=True):
+        weight.copy_(rounded.float())
+    answers = [(some, read_prompt(stock, some)) for some in (ids, ids[:, :1])]
     found = []
     for math in "default", "int8":
         htt.accelerate(model, math=math)
-        error = float((read_prompt(model, ids) - expected).norm() / expected.norm())
-        if not error < WORST_ERROR:
-            raise SystemExit(f"a model's logits are wrong, by {error:.2g} of the result")
+        for some, expected in answers:
+            error = float((read_prompt(model, some) - expected).norm() / expected.norm())
+            if not error < WORST_ERROR:
+                raise SystemExit(f"a model's logits are wrong, by {error:.2g} of the result")
         found.append(PROMPT / best_time([partial(read_prompt, model, ids)], SECONDS))
     found.append(NEW_TOKENS / best_time([partial(generate, model, ids)], SECONDS))
     return [f"{rate:.0f}" for rate in found]
@@ -129,10 +136,8 @@ def speed_table() -> str:
     for name, model in ("SmolLM2", load("SmolLM2", torch.bfloat16)), ("1B", large_decoder()):
         header += [f"{name}: prompt", 'with `"int8"`', "generating"]
         ids = text % model.config.vocab_size
-        with torch.inference_mode():
-            expected = read_prompt(copy.deepcopy(model).float(), ids)
         for row, form in zip(rows, [{}, *FORMS]):
-            row += rates(htt.accelerate(copy.deepcopy(model), **form), ids, expected)
+            row += rates(model, form, ids)
     return (
         f"Tokens a second with {ht.get_num_threads()} threads of {page.cpu_name()} ({ht.isa()}), "
         f"under PyTorch {torch.__version__} and transformers {transformers.__version__}:\n\n"
