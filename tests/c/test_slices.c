@@ -254,6 +254,20 @@ static ht_tensor multiply(ht_context *context, array x_values, const ht_quantize
     return out;
 }
 
+/* Each column sums one more element. The probes are neighbours, and so all see the same error. */
+static void weights_of_nearly_low_rank(void)
+{
+    array w = zeros(SHAPE(64, 64));
+    for (int64_t i = 0; i < w.count; i++)
+        w.at[i] = i % 64 <= i / 64;
+    low_bit_weights stored = quantized(w);
+    for (int left = 40; left > 0; left--) {
+        array x = normal_array(SHAPE(24, 64), 1);
+        ht_tensor out = multiply(target, x, &stored.w, HT_MATH_INT8);
+        assert_row_bound(&out, reference_product(x, stored.values, 0).exact, 0x1p-6);
+    }
+}
+
 static void a_row_follows_neither_threads_nor_neighbours(void)
 {
     low_bit_weights w = random_weights(random_between(90, 200), 600);
@@ -373,6 +387,7 @@ int main(int argc, char **argv)
         RANDOM(binary_weights_that_start_with_zeros, 15),
         RANDOM(huge_and_tiny_operands, 12),
         RANDOM(a_bias_or_an_addend_that_cancels_the_product, 12),
+        RANDOM(weights_of_nearly_low_rank, 10),
         RANDOM(a_row_follows_neither_threads_nor_neighbours, 12),
         RANDOM(rows_with_a_few_outliers_stay_in_one_slice, WRITTEN_FORMATS),
         RANDOM(exact_slices_keep_elements_of_any_size, 240),

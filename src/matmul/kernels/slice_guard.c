@@ -45,6 +45,7 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms
     }
     memset(space->sums + count, 0, (size_t)(-count & (RUN - 1)) * sizeof *space->sums);
     memset(to->energies, 0, sizeof to->energies);
+    f32v dots[HT_PROBES] = {0};
     for (int64_t at = 0; at < ht_round_up(count, RUN); at += LANES) {
         f32v rows[TAKEN], squares = {0};
         UNROLLED_FOR (j, TAKEN / LANES)
@@ -52,10 +53,17 @@ static void make_probes(ht_probes *to, const ht_low_bit_window *w, int64_t terms
                             sizeof *space->sums);
         UNROLLED_FOR (i, HT_PROBES) {
             squares = fmadd(rows[i], rows[i], squares);
+            dots[i] = fmadd(rows[i], rows[(i + 1) % HT_PROBES], dots[i]);
             store(to->weights[i] + at, rows[i]);
         }
         to->energies[at / HT_FINEST_GROUP] += sum_lanes(squares);
     }
+    bool is_first = w->columns.first == 0;
+    UNROLLED_FOR (i, HT_PROBES)
+        to->dots[i] = (is_first ? 0 : to->dots[i]) + sum_lanes(dots[i]);
+    to->energy = is_first ? 0 : to->energy;
+    for (int i = 0; i < HT_PART_GROUPS; i++)
+        to->energy += to->energies[i];
 }
 
 static void fold(float *folded, const float *errors, int64_t count)
@@ -93,13 +101,18 @@ static float margin_for_periods(ht_row_error *error)
     return 0;
 }
 
-/* Probes of zeros vouch for nothing. */
-static float margin_for_probes(const ht_row_error *error)
+/* Probes of zeros vouch for nothing. Ones that are alike show weights of low rank, whose errors are
+ * a few draws that the probes may slight. */
+static float margin_for_probes(const ht_row_error *error, const ht_probes *probes)
 {
-    float squares = 0;
-    for (int j = 0; j < HT_PROBES; j++)
+    float squares = 0, spread = 0;
+    for (int j = 0; j < HT_PROBES; j++) {
+        float share = probes->dots[j] / probes->energy;
+        spread += share * share * HT_PROBES;
         squares += error->probed[j] * error->probed[j];
-    return error->expected > 0 ? 2 * squares / error->expected : INFINITY;
+    }
+    return error->expected > 0 ? fmaxf(2 * squares / error->expected, limit_of_chance(spread, 4))
+                               : INFINITY;
 }
 
 static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
@@ -144,7 +157,7 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
     error->squares += total;
     fold(error->folded, errors, count);
     if (column + HT_PART >= x->groups * x->group)
-        error->margin = fmaxf(margin_for_probes(error), margin_for_periods(error));
+        error->margin = fmaxf(margin_for_probes(error, probes), margin_for_periods(error));
 }
 
 static float margin_for_chance(const float *energies, int64_t columns)

@@ -7,10 +7,11 @@
  *                           * energy, the sum of the squares of the block's weights
  *
  * Two slices or more are held to K times that, which the error cannot pass. One slice is held to a
- * margin for chance, which is wider where a few columns have most of the energy. And its true error
- * is measured on a few probes, which are sums of real columns with mixed signs. That finds errors
- * which add up because they are related to the weights. The probes leave most columns out, so
- * errors that lean one way or repeat are also taken to meet weights that do the same. */
+ * margin for chance, which is wider where a few columns have most of the energy, or columns are
+ * alike. And its true error is measured on a few probes, which are sums of real columns with mixed
+ * signs. That finds errors which add up because they are related to the weights. The probes leave
+ * most columns out, so errors that lean one way or repeat are also taken to meet weights that do
+ * the same. */
 #pragma once
 
 #include "formats/kernels/matrix.h"
@@ -25,10 +26,12 @@ enum {
     HT_PROBE_SCRATCH_BYTES = 68 * 1024
 };
 
-/* One part of each probe. */
+/* One part of each probe. They are made in order. */
 typedef struct ht_probes {
     float weights[HT_PROBES][HT_PART];
     float energies[HT_PART_GROUPS]; /* of all of them together, in the finest groups */
+    /* Over the parts so far: the dot of each with the next, and the sum of the energies. */
+    float dots[HT_PROBES], energy;
 } ht_probes;
 
 /* One row's errors, over the parts so far. */
