@@ -257,6 +257,26 @@ def find_file(name: str, file: str, **hub_options: Any) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
 
 
+def as_if_loaded(module: nn.Module) -> Any:
+    """A copy without memory, in the state in which `from_pretrained` calls `initialize_weights`."""
+
+    def loaded(tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
+        empty: Any = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        empty = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+        empty._is_hf_initialized = True
+        return empty
+
+    twin = with_parameters(module, {name: loaded(t) for name, t in module._parameters.items()})
+    vars(twin).update(
+        _buffers={name: loaded(t) for name, t in module._buffers.items()},
+        _modules={n: m if m is None else as_if_loaded(m) for n, m in module._modules.items()},
+        _is_hf_initialized=False,
+    )
+    return twin
+
+
 def keys_not_to_save(model: Any) -> Iterable[str]:
     return model._keys_to_ignore_on_save or ()
 

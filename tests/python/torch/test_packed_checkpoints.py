@@ -187,6 +187,16 @@ def test_torch_save_of_a_state_dict_opens_again(tiny, prompts, tmp_path, kind):
     assert_same_model(again, stock, prompts)
 
 
+def test_layers_that_transformers_reaches_for_as_it_loads_are_not_packed(tmp_path):
+    config = transformers.GPTBigCodeConfig(vocab_size=96, n_embd=64, n_layer=2, n_head=4)
+    ours = htt.accelerate(AutoModelForCausalLM.from_config(config), weights="int4")
+    before, random = [p + 0 for p in ours.parameters()], torch.get_rng_state()
+    ours.save_pretrained(tmp_path)
+    assert torch.get_rng_state().equal(random) and all(map(torch.equal, before, ours.parameters()))
+    packed = assert_both_open(tmp_path, ours)[1]
+    assert sorted(name.rpartition(".")[2] for name in packed) == ["c_attn"] * 2 + ["c_fc"] * 2
+
+
 def test_codes_are_mapped_from_their_file(tiny, tmp_path):
     htt.accelerate(tiny("llama"), weights="int8").save_pretrained(tmp_path)
     weight = htt.from_pretrained(tmp_path).get_parameter("model.layers.0.mlp.up_proj.weight")

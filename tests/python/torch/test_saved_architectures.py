@@ -15,7 +15,7 @@ from models import quantized_names
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Each is one that transformers reads in a way of its own.
-SAMPLE = {"dinov2", "llama4_text", "pixtral", "qianfan_ocr", "qwen4_text"}
+SAMPLE = {"dinov2", "gemma3", "llama4_text", "pixtral", "qianfan_ocr", "qwen4_text"}
 assert set(TRANSFORMERS) >= SAMPLE
 PARTS = re.compile(r"\.weight_(scale|shape)$")  # compressed-tensors keeps these beside the values
 

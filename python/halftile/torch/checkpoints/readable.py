@@ -10,12 +10,14 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import FineGrainedFP8Config, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
 
+from .._private import as_if_loaded, own_parameters
 from ..quantized.packed import PACKED_SUFFIX
 from ..quantized.state import SCALE_SUFFIX
 
@@ -83,3 +85,25 @@ def opens_packed(model: PreTrainedModel) -> bool:
     patches: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
     found = (patches.get(type(module).__name__) for module in model.modules())
     return not any(p and "compressed-tensors" in p["quantization_methods"] for p in found)
+
+
+def packable_layers(model: PreTrainedModel, names: Collection[str]) -> set[str]:
+    """Those of these linear layers without whose `weight` transformers can open the model.
+
+    A packed layer has none, and some models reach for it to initialize it, although it is loaded.
+    """
+    outline = as_if_loaded(model)
+    layers = {outline.get_submodule(name): name for name in names}
+    weights = {layer: own_parameters(layer).pop("weight", None) for layer in layers}
+    with torch.random.fork_rng(devices=[]):
+        while True:
+            try:
+                outline.initialize_weights()  # which goes on from where it stopped
+                return set(layers.values())
+            except AttributeError as error:
+                if not isinstance(layer := error.obj, torch.nn.Linear) or layer not in layers:
+                    return set()
+                own_parameters(layer)["weight"] = weights[layer]
+                del layers[layer]
+            except RuntimeError:  # it needs values, so there is no telling
+                return set()

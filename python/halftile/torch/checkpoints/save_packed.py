@@ -17,7 +17,7 @@ from ..quantized.quantize import STACK_NAMES
 from ..quantized.tensor import QuantizedTensor, has_codes
 from .layout import Layout, Rename
 from .packed_form import PackedForm, forms_of
-from .readable import opens_packed, packed_targets
+from .readable import opens_packed, packable_layers, packed_targets
 
 
 @dataclass
@@ -76,9 +76,10 @@ def _candidates(
     model: PreTrainedModel, renamed: dict[str, Any], stacks: dict[str, Tensor], rename: Rename
 ) -> dict[str, _Weight]:
     """By the model's own keys."""
-    targets, layers, found = packed_targets(model, renamed), _linear_layers(model), {}
+    targets, found = packed_targets(model, renamed), {}
     if targets is None or not opens_packed(model):
         return {}
+    layers = packable_layers(model, _linear_layers(model))
     for key, target in targets.items():
         if target.removesuffix(".weight") in layers and (w := _matrix(renamed[key])):
             found[target] = _Weight({key: w}, renamed[key])
