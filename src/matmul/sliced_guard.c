@@ -37,6 +37,7 @@ void ht_lay_out_sliced_guard(ht_sliced_worker *own, ht_arena *arena, int64_t row
     g->finer = ht_take(arena, rows, (size_t)ht_parts_in(product) * sizeof *g->finer);
     ht_lay_out_slices(&g->one_row, arena, product, 1, product->slices + 1);
     ht_lay_out_slices(&g->gathered, arena, product, ht_min(rows, GATHERED_ROWS), 1);
+    g->one_row.how.outlier_ratio = own->x.how.outlier_ratio;
     g->one_row.how.is_crossed = g->gathered.how.is_crossed = false; /* as any may come first */
 }
 

@@ -19,22 +19,28 @@ static int slice_cost(ht_low_bit_format format)
     (void)format;
     return 6;
 #else
-    return has_short_sums(format) ? 8 : has_short_sums(HT_INT4) ? 11 : 32;
+    return has_short_sums(format) ? 8 : has_short_sums(HT_INT4) ? 12 : 32;
 #endif
 }
 
+/* One slice needs about four outliers from each part of a real model's rows to be finer than bf16,
+ * and more where each would spoil a long group. */
 static ht_slicing slicing_for(const ht_low_bit *w, int slices, int64_t rows)
 {
     bool is_short = has_short_sums(w->format);
     bool is_crossed = suits_crossing(w->format) && slices > 0 && rows >= FEWEST_CROSSED_ROWS;
-    return (ht_slicing){slices,
-                        (int)ht_min(ht_part_group(w), LONGEST_GROUP),
-                        centre_of(w->format),
-                        is_crossed ? largest_crossed_code(w->format) : 127,
-                        is_crossed,
-                        ht_has_flag(w->format, HT_IS_DEALT),
-                        is_short,
-                        has_short_sums(HT_INT4) && !is_short};
+    int group = (int)ht_min(ht_part_group(w), LONGEST_GROUP);
+    return (ht_slicing){.slices = slices,
+                        .group = group,
+                        .centre = centre_of(w->format),
+                        .largest = is_crossed ? largest_crossed_code(w->format) : 127,
+                        .is_crossed = is_crossed,
+                        .is_dealt = ht_has_flag(w->format, HT_IS_DEALT),
+                        .has_short_sums = is_short,
+                        .limits_pairs = has_short_sums(HT_INT4) && !is_short,
+                        .outlier_ratio = slices != 1   ? 7
+                                         : group > RUN ? 3.25F
+                                                       : 4};
 }
 
 INLINE void add_outliers_as(const panel *p, bool has_zeros, bool has_mins)

@@ -29,8 +29,7 @@ INLINE uint64_t find_larger(const float *x, float limit)
     return bits;
 }
 
-/* Those that are several times the mean size, which is one or two in a part of a real model's. A
- * long group needs more out, as each would spoil more. False if the part's sum is not finite. */
+/* False if the part's sum is not finite. */
 static bool take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, int64_t count,
                           int64_t row)
 {
@@ -41,7 +40,7 @@ static bool take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, i
     float total = sum_lanes((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]));
     if (!(total < 0x1p126F))
         return false;
-    float limit = total / (float)count * (how->group > RUN ? 5.0F : 7.0F) + FLT_MIN;
+    float limit = total / (float)count * how->outlier_ratio + FLT_MIN;
     for (int at = 0; at < count; at += STRETCH) {
         list_outliers(to, how, x, at, find_larger(x + at, limit), row);
         UNROLLED_FOR (i, STRETCH / LANES) {

@@ -13,7 +13,7 @@
 enum {
     HT_MOST_SLICES = 8,
     HT_MOST_LEFTOVERS = 20, /* which cost as much as a slice */
-    HT_MOST_OUTLIERS = HT_PART / 5
+    HT_MOST_OUTLIERS = HT_PART / 3
 };
 
 /* How an engine wants its slices. */
@@ -26,6 +26,7 @@ typedef struct ht_slicing {
     bool is_dealt;       /* as the weights' codes are */
     bool has_short_sums; /* in int16, of each word's first two bytes and of its last two */
     bool limits_pairs;   /* so that no two neighbours add up to more than 128 */
+    float outlier_ratio; /* to the mean size; over 3 */
 } ht_slicing;
 
 typedef struct ht_slice_group {
