@@ -87,7 +87,9 @@ def few_rows() -> list[Group]:
     first, *others = [Projection(m, *shape, cold=True) for m in (1, 4) for shape in shapes]
     default = rows([first], (*LOW_BIT, "bf16")) + rows(others, (*COMMON, "bf16"))
     int8 = rows([first, *others], COMMON, "int8")
+    fast = rows([first], COMMON, "fast")
     return [
+        Group("Linear, 1 row, fast math, against ggml", fast, share=0.85, against=GGML_ALIKE),
         Group("Linear, 1 to 4 rows, against ggml", default, share=0.85, against=GGML_ALIKE),
         Group("Linear, 1 to 4 rows, int8 math, against ggml", int8, share=0.85, against=GGML_ALIKE),
     ]

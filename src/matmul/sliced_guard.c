@@ -7,6 +7,7 @@
 enum {
     WIDTH = HT_GUARDED_COLUMNS,
     GATHERED_ROWS = 48,
+    FEW_COLUMNS = 256,
     ROWS_PER_PROBE_TERM = 16
 };
 
@@ -16,6 +17,8 @@ static ht_guarded_rows lay_out_errors(const ht_sliced_worker *own, ht_arena *are
     ht_guarded_rows made = {ht_ceil_div(own->product->depth, own->x.how.group), own->x.how.group,
                             .is_probed = is_probed,
                             .bound = own->product->math == HT_MATH_INT8 ? 0x1p-6F : 0x1p-9F};
+    if (is_probed) /* among few columns, an error that the probes miss counts for more */
+        made.bound /= sqrtf(1 + FEW_COLUMNS / (float)own->product->columns);
     made.noise = ht_take(arena, rows, (size_t)made.groups * sizeof *made.noise);
     made.errors = ht_take(arena, rows, sizeof *made.errors);
     return made;

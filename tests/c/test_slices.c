@@ -293,12 +293,12 @@ static void a_row_follows_neither_threads_nor_neighbours(void)
 /* Two slices would be far closer, and slices that held the outliers far coarser. */
 static void rows_with_a_few_outliers_stay_in_one_slice(void)
 {
-    array w = normal_array(SHAPE(128, 768), 1), x = normal_array(SHAPE(ROWS, 768), 1);
-    for (int64_t at = 5; at < 768; at += 100) {
+    array w = normal_array(SHAPE(512, 512), 1), x = normal_array(SHAPE(ROWS, 512), 1);
+    for (int64_t at = 5; at < 512; at += 100) {
         for (int64_t row = 0; row < ROWS; row++)
-            x.at[row * 768 + at] = severity(row, 1e6);
-        for (int64_t row = 0; row < 128; row++)
-            w.at[row * 768 + at] = 0;
+            x.at[row * 512 + at] = severity(row, 1e6);
+        for (int64_t row = 0; row < 512; row++)
+            w.at[row * 512 + at] = 0;
     }
     low_bit_weights stored = quantized(w);
     ht_tensor out = multiply(target, x, &stored.w, HT_MATH_INT8);
