@@ -29,7 +29,7 @@ static ht_slicing slicing_for(const ht_low_bit *w, int slices, int64_t rows)
 {
     bool is_short = has_short_sums(w->format);
     bool is_crossed = suits_crossing(w->format) && slices > 0 && rows >= FEWEST_CROSSED_ROWS;
-    int group = (int)ht_min(ht_part_group(w), LONGEST_GROUP);
+    int group = (int)ht_min(ht_part_group(w), HAS_LONG_GROUPS ? +HT_PART : +HT_RUN);
     return (ht_slicing){.slices = slices,
                         .group = group,
                         .centre = centre_of(w->format),

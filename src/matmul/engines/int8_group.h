@@ -58,11 +58,12 @@ INLINE bool has_short_sums(ht_low_bit_format format)
 #endif
 }
 
-/* Of x. Long groups save only a byte dot much, and need more outliers. */
+/* Whether x's groups may be longer than a run. That saves only a byte dot much, and needs more
+ * outliers. */
 #ifdef HAS_BYTE_DOT
-#define LONGEST_GROUP HT_PART
+#define HAS_LONG_GROUPS true
 #else
-#define LONGEST_GROUP RUN
+#define HAS_LONG_GROUPS false
 #endif
 
 INLINE u32v add_products(u32v sums, u32v codes, u32v x, bool is_short)

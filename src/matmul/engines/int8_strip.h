@@ -194,7 +194,7 @@ INLINE void multiply_strips_by_group(panel *p, const part_source *from, ht_low_b
         multiply_strips(p, from, ht_low_bit_formats[format].group, format);
     else if (p->group < RUN)
         multiply_strips(p, from, HT_FINEST_GROUP, format);
-    else if (p->group == RUN || LONGEST_GROUP == RUN)
+    else if (p->group == RUN || !HAS_LONG_GROUPS)
         multiply_strips(p, from, RUN, format);
     else
         multiply_strips(p, from, HT_PART, format);

@@ -103,7 +103,7 @@ INLINE void multiply_tiles_by_group(const panel *p, bool is_short, bool is_cross
 {
     if (p->group < RUN)
         multiply_tiles_by_terms(p, HT_FINEST_GROUP / 4, is_short, is_crossed);
-    else if (p->group == RUN || LONGEST_GROUP == RUN)
+    else if (p->group == RUN || !HAS_LONG_GROUPS)
         multiply_tiles_by_terms(p, RUN_WORDS, is_short, is_crossed);
     else
         multiply_tiles_by_terms(p, 0, is_short, is_crossed);
