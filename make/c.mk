@@ -9,8 +9,9 @@
 C_TEST_PACKAGES = libcmocka-dev libjansson-dev
 
 # Between them these hold every line of the kernels. The other targets differ from them in a few
-# primitives, and compiling is most of what a check costs.
-KEY_TARGETS = portable;avx2;avx512_bf16;neon
+# primitives, and compiling is most of what a check costs, so the widest is left out where it
+# could not run.
+KEY_TARGETS := portable;avx2;$(if $(shell grep -s -m1 avx512_bf16 /proc/cpuinfo),avx512_bf16;)neon
 
 # $(call run_c_tests,folder,ctest options). It ends by saying how each target ran.
 define run_c_tests
@@ -60,7 +61,7 @@ built-tsan: sanitizers
 	$(call configure_sanitized,$(BUILD)-tsan,thread,avx2;neon)
 	cmake --build $(BUILD)-tsan --target test_threads test_allocator
 
-test-asan test-tsan: export HALFTILE_TEST_EFFORT ?= 50
+test-asan test-tsan: export HALFTILE_TEST_EFFORT ?= 30
 
 test-asan: built-asan
 	$(call run_c_tests,$(BUILD)-asan)

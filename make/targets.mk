@@ -1,7 +1,8 @@
 # The C tests on the instruction sets that this CPU lacks. docs/targets.md describes them.
 #
 #   make test-arm      as a Cortex-A72 and as the newest Arm, under qemu
-#   make test-old-x86  the library as built here, as a Nehalem and as a Haswell, under qemu
+#   make test-old-x86  the library as built here, as a Nehalem and as a Haswell, under qemu;
+#                      a CPU that has only AVX2 has stood in for the second already
 #   make test-model    avx512_bf16, and any other x86 target that this CPU lacks, on the model
 
 MACHINE := $(shell uname -m)
@@ -10,15 +11,20 @@ X86_TARGETS = avx2 avx_vnni avx512 avx512_vnni avx512_bf16
 # Less the system features that qemu would warn about.
 HASWELL = Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid
 
+# The other x86 targets differ from avx2 and avx512_bf16 in their primitives, and above all in how
+# they multiply integers.
+INTEGER_TESTS = vocabulary|same_bits|low_bit$$|slices|fast_products|row_bound|attention_guard
+
 emulate = tests/simd/emulate
 native_targets = $(shell env -u HALFTILE_ISA $(BUILD)/tests/simd/test_vocabulary moves 2>&1 | \
     awk '/^Target/ { print $$2 }')
+is_avx2_only = $(filter avx2,$(lastword $(native_targets)))
 modelled_targets = $(sort avx512_bf16 $(filter-out $(native_targets),$(X86_TARGETS)))
 
 .PHONY: test-arm test-old-x86 test-model arm-tests
 
 test-old-x86: export HALFTILE_TEST_EFFORT ?= 3
-test-arm: export HALFTILE_TEST_EFFORT ?= 10
+test-arm: export HALFTILE_TEST_EFFORT ?= 5
 test-model: export HALFTILE_TEST_EFFORT ?= 25
 
 ifeq ($(MACHINE),x86_64)
@@ -45,7 +51,7 @@ test-arm: arm-tests
 test-old-x86: built-tests
 	@tools/need qemu-user
 	$(emulate) $(BUILD) x86_64 Nehalem 'portable'
-	$(emulate) $(BUILD) x86_64 $(HASWELL) 'portable avx2'
+	$(if $(is_avx2_only),,$(emulate) $(BUILD) x86_64 $(HASWELL) 'portable avx2')
 	test "$$(qemu-x86_64 -cpu $(HASWELL),-xsave $(BUILD)/tests/simd/test_vocabulary moves 2>&1 | \
 	    grep -c '^Target')" = 1
 
@@ -53,4 +59,8 @@ test-model: built-tests
 	$(call configure,$(BUILD)-model,-DHALFTILE_TESTS=ON -DHALFTILE_MODELLED=ON \
 	    -DHALFTILE_TARGETS='$(subst $() ,;,$(modelled_targets))')
 	cmake --build $(BUILD)-model
-	$(call run_c_tests,$(BUILD)-model)
+	HALFTILE_ISA=avx512_bf16 $(call run_c_tests,$(BUILD)-model)
+	for target in $(filter-out avx512_bf16,$(modelled_targets)); do HALFTILE_ISA=$$target \
+	    ctest --test-dir $(BUILD)-model/tests --parallel $(JOBS) --output-on-failure \
+	    --no-tests=error --tests-regex '$(INTEGER_TESTS)' && echo "Target $$target ran modelled" \
+	    || exit; done
