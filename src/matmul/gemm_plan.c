@@ -92,11 +92,12 @@ static int64_t choose_kc(const planner *p)
 {
     const ht_product *product = p->product;
     bool has_groups = ht_has_scale_groups(&product->w->tensor);
-    if (product->w->format == HT_LOW_BIT_CODES) /* which are decoded in whole parts */
-        return p->engine->words == HT_BF16_PAIRS &&
-                       product->w->low_bit.group % HT_FINEST_SCALE_GROUP
-                   ? HT_PART
-                   : p->engine->kc;
+    if (product->w->format == HT_LOW_BIT_CODES) { /* which are decoded in whole parts */
+        const ht_low_bit *w = &product->w->low_bit;
+        bool has_many_terms =
+            w->group % HT_FINEST_SCALE_GROUP || ht_has_flag(w->format, HT_HAS_MINS);
+        return p->engine->words == HT_BF16_PAIRS && has_many_terms ? HT_PART : p->engine->kc;
+    }
     if (product->math == HT_MATH_STRICT)
         return p->engine->short_kc;
     int64_t most = p->streams_w ? p->engine->short_kc
@@ -168,7 +169,9 @@ static void plan_grid(const planner *p, int workers)
     int64_t width = p->engine->panel_width, set = p->plan->set_panels, mc = choose_mc(p);
     int64_t panels = HT_TASK_STEPS / ht_min(product->rows, mc) / (product->depth + 8);
     int64_t band = set * ht_clamp(panels / set, 1, MOST_BAND_PANELS / set);
-    double row_cost = (p->reads_x_as_it_goes && p->plan->x_is_words ? 4 : 16) +
+    double row_cost = (p->engine->is_guarded                          ? 96
+                       : p->reads_x_as_it_goes && p->plan->x_is_words ? 4
+                                                                      : 16) +
                       1200 / (double)(product->depth + 8);
     axes[HT_BATCH_AXIS] =
         (ht_grid_axis){product->batches, 1, 1, 1, .overhead = product->batches_are_groups};
@@ -178,7 +181,7 @@ static void plan_grid(const planner *p, int workers)
                                           1);
     axes[HT_ROW_AXIS] = (ht_grid_axis){product->rows, HT_MR, HT_MR, mc,
                                        .overhead = p->w_is_words           ? 4
-                                                   : p->engine->is_guarded ? 16
+                                                   : p->engine->is_guarded ? 32
                                                                            : 8};
     /* A guard decides for a whole panel, which may not follow the thread count. */
     int64_t least = p->engine->is_guarded ? width : width / 2;

@@ -60,9 +60,7 @@ static bool allows_bf16(const ht_call *call, const ht_product *product)
     bool is_held_wide = product->w->format == HT_F32_CODES;
     return !is_held_wide && product->math != HT_MATH_STRICT &&
            HT_KERNELS(ht_bf16_engine, call)->is_fast && product->x->suits_bf16 &&
-           (product->w->format == HT_LOW_BIT_CODES
-                ? !ht_has_flag(product->w->low_bit.format, HT_HAS_MINS)
-                : ht_weights_suit_bf16(&product->w->tensor));
+           (product->w->format == HT_LOW_BIT_CODES || ht_weights_suit_bf16(&product->w->tensor));
 }
 
 /* Convolution promises nothing of a whole row, and so needs no guard. */
@@ -142,12 +140,14 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
 
 /* One slice needs enough columns and depth for its errors to even out. And errors that follow one
  * column, which the guard may not see, add K / N times what chance does. Otherwise a 16-bit row is
- * exact in about as few slices as the guard would need. */
+ * exact in about as few slices as the guard would need. A second slice that the engine takes with
+ * the first costs a single row no more than the probes would. */
 static int choose_slices(const ht_product *product)
 {
     const ht_tensor *x = product->x->x;
     if (product->math == HT_MATH_INT8 &&
         product->rows * product->columns >= HT_FEWEST_ONE_SLICE_SUMS &&
+        product->rows >= HT_KERNELS(ht_int8_engine, product)->first_slices &&
         ht_min(product->columns, product->depth) >= HT_GUARDED_COLUMNS &&
         product->depth <= HT_MOST_DEPTH_PER_COLUMN * product->columns)
         return 1;

@@ -19,7 +19,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     made->held.count = 0;
     made->sums = ht_take(&arena, rows * WIDTH, sizeof(float));
     made->bias = ht_take(&arena, WIDTH, sizeof(float));
-    made->values = ht_take(&arena, ht_min(rows, HT_READ_ROWS) * HT_PART, sizeof(float));
+    made->values = ht_take(&arena, ht_min(rows, HT_READ_ROWS), sizeof *made->values);
     made->scratch = ht_take(
         &arena,
         ht_max(HT_INT8_SCRATCH_BYTES, ht_max(HT_REDO_SCRATCH_BYTES, HT_PROBE_SCRATCH_BYTES)), 1);
@@ -112,9 +112,9 @@ void ht_plan_sliced(const ht_call *call, ht_product *product)
     ht_grid_axis *axes = product->grid.axes;
     axes[HT_BATCH_AXIS] = (ht_grid_axis){product->batches, 1, 1, .most = 1};
     /* Decoding a weight costs as much as a few rows, and slicing a row as many columns. */
-    axes[HT_ROW_AXIS] = (ht_grid_axis){product->rows, HT_MR, HT_MR, most_rows, .overhead = 4};
+    axes[HT_ROW_AXIS] = (ht_grid_axis){product->rows, HT_MR, HT_MR, most_rows, .overhead = 6};
     axes[HT_COLUMN_AXIS] =
-        (ht_grid_axis){product->columns, unit, WIDTH, ht_max(blocks, 1) * WIDTH, .overhead = 64};
+        (ht_grid_axis){product->columns, unit, WIDTH, ht_max(blocks, 1) * WIDTH, .overhead = 192};
     product->grid.interleaves_batches = false;
     ht_partition(&product->grid, ht_workers_for_product(call, product, product->depth / 2 + 32));
     product->route = "int8";

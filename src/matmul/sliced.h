@@ -12,10 +12,6 @@
 #include "matmul/engines/int8.h"
 #include "matmul/routes.h"
 
-enum {
-    HT_READ_ROWS = 16 /* of x at a time */
-};
-
 typedef struct ht_sliced_guard {
     ht_guarded_rows errors, finer_errors;
     ht_energies energies;
@@ -32,7 +28,7 @@ typedef struct ht_sliced_worker {
     const ht_product *product;
     ht_row_list held;
     ht_sliced_rows x;
-    float *values; /* [HT_READ_ROWS][HT_PART] */
+    float (*values)[HT_PART]; /* of HT_READ_ROWS */
     float *sums, *bias;
     void *scratch;         /* for each kernel in turn */
     ht_sliced_guard guard; /* only for rounded slices */

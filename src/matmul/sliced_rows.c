@@ -28,12 +28,12 @@ void ht_slice_part(ht_sliced_rows *to, const ht_sliced_worker *own, const ht_row
         ht_matrix x;
         product->x->view(&x, product->x, NULL, &rest);
         x = ht_submatrix(&x, 0, x.rows, column, ht_min(product->depth - column, HT_PART));
-        HT_KERNELS(ht_matrix_kernels, product)->read(own->values, HT_PART, &x);
-        for (float *values = own->values; x.rows-- > 0; values += HT_PART, row++) {
-            HT_KERNELS(ht_slice_kernels, product)->add_row(part, &to->how, values, x.columns, row);
-            if (errors)
-                guard->measure(errors, row, column, values, x.columns,
-                               part->slices[row * to->how.slices].step, probes);
-        }
+        HT_KERNELS(ht_matrix_kernels, product)->read(own->values[0], HT_PART, &x);
+        ht_some_of_x some = {own->values, (int)row, (int)x.rows, (int)x.columns};
+        HT_KERNELS(ht_slice_kernels, product)->add_rows(part, &to->how, &some);
+        for (int64_t i = 0; errors && i < x.rows; i++)
+            guard->measure(errors, row + i, column, own->values[i], x.columns,
+                           part->slices[(row + i) * to->how.slices].step, probes);
+        row += x.rows;
     }
 }

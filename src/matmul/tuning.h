@@ -14,12 +14,12 @@ enum {
     HT_FEWEST_I16_COLUMNS = 64,     /* and the same depth */
     HT_FEWEST_I16_PIXELS = 16,      /* the same two, for convolution */
     HT_FEWEST_I16_FILTERS = 32,
-    HT_FEWEST_CROSSED_ROWS = 192, /* and again, against bf16; estimated, not measured */
-    HT_FEWEST_CROSSED_COLUMNS = 512
+    HT_FEWEST_CROSSED_ROWS = 384, /* and again, against bf16 */
+    HT_FEWEST_CROSSED_COLUMNS = 2048
 };
 
-/* Cycles for a vector of rows of low-bit weights, 32 deep, on Zen 3; bf16's is from its published
- * rate. The int8 engine has its own, for a slice. */
+/* Cycles for a vector of rows of low-bit weights, 32 deep, on Zen 3; bf16's is from
+ * Zen 5. The int8 engine has its own, for a slice. */
 enum {
     HT_F32_ROW_COST = 16,
     HT_I16_ROW_COST = 11,

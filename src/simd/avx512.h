@@ -173,7 +173,12 @@ INLINE i32v dot_i16(i32v sum, u32v a, u32v b)
 #define HAS_BYTE_DOT
 INLINE i32v dot_u8(i32v sum, u32v a, u32v b)
 {
+#ifdef HT_MODELLED
     return (i32v)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#else /* gcc 12 would copy the sum before and after the intrinsic, and spill in a tile */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
 }
 #else
 #define HAS_PAIR_SUMS

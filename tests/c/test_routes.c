@@ -176,8 +176,9 @@ static void each_route_of_conv2d_takes_any_layer(void)
 
 static void check_choice(int64_t rows, int64_t columns, ht_dtype type, ht_math math, route expected)
 {
-    ht_tensor x = dense_input(type, normal_array(SHAPE(rows, 576), 1));
-    ht_tensor w = dense_input(type, normal_array(SHAPE(columns, 576), 1));
+    int64_t depth = columns > 576 ? columns : 576;
+    ht_tensor x = dense_input(type, normal_array(SHAPE(rows, depth), 1));
+    ht_tensor w = dense_input(type, normal_array(SHAPE(columns, depth), 1));
     ht_tensor out = dense_result(type, SHAPE(rows, columns));
     ht_linear_options options = ht_linear_defaults();
     options.math = math;
@@ -194,8 +195,10 @@ static void plans_choose_as_documented(void)
     check_choice(64, 192, HT_BF16, HT_MATH_DEFAULT, GEMM_BF16);
     check_choice(64, 192, HT_F16, HT_MATH_DEFAULT, GEMM_F32);
     check_choice(64, 192, HT_F16, HT_MATH_FAST, GEMM_INT16);
-    if (has_int16_route())
-        check_choice(192, 512, HT_BF16, HT_MATH_FAST, GEMM_INT16);
+    if (has_int16_route() && has_bf16_engine()) {
+        check_choice(192, 512, HT_BF16, HT_MATH_FAST, GEMM_BF16);
+        check_choice(384, 2048, HT_BF16, HT_MATH_FAST, GEMM_INT16);
+    }
 }
 
 static void scaled_fp8_filters_stay_in_bf16_when_packed(void)

@@ -274,6 +274,16 @@ static void move_scales(float *to, int64_t pitch, decoded_part *part, int64_t gr
     }
 }
 
+/* Leaves whole numbers in their place. */
+static void move_mins(float *to, int64_t pitch, decoded_part *part, ht_low_bit_format format)
+{
+    for (int64_t i = 0; i < HT_PART_RUNS; i++) {
+        f32v zero = nearest_zero((scale_and_min){part->scales[i], part->offsets[i]}, format);
+        store(to + i * pitch, fmadd(-zero, part->scales[i], part->offsets[i]));
+        part->offsets[i] = zero;
+    }
+}
+
 /* With no `scales`, they are applied. */
 static void read_codes(float *to, float *scales, int64_t pitch, const ht_low_bit_window *w,
                        void *scratch)
@@ -289,6 +299,8 @@ static void read_codes(float *to, float *scales, int64_t pitch, const ht_low_bit
                             (ht_range){at, all.end});
             decode_part(&space->part, &space->strip, at);
             ht_range wanted = {ht_max(first - at, 0), ht_min(w->columns.end - at, HT_PART)};
+            if (scales && ht_has_flag(w->all->format, HT_HAS_MINS))
+                move_mins(scales + HT_PART_RUNS * pitch + row, pitch, &space->part, w->all->format);
             if (scales)
                 move_scales(scales + (at - first) / group * pitch + row, pitch, &space->part,
                             ht_ceil_div(wanted.end, group));

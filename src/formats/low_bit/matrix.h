@@ -16,6 +16,7 @@
 
 enum {
     HT_PART = 256,
+    HT_PART_RUNS = HT_PART / HT_RUN,
     HT_FINEST_GROUP = 16,
     HT_PART_GROUPS = HT_PART / HT_FINEST_GROUP /* at most */
 };

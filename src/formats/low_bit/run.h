@@ -40,6 +40,17 @@ INLINE u32v load_run_codes(const char *words, int run, int i, ht_low_bit_format 
     __builtin_unreachable();
 }
 
+/* A weight near zero is the difference of two large terms, whose roundings an exact product must
+ * not see. So the code that is nearest to zero is taken away in integers, and only the rest is a
+ * min. */
+INLINE f32v nearest_zero(scale_and_min own, ht_low_bit_format format)
+{
+    /* Past twice the top code nothing cancels, and the rest would be rounded. */
+    f32v steps = own.min / own.scale, top = splat((float)ht_low_bit_formats[format].top);
+    f32v zero = blend(less(steps, top + top), min(max(steps, splat(0)), top), splat(0));
+    return (zero + 0x1p23F) - 0x1p23F;
+}
+
 /* For one of the run's groups, in a format that has its own scales. */
 INLINE scale_and_min load_run_scale(const char *words, int run, int group, ht_low_bit_format format)
 {

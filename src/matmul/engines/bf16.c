@@ -7,6 +7,7 @@
 #define IS_FAST HAS_BF16_PAIRS
 #include "matmul/engines/microkernel.h"
 #include "matmul/kernels/words.h"
+#include "vector/lanes.h"
 
 static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
 {
@@ -43,7 +44,9 @@ static void pack_low_bit(ht_panel *panel, const ht_panel_room *room, const ht_we
     HT_HERE(ht_strip_kernels)
         .read_codes(codes, room->scales, PANEL, &w->low_bit, codes + HT_KC * PANEL);
     pair_steps(room, codes, w->codes.columns);
-    *panel = (ht_panel){room->words, room->scales};
+    bool has_mins = ht_has_flag(w->low_bit.all->format, HT_HAS_MINS);
+    *panel = (ht_panel){room->words, room->scales,
+                        has_mins ? room->scales + HT_PART_RUNS * PANEL : NULL};
 }
 
 static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
@@ -53,13 +56,44 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
         return;
     }
     const ht_panel_kernels *read = &HT_HERE(ht_panel_kernels);
-    *panel =
-        (ht_panel){(const uint32_t *)w->codes.data, read->read_scales(room->scales, &w->codes)};
+    *panel = (ht_panel){.words = (const uint32_t *)w->codes.data,
+                        read->read_scales(room->scales, &w->codes)};
     if (w->format == HT_BF16_PAIRS)
         return;
     panel->words = room->words;
     if (!read->read_codes(room, w, true))
         pair_steps(room, room->staging, w->codes.columns);
+}
+
+/* Of each of a part's runs. */
+INLINE void sum_runs(float *to, const char *row, const ht_piece *runs)
+{
+    f32v sums[HT_PART_RUNS + LANES] = {0};
+    UNROLLED_FOR (run, HT_PART_RUNS)
+        UNROLLED_FOR (i, HT_RUN / 2 / LANES) {
+            u32v pairs = (u32v)load(row + 4 * runs[run].x + i * VECTOR_BYTES);
+            f32v both = (f32v)(pairs << 16) + (f32v)(pairs & 0xFFFF0000);
+            sums[run] = i ? sums[run] + both : both;
+        }
+    UNROLLED_FOR (i, ht_ceil_div(HT_PART_RUNS, LANES))
+        store(to + i * LANES, sum_each(sums + i * LANES));
+}
+
+/* A min's share of a product is that times the sum of its run of x. The tiles then add to these. */
+static void take_mins(ht_tiles *t)
+{
+    for (int64_t row = 0; row < t->rows; row++) {
+        float x[HT_PART_RUNS + LANES], *to = t->sums + row * PANEL;
+        sum_runs(x, t->x + (t->row_starts ? t->row_starts[row] : row * t->x_stride), t->pieces);
+        f32v x_scale = splat(t->x_scales ? -t->x_scales[row] : -1);
+        UNROLLED_FOR (i, SPAN_VECTORS) {
+            f32v sum = {0};
+            UNROLLED_FOR (run, HT_PART_RUNS)
+                sum = fmadd(splat(x[run]), load(t->w.mins + run * PANEL + i * LANES), sum);
+            store(to + i * LANES,
+                  fmadd(sum, x_scale, t->accumulates ? load(to + i * LANES) : splat(0)));
+        }
+    }
 }
 
 /* Each column's largest scale, or 1. Returns whether any scale of a sum is above 1. */
@@ -83,7 +117,7 @@ static bool find_gains(f32v gains[SPAN_VECTORS], const ht_tiles *t)
 
 /* The dot flushes subnormals, which a large scale would have made normal. Sums that are small
  * enough to miss them are marked for recomputing. */
-static int64_t multiply(ht_tiles *t)
+static int64_t multiply_scaled(ht_tiles *t)
 {
     f32v gains[SPAN_VECTORS];
     if (!(t->w.scales || t->x_scales) || !find_gains(gains, t))
@@ -100,6 +134,18 @@ static int64_t multiply(ht_tiles *t)
         }
     }
     return 0;
+}
+
+static int64_t multiply(ht_tiles *t)
+{
+    if (!t->w.mins)
+        return multiply_scaled(t);
+    bool accumulates = t->accumulates;
+    take_mins(t);
+    t->accumulates = true;
+    int64_t finished = multiply_scaled(t);
+    t->accumulates = accumulates;
+    return finished;
 }
 
 const ht_engine HT_HERE(ht_bf16_engine) = {.route = "gemm bf16",

@@ -38,6 +38,7 @@ typedef struct ht_packed_rows {
 typedef struct ht_panel {
     const uint32_t *words;
     const float *scales; /* NULL, or [scale group][panel_width], for the sums */
+    const float *mins;   /* NULL, or the same, to take from each of the group's weights */
 } ht_panel;
 
 /* Where a panel is made, unless it is words already. */

@@ -8,6 +8,7 @@
 enum {
     PANEL = SPAN_ELEMENTS,
     MOST_OUTLIERS = 7,
+    ROWS_TOGETHER = 8,
     OUTLIER_SQUARE = 49, /* over the run's mean square; Gaussian data has none so large */
     LARGEST = SPARE_ADDERS ? 16382 : 32766 /* the crossed tile adds two, and dither may add 1 */
 };
@@ -67,19 +68,30 @@ INLINE bool has_outlier(run_size size, int64_t count)
     return size.top[0] * size.top[0] * (float)count > OUTLIER_SQUARE * size.squares[0];
 }
 
-static void pack_row_run(row_run *run, const char *from, int64_t count, const dither *d)
+/* A run of one row on its way. */
+typedef struct {
+    const char *values;
+    run_size size;
+    f32v scale, factor;
+} row_state;
+
+/* What is left goes to `rest`. */
+static void remove_outliers(row_run *run, row_state *row, float *rest, int64_t count)
 {
-    float rest[RUN_LENGTH];
-    run_size size = measure_row(from, count);
     run->outlier_count = 0;
-    for (int pass = 0; pass < MOST_OUTLIERS - run->outlier_count && has_outlier(size, count);
+    for (int pass = 0; pass < MOST_OUTLIERS - run->outlier_count && has_outlier(row->size, count);
          pass++) {
-        float limit = square_root(size.squares * (OUTLIER_SQUARE / (float)count))[0];
-        take_outliers(run, rest, from, count, limit);
-        from = (const char *)rest;
-        size = measure_row(from, count);
+        float limit = square_root(row->size.squares * (OUTLIER_SQUARE / (float)count))[0];
+        take_outliers(run, rest, row->values, count, limit);
+        row->values = (const char *)rest;
+        row->size = measure_row(row->values, count);
     }
-    f32v scale, factor = i16_factor(size, LARGEST, &scale);
+}
+
+static void round_row(row_run *run, const row_state *row, int64_t count, const dither *d)
+{
+    const f32v factor = row->factor, scale = row->scale;
+    const char *from = row->values;
     i32v dither_terms = {0}, own_terms = {0};
     for (int64_t at = 0; at < count; at += 2 * LANES) {
         f32v two[2];
@@ -97,7 +109,24 @@ static void pack_row_run(row_run *run, const char *from, int64_t count, const di
     UNROLLED_FOR (i, SPARE_ADDERS ? LANES / 2 : 0)
         run->own_term += (uint32_t)own_terms[2 * i];
     run->variance = (double)scale[0] * scale[0] * (1.0 / 12);
-    run->squares = size.squares[0];
+    run->squares = row->size.squares[0];
+}
+
+/* Each step waits long for the one before, so several rows take it together. */
+static void pack_row_runs(row_run *runs, const ht_matrix *x, const dither *d)
+{
+    float rests[ROWS_TOGETHER][RUN_LENGTH];
+    row_state rows[ROWS_TOGETHER];
+    for (int64_t i = 0; i < x->rows; i++) {
+        rows[i].values = x->data + i * x->row_stride;
+        rows[i].size = measure_row(rows[i].values, x->columns);
+    }
+    for (int64_t i = 0; i < x->rows; i++)
+        remove_outliers(runs + i, rows + i, rests[i], x->columns);
+    for (int64_t i = 0; i < x->rows; i++)
+        rows[i].factor = i16_factor(rows[i].size, LARGEST, &rows[i].scale);
+    for (int64_t i = 0; i < x->rows; i++)
+        round_row(runs + i, rows + i, x->columns, d);
 }
 
 static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
@@ -111,8 +140,11 @@ static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
             row_run *runs = (row_run *)(to->words + at / RUN_LENGTH * to->part_stride) + first;
             dither d;
             draw_dither(&d, OF_X, to->first + at, part.columns);
-            for (int64_t i = 0; i < part.rows; i++)
-                pack_row_run(runs + i, part.data + i * part.row_stride, part.columns, &d);
+            for (int64_t i = 0; i < part.rows; i += ROWS_TOGETHER) {
+                ht_matrix some =
+                    ht_submatrix(&part, i, ht_min(part.rows - i, ROWS_TOGETHER), 0, part.columns);
+                pack_row_runs(runs + i, &some, &d);
+            }
         }
 }
 
@@ -173,5 +205,5 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
     dither d;
     draw_dither(&d, OF_W, room->first, count);
     round_panel(run, steps, factors, &d, (int)ht_ceil_div(columns, LANES));
-    *panel = (ht_panel){run->words, NULL};
+    *panel = (ht_panel){.words = run->words, NULL};
 }

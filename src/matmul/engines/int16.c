@@ -65,15 +65,15 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
 {
     const ht_panel_kernels *read = &HT_HERE(ht_panel_kernels);
     if (w->format == HT_I16_PAIRS) {
-        *panel =
-            (ht_panel){(const uint32_t *)w->codes.data, read->read_scales(room->scales, &w->codes)};
+        *panel = (ht_panel){.words = (const uint32_t *)w->codes.data,
+                            read->read_scales(room->scales, &w->codes)};
         return;
     }
     if (w->codes.rows < PANEL)
         memset(room->staging, 0, (size_t)w->codes.columns * PANEL * sizeof(float));
     read->read_values(&(ht_panel_room){room->staging, room->scales, .staging = room->staging}, w);
     pair_steps(room, room->staging, w->codes.columns);
-    *panel = (ht_panel){room->words, room->scales};
+    *panel = (ht_panel){.words = room->words, room->scales};
 }
 
 const ht_engine HT_DOT_HERE(ht_i16_engine) = {.route = "gemm int16",

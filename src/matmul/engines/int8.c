@@ -4,7 +4,9 @@
 
 enum {
     FETCHED = FETCHED_PARTS * HT_PART,
-    MOST_SAMPLED_GROUP = 128
+    MOST_SAMPLED_GROUP = 128,
+    MOST_THIN_SLICES = 6,
+    LEAD_BYTES = 8192
 };
 
 typedef struct {
@@ -23,7 +25,7 @@ static int slice_cost(ht_low_bit_format format)
 #endif
 }
 
-/* One slice needs about four outliers from each part of a real model's rows to be finer than bf16,
+/* One slice needs about a fiftieth of a real model's elements as outliers to be finer than bf16,
  * and more where each would spoil a long group. */
 static ht_slicing slicing_for(const ht_low_bit *w, int slices, int64_t rows)
 {
@@ -34,58 +36,33 @@ static ht_slicing slicing_for(const ht_low_bit *w, int slices, int64_t rows)
                         .group = group,
                         .centre = centre_of(w->format),
                         .largest = is_crossed ? largest_crossed_code(w->format) : 127,
+                        .first_slices = FIRST_SLICES,
                         .is_crossed = is_crossed,
+                        .is_thin = rows * (slices ? slices : 3) <= MOST_THIN_SLICES,
                         .is_dealt = ht_has_flag(w->format, HT_IS_DEALT),
                         .has_short_sums = is_short,
                         .limits_pairs = has_short_sums(HT_INT4) && !is_short,
                         .outlier_ratio = slices != 1   ? 7
-                                         : group > RUN ? 3.25F
-                                                       : 4};
+                                         : group > RUN ? 2.85F
+                                                       : 3.25F};
 }
 
-INLINE void add_outliers_as(const panel *p, bool has_zeros, bool has_mins)
-{
-    const i32v centre = splat_int(centre_of(p->format));
-    const int shift = p->group_shift;
-    float *first = p->sums;
-    for (const ht_outlier *o = p->x->outliers, *end = o + p->x->outlier_count; o < end; o++) {
-        float *sums = first + o->row * HT_GUARDED_COLUMNS;
-        const size_t place = o->place;
-        const f32v value = splat(o->value);
-        UNROLLED_FOR (s, STRIPS) {
-            const group_terms *terms = &p->w[s].terms[place >> shift];
-            i32v codes = (i32v)load((const char *)&p->w[s].codes[place / 4] + place % 4) & 0xFF;
-            f32v weights = to_float(codes - centre);
-            if (has_zeros)
-                weights -= terms->zero;
-            weights = has_mins ? fmadd(weights, terms->scale, -terms->min) : weights * terms->scale;
-            store(sums + s * LANES, fmadd(weights, value, load(sums + s * LANES)));
-        }
-    }
-}
-
-APART void add_outliers(const panel *p)
-{
-    if (p->has_zeros || p->has_mins)
-        add_outliers_as(p, p->has_zeros, p->has_mins);
-    else
-        add_outliers_as(p, false, false);
-}
-
-/* Past the last row it stays on the first. */
-static panel_ahead panel_at(const ht_low_bit_window *window, int64_t row)
+/* Weights come in order, so one stream is prefetched: a panel ahead, or less where a thin panel is
+ * read just as it lies. */
+static void aim_ahead(part_source *from, const ht_low_bit_window *window, int64_t row, int strips)
 {
     const ht_low_bit *w = window->all;
     int64_t strip_bytes = w->strip_bytes ? w->strip_bytes : LANES * w->codes.row_stride;
-    uintptr_t start = (uintptr_t)(w->codes.data + window->matrix * w->codes.matrix_stride);
-    if (row >= w->rows)
-        return (panel_ahead){start, 0, 0};
-    return (panel_ahead){start + (uintptr_t)(row / LANES * strip_bytes), (uintptr_t)strip_bytes,
-                         (uintptr_t)ht_ceil_div(strip_bytes, ht_ceil_div(w->columns, RUN))};
+    int64_t lead =
+        w->strip_bytes && strips == 1 ? LEAD_BYTES : ht_max(strips * strip_bytes, LEAD_BYTES);
+    from->ahead = (uintptr_t)w->codes.data + (uintptr_t)(window->matrix * w->codes.matrix_stride +
+                                                         row / LANES * strip_bytes + lead);
+    from->run_bytes =
+        (uintptr_t)ht_ceil_div(THIN_STRIPS * strip_bytes, ht_ceil_div(w->columns, RUN));
 }
 
 /* Those of the next panel, unless they are packed with its codes. */
-static ht_prefetcher prefetcher_for_scales(const ht_low_bit_window *window, int64_t row)
+static ht_prefetcher prefetcher_for_scales(const ht_low_bit_window *window, int64_t row, int strips)
 {
     const ht_low_bit *w = window->all;
     const ht_plane *scales = &w->scales;
@@ -94,7 +71,7 @@ static ht_prefetcher prefetcher_for_scales(const ht_low_bit_window *window, int6
         return (ht_prefetcher){0};
     ht_memory_runs runs = {(uintptr_t)(scales->data + window->matrix * scales->matrix_stride +
                                        row * scales->row_stride),
-                           STRIPS * LANES, ht_group_count(w) * scales->column_stride,
+                           strips * LANES, ht_group_count(w) * scales->column_stride,
                            scales->row_stride};
     return ht_start_prefetcher(runs, ht_ceil_div(w->columns, HT_PART));
 }
@@ -123,11 +100,11 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
     panel *p = &space->p;
     p->sums = b->sums + first;
     const int64_t strips = ht_ceil_div(ht_length(rows), LANES);
-    part_source from = {.scale_shift = scale_shift - p->group_shift,
-                        .ahead = panel_at(&b->w, rows.end)};
+    part_source from = {.scale_shift = scale_shift - p->group_shift};
+    aim_ahead(&from, &b->w, rows.first, p->strips);
     for (int i = 0; i < STRIPS; i++)
         from.strips[i] = &space->fetched[ht_min(i, strips - 1)];
-    ht_prefetcher scales_ahead = prefetcher_for_scales(&b->w, rows.end);
+    ht_prefetcher scales_ahead = prefetcher_for_scales(&b->w, rows.end, p->strips);
     for (int64_t at = 0; at < w->columns; at += HT_PART) {
         if (at % FETCHED == 0)
             fetch_strips(space, &b->w, rows, at);
@@ -136,11 +113,12 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
         ht_prefetch_some(&scales_ahead);
         p->columns = (int)ht_min(w->columns - at, HT_PART);
         p->x = &b->x->parts[at / HT_PART];
-        strip_loops[w->format](p, &from);
-        from.ahead.start += HT_PART / RUN * from.ahead.run_bytes;
-        if (p->x->slice_count > 1)
+        for (int strip = 0; strip < p->strips; strip += THIN_STRIPS)
+            strip_loops[w->format](p, &from, strip);
+        p->next_outlier = p->x->outliers;
+        if (p->x->slice_count > FIRST_SLICES)
             multiply_tiles(p);
-        add_outliers(p);
+        add_outliers(p, INT32_MAX);
         if (b->energies)
             measure_panel(b->energies, first, at, p, measure_for(b));
     }
@@ -162,9 +140,13 @@ static void multiply(const ht_int8_block *b, void *scratch)
                (size_t)((w->columns >> p->group_shift) + LANES + 1) * sizeof(f32v));
         memset(b->energies->columns, 0, sizeof b->energies->columns);
     }
-    for (int64_t row = b->w.rows.first; row < b->w.rows.end; row += STRIPS * LANES)
-        multiply_panel(space, b, ht_range_from(row, STRIPS * LANES, b->w.rows.end));
+    p->strips = b->x->how.is_thin ? THIN_STRIPS : STRIPS;
+    for (int64_t row = b->w.rows.first; row < b->w.rows.end; row += p->strips * LANES)
+        multiply_panel(space, b, ht_range_from(row, p->strips * LANES, b->w.rows.end));
 }
 
-const ht_int8_engine HT_DOT_HERE(ht_int8_engine) = {
-    .lanes = LANES, .slice_cost = slice_cost, .slicing_for = slicing_for, .multiply = multiply};
+const ht_int8_engine HT_DOT_HERE(ht_int8_engine) = {.lanes = LANES,
+                                                    .first_slices = FIRST_SLICES,
+                                                    .slice_cost = slice_cost,
+                                                    .slicing_for = slicing_for,
+                                                    .multiply = multiply};

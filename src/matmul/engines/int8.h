@@ -24,6 +24,7 @@ typedef struct ht_int8_block {
 
 typedef struct ht_int8_engine {
     int64_t lanes;
+    int first_slices;                            /* that it multiplies as it decodes */
     int (*slice_cost)(ht_low_bit_format format); /* see tuning.h */
     ht_slicing (*slicing_for)(const ht_low_bit *w, int slices, int64_t rows);
     /* A sum that is in doubt is left not finite. */

@@ -5,7 +5,7 @@
  *
  * where `rise` is x's largest code and `fall` is 128 less that, so that the first factor is an
  * unsigned byte and the second a signed one. A crossed slice has both in its words already, and
- * its own terms in its starts. The sums are exactly the plain ones. */
+ * its own terms in its crossed starts. The sums are exactly the plain ones. */
 #pragma once
 
 #include "matmul/engines/int8_group.h"
@@ -30,9 +30,17 @@ INLINE u32v add_bytes(u32v a, u32v b)
     return (u32v)((u8v)a + (u8v)b);
 }
 
-INLINE u32v add_crossed_products(u32v sums, const u32v codes[2], const u32v x[2])
+/* The last takes plain dots, which keeps adders and multipliers equally busy. */
+INLINE bool is_crossed_strip(int strip)
 {
-    return add_products(sums, add_bytes(x[0], codes[1]), add_bytes(x[1], codes[0]), false);
+    return strip < STRIPS - 1;
+}
+
+INLINE u32v add_biased_products(u32v sums, const u32v codes[2], const u32v x[2], int strip)
+{
+    if (is_crossed_strip(strip))
+        return add_products(sums, add_bytes(x[0], codes[1]), add_bytes(x[1], codes[0]), false);
+    return add_products(add_products(sums, x[0], codes[0], false), codes[1], x[1], false);
 }
 
 /* They are what a slice of zeros gives. */
@@ -45,7 +53,7 @@ INLINE void find_own_terms(panel *p)
         u32v sums[STRIPS] = {0};
         for (int end = (int)ht_min(at + p->group / 4, words); at < end; at += 2)
             UNROLLED_FOR (s, STRIPS)
-                sums[s] = add_crossed_products(sums[s], p->w[s].codes + at, zeros);
+                sums[s] = add_biased_products(sums[s], p->w[s].codes + at, zeros, s);
         UNROLLED_FOR (s, STRIPS)
             p->own_terms[group][s] = sums[s];
     }

@@ -42,10 +42,11 @@ INLINE f32v offset_of(const group_terms *terms, bool has_mins)
 /* For `count` columns whose codes have these mean squares. With offsets it takes a^2 + 3b^2 for
  * (a + b)^2, which is never more than a third larger. */
 INLINE void add_energies(f32v *of_group, f32v *of_strips, const group_terms *first,
-                         const f32v *means, float count, bool has_offsets, bool has_mins)
+                         const f32v *means, float count, int strips, bool has_offsets,
+                         bool has_mins)
 {
     f32v sum;
-    UNROLLED_FOR (s, STRIPS) {
+    UNROLLED_FOR (s, strips) {
         const group_terms *terms = in_strip(first, s);
         f32v scale = in_register(terms->scale), energy = means[s] * scale * scale;
         if (has_offsets)
@@ -57,12 +58,13 @@ INLINE void add_energies(f32v *of_group, f32v *of_strips, const group_terms *fir
 }
 
 INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, const panel *p,
-                             size_t part, measure_kind kind, bool has_offsets, bool has_mins)
+                             size_t part, measure_kind kind, int strips, bool has_offsets,
+                             bool has_mins)
 {
     const int centre = centre_of(p->format), shift = p->group_shift;
     const size_t runs = ((size_t)p->columns + RUN - 1) / RUN;
     f32v totals[STRIPS], means[STRIPS];
-    UNROLLED_FOR (s, STRIPS) {
+    UNROLLED_FOR (s, strips) {
         totals[s] = load(columns + s * LANES);
         means[s] = splat((float)(centre * centre));
     }
@@ -70,7 +72,7 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
         p->w->codes + (part % (HT_PART / RUN) < runs ? part % (HT_PART / RUN) * RUN_WORDS : 0);
     if (kind == SAMPLED) {
         f32v worst = means[0], least = worst;
-        UNROLLED_FOR (s, STRIPS) {
+        UNROLLED_FOR (s, strips) {
             f32v mean = mean_square(in_strip(sample, s), centre);
             least = min(least, mean);
             means[s] = max(mean, worst * 0.125F);
@@ -80,31 +82,40 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
     if (kind == IN_FULL) {
         const int step = (int)ht_min(p->group, RUN);
         for (size_t at = 0; at < runs * RUN; at += (size_t)step) {
-            UNROLLED_FOR (s, STRIPS)
+            UNROLLED_FOR (s, strips)
                 means[s] = mean_square(p->w[s].codes + at / RUN * RUN_WORDS, centre);
             add_energies(&groups[at >> shift], totals, &p->w->terms[at >> shift], means,
-                         (float)step, has_offsets, has_mins);
+                         (float)step, strips, has_offsets, has_mins);
         }
     } else {
         const float count = (float)p->group;
         const group_terms *terms = p->w->terms, *last = terms + ((p->columns - 1) >> shift);
         for (; terms <= last; terms++)
-            add_energies(groups++, totals, terms, means, count, has_offsets, has_mins);
+            add_energies(groups++, totals, terms, means, count, strips, has_offsets, has_mins);
     }
-    UNROLLED_FOR (s, STRIPS)
+    UNROLLED_FOR (s, strips)
         store(columns + s * LANES, totals[s]);
 }
 
-APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p,
-                         measure_kind kind)
+INLINE void measure_strips(ht_energies *to, int64_t row, int64_t column, const panel *p,
+                           measure_kind kind, int strips)
 {
     f32v *groups = (f32v *)to->groups + (column >> p->group_shift);
     float *columns = to->columns + row;
     size_t part = (size_t)column / HT_PART;
     if (p->has_mins)
-        measure_panel_as(groups, columns, p, part, kind, true, true);
+        measure_panel_as(groups, columns, p, part, kind, strips, true, true);
     else if (p->has_zeros)
-        measure_panel_as(groups, columns, p, part, kind, true, false);
+        measure_panel_as(groups, columns, p, part, kind, strips, true, false);
     else
-        measure_panel_as(groups, columns, p, part, kind, false, false);
+        measure_panel_as(groups, columns, p, part, kind, strips, false, false);
+}
+
+APART void measure_panel(ht_energies *to, int64_t row, int64_t column, const panel *p,
+                         measure_kind kind)
+{
+    if (p->strips == STRIPS)
+        measure_strips(to, row, column, p, kind, STRIPS);
+    else
+        measure_strips(to, row, column, p, kind, THIN_STRIPS);
 }

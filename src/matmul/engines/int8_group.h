@@ -16,19 +16,31 @@ typedef struct {
     group_terms terms[HT_PART_GROUPS];
 } strip_part;
 
+/* A panel is wide where slices are many, so that its strips share them. Otherwise memory sets the
+ * pace, and that is twice as quick when it is read in order, as a thin panel is. */
 enum {
-    STRIPS = 4
+    STRIPS = 4,
+    THIN_STRIPS = LANES < 16 ? 2 : 1
 };
+
+/* The first slices are multiplied as the codes are decoded. */
+#ifdef HAS_BYTE_DOT
+#define FIRST_SLICES (2 / THIN_STRIPS)
+#else
+#define FIRST_SLICES 1
+#endif
 
 /* Some strips of a block, which go along K together, and the part that they have come to. */
 typedef struct {
     ht_low_bit_format format;
     int group, group_shift; /* of x */
     bool has_zeros, has_mins, is_crossed;
+    int strips;
     float *sums;
 
     int columns;
     const ht_sliced_part *x;
+    const ht_outlier *next_outlier;
     strip_part w[STRIPS];
     u32v own_terms[HT_PART_GROUPS][STRIPS]; /* of crossed tiles */
 } panel;
@@ -73,7 +85,11 @@ INLINE u32v add_products(u32v sums, u32v codes, u32v x, bool is_short)
         return (u32v)in_register((f32v)((u16v)sums + pair_sums(codes, x)));
 #endif
     (void)is_short;
+#ifdef HAS_BYTE_DOT
+    return (u32v)dot_u8((i32v)sums, codes, x);
+#else
     return (u32v)in_register((f32v)dot_u8((i32v)sums, codes, x));
+#endif
 }
 
 /* Times x's factor. They are below 2^24 without it, so a power of two leaves them exact. */
@@ -83,14 +99,14 @@ INLINE f32v sums_as_floats(u32v sums, uint32_t factor, bool is_short)
                     : to_float((i32v)sums) * (f32v)splat_bits(factor);
 }
 
-INLINE f32v add_group(f32v total, u32v sums, const group_terms *w, const ht_slice_group *x,
-                      bool has_zeros, bool has_mins, bool is_short)
+INLINE f32v add_group(f32v total, u32v sums, const group_terms *w, const ht_int8_slice *x,
+                      int64_t group, bool has_zeros, bool has_mins, bool is_short)
 {
-    f32v values = sums_as_floats(sums, x->factor, is_short);
+    f32v values = sums_as_floats(sums, x->factors[group], is_short);
     if (has_zeros)
-        values = fmadd(w->zero, splat(x->less_sum), values);
+        values = fmadd(w->zero, splat(x->less_sums[group]), values);
     total = fmadd(values, w->scale, total);
-    return has_mins ? fmadd(w->min, splat(x->less_sum), total) : total;
+    return has_mins ? fmadd(w->min, splat(x->less_sums[group]), total) : total;
 }
 
 /* `sums` are the first row's. */

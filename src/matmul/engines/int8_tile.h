@@ -1,12 +1,13 @@
-/* Part of int8.c: register tiles of the other slices by a panel's decoded strips. */
+/* Part of int8.c: register tiles of the later slices by a panel's decoded strips. */
 #pragma once
 
 #include "matmul/engines/int8_crossed.h"
+#include "matmul/engines/int8_outliers.h"
 
 enum {
     HAS_32_REGISTERS = TILE_VECTORS > 2,
-    TALL_SLICES = HAS_32_REGISTERS ? 6 : 4,
-    CROSSED_SLICES = 4, /* as their operands need registers too */
+    TALL_SLICES = 4,
+    THIN_SLICES = 4,
     TALL_STRIPS = HAS_32_REGISTERS ? STRIPS : STRIPS / 2
 };
 
@@ -37,7 +38,7 @@ INLINE void add_step(tile_sums sums, const strip_part *w, const ht_int8_slice *x
             some[i] = splat_bits(x[r].words[at + i]);
         UNROLLED_FOR (s, strips)
             sums[r][s] = kind.is_crossed
-                             ? add_crossed_products(sums[r][s], codes[s], some)
+                             ? add_biased_products(sums[r][s], codes[s], some, s)
                              : add_products(sums[r][s], codes[s][0], some[0], kind.is_short);
     }
 }
@@ -47,7 +48,7 @@ INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, in
 {
     const strip_part *w = p->w + first;
     const int64_t words = (p->columns + RUN - 1) / RUN * RUN_WORDS;
-    const int unrolled = kind.words ? kind.words : RUN_WORDS;
+    const int unrolled = kind.is_crossed ? 2 : kind.words ? kind.words : RUN_WORDS;
     f32v totals[TALL_SLICES][STRIPS];
     EACH_SUM (r, s)
         totals[r][s] = splat(0);
@@ -55,38 +56,58 @@ INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, in
         const int64_t end = ht_min(at + p->group / 4, words);
         tile_sums sums;
         EACH_SUM (r, s)
-            sums[r][s] = x[r].groups[group].start -
-                         (kind.is_crossed ? p->own_terms[group][first + s] : splat_bits(0));
+            sums[r][s] = (kind.is_crossed && is_crossed_strip(s) ? x[r].crossed_starts[group]
+                                                                 : x[r].starts[group]) -
+                         (kind.is_crossed ? p->own_terms[group][s] : splat_bits(0));
         do {
             UNROLLED_FOR (i, unrolled >> kind.is_crossed)
                 add_step(sums, w, x, at + (i << kind.is_crossed), slices, strips, kind);
             at += unrolled;
-        } while (!kind.words && at < end);
+        } while (unrolled != kind.words && at < end);
         EACH_SUM (r, s)
-            totals[r][s] =
-                add_group(totals[r][s], sums[r][s], &w[s].terms[group], &x[r].groups[group],
-                          kind.has_zeros, kind.has_mins, kind.is_short);
+            totals[r][s] = add_group(totals[r][s], sums[r][s], &w[s].terms[group], &x[r], group,
+                                     kind.has_zeros, kind.has_mins, kind.is_short);
     }
     EACH_SUM (r, s)
         add_total(p->sums + (first + s) * LANES, totals[r][s], &x[r]);
 }
 
-INLINE void multiply_tiles_as(const panel *p, tile_kind kind)
+INLINE void multiply_thin_tiles(const panel *p, tile_kind kind)
 {
-    const ht_int8_slice *x = p->x->slices + 1, *end = p->x->slices + p->x->slice_count;
-    const int tall = kind.is_crossed ? CROSSED_SLICES : TALL_SLICES;
-    for (; end - x >= tall; x += tall)
+    const ht_int8_slice *x = p->x->slices + FIRST_SLICES, *end = p->x->slices + p->x->slice_count;
+    for (; end - x >= THIN_SLICES; x += THIN_SLICES)
+        multiply_tile(p, x, THIN_SLICES, 0, THIN_STRIPS, kind);
+    UNROLLED_FOR (i, THIN_SLICES - 1)
+        if (end - x == i + 1)
+            multiply_tile(p, x, i + 1, 0, THIN_STRIPS, kind);
+}
+
+/* Outliers are added while their rows' sums are in the first cache. */
+INLINE void multiply_wide_tiles(panel *p, tile_kind kind)
+{
+    const ht_int8_slice *x = p->x->slices + FIRST_SLICES, *end = p->x->slices + p->x->slice_count;
+    for (; end - x >= TALL_SLICES; x += TALL_SLICES) {
         for (int first = 0; first < STRIPS; first += TALL_STRIPS)
-            multiply_tile(p, x, tall, first, TALL_STRIPS, kind);
+            multiply_tile(p, x, TALL_SLICES, first, TALL_STRIPS, kind);
+        add_outliers(p, x[TALL_SLICES - 1].row);
+    }
     for (; end - x >= 2; x += 2)
         multiply_tile(p, x, 2, 0, STRIPS, kind);
     if (x < end)
         multiply_tile(p, x, 1, 0, STRIPS, kind);
 }
 
+INLINE void multiply_tiles_as(panel *p, tile_kind kind)
+{
+    if (kind.is_crossed || p->strips == STRIPS)
+        multiply_wide_tiles(p, kind);
+    else
+        multiply_thin_tiles(p, kind);
+}
+
 /* Only formats with groups of a run and narrow codes have mins, and zeros too only for exact
  * slices. */
-INLINE void multiply_tiles_by_terms(const panel *p, int words, bool is_short, bool is_crossed)
+INLINE void multiply_tiles_by_terms(panel *p, int words, bool is_short, bool is_crossed)
 {
     bool has_mins = words == RUN_WORDS && is_short == has_short_sums(HT_Q4_K) && p->has_mins;
     if (has_mins && !is_crossed && p->has_zeros)
@@ -99,7 +120,7 @@ INLINE void multiply_tiles_by_terms(const panel *p, int words, bool is_short, bo
         multiply_tiles_as(p, (tile_kind){words, is_short, is_crossed, false, false});
 }
 
-INLINE void multiply_tiles_by_group(const panel *p, bool is_short, bool is_crossed)
+INLINE void multiply_tiles_by_group(panel *p, bool is_short, bool is_crossed)
 {
     if (p->group < RUN)
         multiply_tiles_by_terms(p, HT_FINEST_GROUP / 4, is_short, is_crossed);

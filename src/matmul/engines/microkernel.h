@@ -197,7 +197,7 @@ static int64_t multiply_tiles(ht_tiles *t)
     by_vectors[(ht_min(t->columns, NR) - 1) / LANES](t, &done);
     if ((int)NR < (int)PANEL && t->columns > NR) { /* it is two tiles wide */
         ht_tiles right = *t;
-        right.w = (ht_panel){t->w.words + NR, t->w.scales ? t->w.scales + NR : NULL};
+        right.w = (ht_panel){.words = t->w.words + NR, t->w.scales ? t->w.scales + NR : NULL};
         right.sums += NR;
         by_vectors[(t->columns - NR - 1) / LANES](&right, &done);
         t->w_ahead = right.w_ahead;

@@ -71,7 +71,7 @@ typedef struct ht_slice_guard_kernels {
     /* Each from `terms` rows, at most HT_PROBES, of a window that is one part deep and at least a
      * block tall. */
     void (*make_probes)(ht_probes *to, const ht_low_bit_window *w, int64_t terms, void *scratch);
-    /* For a row's errors in the part from `column` on, as add_row leaves them, and its first
+    /* For a row's errors in the part from `column` on, as add_rows leaves them, and its first
      * slice's step. */
     void (*measure)(const ht_guarded_rows *x, int64_t row, int64_t column, const float *errors,
                     int64_t count, float step, const ht_probes *probes);

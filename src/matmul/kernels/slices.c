@@ -29,17 +29,29 @@ INLINE uint64_t find_larger(const float *x, float limit)
     return bits;
 }
 
-/* False if the part's sum is not finite. */
-static bool take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, int64_t count,
-                          int64_t row)
+INLINE float sum_of_sizes(const float *x, int end)
 {
     f32v sizes[4] = {0};
-    for (int at = 0; at < count; at += 4 * LANES)
+    for (int at = 0; at < end; at += 4 * LANES)
         UNROLLED_FOR (i, 4)
             sizes[i] += absolute(load(x + at + i * LANES));
-    float total = sum_lanes((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]));
-    if (!(total < 0x1p126F))
-        return false;
+    return sum_lanes((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]));
+}
+
+/* A part that slices cannot hold gets a NaN, which marks the row's sums for redoing. */
+INLINE void mark_unfit(ht_sliced_part *to, int64_t row)
+{
+    to->outliers[to->outlier_count++] = (ht_outlier){NAN, (uint16_t)row, 0};
+}
+
+INLINE void take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, int count,
+                          float total, int64_t row)
+{
+    if (!(total < 0x1p126F)) {
+        memset(x, 0, HT_PART * sizeof *x);
+        mark_unfit(to, row);
+        return;
+    }
     float limit = total / (float)count * how->outlier_ratio + FLT_MIN;
     for (int at = 0; at < count; at += STRETCH) {
         list_outliers(to, how, x, at, find_larger(x + at, limit), row);
@@ -49,11 +61,10 @@ static bool take_outliers(ht_sliced_part *to, const ht_slicing *how, float *x, i
                   blend(less(splat(limit), absolute(values)), splat(0), values));
         }
     }
-    return true;
 }
 
-INLINE void find_tops(float *tops, const ht_slicing *how, const float *x, int end,
-                      bool limits_pairs)
+INLINE void find_tops_as(float *tops, const ht_slicing *how, const float *x, int end,
+                         bool limits_pairs)
 {
     for (int at = 0; at < end; tops++) {
         f32v top = {0};
@@ -70,20 +81,25 @@ INLINE void find_tops(float *tops, const ht_slicing *how, const float *x, int en
 
 /* For each group. */
 typedef struct {
-    float factors[HT_PART_GROUPS], steps[HT_PART_GROUPS], inverses[HT_PART_GROUPS];
+    float tops[HT_PART_GROUPS], factors[HT_PART_GROUPS], steps[HT_PART_GROUPS],
+        inverses[HT_PART_GROUPS];
 } group_steps;
 
-/* Returns the slice's own step. Powers of two leave exact remainders. */
-static float choose_steps(group_steps *to, const ht_slicing *how, const float *x, int end)
+INLINE void find_tops(group_steps *to, const ht_slicing *how, const float *x, int end)
 {
-    float tops[HT_PART_GROUPS] = {0};
+    memset(to->tops, 0, sizeof to->tops);
     if (how->limits_pairs)
-        find_tops(tops, how, x, end, true);
+        find_tops_as(to->tops, how, x, end, true);
     else
-        find_tops(tops, how, x, end, false);
+        find_tops_as(to->tops, how, x, end, false);
+}
+
+/* Returns the slice's own step. Powers of two leave exact remainders. */
+INLINE float choose_steps(group_steps *to, const ht_slicing *how)
+{
     f32v least[HT_PART_GROUPS / LANES], largest = splat(FLT_MIN * LARGEST_FACTOR);
     UNROLLED_FOR (i, HT_PART_GROUPS / LANES) {
-        f32v top = load(tops + i * LANES);
+        f32v top = load(to->tops + i * LANES);
         least[i] = how->slices ? top / (float)how->largest
                                : (f32v)((u32v)(top * 0x1.02p-6F) & INFINITY_BITS);
         largest = max(largest, least[i]);
@@ -160,8 +176,9 @@ static void sum_codes(ht_int8_slice *slice, const float *factors, const ht_slici
         start = how->has_short_sums ? (start & 0xFFFF) | rest << 16 : start + rest;
         if (how->has_short_sums)
             bits = (u32v)round_to_int(factor) * 0x00010001;
-        UNROLLED_FOR (i, LANES)
-            slice->groups[first + i] = (ht_slice_group){start[i], bits[i], less_sum[i]};
+        store(slice->starts + first, (f32v)start);
+        store(slice->factors + first, (f32v)bits);
+        store(slice->less_sums + first, less_sum);
     }
 }
 
@@ -178,20 +195,32 @@ static void cross_slice(ht_int8_slice *slice, const ht_slicing *how, int end)
         terms[i] = to_float(dot_u8(splat_int(2 * rise * fall), words, (u32v)((u64v)words >> 32)));
     }
     sum_groups(terms, how->group, vectors);
-    for (int i = 0; i * how->group < end; i++)
-        slice->groups[i].start -= (uint32_t)(int32_t)((const float *)terms)[i];
+    for (int i = 0; i * how->group < end; i += LANES)
+        store(slice->crossed_starts + i,
+              (f32v)((u32v)load(slice->starts + i) - (u32v)round_to_int(terms[i / LANES])));
 }
 
-static void add_slice(ht_sliced_part *to, const ht_slicing *how, float *x, int end, int64_t row)
+/* One more for each row, from `first` on and `pitch` apart. Each step waits long for the one
+ * before, so all the rows take it together. */
+static void add_slices(ht_sliced_part *to, const ht_slicing *how, const ht_some_of_x *x, int end,
+                       int64_t first, int pitch)
 {
-    ht_int8_slice *slice = &to->slices[to->slice_count++];
-    group_steps by;
-    slice->row = (int32_t)row;
-    slice->step = choose_steps(&by, how, x, end);
-    round_codes(slice, &by, how, x, end);
-    sum_codes(slice, by.factors, how, end);
-    if (SPARE_ADDERS && how->is_crossed && slice > to->slices)
-        cross_slice(slice, how, end);
+    ht_int8_slice *slices = to->slices + first;
+    group_steps by[HT_READ_ROWS];
+    for (int r = 0; r < x->rows; r++)
+        find_tops(&by[r], how, x->values[r], end);
+    for (int r = 0; r < x->rows; r++) {
+        slices[r * pitch].row = x->first_row + r;
+        slices[r * pitch].step = choose_steps(&by[r], how);
+    }
+    for (int r = 0; r < x->rows; r++)
+        round_codes(&slices[r * pitch], &by[r], how, x->values[r], end);
+    for (int r = 0; r < x->rows; r++)
+        sum_codes(&slices[r * pitch], by[r].factors, how, end);
+    for (int r = 0; SPARE_ADDERS && how->is_crossed && r < x->rows; r++)
+        if (first + r * pitch >= how->first_slices)
+            cross_slice(&slices[r * pitch], how, end);
+    to->slice_count += x->rows;
 }
 
 /* Unless there are too many. */
@@ -209,26 +238,35 @@ static bool take_leftovers(ht_sliced_part *to, const ht_slicing *how, const floa
     return count <= HT_MOST_LEFTOVERS;
 }
 
-/* A part that slices cannot hold gets a NaN, which marks the row's sums for redoing. */
-static void add_row(ht_sliced_part *to, const ht_slicing *how, float *x, int64_t count, int64_t row)
+static void slice_exactly(ht_sliced_part *to, const ht_slicing *how, const ht_some_of_x *one,
+                          int end)
 {
-    int end = (int)ht_round_up(count, STRETCH);
-    for (int64_t at = count; at < end; at++)
-        x[at] = 0;
-    bool fits = take_outliers(to, how, x, count, row);
-    if (!fits)
-        memset(x, 0, (size_t)end * sizeof *x);
-    for (int made = 1;; made++) {
-        add_slice(to, how, x, end, row);
-        if (how->slices ? made == how->slices : take_leftovers(to, how, x, end, row))
-            break;
-        if (made == HT_MOST_SLICES) {
-            fits = false;
-            break;
-        }
+    for (int made = 0; made < HT_MOST_SLICES; made++) {
+        add_slices(to, how, one, end, to->slice_count, 1);
+        if (take_leftovers(to, how, one->values[0], end, one->first_row))
+            return;
     }
-    if (!fits)
-        to->outliers[to->outlier_count++] = (ht_outlier){NAN, (uint16_t)row, 0};
+    mark_unfit(to, one->first_row);
 }
 
-const ht_slice_kernels HT_HERE(ht_slice_kernels) = {.add_row = add_row};
+static void add_rows(ht_sliced_part *to, const ht_slicing *how, const ht_some_of_x *x)
+{
+    const int end = (int)ht_round_up(x->columns, STRETCH);
+    float totals[HT_READ_ROWS];
+    for (int r = 0; r < x->rows; r++) {
+        for (int at = x->columns; at < end; at++)
+            x->values[r][at] = 0;
+        totals[r] = sum_of_sizes(x->values[r], end);
+    }
+    for (int r = 0; r < x->rows; r++) {
+        take_outliers(to, how, x->values[r], x->columns, totals[r], x->first_row + r);
+        if (how->slices == 0)
+            slice_exactly(to, how, &(ht_some_of_x){x->values + r, x->first_row + r, 1, x->columns},
+                          end);
+    }
+    const int64_t first = to->slice_count;
+    for (int n = 0; n < how->slices; n++)
+        add_slices(to, how, x, end, first + n, how->slices);
+}
+
+const ht_slice_kernels HT_HERE(ht_slice_kernels) = {.add_rows = add_rows};

@@ -143,16 +143,16 @@ def divergence(got, exact):
 def test_int8_math_adds_no_more_error_than_bfloat16_has(name, kind, run, measure):
     """The weights are exact: each result is compared with PyTorch's on the same values."""
     load = partial(getattr(transformers, kind).from_pretrained, name)
-    for weights in "int8", "int4":
-        stock = load(dtype=torch.float32)
-        ours = htt.accelerate(load(dtype=torch.float32), weights=weights, math="int8")
+    for weights, group in ("int8", -1), ("int4", 32), ("int4", 128):
+        stock, ours = load(dtype=torch.float32), load(dtype=torch.float32)
+        htt.accelerate(ours, weights=weights, group_size=group, math="int8")
         for weight, rounded in zip(stock.parameters(), ours.parameters(), strict=True):
             weight.data = rounded.data.dequantize() if has_codes(rounded) else weight.data
         exact = run(stock)
         error = measure(run(ours), exact)
         with WideSums():
             limit = measure(run(stock.bfloat16()), exact)
-        print(f"{name} {weights}: {error:.2e} against bfloat16's {limit:.2e}")
+        print(f"{name} {weights}/{group}: {error:.2e} against bfloat16's {limit:.2e}")
         assert error <= limit
 
 
