@@ -7,7 +7,7 @@ import halftile as ht
 from . import limits, ours
 from . import problems as p
 from .case import Case
-from .data import FP8
+from .data import FP8, LOW_BIT
 
 SMALL = 2**14  # elements, below which the call's own cost is the limit
 
@@ -22,7 +22,7 @@ def _arithmetic(case: Case) -> str:
     elif case.math == "fast" or isinstance(case.problem, p.Attention):
         allowed = ["f32", "int16"]
     else:
-        exact_in_bf16 = all(form.dtype in ("bf16", *FP8) for form in case.forms)
+        exact_in_bf16 = all(form.dtype in ("bf16", *FP8, *LOW_BIT) for form in case.forms)
         allowed = ["f32", "bf16"] if exact_in_bf16 else ["f32"]
     rates = limits.multiply_adds_per_second()
     return max(allowed, key=lambda arithmetic: rates.get(arithmetic, 0))

@@ -91,7 +91,9 @@ const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product
     bool allows_int16 = ht_allows_int16(product->math) && int16->is_fast;
     bool int16_outruns_bf16 =
         allows_int16 && int16->is_crossed &&
-        is_at_least(product, HT_FEWEST_CROSSED_ROWS, HT_FEWEST_CROSSED_COLUMNS);
+        (product->w->format == HT_LOW_BIT_CODES /* whose scales slow bf16 */
+             ? is_at_least(product, HT_FEWEST_CROSSED_ROWS / 4, HT_FEWEST_CROSSED_COLUMNS / 4)
+             : is_at_least(product, HT_FEWEST_CROSSED_ROWS, HT_FEWEST_CROSSED_COLUMNS));
     if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, !int16_outruns_bf16))
         return bf16;
     if (allows_int16 && ht_takes_route(call, int16->route, gains_from_int16(product, int16)))
@@ -141,13 +143,14 @@ static bool takes_gemv(const ht_call *call, ht_product *product, bool swaps)
 /* One slice needs enough columns and depth for its errors to even out. And errors that follow one
  * column, which the guard may not see, add K / N times what chance does. Otherwise a 16-bit row is
  * exact in about as few slices as the guard would need. A second slice that the engine takes with
- * the first costs a single row no more than the probes would. */
+ * the first costs a single row less than the probes would, until depth puts its bound in doubt. */
 static int choose_slices(const ht_product *product)
 {
     const ht_tensor *x = product->x->x;
-    if (product->math == HT_MATH_INT8 &&
+    bool has_spare_slice = product->rows < HT_KERNELS(ht_int8_engine, product)->first_slices &&
+                           product->depth <= HT_DEEPEST_SPARE_SLICE;
+    if (product->math == HT_MATH_INT8 && !has_spare_slice &&
         product->rows * product->columns >= HT_FEWEST_ONE_SLICE_SUMS &&
-        product->rows >= HT_KERNELS(ht_int8_engine, product)->first_slices &&
         ht_min(product->columns, product->depth) >= HT_GUARDED_COLUMNS &&
         product->depth <= HT_MOST_DEPTH_PER_COLUMN * product->columns)
         return 1;

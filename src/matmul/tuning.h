@@ -10,9 +10,10 @@ enum {
     HT_GEMV_WORDS_PER_ROW = 16, /* along K, that repay adding up the lanes of row-major sums */
     HT_MOST_SWAPPED_COLUMNS = 8,
     HT_FEWEST_ONE_SLICE_SUMS = 256, /* that repay the guard's probes */
-    HT_FEWEST_I16_ROWS = 32,        /* this and the next were measured on Zen 3 */
-    HT_FEWEST_I16_COLUMNS = 64,     /* and the same depth */
-    HT_FEWEST_I16_PIXELS = 16,      /* the same two, for convolution */
+    HT_DEEPEST_SPARE_SLICE = 4096,
+    HT_FEWEST_I16_ROWS = 32,    /* this and the next were measured on Zen 3 */
+    HT_FEWEST_I16_COLUMNS = 64, /* and the same depth */
+    HT_FEWEST_I16_PIXELS = 16,  /* the same two, for convolution */
     HT_FEWEST_I16_FILTERS = 32,
     HT_FEWEST_CROSSED_ROWS = 384, /* and again, against bf16 */
     HT_FEWEST_CROSSED_COLUMNS = 2048

@@ -274,7 +274,7 @@ static void move_scales(float *to, int64_t pitch, decoded_part *part, int64_t gr
     }
 }
 
-/* Leaves whole numbers in their place. */
+/* Leaves the nearest zeros in their place, which with scales of one give code - zero. */
 static void move_mins(float *to, int64_t pitch, decoded_part *part, ht_low_bit_format format)
 {
     for (int64_t i = 0; i < HT_PART_RUNS; i++) {

@@ -13,8 +13,8 @@ typedef struct ht_strip_kernels {
     /* to[column * pitch + row], for whole strips. */
     void (*read_values)(float *to, int64_t pitch, const ht_low_bit_window *w, void *scratch);
     /* The same for code - zero, from a part's start. Their scales go to scales[group * pitch +
-     * row], in the kernels' groups. Weights with mins are read a part at a time, and what their
-     * zeros leave of the mins comes HT_PART_RUNS groups after the scales. */
+     * row], in the kernels' groups. Weights with mins are read a part at a time. Their zero is
+     * run.h's nearest_zero, and the rest of each min comes HT_PART_RUNS groups after its scale. */
     void (*read_codes)(float *to, float *scales, int64_t pitch, const ht_low_bit_window *w,
                        void *scratch);
     /* One strip of weights that lie as rows. */

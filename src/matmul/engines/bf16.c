@@ -65,16 +65,16 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
         pair_steps(room, room->staging, w->codes.columns);
 }
 
-/* Of each of a part's runs. */
+/* By the same dot as the codes meet, so that a subnormal is flushed for both. Weights with mins are
+ * taken a part at a time, so each piece is a run. */
 INLINE void sum_runs(float *to, const char *row, const ht_piece *runs)
 {
+    const f32v ones = (f32v)splat_bits(0x3F803F80);
     f32v sums[HT_PART_RUNS + LANES] = {0};
     UNROLLED_FOR (run, HT_PART_RUNS)
-        UNROLLED_FOR (i, HT_RUN / 2 / LANES) {
-            u32v pairs = (u32v)load(row + 4 * runs[run].x + i * VECTOR_BYTES);
-            f32v both = (f32v)(pairs << 16) + (f32v)(pairs & 0xFFFF0000);
-            sums[run] = i ? sums[run] + both : both;
-        }
+        UNROLLED_FOR (i, HT_RUN / 2 / LANES)
+            sums[run] =
+                add_products(sums[run], load(row + 4 * runs[run].x + i * VECTOR_BYTES), ones, true);
     UNROLLED_FOR (i, ht_ceil_div(HT_PART_RUNS, LANES))
         store(to + i * LANES, sum_each(sums + i * LANES));
 }
@@ -84,7 +84,7 @@ static void take_mins(ht_tiles *t)
 {
     for (int64_t row = 0; row < t->rows; row++) {
         float x[HT_PART_RUNS + LANES], *to = t->sums + row * PANEL;
-        sum_runs(x, t->x + (t->row_starts ? t->row_starts[row] : row * t->x_stride), t->pieces);
+        sum_runs(x, t->x + row * t->x_stride, t->pieces);
         f32v x_scale = splat(t->x_scales ? -t->x_scales[row] : -1);
         UNROLLED_FOR (i, SPAN_VECTORS) {
             f32v sum = {0};

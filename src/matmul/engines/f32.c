@@ -12,7 +12,7 @@ static void pack_x(const ht_packed_rows *to, const ht_matrix *x, void *staging)
 
 static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_matrix *w)
 {
-    *panel = (ht_panel){.words = (const uint32_t *)w->codes.data, NULL};
+    *panel = (ht_panel){.words = (const uint32_t *)w->codes.data};
     if (w->format == HT_F32_CODES && w->panel_bytes && !w->codes.scales.data)
         return;
     HT_HERE(ht_panel_kernels).read_values(room, w);

@@ -205,5 +205,5 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
     dither d;
     draw_dither(&d, OF_W, room->first, count);
     round_panel(run, steps, factors, &d, (int)ht_ceil_div(columns, LANES));
-    *panel = (ht_panel){.words = run->words, NULL};
+    *panel = (ht_panel){.words = run->words};
 }

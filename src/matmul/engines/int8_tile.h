@@ -7,9 +7,10 @@
 enum {
     HAS_32_REGISTERS = TILE_VECTORS > 2,
     TALL_SLICES = 4,
-    THIN_SLICES = 4,
     TALL_STRIPS = HAS_32_REGISTERS ? STRIPS : STRIPS / 2
 };
+
+_Static_assert(!SPARE_ADDERS || (int)TALL_STRIPS == (int)STRIPS, "a crossed tile is a panel wide");
 
 /* The constants of a loop. */
 typedef struct {
@@ -75,9 +76,9 @@ INLINE void multiply_tile(const panel *p, const ht_int8_slice *x, int slices, in
 INLINE void multiply_thin_tiles(const panel *p, tile_kind kind)
 {
     const ht_int8_slice *x = p->x->slices + FIRST_SLICES, *end = p->x->slices + p->x->slice_count;
-    for (; end - x >= THIN_SLICES; x += THIN_SLICES)
-        multiply_tile(p, x, THIN_SLICES, 0, THIN_STRIPS, kind);
-    UNROLLED_FOR (i, THIN_SLICES - 1)
+    for (; end - x >= TALL_SLICES; x += TALL_SLICES)
+        multiply_tile(p, x, TALL_SLICES, 0, THIN_STRIPS, kind);
+    UNROLLED_FOR (i, TALL_SLICES - 1)
         if (end - x == i + 1)
             multiply_tile(p, x, i + 1, 0, THIN_STRIPS, kind);
 }

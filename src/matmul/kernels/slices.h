@@ -21,7 +21,7 @@ enum {
 typedef struct ht_slicing {
     int slices;          /* of each part; 0 for as many as make it exact */
     int group;           /* a power of two that divides the weights' */
-    int centre;          /* the code that `start` takes away */
+    int centre;          /* the code that `starts` take away */
     int largest;         /* of a rounded slice's codes */
     int first_slices;    /* of a part, which are never crossed */
     bool is_crossed;     /* see engines/int8_crossed.h */
