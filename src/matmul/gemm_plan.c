@@ -169,7 +169,7 @@ static void plan_grid(const planner *p, int workers)
     int64_t width = p->engine->panel_width, set = p->plan->set_panels, mc = choose_mc(p);
     int64_t panels = HT_TASK_STEPS / ht_min(product->rows, mc) / (product->depth + 8);
     int64_t band = set * ht_clamp(panels / set, 1, MOST_BAND_PANELS / set);
-    double row_cost = (p->engine->is_guarded                          ? 96
+    double row_cost = (p->engine->is_guarded                          ? HT_DITHERING_COLUMNS
                        : p->reads_x_as_it_goes && p->plan->x_is_words ? 4
                                                                       : 16) +
                       1200 / (double)(product->depth + 8);

@@ -168,10 +168,14 @@ static bool gains_from_slices(const ht_call *call, const ht_product *product)
                     : type == HT_F16 ? 3.3
                                      : 2.4;
     double cost = slices * HT_KERNELS(ht_int8_engine, call)->slice_cost(product->w->low_bit.format);
-    ht_weight_format words = ht_choose_engine(call, product)->words;
-    cost -= words == HT_F32_CODES   ? HT_F32_ROW_COST
-            : words == HT_I16_PAIRS ? HT_I16_ROW_COST
-                                    : HT_BF16_ROW_COST;
+    const ht_engine *gemm = ht_choose_engine(call, product);
+    if (gemm->words == HT_I16_PAIRS) { /* then rows are many, and both routes must round them */
+        cost *= 1 + HT_SLICING_COLUMNS / (double)product->columns;
+        cost -= (gemm->is_crossed ? HT_CROSSED_ROW_COST : HT_I16_ROW_COST) *
+                (1 + HT_DITHERING_COLUMNS / (double)product->columns);
+    } else {
+        cost -= gemm->words == HT_F32_CODES ? HT_F32_ROW_COST : HT_BF16_ROW_COST;
+    }
     /* Strict math keeps to one route, whatever the number of rows. */
     return cost * (double)(product->math == HT_MATH_STRICT ? 4 : product->rows) <= HT_WIDENING_COST;
 }

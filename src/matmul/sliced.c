@@ -113,8 +113,8 @@ void ht_plan_sliced(const ht_call *call, ht_product *product)
     axes[HT_BATCH_AXIS] = (ht_grid_axis){product->batches, 1, 1, .most = 1};
     /* Decoding a weight costs as much as a few rows, and slicing a row as many columns. */
     axes[HT_ROW_AXIS] = (ht_grid_axis){product->rows, HT_MR, HT_MR, most_rows, .overhead = 6};
-    axes[HT_COLUMN_AXIS] =
-        (ht_grid_axis){product->columns, unit, WIDTH, ht_max(blocks, 1) * WIDTH, .overhead = 192};
+    axes[HT_COLUMN_AXIS] = (ht_grid_axis){product->columns, unit, WIDTH, ht_max(blocks, 1) * WIDTH,
+                                          .overhead = HT_SLICING_COLUMNS};
     product->grid.interleaves_batches = false;
     ht_partition(&product->grid, ht_workers_for_product(call, product, product->depth / 2 + 32));
     product->route = "int8";

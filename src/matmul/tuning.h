@@ -19,13 +19,20 @@ enum {
     HT_FEWEST_CROSSED_COLUMNS = 2048
 };
 
-/* Cycles for a vector of rows of low-bit weights, 32 deep, on Zen 3; bf16's is from
- * Zen 5. The int8 engine has its own, for a slice. */
+/* Cycles for a vector of rows of low-bit weights, 32 deep, on Zen 3; the crossed tile's and
+ * bf16's are from Zen 5. The int8 engine has its own, for a slice. */
 enum {
     HT_F32_ROW_COST = 16,
     HT_I16_ROW_COST = 11,
+    HT_CROSSED_ROW_COST = 8,
     HT_BF16_ROW_COST = 9,
     HT_WIDENING_COST = 90 /* to words for those, beyond the decoding that slices need too */
+};
+
+/* Rounding a row of a real model's x costs as much as multiplying it by so many columns. */
+enum {
+    HT_SLICING_COLUMNS = 384,
+    HT_DITHERING_COLUMNS = 96
 };
 
 /* What stays in the caches, in bytes. */

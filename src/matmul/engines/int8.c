@@ -19,7 +19,7 @@ static int slice_cost(ht_low_bit_format format)
 {
 #ifdef HAS_BYTE_DOT
     (void)format;
-    return 6;
+    return 7;
 #else
     return has_short_sums(format) ? 8 : has_short_sums(HT_INT4) ? 12 : 32;
 #endif
