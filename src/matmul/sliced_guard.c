@@ -30,8 +30,9 @@ void ht_lay_out_sliced_guard(ht_sliced_worker *own, ht_arena *arena, int64_t row
     ht_sliced_guard *g = &own->guard;
     int64_t lanes = HT_KERNELS(ht_int8_engine, product)->lanes;
     g->errors = lay_out_errors(own, arena, rows, product->slices == 1);
-    g->energies.groups =
-        ht_take(arena, g->errors.groups + lanes + 1, (size_t)lanes * sizeof(float));
+    g->energies.groups = g->errors.is_probed ? ht_take(arena, g->errors.groups + lanes + 1,
+                                                       (size_t)lanes * sizeof(float))
+                                             : NULL;
     g->probes = g->errors.is_probed ? ht_take(arena, 1, sizeof *g->probes) : NULL;
     g->addends = ht_take(arena, product->result->add.data ? rows * WIDTH : 0, sizeof(float));
     g->doubtful = ht_take(arena, rows, sizeof *g->doubtful);

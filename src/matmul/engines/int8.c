@@ -84,13 +84,6 @@ static void fetch_strips(workspace *space, const ht_low_bit_window *w, ht_range 
         fetch_strip(to, w->all, w->matrix, rows.first, columns);
 }
 
-static measure_kind measure_for(const ht_int8_block *b)
-{
-    if (b->x->how.slices > 1)
-        return AT_WORST;
-    return b->w.all->group <= MOST_SAMPLED_GROUP ? SAMPLED : IN_FULL;
-}
-
 static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range rows)
 {
     const ht_low_bit *w = b->w.all;
@@ -120,7 +113,8 @@ static void multiply_panel(workspace *space, const ht_int8_block *b, ht_range ro
             multiply_tiles(p);
         add_outliers(p, INT32_MAX);
         if (b->energies)
-            measure_panel(b->energies, first, at, p, measure_for(b));
+            measure_panel(b->energies, first, at, p,
+                          w->group <= MOST_SAMPLED_GROUP ? SAMPLED : IN_FULL);
     }
 }
 
@@ -135,11 +129,11 @@ static void multiply(const ht_int8_block *b, void *scratch)
     p->is_crossed = b->x->how.is_crossed;
     p->has_mins = ht_has_flag(w->format, HT_HAS_MINS);
     p->has_zeros = p->has_mins ? b->x->how.slices == 0 : w->zeros.data != NULL;
-    if (b->energies) {
+    if (b->energies && b->energies->groups)
         memset(b->energies->groups, 0,
                (size_t)((w->columns >> p->group_shift) + LANES + 1) * sizeof(f32v));
+    if (b->energies)
         memset(b->energies->columns, 0, sizeof b->energies->columns);
-    }
     p->strips = b->x->how.is_thin ? THIN_STRIPS : STRIPS;
     for (int64_t row = b->w.rows.first; row < b->w.rows.end; row += p->strips * LANES)
         multiply_panel(space, b, ht_range_from(row, p->strips * LANES, b->w.rows.end));

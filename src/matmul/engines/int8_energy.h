@@ -25,7 +25,6 @@ INLINE f32v mean_square(const u32v *codes, int centre)
 }
 
 typedef enum {
-    AT_WORST, /* as if each code were the furthest from the centre */
     /* The scale of a short group follows its largest weight, so codes are of much the same size in
      * each, and one run stands for a part. Their mean square is usually a fifth of the worst, and
      * is taken to be at least an eighth. A run that is all but empty stands for nothing, and then
@@ -97,11 +96,33 @@ INLINE void measure_panel_as(f32v *restrict groups, float *restrict columns, con
         store(columns + s * LANES, totals[s]);
 }
 
+/* Each column's, as if each code were the furthest from the centre. */
+INLINE void measure_at_worst(float *columns, const panel *p, int strips)
+{
+    const float centre = (float)centre_of(p->format);
+    const int groups = ((p->columns - 1) >> p->group_shift) + 1;
+    UNROLLED_FOR (s, strips) {
+        const group_terms *terms = p->w[s].terms;
+        f32v scales = {0}, offsets = {0};
+        for (int i = 0; i < groups; i++)
+            scales = fmadd(terms[i].scale, terms[i].scale, scales);
+        for (int i = 0; (p->has_mins || p->has_zeros) && i < groups; i++)
+            offsets = fmadd(offset_of(&terms[i], p->has_mins), offset_of(&terms[i], p->has_mins),
+                            offsets);
+        store(columns + s * LANES, fmadd(scales, splat(centre * centre),
+                                         fmadd(offsets, splat(3), load(columns + s * LANES))));
+    }
+}
+
 INLINE void measure_strips(ht_energies *to, int64_t row, int64_t column, const panel *p,
                            measure_kind kind, int strips)
 {
-    f32v *groups = (f32v *)to->groups + (column >> p->group_shift);
     float *columns = to->columns + row;
+    if (!to->groups) {
+        measure_at_worst(columns, p, strips);
+        return;
+    }
+    f32v *groups = (f32v *)to->groups + (column >> p->group_shift);
     size_t part = (size_t)column / HT_PART;
     if (p->has_mins)
         measure_panel_as(groups, columns, p, part, kind, strips, true, true);

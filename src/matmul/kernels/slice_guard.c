@@ -160,12 +160,18 @@ static void measure(const ht_guarded_rows *x, int64_t row, int64_t column, const
         error->margin = fmaxf(margin_for_probes(error, probes), margin_for_periods(error));
 }
 
-static float margin_for_chance(const float *energies, int64_t columns)
+static float sum_of(const float *values, int64_t count)
 {
-    f32v totals = {0}, squares = {0};
-    for (int64_t at = 0; at < columns; at += LANES)
-        totals += load_first(energies + at, ht_min(columns - at, LANES));
-    float inverse = 1 / sum_lanes(totals);
+    f32v totals = {0};
+    for (int64_t at = 0; at < count; at += LANES)
+        totals += load_first(values + at, ht_min(count - at, LANES));
+    return sum_lanes(totals);
+}
+
+static float margin_for_chance(const float *energies, float total, int64_t columns)
+{
+    f32v squares = {0};
+    float inverse = 1 / total;
     for (int64_t at = 0; at < columns; at += LANES) {
         f32v shares = load_first(energies + at, ht_min(columns - at, LANES)) * inverse;
         squares = fmadd(shares, shares, squares);
@@ -186,18 +192,30 @@ static float dot(const float *a, const float *b, int64_t count)
 
 static void add_up_energies(ht_energies *w, int64_t groups, int64_t columns)
 {
+    w->total = sum_of(w->columns, columns);
+    if (!w->groups)
+        return;
     for (int64_t i = 0; i < groups; i += LANES)
         store(w->groups + i, sum_each((const f32v *)w->groups + i) + LEAST_SQUARE);
-    w->margin_for_chance = margin_for_chance(w->columns, columns);
+    w->margin_for_chance = margin_for_chance(w->columns, w->total, columns);
+}
+
+/* Of a row's squared error. */
+static float limit_of_error(const ht_guarded_rows *x, const ht_energies *w, int64_t row)
+{
+    const float *noise = x->noise + row * x->groups;
+    const float group = (float)x->group, slack = 1.4F; /* an energy may be a quarter too small */
+    if (!w->groups)
+        return sum_of(noise, x->groups) * group * ((w->total + LEAST_SQUARE) * group * slack);
+    float margin = x->errors[row].margin;
+    margin = margin > w->margin_for_chance ? margin : w->margin_for_chance;
+    return dot(noise, w->groups, x->groups) *
+           (x->is_probed ? margin : slack * group * (float)x->groups);
 }
 
 static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row)
 {
-    float margin = x->errors[row].margin, for_chance = b->w->margin_for_chance;
-    margin = margin > for_chance ? margin : for_chance;
-    if (!x->is_probed) /* an energy may be a quarter too small */
-        margin = 1.4F * (float)(x->group * x->groups);
-    float error = dot(x->noise + row * x->groups, b->w->groups, x->groups) * margin;
+    float error = limit_of_error(x, b->w, row);
     float allowed = row_energy(b->sums, &b->addends, row * HT_GUARDED_COLUMNS, b->columns) *
                     x->bound * x->bound;
     return x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX);

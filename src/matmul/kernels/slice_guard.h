@@ -6,7 +6,8 @@
  *     the sum over groups of  noise, the mean square of the row's errors
  *                           * energy, the sum of the squares of the block's weights
  *
- * Two slices or more are held to K times that, which the error cannot pass. One slice is held to a
+ * A finer slice is held to K times that, and rows that start with two or more to the product of the
+ * squared norms of their errors and the weights. The error can pass neither. One slice is held to a
  * margin for chance, which is wider where a few columns have most of the energy, or columns are
  * alike. And its true error is measured on a few probes, which are sums of real columns with mixed
  * signs. That finds errors which add up because they are related to the weights. The probes leave
@@ -43,11 +44,12 @@ typedef struct ht_row_error {
     bool has_any;
 } ht_row_error;
 
-/* A block's weights. The engine leaves a vector for each of x's groups, and then as many vectors of
- * zeros as one has lanes. Adding them up leaves a float for each. */
+/* A block's weights. For one slice the engine leaves a vector for each of x's groups, and then as
+ * many vectors of zeros as one has lanes. Adding them up leaves a float for each. */
 typedef struct ht_energies {
-    float *groups;
-    float columns[HT_GUARDED_COLUMNS];
+    float *groups;                     /* NULL for more slices */
+    float columns[HT_GUARDED_COLUMNS]; /* then the sums of each group's mean square, at worst */
+    float total;                       /* of the columns' */
     float margin_for_chance;
 } ht_energies;
 
