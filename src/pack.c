@@ -1,6 +1,7 @@
-/* ht_pack, which serves both linear layers and convolution. */
+/* ht_pack, which serves both linear layers and convolution, and its reverse for codes. */
 #include "conv/packed_filters.h"
 #include "core/check.h"
+#include "formats/strip_packing.h"
 
 #include <string.h>
 
@@ -60,4 +61,21 @@ ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_qu
     ht_call call;
     HT_TRY(ht_begin(&call, __func__, context));
     return ht_end(&call, pack(&call, packed, &weights, options));
+}
+
+ht_status ht_unpack_codes(const ht_tensor *codes, const ht_packed *w)
+{
+    if (!w || w->weights.format != HT_LOW_BIT_CODES)
+        return HT_FAIL(HT_BAD_VALUE, __func__, "w is %s", w ? "not of 4 to 8 bits" : "NULL");
+    const ht_low_bit *packed = &w->weights.low_bit;
+    HT_TRY(ht_check_result(__func__, "codes", codes,
+                           HT_ONLY(packed->format == HT_INT8 ? HT_I8 : HT_U8)));
+    int64_t shape[] = {packed->matrices, packed->rows,
+                       ht_low_bit_bytes(packed->format, packed->columns)};
+    HT_TRY(ht_check_shape(__func__, "codes", codes, w->rank, shape + 3 - w->rank));
+    if (shape[2] > 1 && codes->strides[w->rank - 1] != 1)
+        return HT_FAIL(HT_BAD_VALUE, __func__, "codes must have a row's bytes side by side");
+    if (shape[2] > 0)
+        ht_unpack_strips(codes, packed);
+    return HT_OK;
 }

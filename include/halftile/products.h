@@ -114,6 +114,9 @@ HT_API ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tenso
                          const ht_pack_options *options);
 HT_API ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_quantized *w,
                                    const ht_pack_options *options);
+/* The `codes` of packed weights of 4 to 8 bits, without any padding. For GGUF's formats that is all
+ * of them. */
+HT_API ht_status ht_unpack_codes(const ht_tensor *codes, const ht_packed *w);
 HT_API size_t ht_packed_bytes(const ht_packed *packed);
 /* NULL is ignored. */
 HT_API void ht_packed_destroy(ht_packed *packed);

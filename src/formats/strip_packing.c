@@ -2,6 +2,8 @@
 
 #include "formats/kernels/strips.h"
 
+#include <string.h>
+
 /* Puts `columns` vectors of elements after the strip's bytes so far. */
 static void append_plane(ht_plane *plane, ht_low_bit *packed, char *memory, int64_t lanes,
                          int64_t element_bytes, int64_t columns)
@@ -60,4 +62,24 @@ void ht_pack_strips(const ht_call *call, ht_strip_packing *packing, ht_low_bit *
     lay_out(packed, packing, memory);
     packing->to = packed;
     ht_parallel(call, packed->matrices * packing->strips, pack_strip, packing);
+}
+
+void ht_unpack_strips(const ht_tensor *codes, const ht_low_bit *packed)
+{
+    const ht_plane *strips = &packed->codes;
+    const int64_t lanes = strips->column_stride / 4,
+                  part = ht_low_bit_bytes(packed->format, HT_PART);
+    const int64_t bytes = codes->shape[codes->rank - 1];
+    for (int64_t i = 0; i < packed->matrices * packed->rows; i++) {
+        int64_t matrix = i / packed->rows, row = i % packed->rows;
+        char *to = (char *)codes->data + matrix * codes->strides[0] +
+                   row * codes->strides[codes->rank - 2];
+        const char *word = strips->data + matrix * strips->matrix_stride +
+                           row / lanes * packed->strip_bytes + row % lanes * 4;
+        for (int64_t first = 0; first < bytes; first += part) /* each of which starts a word */
+            for (int64_t at = first, end = ht_min(first + part, bytes); at < end; at += 4) {
+                memcpy(to + at, word, (size_t)ht_min(end - at, 4));
+                word += strips->column_stride;
+            }
+    }
 }

@@ -15,3 +15,6 @@ ht_status ht_reserve_strip_packing(ht_call *call, ht_strip_packing *packing, con
 /* Into the packing's `bytes` of memory. */
 void ht_pack_strips(const ht_call *call, ht_strip_packing *packing, ht_low_bit *packed,
                     char *memory);
+
+/* `codes` are [..., rows, bytes], with a row's bytes side by side. */
+void ht_unpack_strips(const ht_tensor *codes, const ht_low_bit *packed);

@@ -4,6 +4,8 @@
 #include "support/products.h"
 #include "support/support.h"
 
+#include <string.h>
+
 /* Each case has the next format. */
 static low_bit_weights weights_of(int64_t rows, int64_t columns)
 {
@@ -120,6 +122,27 @@ static void packing_keeps_the_width_and_needs_no_original(void)
     ht_packed_destroy(packed);
     product p = reference_product(values_of(&x), w.values, 0);
     assert_rounded(&out, p.exact, p.slack, NEAREST);
+}
+
+static void packed_codes_come_back(void)
+{
+    const char *format = low_bit_formats[case_index % LOW_BIT_FORMATS];
+    extents shape = SHAPE(random_size(40), columns_for(format, random_size(1200)));
+    ht_quantized w = random_low_bit(format, one_in(2) ? joined(SHAPE(3), shape) : shape).w;
+    if (strcmp(format, "int4") == 0 || strcmp(format, "uint8") == 0) /* whose rows may be padded */
+        w.codes = ht_slice(w.codes, -1, 0, format[0] == 'i' ? (w.columns + 1) / 2 : w.columns);
+    ht_packed *packed;
+    MUST(ht_pack_quantized(target, &packed, &w, NULL));
+    ht_tensor codes = dense_result(w.codes.dtype, shape_of(&w.codes));
+    ht_tensor fewer = ht_slice(codes, -2, 1, codes.shape[codes.rank - 2]), floats = codes;
+    floats.dtype = HT_E5M2;
+    REFUSE(ht_unpack_codes(&fewer, packed), HT_BAD_VALUE, "codes", "shape");
+    REFUSE(ht_unpack_codes(&floats, packed), HT_BAD_TYPE, "codes");
+    REFUSE(ht_unpack_codes(&codes, NULL), HT_BAD_VALUE, "w is NULL");
+    RUN(ht_unpack_codes(&codes, packed), &codes);
+    ht_packed_destroy(packed);
+    assert_memory_equal(values_of(&codes).at, values_of(&w.codes).at,
+                        (size_t)count_of(shape_of(&codes)) * sizeof(double));
 }
 
 static void any_call_may_run_out_of_memory(void)
@@ -264,6 +287,7 @@ int main(int argc, char **argv)
         RANDOM(each_weight_comes_out_exactly, 60),
         RANDOM(a_nan_scale_spoils_only_its_column, 20),
         RANDOM(packing_keeps_the_width_and_needs_no_original, LOW_BIT_FORMATS),
+        RANDOM(packed_codes_come_back, 60),
         RANDOM(any_call_may_run_out_of_memory, LOW_BIT_FORMATS),
         EACH(empty_weights_give_zeros, 2 * LOW_BIT_FORMATS),
         ONCE(bad_codes_are_refused),
