@@ -17,7 +17,7 @@ comma := ,
 chosen = $(subst $(comma), ,$(ONLY))
 # The goal, if ONLY names the family or nothing narrows the run.
 if_chosen = $(if $(ONLY)$(ROWS)$(PEERS)$(SEED),$(if $(filter $(1),$(chosen)),$(2)),$(2))
-OTHER_FAMILIES = many-cores models mpi weights
+OTHER_FAMILIES = llama many-cores models mpi weights
 kernel_families = $(filter-out $(OTHER_FAMILIES),$(chosen))
 
 .PHONY: bench bench-build bench-kernels bench-many-cores crossovers lint-bench

@@ -9,7 +9,7 @@ lint: lint-format lint-includes lint-shell lint-tidy
 format: format-c
 
 lint-tools: toolchain
-	@tools/need git clang-format shellcheck clang clang-tidy
+	@tools/need git clang-format shellcheck clang clang-tidy libomp-dev
 	@tools/need $(C_TEST_PACKAGES) $(EXAMPLE_PACKAGES) $(MPI_PACKAGES)
 ifeq ($(shell uname -m),x86_64)
 	@tools/need gcc-aarch64-linux-gnu libc6-dev-arm64-cross
@@ -38,8 +38,8 @@ endef
 # Kernels are analysed for one target, and the other targets through the test of their primitives.
 # The extension needs the headers of Python and NumPy, from the environment that python.mk makes.
 .SECONDEXPANSION:
-lint-tidy: lint-tools $$(VENV_READY)
-	$(call tidy,c,-DHALFTILE_TARGETS='avx512_bf16;neon' \
+lint-tidy: lint-tools $$(VENV_READY) llama-source
+	$(call tidy,c,-DHALFTILE_TARGETS='avx512_bf16;neon' -DHALFTILE_GGML=$(source.llama)/ggml \
 	    $(foreach part,TESTS EXAMPLES BENCH MPI,-DHALFTILE_$(part)=ON),.)
 	$(call tidy,python,-DHALFTILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python,/python/src/)
 	$(call tidy,simd,-DHALFTILE_TESTS=ON,/primitives.c)
