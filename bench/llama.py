@@ -64,7 +64,7 @@ def tokens_a_second(file: Path, flags: str, settings: Settings) -> float:
 def check_answers(file: Path, settings: Settings) -> None:
     """llama-bench looks at no answer. A model without a tokenizer cannot be given a prompt."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [PROGRAMS / "llama-results", "-m", file, "-p", __doc__ * 4, "-o"]
+        command = [PROGRAMS / "llama-results", "-v", "-m", file, "-p", __doc__ * 4, "-o"]
         logits = []
         for number, each in enumerate([{}, settings]):
             run([*command, f"{folder}/{number}"], each)
@@ -78,7 +78,8 @@ def cell(test: Test, file: Path, dtype: str, settings: Settings) -> str:
     ways = [(test.flags, settings), (test.flags, {})]
     if test is TESTS[0]:
         ways += [(f"{test.flags} -fa off", {})]
-        ways += [(f"{test.flags} --repack 0", {})] * dtype.startswith("Q4")
+        if dtype.startswith("Q4"):  # ggml repacks no other here
+            ways += [(f"{flags} --repack 0", {}) for flags, _ in ways[1:]]
     rounds = [[tokens_a_second(file, *way) for way in ways] for _ in range(test.rounds)]
     ours, stock, *others = map(max, zip(*rounds))
     best = (

@@ -1,8 +1,10 @@
 # libggml-halftile.so holds all of halftile. It leaves ggml's functions to the program that loads it.
-find_package(OpenMP REQUIRED COMPONENTS C)
-if(NOT EXISTS ${HALFTILE_GGML}/src/ggml-backend-impl.h)
-  message(FATAL_ERROR "${HALFTILE_GGML} is not ggml's source: it has no src/ggml-backend-impl.h")
+if(NOT EXISTS ${HALFTILE_GGML}/src/ggml-backend-impl.h) # it may have gone since the last build
+  message(WARNING "No ggml back end: ${HALFTILE_GGML} has no src/ggml-backend-impl.h")
+  unset(HALFTILE_GGML CACHE)
+  return()
 endif()
+find_package(OpenMP REQUIRED COMPONENTS C)
 
 # What that ggml will call itself.
 file(STRINGS ${HALFTILE_GGML}/CMakeLists.txt numbers REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH)")

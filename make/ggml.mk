@@ -27,8 +27,10 @@ ggml_cmake = GIT_CEILING_DIRECTORIES=$(abspath build-$(1)) cmake
 
 .PHONY: llama whisper chat llama-source ggml bench-llama
 
+# The back end is renamed into place, as a program may be running on the last one.
 llama whisper: %: back-end-%
 	$(call ggml_cmake,$*) --build $(call folder_of,$*) --target $(programs.$*)
+	@cp $(BUILD)/ggml/libggml-halftile.so build-$*/part && mv build-$*/part build-$*/libggml-halftile.so
 	@ln -sfn $(notdir $(call folder_of,$*))/bin build-$*/bin
 	@echo "To use halftile: export GGML_BACKEND_PATH=$(abspath build-$*)/libggml-halftile.so"
 
@@ -55,12 +57,10 @@ configured-llama configured-whisper: configured-%: toolchain
 	    -DLLAMA_USE_PREBUILT_UI=OFF -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF \
 	    $(ggml_flags.$(ggml_variant)) $(LLAMA_FLAGS)
 
-# It is renamed into place, as a program may be running on the last one.
 back-end-llama back-end-whisper: back-end-%: configured-%
 	$(call ggml_cmake,$*) -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) \
 	    -DHALFTILE_GGML='$(source.$*)/ggml' -DHALFTILE_GGML_BUILD=$(abspath $(call folder_of,$*))
 	$(call ggml_cmake,$*) --build $(BUILD) --target ggml-halftile
-	@cp $(BUILD)/ggml/libggml-halftile.so build-$*/part && mv build-$*/part build-$*/libggml-halftile.so
 
 # SmolLM2, by llama.cpp's own tools. smollm2.Q4_0.gguf, say, is made from smollm2.gguf.
 LLAMA_MODELS = build-llama/models

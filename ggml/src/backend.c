@@ -95,13 +95,34 @@ static void run_tasks(void *user, size_t count, void (*task)(void *, size_t), vo
         task(argument, i);
 }
 
+/* With more threads than processors OpenMP's sleep between regions, and are slow to wake.
+ * halftile's own then serve, one for each processor. */
+static ht_status start_threads(engine *e, int threads)
+{
+    const int processors = processor_count();
+    ht_context_options options = ht_context_defaults();
+    options.threads = threads < processors ? threads : processors;
+    if (threads <= processors)
+        options.executor = (ht_executor){run_tasks, e};
+    if (e->context && (threads <= processors) == (e->threads <= processors)) {
+        TRY(ht_set_num_threads(e->context, options.threads));
+        e->threads = threads;
+        return HT_OK;
+    }
+    ht_context *made;
+    TRY(ht_context_create(&made, &options));
+    ht_context_destroy(e->context);
+    e->context = made;
+    e->threads = threads;
+    return HT_OK;
+}
+
+/* If it fails, those that were there go on. */
 void set_threads(ggml_backend_t backend, int threads)
 {
     engine *e = &((instance *)backend->context)->engine;
-    if (threads < 1 || threads == e->threads)
-        return;
-    e->threads = threads;
-    ht_set_num_threads(e->context, threads < HT_MAX_THREADS ? threads : HT_MAX_THREADS);
+    if (threads != e->threads)
+        start_threads(e, threads);
 }
 
 static const char *get_name(ggml_backend_t backend)
@@ -130,10 +151,7 @@ ggml_backend_t make_backend(ggml_backend_dev_t registered)
     instance *self = calloc(1, sizeof *self);
     if (!self)
         return NULL;
-    ht_context_options options = ht_context_defaults();
-    options.threads = self->engine.threads = GGML_DEFAULT_N_THREADS;
-    options.executor = (ht_executor){run_tasks, &self->engine};
-    if (ht_context_create(&self->engine.context, &options) != HT_OK) {
+    if (start_threads(&self->engine, GGML_DEFAULT_N_THREADS) != HT_OK) {
         fprintf(stderr, NAME ": %s\n", ht_last_error());
         free(self);
         return NULL;

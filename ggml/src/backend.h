@@ -3,7 +3,7 @@
  *     device.c      what ggml loads, once host.c has found that it may
  *     weights.c     the buffers in which llama.cpp's weights are packed
  *     backend.c     runs a graph's nodes: those of products.c and attention.c
- *     precision.c   keeps their arithmetic as fine as ggml's
+ *     precision.c   chooses their arithmetic
  *
  * ggml's scheduler gives every other node to its own CPU back end. Both work in host memory, so
  * nothing is copied between them. */
@@ -66,5 +66,7 @@ ht_math math_of_attention(const node *op);
 
 /* False, once it has printed why, unless this is the ggml that it was built for, with no GPU. */
 bool suits_host(void);
+/* Counted at loading, before ggml pins any thread. */
+int processor_count(void);
 /* Whether halftile's integer products beat those that ggml has for this CPU. */
 bool leads_in_integers(void);

@@ -2,6 +2,7 @@
  * and its constants those of the source that the back end was built with. */
 #include "backend.h"
 
+#include <omp.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -10,6 +11,7 @@ enum {
 };
 
 static bool has_faster_integers;
+static int processors;
 
 /* Either may have a suffix, such as "-dirty". */
 static bool is_same_name(const char *theirs, const char *ours)
@@ -43,9 +45,9 @@ bool suits_host(void)
     if (!is_same_name(ggml_version(), BUILT_VERSION) ||
         !is_same_name(ggml_commit(), BUILT_COMMIT) || !has_same_numbers()) {
         fprintf(stderr,
-                NAME
-                ": not loaded: it was built for ggml %s (commit %s), and this program has "
-                "another, %s (commit %s). Build it with that source: make llama LLAMA_DIR=...\n",
+                NAME ": not loaded: it was built for ggml %s (commit %s), and this program has "
+                     "another, %s (commit %s). Build it with this program's source: "
+                     "make llama LLAMA_DIR=..., or make whisper WHISPER_DIR=...\n",
                 BUILT_VERSION, BUILT_COMMIT, ggml_version(), ggml_commit());
         return false;
     }
@@ -53,6 +55,7 @@ bool suits_host(void)
         fprintf(stderr, NAME ": not loaded: %s\n", ht_last_error());
         return false;
     }
+    processors = omp_get_num_procs();
     has_faster_integers = strncmp(ht_isa(NULL), "avx", 3) == 0;
     for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
         ggml_backend_dev_t device = ggml_backend_dev_get(i);
@@ -67,6 +70,11 @@ bool suits_host(void)
     }
     learn_precision(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
     return true;
+}
+
+int processor_count(void)
+{
+    return processors;
 }
 
 bool leads_in_integers(void)

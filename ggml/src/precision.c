@@ -1,4 +1,4 @@
-/* Chooses arithmetic that is no coarser than ggml's own would be. */
+/* Chooses arithmetic that leaves a model no less accurate than ggml's own would. */
 #include "backend.h"
 
 #include <stdlib.h>
@@ -55,10 +55,11 @@ ht_math math_of_product(const node *op)
 }
 
 /* ggml's own is in f32. int16 adds a quarter to the error of an f16 cache, which shows only in a
- * model whose products are exact, so it follows the product that made the queries. */
+ * model whose products are exact, so it follows the product that made the queries. An f32 cache
+ * asks for more. */
 ht_math math_of_attention(const node *op)
 {
-    const node *source = op->src[0];
+    const node *source = op->src[1]->type == GGML_TYPE_F32 ? NULL : op->src[0];
     for (int step = 0; source && step < MOST_STEPS; step++, source = source->src[0])
         if (source->op == GGML_OP_MUL_MAT)
             return math_of_product(source);

@@ -71,13 +71,19 @@ static bool is_shared_mapping(uintptr_t first, uintptr_t end)
     return is_shared;
 }
 
-/* llama.cpp keeps the whole file mapped. Pages of a shared mapping come back if they are read. */
-static void release_source(const void *data, size_t bytes)
+/* llama.cpp keeps the whole file mapped. Pages of a shared mapping come back if they are read.
+ * Where they are locked in memory, the lock moves to the copy that is used. */
+static void release_source(const void *data, size_t bytes, const ht_packed *packed)
 {
     uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), start = (uintptr_t)data;
     uintptr_t first = (start + page - 1) & -page, end = (start + bytes) & -page;
-    if (first < end && is_shared_mapping(first, end))
-        madvise((char *)data + (first - start), end - first, MADV_DONTNEED);
+    char *pages = (char *)data + (first - start);
+    if (first >= end || !is_shared_mapping(first, end) ||
+        madvise(pages, end - first, MADV_DONTNEED) == 0)
+        return;
+    munlock(pages, end - first);
+    madvise(pages, end - first, MADV_DONTNEED);
+    mlock(packed, ht_packed_bytes(packed));
 }
 
 static bool pack(const memory *m, node *tensor, const void *data)
@@ -91,7 +97,7 @@ static bool pack(const memory *m, node *tensor, const void *data)
     if (ht_pack_quantized(m->packer, &packed, &w, NULL) != HT_OK)
         return false;
     tensor->extra = packed;
-    release_source(data, ggml_nbytes(tensor));
+    release_source(data, ggml_nbytes(tensor), packed);
     return true;
 }
 

@@ -1,11 +1,15 @@
 """llama.cpp's and whisper.cpp's programs, on real models."""
 
 import os
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import gguf
 import pytest
+import torch
+import transformers
 
 from programs import (
     BACK_END,
@@ -60,6 +64,39 @@ def test_types_that_smollm2s_mixtures_lack(tmp_path, dtype):
     assert_as_accurate(tmp_path, file, SETTINGS[:2])
 
 
+def test_int16_on_request(tmp_path, monkeypatch):
+    arguments = tmp_path, model("F16"), passage(200), "-fa", "off", "-ctk", "f32", "-ctv", "f32"
+    monkeypatch.setenv("HALFTILE_GGML_FAST", "1")
+    ours = log_probabilities(*arguments, back_end=BACK_END)
+    assert 1e-9 < divergence(ours, log_probabilities(*arguments)) < 1e-6
+
+
+def test_experts(tmp_path):
+    """Every expert is chosen, as otherwise a near tie between two would decide the error."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        num_local_experts=4,
+        num_experts_per_tok=4,
+        initializer_range=0.05,
+    )
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    script = next(Path("build-llama").glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
+    wide, file = tmp_path / "f16.gguf", tmp_path / "experts.gguf"
+    subprocess.run(
+        [sys.executable, script, tmp_path, "--outfile", wide], check=True, capture_output=True
+    )
+    run("llama-quantize", wide, file, "Q4_K_M")
+    assert_as_accurate(tmp_path, file, SETTINGS[:2])
+
+
 def peak_bytes(back_end, *arguments):
     command = ["build-llama/bin/llama-bench", "-p", "8", "-n", "8", "-r", "1", *arguments]
     process = subprocess.Popen(command, env=environment(back_end), stdout=subprocess.DEVNULL)
@@ -69,10 +106,27 @@ def peak_bytes(back_end, *arguments):
 
 
 @pytest.mark.parametrize("dtype", ["F16", "Q8_0", "Q4_0"])
-@pytest.mark.parametrize("mode", ["mmap", "none"])
+@pytest.mark.parametrize("mode", ["mmap", "none", "mmap+mlock"])
 def test_weights_are_held_once(dtype, mode):
     stock, ours = (peak_bytes(each, "-m", model(dtype), "-lm", mode) for each in (None, BACK_END))
     assert ours - stock < 0.3 * model(dtype).stat().st_size
+
+
+def test_it_runs_attention_under_the_default_flags(monkeypatch):
+    monkeypatch.setenv("GGML_SCHED_DEBUG", "2")
+    for tokens in ["-p", 64, "-n", 0], ["-p", 0, "-n", 8, "--no-warmup"]:
+        log = run(
+            "llama-bench", "-v", "-m", model("Q8_0"), "-r", 1, *tokens, back_end=BACK_END
+        ).stderr
+        assert re.findall(r"\(FLASH_ATTN\):[^[]*\[ *(\w+)", log)[-30:] == ["halft"] * 30
+
+
+def test_weights_may_stay_in_the_file(tmp_path, monkeypatch):
+    arguments = "llama-bench", "-v", "-m", model("Q8_0"), "-p", 1, "-n", 0, "-r", 1
+    assert "halftile model buffer" in run(*arguments, back_end=BACK_END).stderr
+    monkeypatch.setenv("HALFTILE_GGML_PACK", "0")
+    assert "halftile model buffer" not in run(*arguments, back_end=BACK_END).stderr
+    assert_as_accurate(tmp_path, model("Q8_0"), SETTINGS[:2])
 
 
 def test_make_chat():
