@@ -111,10 +111,10 @@ INLINE void start_group(strip_state *s)
 
 INLINE void end_group(strip_state *s, bool has_zeros, ht_low_bit_format format)
 {
-    EACH_FIRST_SUM(n, strip)
-    s->totals[n][strip] =
-        add_group(s->totals[n][strip], s->sums[n][strip], in_strip(s->terms, strip), s->x[n],
-                  s->group, has_zeros, ht_has_flag(format, HT_HAS_MINS), has_short_sums(format));
+    EACH_FIRST_SUM (n, strip)
+        s->totals[n][strip] = add_group(s->totals[n][strip], s->sums[n][strip],
+                                        in_strip(s->terms, strip), s->x[n], s->group, has_zeros,
+                                        ht_has_flag(format, HT_HAS_MINS), has_short_sums(format));
     s->terms++;
     s->group++;
 }
@@ -186,9 +186,9 @@ INLINE void multiply_strips(panel *restrict p, part_source *restrict from, int f
             s.words[i] += ht_low_bit_bytes(format, period * RUN) * LANES;
     }
     from->ahead = ahead;
-    EACH_FIRST_SUM(n, i)
-    if (n == 0 || n < p->x->slice_count)
-        add_total(p->sums + (first + i) * LANES, s.totals[n][i], x + n);
+    EACH_FIRST_SUM (n, i)
+        if (n == 0 || n < p->x->slice_count)
+            add_total(p->sums + (first + i) * LANES, s.totals[n][i], x + n);
 }
 
 INLINE void multiply_strips_by_group(panel *p, part_source *from, int first,
