@@ -69,7 +69,9 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
  * taken a part at a time, so each piece is a run. */
 INLINE void sum_runs(float *to, const char *row, const ht_piece *runs)
 {
-    const f32v ones = (f32v)splat_bits(0x3F803F80);
+    /* For Arm, gcc 12 would make a constant by an f16 instruction that the target lacks. */
+    static const volatile uint32_t two_ones = 0x3F803F80;
+    const f32v ones = (f32v)splat_bits(two_ones);
     f32v sums[HT_PART_RUNS + LANES] = {0};
     UNROLLED_FOR (run, HT_PART_RUNS)
         UNROLLED_FOR (i, HT_RUN / 2 / LANES)
