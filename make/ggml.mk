@@ -26,6 +26,7 @@ GGML_LIBRARY = $(call folder_of,llama)/bin/libggml-cpu.so
 ggml_cmake = GIT_CEILING_DIRECTORIES=$(abspath build-$(1)) cmake
 
 .PHONY: llama whisper chat llama-source ggml bench-llama
+.PHONY: configured-llama configured-whisper back-end-llama back-end-whisper
 
 # The back end is renamed into place, as a program may be running on the last one.
 llama whisper: %: back-end-%

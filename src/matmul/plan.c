@@ -169,13 +169,13 @@ static bool gains_from_slices(const ht_call *call, const ht_product *product)
                                      : 2.4;
     double cost = slices * HT_KERNELS(ht_int8_engine, call)->slice_cost(product->w->low_bit.format);
     const ht_engine *gemm = ht_choose_engine(call, product);
-    if (gemm->words == HT_I16_PAIRS) { /* then rows are many, and both routes must round them */
+    if (product->slices)
         cost *= 1 + HT_SLICING_COLUMNS / (double)product->columns;
+    if (gemm->words == HT_I16_PAIRS)
         cost -= (gemm->is_crossed ? HT_CROSSED_ROW_COST : HT_I16_ROW_COST) *
                 (1 + HT_DITHERING_COLUMNS / (double)product->columns);
-    } else {
+    else
         cost -= gemm->words == HT_F32_CODES ? HT_F32_ROW_COST : HT_BF16_ROW_COST;
-    }
     /* Strict math keeps to one route, whatever the number of rows. */
     return cost * (double)(product->math == HT_MATH_STRICT ? 4 : product->rows) <= HT_WIDENING_COST;
 }
