@@ -172,7 +172,7 @@ static ht_status stage(engine *e, ht_tensor *staged, char *scratch, const node *
     return HT_OK;
 }
 
-/* Any tensor that is made of `all` serves one sequence, unless that is negative. */
+/* One sequence's share of a batch, which may broadcast; or all of it, for a sequence of -1. */
 static ht_tensor share_of(ht_tensor all, int64_t sequence)
 {
     return sequence < 0 ? all : ht_select(all, 0, sequence % all.shape[0]);

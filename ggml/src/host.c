@@ -51,6 +51,7 @@ bool suits_host(void)
                 BUILT_VERSION, BUILT_COMMIT, ggml_version(), ggml_commit());
         return false;
     }
+    /* A bad environment variable gives no name, and the second call then says which it is. */
     if (!ht_isa(NULL) && ht_set_num_threads(NULL, 1) != HT_OK) {
         fprintf(stderr, NAME ": not loaded: %s\n", ht_last_error());
         return false;

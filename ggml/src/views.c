@@ -1,6 +1,6 @@
 #include "views.h"
 
-ht_dtype float_type_of(const node *tensor)
+static ht_dtype float_type_of(const node *tensor)
 {
     switch (tensor->type) {
     case GGML_TYPE_F32: return HT_F32;

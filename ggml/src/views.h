@@ -3,8 +3,7 @@
 
 #include "backend.h"
 
-/* HT_NO_TYPE, or NULL, for one that halftile does not read so. */
-ht_dtype float_type_of(const node *tensor);
+/* NULL unless it is a quantized type that halftile reads. */
 const char *format_of(const node *tensor);
 
 bool is_float(const node *tensor);
