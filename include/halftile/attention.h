@@ -35,13 +35,25 @@ typedef struct ht_attention_options {
     bool causal;
     int64_t window_before, window_after; /* at least 0; default HT_UNBOUNDED */
     /* Of either sign, or HT_OFFSET_END; 0 is PyTorch's top-left. The default, HT_OFFSET_UNSET, is
-     * refused when position matters and is ambiguous: L differs from S, or there are kv_lengths. */
+     * refused when position matters and is ambiguous: a sequence's L differs from its S, or there
+     * are kv_lengths. */
     int64_t q_offset;
     const ht_tensor *q_offsets; /* in its place, integers that broadcast to the batch */
 
     /* Integers from 0 to S that broadcast to the batch. Keys, values and scales past them are never
      * read. */
     const ht_tensor *kv_lengths;
+
+    /* Sequences of any lengths, end to end. Each has B + 1 integers, which rise from 0 to the
+     * number of tokens. With `q_starts`, q is [Hq, L, D] for the L tokens of all sequences, and the
+     * mask and the results have those rows. With `kv_starts`, k is [Hkv, S, D], and the mask has
+     * those columns. Positions and lengths count within each sequence. */
+    const ht_tensor *q_starts, *kv_starts;
+    /* In place of `kv_starts`, integers [B, most pages]. k is then [P, Hkv, page, D], and key j of
+     * sequence b is row j % page of page pages[b][j / page]. Entries past a sequence's length may
+     * hold anything. A mask needs only the columns of the longest sequence. */
+    const ht_tensor *pages;
+
     const ht_tensor *sinks; /* [Hq]: one more score per head, which has no value */
 
     const ht_tensor *lse; /* a result, f32 [..., Hq, L]: the natural log of the denominator */
@@ -51,12 +63,32 @@ HT_API ht_attention_options ht_attention_defaults(void);
 
 /* out [..., Hq, L, Dv] = softmax(scores) v, for q [..., Hq, L, D], k [..., Hkv, S, D] and
  * v [..., Hkv, S, Dv], all of one rank. Query head h uses key head h / (Hq / Hkv). A batch axis of
- * q, k or v may be 1, and broadcasts. Matrices are a single head.
+ * q, k or v may be 1, and broadcasts. Matrices are a single head. k and v may be HT_I8 with scales,
+ * and may overlap: in latent attention, v is a slice of k.
  *
  * A row that sees no key is zero, with lse -inf or its sink. Hidden keys and values, and other
  * queries, change no bit of a row, even as NaN; a NaN in a visible one reaches it. */
 HT_API ht_status ht_attention(ht_context *context, const ht_tensor *out, const ht_tensor *q,
                               const ht_tensor *k, const ht_tensor *v,
                               const ht_attention_options *options);
+
+typedef struct ht_append_options {
+    size_t size;
+    ht_rounding rounding;
+    bool given_scales; /* read the caches' scales instead of choosing them; default false */
+    /* As in the call to ht_attention that follows, so the lengths count the new tokens. */
+    const ht_tensor *kv_lengths, *q_starts, *kv_starts, *pages;
+} ht_append_options;
+HT_API ht_append_options ht_append_defaults(void);
+
+/* Writes each sequence's new keys and values as its last ones. `k` and `v` are laid out as
+ * ht_attention's q is, and the caches as its k and v. `v_cache` and `v` may both be NULL.
+ *
+ * A cache with scales gets those of ht_quantize, and its codes. Only scales that belong to one head
+ * of one token can be chosen. A stream's positions are those of casting k, and then v.
+ * Two tokens for one place are refused, so a shared page must be copied before it grows. */
+HT_API ht_status ht_append_kv(ht_context *context, const ht_tensor *k_cache,
+                              const ht_tensor *v_cache, const ht_tensor *k, const ht_tensor *v,
+                              const ht_append_options *options);
 
 #endif

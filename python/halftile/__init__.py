@@ -17,7 +17,14 @@ array([ 3., 11.], dtype=float16)
 """
 
 from . import _native
-from ._attention import AttentionReport, attention, merge_attention, merge_block, softmax_block
+from ._attention import (
+    AttentionReport,
+    append_kv,
+    attention,
+    merge_attention,
+    merge_block,
+    softmax_block,
+)
 from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, scaled_add
 from ._products import Packed, conv2d, grouped_linear, linear, matmul, pack
 from ._quantized import Quantized
@@ -31,6 +38,7 @@ __all__ = [
     "Quantized",
     "Scaled",
     "Stream",
+    "append_kv",
     "attention",
     "available_isas",
     "cast",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic, Literal, TypedDict, Unpack, overload
 
 from ._builtin import builtin
 from ._scaled import Scaled
-from ._types import DType, Input, Integers, Layout, Math, Number, Stochastic, T
+from ._types import DType, Input, Integers, Layout, Math, Number, Pages, Stochastic, T
 
 
 @dataclass
@@ -53,6 +53,9 @@ if TYPE_CHECKING:
         causal: bool
         q_offset: Integers | Literal["end"] | None
         kv_lengths: Integers | None
+        q_starts: Integers | None
+        kv_starts: Integers | None
+        pages: Pages | None
         window: Sequence[int | None] | None
         softcap: Number | None
         sinks: Input | None
@@ -97,6 +100,9 @@ def attention(
     causal: bool = False,
     q_offset: Integers | Literal["end"] | None = None,
     kv_lengths: Integers | None = None,
+    q_starts: Integers | None = None,
+    kv_starts: Integers | None = None,
+    pages: Pages | None = None,
     window: Sequence[int | None] | None = None,
     softcap: Number | None = None,
     sinks: Input | None = None,
@@ -112,7 +118,8 @@ def attention(
 
     `q` is `[..., Hq, L, D]`, `k` is `[..., Hkv, S, D]` and `v` is `[..., Hkv, S, Dv]`. Query head
     `h` uses key head `h // (Hq / Hkv)`. Scores are `scale * q·k`, then
-    `softcap * tanh(score / softcap)`, then the mask. A row that sees no key is zero.
+    `softcap * tanh(score / softcap)`, then the mask. A row that sees no key is zero. `k` and `v`
+    may be a Scaled of int8 or FP8, and `v` may be a slice of `k`, as in latent attention.
 
     Args:
         scale: by default `1 / sqrt(D)`; zero and negative are legal.
@@ -123,6 +130,12 @@ def attention(
             top-left), one for each batch entry, or "end" for the last query at the last valid key.
             `causal` and `window` need it when `L != S` or there are `kv_lengths`.
         kv_lengths: the valid keys of each batch entry. Nothing past them is read.
+        q_starts: for sequences that lie end to end in `q` `[Hq, L, D]`, their `B + 1` offsets from
+            0 to `L`. The mask and the results have the same rows. Positions and lengths count
+            within each sequence.
+        kv_starts: likewise for `k` `[Hkv, S, D]`, `v` and the mask's columns.
+        pages: `[B, most pages]`, for `k` `[P, Hkv, page, D]`. Key `j` of sequence `b` is row
+            `j % page` of page `pages[b, j // page]`. Entries past `kv_lengths` may hold anything.
         window: `(before, after)` keeps the keys within those distances; None is unbounded.
         sinks: `[Hq]`, one more score for each head, which has no value.
         return_lse: also returns the natural log of the denominator, float32 `[..., Hq, L]`.
@@ -132,6 +145,38 @@ def attention(
     >>> q, k = np.zeros((2, 1), np.float16), np.zeros((3, 1), np.float16)
     >>> ht.attention(q, k, np.float16([[3], [6], [12]]), causal=True, q_offset="end").ravel()
     array([4.5, 7. ], dtype=float16)
+    """
+
+
+@builtin
+def append_kv(
+    k_cache: Input,
+    v_cache: Input | None,
+    k: Input,
+    v: Input | None,
+    *,
+    kv_lengths: Integers | None = None,
+    q_starts: Integers | None = None,
+    kv_starts: Integers | None = None,
+    pages: Pages | None = None,
+    given_scales: bool = False,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> None:
+    """Writes each sequence's new keys and values into the caches, as its last ones.
+
+    `k` and `v` are laid out as `q` is in `attention`, and the caches as its `k` and `v`. The first
+    four options are those of the call to `attention` that follows, so `kv_lengths` counts the new
+    tokens. `v_cache` and `v` may both be None. Two tokens for one place are refused.
+
+    A cache that is a Scaled gets the codes and scales of `quantize`. Scales that tokens or heads
+    share cannot be chosen, and need `given_scales`, which uses them as they stand.
+
+    >>> cache = ht.quantize(np.zeros((3, 1, 2, 2), np.float32), "int8", block=(1, -1))
+    >>> new = np.float32([[[[254, -2]]]])  # the third key of a sequence, on its second page
+    >>> ht.append_kv(cache, None, new, None, pages=[[2, 0]], kv_lengths=[3])
+    >>> cache.data[0, 0, 0], cache.scale[0, 0, 0]
+    (array([127,  -1], dtype=int8), array([2.], dtype=float32))
     """
 
 

@@ -24,6 +24,7 @@ Tensor: TypeAlias = "NDArray[Any] | np.generic | torch.Tensor | SupportsDLPack"
 Input: TypeAlias = "Tensor | Scaled[Any]"
 Number: TypeAlias = "float | Input"
 Integers: TypeAlias = "int | Sequence[int] | Tensor"
+Pages: TypeAlias = "Tensor | Sequence[Sequence[int]]"
 DType: TypeAlias = "str | np.dtype[Any] | type[np.generic] | torch.dtype"
 Stochastic: TypeAlias = "Stream | bool | None"
 

@@ -2,7 +2,7 @@
  * so the package only declares each signature, and the arguments are matched to it here. */
 #include "binding.h"
 
-#define MAX_PARAMETERS 18
+#define MAX_PARAMETERS 24
 
 /* Which parameter each of a call's arguments is for. */
 typedef struct matching {

@@ -37,36 +37,20 @@ static ht_status check_numbers(const char *operation, const ht_attention_options
     return HT_OK;
 }
 
-/* The length of the axis that is `from_end` before the last; 1 for a matrix's heads. */
-static int64_t length_of(const ht_tensor *tensor, int from_end)
+static ht_status check_sizes(const char *operation, ht_attention_arguments *checked)
 {
-    return from_end < tensor->rank ? tensor->shape[tensor->rank - 1 - from_end] : 1;
-}
+    const ht_tensor *q = &checked->q, *k = &checked->k, *v = &checked->v;
+    int64_t heads = checked->heads = ht_length_of(q, 2);
+    int64_t key_heads = checked->key_heads = ht_length_of(k, 2);
+    checked->depth = ht_length_of(q, 0);
+    checked->value_depth = ht_length_of(v, 0);
 
-static ht_status check_sizes(const char *operation, ht_attention_arguments *checked,
-                             const ht_tensor *q, const ht_tensor *k, const ht_tensor *v)
-{
-    if (q->rank < 2 || k->rank != q->rank || v->rank != q->rank)
-        return HT_FAIL(HT_BAD_VALUE, operation,
-                       "q, k and v have ranks %d, %d and %d, but need one rank of at least 2",
-                       q->rank, k->rank, v->rank);
-    checked->batch_rank = q->rank > 3 ? q->rank - 3 : 0;
-    int64_t heads = checked->heads = length_of(q, 2);
-    int64_t key_heads = checked->key_heads = length_of(k, 2);
-    checked->queries = length_of(q, 1);
-    checked->keys = length_of(k, 1);
-    checked->depth = length_of(q, 0);
-    checked->value_depth = length_of(v, 0);
-
-    if (length_of(k, 0) != checked->depth)
+    if (ht_length_of(k, 0) != checked->depth)
         return HT_FAIL(HT_BAD_VALUE, operation, "q has head size %" PRId64 " but k has %" PRId64,
-                       checked->depth, length_of(k, 0));
-    if (length_of(v, 1) != checked->keys)
-        return HT_FAIL(HT_BAD_VALUE, operation, "k has %" PRId64 " keys but v has %" PRId64,
-                       checked->keys, length_of(v, 1));
-    if (length_of(v, 2) != key_heads)
+                       checked->depth, ht_length_of(k, 0));
+    if (ht_length_of(v, 2) != key_heads)
         return HT_FAIL(HT_BAD_VALUE, operation, "k has %" PRId64 " heads but v has %" PRId64,
-                       key_heads, length_of(v, 2));
+                       key_heads, ht_length_of(v, 2));
     if (heads > 0 && (key_heads == 0 || heads % key_heads != 0))
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "q has %" PRId64 " heads, which is no multiple of k's %" PRId64, heads,
@@ -78,46 +62,40 @@ static ht_status check_sizes(const char *operation, ht_attention_arguments *chec
     return HT_OK;
 }
 
-/* [batch..., heads, rows, columns], where `shape` starts with the batch. */
-static const int64_t *with_matrices(int64_t *shape, int batch_rank, int64_t heads, int64_t rows,
-                                    int64_t columns)
-{
-    shape[batch_rank] = heads;
-    shape[batch_rank + 1] = rows;
-    shape[batch_rank + 2] = columns;
-    return shape;
-}
-
 static ht_status check_operands(const char *operation, ht_attention_arguments *checked,
                                 const ht_tensor *out, const ht_tensor *q, const ht_tensor *k,
                                 const ht_tensor *v)
 {
-    int batch_rank = checked->batch_rank, rank = batch_rank + 3;
+    static const char *const names[] = {"q", "k", "v"};
+    const ht_attention_options *options = &checked->options;
+    ht_batch_options layout = {options->q_starts, options->kv_starts, options->pages,
+                               options->kv_lengths};
+    checked->q = *q;
+    checked->k = *k;
+    checked->v = *v;
+    HT_TRY(ht_check_batch(operation, &checked->batch, layout, &checked->q, &checked->k, &checked->v,
+                          names));
+    HT_TRY(check_sizes(operation, checked));
+
+    int rank = checked->q.rank;
     int64_t shape[HT_MAX_RANK];
-    for (int axis = 0; axis < batch_rank; axis++) {
-        shape[axis] = q->shape[axis] != 1 ? q->shape[axis] : k->shape[axis];
-        shape[axis] = shape[axis] != 1 ? shape[axis] : v->shape[axis];
-    }
-    int64_t heads = checked->heads, key_heads = checked->key_heads, keys = checked->keys;
-    bool fits =
-        ht_broadcast(&checked->q, q, rank,
-                     with_matrices(shape, batch_rank, heads, checked->queries, checked->depth)) &&
-        ht_broadcast(&checked->k, k, rank,
-                     with_matrices(shape, batch_rank, key_heads, keys, checked->depth)) &&
-        ht_broadcast(&checked->v, v, rank,
-                     with_matrices(shape, batch_rank, key_heads, keys, checked->value_depth));
-    if (!fits)
-        return HT_FAIL(HT_BAD_VALUE, operation, "q, k and v have the unlike batches %s, %s and %s",
-                       ht_shape_text(batch_rank, q->shape).text,
-                       ht_shape_text(batch_rank, k->shape).text,
-                       ht_shape_text(batch_rank, v->shape).text);
-    with_matrices(shape, batch_rank, heads, checked->queries, checked->value_depth);
+    memcpy(shape, checked->q.shape, sizeof shape);
+    shape[rank - 1] = checked->value_depth;
     HT_TRY(ht_check_shape(operation, "out", out, q->rank, shape + (rank - q->rank)));
     ht_broadcast(&checked->out, out, rank, shape);
-    checked->sequences = 1;
-    for (int axis = 0; axis < batch_rank; axis++)
-        checked->sequences *= shape[axis];
     return HT_OK;
+}
+
+/* A page table mostly has room for far more keys than a mask was made for. */
+static int64_t mask_columns(const ht_batch *batch, const ht_tensor *mask)
+{
+    int64_t longest = batch->given.pages ? 0 : batch->keys;
+    for (int64_t number = 0; batch->given.pages && number < batch->sequences; number++) {
+        ht_sequence sequence;
+        ht_place_sequence(&sequence, batch, number);
+        longest = ht_max(longest, sequence.keys);
+    }
+    return ht_clamp(ht_length_of(mask, 0), longest, batch->keys);
 }
 
 /* Gives a tensor `added` more axes of length 1, at its end. */
@@ -139,10 +117,13 @@ static ht_status check_score_tensors(const char *operation, ht_attention_argumen
     int rank = checked->out.rank;
     int64_t shape[HT_MAX_RANK];
     memcpy(shape, checked->out.shape, sizeof shape);
-    shape[rank - 1] = checked->keys;
-    if (options->mask)
-        HT_TRY(ht_check_broadcast(operation, "mask", &checked->mask, options->mask,
-                                  HT_VALUE_TYPES | HT_ONLY(HT_BOOL), rank, shape));
+    if (options->mask) {
+        const uint64_t types = HT_VALUE_TYPES | HT_ONLY(HT_BOOL);
+        HT_TRY(ht_check_tensor(operation, "mask", options->mask, types));
+        shape[rank - 1] = mask_columns(&checked->batch, options->mask);
+        HT_TRY(ht_check_broadcast(operation, "mask", &checked->mask, options->mask, types, rank,
+                                  shape));
+    }
     shape[rank - 1] = 1;
     if (options->sinks) {
         HT_TRY(ht_check_tensor(operation, "sinks", options->sinks, HT_VALUE_TYPES));
@@ -159,60 +140,39 @@ static ht_status check_score_tensors(const char *operation, ht_attention_argumen
     return HT_OK;
 }
 
-static ht_status check_lengths(const char *operation, const ht_tensor *lengths, int64_t keys)
-{
-    for (int64_t entry = 0, count = ht_element_count(lengths); entry < count; entry++) {
-        int64_t index[HT_MAX_RANK];
-        ht_unravel(index, entry, lengths->rank, lengths->shape);
-        int64_t length = ht_integer_at(lengths, index);
-        if (length < 0 || length > keys)
-            return HT_FAIL(HT_BAD_VALUE, operation,
-                           "kv_lengths has %" PRId64 " at entry %" PRId64 ", outside 0 to %" PRId64,
-                           length, entry, keys);
-    }
-    return HT_OK;
-}
-
-/* A call without batch axes is a batch of one, so it may be given a list of one. */
-static ht_status check_per_entry(const char *operation, const char *name, ht_tensor *stretched,
-                                 const ht_tensor *tensor, const ht_attention_arguments *checked)
-{
-    HT_TRY(ht_check_plain(operation, name, tensor, HT_INTEGER_TYPES));
-    ht_tensor given = *tensor;
-    given.rank = ht_element_count(tensor) == 1 ? 0 : tensor->rank;
-    return ht_check_broadcast(operation, name, stretched, &given, HT_INTEGER_TYPES,
-                              checked->batch_rank, checked->out.shape);
-}
-
 static ht_status check_positions(const char *operation, ht_attention_arguments *checked)
 {
     const ht_attention_options *options = &checked->options;
+    const ht_batch *batch = &checked->batch;
     if (options->q_offsets)
-        HT_TRY(check_per_entry(operation, "q_offset", &checked->q_offsets, options->q_offsets,
-                               checked));
-    if (options->kv_lengths) {
-        HT_TRY(check_per_entry(operation, "kv_lengths", &checked->kv_lengths, options->kv_lengths,
-                               checked));
-        HT_TRY(check_lengths(operation, options->kv_lengths, checked->keys));
-    }
-    checked->are_alike = checked->sequences == 1 || (!options->q_offsets && !options->kv_lengths);
+        HT_TRY(ht_check_per_sequence(operation, "q_offset", &checked->q_offsets, options->q_offsets,
+                                     batch));
+    bool lengths_vary = options->kv_lengths || options->q_starts || options->kv_starts;
+    checked->are_alike = batch->sequences == 1 || (!options->q_offsets && !lengths_vary);
     bool matters = options->causal || options->window_before != HT_UNBOUNDED ||
                    options->window_after != HT_UNBOUNDED;
-    bool given = options->q_offsets || options->q_offset != HT_OFFSET_UNSET;
-    if (matters && !given && (checked->queries != checked->keys || options->kv_lengths))
-        return HT_FAIL(
-            HT_BAD_VALUE, operation,
-            "%s with %" PRId64 " queries and %" PRId64 " keys%s needs q_offset: 0 puts the "
-            "first query at the first key, and \"end\" (HT_OFFSET_END) the last at the last",
-            options->causal ? "causal attention" : "a window", checked->queries, checked->keys,
-            options->kv_lengths ? " cut by kv_lengths" : "");
+    if (!matters || options->q_offsets || options->q_offset != HT_OFFSET_UNSET)
+        return HT_OK;
+    for (int64_t number = 0; number < ht_min(batch->sequences, lengths_vary ? INT64_MAX : 1);
+         number++) {
+        ht_sequence sequence;
+        ht_place_sequence(&sequence, batch, number);
+        if (sequence.queries != sequence.keys || options->kv_lengths)
+            return HT_FAIL(
+                HT_BAD_VALUE, operation,
+                "%s with %" PRId64 " queries and %" PRId64 " keys%s needs q_offset: 0 puts the "
+                "first query at the first key, and \"end\" (HT_OFFSET_END) the last at the last",
+                options->causal ? "causal attention" : "a window", sequence.queries, sequence.keys,
+                options->kv_lengths ? " by kv_lengths" : "");
+    }
     return HT_OK;
 }
 
 static ht_status check_overlaps(const char *operation, const ht_tensor *out, const ht_tensor *q,
                                 const ht_tensor *k, const ht_tensor *v,
-                                const ht_attention_options *options)
+                                const ht_attention_arguments *checked)
 {
+    const ht_attention_options *options = &checked->options;
     const struct {
         const char *name;
         const ht_tensor *tensor;
@@ -221,12 +181,13 @@ static ht_status check_overlaps(const char *operation, const ht_tensor *out, con
                   {"v", v},
                   {"mask", options->mask},
                   {"sinks", options->sinks},
-                  {"q_offset", options->q_offsets},
-                  {"kv_lengths", options->kv_lengths}};
+                  {"q_offset", options->q_offsets}};
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++) {
         HT_TRY(ht_check_apart(operation, "out", out, inputs[i].name, inputs[i].tensor));
         HT_TRY(ht_check_apart(operation, "lse", options->lse, inputs[i].name, inputs[i].tensor));
     }
+    HT_TRY(ht_check_apart_from_batch(operation, "out", out, &checked->batch));
+    HT_TRY(ht_check_apart_from_batch(operation, "lse", options->lse, &checked->batch));
     return ht_check_apart(operation, "out", out, "lse", options->lse);
 }
 
@@ -239,14 +200,13 @@ ht_status ht_check_attention(const char *operation, ht_attention_arguments *chec
     HT_TRY(ht_read_options(operation, &checked->options, options));
     HT_TRY(check_numbers(operation, &checked->options));
     HT_TRY(ht_check_tensor(operation, "q", q, HT_VALUE_TYPES));
-    HT_TRY(ht_check_tensor(operation, "k", k, HT_VALUE_TYPES));
-    HT_TRY(ht_check_tensor(operation, "v", v, HT_VALUE_TYPES));
+    HT_TRY(ht_check_values_or_int8(operation, "k", k));
+    HT_TRY(ht_check_values_or_int8(operation, "v", v));
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
-    HT_TRY(check_sizes(operation, checked, q, k, v));
     HT_TRY(check_operands(operation, checked, out, q, k, v));
     HT_TRY(check_score_tensors(operation, checked, out));
     HT_TRY(check_positions(operation, checked));
-    return check_overlaps(operation, out, q, k, v, &checked->options);
+    return check_overlaps(operation, out, q, k, v, checked);
 }
 
 /* offset + distance, kept where adding an index to it cannot overflow but still out of reach. */
@@ -259,21 +219,16 @@ static int64_t reach(int64_t offset, int64_t distance)
     return ht_clamp(sum, -far, far);
 }
 
-ht_sequence ht_sequence_at(const ht_attention_arguments *arguments, int64_t number)
+void ht_place_attended(ht_attended *sequence, const ht_attention_arguments *arguments,
+                       int64_t number)
 {
     const ht_attention_options *options = &arguments->options;
-    ht_sequence sequence = {.first_row = number * arguments->heads * arguments->queries,
-                            .queries = arguments->queries,
-                            .keys = arguments->keys};
-    ht_unravel(sequence.index, number, arguments->batch_rank, arguments->out.shape);
-    if (options->kv_lengths)
-        sequence.keys = ht_integer_at(&arguments->kv_lengths, sequence.index);
+    ht_place_sequence(&sequence->tokens, &arguments->batch, number);
     int64_t offset = options->q_offset == HT_OFFSET_UNSET ? 0 : options->q_offset;
     if (options->q_offset == HT_OFFSET_END)
-        offset = sequence.keys - sequence.queries;
+        offset = sequence->tokens.keys - sequence->tokens.queries;
     if (options->q_offsets)
-        offset = ht_integer_at(&arguments->q_offsets, sequence.index);
-    sequence.first_seen = reach(offset, -options->window_before);
-    sequence.last_seen = reach(offset, options->causal ? 0 : options->window_after);
-    return sequence;
+        offset = ht_entry_of(&arguments->q_offsets, &arguments->batch, number);
+    sequence->first_seen = reach(offset, -options->window_before);
+    sequence->last_seen = reach(offset, options->causal ? 0 : options->window_after);
 }

@@ -7,7 +7,8 @@ static ht_status attention(ht_call *call, const ht_tensor *out, const ht_tensor 
 {
     ht_attention_arguments arguments;
     HT_TRY(ht_check_attention(call->operation, &arguments, out, q, k, v, options));
-    bool has_rows = arguments.sequences > 0 && arguments.heads > 0 && arguments.queries > 0;
+    bool has_rows =
+        arguments.batch.sequences > 0 && arguments.heads > 0 && arguments.batch.queries > 0;
     if (has_rows && (arguments.value_depth > 0 || arguments.lse.data)) {
         ht_attention_plan plan;
         ht_plan_attention(&plan, call, &arguments);

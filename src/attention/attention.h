@@ -44,19 +44,19 @@
  * docs/attention.md explains the int16 route and its guard. */
 #pragma once
 
+#include "attention/batch.h"
 #include "attention/kernels/task.h"
 #include "core/call.h"
 
 /* ht_attention's arguments, checked, and brought to one rank and one batch shape. */
 typedef struct ht_attention_arguments {
     ht_attention_options options;
-    int batch_rank;
-    int64_t heads, key_heads, queries, keys, depth, value_depth;
+    ht_batch batch;
+    int64_t heads, key_heads, depth, value_depth;
     /* [batch..., heads, rows, columns]. The data of one that was not given is NULL. */
     ht_tensor out, q, k, v, mask, sinks, lse;
-    ht_tensor q_offsets, kv_lengths; /* [batch...] */
-    int64_t sequences;
-    bool are_alike; /* whether all sequences are sure to have the same lengths and positions */
+    ht_tensor q_offsets; /* [batch...] */
+    bool are_alike;      /* whether all sequences are sure to have the same lengths and positions */
 } ht_attention_arguments;
 
 ht_status ht_check_attention(const char *operation, ht_attention_arguments *checked,
@@ -69,18 +69,17 @@ static inline bool ht_is_strict_attention(const ht_attention_arguments *argument
     return math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && arguments->out.dtype == HT_F32);
 }
 
-/* The plan sees a call as a list of these. Each entry of a padded batch is one. */
-typedef struct ht_sequence {
-    int64_t index[HT_MAX_RANK]; /* of its first element, in every tensor */
-    int64_t first_row;          /* among all the rows of `out` */
-    int64_t queries, keys;
+/* The plan sees a call as a list of these. */
+typedef struct ht_attended {
+    ht_sequence tokens;
     int64_t first_seen, last_seen; /* query i sees from the first plus i to the last plus i */
-} ht_sequence;
-ht_sequence ht_sequence_at(const ht_attention_arguments *arguments, int64_t number);
+} ht_attended;
+void ht_place_attended(ht_attended *sequence, const ht_attention_arguments *arguments,
+                       int64_t number);
 
 typedef struct ht_sequence_plan {
     const char *route_name;
-    const ht_attention_route *route;
+    const ht_attention_route *route; /* NULL for a sequence without queries, which has no tasks */
     ht_attention_settings settings;
     int64_t first_key, split_keys, splits;
     double nanoseconds; /* of one split of one key head */
@@ -108,7 +107,7 @@ typedef struct ht_attention_plan {
 /* For a call that has results to write. */
 void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
                        const ht_attention_arguments *arguments);
-ht_sequence_plan ht_plan_sequence(const ht_attention_plan *plan, const ht_sequence *sequence);
+ht_sequence_plan ht_plan_sequence(const ht_attention_plan *plan, const ht_attended *sequence);
 ht_attention_counts ht_count_tasks(const ht_attention_plan *plan, const ht_sequence_plan *own);
 /* Where one of the `query_cuts` starts; the one after the last starts at the end. */
 int64_t ht_first_query(const ht_sequence_plan *own, int64_t cut);

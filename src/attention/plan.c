@@ -52,15 +52,15 @@ static int64_t count_splits(int64_t keys, int64_t key_heads, double nanoseconds)
 
 /* Split-K: where there are too few queries to share out, tasks take some of the keys each. */
 static void split_keys(ht_sequence_plan *own, const ht_attention_plan *plan,
-                       const ht_sequence *sequence)
+                       const ht_attended *sequence)
 {
     const ht_attention_arguments *arguments = plan->arguments;
     /* Prefill's blocks lie at fixed positions, so that those it skips change no bit. */
     bool decodes = own->route == &HT_KERNELS(ht_decode_kernels, plan->call)->route;
-    int64_t first = ht_clamp(sequence->first_seen, 0, sequence->keys);
-    int64_t end = ht_min(sequence->last_seen + sequence->queries, sequence->keys);
+    int64_t first = ht_clamp(sequence->first_seen, 0, sequence->tokens.keys);
+    int64_t end = ht_min(sequence->last_seen + sequence->tokens.queries, sequence->tokens.keys);
     own->first_key = decodes ? first : first / HT_BLOCK_KEYS * HT_BLOCK_KEYS;
-    int64_t keys = ht_max(end - own->first_key, 1), rows = plan->group * sequence->queries;
+    int64_t keys = ht_max(end - own->first_key, 1), rows = plan->group * sequence->tokens.queries;
     double channels = (double)(arguments->depth + arguments->value_depth + 16);
     double on_keys = (double)keys * ((double)rows * 0.01 + 0.1) * channels;
 
@@ -75,31 +75,33 @@ static void split_keys(ht_sequence_plan *own, const ht_attention_plan *plan,
     own->nanoseconds = on_keys / (double)own->splits + (double)rows * 30 + 250;
 }
 
-static double query_cost(const ht_sequence *sequence, int64_t query)
+static double query_cost(const ht_attended *sequence, int64_t query)
 {
     int64_t first = ht_max(sequence->first_seen + query, 0);
-    int64_t end = ht_min(sequence->last_seen + query + 1, sequence->keys);
+    int64_t end = ht_min(sequence->last_seen + query + 1, sequence->tokens.keys);
     return (double)(ht_max(end - first, 0) + HT_QUERY_COST);
 }
 
 /* All of a sequence's plan that does not depend on the threads. */
-static ht_sequence_plan plan_arithmetic(const ht_attention_plan *plan, const ht_sequence *sequence)
+static ht_sequence_plan plan_arithmetic(const ht_attention_plan *plan, const ht_attended *sequence)
 {
     const ht_attention_arguments *arguments = plan->arguments;
     float scale = arguments->options.scale;
     ht_sequence_plan own = {
-        .settings = {.queries = sequence->queries,
+        .settings = {.queries = sequence->tokens.queries,
+                     .head_rows = arguments->batch.queries,
                      .depth = arguments->depth,
                      .value_depth = arguments->value_depth,
                      .scale = isnan(scale) ? (float)(1 / sqrt((double)ht_max(arguments->depth, 1)))
                                            : scale,
                      .softcap = arguments->options.softcap,
                      .causal = arguments->options.causal}};
-    choose_route(&own, plan, sequence->keys);
+    choose_route(&own, plan, sequence->tokens.keys);
     split_keys(&own, plan, sequence);
     /* On the line through the middle query's cost and the last one's; flat under a window. */
-    double middle = query_cost(sequence, sequence->queries / 2);
-    own.first_cost = fmin(fmax(2 * middle / query_cost(sequence, sequence->queries - 1) - 1, 0), 1);
+    double middle = query_cost(sequence, sequence->tokens.queries / 2);
+    own.first_cost =
+        fmin(fmax(2 * middle / query_cost(sequence, sequence->tokens.queries - 1) - 1, 0), 1);
     return own;
 }
 
@@ -163,11 +165,13 @@ static void cut_longest(ht_attention_plan *plan, double splits)
     }
 }
 
-ht_sequence_plan ht_plan_sequence(const ht_attention_plan *plan, const ht_sequence *sequence)
+ht_sequence_plan ht_plan_sequence(const ht_attention_plan *plan, const ht_attended *sequence)
 {
     const ht_sequence_plan *longest = &plan->longest;
     if (plan->arguments->are_alike)
         return *longest;
+    if (sequence->tokens.queries == 0)
+        return (ht_sequence_plan){0};
     ht_sequence_plan own = plan_arithmetic(plan, sequence);
     double cuts = (double)(longest->head_cuts * longest->query_cuts);
     cut_queries(&own, plan->group, (int64_t)ceil(own.nanoseconds / longest->nanoseconds * cuts));
@@ -196,11 +200,14 @@ void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
     *plan = (ht_attention_plan){
         .call = call, .arguments = arguments, .group = arguments->heads / arguments->key_heads};
     /* Of sequences that are alike, the first stands for all. */
-    int64_t copies = arguments->are_alike ? arguments->sequences : 1;
-    int64_t distinct = arguments->are_alike ? 1 : arguments->sequences;
+    int64_t copies = arguments->are_alike ? arguments->batch.sequences : 1;
+    int64_t distinct = arguments->are_alike ? 1 : arguments->batch.sequences;
     double splits = 0, each_split = (double)(copies * arguments->key_heads);
     for (int64_t number = 0; number < distinct; number++) {
-        ht_sequence sequence = ht_sequence_at(arguments, number);
+        ht_attended sequence;
+        ht_place_attended(&sequence, arguments, number);
+        if (sequence.tokens.queries == 0)
+            continue;
         ht_sequence_plan own = plan_arithmetic(plan, &sequence);
         if (own.nanoseconds > plan->longest.nanoseconds) {
             splits *= plan->longest.nanoseconds / own.nanoseconds;
@@ -214,11 +221,14 @@ void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
 
     ht_attention_counts *total = &plan->total;
     for (int64_t number = 0; number < distinct; number++) {
-        ht_sequence sequence = ht_sequence_at(arguments, number);
+        ht_attended sequence;
+        ht_place_attended(&sequence, arguments, number);
         ht_sequence_plan own = ht_plan_sequence(plan, &sequence);
         ht_attention_counts counts = ht_count_tasks(plan, &own);
         total->tasks = add_product(total->tasks, counts.tasks, copies);
         total->partial_rows = add_product(total->partial_rows, counts.partial_rows, copies);
-        plan->worker_bytes = ht_larger(plan->worker_bytes, own.route->scratch_bytes(&own.settings));
+        if (own.route)
+            plan->worker_bytes =
+                ht_larger(plan->worker_bytes, own.route->scratch_bytes(&own.settings));
     }
 }

@@ -19,7 +19,7 @@ typedef struct {
 } attention_job;
 
 typedef struct {
-    ht_sequence sequence;
+    ht_attended sequence;
     ht_sequence_plan plan;
     ht_attention_counts before;
 } placed_sequence;
@@ -27,7 +27,7 @@ typedef struct {
 static void find_sequence(placed_sequence *found, const attention_job *job, int64_t task)
 {
     const ht_attention_plan *plan = &job->plan;
-    int64_t low = 0, high = plan->arguments->sequences;
+    int64_t low = 0, high = plan->arguments->batch.sequences;
     if (job->before) {
         while (high - low > 1) {
             int64_t middle = low + (high - low) / 2;
@@ -39,17 +39,33 @@ static void find_sequence(placed_sequence *found, const attention_job *job, int6
         low = task / each;
         found->before = (ht_attention_counts){low * each, low * (plan->total.partial_rows / high)};
     }
-    found->sequence = ht_sequence_at(plan->arguments, low);
+    ht_place_attended(&found->sequence, plan->arguments, low);
     found->plan = ht_plan_sequence(plan, &found->sequence);
 }
 
-static void place_heads(ht_heads *heads, const ht_tensor *tensor, const int64_t *index)
+static void place_tensors(ht_attention_task *task, const attention_job *job, ht_sequence *tokens,
+                          int64_t head, int64_t split)
 {
-    int axis = tensor->rank - 3;
-    ht_place_matrix(&heads->first, tensor, index, axis + 1, axis + 2);
-    heads->stride = tensor->strides[axis] * ht_element_bytes(tensor->dtype);
-    if (tensor->scales.data)
-        heads->scales = ht_matrix_at(tensor, index, axis, HT_NO_AXIS).scales.rows;
+    const ht_attention_arguments *arguments = job->plan.arguments;
+    int axis = arguments->batch.rank;
+    tokens->key_index[axis] = head / job->plan.group;
+    ht_place_cache(&task->k, &arguments->k, &arguments->batch, tokens);
+    ht_place_cache(&task->v, &arguments->v, &arguments->batch, tokens);
+
+    int64_t *index = tokens->query_index;
+    index[axis] = head;
+    task->encoding = ht_encoding_at(job->encoding, ht_row_number(&arguments->out, index), 0);
+    ht_place_stack(&task->q, &arguments->q, index, axis);
+    ht_place_stack(&task->out, &arguments->out, index, axis);
+    if (arguments->sinks.data && split == 0)
+        ht_place_stack(&task->sinks, &arguments->sinks, index, axis);
+    if (arguments->lse.data)
+        ht_place_stack(&task->lse, &arguments->lse, index, axis);
+    if (arguments->mask.data) {
+        index[axis + 2] = tokens->key_index[axis + 1];
+        ht_place_stack(&task->mask, &arguments->mask, index, axis);
+        index[axis + 2] = 0;
+    }
 }
 
 /* `cut` counts the cuts of queries, within those of heads, within the key heads. */
@@ -58,43 +74,27 @@ static void make_task(ht_attention_task *task, const attention_job *job, placed_
 {
     const ht_attention_arguments *arguments = job->plan.arguments;
     const ht_sequence_plan *own = &placed->plan;
-    ht_sequence *sequence = &placed->sequence;
+    ht_attended *sequence = &placed->sequence;
     int64_t group = job->plan.group, heads = own->settings.task_heads, run = cut / own->query_cuts;
     int64_t key_head = run / own->head_cuts, in_group = run % own->head_cuts * heads,
             head = key_head * group + in_group;
-    int64_t query_cut = cut % own->query_cuts, row = head * sequence->queries;
+    int64_t query_cut = cut % own->query_cuts, row = head * sequence->tokens.queries;
     int64_t key = own->first_key + split * own->split_keys;
     *task = (ht_attention_task){.settings = &own->settings,
                                 .heads = ht_min(group - in_group, heads),
                                 .query = ht_first_query(own, query_cut),
-                                .keys = ht_range_from(key, own->split_keys, sequence->keys),
-                                .all_keys = sequence->keys,
+                                .keys = ht_range_from(key, own->split_keys, sequence->tokens.keys),
+                                .all_keys = sequence->tokens.keys,
                                 .first_seen = sequence->first_seen,
-                                .last_seen = sequence->last_seen,
-                                .encoding =
-                                    ht_encoding_at(job->encoding, sequence->first_row + row, 0)};
+                                .last_seen = sequence->last_seen};
     task->queries = ht_first_query(own, query_cut + 1) - task->query;
     if (own->splits > 1) {
-        row += placed->before.partial_rows + split * arguments->heads * sequence->queries;
+        row += placed->before.partial_rows + split * arguments->heads * sequence->tokens.queries;
         task->partial =
             (ht_attention_partial){job->partials.sums + row * arguments->value_depth,
                                    job->partials.tops + row, job->partials.totals + row};
     }
-
-    int axis = arguments->batch_rank;
-    int64_t *index = sequence->index;
-    index[axis] = key_head;
-    ht_place_matrix(&task->k.dense, &arguments->k, index, axis + 1, axis + 2);
-    ht_place_matrix(&task->v.dense, &arguments->v, index, axis + 1, axis + 2);
-    index[axis] = head;
-    place_heads(&task->q, &arguments->q, index);
-    place_heads(&task->out, &arguments->out, index);
-    if (arguments->mask.data)
-        place_heads(&task->mask, &arguments->mask, index);
-    if (arguments->sinks.data && split == 0)
-        place_heads(&task->sinks, &arguments->sinks, index);
-    if (arguments->lse.data)
-        place_heads(&task->lse, &arguments->lse, index);
+    place_tensors(task, job, &sequence->tokens, head, split);
 }
 
 /* Splits are joined in a fixed tree, so the order in which they finish changes no bit. Whichever
@@ -104,7 +104,7 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
                         int64_t split)
 {
     int64_t splits = placed->plan.splits,
-            rows = job->plan.arguments->heads * placed->sequence.queries;
+            rows = job->plan.arguments->heads * placed->sequence.tokens.queries;
     for (int64_t step = 1; step < splits; step *= HT_JOINED_SPLITS) {
         split -= split % (step * HT_JOINED_SPLITS);
         int64_t count = ht_min(ht_ceil_div(splits - split, step), HT_JOINED_SPLITS);
@@ -130,7 +130,7 @@ static void attend(const void *argument, int64_t number, void *scratch)
     number -= placed.before.tasks;
     const ht_sequence_plan *own = &placed.plan;
     /* Tasks follow the keys as they lie in memory, where the heads may be interleaved. */
-    const int64_t *strides = arguments->k.strides + arguments->batch_rank;
+    const int64_t *strides = arguments->k.strides + arguments->batch.rank;
     bool heads_first = ht_abs(strides[0]) < ht_abs(strides[1]);
     int64_t cuts = arguments->key_heads * own->head_cuts * own->query_cuts;
     int64_t cut = heads_first ? number % cuts : number / own->splits;
@@ -156,7 +156,7 @@ static size_t lay_out(attention_job *job, void *scratch)
     ht_arena arena = {.base = scratch};
     int64_t rows = job->plan.total.partial_rows;
     if (!arguments->are_alike)
-        job->before = ht_take(&arena, arguments->sequences, sizeof *job->before);
+        job->before = ht_take(&arena, arguments->batch.sequences, sizeof *job->before);
     job->arrivals = ht_take(&arena, rows > 0 ? job->plan.total.tasks : 0, sizeof *job->arrivals);
     job->partials.tops = ht_take(&arena, rows, sizeof(float));
     job->partials.totals = ht_take(&arena, rows, sizeof(float));
@@ -167,8 +167,9 @@ static size_t lay_out(attention_job *job, void *scratch)
 static void list_sequences(ht_attention_counts *before, const ht_attention_plan *plan)
 {
     ht_attention_counts sum = {0};
-    for (int64_t number = 0; number < plan->arguments->sequences; number++) {
-        ht_sequence sequence = ht_sequence_at(plan->arguments, number);
+    for (int64_t number = 0; number < plan->arguments->batch.sequences; number++) {
+        ht_attended sequence;
+        ht_place_attended(&sequence, plan->arguments, number);
         ht_sequence_plan own = ht_plan_sequence(plan, &sequence);
         ht_attention_counts counts = ht_count_tasks(plan, &own);
         before[number] = sum;

@@ -19,6 +19,15 @@ static inline int64_t ht_element_count(const ht_tensor *tensor)
     return count;
 }
 
+/* Of the element at `index`, among all the rows along the last axis. */
+static inline int64_t ht_row_number(const ht_tensor *tensor, const int64_t *index)
+{
+    int64_t row = 0;
+    for (int axis = 0; axis < tensor->rank - 1; axis++)
+        row = row * tensor->shape[axis] + index[axis];
+    return row;
+}
+
 static inline int64_t ht_scales_along(const ht_tensor *tensor, int64_t axis)
 {
     const ht_scales *scales = &tensor->scales;

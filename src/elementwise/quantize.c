@@ -1,14 +1,11 @@
 /* ht_quantize: chooses a scale for each block, and divides by it. Where a tile can hold whole
  * blocks, it does both while they are in cache. Otherwise a first pass finds the maxima, each
  * worker its own, and a second pass divides. */
-#include "elementwise/kernels/quantize.h"
+#include "elementwise/quantize.h"
 #include "core/check.h"
 #include "core/overlap.h"
 #include "core/view.h"
 #include "elementwise/tile.h"
-#include "formats/kernels/rescale.h"
-
-#include <halftile/elementwise.h>
 
 #include <math.h>
 #include <string.h>
@@ -27,45 +24,20 @@ ht_quantize_options ht_quantize_defaults(void)
 
 typedef struct {
     const ht_tensor *x;
-    ht_scale_rule rule;
-    ht_scaling scaling;
+    ht_quantizer quantizer;
     bool chooses_in_tile;
     /* The maxima of the first pass: a dense array along the iterator's axes. */
     int64_t shape[HT_MAX_RANK], count;
 } quantize_job;
 
-static ht_status check_scales(const char *operation, const ht_tensor *out, const ht_tensor *x,
-                              bool given)
+ht_quantizer ht_quantizer_for(ht_dtype codes, const ht_quantize_options *options)
 {
-    ht_tensor scales = ht_scales_view(out);
-    HT_TRY(ht_check_apart(operation, "out", out, "its scales", &scales));
-    if (given)
-        return HT_OK;
-    if (out->scales.cut)
-        return HT_FAIL(HT_BAD_VALUE, operation,
-                       "out shares a scale with elements outside it, so its scales cannot be "
-                       "chosen: slice at whole blocks, or use the given scales");
-    HT_TRY(ht_check_no_self_overlap(operation, "out's scale", &scales));
-    return ht_check_apart(operation, "out's scale", &scales, "x", x);
-}
-
-static ht_status check(const char *operation, const ht_tensor *out, const ht_tensor *x,
-                       const ht_quantize_options *options)
-{
-    HT_TRY(ht_check_rounding(operation, &options->rounding));
-    HT_TRY(ht_check_tensor(operation, "x", x, HT_VALUE_TYPES));
-    HT_TRY(ht_check_tensor(operation, "out", out, HT_SCALED_TYPES));
-    if (out->dtype == HT_I8 && options->rounding.saturate == HT_SATURATE_OFF)
-        return HT_FAIL(HT_BAD_VALUE, operation,
-                       "int8 has no code for an overflow, so saturate cannot be off");
-    HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
-    if (ht_element_count(out) == 0)
-        return HT_OK;
-    if (!out->scales.data)
-        return HT_FAIL(HT_BAD_VALUE, operation, "out has no scales: attach them with ht_scaled");
-    HT_TRY(ht_check_no_self_overlap(operation, "out", out));
-    HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", x));
-    return check_scales(operation, out, x, options->given_scales);
+    /* A chosen scale is rounded, so a quotient can pass the largest code by a hair. */
+    bool saturates = ht_element_bytes(codes) == 1 && options->rounding.saturate != HT_SATURATE_OFF;
+    float largest = codes == HT_I8 ? HT_LARGEST_INT8 : ht_formats[codes].largest;
+    return (ht_quantizer){
+        {largest, options->power_of_two},
+        {.use = HT_DIVIDING, .limit = options->given_scales || saturates ? 0 : largest}};
 }
 
 static ht_scale_axis scales_along(const ht_iterator *iterator, const ht_iterator_axis *axis)
@@ -142,7 +114,7 @@ static void write_all_scales(const quantize_job *job, const ht_iterator *iterato
         scales.rows = rows;
         scales.columns = columns;
         HT_KERNELS(ht_quantize_kernels, iterator->call)
-            ->write_scales(&scales, maxima + done, job->rule);
+            ->write_scales(&scales, maxima + done, job->quantizer.rule);
     }
 }
 
@@ -161,15 +133,14 @@ static void choose_in_advance(const quantize_job *job, const ht_iterator *iterat
     write_all_scales(job, iterator, maxima);
 }
 
-static void choose_in_tile(const quantize_job *job, ht_tile *tile, const ht_rows *x,
-                           const ht_matrix *scaled)
+void ht_choose_scales(const ht_call *call, const ht_matrix *scaled, const ht_rows *x, float *maxima,
+                      ht_scale_rule rule)
 {
-    const ht_quantize_kernels *kernels = HT_KERNELS(ht_quantize_kernels, tile->iterator->call);
+    const ht_quantize_kernels *kernels = HT_KERNELS(ht_quantize_kernels, call);
     ht_matrix scales = ht_scales_of(scaled);
-    float *maxima = (float *)ht_take_buffer(tile).data;
     memset(maxima, 0, (size_t)(scales.rows * scales.columns) * sizeof *maxima);
     kernels->find_maxima(maxima, scales.columns, x, scaled);
-    kernels->write_scales(&scales, maxima, job->rule);
+    kernels->write_scales(&scales, maxima, rule);
 }
 
 static void quantize_tile(const void *argument, ht_tile *tile)
@@ -179,9 +150,10 @@ static void quantize_tile(const void *argument, ht_tile *tile)
     ht_rows x = ht_read_tile(tile, job->x);
     ht_matrix scaled = ht_tile_matrix(tile, iterator->result);
     ht_destination to = ht_open_tile(tile, iterator->result, &iterator->encoding);
-    ht_scaling scaling = job->scaling;
+    ht_scaling scaling = job->quantizer.scaling;
     if (job->chooses_in_tile) {
-        choose_in_tile(job, tile, &x, &scaled);
+        ht_choose_scales(iterator->call, &scaled, &x, (float *)ht_take_buffer(tile).data,
+                         job->quantizer.rule);
         /* Dividing needs no memory, and the next tile's search needs little else. */
         scaling.prefetch = iterator->column_tiles > 1 ? tile->columns * ht_element_bytes(x.dtype)
                                                       : tile->rows * x.pitch;
@@ -201,10 +173,10 @@ static void find_peak_in_tile(const void *x, ht_tile *tile)
         ->find_maxima(tile->scratch, 1, &values, &one_block);
 }
 
-static ht_status refuse_non_finite(ht_call *call, const ht_tensor *out, const ht_tensor *x)
+static ht_status refuse_non_finite(ht_call *call, const char *name, const ht_tensor *x)
 {
     ht_iterator iterator;
-    ht_start_iterator(&iterator, call, out, HT_BY_BLOCK, NULL);
+    ht_start_iterator(&iterator, call, x, HT_BY_BLOCK, NULL);
     ht_add_operand(&iterator, x);
     ht_join_axes(&iterator);
     iterator.worker_bytes = sizeof(float);
@@ -215,8 +187,52 @@ static ht_status refuse_non_finite(ht_call *call, const ht_tensor *out, const ht
     for (int worker = 0; worker < call->workers; worker++)
         if (isinf(*(float *)ht_worker_scratch(call, worker)))
             return HT_FAIL(HT_BAD_VALUE, call->operation,
-                           "x has NaN or infinity, which int8 cannot hold under given scales");
+                           "%s has NaN or infinity, which int8 cannot hold under given scales",
+                           name);
     return HT_OK;
+}
+
+ht_status ht_check_quantizing(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                              const char *const names[3], const ht_quantize_options *options)
+{
+    const char *operation = call->operation;
+    if (out->dtype == HT_I8 && options->rounding.saturate == HT_SATURATE_OFF)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "int8 has no code for an overflow, so saturate cannot be off");
+    ht_tensor scales = ht_scales_view(out);
+    HT_TRY(ht_check_no_self_overlap(operation, names[0], out));
+    HT_TRY(ht_check_apart(operation, names[0], out, "its scales", &scales));
+    if (options->given_scales) {
+        if (out->dtype != HT_I8 || ht_element_count(x) == 0)
+            return HT_OK;
+        ht_call search; /* of its own, so that a refusal leaves the random stream as it was */
+        HT_TRY(ht_begin(&search, operation, call->context));
+        return ht_end(&search, refuse_non_finite(&search, names[1], x));
+    }
+    if (out->scales.cut)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "%s shares a scale with elements outside it, so its scales cannot be "
+                       "chosen: slice at whole blocks, or use the given scales",
+                       names[0]);
+    HT_TRY(ht_check_no_self_overlap(operation, names[2], &scales));
+    return ht_check_apart(operation, names[2], &scales, names[1], x);
+}
+
+static ht_status check(ht_call *call, const ht_tensor *out, const ht_tensor *x,
+                       const ht_quantize_options *options)
+{
+    static const char *const names[] = {"out", "x", "out's scale"};
+    const char *operation = call->operation;
+    HT_TRY(ht_check_rounding(operation, &options->rounding));
+    HT_TRY(ht_check_tensor(operation, "x", x, HT_VALUE_TYPES));
+    HT_TRY(ht_check_tensor(operation, "out", out, HT_SCALED_TYPES));
+    HT_TRY(ht_check_shape(operation, "out", out, x->rank, x->shape));
+    if (ht_element_count(out) == 0)
+        return HT_OK;
+    if (!out->scales.data)
+        return HT_FAIL(HT_BAD_VALUE, operation, "out has no scales: attach them with ht_scaled");
+    HT_TRY(ht_check_quantizing(call, out, x, names, options));
+    return ht_check_same_or_apart(operation, "out", out, "x", x);
 }
 
 static ht_status quantize(ht_call *call, const ht_tensor *out, const ht_tensor *x,
@@ -224,24 +240,11 @@ static ht_status quantize(ht_call *call, const ht_tensor *out, const ht_tensor *
 {
     ht_quantize_options options = ht_quantize_defaults();
     HT_TRY(ht_read_options(call->operation, &options, given));
-    HT_TRY(check(call->operation, out, x, &options));
+    HT_TRY(check(call, out, x, &options));
     if (ht_element_count(out) == 0)
         return HT_OK;
 
-    if (out->dtype == HT_I8 && options.given_scales) {
-        ht_call search; /* of its own, so that a refusal leaves the random stream as it was */
-        HT_TRY(ht_begin(&search, call->operation, call->context));
-        HT_TRY(ht_end(&search, refuse_non_finite(&search, out, x)));
-    }
-
-    /* A chosen scale is rounded, so a quotient can pass the largest code by a hair. */
-    bool saturates =
-        ht_element_bytes(out->dtype) == 1 && options.rounding.saturate != HT_SATURATE_OFF;
-    float largest = out->dtype == HT_I8 ? HT_LARGEST_INT8 : ht_formats[out->dtype].largest;
-    quantize_job job = {
-        .x = x,
-        .rule = {largest, options.power_of_two},
-        .scaling = {.use = HT_DIVIDING, .limit = options.given_scales || saturates ? 0 : largest}};
+    quantize_job job = {.x = x, .quantizer = ht_quantizer_for(out->dtype, &options)};
     ht_iterator iterator;
     ht_start_iterator(&iterator, call, out, HT_BY_BLOCK, &options.rounding);
     ht_add_operand(&iterator, x);

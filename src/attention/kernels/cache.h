@@ -1,17 +1,10 @@
-/* Reading keys and values. Only next_run knows where they lie, and every kernel goes through it. */
+/* Reading keys and values as f32, and asking for them ahead of time. */
 #pragma once
 
 #include "attention/kernels/task.h"
 #include "vector/span.h"
 
 #define MATRIX HT_HERE(ht_matrix_kernels)
-
-/* The next unbroken run of the cache's rows: from `key` on, at least one, and none from `end` on.
- * Callers must be ready for a run that stops short of `end`. */
-INLINE ht_matrix next_run(const ht_cache *cache, int64_t key, int64_t end)
-{
-    return ht_matrix_rows(&cache->dense, key, end - key);
-}
 
 /* As f32, and padded with zeros to whole vectors. */
 static inline void read_padded(float *to, int64_t pitch, const ht_matrix *rows)
@@ -24,8 +17,9 @@ static inline void read_padded(float *to, int64_t pitch, const ht_matrix *rows)
 static inline void read_cache(float *to, int64_t pitch, const ht_cache *cache, int64_t key,
                               int64_t count)
 {
+    ht_cache_cursor at = ht_seek_key(cache, key);
     for (int64_t done = 0; done < count;) {
-        ht_matrix run = next_run(cache, key + done, key + count);
+        ht_matrix run = ht_next_run(cache, &at, count - done);
         read_padded(to + done * pitch, pitch, &run);
         done += run.rows;
     }
@@ -45,8 +39,8 @@ INLINE void prefetch_rows(const ht_matrix *rows)
 
 INLINE void prefetch_cache(const ht_cache *cache, int64_t key, int64_t end)
 {
-    while (key < end) {
-        ht_matrix run = next_run(cache, key, end);
+    for (ht_cache_cursor at = ht_seek_key(cache, key); key < end;) {
+        ht_matrix run = ht_next_run(cache, &at, end - key);
         prefetch_rows(&run);
         key += run.rows;
     }

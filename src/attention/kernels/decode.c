@@ -208,7 +208,7 @@ static void weigh_by_pieces(const decode_state *state, ht_range keys, const floa
 {
     query_rows sums = {state->sums, state->pitch};
     for (int64_t key = keys.first; key < keys.end;) {
-        ht_matrix run = next_run(&state->task->v, key, keys.end);
+        ht_matrix run = ht_run_at(&state->task->v, key, keys.end);
         int64_t at = key - keys.first;
         cache_rows piece = rows_in_place(&run);
         for (int64_t row = 0; row < run.rows; row += piece.keys, at += piece.keys) {
@@ -228,7 +228,7 @@ static void weigh_by_pieces(const decode_state *state, ht_range keys, const floa
 /* A hidden value does no harm unless it is NaN or infinite, which the sums then show. */
 static void multiply_values(const decode_state *state, ht_range keys, const float *bias)
 {
-    ht_matrix values = next_run(&state->task->v, keys.first, keys.end);
+    ht_matrix values = ht_run_at(&state->task->v, keys.first, keys.end);
     if (!bias && values.rows == ht_length(keys) && suits_gemv(state, &values)) {
         values = ht_transposed(&values);
         GEMV.multiply_floats(state->sums, state->pitch, state->scores, SCORE_PITCH, state->rows,
@@ -274,7 +274,7 @@ static int64_t attend_split(decode_state *state)
         return 0;
 
     for (int64_t key = keys.first; key < keys.end;) {
-        ht_matrix run = next_run(&task->k, key, keys.end);
+        ht_matrix run = ht_run_at(&task->k, key, keys.end);
         multiply_keys(state, state->scores + (key - keys.first), &run);
         key += run.rows;
     }
@@ -284,7 +284,7 @@ static int64_t attend_split(decode_state *state)
 }
 
 /* Whether the task's queries may have different rows in a tensor. */
-static bool rows_differ(const ht_heads *tensor, const ht_attention_task *task)
+static bool rows_differ(const ht_stack *tensor, const ht_attention_task *task)
 {
     return (task->heads > 1 && tensor->stride != 0) ||
            (task->queries > 1 && tensor->first.row_stride != 0) || tensor->first.scales.data;

@@ -28,7 +28,7 @@ static bool has_huge_values(const ht_attention_task *task)
     float value[HT_MAX_HEAD_SIZE];
     ht_range keys = all_keys_in_view(task, task->query, task->query + task->queries - 1);
     for (int64_t key = keys.first; key < keys.end && !found->is_known && !found->any; key++) {
-        ht_matrix row = next_run(&task->v, key, key + 1);
+        ht_matrix row = ht_run_at(&task->v, key, key + 1);
         if (!ht_has_f32_range(row.dtype) && !row.scales.data)
             break;
         read_padded(value, 0, &row);

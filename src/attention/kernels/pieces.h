@@ -34,7 +34,7 @@ INLINE ht_rows open_cache(const prefill_state *state, const ht_cache *cache, int
                           int64_t rows)
 {
     key = state->block.begin + (rows > 0 ? key : 0);
-    ht_matrix run = next_run(cache, key, key + ht_max(rows, 1));
+    ht_matrix run = ht_run_at(cache, key, key + ht_max(rows, 1));
     if (open_piece(state, &run, rows))
         return ht_rows_of(&run);
     read_cache(state->rows, state->row_pitch, cache, key, rows);

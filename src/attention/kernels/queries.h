@@ -27,12 +27,12 @@ static inline bool has_one_head(const ht_attention_task *task, query_run run)
 }
 
 /* As many of the run's rows in `tensor`, from `row` on, as are evenly spaced. */
-static inline ht_matrix run_rows(const ht_attention_task *task, const ht_heads *tensor,
+static inline ht_matrix run_rows(const ht_attention_task *task, const ht_stack *tensor,
                                  query_run run, int64_t row)
 {
     int64_t length = task->settings->queries;
     run = part_of_run(task, run, row, run.rows - row);
-    ht_matrix rows = ht_head_rows(tensor, run.head, run.query, run.rows);
+    ht_matrix rows = ht_stack_rows(tensor, run.head, run.query, run.rows);
     if (length == 1)
         rows.row_stride = tensor->stride;
     if (rows.scales.data || tensor->stride != length * rows.row_stride)
@@ -42,7 +42,7 @@ static inline ht_matrix run_rows(const ht_attention_task *task, const ht_heads *
 
 /* Reads `columns` from `column` on of the run's rows in `tensor`. */
 static inline void read_run(float *to, int64_t pitch, const ht_attention_task *task,
-                            const ht_heads *tensor, query_run run, int64_t column, int64_t columns)
+                            const ht_stack *tensor, query_run run, int64_t column, int64_t columns)
 {
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix rows = run_rows(task, tensor, run, row);
@@ -98,10 +98,15 @@ static inline void write_results(const ht_attention_task *task, query_run run, f
     if (!all_within(largest, values, pitch, run.rows, task->settings->value_depth))
         HT_HERE(ht_attention_overflow_kernels)
             .mend(task, run.head, run.query, run.rows, values, pitch, totals);
-    int64_t first = run.head * task->settings->queries + run.query;
+    const ht_attention_settings *settings = task->settings;
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix out = run_rows(task, &task->out, run, row);
-        ht_encoding encoding = ht_encoding_at(task->encoding, first + row, 0);
+        query_run rest = part_of_run(task, run, row, out.rows);
+        /* Other sequences' rows lie between this one's heads in the random stream. */
+        if (task->encoding.stochastic && settings->head_rows != settings->queries)
+            out.rows = ht_min(out.rows, settings->queries - rest.query);
+        ht_encoding encoding =
+            ht_encoding_at(task->encoding, rest.head * settings->head_rows + rest.query, 0);
         MATRIX.write(&out, values + row * pitch, pitch, &encoding);
         row += out.rows;
     }

@@ -79,12 +79,12 @@ static inline bool matrix_repeats(ht_matrix matrix, const char *element)
  * only at the mask's bytes, which is far cheaper than applying it. */
 static inline float uniform_bias(const ht_attention_task *task, query_run run, ht_range keys)
 {
-    const ht_heads *mask = &task->mask;
+    const ht_stack *mask = &task->mask;
     if (!mask->first.data)
         return 0;
     if (mask->first.scales.data)
         return NAN;
-    ht_matrix corner = ht_head_rows(mask, run.head, run.query, 1);
+    ht_matrix corner = ht_stack_rows(mask, run.head, run.query, 1);
     corner = ht_submatrix(&corner, 0, 1, keys.first, 1);
     for (int64_t row = 0; row < run.rows;) {
         ht_matrix rows = run_rows(task, mask, run, row);

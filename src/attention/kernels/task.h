@@ -1,36 +1,15 @@
 /* What attention's kernels are given, and their tables. attention/attention.h is the overview. */
 #pragma once
 
+#include "attention/kernels/cache_layout.h"
 #include "attention/tuning.h"
-#include "formats/kernels/matrix.h"
 
 #include <halftile/attention.h>
-
-/* The keys, or the values, of one key head of one sequence. Kernels read it through cache.h. */
-typedef struct ht_cache {
-    ht_matrix dense;
-} ht_cache;
-
-/* One matrix for each head. */
-typedef struct ht_heads {
-    ht_matrix first; /* its data is NULL where there is no such tensor */
-    int64_t stride;  /* in bytes */
-    ht_scale_axis scales;
-} ht_heads;
-
-static inline ht_matrix ht_head_rows(const ht_heads *heads, int64_t head, int64_t row, int64_t rows)
-{
-    ht_matrix matrix = ht_matrix_rows(&heads->first, row, rows);
-    ht_scale_axis axis = heads->scales;
-    matrix.data += head * heads->stride;
-    if (matrix.scales.data)
-        matrix.scales.data += ht_advance_scales(&axis, head);
-    return matrix;
-}
 
 /* What all of a sequence's tasks share. */
 typedef struct ht_attention_settings {
     int64_t queries, depth, value_depth; /* L, D and Dv */
+    int64_t head_rows;                   /* in `out`: L, or that of all the packed sequences */
     float scale, softcap;
     float unit; /* on the int16 route, the u of the accuracy promise; otherwise 0 */
     bool causal;
@@ -51,7 +30,7 @@ typedef struct ht_huge_values {
 /* Some queries of some of the heads that share a key head, on some of its keys. */
 typedef struct ht_attention_task {
     const ht_attention_settings *settings;
-    ht_heads q, mask, sinks, out, lse; /* from the first of the task's heads, and from query 0 */
+    ht_stack q, mask, sinks, out, lse; /* from the first of the task's heads, and from query 0 */
     ht_cache k, v;
     int64_t heads, query, queries;
     ht_range keys;                 /* its split */

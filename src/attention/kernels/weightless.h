@@ -17,7 +17,7 @@ static float largest_in(const prefill_state *state, const ht_cache *cache, int64
 {
     i32v peak = {0};
     for (int64_t row = first, end = first + count; row < end;) {
-        ht_matrix piece = next_run(cache, row, ht_min(row + LANES, end));
+        ht_matrix piece = ht_run_at(cache, row, ht_min(row + LANES, end));
         read_padded(state->rows, state->row_pitch, &piece);
         peak = max_int(peak, peak_bits(state->rows, state->row_pitch, piece.rows, piece.columns));
         row += piece.rows;
@@ -32,7 +32,7 @@ APART float find_reach(prefill_state *state)
     const ht_attention_task *task = state->task;
     bool knows_queries = state->query_peak >= 0;
     for (int64_t head = 0; !knows_queries && head < task->heads; head++) {
-        ht_cache q = {ht_head_rows(&task->q, head, task->query, task->queries)};
+        ht_cache q = {.pages.first = ht_stack_rows(&task->q, head, task->query, task->queries)};
         state->query_peak = fmaxf(state->query_peak, largest_in(state, &q, 0, task->queries));
     }
     int64_t first = state->block.begin, count = state->block.count;
