@@ -1,6 +1,5 @@
 /* ht_attention on random shapes, types, strides and options. */
 #include "support/attention.h"
-#include "support/hooks.h"
 #include "support/support.h"
 
 typedef struct sizes {
@@ -108,19 +107,6 @@ static attention_call *short_heads(void)
 static void short_heads_that_share_their_keys(void)
 {
     check_attention(short_heads());
-}
-
-static void assert_same_on_other_threads(attention_call *call)
-{
-    call->options.rounding.stochastic = NULL;
-    run_attention(call);
-    const char *out = bytes_of(&call->out);
-    ht_context *context = context_with_threads((int)PICK(1, 3, 8, 16, 64));
-    ht_status status =
-        ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options);
-    ht_context_destroy(context);
-    MUST(status);
-    assert_has_bytes(&call->out, out);
 }
 
 static void short_heads_on_any_number_of_threads(void)
@@ -332,16 +318,9 @@ static size_t scratch_for(array lengths)
     call->k.shape[2] = call->v.shape[2] = 16384;
     call->k.strides[2] = call->v.strides[2] = 0;
     use_kv_lengths(call, dense_input(HT_I32, lengths));
-    ledger book = {0};
-    ht_context_options options = ht_context_defaults();
-    options.isa = ht_isa(target);
-    options.threads = 1;
-    options.allocator = booked_allocator(&book);
-    ht_context *context = new_context(options);
-    MUST(ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options));
-    ht_context_destroy(context);
+    size_t bytes = attention_scratch(call);
     assert_close(&call->out, filled(shape_of(&call->out), 1), 0x1p-10);
-    return book.peak;
+    return bytes;
 }
 
 static void short_entries_add_no_scratch_to_a_long_one(void)

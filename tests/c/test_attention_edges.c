@@ -321,11 +321,6 @@ static void empty_shapes(void)
     expect_lse(call, log(5));
 }
 
-#define REFUSE_CALL(call, status, ...)                                                             \
-    REFUSE(                                                                                        \
-        ht_attention(target, &(call)->out, &(call)->q, &(call)->k, &(call)->v, &(call)->options),  \
-        status, "ht_attention", __VA_ARGS__)
-
 static void refuses_shapes_that_do_not_fit(void)
 {
     const struct {

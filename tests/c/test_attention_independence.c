@@ -187,11 +187,7 @@ static void assert_independent(const problem *p)
     change_rows(&call->v, p->v, keys, p->hides_by_bias);
     if (one_in(2))
         change_mask(p, entry, query);
-    ht_context *context = context_with_threads((int)PICK(1, 2, 5));
-    ht_status status =
-        ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options);
-    ht_context_destroy(context);
-    MUST(status);
+    run_attention_on_threads(call, (int)PICK(1, 2, 5));
     assert_has_bytes(&out, out_bytes);
     assert_has_bytes(&lse, lse_bytes);
 }

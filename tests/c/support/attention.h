@@ -20,8 +20,20 @@ void use_kv_lengths(attention_call *call, ht_tensor lengths);
 void use_sinks(attention_call *call, ht_tensor sinks);
 /* Gives each option a random value, or leaves its default. Needs `out` and `k`. */
 void choose_attention_options(attention_call *call);
+/* Its steps, but for kv_lengths. The first chooses the scale, soft cap, mask and sinks. */
+void choose_scoring(attention_call *call, extents scores);
+void choose_window(attention_call *call, int64_t keys);
+void choose_offset(attention_call *call, extents batch, int64_t queries, int64_t keys,
+                   bool lengths_differ);
 
+ht_status attend_on(ht_context *context, const attention_call *call);
+#define REFUSE_CALL(call, status, ...)                                                             \
+    REFUSE(attend_on(target, call), status, "ht_attention", __VA_ARGS__)
 void run_attention(const attention_call *call);
+void run_attention_on_threads(const attention_call *call, int threads);
+void assert_same_on_other_threads(attention_call *call);
+/* The most bytes that a context of one thread holds while it runs the call. */
+size_t attention_scratch(const attention_call *call);
 /* Of the target that is being tested. */
 bool has_int16_route(void);
 
@@ -35,7 +47,9 @@ typedef struct attention_reference {
  * attention. */
 attention_reference reference_attention(const attention_call *call, ht_dtype unfused);
 
-/* Runs the call, and holds it to the promise for any data. Returns the reference. */
+/* Holds the results and the report of a call to the promise for any data. Returns the reference. */
+attention_reference assert_attended(const attention_call *call);
+/* Runs the call first. */
 attention_reference check_attention(attention_call *call);
 
 #endif

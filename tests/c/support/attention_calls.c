@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include "hooks.h"
 #include "support.h"
 
 attention_call *new_attention_call(void)
@@ -92,38 +93,9 @@ static ht_tensor random_integers(const char *name, extents batch, int64_t low, i
     return strided_input(name, PICK(HT_I32, HT_I64), values);
 }
 
-static void choose_positions(attention_call *call, extents batch, int64_t queries, int64_t keys)
+void choose_scoring(attention_call *call, extents scores)
 {
     ht_attention_options *options = &call->options;
-    options->causal = one_in(3);
-    if (one_in(4))
-        options->window_before = PICK(0, random_size(keys), random_size(keys), INT64_MAX - 1);
-    if (one_in(6))
-        options->window_after = PICK(0, random_size(keys), random_size(keys), INT64_MAX - 1);
-    if (one_in(4))
-        use_kv_lengths(call, random_integers("kv_lengths", batch, 0, keys));
-
-    bool placed = options->causal || options->window_before != HT_UNBOUNDED ||
-                  options->window_after != HT_UNBOUNDED;
-    bool needs_offset = placed && (queries != keys || options->kv_lengths);
-    if (!needs_offset && one_in(2))
-        return;
-    if (one_in(4)) {
-        call->q_offsets = random_integers("q_offsets", batch, -queries, keys);
-        options->q_offsets = &call->q_offsets;
-    } else {
-        options->q_offset = PICK(0, HT_OFFSET_END, HT_OFFSET_END, random_between(-queries, keys));
-    }
-}
-
-void choose_attention_options(attention_call *call)
-{
-    ht_attention_options *options = &call->options;
-    int rank = call->out.rank;
-    extents scores = shape_of(&call->out), batch = scores;
-    int64_t keys = scores.n[rank - 1] = call->k.shape[rank - 2];
-    batch.rank = rank > 3 ? rank - 3 : 0;
-
     if (one_in(4))
         options->scale = (float)PICK_REAL(0, -0.1, 0.05, 0.3);
     if (one_in(5))
@@ -131,20 +103,98 @@ void choose_attention_options(attention_call *call)
     if (one_in(3))
         use_mask(call, random_mask(scores));
     if (one_in(5)) {
-        array sinks = normal_array(SHAPE(rank > 2 ? scores.n[rank - 3] : 1), PICK_REAL(2, 50));
+        int64_t heads = scores.rank > 2 ? scores.n[scores.rank - 3] : 1;
+        array sinks = normal_array(SHAPE(heads), PICK_REAL(2, 50));
         use_sinks(call, random_input("sinks", random_type(), sinks));
     }
-    choose_positions(call, batch, scores.n[rank - 2], keys);
-    note("\n  scale %g, softcap %g, causal %d, window (%" PRId64 ", %" PRId64
-         "), q_offset %" PRId64,
-         options->scale, options->softcap, options->causal, options->window_before,
-         options->window_after, options->q_offset);
+    note("\n  scale %g, softcap %g", options->scale, options->softcap);
+}
+
+void choose_window(attention_call *call, int64_t keys)
+{
+    ht_attention_options *options = &call->options;
+    options->causal = one_in(3);
+    if (one_in(4))
+        options->window_before = PICK(0, random_size(keys), random_size(keys), INT64_MAX - 1);
+    if (one_in(6))
+        options->window_after = PICK(0, random_size(keys), random_size(keys), INT64_MAX - 1);
+    note("\n  causal %d, window (%" PRId64 ", %" PRId64 ")", options->causal,
+         options->window_before, options->window_after);
+}
+
+void choose_offset(attention_call *call, extents batch, int64_t queries, int64_t keys,
+                   bool lengths_differ)
+{
+    ht_attention_options *options = &call->options;
+    bool placed = options->causal || options->window_before != HT_UNBOUNDED ||
+                  options->window_after != HT_UNBOUNDED;
+    bool needs_offset = placed && (lengths_differ || options->kv_lengths);
+    if (!needs_offset && one_in(2))
+        return;
+    if (one_in(4)) {
+        call->q_offsets = random_integers("q_offsets", batch, -queries, keys);
+        options->q_offsets = &call->q_offsets;
+    } else {
+        options->q_offset = PICK(0, HT_OFFSET_END, HT_OFFSET_END, random_between(-queries, keys));
+        note("\n  q_offset %" PRId64, options->q_offset);
+    }
+}
+
+void choose_attention_options(attention_call *call)
+{
+    int rank = call->out.rank;
+    extents scores = shape_of(&call->out), batch = scores;
+    int64_t queries = scores.n[rank - 2], keys = scores.n[rank - 1] = call->k.shape[rank - 2];
+    batch.rank = rank > 3 ? rank - 3 : 0;
+    choose_scoring(call, scores);
+    choose_window(call, keys);
+    if (one_in(4))
+        use_kv_lengths(call, random_integers("kv_lengths", batch, 0, keys));
+    choose_offset(call, batch, queries, keys, queries != keys);
+}
+
+ht_status attend_on(ht_context *context, const attention_call *call)
+{
+    return ht_attention(context, &call->out, &call->q, &call->k, &call->v, &call->options);
 }
 
 void run_attention(const attention_call *call)
 {
-    RUN(ht_attention(target, &call->out, &call->q, &call->k, &call->v, &call->options), &call->out,
-        call->options.lse);
+    RUN(attend_on(target, call), &call->out, call->options.lse);
+}
+
+void run_attention_on_threads(const attention_call *call, int threads)
+{
+    ht_context *context = context_with_threads(threads);
+    ht_status status = attend_on(context, call);
+    ht_context_destroy(context);
+    MUST(status);
+}
+
+void assert_same_on_other_threads(attention_call *call)
+{
+    call->options.rounding.stochastic = NULL;
+    remember_memory();
+    MUST(attend_on(target, call));
+    const char *out = bytes_of(&call->out), *lse = call->options.lse ? bytes_of(&call->lse) : NULL;
+    restore_memory();
+    run_attention_on_threads(call, (int)PICK(1, 3, 8, 16, 64));
+    assert_has_bytes(&call->out, out);
+    if (lse)
+        assert_has_bytes(&call->lse, lse);
+}
+
+size_t attention_scratch(const attention_call *call)
+{
+    ledger book = {0};
+    ht_context_options options = ht_context_defaults();
+    options.threads = 1;
+    options.allocator = booked_allocator(&book);
+    ht_context *context = new_context(options);
+    ht_status status = attend_on(context, call);
+    ht_context_destroy(context);
+    MUST(status);
+    return book.peak;
 }
 
 bool has_int16_route(void)

@@ -188,11 +188,9 @@ static void check_rows_and_channels(const attention_call *call, const attention_
     }
 }
 
-attention_reference check_attention(attention_call *call)
+attention_reference assert_attended(const attention_call *call)
 {
-    ht_attention_options *options = &call->options;
-    options->report = case_memory(sizeof *options->report);
-    run_attention(call);
+    const ht_attention_options *options = &call->options;
     attention_reference r = reference_attention(call, HT_NO_TYPE);
 
     ht_dtype type = call->out.dtype;
@@ -208,4 +206,11 @@ attention_reference check_attention(attention_call *call)
     if (options->lse)
         assert_rounded(options->lse, r.lse, r.lse_slack, NEAREST);
     return r;
+}
+
+attention_reference check_attention(attention_call *call)
+{
+    call->options.report = case_memory(sizeof *call->options.report);
+    run_attention(call);
+    return assert_attended(call);
 }
