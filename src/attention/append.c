@@ -62,10 +62,13 @@ static ht_status check_part(ht_call *call, const append_job *job, append_part *p
     bool fits = ht_broadcast(&part->tokens, &given, rank, shape);
     for (int axis = 0; axis < 3; axis++)
         fits &= ht_length_of(&given, axis) == shape[rank - 1 - axis];
+    int unseen = 0; /* axes that only the batch's checks added */
+    while (rank - unseen > given.rank && shape[unseen] == 1)
+        unseen++;
     if (!fits)
         return HT_FAIL(HT_BAD_VALUE, operation, "%s has shape %s, but %s needs %s", name,
                        ht_shape_text(given.rank, given.shape).text, cache_name,
-                       ht_shape_text(rank, shape).text);
+                       ht_shape_text(rank - unseen, shape + unseen).text);
     if (shape[rank - 1] > HT_MAX_HEAD_SIZE)
         return HT_FAIL(HT_BAD_VALUE, operation, "%s has head size %" PRId64 ", but the limit is %d",
                        name, shape[rank - 1], HT_MAX_HEAD_SIZE);
