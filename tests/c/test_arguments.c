@@ -89,7 +89,7 @@ static void malformed_scales(void)
 static void a_result_with_scales(void)
 {
     sample *s = this_sample();
-    for (int i = s->operation == QUANTIZE; i < s->results; i++)
+    for (int i = s->operation == QUANTIZE; i < s->results && s->operation != APPEND_KV; i++)
         refuse_with(s, i, ht_scaled(s->arguments[i].tensor, dense_input(HT_F32, VECTOR(2))),
                     HT_BAD_TYPE, "scale");
 }

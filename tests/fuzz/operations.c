@@ -178,6 +178,29 @@ static void draw_sgd(draft *d, sample *s)
     options->maximize = draw_flag("maximize");
 }
 
+/* Lengths and pages are drawn blindly, so they may not hold the tokens, or may collide. */
+static void draw_append(draft *d, sample *s)
+{
+    /* Heads, new tokens, older ones and channels. */
+    extents n = draw_lengths(14, SHAPE(2, 4, 2, 4)), batch = draw_lengths(3, leading_weights(5));
+    int64_t rows = d->keys = n.n[1] + n.n[2],
+            channels[] = {n.n[3], PICK(n.n[3], random_between(0, 40))};
+    bool paged = batch.rank == 1 && one_in(2), has_v = !one_in(4);
+    extents entries = paged ? SHAPE(rows + 1) : batch;
+    const char *const names[] = {"k_cache", "v_cache", "k", "v"};
+    for (int i = 0; i < 4; i++) {
+        extents shape = i < 2 ? joined(entries, SHAPE(n.n[0], paged ? 3 : rows, channels[i]))
+                              : joined(batch, SHAPE(n.n[0], n.n[1], channels[i % 2]));
+        (i < 2 ? add_result : add_input)(d, names[i], VALUES, shape)->missing = i % 2 && !has_v;
+    }
+    bool cut = optional(add_input(d, "kv_lengths", LENGTHS, random_broadcast_shape(batch)), 3);
+    if (paged)
+        add_input(d, "pages", LENGTHS, joined(batch, SHAPE(rows / 3 + 1)));
+    s->options.append.given_scales = draw_flag("given_scales");
+    d->doubtful |= cut || paged || n.n[3] > HT_MAX_HEAD_SIZE;
+    d->tolerance = 0;
+}
+
 static void draw_positions(draft *d, extents batch, int64_t queries)
 {
     ht_attention_options *options = &d->sample->options.attention;
@@ -371,6 +394,7 @@ draft draw_draft(operation op)
         [MERGE_ATTENTION] = draw_merge_attention,
         [ADAMW] = draw_adamw,
         [SGD] = draw_sgd,
+        [APPEND_KV] = draw_append,
         [ATTENTION] = draw_attention,
         [LINEAR] = draw_linear,
         [GROUPED_LINEAR] = draw_grouped_linear,
@@ -383,5 +407,7 @@ draft draw_draft(operation op)
     drawers[op](&d, d.sample);
     if (op != MERGE_BLOCK)
         draw_rounding(&d, d.sample);
+    /* Its noise goes by position in the new tokens, and not in the results. */
+    d.wild |= op == APPEND_KV && d.sample->options.common.rounding.stochastic;
     return d;
 }

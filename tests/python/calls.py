@@ -12,10 +12,17 @@ class Call(NamedTuple):
     arguments: dict
 
     def __call__(self, **changes):
-        return self.operation(**self.arguments | changes)
+        """What it returns; append_kv returns nothing, so there it is the cache of keys."""
+        arguments = self.arguments | changes
+        result = self.operation(**arguments)
+        return arguments["k_cache"] if self.operation is ht.append_kv else result
 
 
-WRITTEN = {"scaled_add": ["x"], "merge_block": ["acc", "acc_max", "acc_sum"]}
+WRITTEN = {
+    "scaled_add": ["x"],
+    "merge_block": ["acc", "acc_max", "acc_sum"],
+    "append_kv": ["k_cache", "v_cache"],
+}
 
 
 def make_call(name, size=1, convert=lambda array: array):
@@ -60,7 +67,11 @@ def make_call(name, size=1, convert=lambda array: array):
             q=tensor(1, 2, rows, 16), k=tensor(1, 1, 40, 16), v=tensor(1, 1, 40, 16), scale=0.25,
             mask=tensor(40), causal=True, q_offset=5, kv_lengths=convert(np.array([39])),
             window=(None, 3), softcap=20.0, sinks=tensor(2), return_lse=True, math="default",
-            report=None, **result),
+            q_starts=None, kv_starts=None, pages=None, report=None, **result),
+        "append_kv": lambda: dict(
+            k_cache=tensor(3, 2, rows, 16), v_cache=tensor(3, 2, rows, 8), k=tensor(2, rows, 16),
+            v=tensor(2, rows, 8), kv_lengths=[rows + 1], q_starts=convert(np.array([0, rows])),
+            kv_starts=None, pages=convert(np.array([[2, 0]])), given_scales=False, **rounding),
         "softmax_block": lambda: dict(
             scores=tensor(rows, 32), scale=0.5, keys=31, layout="rows", **result),
         "merge_block": lambda: dict(
@@ -76,7 +87,7 @@ def make_call(name, size=1, convert=lambda array: array):
 NAMES = [
     *("cast", "quantize", "scaled_add", "reduce", "layer_norm", "rms_norm"),
     *("linear", "grouped_linear", "matmul", "conv2d"),
-    *("attention", "softmax_block", "merge_block", "merge_attention"),
+    *("attention", "append_kv", "softmax_block", "merge_block", "merge_attention"),
 ]
 TAKE_OUT = [name for name in NAMES if "out_dtype" in make_call(name).arguments]
 

@@ -94,7 +94,8 @@ def test_junk_in_several_places(data, name, has_out):
 def test_other_types_name_the_argument(name, dtype):
     call = with_out(name)
     for argument, value in call.arguments.items():
-        takes_integers = argument in ("kv_lengths", "experts", "b" * (name == "scaled_add"))
+        lists = ("kv_lengths", "q_starts", "pages", "experts")
+        takes_integers = argument in (*lists, "b" * (name == "scaled_add"))
         if takes_integers or isinstance(value, ht.Scaled):
             continue
         if tensors := [np.ones(tensor.shape, dtype) for tensor in tensors_in(value)]:

@@ -18,6 +18,7 @@ void set_default_options(sample *s)
     case MERGE_ATTENTION: s->options.merge_attention = ht_merge_attention_defaults(); break;
     case ADAMW: s->options.adamw = ht_adamw_defaults(); break;
     case SGD: s->options.sgd = ht_sgd_defaults(); break;
+    case APPEND_KV: s->options.append = ht_append_defaults(); break;
     case ATTENTION: s->options.attention = ht_attention_defaults(); break;
     case LINEAR:
     case GROUPED_LINEAR: s->options.linear = ht_linear_defaults(); break;
@@ -115,6 +116,11 @@ ht_status call_sample(ht_context *c, sample *s)
         s->options.adamw.max_mean_square = t[3];
         return ht_adamw(c, t[0], t[1], t[2], t[4], s->step, options);
     case SGD: return ht_sgd(c, t[0], t[1], t[2], s->step, options);
+    case APPEND_KV:
+        s->options.append.kv_lengths = t[4];
+        s->options.append.pages = t[5];
+        s->options.append.q_starts = t[6];
+        return ht_append_kv(c, t[0], t[1], t[2], t[3], options);
     case ATTENTION:
         s->options.attention.lse = t[1];
         s->options.attention.mask = t[5];
@@ -147,8 +153,12 @@ static uint64_t noise_used(const sample *s)
 {
     if (s->operation == MERGE_BLOCK || !s->options.common.rounding.stochastic)
         return 0;
+    /* ht_append_kv counts its two inputs, and not the caches. */
+    bool appends = s->operation == APPEND_KV;
+    int first = appends ? 2 : 0;
+    int count = appends || s->operation == ADAMW || s->operation == SGD ? s->results : 1;
     uint64_t used = 0;
-    for (int i = 0; i < (s->operation == ADAMW || s->operation == SGD ? s->results : 1); i++)
+    for (int i = first; i < first + count; i++)
         used += argument_of(s, i) ? (uint64_t)count_of(shape_of(argument_of(s, i))) : 0;
     return used;
 }

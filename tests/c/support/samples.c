@@ -1,5 +1,6 @@
 #include "samples.h"
 
+#include "caches.h"
 #include "support.h"
 
 static int64_t size(const sample *s, int64_t small, int64_t large)
@@ -132,6 +133,38 @@ static void make_step(sample *s)
     add_input(s, "gradient", shape);
 }
 
+static void add_list(sample *s, const char *name, const ht_tensor *list)
+{
+    s->arguments[s->count++] =
+        (argument){name, .missing = !list, .tensor = list ? *list : (ht_tensor){0}};
+}
+
+/* A large one appends packed tokens to pages, and mostly quantizes the keys. */
+static void make_append(sample *s)
+{
+    extents in_cache = SHAPE(2, 7, 8), fresh = SHAPE(2, 3, 8);
+    placement tokens = {0}, keys = {0};
+    if (s->large) {
+        tokens = place_tokens(PACKED, VECTOR(1, (double)random_between(200, 300), 5), 0, 0);
+        keys = place_tokens(PAGED, VECTOR(40, 300, 5), PICK(1, 16), SPARE_ROOM);
+        in_cache = token_shape(&keys, 2, 64);
+        fresh = SHAPE(2, tokens.rows, 64);
+    }
+    ht_tensor *k_cache = add_result(s, "k_cache", value_type(s), in_cache);
+    add_result(s, "v_cache", value_type(s), in_cache);
+    add_input(s, "k", fresh);
+    add_input(s, "v", fresh);
+    if (!s->large)
+        return;
+    add_list(s, "kv_lengths", keys.kv_lengths);
+    add_list(s, "pages", keys.list_tensor);
+    add_list(s, "q_starts", tokens.list_tensor);
+    if (one_in(3))
+        return;
+    s->scales = dense_result(HT_F32, token_shape(&keys, 2, 1));
+    *k_cache = ht_scaled(dense_result(random_byte_type(), in_cache), s->scales);
+}
+
 static ht_math math_of(const sample *s)
 {
     return s->large ? random_math() : HT_MATH_DEFAULT;
@@ -228,6 +261,7 @@ static const struct {
     [MERGE_ATTENTION] = {"ht_merge_attention", make_merge_attention},
     [ADAMW] = {"ht_adamw", make_step},
     [SGD] = {"ht_sgd", make_step},
+    [APPEND_KV] = {"ht_append_kv", make_append},
     [ATTENTION] = {"ht_attention", make_attention},
     [LINEAR] = {"ht_linear", make_product},
     [GROUPED_LINEAR] = {"ht_grouped_linear", make_grouped_linear},

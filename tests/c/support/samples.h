@@ -16,6 +16,7 @@ typedef enum operation {
     MERGE_ATTENTION,
     ADAMW,
     SGD,
+    APPEND_KV,
     ATTENTION,
     LINEAR,
     GROUPED_LINEAR,
@@ -45,7 +46,7 @@ typedef struct sample {
      * parts, or the tensors of the options: call_sample shows their order. */
     int results, count;
     argument arguments[MOST_ARGUMENTS];
-    ht_tensor scales;  /* those that ht_quantize writes */
+    ht_tensor scales;  /* those that ht_quantize or ht_append_kv writes */
     ht_packed *packed; /* used in place of w, if set */
     union {
         struct {
@@ -62,6 +63,7 @@ typedef struct sample {
         ht_merge_attention_options merge_attention;
         ht_adamw_options adamw;
         ht_sgd_options sgd;
+        ht_append_options append;
         ht_attention_options attention;
         ht_linear_options linear;
         ht_matmul_options matmul;
