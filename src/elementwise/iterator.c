@@ -2,7 +2,8 @@
 #include "elementwise/iterator.h"
 
 enum {
-    SHORTEST_REPEAT = 32 /* of a column's value; shorter rows are better folded */
+    SHORTEST_REPEAT = 32, /* of a column's value; shorter rows are better folded */
+    MOST_NESTED = 16384   /* elements; a tile with more repays what it takes to set up */
 };
 
 /* Largest stride first. */
@@ -25,7 +26,8 @@ void ht_start_iterator(ht_iterator *iterator, ht_call *call, const ht_tensor *re
     iterator->result = result;
     iterator->rounding = rounding;
     iterator->kind = kind;
-    iterator->buffered = iterator->any_chunk = false;
+    iterator->buffered = iterator->any_chunk = iterator->may_nest = false;
+    iterator->nested = (ht_iterator_axis){.source = HT_NO_AXIS, .length = 1};
     iterator->most_elements = 0;
     iterator->most_rows = kind == HT_BY_ROW ? HT_TILE_ROWS : INT64_MAX;
     iterator->unit_rows = iterator->unit_columns = 1;
@@ -120,6 +122,16 @@ static void choose_row_axis(ht_iterator *iterator)
     iterator->axes[last] = rows;
 }
 
+static void nest_rows(ht_iterator *iterator)
+{
+    ht_iterator_axis *rows = &iterator->axes[iterator->rank - 2];
+    if (iterator->buffered || rows->length * rows[1].length > MOST_NESTED)
+        return;
+    iterator->nested = *rows;
+    *rows = rows[1];
+    iterator->rank--;
+}
+
 void ht_join_axes(ht_iterator *iterator)
 {
     int kept = 0;
@@ -134,6 +146,8 @@ void ht_join_axes(ht_iterator *iterator)
         iterator->axes[0] = (ht_iterator_axis){.source = HT_NO_AXIS, .length = 1};
     }
     iterator->rank = kept;
-    if (kept > 2)
+    if (kept > 2 && iterator->may_nest)
+        nest_rows(iterator);
+    if (iterator->rank > 2)
         choose_row_axis(iterator);
 }

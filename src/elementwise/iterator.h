@@ -1,7 +1,7 @@
-/* Elementwise operations: casts, quantizing, scaled add, norms and optimizers. Their tensors may
- * have any rank and strides, but their kernels know only dense rows. The iterator stands between.
- * It sorts the axes by the result's strides, joins those that run on into each other in every
- * operand, and cuts the last two into tiles:
+/* Elementwise operations: casts, quantizing, scaled add, norms, rope and optimizers. Their tensors
+ * may have any rank and strides, but their kernels know only dense rows. The iterator stands
+ * between. It sorts the axes by the result's strides, joins those that run on into each other in
+ * every operand, and cuts the last two into tiles:
  *
  *     for each index of the outer axes             these two loops are the threads' tasks
  *         for each tile of rows x columns
@@ -58,6 +58,12 @@ typedef struct ht_iterator {
     int rank; /* at least 2 once joined: the last two axes are the tiles' */
     ht_iterator_axis axes[HT_MAX_RANK];
     bool buffered; /* whether tiles need buffers; an operation may set it for its own */
+
+    /* Where tiles would be small and need no buffers, their rows' axis can be left to the kernel,
+     * which runs along all of it from each row of a tile. An operation allows that before joining.
+     */
+    bool may_nest;
+    ht_iterator_axis nested; /* of length 1 if there is none */
 
     /* An operation may change these before it reserves. */
     int64_t most_elements; /* in a tile, unless one unit is more; 0 leaves it open */
@@ -116,6 +122,13 @@ static inline const ht_iterator_axis *ht_row_axis(const ht_iterator *iterator)
 static inline const ht_iterator_axis *ht_column_axis(const ht_iterator *iterator)
 {
     return &iterator->axes[iterator->rank - 1];
+}
+
+/* In bytes, along the nested axis. */
+static inline int64_t ht_nested_pitch(const ht_iterator *iterator, const ht_tensor *tensor)
+{
+    int axis = iterator->nested.source;
+    return axis == HT_NO_AXIS ? 0 : tensor->strides[axis] * ht_element_bytes(tensor->dtype);
 }
 
 /* In bytes, for a buffer that holds codes. An odd count of lines spreads rows over the cache. */

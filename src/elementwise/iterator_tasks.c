@@ -115,7 +115,8 @@ static int plan_tasks(ht_iterator *iterator, double nanoseconds)
             columns = ht_column_axis(iterator)->length;
     for (int i = 0; i < iterator->rank - 2; i++)
         matrices *= iterator->axes[i].length;
-    int64_t elements = matrices * rows * ht_max(columns, iterator->kind == HT_BY_ROW);
+    int64_t nested = iterator->nested.length;
+    int64_t elements = matrices * rows * nested * ht_max(columns, iterator->kind == HT_BY_ROW);
     iterator->fold = elements ? choose_fold(iterator, nanoseconds) : 1;
     iterator->buffered |= iterator->fold > 1 && ht_row_axis(iterator)->pitched;
     iterator->tile_rows = rows;
@@ -126,6 +127,8 @@ static int plan_tasks(ht_iterator *iterator, double nanoseconds)
     int workers =
         ht_workers_for(iterator->call, iterator->most_workers, (double)elements * nanoseconds);
     int64_t area = choose_area(iterator, elements, workers, nanoseconds);
+    if (nested > 1)
+        area /= nested;
     if (elements > 0 && (rows * columns > area || rows > iterator->most_rows ||
                          (iterator->kind == HT_BY_ROW && columns > HT_CHUNK)))
         cut_tiles(iterator, area, workers);

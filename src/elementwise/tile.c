@@ -137,8 +137,7 @@ bool ht_seek_chunk(ht_tile *tile, int64_t column)
     const ht_iterator_axis *across = ht_column_axis(tile->iterator);
     if (column < 0 || column >= across->length)
         return false;
-    tile->index[across->source] = column;
-    tile->columns = ht_min(across->length - column, tile->iterator->tile_columns);
+    ht_seek_columns(tile, column, ht_min(across->length - column, tile->iterator->tile_columns));
     tile->next_buffer = tile->first_buffer;
     return true;
 }

@@ -46,6 +46,13 @@ static inline int64_t ht_first_column(const ht_tile *tile)
     return tile->index[ht_column_axis(tile->iterator)->source];
 }
 
+/* Moves to some columns of the same rows, no more than a chunk has, and keeps the buffers. */
+static inline void ht_seek_columns(ht_tile *tile, int64_t first, int64_t count)
+{
+    tile->index[ht_column_axis(tile->iterator)->source] = first;
+    tile->columns = count;
+}
+
 /* Moves to the chunk that starts at `column` and frees the buffers. False outside the row. */
 bool ht_seek_chunk(ht_tile *tile, int64_t column);
 

@@ -21,15 +21,33 @@ enum {
 /* Sums the deviations x * zoom - centre, and their squares. The zoom is a power of two. */
 typedef struct {
     decoder type;
-    const char *row;
+    char *row;
+    bool adds;
+    decoder addend_type;
+    const char *addend;
+    int64_t next_batch; /* in bytes; the addend's is prefetched here, and x's while writing */
+    encoder sum_type;
     float zoom, centre;
     f32v sums[SPAN_VECTORS], squares[SPAN_VECTORS];
 } meter;
+
+INLINE void add_span(meter *row, int64_t column, span extent)
+{
+    f32v sums[SPAN_VECTORS], addend[SPAN_VECTORS];
+    decode_span(sums, row->row, column, &row->type, extent);
+    decode_span(addend, row->addend, column, &row->addend_type, extent);
+    prefetch_span(row->addend, column, row->next_batch, &row->addend_type, extent);
+    UNROLLED_FOR (i, extent.vectors)
+        sums[i] += addend[i];
+    encode_span(row->row, column, sums, 0, &row->sum_type, extent);
+}
 
 INLINE void measure_span(void *state, int64_t column, span extent)
 {
     meter *row = state;
     f32v values[SPAN_VECTORS];
+    if (row->adds)
+        add_span(row, column, extent);
     decode_span(values, row->row, column, &row->type, extent);
     UNROLLED_FOR (i, extent.vectors) {
         f32v deviation = values[i] * row->zoom - row->centre;
@@ -62,15 +80,22 @@ typedef struct {
     float squares[BATCH];
 } row_sums;
 
-INLINE void sum_rows_as(ht_dtype kind, bool centred, row_sums *sums, ht_rows x, int64_t rows,
-                        int64_t columns)
+/* `addend` may be NULL. */
+INLINE void sum_rows_as(ht_dtype kind, bool centred, ht_dtype addend_kind, const ht_rows *addend,
+                        row_sums *sums, ht_rows x, int64_t rows, int64_t columns)
 {
-    meter state = {.type = make_decoder_as(kind, x.dtype)};
+    meter state = {.type = make_decoder_as(kind, x.dtype), .adds = addend != NULL};
+    if (addend) {
+        state.addend_type = make_decoder_as(addend_kind, addend->dtype);
+        state.next_batch = rows * addend->pitch;
+        state.sum_type = make_encoder(kind, &(ht_encoding){0});
+    }
     for (int64_t first = 0; first < rows; first += LANES) {
         f32v values[LANES], squares[LANES];
         int64_t count = ht_min(rows - first, LANES);
         for (int64_t i = 0; i < count; i++) {
             state.row = ht_row(&x, first + i);
+            state.addend = addend ? ht_row(addend, first + i) : NULL;
             take_pass(kind, &state, columns, 1, 0);
             values[i] = centred ? state.sums[0] : splat(0);
             squares[i] = state.squares[0];
@@ -80,12 +105,45 @@ INLINE void sum_rows_as(ht_dtype kind, bool centred, row_sums *sums, ht_rows x, 
     }
 }
 
-APART void sum_rows(row_sums *sums, const ht_rows *x, int64_t rows, int64_t columns, bool centred)
+APART void sum_plain_rows(row_sums *sums, const ht_rows *x, int64_t rows, int64_t columns,
+                          bool centred)
 {
     if (centred)
-        WITH_CONSTANT_KIND(x->dtype, sum_rows_as, true, sums, *x, rows, columns)
+        WITH_CONSTANT_KIND(x->dtype, sum_rows_as, true, HT_NO_TYPE, NULL, sums, *x, rows, columns)
     else
-        WITH_CONSTANT_KIND(x->dtype, sum_rows_as, false, sums, *x, rows, columns)
+        WITH_CONSTANT_KIND(x->dtype, sum_rows_as, false, HT_NO_TYPE, NULL, sums, *x, rows, columns)
+}
+
+INLINE void add_rows_as(ht_dtype kind, bool centred, ht_rows addend, row_sums *sums, ht_rows x,
+                        int64_t rows, int64_t columns)
+{
+    if (addend.dtype == kind)
+        sum_rows_as(kind, centred, kind, &addend, sums, x, rows, columns);
+    else
+        sum_rows_as(kind, centred, HT_NO_TYPE, &addend, sums, x, rows, columns);
+}
+
+APART void add_and_sum_rows(row_sums *sums, const ht_rows *x, int64_t rows, int64_t columns,
+                            const ht_norm *norm)
+{
+    if (norm->centred)
+        WITH_WIDE_TYPE(x->dtype, add_rows_as, true, norm->addend, sums, *x, rows, columns)
+    else
+        WITH_WIDE_TYPE(x->dtype, add_rows_as, false, norm->addend, sums, *x, rows, columns)
+}
+
+INLINE void sum_rows(row_sums *sums, const ht_rows *x, int64_t rows, int64_t columns,
+                     const ht_norm *norm)
+{
+    if (norm->addend.data)
+        add_and_sum_rows(sums, x, rows, columns, norm);
+    else
+        sum_plain_rows(sums, x, rows, columns, norm->centred);
+}
+
+INLINE ht_rows addend_from(const ht_norm *norm, int64_t row)
+{
+    return norm->addend.data ? ht_rows_at(&norm->addend, row, 0) : norm->addend;
 }
 
 /* The means of the deviations and of their squares. */
@@ -120,15 +178,17 @@ static ht_moments settle(const row_sums *sums, const ht_rows *x, int64_t row, in
 }
 
 static void measure(ht_moments *moments, const ht_rows *x, int64_t rows, int64_t columns,
-                    const ht_norm *norm)
+                    const ht_norm *given)
 {
+    ht_norm norm = *given;
     for (int64_t first = 0; first < rows; first += BATCH) {
+        norm.addend = addend_from(given, first);
         row_sums sums;
         ht_rows batch = ht_rows_at(x, first, 0);
         int64_t count = ht_min(rows - first, BATCH);
-        sum_rows(&sums, &batch, count, columns, norm->centred);
+        sum_rows(&sums, &batch, count, columns, &norm);
         for (int64_t row = 0; row < count; row++)
-            moments[first + row] = settle(&sums, &batch, row, columns, norm);
+            moments[first + row] = settle(&sums, &batch, row, columns, &norm);
     }
 }
 
@@ -158,7 +218,7 @@ static void map_whole_rows(row_maps *maps, const ht_rows *x, int64_t rows, int64
                            const ht_norm *norm)
 {
     row_sums sums;
-    sum_rows(&sums, x, rows, columns, norm->centred);
+    sum_rows(&sums, x, rows, columns, norm);
     for (int64_t first = 0; first < rows; first += LANES) {
         f32v mean = load(sums.values + first) / (float)columns;
         f32v square = load(sums.squares + first) / (float)columns;
@@ -182,7 +242,8 @@ typedef struct {
     decoder type, weight_type, bias_type;
     const char *row, *weight, *bias;
     int64_t next_batch; /* in bytes; it is prefetched while this one is read from cache */
-    f32v zoom, mean, factor, shift;
+    bool has_offset;
+    f32v zoom, mean, factor, shift, weight_offset;
     writer out;
 } normalizer;
 
@@ -197,7 +258,8 @@ INLINE void normalize_span(void *state, int64_t column, span extent)
     if (row->weight) {
         decode_span(operand, row->weight, column, &row->weight_type, extent);
         UNROLLED_FOR (i, extent.vectors)
-            values[i] = times(values[i], operand[i]);
+            values[i] =
+                times(values[i], row->has_offset ? operand[i] + row->weight_offset : operand[i]);
     }
     if (row->bias) {
         decode_span(operand, row->bias, column, &row->bias_type, extent);
@@ -207,16 +269,20 @@ INLINE void normalize_span(void *state, int64_t column, span extent)
     write_span(&row->out, column, values, extent);
 }
 
-/* `plain` is the type of `x` and `to`, and `vector_kind` that of the weight and the bias. */
-INLINE void write_rows_as(ht_dtype plain, ht_dtype vector_kind, const ht_destination *to, ht_rows x,
-                          const ht_norm *norm, const row_maps *maps)
+/* `plain` is the type of `to`, and of `x` unless that `is_f32`, as a bf16 model's residual often
+ * is. `vector_kind` is that of the weight and the bias. */
+INLINE void write_rows_as(ht_dtype plain, bool is_f32, ht_dtype vector_kind, bool has_offset,
+                          const ht_destination *to, ht_rows x, const ht_norm *norm,
+                          const row_maps *maps)
 {
-    normalizer state = {.type = make_decoder_as(plain, x.dtype),
+    normalizer state = {.type = make_decoder_as(is_f32 ? HT_F32 : plain, x.dtype),
                         .weight_type = make_decoder_as(vector_kind, norm->weight.dtype),
                         .bias_type = make_decoder_as(vector_kind, norm->bias.dtype),
                         .weight = norm->weight.data,
                         .bias = norm->bias.data,
                         .next_batch = to->rows * x.pitch,
+                        .has_offset = has_offset,
+                        .weight_offset = splat(norm->weight_offset),
                         .out = make_writer_as(plain, false, to)};
     for (int64_t row = 0; row < state.out.to.rows; row++) {
         state.row = ht_row(&x, row);
@@ -236,18 +302,33 @@ INLINE bool are_vectors_of(ht_dtype dtype, const ht_norm *norm)
            (!norm->bias.data || norm->bias.dtype == dtype);
 }
 
-APART void write_rows(const ht_destination *to, const ht_rows *x, const ht_norm *norm,
-                      const row_maps *maps)
+INLINE void write_rows_with(bool has_offset, const ht_destination *to, const ht_rows *x,
+                            const ht_norm *norm, const row_maps *maps)
 {
     ht_dtype plain = plain_type(to, x);
     if (plain != HT_NO_TYPE && are_vectors_of(HT_F32, norm))
-        WITH_WIDE_TYPE(plain, write_rows_as, HT_F32, to, *x, norm, maps)
+        WITH_WIDE_TYPE(plain, write_rows_as, false, HT_F32, has_offset, to, *x, norm, maps)
     else if (plain == HT_F16 && are_vectors_of(HT_F16, norm))
-        write_rows_as(HT_F16, HT_F16, to, *x, norm, maps);
+        write_rows_as(HT_F16, false, HT_F16, has_offset, to, *x, norm, maps);
     else if (plain == HT_BF16 && are_vectors_of(HT_BF16, norm))
-        write_rows_as(HT_BF16, HT_BF16, to, *x, norm, maps);
+        write_rows_as(HT_BF16, false, HT_BF16, has_offset, to, *x, norm, maps);
+    else if (x->dtype == HT_F32 && to->at.dtype == HT_BF16 && is_rounded(to, false))
+        write_rows_as(HT_BF16, true, HT_NO_TYPE, has_offset, to, *x, norm, maps);
     else
-        write_rows_as(HT_NO_TYPE, HT_NO_TYPE, to, *x, norm, maps);
+        write_rows_as(HT_NO_TYPE, false, HT_NO_TYPE, has_offset, to, *x, norm, maps);
+}
+
+APART void write_rows(const ht_destination *to, const ht_rows *x, const ht_norm *norm,
+                      const row_maps *maps)
+{
+    write_rows_with(false, to, x, norm, maps);
+}
+
+/* Even a branch on the offset would cost the other norms a twentieth. */
+APART void write_rows_with_offset(const ht_destination *to, const ht_rows *x, const ht_norm *norm,
+                                  const row_maps *maps)
+{
+    write_rows_with(true, to, x, norm, maps);
 }
 
 static void decode_vector(ht_rows *vector, float *values, int64_t columns)
@@ -272,6 +353,7 @@ static void normalize(const ht_destination *to, const ht_rows *x, const ht_momen
         height = ht_clamp(HT_REREAD_BYTES / (columns * ht_element_bytes(x->dtype)), 1, BATCH);
     for (int64_t first = 0; first < to->rows; first += height) {
         row_maps maps;
+        norm.addend = addend_from(given, first);
         ht_rows batch = ht_rows_at(x, first, 0);
         ht_destination part =
             ht_destination_part(to, first, ht_min(to->rows - first, height), 0, columns);
@@ -279,7 +361,10 @@ static void normalize(const ht_destination *to, const ht_rows *x, const ht_momen
             map_row(&maps, row, moments[first + row], norm.eps);
         if (!moments)
             map_whole_rows(&maps, &batch, part.rows, columns, &norm);
-        write_rows(&part, &batch, &norm, &maps);
+        if (norm.weight_offset != 0)
+            write_rows_with_offset(&part, &batch, &norm, &maps);
+        else
+            write_rows(&part, &batch, &norm, &maps);
     }
 }
 

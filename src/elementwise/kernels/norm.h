@@ -6,8 +6,11 @@
 
 typedef struct ht_norm {
     bool centred; /* false for RMS norm, whose mean is 0 */
-    float eps;
+    float eps, weight_offset;
     ht_rows weight, bias; /* one row each, or with NULL data */
+    /* Unless its data is NULL, this is added to `x` in place as that is measured, rounding to
+     * nearest. `x` is then f32, f16 or bf16. */
+    ht_rows addend;
 } ht_norm;
 
 /* The squares of any f32 fit a double. */
