@@ -134,7 +134,8 @@ static void null_options_are_the_defaults(void)
 {
     sample *s = small_sample(case_index);
     set_default_options(s);
-    s->arguments[1].missing = s->operation == ATTENTION; /* these three are options */
+    /* These are options. */
+    s->arguments[1].missing = s->operation == ATTENTION || s->operation == RESIDUAL_NORM;
     s->arguments[3].missing = s->operation == ADAMW;
     s->arguments[4].missing = s->operation == GROUPED_LINEAR;
     outcome expected = expected_outcome(s);

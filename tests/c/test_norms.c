@@ -44,13 +44,17 @@ static void check_norm(const ht_tensor *out, const ht_tensor *x, const ht_tensor
     array weights = values_or(weight, SHAPE(columns), 1);
     array biases = values_or(centred() ? bias : NULL, SHAPE(columns), 0);
     double eps = options ? options->eps : centred() ? 1e-5 : 1e-6;
+    double offset = options ? options->weight_offset : 0;
     for (int64_t start = 0; start < exact.count; start += columns) {
         double *row = exact.at + start, *row_slack = slack.at + start;
         normalize_row(row, row_slack, columns, eps);
         for (int64_t i = 0; i < columns; i++) {
-            row[i] = row[i] * weights.at[i] + biases.at[i];
-            row_slack[i] =
-                row_slack[i] * fabs(weights.at[i]) + 2 * F32_ROUNDOFF * fabs(biases.at[i]);
+            /* A scaled weight is rounded before the offset is added, and the two may cancel. */
+            double gain = weights.at[i] + offset;
+            double gain_slack = offset ? F32_ROUNDOFF * (fabs(weights.at[i]) + fabs(gain)) : 0;
+            row_slack[i] = row_slack[i] * fabs(gain) + fabs(row[i]) * gain_slack +
+                           2 * F32_ROUNDOFF * fabs(biases.at[i]);
+            row[i] = row[i] * gain + biases.at[i];
         }
     }
     RUN(normalize(out, x, weight, bias, options), out);
@@ -70,7 +74,10 @@ static void check_shape(extents shape)
     ht_tensor weight =
         random_input("weight", random_type(), normal_array(SHAPE(last_of(shape)), 1));
     ht_tensor bias = random_input("bias", random_type(), normal_array(SHAPE(last_of(shape)), 1));
-    check_norm(&out, &x, one_in(4) ? NULL : &weight, one_in(4) ? NULL : &bias, &options);
+    bool has_weight = !one_in(4);
+    options.weight_offset = has_weight ? (float)PICK_REAL(0, 0, 1, -0.3) : 0;
+    note("weight_offset %g", options.weight_offset);
+    check_norm(&out, &x, has_weight ? &weight : NULL, one_in(4) ? NULL : &bias, &options);
 }
 
 static void random_tensors(void)
@@ -119,6 +126,108 @@ static void a_row_does_not_depend_on_its_neighbours(void)
         MUST(normalize(&to, &from, NULL, NULL, NULL));
     }
     assert_same_bits(&together, &apart);
+}
+
+/* The bits but for those of a NaN. */
+static void assert_same_values(const ht_tensor *tensor, array expected)
+{
+    array got = values_of(tensor);
+    for (int64_t i = 0; i < got.count; i++) {
+        double a = got.at[i], b = expected.at[i];
+        if (isnan(a) ? !isnan(b) : a != b || !signbit(a) != !signbit(b))
+            fail_case("element %" PRId64 " is %.9g, not %.9g", i, a, b);
+    }
+}
+
+typedef ht_tensor input_maker(const char *name, ht_dtype type, array values);
+
+static ht_tensor plain_input(const char *name, ht_dtype type, array values)
+{
+    ht_tensor tensor = dense_input(type, values);
+    note_tensor(name, &tensor);
+    return tensor;
+}
+
+/* The sum and the norm, made by two calls on one thread, are each held to float64 elsewhere. */
+static void check_residual(extents shape)
+{
+    input_maker *writable = one_in(2) ? plain_input : strided_input;
+    double size = PICK_REAL(1, 1, 1, 1e20, 1e-39);
+    array values = normal_array(shape, size);
+    for (int64_t i = 0, mean = PICK(0, 0, 50); i < values.count; i++)
+        values.at[i] += (double)mean * size;
+    ht_tensor residual = writable("residual", random_type(), values);
+    bool may_write_x = one_in(2);
+    ht_dtype type = one_in(2) ? residual.dtype : random_type();
+    ht_tensor x =
+        one_in(12) ? residual
+                   : (may_write_x ? writable : random_input)("x", type, normal_array(shape, size));
+    ht_tensor out = one_in(3) ? residual
+                    : may_write_x && one_in(2)
+                        ? x
+                        : writable("out", one_in(2) ? type : random_type(), zeros(shape));
+    ht_tensor weight = writable("weight", random_type(), normal_array(SHAPE(last_of(shape)), 1));
+    ht_tensor bias = writable("bias", weight.dtype, normal_array(SHAPE(last_of(shape)), 1));
+    ht_norm_options options = default_options();
+    options.rounding = random_rounding();
+    options.weight_offset = (float)PICK(0, 1);
+    ht_stream *stream = options.rounding.stochastic, start = stream ? *stream : (ht_stream){0};
+
+    int threads = ht_get_num_threads(target);
+    MUST(ht_set_num_threads(target, 1));
+    remember_memory();
+    MUST(ht_scaled_add(target, &residual, &x, 1, 1, NULL));
+    MUST(normalize(&out, &residual, &weight, &bias, &options));
+    array sums = values_of(&residual), norms = values_of(&out);
+    restore_memory();
+
+    if (stream)
+        *stream = start;
+    options.residual = &residual;
+    MUST(ht_set_num_threads(target, 3));
+    RUN(normalize(&out, &x, &weight, &bias, &options), &out, &residual);
+    MUST(ht_set_num_threads(target, threads));
+    assert_same_values(&residual, sums);
+    assert_same_values(&out, norms);
+    if (stream)
+        assert_int_equal(stream->offset - start.offset, norms.count);
+}
+
+static void a_residual_gives_the_bits_of_two_calls(void)
+{
+    check_residual(random_shape((int)random_between(1, 4), 3000));
+}
+
+static void a_large_residual(void)
+{
+    int64_t rows = PICK(1, 3, 10, 130, 2000);
+    check_residual(SHAPE(rows, 60000 / rows + random_between(0, 3)));
+}
+
+static void an_empty_residual(void)
+{
+    ht_tensor x = dense_input(HT_F16, zeros(case_index < 2 ? SHAPE(0, 5) : SHAPE(5, 0)));
+    ht_tensor residual = dense_result(HT_F32, shape_of(&x));
+    ht_norm_options options = default_options();
+    options.residual = &residual;
+    RUN(normalize(&x, &x, NULL, NULL, &options), &x);
+}
+
+static void refuses_a_bad_residual(void)
+{
+    ht_tensor all = dense_input(HT_F16, normal_array(SHAPE(60), 1));
+    ht_tensor out = ht_slice(all, 0, 0, 20), x = ht_slice(all, 0, 40, 60);
+    ht_tensor residual = ht_slice(all, 0, 20, 39);
+    ht_norm_options options = default_options();
+    options.residual = &residual;
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "residual", "19", "20");
+    residual = ht_slice(all, 0, 19, 39);
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "residual", "overlaps", "out");
+    residual = ht_slice(all, 0, 21, 41);
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "residual", "overlaps", "x");
+    residual = ht_slice(all, 0, 20, 40);
+    REFUSE(normalize(&out, &x, &residual, NULL, &options), HT_BAD_VALUE, "residual", "weight");
+    REFUSE(ht_layer_norm(target, &out, &x, NULL, &residual, &options), HT_BAD_VALUE, "bias");
 }
 
 static void check_plain(ht_dtype type, array values)
@@ -179,6 +288,9 @@ static void refuses_a_bad_eps_or_weight(void)
     REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "eps");
     options.eps = NAN;
     REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "eps");
+    options = default_options();
+    options.weight_offset = 1;
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "weight_offset", "no weight");
 }
 
 int main(int argc, char **argv)
@@ -188,6 +300,10 @@ int main(int argc, char **argv)
         RANDOM(large_tensors, 6),
         RANDOM(threads_share_a_long_row_and_change_no_bit, 4),
         RANDOM(a_row_does_not_depend_on_its_neighbours, 40),
+        RANDOM(a_residual_gives_the_bits_of_two_calls, 600),
+        RANDOM(a_large_residual, 40),
+        EACH(an_empty_residual, 4),
+        EACH(refuses_a_bad_residual, 2),
         RANDOM(squares_beyond_f32, 60),
         EACH(the_default_eps, 2),
         EACH(a_large_mean, 2),

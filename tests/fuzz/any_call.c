@@ -65,6 +65,16 @@ static sample *plain_copy(const draft *d)
     return plain;
 }
 
+/* The copy would neither round a residual before its norm, nor put the norm in its place. */
+static bool has_plain_copy(const draft *d)
+{
+    const sample *s = d->sample;
+    const ht_tensor *residual = s->operation == RESIDUAL_NORM ? argument_of(s, 1) : NULL;
+    if (residual && (residual->dtype != HT_F32 || residual->data == s->arguments[0].tensor.data))
+        return false;
+    return !d->wild && !d->faulty;
+}
+
 /* Quantizing has the same bits on every target, so its copy keeps the type and the rounding. */
 static void compare_quantized(sample *plain, const sample *s)
 {
@@ -226,5 +236,5 @@ void any_call(void)
 
     /* A result may lie on the weights that a packed call no longer reads. */
     bool packs = has_weight(s) && !overlaps && one_in(2);
-    make_call(&d, packs, d.wild || d.faulty ? NULL : plain_copy(&d));
+    make_call(&d, packs, has_plain_copy(&d) ? plain_copy(&d) : NULL);
 }

@@ -96,12 +96,26 @@ static void draw_norm(draft *d, sample *s)
 {
     extents shape = any_rows();
     add_result(d, "out", VALUES, shape);
+    if (s->operation == RESIDUAL_NORM)
+        add_result(d, "residual", VALUES, shape)->optional = true;
     add_input(d, "x", VALUES, shape);
-    optional(add_input(d, "weight", VALUES, SHAPE(last_of(shape))), 2);
-    if (s->operation == LAYER_NORM)
+    if (optional(add_input(d, "weight", VALUES, SHAPE(last_of(shape))), 2) && one_in(2))
+        s->options.norm.weight_offset = draw_real(d, "weight_offset", 1);
+    if (s->operation != RMS_NORM)
         optional(add_input(d, "bias", VALUES, SHAPE(last_of(shape))), 2);
     s->options.norm.eps = draw_real(d, "eps", PICK_REAL(1e-5, 0.5));
     d->tolerance = 2e-4; /* a row may be nearly constant */
+}
+
+static void draw_rope(draft *d, sample *s)
+{
+    extents shape = any_rows(), rows = first_axes(shape, 1);
+    extents pairs = SHAPE(last_of(shape) / PICK(2, 2, 3));
+    add_result(d, "out", VALUES, shape);
+    add_input(d, "x", VALUES, shape);
+    add_input(d, "cos", VALUES, joined(random_broadcast_shape(rows), pairs));
+    add_input(d, "sin", VALUES, joined(random_broadcast_shape(rows), pairs));
+    s->options.rope.interleaved = draw_flag("interleaved");
 }
 
 static void draw_softmax_block(draft *d, sample *s)
@@ -389,6 +403,8 @@ draft draw_draft(operation op)
         [REDUCE] = draw_reduce,
         [LAYER_NORM] = draw_norm,
         [RMS_NORM] = draw_norm,
+        [RESIDUAL_NORM] = draw_norm,
+        [ROPE] = draw_rope,
         [SOFTMAX_BLOCK] = draw_softmax_block,
         [MERGE_BLOCK] = draw_merge_block,
         [MERGE_ATTENTION] = draw_merge_attention,

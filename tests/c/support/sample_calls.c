@@ -11,8 +11,10 @@ void set_default_options(sample *s)
     case QUANTIZE: s->options.quantize = ht_quantize_defaults(); break;
     case SCALED_ADD: s->options.scaled_add = ht_scaled_add_defaults(); break;
     case REDUCE: s->options.reduce = ht_reduce_defaults(); break;
+    case RESIDUAL_NORM:
     case LAYER_NORM: s->options.norm = ht_layer_norm_defaults(); break;
     case RMS_NORM: s->options.norm = ht_rms_norm_defaults(); break;
+    case ROPE: s->options.rope = ht_rope_defaults(); break;
     case SOFTMAX_BLOCK: s->options.softmax_block = ht_softmax_block_defaults(); break;
     case MERGE_BLOCK: s->options.merge_block = ht_merge_block_defaults(); break;
     case MERGE_ATTENTION: s->options.merge_attention = ht_merge_attention_defaults(); break;
@@ -105,6 +107,10 @@ ht_status call_sample(ht_context *c, sample *s)
         return ht_reduce(c, t[0], t[1], parts.count, t[2], options);
     case LAYER_NORM: return ht_layer_norm(c, t[0], t[1], t[2], t[3], options);
     case RMS_NORM: return ht_rms_norm(c, t[0], t[1], t[2], options);
+    case RESIDUAL_NORM:
+        s->options.norm.residual = t[1];
+        return ht_layer_norm(c, t[0], t[2], t[3], t[4], options);
+    case ROPE: return ht_rope(c, t[0], t[1], t[2], t[3], options);
     case SOFTMAX_BLOCK: return ht_softmax_block(c, t[0], t[1], t[2], t[3], s->a, options);
     case MERGE_BLOCK:
         return ht_merge_block(c, t[0], t[1], t[2], t[3], t[4], t[5], s->first, s->last, options);

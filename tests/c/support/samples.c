@@ -87,6 +87,27 @@ static void make_elementwise(sample *s)
         s->options.reduce.activation = random_activation();
 }
 
+static void make_residual_norm(sample *s)
+{
+    extents shape = matrix_shape(s);
+    add_result(s, "out", value_type(s), shape);
+    add_result(s, "residual", value_type(s), shape);
+    s->arguments[1].optional = true;
+    add_input(s, "x", shape);
+    add_input(s, "weight", SHAPE(shape.n[1]))->optional = true;
+    add_input(s, "bias", SHAPE(shape.n[1]))->optional = true;
+}
+
+static void make_rope(sample *s)
+{
+    extents shape = matrix_shape(s), table = SHAPE(shape.n[0], shape.n[1] / size(s, 2, PICK(2, 3)));
+    add_result(s, "out", value_type(s), shape);
+    add_input(s, "x", shape);
+    add_input(s, "cos", table);
+    add_input(s, "sin", table);
+    s->options.rope.interleaved = s->large && one_in(2);
+}
+
 static void make_softmax_block(sample *s)
 {
     extents shape = matrix_shape(s);
@@ -256,6 +277,8 @@ static const struct {
     [REDUCE] = {"ht_reduce", make_elementwise},
     [LAYER_NORM] = {"ht_layer_norm", make_elementwise},
     [RMS_NORM] = {"ht_rms_norm", make_elementwise},
+    [RESIDUAL_NORM] = {"ht_layer_norm", make_residual_norm},
+    [ROPE] = {"ht_rope", make_rope},
     [SOFTMAX_BLOCK] = {"ht_softmax_block", make_softmax_block},
     [MERGE_BLOCK] = {"ht_merge_block", make_merge_block},
     [MERGE_ATTENTION] = {"ht_merge_attention", make_merge_attention},

@@ -11,6 +11,8 @@ typedef enum operation {
     REDUCE,
     LAYER_NORM,
     RMS_NORM,
+    RESIDUAL_NORM, /* a layer norm whose second result is its residual */
+    ROPE,
     SOFTMAX_BLOCK,
     MERGE_BLOCK,
     MERGE_ATTENTION,
@@ -58,6 +60,7 @@ typedef struct sample {
         ht_scaled_add_options scaled_add;
         ht_reduce_options reduce;
         ht_norm_options norm;
+        ht_rope_options rope;
         ht_softmax_block_options softmax_block;
         ht_merge_block_options merge_block;
         ht_merge_attention_options merge_attention;
