@@ -25,7 +25,7 @@ from ._attention import (
     merge_block,
     softmax_block,
 )
-from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, scaled_add
+from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, rope, scaled_add
 from ._products import Packed, conv2d, grouped_linear, linear, matmul, pack
 from ._quantized import Quantized
 from ._scaled import Scaled
@@ -56,6 +56,7 @@ __all__ = [
     "reduce",
     "release_scratch",
     "rms_norm",
+    "rope",
     "scaled_add",
     "set_num_threads",
     "softmax_block",

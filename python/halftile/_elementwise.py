@@ -1,4 +1,4 @@
-"""Casts, quantization, scaled add, the sum of partial results, and norms."""
+"""Casts, quantization, scaled add, the sum of partial results, norms and rope."""
 
 from __future__ import annotations
 
@@ -169,12 +169,16 @@ def layer_norm(
     bias: Input | None = None,
     *,
     eps: float = 1e-5,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
     out: T | None = None,
     out_dtype: DType | None = None,
     stochastic: Stochastic = None,
     saturate: bool | None = None,
 ) -> T:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
+
+    `residual` and `weight_offset` are as in rms_norm.
 
     >>> ht.layer_norm(np.float16([10, 30]))
     array([-1.,  1.], dtype=float16)
@@ -187,6 +191,8 @@ def rms_norm(
     weight: Input | None = None,
     *,
     eps: float = 1e-6,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
     out: T | None = None,
     out_dtype: DType | None = None,
     stochastic: Stochastic = None,
@@ -196,4 +202,45 @@ def rms_norm(
 
     >>> ht.rms_norm(np.float16([4, -4]), np.float16([1, 2]))
     array([ 1., -2.], dtype=float16)
+
+    `weight_offset` is added to `weight`, in float32. Gemma's is 1.
+
+    >>> ht.rms_norm(np.float16([4, -4]), np.float16([1, 2]), weight_offset=1)
+    array([ 2., -3.], dtype=float16)
+
+    With `residual`, of x's shape and any type, it does `residual += x` and returns the norm of
+    that. The bits are those of `scaled_add(residual, x)` and then the norm, so `stochastic` and
+    `saturate` apply to the norm alone. `out` may be `x`, or `residual` for a post-norm model.
+
+    >>> stream = np.float32([1, -7])
+    >>> ht.rms_norm(np.float16([3, 3]), residual=stream), stream
+    (array([ 1., -1.], dtype=float16), array([ 4., -4.], dtype=float32))
+    """
+
+
+@builtin
+def rope(
+    x: T | Scaled[T],
+    cos: Input,
+    sin: Input,
+    *,
+    interleaved: bool = False,
+    out: T | None = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> T:
+    """Rotary position embedding: a pair `(a, b)` becomes `(a * cos - b * sin, b * cos + a * sin)`.
+
+    `x` is `[..., L, D]`. `cos` and `sin` are `[..., L, R / 2]`, and broadcast over its other axes.
+    They turn the first R channels, and the rest are copied. Pair i is channels i and i + R / 2, as
+    in transformers, whose tables hold each column twice: pass their first halves. With
+    `interleaved` it is 2i and 2i + 1, as in GPT-J. `out` may be `x`, or a slice of a cache.
+
+    >>> x = np.float16([[1, 2, 3, 4, 5]])
+    >>> cos, sin = np.float32([[0, 1]]), np.float32([[1, 0]])
+    >>> ht.rope(x, cos, sin)
+    array([[-3.,  2.,  1.,  4.,  5.]], dtype=float16)
+    >>> ht.rope(x, cos, sin, interleaved=True)
+    array([[-2.,  1.,  3.,  4.,  5.]], dtype=float16)
     """

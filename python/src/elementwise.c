@@ -1,4 +1,4 @@
-/* Casts, scaled add, the sum of partial results, and norms. */
+/* Casts, scaled add, the sum of partial results, norms and rope. */
 #include "binding.h"
 
 PyObject *bind_cast(py_call *call, PyObject *const *args)
@@ -96,17 +96,27 @@ static PyObject *normalize(py_call *call, PyObject *const *args, bool centres)
         WEIGHT,
         BIAS /* layer norm's only */
     };
-    PyObject *const *eps = args + BIAS + centres, *const *result_args = eps + 1;
-    ht_tensor x, storage[2], out;
+    enum {
+        EPS,
+        RESIDUAL,
+        WEIGHT_OFFSET,
+        RESULT
+    };
+    PyObject *const *named = args + BIAS + centres;
+    ht_tensor x, storage[2], residual, out;
     const ht_tensor *weight = NULL, *bias = NULL;
     ht_norm_options options = centres ? ht_layer_norm_defaults() : ht_rms_norm_defaults();
     if (!read_tensor(call, args[X], "x", &x) ||
         !read_optional(call, args[WEIGHT], "weight", &storage[0], &weight) ||
         (centres && !read_optional(call, args[BIAS], "bias", &storage[1], &bias)) ||
-        !read_number(call, *eps, "eps", &options.eps))
+        !read_number(call, named[EPS], "eps", &options.eps) ||
+        !read_number(call, named[WEIGHT_OFFSET], "weight_offset", &options.weight_offset))
+        return NULL;
+    options.residual = named[RESIDUAL] == Py_None ? NULL : &residual;
+    if (options.residual && !view_plain(call, named[RESIDUAL], "residual", WRITE, &residual))
         return NULL;
     plan_like(&out, result_type(&x), &x, x.rank);
-    PyObject *result = make_result(call, result_args, &out, &options.rounding);
+    PyObject *result = make_result(call, named + RESULT, &out, &options.rounding);
     if (!result || !begin(call))
         return NULL;
     ht_status status = centres ? ht_layer_norm(call->context, &out, &x, weight, bias, &options)
@@ -122,4 +132,27 @@ PyObject *bind_layer_norm(py_call *call, PyObject *const *args)
 PyObject *bind_rms_norm(py_call *call, PyObject *const *args)
 {
     return normalize(call, args, false);
+}
+
+PyObject *bind_rope(py_call *call, PyObject *const *args)
+{
+    enum {
+        X,
+        COS,
+        SIN,
+        INTERLEAVED,
+        RESULT
+    };
+    ht_tensor x, cosines, sines, out;
+    ht_rope_options options = ht_rope_defaults();
+    call->is_light = true;
+    if (!read_tensor(call, args[X], "x", &x) || !read_tensor(call, args[COS], "cos", &cosines) ||
+        !read_tensor(call, args[SIN], "sin", &sines) ||
+        !read_flag(call, args[INTERLEAVED], "interleaved", &options.interleaved))
+        return NULL;
+    plan_like(&out, result_type(&x), &x, x.rank);
+    PyObject *result = make_result(call, args + RESULT, &out, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    return finish(call, ht_rope(call->context, &out, &x, &cosines, &sines, &options), result);
 }

@@ -18,8 +18,11 @@ class Call(NamedTuple):
         return arguments["k_cache"] if self.operation is ht.append_kv else result
 
 
+# Besides `out`.
 WRITTEN = {
     "scaled_add": ["x"],
+    "layer_norm": ["residual"],
+    "rms_norm": ["residual"],
     "merge_block": ["acc", "acc_max", "acc_sum"],
     "append_kv": ["k_cache", "v_cache"],
 }
@@ -38,6 +41,7 @@ def make_call(name, size=1, convert=lambda array: array):
     rounding = {"stochastic": None, "saturate": None}
     result = {"out": None, "out_dtype": None, **rounding}
     layer = {"activation": "silu", "math": "default", **result}
+    norm = {"eps": 1e-3, "weight_offset": 1.0, **result}
     geometry = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1}
     matrix = {"x": tensor(rows, 32)}
     # fmt: off
@@ -50,8 +54,12 @@ def make_call(name, size=1, convert=lambda array: array):
         "reduce": lambda: dict(
             partials=[tensor(rows, 32), tensor(rows, 32)], bias=tensor(32), activation="gelu",
             layout="rows", **result),
-        "layer_norm": lambda: dict(matrix, weight=tensor(32), bias=tensor(32), eps=1e-3, **result),
-        "rms_norm": lambda: dict(matrix, weight=tensor(32), eps=1e-3, **result),
+        "layer_norm": lambda: dict(
+            matrix, weight=tensor(32), bias=tensor(32), residual=tensor(rows, 32), **norm),
+        "rms_norm": lambda: dict(matrix, weight=tensor(32), residual=state(rows, 32), **norm),
+        "rope": lambda: dict(
+            x=tensor(2, rows, 32), cos=state(rows, 12), sin=state(rows, 12), interleaved=False,
+            **result),
         "linear": lambda: dict(
             matrix, w=tensor(48, 32), bias=tensor(48), add=tensor(rows, 48),
             gate=tensor(48, 32), gate_bias=tensor(48), **layer),
@@ -85,7 +93,7 @@ def make_call(name, size=1, convert=lambda array: array):
 
 
 NAMES = [
-    *("cast", "quantize", "scaled_add", "reduce", "layer_norm", "rms_norm"),
+    *("cast", "quantize", "scaled_add", "reduce", "layer_norm", "rms_norm", "rope"),
     *("linear", "grouped_linear", "matmul", "conv2d"),
     *("attention", "append_kv", "softmax_block", "merge_block", "merge_attention"),
 ]

@@ -115,6 +115,16 @@ def norm(x, weight, bias, eps, centres):
     return centred / deviation * weight + bias, (width + 8) * U * size
 
 
+def rope(x, cos, sin, interleaved):
+    pairs = np.arange(cos.shape[-1])
+    first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    exact, sizes = x.copy(), np.abs(x)
+    for own, partner, sine in (first, second, -sin), (second, first, sin):
+        terms = x[..., own] * cos, x[..., partner] * sine
+        exact[..., own], sizes[..., own] = sum(terms), sum(map(np.abs, terms))
+    return exact, 4 * 2.0**-24 * sizes
+
+
 def padding_for(padding, sizes, spans, stride):
     if padding != "same":
         return padding

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import halftile as ht
-from calls import NAMES, TAKE_OUT, contents, make_call, tensors_in
+from calls import NAMES, TAKE_OUT, WRITTEN, contents, make_call, tensors_in
 from reference import assert_same_bits
 
 ELEMENTWISE = {
@@ -14,6 +14,7 @@ ELEMENTWISE = {
     "scaled_add": lambda x, out: ht.scaled_add(out, x, a=0.5),
     "reduce": lambda x, out: ht.reduce([np.ones(x.shape, np.float16), x, x], out=out),
     "rms_norm": lambda x, out: ht.rms_norm(x, out=out),
+    "rope": lambda x, out: ht.rope(x, *np.full((2, x.shape[1] // 2), 0.5, np.float32), out=out),
     "linear's add": lambda x, out: ht.linear(
         np.ones((len(x), 2), np.float16), np.ones((x.shape[1], 2), np.float16), add=x, out=out
     ),
@@ -94,7 +95,9 @@ def test_products_do_not_work_in_place():
     ("name", "argument"),
     [
         ("layer_norm", "x"),
+        ("layer_norm", "residual"),
         ("rms_norm", "x"),
+        ("rope", "x"),
         ("reduce", "partials"),
         ("softmax_block", "scores"),
         ("merge_attention", "outs"),
@@ -103,7 +106,7 @@ def test_products_do_not_work_in_place():
 )
 def test_in_place_gives_the_same_bits(name, argument):
     call = make_call(name, size=500)
-    expected = tensors_in(call())[0]
+    expected = tensors_in(make_call(name, size=500)())[0]
     out = tensors_in(call.arguments[argument])[-1]
     call(out=out)
     assert_same_bits(out, expected)
@@ -118,7 +121,9 @@ def test_interleaved_columns_of_a_large_matrix(rng):
 @pytest.mark.parametrize("name", [name for name in NAMES if "out" in make_call(name).arguments])
 def test_inputs_are_left_alone(name):
     call = make_call(name, size=50)
-    inputs = tensors_in(list(call.arguments.values()))
+    inputs = tensors_in(
+        [x for key, x in call.arguments.items() if key not in WRITTEN.get(name, [])]
+    )
     before = contents(inputs)
     for tensor in inputs:
         tensor.flags.writeable = False

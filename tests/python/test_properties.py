@@ -110,6 +110,25 @@ def test_norms(data, shape, centres, eps):
     assert_rounded(run(data, call, shape, x.result_type), *expected)
 
 
+@given(st.data(), shapes, st.sampled_from([ht.layer_norm, ht.rms_norm]))
+def test_a_residual_gives_the_bits_of_two_calls(data, shape, norm):
+    x, residual = data.draw(operands(shape)), data.draw(plain(shape)).given.copy()
+    total = ht.scaled_add(residual.copy(), x.given)
+    result = norm(x.given, residual=residual)
+    ref.assert_same_bits(residual, total)
+    ref.assert_same_bits(result, norm(total, out_dtype=x.result_type))
+
+
+@given(st.data(), shapes, st.booleans())
+def test_rope(data, shape, interleaved):
+    pairs = data.draw(st.integers(0, shape[-1] // 2))
+    table = operands((*shape[-2:-1], pairs))
+    x, cos, sin = map(data.draw, [operands(shape), table, table])
+    call = partial(ht.rope, x.given, cos.given, sin.given, interleaved=interleaved)
+    expected = ref.rope(x.exact, cos.exact, sin.exact, interleaved)
+    assert_rounded(run(data, call, shape, x.result_type), *expected)
+
+
 @given(st.data(), batches | st.tuples(lengths), lengths, lengths, activations, st.booleans())
 def test_linear(data, batch, depth, width, activation, packs):
     x, w = data.draw(operands((*batch, depth))), data.draw(operands((width, depth)))

@@ -132,7 +132,7 @@ def test_only_written_tensors_change_version(name):
     before = {key: [x._version for x in tensors_in(value)] for key, value in call.arguments.items()}
     call()
     for key, value in call.arguments.items():
-        written = key in WRITTEN.get(name, ["out"])
+        written = key in ["out", *WRITTEN.get(name, [])]
         assert [x._version - written for x in tensors_in(value)] == before[key], key
 
 
@@ -154,8 +154,10 @@ def test_inference_mode(name):
         out = tensors_in(call())[0]
         assert out.is_inference()
         expected = bytes_of(out)
-        call(out=out.zero_())
-    assert bytes_of(out) == expected == bytes_of(tensors_in(call())[0])
+        make_call(name, convert=torch.tensor)(out=out.zero_())
+        call = make_call(name, convert=torch.tensor)
+    changes = {key: call.arguments[key].clone() for key in WRITTEN.get(name, [])}
+    assert bytes_of(out) == expected == bytes_of(tensors_in(call(**changes))[0])
 
 
 class Tagged(torch.Tensor):
