@@ -5,7 +5,7 @@ target_include_directories(halftile_bench PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(halftile_bench PRIVATE halftile::static)
 target_compile_options(halftile_bench PRIVATE -O2)
 
-set(timed cast quantize scaled_add reduce layer_norm rms_norm softmax_block merge_block
+set(timed cast quantize scaled_add reduce layer_norm rms_norm rope softmax_block merge_block
           merge_attention attention linear linear_packed linear_quantized grouped_linear matmul
           conv2d conv2d_packed)
 list(TRANSFORM timed PREPEND LINKER:--wrap=ht_)

@@ -132,6 +132,11 @@ def _bind_streaming(case: Case, operands: list[Any], out: Any) -> tuple[partial[
             return partial(ht.layer_norm, *operands, out=out), out
         case p.RmsNorm():
             return partial(ht.rms_norm, *operands, out=out), out
+        case p.ResidualNorm():
+            weight, residual = rest
+            return partial(ht.rms_norm, x, weight, residual=residual, out=out), out
+        case p.Rope():
+            return partial(ht.rope, *operands, interleaved=problem.interleaved, out=out), out
         case p.SoftmaxBlock():
             return partial(ht.softmax_block, x, scale=problem.scale, layout=layout, out=out), out
         case p.MergeBlock():

@@ -89,6 +89,18 @@ def arithmetic() -> list[Group]:
         for shape, dtypes in [(CACHED, WIDE), ((4096, 64), ["bf16"])]
         for dtype in dtypes
     ]
+    residuals = [case(p.ResidualNorm(*CACHED), dtype) for dtype in WIDE]
+    residuals += [case(p.ResidualNorm(*CACHED), "bf16", "bf16", "f32")]
+    ropes = [
+        case(rope, dtype, "f32")
+        for rope in (
+            p.Rope(512, 64, 8),
+            p.Rope(512, 128),
+            p.Rope(512, 128, interleaved=True),
+            p.Rope(1, 128),
+        )
+        for dtype in ("f32", "bf16")
+    ]
     blocks = [
         row for layout in ("dense", "panels") for row in stages((1024, 256), Form("f16", layout))
     ]
@@ -103,6 +115,8 @@ def arithmetic() -> list[Group]:
         Group("Reduce + bias + GELU", reductions, ratio=2.0, charted=True),
         Group("Reduce, other types and activations", other_reductions, ratio=2.0),
         Group("Norms", norms, ratio=2.0, share=0.8, charted=True),
+        Group("Norms of a residual", residuals, ratio=2.0),
+        Group("Rope", ropes, ratio=2.0),
         Group("Attention's stages", blocks, ratio=2.0),
         Group(
             "Arithmetic, transposed, against dense",
@@ -126,6 +140,7 @@ def large() -> list[Group]:
         case(p.Reduce(*LARGE), "f16"),
         case(p.LayerNorm(*LARGE), "bf16"),
         case(p.RmsNorm(*LARGE), "f16"),
+        case(p.ResidualNorm(*LARGE), "bf16"),
         *stages(LARGE, Form("f16")),
     ]
     return [

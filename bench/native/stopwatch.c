@@ -90,6 +90,8 @@ TIMED(ht_layer_norm, (context, out, x, weight, bias, options), view out, view x,
       view bias, const ht_norm_options *options)
 TIMED(ht_rms_norm, (context, out, x, weight, options), view out, view x, view weight,
       const ht_norm_options *options)
+TIMED(ht_rope, (context, out, x, cos, sin, options), view out, view x, view cos, view sin,
+      const ht_rope_options *options)
 TIMED(ht_softmax_block, (context, out, max, sum, scores, scale, options), view out, view max,
       view sum, view scores, float scale, const ht_softmax_block_options *options)
 TIMED(ht_merge_block, (context, acc, acc_max, acc_sum, values, max, sum, first, last, options),

@@ -54,6 +54,22 @@ def _reduce(problem: p.Reduce, first: Tensor, second: Tensor, *others: Tensor) -
     return run
 
 
+def _residual_norm(x: Tensor, weight: Tensor, residual: Tensor) -> Run:
+    return lambda: F.rms_norm(residual.add_(x), weight.shape, weight, p.RmsNorm.eps)
+
+
+def _rope(problem: p.Rope, x: Tensor, cos: Tensor, sin: Tensor) -> Run:
+    out = torch.empty_like(x)
+    (a, b), (first, second) = problem.members(x), problem.members(out)
+
+    def run() -> Tensor:
+        torch.mul(a, cos, out=first).addcmul_(b, sin, value=-1)
+        torch.mul(b, cos, out=second).addcmul_(a, sin)
+        return out
+
+    return run
+
+
 def _softmax_block(problem: p.SoftmaxBlock, scores: Tensor) -> Run:
     weights = torch.empty_like(scores)
 
@@ -139,6 +155,10 @@ def _plain(problem: p.Problem, *operands: Tensor) -> Run:
             return _scaled_add(problem, *operands)
         case p.Reduce():
             return _reduce(problem, *operands)
+        case p.ResidualNorm():
+            return _residual_norm(*operands)
+        case p.Rope():
+            return _rope(problem, *operands)
         case p.SoftmaxBlock():
             return _softmax_block(problem, *operands)
         case p.MergeBlock():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -140,6 +141,55 @@ class RmsNorm(Streaming):
     def formula(self, *operands: Tensor) -> Tensor:
         x, weight = operands
         return F.rms_norm(x, weight.shape, weight, self.eps)
+
+
+@dataclass(frozen=True)
+class ResidualNorm(Streaming):
+    """Operands: x, weight, residual."""
+
+    def __str__(self) -> str:
+        return self.named("rms_norm of a residual")
+
+    @property
+    def axes(self) -> str:
+        return "rc,c,rc->rc"
+
+    def formula(self, *operands: Tensor) -> Tensor:
+        x, weight, residual = operands
+        return F.rms_norm(residual + x, weight.shape, weight, RmsNorm.eps)
+
+
+@dataclass(frozen=True)
+class Rope(Streaming):
+    """A row is a token's heads, as a projection leaves them, and `columns` is a head's depth."""
+
+    heads: int = 32
+    interleaved: bool = False
+
+    def __str__(self) -> str:
+        return self.named(self.interleaved and "interleaved", "rope,", self.heads, "heads of")
+
+    @property
+    def axes(self) -> str:
+        return "rhc,r1p,r1p->rhc"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return super().sizes | {"h": self.heads, "p": self.columns // 2, "1": 1}
+
+    def operands(self) -> list[Array]:
+        x, angles, _ = super().operands()
+        return [x, np.cos(angles), np.sin(angles)]
+
+    def members(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The first of each pair, and the second."""
+        return (x[..., ::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
+
+    def formula(self, *operands: Tensor) -> Tensor:
+        x, cos, sin = operands
+        a, b = self.members(x)
+        turned = a * cos - b * sin, b * cos + a * sin
+        return torch.stack(turned, -1 if self.interleaved else -2).flatten(-2)
 
 
 @dataclass(frozen=True)
