@@ -102,7 +102,10 @@ static ht_status check(ht_call *call, append_job *job, const ht_tensor *const ca
     static const char *const names[][3] = {{"k_cache", "k", "k_cache's scale"},
                                            {"v_cache", "v", "v_cache's scale"}};
     const char *operation = call->operation;
-    job->part_count = caches[1] || tokens[1] ? 2 : 1;
+    if (!caches[1] != !tokens[1])
+        return HT_FAIL(HT_BAD_VALUE, operation, "%s is NULL, but v_cache and v go together",
+                       caches[1] ? "v" : "v_cache");
+    job->part_count = caches[1] ? 2 : 1;
     for (int i = 0; i < job->part_count; i++) {
         HT_TRY(ht_check_values_or_int8(operation, names[i][0], caches[i]));
         HT_TRY(ht_check_tensor(operation, names[i][1], tokens[i], HT_VALUE_TYPES));

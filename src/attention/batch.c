@@ -15,8 +15,9 @@ static ht_integers integers_of(const ht_tensor *tensor, int64_t row)
 {
     int64_t bytes = ht_element_bytes(tensor->dtype);
     const char *data = tensor->data;
-    return (ht_integers){data ? data + row * tensor->strides[0] * bytes : NULL,
-                         tensor->strides[tensor->rank - 1] * bytes, tensor->dtype == HT_I64};
+    if (ht_length_of(tensor, 0) > 0) /* or its data may be NULL */
+        data += row * tensor->strides[0] * bytes;
+    return (ht_integers){data, tensor->strides[tensor->rank - 1] * bytes, tensor->dtype == HT_I64};
 }
 
 /* Gives a tensor these axes before its last three. */

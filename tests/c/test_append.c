@@ -120,7 +120,7 @@ static void check_append(const append_call *a)
         if (a->caches[i].format.kind != NO_SCALES)
             *next++ = &a->caches[i].scales;
     }
-    const char *expected[4];
+    const char *expected[4] = {NULL};
     for (int i = 0; written[i]; i++)
         expected[i] = bytes_of(written[i]);
     restore_memory();

@@ -260,10 +260,10 @@ static void tokens_that_do_not_fit_their_cache(void)
 
     ht_tensor wide = ones(HT_F32, SHAPE(2, 1025)), k = ones(HT_F32, SHAPE(1, 1025));
     REFUSE(ht_append_kv(target, &wide, NULL, &k, NULL, NULL), HT_BAD_VALUE, "1025", "1024");
-    REFUSE(ht_append_kv(target, &call->k, &call->v, &call->q, NULL, NULL), HT_BAD_VALUE, "v",
-           "NULL");
-    REFUSE(ht_append_kv(target, &call->k, NULL, &call->q, &call->q, NULL), HT_BAD_VALUE, "v_cache",
-           "NULL");
+    REFUSE(ht_append_kv(target, &call->k, &call->v, &call->q, NULL, NULL), HT_BAD_VALUE,
+           "v is NULL");
+    REFUSE(ht_append_kv(target, &call->k, NULL, &call->q, &call->q, NULL), HT_BAD_VALUE,
+           "v_cache is NULL");
 }
 
 static void scales_that_cannot_be_chosen(void)
