@@ -68,10 +68,8 @@ def accelerate(
         if mark_of(module) is None:
             set_mark(module, None)
     if "transformers.modeling_utils" in sys.modules:  # importing it takes seconds
-        from ._sdpa_function import wrap_sdpa_function
         from .checkpoints.save import teach_saving
 
-        wrap_sdpa_function()
         teach_saving(model)
     return model
 

@@ -54,6 +54,7 @@ _all_operators.fallback(torch.library.fallthrough_kernel, TOP_NAME)
 pass_through_control_flow(TOP)
 
 MARK = "_halftile"  # the attribute of a module that holds its Caller
+IN_BATCHES = "attention, in continuous batching"  # of a module whose other calls are PyTorch's
 
 
 class Caller(Protocol):

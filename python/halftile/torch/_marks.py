@@ -7,6 +7,7 @@ outlive its last reference, and a shallow copy would call the original.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -29,6 +30,8 @@ class Mark:
 
     def __init__(self, math: Math | None, why_wide: str = "") -> None:
         _install()
+        if "transformers.modeling_utils" in sys.modules:  # importing it takes seconds
+            _install_in_transformers()
         self.math = math  # None for a module that was skipped
         self.direct: Direct | None = choose_direct if math else None
         self.ran: set[str] = set()
@@ -79,3 +82,10 @@ def _install() -> None:
     """Once, and only in a process that accelerates something."""
     replace_operators()
     wrap_module_calls(_with_marks)
+
+
+@cache
+def _install_in_transformers() -> None:
+    from ._sdpa_function import wrap_attention_functions
+
+    wrap_attention_functions()

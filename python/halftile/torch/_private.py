@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce, wraps
 from importlib import import_module
+from inspect import signature
 from operator import or_
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +93,11 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def count_writes(tensor: Tensor) -> int:
+    """To it and to its views. Inference mode does not count them."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def has_amx() -> bool:
     """Whether the CPU has Intel's matrix units, and the system lets this process use them."""
     return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
@@ -106,7 +112,8 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 def new_wrapper(kind: type, shape: Sequence[int], complaint: str, **options: Any) -> Any:
     """A tensor with no memory. Code that reaches for it gets the `complaint`, not a crash."""
     tensor: Tensor = Tensor._make_wrapper_subclass(kind, shape, **options)
-    _C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, complaint)
+    with _C.DisableTorchFunctionSubclass():
+        _C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, complaint)
     return tensor
 
 
@@ -292,3 +299,105 @@ def attention_implementation(config: object) -> str | None:
 def set_attention_implementation(config: Any, name: str) -> None:
     """Of this config alone: the public setter also reaches those inside it."""
     config._attn_implementation_internal = name
+
+
+# transformers' continuous batching
+
+_BATCHING = "transformers.generation.continuous_batching"
+_UPDATE_ARGUMENTS = ["self", "key_states", "value_states", "layer_idx", "kwargs"]
+_NO_ROWS = torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+def _is_from_batching(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_BATCHING)
+
+
+def wrap_batching(wrap_step: Callable[[Any], Any], wrap_update: Callable[[Any], Any]) -> None:
+    """Wraps the method that runs the model on a batch, and the one by which layers use the cache.
+
+    It leaves either alone if it is not as expected.
+    """
+    try:
+        runner = import_module(f"{_BATCHING}.model_runner").ModelRunner
+        cache = import_module(f"{_BATCHING}.cache").PagedAttentionCache
+        step, update = runner.compute_batch, cache.update
+    except (ImportError, AttributeError):
+        return
+    if [*signature(step).parameters] == ["self", "model", "batch_data"]:
+        runner.compute_batch = wrap_step(step)
+    is_stock = _is_from_batching(getattr(update, "__wrapped__", None))  # by torch.compiler.disable
+    if is_stock and [*signature(update).parameters] == _UPDATE_ARGUMENTS:
+        cache.update = wrap_update(update)
+
+
+class LayerGroup(NamedTuple):
+    """What a step gives the layers of one type."""
+
+    inputs: dict[str, Any]
+    allocator: Any
+    mask: Tensor
+    q_starts: Tensor
+    kv_starts: Tensor
+    positions: Tensor  # of the queries
+    window: int | None
+    page: int  # its tokens
+    read: Tensor  # the cache's row for each old key, among all keys; empty if there are none
+    written: Tensor  # its row for each new key
+
+
+def layer_groups(inputs: dict[str, Any]) -> list[LayerGroup]:
+    """From the model's arguments for a step. Empty if they are not as expected."""
+    try:
+        masks = inputs["attention_mask"]
+        groups = [
+            LayerGroup(
+                inputs,
+                allocator,
+                masks[kind] if isinstance(masks, dict) else masks,
+                inputs["cu_seq_lens_q"],
+                inputs["cu_seq_lens_k"][kind],
+                inputs["position_ids"][0],
+                getattr(allocator, "sliding_window", None),
+                allocator.tokens_per_page,
+                inputs["read_index"][allocator.index],
+                inputs["write_index"][allocator.index],
+            )
+            for kind, allocator in inputs["cache"].cache_allocators.items()
+        ]
+        return [group for group in groups if group.mask.is_cpu]
+    except (AttributeError, LookupError, TypeError):
+        return []
+
+
+def cached_pages(
+    group: LayerGroup, cache: Any, layer: int, options: dict[str, Any]
+) -> tuple[Tensor, Tensor] | None:
+    """Where a call of `cache.update` would gather keys and values: [pages, page, heads, size] each.
+
+    None for a layer of another group, for latents, and if the call would do anything else.
+    """
+    inputs, allocator = group.inputs, group.allocator
+    try:
+        if (
+            cache.layer_to_allocator[layer] is not allocator
+            or options["read_index"] is not inputs["read_index"]
+            or options["write_index"] is not inputs["write_index"]
+            or options["block_table"] is not None
+            or not _is_from_batching(allocator.update)
+        ):
+            return None
+        return allocator._kv_page_views[layer]
+    except (AttributeError, LookupError):
+        return None
+
+
+def write_to_cache(
+    update: Any, cache: Any, key: Tensor, value: Tensor, layer: int, options: dict[str, Any]
+) -> None:
+    """All that `update` does but the gather, which it skips if there are no old keys."""
+    read = options["read_index"]
+    try:
+        options["read_index"] = [_NO_ROWS] * len(read)
+        update(cache, key, value, layer, options)
+    finally:
+        options["read_index"] = read

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ._direct import is_transposed_linear
+from ._dispatch import IN_BATCHES
 from ._formulas import find_formula, home_of, may_have_formula
 from ._marks import Mark, mark_of
 from ._private import attention_implementation, has_stored_state
@@ -132,6 +133,8 @@ def _kind(module: nn.Module, ran: set[str]) -> str:
     """What halftile has run for it, or is sure to run. Empty if that is nothing."""
     implementation = attention_implementation(getattr(module, "config", None))
     if _is_attention(module):
+        if IN_BATCHES in ran:
+            return IN_BATCHES
         is_promised = implementation == "sdpa" or isinstance(module, nn.MultiheadAttention)
         has_run = "attention" in ran and implementation in (None, "sdpa")
         return "attention" if has_run or (is_promised and not _was_called(module)) else ""

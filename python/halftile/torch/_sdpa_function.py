@@ -1,41 +1,33 @@
-"""A direct call for transformers' "sdpa" attention function.
+"""Direct calls for transformers' "sdpa" attention function, and for its stand-in in batching.
 
-That function's way to the dispatcher copies grouped keys and values wherever there is a mask, and
-takes several percent of a small decoder's time. It keeps its name, and still serves every call
-but the plain ones of an accelerated module. A function that a program registers is left alone.
+The first one's way to the dispatcher copies grouped keys and values wherever there is a mask, and
+takes several percent of a small decoder's time. A model that cannot use it, such as Gemma 2 or
+GPT-OSS, has "paged|eager" while it runs a continuous batch.
 """
 
 from __future__ import annotations
 
-from functools import cache, update_wrapper
-from inspect import isfunction
-from pkgutil import resolve_name
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
-from transformers import AttentionInterface
-from transformers.integrations import sdpa_attention
 
-from ._dispatch import thread
-from ._formulas import home_of
+from ._batching import attend, batching, follow_batching
+from ._deferred import computed
+from ._dispatch import IN_BATCHES
 from ._private import STOCK_ATTENTION, is_autocasting, is_observed, uncompiled
+from ._registry import offer
 from ._routes import needs_gradient
 from .ops.attention import attention
 
-STOCK_FUNCTION = sdpa_attention.sdpa_attention_forward
-GLOBALS = vars(sdpa_attention)
-# What it calls, such as `repeat_kv`. A program may patch those too.
-HELPERS = {
-    name: GLOBALS[name]
-    for name in STOCK_FUNCTION.__code__.co_names
-    if isfunction(GLOBALS.get(name))
-}
-
 
 @uncompiled
-def _attend(
+def _sdpa(
+    stock: Any,
+    caller: Any,
+    /,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -48,47 +40,85 @@ def _attend(
     softcap: float | None = None,
     output_attentions: bool = False,
     **_: object,
-) -> Tensor | None:
-    caller = thread.caller
+) -> tuple[Tensor, None] | None:
     if (
-        caller is None
-        or caller.math is None
-        or not (position_bias is None and softcap is None and query.ndim == 4)
+        not (position_bias is None and softcap is None and query.ndim == 4)
         or output_attentions
         or functional.scaled_dot_product_attention is not STOCK_ATTENTION
-        or not HELPERS.items() <= GLOBALS.items()
         or not isinstance(module, nn.Module)
-        or is_observed(module, query)
+    ):
+        return None
+    repeats = module.__dict__.get("num_key_value_groups", 1)
+    if batching.step is not None and dropout == 0:
+        result = attend(caller.math, query, key, value, attention_mask, scaling, repeats)
+        if result is not None:
+            caller.ran.add("attention")
+            return result, None
+        key, value = computed(key), computed(value)
+    if (
+        is_observed(module, query)
         or is_autocasting()
         or (is_grad_enabled() and needs_gradient(query, key, value, attention_mask))
     ):
         return None
     causal = attention_mask is None and query.shape[2] > 1
     causal = causal and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    grouped = module.__dict__.get("num_key_value_groups", 1) > 1
     arguments = query, key, value, attention_mask, dropout, causal
-    result = attention(caller.math, *arguments, scale=scaling, enable_gqa=grouped)
+    result = attention(caller.math, *arguments, scale=scaling, enable_gqa=repeats > 1)
     if result is None:
         return None
     caller.ran.add("attention")
-    return result.transpose(1, 2).contiguous()
-
-
-class _Function:
-    """Pickles as the function that it wraps, which a plain function cannot."""
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = None if is_dynamo_compiling() else _attend(*args, **kwargs)
-        return STOCK_FUNCTION(*args, **kwargs) if result is None else (result, None)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return resolve_name, (f"{STOCK_FUNCTION.__module__}:{STOCK_FUNCTION.__name__}",)
+    return result.transpose(1, 2).contiguous(), None
 
 
 @cache
-def wrap_sdpa_function() -> None:
-    current = AttentionInterface()["sdpa"]
-    homes = {home_of(function).partition(".")[0] for function in (current, *HELPERS.values())}
-    if current is STOCK_FUNCTION and homes == {"transformers"}:
-        uncompiled(_Function.__call__, callees_too=False)
-        AttentionInterface.register("sdpa", update_wrapper(_Function(), current))
+def _ignores_softcap(stock: Any) -> bool:
+    """transformers' does, and its tokens are the ones to give. A later release may not."""
+    x = torch.eye(2, dtype=torch.float32).view(1, 1, 2, 2)
+    capped, plain = (stock(None, x, x, x, None, 1.0, softcap=cap)[0] for cap in (0.1, None))
+    return capped.equal(plain)
+
+
+@uncompiled
+def _paged_eager(
+    stock: Any,
+    caller: Any,
+    /,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float,
+    **options: Any,
+) -> tuple[Tensor, Tensor] | None:
+    step = batching.step
+    if (
+        step is None
+        or attention_mask is None
+        or scaling is None
+        or options.get("dropout")
+        or options.get("position_bias") is not None
+        or options.get("output_attentions")
+        or not isinstance(module, nn.Module)
+        or is_observed(module, query)  # a hook would be given the weights
+        or not (options.get("softcap") is None or _ignores_softcap(stock))
+    ):
+        return None
+    repeats, sinks = getattr(module, "num_key_value_groups", 1), getattr(module, "sinks", None)
+    result = attend(caller.math, query, key, value, attention_mask, scaling, repeats, sinks)
+    if result is None:
+        return None
+    caller.ran.add(IN_BATCHES)
+
+    def weights() -> Tensor:
+        arguments = module, query, computed(key), computed(value), attention_mask, scaling
+        return stock(*arguments, **options)[1]
+
+    return result, step.defer(weights, query, (*query.shape[:3], attention_mask.shape[3]))
+
+
+def wrap_attention_functions() -> None:
+    offer("sdpa", _sdpa)
+    offer("paged|eager", _paged_eager)
+    follow_batching()
