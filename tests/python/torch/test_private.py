@@ -173,3 +173,47 @@ def test_the_attention_implementation_of_one_config():
     _private.set_attention_implementation(config, "sdpa")
     names = map(_private.attention_implementation, (config, config.text_config, None))
     assert list(names) == ["sdpa", "eager", None]
+
+
+def test_writes_to_a_tensor_are_counted_in_its_views():
+    x = torch.ones(2)
+    view, before = x[:1], _private.count_writes(x)
+    x.zero_()
+    assert _private.count_writes(view) > before
+    with torch.inference_mode():
+        assert _private.count_writes(torch.ones(2).zero_()) == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_the_steps_and_the_cache_of_continuous_batching(tiny, kind, monkeypatch):
+    from transformers.generation.continuous_batching.cache import PagedAttentionCache
+    from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+    def wrap_step(stock):
+        return lambda *args: (steps.append(_private.layer_groups(args[2])), stock(*args))
+
+    def wrap_update(stock):
+        def update(cache, key, value, layer, kwargs):
+            found = ((g, _private.cached_pages(g, cache, layer, kwargs)) for g in steps[-1])
+            ((group, pages),) = (each for each in found if each[1])
+            _private.write_to_cache(stock, cache, key, value, layer, dict(kwargs))
+            for stored, new in zip(pages, (key, value)):
+                assert stored.shape[1] == group.page == 4
+                assert stored.flatten(0, 1)[group.written].equal(new[0].transpose(0, 1))
+            lists = group.q_starts, group.kv_starts, group.positions
+            seen.append((*(each.tolist() for each in lists), len(group.read), group.window))
+            return stock(cache, key, value, layer, kwargs)
+
+        return update
+
+    steps, seen = [], []
+    for owner, name in (ModelRunner, "compute_batch"), (PagedAttentionCache, "update"):
+        method = getattr(owner, name)
+        is_ours = method.__globals__["__name__"].startswith("halftile")
+        monkeypatch.setattr(owner, name, method.__wrapped__ if is_ours else method)
+    _private.wrap_batching(wrap_step, wrap_update)
+    sizes = transformers.ContinuousBatchingConfig(page_size=4, num_blocks=4, max_batch_tokens=8)
+    tiny(kind).generate_batch([[5, 6, 7]], transformers.GenerationConfig(max_new_tokens=2), sizes)
+    windows = [4 if kind == "gemma2" else None, None]
+    prompt, token = ([0, 3], [0, 3], [0, 1, 2], 0), ([0, 1], [0, 4], [3], 4)
+    assert seen == [(*step, window) for step in (prompt, token) for window in windows]
