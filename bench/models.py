@@ -31,6 +31,7 @@ FP8 = "float8_e4m3fn"
 SECONDS = 0.6
 WORST_ERROR = 0.3  # of a model's output, relative to float32's; more is a wrong answer
 NEW_TOKENS = 12
+BATCH = "SmolLM2-135M in bf16, `generate_batch`: 16 prompts of 35 to 1,000 tokens, and 32 new ones"
 
 Model = Any
 Run = Callable[[Model], torch.Tensor]
@@ -202,7 +203,33 @@ def layer_call(change: Callable[[Model], Model]) -> float:
     return best_time([partial(layer, torch.ones(1, 1, 16, dtype=torch.bfloat16))], SECONDS / 4)
 
 
-def parts_table() -> str:
+def batch_times() -> tuple[float, float]:
+    name, _ = capture.MODELS["smollm2"]
+    model: Model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    text = capture.text(name)["input_ids"][0].tolist() * 4
+    # Each starts elsewhere, so that none shares a prefix.
+    prompts = [text[7 * i :][: round(1000 * 0.8**i)] for i in range(16)]
+    kinds: Any = transformers
+    generation = kinds.GenerationConfig(max_new_tokens=32, do_sample=False, eos_token_id=-1)
+    # Left alone, the cache is most of the memory, and clearing it is much of the time.
+    sizes = kinds.ContinuousBatchingConfig(num_blocks=64, auto_switch_to_flash=False)
+    firsts: list[list[int]] = []
+
+    def run() -> None:
+        results = model.generate_batch(prompts, generation, sizes).values()
+        if [len(result.generated_tokens) for result in results] != [32] * len(prompts):
+            raise SystemExit("generate_batch failed")  # it only logs its errors
+        firsts.append([result.generated_tokens[0] for result in results])
+
+    stock = best_time([run], SECONDS)
+    htt.accelerate(model)
+    ours = best_time([run], SECONDS)
+    if sum(a != b for a, b in zip(firsts[0], firsts[-1])) > WORST_ERROR * len(prompts):
+        raise SystemExit("generate_batch gives other tokens after accelerate")
+    return stock, ours
+
+
+def parts_table(chosen: re.Pattern[str]) -> str:
     pairs = {
         f"AdamW on 2^{power} weights: fused f32, and stochastic bf16": (
             adamw_step(torch.optim.AdamW, torch.float32, 2**power, fused=True),
@@ -214,6 +241,8 @@ def parts_table() -> str:
     pairs["A call of a 16 x 16 bf16 linear module"] = stock, layer_call(htt.accelerate)
     quantize = partial(htt.accelerate, weights=FP8)
     pairs["The same with FP8 weights"] = stock, layer_call(quantize)
+    if chosen.search(BATCH):
+        pairs[BATCH] = batch_times()
     rows = [[name, *map(page.duration, (a, b)), f"{a / b:.2f}"] for name, (a, b) in pairs.items()]
     return page.table(["Work", "PyTorch", "halftile", "ratio"], rows)
 
@@ -230,7 +259,7 @@ def main() -> None:
         f"Eager PyTorch {torch.__version__} and transformers "
         f"{transformers.__version__}, with {ht.get_num_threads()} threads of {page.cpu_name()}. "
         "The last five columns are after `accelerate`; FP8 weights have bf16 activations.\n\n"
-        f"{model_tables(chosen)}\n\n{parts_table()}"
+        f"{model_tables(chosen)}\n\n{parts_table(chosen)}"
     )
     if chosen.pattern:  # the page holds whole tables only
         print(text)
