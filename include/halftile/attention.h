@@ -15,6 +15,7 @@
 typedef struct ht_attention_report {
     uint64_t int16_products;
     uint64_t f32_products;
+    uint64_t bf16_products;
 } ht_attention_report;
 
 /* "Batch" means the axes before the heads. */

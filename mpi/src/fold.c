@@ -101,6 +101,7 @@ static void fold_heads(problem *p, const tile *t, ht_mpi_span key_heads)
         ht_mpi_passed(p->group, ht_merge_attention(context, outs, lses, outs, lses, 2, NULL));
     p->report.int16_products += report.int16_products;
     p->report.f32_products += report.f32_products;
+    p->report.bf16_products += report.bf16_products;
 }
 
 /* Those of `queries` that may see any of `keys`. */

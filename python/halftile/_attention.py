@@ -26,16 +26,19 @@ class AttentionReport:
 
     int16_products: int = 0
     f32_products: int = 0
+    bf16_products: int = 0
 
     @property
     def fast_share(self) -> float:
-        """The part of the work that took the int16 route, from 0 to 1."""
-        return self.int16_products / max(self.int16_products + self.f32_products, 1)
+        """The part of the work that was done on pairs of int16 or bf16, from 0 to 1."""
+        fast = self.int16_products + self.bf16_products
+        return fast / max(fast + self.f32_products, 1)
 
-    def _add(self, int16_products: int, f32_products: int) -> None:
+    def _add(self, int16_products: int, f32_products: int, bf16_products: int) -> None:
         with _counting:
             self.int16_products += int16_products
             self.f32_products += f32_products
+            self.bf16_products += bf16_products
 
 
 # Threads may share a report. A fork waits for the lock, so that no child finds it held.

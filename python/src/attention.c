@@ -87,9 +87,10 @@ static bool read_report(py_call *call, PyObject *object, request *asked)
 
 static bool add_to_report(py_call *call, PyObject *object, const ht_attention_report *report)
 {
-    return hold(call, PyObject_CallMethod(object, "_add", "KK",
+    return hold(call, PyObject_CallMethod(object, "_add", "KKK",
                                           (unsigned long long)report->int16_products,
-                                          (unsigned long long)report->f32_products));
+                                          (unsigned long long)report->f32_products,
+                                          (unsigned long long)report->bf16_products));
 }
 
 static bool read_request(py_call *call, PyObject *const *args, request *asked)

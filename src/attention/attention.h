@@ -83,8 +83,8 @@ typedef struct ht_sequence_plan {
     ht_attention_settings settings;
     int64_t first_key, split_keys, splits;
     double nanoseconds; /* of one split of one key head */
-    /* A key head's query heads are cut into runs, and the queries of each. */
-    int64_t head_cuts, query_cuts;
+    /* The key heads are cut into runs, and so are the query heads of each, and their queries. */
+    int64_t key_head_cuts, head_cuts, query_cuts;
     double first_cost; /* of the first query, where the last one's is 1 */
 } ht_sequence_plan;
 
@@ -98,10 +98,12 @@ typedef struct ht_attention_plan {
     const ht_attention_arguments *arguments;
     int64_t group; /* query heads on each key head */
     int workers;
+    double nanoseconds; /* of the whole call, on one thread */
     /* Of the sequence with the longest splits. Others are cut into tasks of about the same time. */
     ht_sequence_plan longest;
     ht_attention_counts total; /* each is INT64_MAX if it overflows */
-    size_t worker_bytes;
+    size_t worker_bytes;       /* for the kernels */
+    int64_t task_key_heads;    /* the most of any sequence */
 } ht_attention_plan;
 
 /* For a call that has results to write. */

@@ -8,9 +8,41 @@ enum {
     /* With fewer, flat attention can cancel in all channels, and leave a floor below the noise. */
     INT16_FEWEST_CHANNELS = 32,
     VECTOR_QUERIES = 16, /* on the widest target */
+    PAIRED_BYTES = 4 * VECTOR_QUERIES,
     TILE_QUERIES = 48
 };
 _Static_assert(HT_MOST_DECODE_QUERIES < 2 * HT_FEWEST_TASK_QUERIES, "decode's are never cut");
+
+static bool decodes(const ht_attention_plan *plan, const ht_sequence_plan *own)
+{
+    return own->route == &HT_KERNELS(ht_decode_kernels, plan->call)->route;
+}
+
+/* Whether its rows are whole vectors of codes that are exact in bf16. */
+static bool suits_pairs(const ht_tensor *cache)
+{
+    int64_t bytes = ht_element_bytes(cache->dtype);
+    return (cache->dtype == HT_BF16 || bytes == 1) &&
+           ht_length_of(cache, 0) * bytes % PAIRED_BYTES == 0;
+}
+
+/* Scores lose nothing. Weights are rounded, which only a bf16 result hides, and one query's are too
+ * little work for that to pay. */
+static void allow_pairs(ht_attention_settings *settings, const ht_attention_arguments *arguments,
+                        int64_t rows)
+{
+    bool allowed = !ht_is_strict_attention(arguments);
+    settings->pairs_keys = allowed && arguments->q.dtype == HT_BF16 && !arguments->q.scales.data &&
+                           suits_pairs(&arguments->k);
+    settings->pairs_values =
+        allowed && arguments->out.dtype == HT_BF16 && rows > 1 && suits_pairs(&arguments->v);
+}
+
+static bool is_plain_bf16(const ht_tensor *tensor)
+{
+    return tensor->dtype == HT_BF16 && !tensor->scales.data &&
+           tensor->strides[tensor->rank - 1] == 1;
+}
 
 static void choose_route(ht_sequence_plan *own, const ht_attention_plan *plan, int64_t keys)
 {
@@ -19,20 +51,32 @@ static void choose_route(ht_sequence_plan *own, const ht_attention_plan *plan, i
     const ht_prefill_kernels *prefill = HT_KERNELS(ht_prefill_kernels, call);
     ht_attention_settings *settings = &own->settings;
     int64_t rows = plan->group * settings->queries;
+    allow_pairs(settings, plan->arguments, rows);
     own->route_name = "decode";
     own->route = &decode->route;
     if (rows <= HT_MOST_DECODE_QUERIES &&
-        ht_takes_route(call, own->route_name,
-                       decode->pays(rows, settings->depth + settings->value_depth)))
+        ht_takes_route(call, own->route_name, decode->pays(settings, rows)))
         return;
 
-    own->route_name = "prefill-int16";
+    own->route_name = "prefill-bf16";
     own->route = &prefill->route;
+    const ht_attention_arguments *arguments = plan->arguments;
+    double cost = (double)keys * HT_KEY_COST + (double)rows * HT_QUERY_COST + HT_START_COST;
+    double scores = (double)rows * (double)keys;
+    double unseen =
+        settings->causal ? (double)rows * (double)ht_min(settings->queries, keys) / 2 : 0;
+    if (prefill->has_bf16 && settings->pairs_keys && settings->pairs_values &&
+        is_plain_bf16(&arguments->q) && is_plain_bf16(&arguments->k) &&
+        is_plain_bf16(&arguments->v) &&
+        ht_takes_route(call, own->route_name, scores - unseen < cost * HT_COSTS_AGAINST_BF16))
+        return;
+
+    settings->pairs_keys = settings->pairs_values = false;
+    own->route_name = "prefill-int16";
     bool accepts = prefill->has_int16 && !ht_is_strict_attention(plan->arguments) &&
                    settings->depth > 0 && settings->value_depth >= INT16_FEWEST_CHANNELS;
-    double cost = (double)keys * HT_KEY_COST + (double)rows * HT_QUERY_COST + HT_START_COST;
-    ht_dtype dtype = plan->arguments->out.dtype;
-    if (accepts && ht_takes_route(call, own->route_name, (double)rows * (double)keys >= cost))
+    ht_dtype dtype = arguments->out.dtype;
+    if (accepts && ht_takes_route(call, own->route_name, scores >= cost))
         settings->unit = dtype == HT_F32 || dtype == HT_F16 ? 0x1p-11F : 0x1p-8F;
     else
         own->route_name = "prefill-f32";
@@ -56,18 +100,18 @@ static void split_keys(ht_sequence_plan *own, const ht_attention_plan *plan,
 {
     const ht_attention_arguments *arguments = plan->arguments;
     /* Prefill's blocks lie at fixed positions, so that those it skips change no bit. */
-    bool decodes = own->route == &HT_KERNELS(ht_decode_kernels, plan->call)->route;
     int64_t first = ht_clamp(sequence->first_seen, 0, sequence->tokens.keys);
     int64_t end = ht_min(sequence->last_seen + sequence->tokens.queries, sequence->tokens.keys);
-    own->first_key = decodes ? first : first / HT_BLOCK_KEYS * HT_BLOCK_KEYS;
+    own->first_key = decodes(plan, own) ? first : first / HT_BLOCK_KEYS * HT_BLOCK_KEYS;
     int64_t keys = ht_max(end - own->first_key, 1), rows = plan->group * sequence->tokens.queries;
     double channels = (double)(arguments->depth + arguments->value_depth + 16);
     double on_keys = (double)keys * ((double)rows * 0.01 + 0.1) * channels;
 
     own->split_keys = keys;
-    if (rows <= HT_SPLIT_GROUP_QUERIES && own->settings.unit == 0) {
+    bool is_f32 = own->settings.unit == 0 && !own->settings.pairs_keys;
+    if (decodes(plan, own) || (rows <= HT_SPLIT_GROUP_QUERIES && is_f32)) {
         int64_t share = ht_ceil_div(keys, count_splits(keys, arguments->key_heads, on_keys));
-        own->split_keys = ht_round_up(share, decodes ? HT_PIECE_KEYS : HT_BLOCK_KEYS);
+        own->split_keys = ht_round_up(share, decodes(plan, own) ? HT_PIECE_KEYS : HT_BLOCK_KEYS);
     } else if (arguments->key_heads * rows <= HT_SPLIT_SEQUENCE_QUERIES) {
         own->split_keys = 2 * HT_SPLIT_KEYS;
     }
@@ -143,6 +187,30 @@ static void cut_queries(ht_sequence_plan *own, int64_t group, int64_t wanted)
     settings->task_queries = ht_min(ht_min(ht_first_query(own, 1), most) + cut_unit(own), queries);
 }
 
+/* Whether a head's keys lie in short runs: in small pages, or among those of other heads. */
+static bool has_short_runs(const ht_attention_arguments *arguments)
+{
+    const ht_tensor *k = &arguments->k;
+    const int64_t *strides = k->strides + arguments->batch.rank;
+    int64_t page = ht_length_of(k, 1) * arguments->depth * ht_element_bytes(k->dtype);
+    return ht_abs(strides[0]) < ht_abs(strides[1]) ||
+           (arguments->options.pages && page < HT_SHORT_RUN_BYTES);
+}
+
+/* Memory is far faster in long runs, so decode then takes neighbouring heads together, as far as
+ * that leaves each worker two tasks. It changes no bit. */
+static void cut_key_heads(ht_sequence_plan *own, const ht_attention_plan *plan)
+{
+    int64_t key_heads = plan->arguments->key_heads, together = 1;
+    if (decodes(plan, own) && has_short_runs(plan->arguments)) {
+        double share = plan->nanoseconds / (plan->workers > 1 ? 2 * plan->workers : 1);
+        together = ht_min(HT_MOST_TURN_QUERIES / (plan->group * own->settings.queries),
+                          (int64_t)fmin(share / own->nanoseconds + 0.01, HT_MOST_TASK_KEY_HEADS));
+    }
+    own->settings.task_key_heads = ht_even_share(key_heads, ht_max(together, 1));
+    own->key_head_cuts = ht_ceil_div(key_heads, own->settings.task_key_heads);
+}
+
 /* Every task packs its keys anew, so cuts add work. This tries one task for each worker, then two
  * and so on, and keeps the cut that would finish first. `splits` is all the call's work, counted in
  * the longest sequence's splits. */
@@ -175,6 +243,7 @@ ht_sequence_plan ht_plan_sequence(const ht_attention_plan *plan, const ht_attend
     ht_sequence_plan own = plan_arithmetic(plan, sequence);
     double cuts = (double)(longest->head_cuts * longest->query_cuts);
     cut_queries(&own, plan->group, (int64_t)ceil(own.nanoseconds / longest->nanoseconds * cuts));
+    cut_key_heads(&own, plan);
     return own;
 }
 
@@ -188,7 +257,7 @@ static int64_t add_product(int64_t sum, int64_t a, int64_t b)
 ht_attention_counts ht_count_tasks(const ht_attention_plan *plan, const ht_sequence_plan *own)
 {
     const ht_attention_arguments *arguments = plan->arguments;
-    int64_t cuts = arguments->key_heads * own->head_cuts * own->query_cuts;
+    int64_t cuts = own->key_head_cuts * own->head_cuts * own->query_cuts;
     int64_t rows = own->splits > 1 ? arguments->heads * own->settings.queries : 0;
     return (ht_attention_counts){add_product(0, cuts, own->splits),
                                  add_product(0, rows, own->splits)};
@@ -216,8 +285,10 @@ void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
         splits += own.nanoseconds / plan->longest.nanoseconds * each_split * (double)own.splits;
     }
     ht_report_route(call, plan->longest.route_name);
-    plan->workers = ht_workers_for(call, INT64_MAX, splits * plan->longest.nanoseconds);
+    plan->nanoseconds = splits * plan->longest.nanoseconds;
+    plan->workers = ht_workers_for(call, INT64_MAX, plan->nanoseconds);
     cut_longest(plan, splits);
+    cut_key_heads(&plan->longest, plan);
 
     ht_attention_counts *total = &plan->total;
     for (int64_t number = 0; number < distinct; number++) {
@@ -230,5 +301,6 @@ void ht_plan_attention(ht_attention_plan *plan, const ht_call *call,
         if (own.route)
             plan->worker_bytes =
                 ht_larger(plan->worker_bytes, own.route->scratch_bytes(&own.settings));
+        plan->task_key_heads = ht_max(plan->task_key_heads, own.settings.task_key_heads);
     }
 }

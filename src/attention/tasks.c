@@ -6,7 +6,7 @@
 #include <string.h>
 
 typedef struct {
-    _Atomic uint64_t int16_products, f32_products;
+    _Atomic uint64_t int16_products, f32_products, bf16_products;
 } tally;
 
 typedef struct {
@@ -68,15 +68,23 @@ static void place_tensors(ht_attention_task *task, const attention_job *job, ht_
     }
 }
 
-/* `cut` counts the cuts of queries, within those of heads, within the key heads. */
+/* The key heads of a `cut`, which counts the cuts of queries, within those of heads, within those
+ * of key heads. */
+static ht_range key_heads_of(const attention_job *job, const ht_sequence_plan *own, int64_t cut)
+{
+    int64_t together = own->settings.task_key_heads;
+    return ht_range_from(cut / (own->query_cuts * own->head_cuts) * together, together,
+                         job->plan.arguments->key_heads);
+}
+
 static void make_task(ht_attention_task *task, const attention_job *job, placed_sequence *placed,
-                      int64_t cut, int64_t split)
+                      int64_t key_head, int64_t cut, int64_t split)
 {
     const ht_attention_arguments *arguments = job->plan.arguments;
     const ht_sequence_plan *own = &placed->plan;
     ht_attended *sequence = &placed->sequence;
-    int64_t group = job->plan.group, heads = own->settings.task_heads, run = cut / own->query_cuts;
-    int64_t key_head = run / own->head_cuts, in_group = run % own->head_cuts * heads,
+    int64_t group = job->plan.group, heads = own->settings.task_heads;
+    int64_t in_group = cut / own->query_cuts % own->head_cuts * heads,
             head = key_head * group + in_group;
     int64_t query_cut = cut % own->query_cuts, row = head * sequence->tokens.queries;
     int64_t key = own->first_key + split * own->split_keys;
@@ -113,12 +121,21 @@ static void join_splits(const attention_job *job, placed_sequence *placed, int64
         /* They meet at the second one's counter, which no other level uses. */
         if (++job->arrivals[placed->before.tasks + cut * splits + split + step] < count)
             return;
-        ht_attention_task first;
-        make_task(&first, job, placed, cut, split);
-        first.huge_values = &(ht_huge_values){0};
-        HT_KERNELS(ht_attention_join_kernels, job->plan.call)
-            ->join(&first, count, step * rows, step * HT_JOINED_SPLITS >= splits);
+        for (ht_range heads = key_heads_of(job, &placed->plan, cut); heads.first < heads.end;
+             heads.first++) {
+            ht_attention_task first;
+            make_task(&first, job, placed, heads.first, cut, split);
+            first.huge_values = &(ht_huge_values){0};
+            HT_KERNELS(ht_attention_join_kernels, job->plan.call)
+                ->join(&first, count, step * rows, step * HT_JOINED_SPLITS >= splits);
+        }
     }
+}
+
+/* They follow the kernels' part of a worker's scratch. */
+static size_t offset_of_tasks(const ht_attention_plan *plan)
+{
+    return (size_t)ht_round_up((int64_t)plan->worker_bytes, HT_CACHE_LINE);
 }
 
 static void attend(const void *argument, int64_t number, void *scratch)
@@ -129,22 +146,26 @@ static void attend(const void *argument, int64_t number, void *scratch)
     find_sequence(&placed, job, number);
     number -= placed.before.tasks;
     const ht_sequence_plan *own = &placed.plan;
-    /* Tasks follow the keys as they lie in memory, where the heads may be interleaved. */
-    const int64_t *strides = arguments->k.strides + arguments->batch.rank;
-    bool heads_first = ht_abs(strides[0]) < ht_abs(strides[1]);
-    int64_t cuts = arguments->key_heads * own->head_cuts * own->query_cuts;
-    int64_t cut = heads_first ? number % cuts : number / own->splits;
-    int64_t split = heads_first ? number / cuts : number % own->splits;
-    ht_attention_task task;
-    make_task(&task, job, &placed, cut, split);
+    int64_t cut = number / own->splits, split = number % own->splits;
+    ht_range heads = key_heads_of(job, own, cut);
+    int64_t count = ht_length(heads);
+    ht_attention_task *tasks = (ht_attention_task *)((char *)scratch + offset_of_tasks(&job->plan));
+    for (int64_t i = 0; i < count; i++)
+        make_task(&tasks[i], job, &placed, heads.first + i, cut, split);
 
-    for (int64_t end = task.query + task.queries; task.query < end; task.query += task.queries) {
-        task.queries = ht_min(end - task.query, own->settings.task_queries);
-        task.huge_values = &(ht_huge_values){0};
-        ht_attention_report work = own->route->attend(&task, scratch);
+    ht_range all = {tasks->query, tasks->query + tasks->queries};
+    for (int64_t query = all.first; query < all.end; query += tasks->queries) {
+        ht_huge_values huge_values[HT_MOST_TASK_KEY_HEADS] = {0};
+        for (int64_t i = 0; i < count; i++) {
+            tasks[i].query = query;
+            tasks[i].queries = ht_min(all.end - query, own->settings.task_queries);
+            tasks[i].huge_values = &huge_values[i];
+        }
+        ht_attention_report work = own->route->attend(tasks, count, scratch);
         if (arguments->options.report) {
             job->work->int16_products += work.int16_products;
             job->work->f32_products += work.f32_products;
+            job->work->bf16_products += work.bf16_products;
         }
     }
     join_splits(job, &placed, cut, split);
@@ -186,7 +207,8 @@ ht_status ht_run_attention(ht_call *call, const ht_attention_plan *plan)
     if (plan->total.tasks == INT64_MAX)
         return HT_FAIL(HT_BAD_VALUE, call->operation, "the number of scores overflows");
     HT_TRY(ht_reserve(call, (int)ht_min(plan->workers, plan->total.tasks), lay_out(&job, NULL),
-                      plan->worker_bytes));
+                      offset_of_tasks(plan) +
+                          (size_t)plan->task_key_heads * sizeof(ht_attention_task)));
     lay_out(&job, call->shared_scratch);
     if (job.before)
         list_sequences(job.before, plan);
@@ -199,6 +221,7 @@ ht_status ht_run_attention(ht_call *call, const ht_attention_plan *plan)
         ht_flush_subnormals(call);
     ht_parallel(call, plan->total.tasks, attend, &job);
     if (arguments->options.report)
-        *arguments->options.report = (ht_attention_report){work.int16_products, work.f32_products};
+        *arguments->options.report =
+            (ht_attention_report){work.int16_products, work.f32_products, work.bf16_products};
     return HT_OK;
 }

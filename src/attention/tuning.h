@@ -9,7 +9,9 @@ enum {
     HT_KEY_COST = 20,
     HT_QUERY_COST = 18,
     HT_START_COST = 1200,
-    HT_MOST_DECODE_QUERIES = 24, /* on a key head */
+    HT_COSTS_AGAINST_BF16 = 9,   /* times those, as int16 saves so much less on bf16 than on f32 */
+    HT_MOST_DECODE_QUERIES = 32, /* on a key head */
+    HT_MOST_F32_DECODE_QUERIES = 24,
 
     /* Split-K. It is needed with so few queries on a key head, in f32, or so few in all. */
     HT_SPLIT_GROUP_QUERIES = 64,
@@ -21,6 +23,12 @@ enum {
     HT_LEAST_SPLIT_NANOSECONDS = 11000, /* by the plan's estimate, which is for a slower CPU */
     HT_JOINED_SPLITS = 8,               /* at a time */
 
+    /* Decode's tasks take several key heads, up to so many queries in all, where one head's keys
+     * lie in runs that are shorter than this. */
+    HT_MOST_TASK_KEY_HEADS = 32,
+    HT_MOST_TURN_QUERIES = 64,
+    HT_SHORT_RUN_BYTES = 32 * 1024,
+
     /* Prefill's tasks. The queries and sums in flight should stay in the second-level cache. */
     HT_QUERY_BLOCK_BYTES = 640 * 1024,
     HT_FEWEST_TASK_QUERIES = 32,
@@ -28,7 +36,7 @@ enum {
 
     /* Kernels. Keys are packed 96 at a time, which with a tile's scores fills the first cache. */
     HT_BLOCK_KEYS = 96,
-    HT_PIECE_KEYS = 32,         /* in decode, what is copied or summed at a time */
+    HT_PIECE_KEYS = 32,         /* in decode, the unit of splits and of skipping */
     HT_PREFETCHED_BYTES = 6144, /* in decode, ahead of the row in use */
     HT_LONE_PAIR_COST = 7       /* of one query and one heavy key, in pairs of a whole product */
 };

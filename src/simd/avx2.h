@@ -33,6 +33,8 @@ INLINE bool any_byte_equal(u32v a, u32v b) { return _mm256_movemask_epi8((__m256
 
 INLINE __m128i first_half(u32v x) { return _mm256_castsi256_si128((__m256i)x); }
 INLINE u32v widen_u8(u32v x) { return (u32v)_mm256_cvtepu8_epi32(first_half(x)); }
+#define HAS_SIGNED_WIDENING
+INLINE i32v widen_i8(u32v x) { return (i32v)_mm256_cvtepi8_epi32(first_half(x)); }
 INLINE f32v widen_f16(u32v x) { return _mm256_cvtph_ps(first_half(x)); }
 INLINE i16v widen_half_i8(u32v x) { return (i16v)_mm256_cvtepi8_epi16(first_half(x)); }
 INLINE u32v second_half(u32v x) { return (u32v)_mm256_castsi128_si256(_mm256_extracti128_si256((__m256i)x, 1)); }
@@ -83,6 +85,14 @@ INLINE f32v add_neighbours(f32v a, f32v b)
 {
     f32v mixed = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
     return (f32v)_mm256_permute4x64_epi64((__m256i)mixed, 0xD8);
+}
+
+#define HAS_LANE_FOLDING
+INLINE f32v fold_lanes(f32v a, f32v b, int round)
+{
+    if (round < 2)
+        return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+    return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
 }
 
 INLINE f32v widen_bf16(u32v x)

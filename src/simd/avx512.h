@@ -37,6 +37,8 @@ INLINE bool any_byte_equal(u32v a, u32v b) { return _mm512_cmpeq_epi8_mask((__m5
 INLINE __m128i first_quarter(u32v x) { return _mm512_castsi512_si128((__m512i)x); }
 INLINE __m256i first_half(u32v x) { return _mm512_castsi512_si256((__m512i)x); }
 INLINE u32v widen_u8(u32v x) { return (u32v)_mm512_cvtepu8_epi32(first_quarter(x)); }
+#define HAS_SIGNED_WIDENING
+INLINE i32v widen_i8(u32v x) { return (i32v)_mm512_cvtepi8_epi32(first_quarter(x)); }
 INLINE f32v widen_f16(u32v x) { return _mm512_cvtph_ps(first_half(x)); }
 INLINE i16v widen_half_i8(u32v x) { return (i16v)_mm512_cvtepi8_epi16(first_half(x)); }
 INLINE u32v second_half(u32v x) { return (u32v)_mm512_castsi256_si512(_mm512_extracti64x4_epi64((__m512i)x, 1)); }
@@ -63,6 +65,14 @@ INLINE f32v add_neighbours(f32v a, f32v b)
     i32v even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
     return _mm512_permutex2var_ps(a, (__m512i)even, b) +
            _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
+
+#define HAS_LANE_FOLDING
+INLINE f32v fold_lanes(f32v a, f32v b, int round)
+{
+    if (round < 2)
+        return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xDD);
+    return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
 }
 
 INLINE f32v widen_bf16(u32v x)
@@ -229,6 +239,11 @@ INLINE u8v look_up_bytes(const uint8_t table[128], u8v indices)
 {
     return (u8v)_mm512_permutex2var_epi8(_mm512_loadu_si512(table), (__m512i)indices,
                                          _mm512_loadu_si512(table + 64));
+}
+
+INLINE u8v absolute_i8(u8v x)
+{
+    return (u8v)_mm512_abs_epi8((__m512i)x);
 }
 
 INLINE u32v load_quarters(const char *from, int64_t stride)

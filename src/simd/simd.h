@@ -48,7 +48,9 @@
  *   HAS_BYTE_LOOKUP: look_up_bytes(table[128], indices), which ignores each index's top bit
  *     Also zip_quarters(v[2], a, b, bytes), which interleaves elements of 1 or 2 bytes within
  *     each 16 bytes: v[0] gets those of the first eight, and v[1] the rest
- *     Also load_quarters(p, stride), of four pieces of 16 bytes
+ *     Also load_quarters(p, stride), of four pieces of 16 bytes, and absolute_i8(x)
+ *   HAS_LANE_FOLDING: fold_lanes(a, b, round), as defined below
+ *   HAS_SIGNED_WIDENING: widen_i8(x), as defined below
  *   HAS_TRANSPOSING_LOAD: load_transposed(v[LANES], p, stride), as defined below
  *   HAS_BYTE_PAIRING: pair_middles(low, high), as defined below
  *   HAS_BYTE_ARITHMETIC: min_u8(a, b) and even_i8_times_128(x), as defined below
@@ -154,6 +156,23 @@ INLINE void store_f16_pair(char *to, const f32v v[2])
 {
     UNROLLED_FOR (i, 2)
         store_bytes(to + i * VECTOR_BYTES / 2, narrow_to_f16(v[i]), VECTOR_BYTES / 2);
+}
+#endif
+
+#ifndef HAS_SIGNED_WIDENING
+INLINE i32v widen_i8(u32v x)
+{
+    return (i32v)(widen_u8(x) << 24) >> 24;
+}
+#endif
+
+#ifndef HAS_LANE_FOLDING
+/* add_neighbours, for a round of adding up each of LANES vectors. Where that is quicker, the sums
+ * lie in another order until the last round. */
+INLINE f32v fold_lanes(f32v a, f32v b, int round)
+{
+    (void)round;
+    return add_neighbours(a, b);
 }
 #endif
 

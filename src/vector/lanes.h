@@ -5,12 +5,12 @@
 #include "core/common.h"
 #include "simd/simd.h"
 
-/* Goes on from pairs of vectors that add_neighbours has joined, and overwrites them. */
+/* Goes on from pairs of vectors that round 0 of fold_lanes has joined, and overwrites them. */
 INLINE f32v sum_each_pair(f32v pairs[LANES / 2])
 {
     UNROLLED_FOR (round, __builtin_ctz(LANES / 2))
         UNROLLED_FOR (i, LANES / 4 >> round)
-            pairs[i] = add_neighbours(pairs[2 * i], pairs[2 * i + 1]);
+            pairs[i] = fold_lanes(pairs[2 * i], pairs[2 * i + 1], round + 1);
     return pairs[0];
 }
 
@@ -19,7 +19,7 @@ INLINE f32v sum_each(const f32v vectors[LANES])
 {
     f32v pairs[LANES / 2];
     UNROLLED_FOR (i, LANES / 2)
-        pairs[i] = add_neighbours(vectors[2 * i], vectors[2 * i + 1]);
+        pairs[i] = fold_lanes(vectors[2 * i], vectors[2 * i + 1], 0);
     return sum_each_pair(pairs);
 }
 
@@ -28,7 +28,7 @@ INLINE f32v sum_each_of(f32v vectors[LANES], int64_t count)
 {
     if (count == 1) {
         UNROLLED_FOR (round, __builtin_ctz(LANES))
-            vectors[0] = add_neighbours(vectors[0], vectors[0]);
+            vectors[0] = fold_lanes(vectors[0], vectors[0], round);
         return vectors[0];
     }
     for (int64_t i = count; i < LANES; i++)

@@ -1,6 +1,7 @@
 /* One block of keys against one tile of queries: scores, softmax, values. */
 #pragma once
 
+#include "attention/kernels/bf16_products.h"
 #include "attention/kernels/int16_scores.h"
 #include "attention/kernels/int16_values.h"
 #include "attention/kernels/masking.h"
@@ -18,10 +19,12 @@ INLINE void score_block(prefill_state *state, query_tile *queries, ht_range keys
         prefetch_next_block(state, &task->k, key, key + TILE_ROWS);
         if (some_int16)
             score_micropanel_int16(state, queries, key, top, vectors);
+        else if (on_bf16(state))
+            score_micropanel_f32(state, queries, key, top, DOT_BF16, vectors);
         else
-            score_micropanel_f32(state, queries, key, top, vectors);
+            score_micropanel_f32(state, queries, key, top, DOT_F32, vectors);
     }
-    count_work(queries, some_int16, state->depth * ht_length(keys) * queries->run.rows);
+    count_work(state, queries, some_int16, state->depth * ht_length(keys) * queries->run.rows);
     bool rescored = some_int16 && !any(suit_int16(state, queries->range.most, range->most)) &&
                     rescore_in_f32(state, queries);
 
@@ -100,9 +103,11 @@ INLINE void step_vectors(prefill_state *state, query_tile *queries, ht_range key
     for (int64_t key = keys.first; key < taint_end; key++)
         seen[key] = block->tainted[key] ? witnesses((const float *)state->scores[key], rows) : 0;
 
-    count_work(queries, on_int16(state), state->width * ht_length(keys) * rows);
+    count_work(state, queries, on_int16(state), state->width * ht_length(keys) * rows);
     if (on_int16(state))
         weigh_int16(state, queries, keys, &weights, vectors);
+    else if (on_bf16(state))
+        weigh_bf16(state, queries, keys, &weights, vectors);
     else
         weigh_f32(state, queries, keys, &weights, vectors);
 

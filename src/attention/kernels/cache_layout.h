@@ -12,8 +12,8 @@ typedef struct ht_stack {
     ht_scale_axis scales;
 } ht_stack;
 
-static inline ht_matrix ht_stack_rows(const ht_stack *stack, int64_t which, int64_t row,
-                                      int64_t rows)
+static inline __attribute__((always_inline)) ht_matrix
+ht_stack_rows(const ht_stack *stack, int64_t which, int64_t row, int64_t rows)
 {
     ht_matrix matrix = ht_matrix_rows(&stack->first, row, rows);
     ht_scale_axis axis = stack->scales;
@@ -62,7 +62,8 @@ static inline int64_t ht_page_at(const ht_cache *cache, ht_cache_cursor at)
 }
 
 /* The next unbroken run of rows: at least one, and at most `most`. */
-static inline ht_matrix ht_next_run(const ht_cache *cache, ht_cache_cursor *at, int64_t most)
+static inline __attribute__((always_inline)) ht_matrix
+ht_next_run(const ht_cache *cache, ht_cache_cursor *at, int64_t most)
 {
     int64_t row = at->row, left = cache->pages.first.rows - row;
     int64_t page = ht_page_at(cache, *at);

@@ -1,63 +1,16 @@
 /* Decode, for a few queries, which would leave most lanes of a tile empty. Their scores have keys
  * in the lanes instead, and the cache is read once for all the heads that share it. A task has all
  * the queries of a key head, and one split of its keys. */
-#include "attention/kernels/decode_products.h"
-#include "attention/kernels/quarantine.h"
-#include "attention/kernels/scores.h"
-#include "matmul/kernels/gemv.h"
-
-#define GEMV HT_HERE(ht_gemv_kernels)
-
-/* What cannot be read in place goes through memory, a piece at a time. */
-enum {
-    PIECE_KEYS = HT_PIECE_KEYS,
-    SCORE_PITCH = HT_SPLIT_KEYS + 16,
-    WIDE_HEAD = 128,
-    STATE_ROWS = (HT_MOST_DECODE_QUERIES + LANES - 1) / LANES * LANES
-};
-
-typedef struct {
-    const ht_attention_task *task;
-    query_run run;
-    int64_t rows, depth, pitch; /* these two are D and Dv in whole vectors */
-    /* Set where the keys that are left out depend on more than a query's own row of the mask. Every
-     * piece is then summed in one way, so that leaving it out changes no bit. */
-    bool by_pieces;
-    float tops[STATE_ROWS], totals[STATE_ROWS];
-    float *queries;       /* [rows][depth] */
-    float *scores, *bias; /* [rows][SCORE_PITCH] */
-    float *sums;          /* [rows][pitch] */
-    float *piece;         /* [PIECE_KEYS][depth or pitch] */
-    void *product_scratch;
-} decode_state;
-
-static size_t lay_out(decode_state *state, const ht_attention_settings *settings, void *scratch)
-{
-    ht_arena arena = {.base = scratch};
-    int64_t rows = settings->task_heads * settings->task_queries;
-    state->depth = ht_round_up(settings->depth, LANES);
-    state->pitch = ht_round_up(settings->value_depth, LANES);
-    state->queries = ht_take(&arena, rows * state->depth, sizeof(float));
-    state->scores = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
-    state->bias = ht_take(&arena, rows * SCORE_PITCH, sizeof(float));
-    state->sums = ht_take(&arena, rows * state->pitch, sizeof(float));
-    state->piece = ht_take(&arena, PIECE_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
-    state->product_scratch = ht_take(&arena, HT_GEMV_SCRATCH_BYTES, 1);
-    return arena.used;
-}
+#include "attention/kernels/decode_softmax.h"
 
 static size_t scratch_bytes(const ht_attention_settings *settings)
 {
     decode_state state;
-    return lay_out(&state, settings, NULL);
-}
-
-static void fill(float *row, int64_t begin, int64_t end, float value)
-{
-    for (; begin + LANES <= end; begin += LANES)
-        store(row + begin, splat(value));
-    if (begin < end)
-        store_first(row + begin, splat(value), end - begin);
+    ht_arena arena = {0};
+    ht_take(&arena, settings->task_key_heads, sizeof state);
+    for (int64_t head = 0; head < settings->task_key_heads; head++)
+        lay_out(&state, settings, &arena);
+    return arena.used;
 }
 
 /* The mask and the window as one bias, from the first of `keys`. */
@@ -65,10 +18,10 @@ static void find_bias(const decode_state *state, ht_range keys, bool masked)
 {
     int64_t count = ht_length(keys);
     if (masked)
-        read_run(state->bias, SCORE_PITCH, state->task, &state->task->mask, state->run, keys.first,
-                 count);
+        read_run(state->biases, SCORE_PITCH, state->task, &state->task->mask, state->run,
+                 keys.first, count);
     for (int64_t row = 0; row < state->rows; row++) {
-        float *bias = state->bias + row * SCORE_PITCH;
+        float *bias = state->biases + row * SCORE_PITCH;
         int64_t query = row % state->task->queries;
         ht_range seen = keys_in_view(state->task, query, query);
         fill(bias, 0, masked ? 0 : count, 0);
@@ -89,233 +42,266 @@ static bool all_hidden(const decode_state *state, const float *bias, int64_t cou
     return max_lanes(highest) == -INFINITY;
 }
 
-/* Finishes a row's scores, and returns their maximum in some lane. */
-INLINE f32v finish_scores(const decode_state *state, int64_t row, const float *bias, int64_t count)
+static void open_side(decode_side *side, const ht_cache *cache, bool may_pair)
 {
-    float scale = state->task->settings->scale, softcap = state->task->settings->softcap;
-    float *scores = state->scores + row * SCORE_PITCH;
-    f32v top = splat(state->tops[row]);
-    for (int64_t key = 0; key < count; key += LANES) {
-        f32v score = load(scores + key) * scale;
-        if (softcap != INFINITY)
-            score = cap_score(score, softcap);
-        if (bias)
-            score = add_bias(score, load(bias + row * SCORE_PITCH + key));
-        if (key + LANES > count)
-            score = blend(first_lanes(count - key), score, splat(-INFINITY));
-        store(scores + key, score);
-        top = max(score, top);
+    const ht_matrix *first = &cache->pages.first;
+    side->cache = cache;
+    side->is_in_place = is_read_in_place(first);
+    side->in_pairs = READS_BF16_PAIRS && may_pair && side->is_in_place;
+    side->factor = side->is_in_place ? fp8_factor(first->dtype) : 1;
+    if (!side->is_in_place || !first->scales.data)
+        side->scales = NULL;
+}
+
+static int64_t row_bytes(const decode_side *side)
+{
+    const ht_matrix *first = &side->cache->pages.first;
+    return ht_has_dense_rows(first) ? first->columns * ht_element_bytes(first->dtype) : 0;
+}
+
+/* The values' list follows the keys', and then come the first keys of the next split, which the
+ * same thread is likely to take. So prefetching runs on from each into the next. */
+static void list_split(decode_state *state)
+{
+    const ht_attention_task *task = state->task;
+    decode_side *k = &state->k, *v = &state->v;
+    int64_t ahead = state->turns_ahead * TURN_KEYS + TOUCHED_ROWS_AHEAD;
+    v->rows = list_rows(k->rows, k->cache, state->keys);
+    const char **end = list_rows(v->rows, v->cache, state->keys), **last = end + ahead + TURN_KEYS;
+    if (task->keys.end < task->all_keys)
+        end = list_rows(end, k->cache, ht_range_from(task->keys.end, ahead, task->all_keys));
+    list_zeros(end, last);
+}
+
+static const decode_side *side_of(const decode_state *state, bool of_values)
+{
+    return of_values ? &state->v : &state->k;
+}
+
+static row_route choose_route(const decode_side *side, int64_t queries)
+{
+    if (!side->is_in_place)
+        return COPIED;
+    ht_dtype dtype = side->cache->pages.first.dtype;
+    if (ht_is_fp8(dtype) && !ht_formats[dtype].has_negative_zero)
+        return DECODED; /* see type_of_turn */
+    if (side->in_pairs)
+        return dtype != HT_BF16 && queries > 2 * PASS_QUERIES ? DECODED : IN_PLACE;
+    return ht_is_fp8(dtype) && queries > PASS_QUERIES ? DECODED : IN_PLACE;
+}
+
+/* The heads have the same keys. */
+static void multiply(const decode_state *states, int64_t count, bool of_values)
+{
+    const decode_side *side = side_of(states, of_values);
+    head_operands heads[HT_MOST_TASK_KEY_HEADS];
+    for (int64_t i = 0, turns_ahead = states->turns_ahead; i < count; i++) {
+        const decode_state *state = &states[i];
+        int64_t later = i + turns_ahead;
+        heads[i] = (head_operands){
+            side_of(state, of_values)->cache, side_of(state, of_values)->rows,
+            side_of(&states[later % count], of_values)->rows + later / count * TURN_KEYS,
+            state->scores,
+            of_values
+                ? (query_rows){state->sums, state->pitch}
+                : (query_rows){side->in_pairs ? state->query_pairs : state->queries, state->depth}};
     }
-    return top;
+    cache_product product = {.heads = heads,
+                             .head_count = count,
+                             .queries = states->rows,
+                             .width = heads->by_channel.pitch,
+                             .keys = states->keys,
+                             .of_values = of_values,
+                             .in_pairs = side->in_pairs,
+                             .route = choose_route(side, states->rows),
+                             .buffer = states->piece,
+                             .row_bytes = row_bytes(side)};
+    (of_values ? weigh_values : score_keys)(&product);
 }
 
-/* Returns the weights' sums by lane. */
-INLINE f32v make_weights(float *scores, int64_t count, float top)
+/* As the product takes it, without any scale. */
+static float weight_at(const decode_state *state, int64_t row, int64_t key)
 {
-    f32v shift = softmax_shift(splat(top)), total = splat(0);
-    for (int64_t key = 0; key < count; key += LANES) {
-        f32v weight = softmax_weight(load(scores + key), shift);
-        store(scores + key, weight);
-        total += weight;
-    }
-    return total;
+    const float *weights = state->scores + row * SCORE_PITCH;
+    float weight = weights[key];
+    if (state->v.in_pairs)
+        weight = widen_bf16(load_bytes((const char *)weights + 2 * key, 2))[0];
+    return state->v.scales && weight != 0 ? weight / state->v.scales[key] : weight;
 }
 
-/* Turns products into weights, and adds those to the sinks' under their maximum. Each step goes
- * over a vector's worth of rows, which hides the latency of short ones. */
-static void fold_rows(decode_state *state, const float *bias, int64_t count)
+/* A weight of 0 times NaN or infinity is NaN. So values that are not finite leave the product, and
+ * reach only the queries that see them. No other query's sums change by a bit. */
+RARE void leave_out_values(decode_state *state)
 {
-    for (int64_t first = 0; first < state->rows; first += LANES) {
-        int64_t rows = ht_min(state->rows - first, LANES);
-        float *tops = state->tops + first;
-        f32v old_tops = load(tops), totals[LANES];
-        for (int64_t i = 0; i < rows; i++)
-            tops[i] = max_lanes(finish_scores(state, first + i, bias, count));
-        for (int64_t i = 0; i < rows; i++)
-            totals[i] = make_weights(state->scores + (first + i) * SCORE_PITCH, count, tops[i]);
-        f32v shrink = softmax_shrink(old_tops, load(tops));
-        store(state->totals + first,
-              fmadd(load(state->totals + first), shrink, sum_each_of(totals, rows)));
-    }
-}
-
-/* A GEMV decodes and scales FP8 in registers, and draws wide rows from memory faster. Either is
- * most of the work only for the fewest queries. */
-static bool suits_gemv(const decode_state *state, const ht_matrix *cache)
-{
-    bool in_spans = cache->columns % SPAN_ELEMENTS == 0;
-    if (cache->rows < PIECE_KEYS || state->by_pieces)
-        return false;
-    if (ht_is_fp8(cache->dtype))
-        return state->rows <= PASS_QUERIES * (in_spans + (cache->scales.data != NULL));
-    return state->rows == 1 && in_spans && cache->columns >= WIDE_HEAD;
-}
-
-/* Copies a piece of a run, from its row `first` on. */
-static cache_rows read_piece(const decode_state *state, int64_t pitch, const ht_matrix *run,
-                             int64_t first, int64_t count)
-{
-    int64_t end = first + count;
-    ht_matrix piece = ht_matrix_rows(run, first, count);
-    read_padded(state->piece, pitch, &piece);
-    ht_matrix next = ht_matrix_rows(run, end, ht_min(run->rows - end, PIECE_KEYS));
-    if (state->rows > PASS_QUERIES) /* with fewer there is too little work to hide it */
-        prefetch_rows(&next);
-    return (cache_rows){(char *)state->piece, 4 * pitch, 0, piece.rows, pitch, HT_F32};
-}
-
-static void multiply_keys(const decode_state *state, float *to, const ht_matrix *keys)
-{
-    query_rows scores = {to, SCORE_PITCH}, queries = {state->queries, state->depth};
-    if (suits_gemv(state, keys)) {
-        GEMV.multiply_floats(to, SCORE_PITCH, state->queries, state->depth, state->rows, keys,
-                             state->product_scratch);
-    } else if (is_read_in_place(keys) &&
-               (keys->rows >= LANES || keys->rows % MOST_DOTTED_KEYS == 0)) {
-        cache_rows rows = rows_in_place(keys);
-        score_keys(scores, queries, state->rows, &rows);
-    } else {
-        for (int64_t key = 0; key < keys->rows; key += PIECE_KEYS) {
-            cache_rows piece =
-                read_piece(state, state->depth, keys, key, ht_min(keys->rows - key, PIECE_KEYS));
-            fill(state->piece, piece.keys * state->depth,
-                 ht_round_up(piece.keys, MOST_DOTTED_KEYS) * state->depth, 0);
-            score_keys(rows_from(scores, 0, key), queries, state->rows, &piece);
-        }
-    }
-}
-
-/* Quarantines the piece of values that has been read, whose first key and bias are given. */
-static void screen_piece(const decode_state *state, int64_t first, int64_t count, const float *bias)
-{
-    bool tainted[PIECE_KEYS];
-    float taint[HT_MAX_HEAD_SIZE];
-    if (!quarantine_values(tainted, state->piece, state->pitch, count, state->pitch))
-        return;
-    for (int64_t key = 0; key < count; key++) {
-        if (!tainted[key])
+    for (int64_t key = 0; key < ht_length(state->keys); key++) {
+        read_cache(state->piece, 0, &state->task->v, state->keys.first + key, 1);
+        if (state->v.rows[key] == (const char *)zero_row ||
+            all_finite(state->piece, 0, 1, state->pitch))
             continue;
-        read_taint(taint, state->task, first + key);
+        state->v.rows[key] = (const char *)zero_row;
         for (int64_t row = 0; row < state->rows; row++)
-            for (int64_t i = 0; bias[row * SCORE_PITCH + key] != -INFINITY && i < state->pitch; i++)
-                state->sums[row * state->pitch + i] += taint[i];
+            if (sees(state, row, key))
+                weigh_alone(state, row, state->piece, weight_at(state, row, key));
     }
 }
 
-/* Adds to the sums. With a `bias`, values that are not finite reach only the queries that see them,
- * and nothing else changes by a bit. */
-static void weigh_by_pieces(const decode_state *state, ht_range keys, const float *bias)
+INLINE void unzip_sums(float *sums, int64_t count, int vectors)
 {
-    query_rows sums = {state->sums, state->pitch};
-    for (int64_t key = keys.first; key < keys.end;) {
-        ht_matrix run = ht_run_at(&state->task->v, key, keys.end);
-        int64_t at = key - keys.first;
-        cache_rows piece = rows_in_place(&run);
-        for (int64_t row = 0; row < run.rows; row += piece.keys, at += piece.keys) {
-            int64_t count = ht_min(run.rows - row, PIECE_KEYS - at % PIECE_KEYS);
-            piece.data = run.data + row * run.row_stride;
-            piece.keys = count;
-            if (bias || !is_read_in_place(&run))
-                piece = read_piece(state, state->pitch, &run, row, count);
-            if (bias)
-                screen_piece(state, key + row, count, bias + at);
-            weigh_values(sums, (query_rows){state->scores + at, SCORE_PITCH}, state->rows, &piece);
-        }
-        key += run.rows;
+    for (int64_t first = 0; first < count; first += vectors * LANES, sums += vectors * LANES) {
+        float zipped[SPAN_ELEMENTS];
+        memcpy(zipped, sums, (size_t)vectors * VECTOR_BYTES);
+        UNROLLED_FOR (i, vectors * LANES / 4)
+            memcpy(sums + 4 * i, zipped + 4 * zipped_piece(i, vectors), 16);
     }
 }
 
-/* A hidden value does no harm unless it is NaN or infinite, which the sums then show. */
-static void multiply_values(const decode_state *state, ht_range keys, const float *bias)
+static void finish_sums(decode_state *state)
 {
-    ht_matrix values = ht_run_at(&state->task->v, keys.first, keys.end);
-    if (!bias && values.rows == ht_length(keys) && suits_gemv(state, &values)) {
-        values = ht_transposed(&values);
-        GEMV.multiply_floats(state->sums, state->pitch, state->scores, SCORE_PITCH, state->rows,
-                             &values, state->product_scratch);
-        return;
+    int64_t count = state->rows * state->pitch;
+    if (!all_finite(state->sums, LANES, count / LANES, LANES)) {
+        leave_out_values(state);
+        fill(state->sums, 0, count, 0);
+        multiply(state, 1, true);
     }
-    weigh_by_pieces(state, keys, NULL);
-    if (bias && !all_finite(state->sums, LANES, state->rows * state->pitch / LANES, LANES)) {
-        fill(state->sums, 0, state->rows * state->pitch, 0);
-        weigh_by_pieces(state, keys, bias);
+    if (READS_BF16_PAIRS && state->v.in_pairs) {
+        if (state->v.cache->pages.first.dtype == HT_BF16)
+            unzip_sums(state->sums, count, 2);
+        else
+            unzip_sums(state->sums, count, 4);
     }
+    float factor = state->v.factor * (state->v.scales ? 1 / WEIGHT_ZOOM : 1);
+    for (int64_t i = 0; factor != 1 && i < count; i += LANES)
+        store(state->sums + i, load(state->sums + i) * factor);
+    for (int64_t i = 0; state->has_lone_sums && i < count; i += LANES)
+        store(state->sums + i, load(state->sums + i) + load(state->lone_sums + i));
 }
 
-/* Drops whole hidden pieces at either end. `state->bias` starts at the first of `keys`. */
+static void attend_keys(decode_state *states, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        list_split(&states[i]);
+    for (int64_t turn = 0;
+         turn < states->turns_ahead && turn * TURN_KEYS < count * ht_length(states->keys); turn++) {
+        prefetcher first = {states[turn % count].k.rows + turn / count * TURN_KEYS,
+                            row_bytes(&states->k), 1, 0};
+        prefetch_for(&first, TURN_KEYS);
+    }
+    for (const decode_state *state = states; state < states + count; state++) {
+        if (state->k.scales)
+            prefetch_scales(state->k.cache, state->keys);
+        if (state->v.scales)
+            prefetch_scales(state->v.cache, state->keys);
+    }
+    multiply(states, count, false);
+    for (int64_t i = 0; i < count; i++)
+        fold_rows(&states[i]);
+    multiply(states, count, true);
+    for (int64_t i = 0; i < count; i++)
+        finish_sums(&states[i]);
+}
+
+/* Drops whole hidden pieces at either end. `state->biases` starts at the first of `keys`. */
 static ht_range trim(const decode_state *state, ht_range keys)
 {
     int64_t first = 0, end = ht_length(keys);
-    while (first < end && all_hidden(state, state->bias + first, ht_min(end - first, PIECE_KEYS)))
+    while (first < end && all_hidden(state, state->biases + first, ht_min(end - first, PIECE_KEYS)))
         first = ht_min(first + PIECE_KEYS, end);
     for (int64_t last = (end - 1) / PIECE_KEYS * PIECE_KEYS;
-         last > first && all_hidden(state, state->bias + last, end - last); last -= PIECE_KEYS)
+         last > first && all_hidden(state, state->biases + last, end - last); last -= PIECE_KEYS)
         end = last;
     return (ht_range){keys.first + first, keys.first + end};
 }
 
-/* Returns how many keys it took. */
-static int64_t attend_split(decode_state *state)
+/* Finds the keys that some query sees, and their bias. */
+static void find_keys(decode_state *state)
 {
     const ht_attention_task *task = state->task;
     ht_range keys = keys_seen_by_any(task, state->run), open = keys_seen_by_all(task, state->run);
     float mask = keys.first < keys.end ? uniform_bias(task, state->run, keys) : -INFINITY;
-    if (mask == -INFINITY)
-        return 0;
-
-    const float *bias = NULL;
-    if (mask != 0 || keys.first < open.first || keys.end > open.end) {
+    state->keys = mask == -INFINITY ? (ht_range){0} : keys;
+    if (mask != -INFINITY && (mask != 0 || keys.first < open.first || keys.end > open.end)) {
         find_bias(state, keys, mask != 0);
-        ht_range trimmed = trim(state, keys);
-        bias = state->bias + (trimmed.first - keys.first);
-        keys = trimmed;
+        state->keys = trim(state, keys);
+        state->bias = state->biases + (state->keys.first - keys.first);
     }
-    if (keys.first == keys.end)
-        return 0;
-
-    for (int64_t key = keys.first; key < keys.end;) {
-        ht_matrix run = ht_run_at(&task->k, key, keys.end);
-        multiply_keys(state, state->scores + (key - keys.first), &run);
-        key += run.rows;
-    }
-    fold_rows(state, bias, ht_length(keys));
-    multiply_values(state, keys, bias);
-    return ht_length(keys);
 }
 
-/* Whether the task's queries may have different rows in a tensor. */
-static bool rows_differ(const ht_stack *tensor, const ht_attention_task *task)
+static void read_queries(decode_state *state)
 {
-    return (task->heads > 1 && tensor->stride != 0) ||
-           (task->queries > 1 && tensor->first.row_stride != 0) || tensor->first.scales.data;
+    const ht_attention_task *task = state->task;
+    if (task->settings->depth < state->depth)
+        fill(state->queries, 0, state->rows * state->depth, 0);
+    read_run(state->queries, state->depth, task, &task->q, state->run, 0, task->settings->depth);
+    if (!READS_BF16_PAIRS || !state->k.in_pairs)
+        return;
+    for (int64_t row = 0; row < state->rows; row++)
+        for (int64_t d = 0; d < state->depth; d += 2 * LANES) {
+            const float *from = state->queries + row * state->depth + d;
+            u32v pairs = narrow_high_halves((u32v[]){(u32v)load(from), (u32v)load(from + LANES)});
+            float *to = state->query_pairs + row * state->depth;
+            if (task->k.pages.first.dtype == HT_BF16)
+                store(to + d / 2, (f32v)pairs);
+            else
+                UNROLLED_FOR (i, LANES / 4)
+                    memcpy(to + 4 * zipped_piece(d / 8 + i, 2), (char *)&pairs + 16 * i, 16);
+        }
 }
 
-static ht_attention_report attend(const ht_attention_task *task, void *scratch)
+static void start_head(decode_state *state, const ht_attention_task *task, ht_arena *arena)
 {
     int64_t rows = task->heads * task->queries;
-    decode_state state = {.task = task, .run = {.rows = rows}, .rows = rows};
-    lay_out(&state, task->settings, scratch);
-    if (task->settings->depth < state.depth)
-        fill(state.queries, 0, rows * state.depth, 0);
-    read_run(state.queries, state.depth, task, &task->q, state.run, 0, task->settings->depth);
+    state->task = task;
+    state->run = (query_run){.rows = rows};
+    state->rows = rows;
+    state->bias = NULL;
+    state->has_lone_sums = false;
+    lay_out(state, task->settings, arena);
+    open_side(&state->k, &task->k, task->settings->pairs_keys);
+    open_side(&state->v, &task->v, task->settings->pairs_values);
+    uint32_t turn_bytes = TURN_KEYS * (uint32_t)ht_max(row_bytes(&state->k), HT_CACHE_LINE);
+    state->turns_ahead = HT_PREFETCHED_BYTES / turn_bytes + 1;
+    read_queries(state);
+    start_softmax(state->tops, state->totals, STATE_ROWS, task, state->run);
+    fill(state->sums, 0, rows * state->pitch, 0);
+    find_keys(state);
+}
 
-    state.by_pieces = task->mask.first.data && rows_differ(&task->mask, task);
-    start_softmax(state.tops, state.totals, STATE_ROWS, task, state.run);
-    fill(state.sums, 0, rows * state.pitch, 0);
-    int64_t taken = attend_split(&state);
-
-    finish_rows(task, state.run, state.sums, state.pitch, state.tops, state.totals,
-                !task->partial.sums);
-    int64_t channels = task->settings->depth + task->settings->value_depth;
-    return (ht_attention_report){.f32_products = (uint64_t)(taken * rows * channels)};
+static ht_attention_report attend(const ht_attention_task *tasks, int64_t count, void *scratch)
+{
+    ht_arena arena = {.base = scratch};
+    decode_state *states = ht_take(&arena, count, sizeof *states);
+    for (int64_t i = 0; i < count; i++)
+        start_head(&states[i], &tasks[i], &arena);
+    for (int64_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && states[end].keys.first == states[first].keys.first &&
+               states[end].keys.end == states[first].keys.end)
+            end++;
+        if (ht_length(states[first].keys) > 0)
+            attend_keys(states + first, end - first);
+    }
+    ht_attention_report report = {0};
+    for (decode_state *state = states; state < states + count; state++) {
+        finish_rows(state->task, state->run, state->sums, state->pitch, state->tops, state->totals,
+                    !state->task->partial.sums);
+        int64_t scores = ht_length(state->keys) * state->rows;
+        *(state->k.in_pairs ? &report.bf16_products : &report.f32_products) +=
+            (uint64_t)(scores * tasks->settings->depth);
+        *(state->v.in_pairs ? &report.bf16_products : &report.f32_products) +=
+            (uint64_t)(scores * tasks->settings->value_depth);
+    }
+    return report;
 }
 
 /* Measured: here each query pays for summing lanes, and a tile pays for reading the cache as for
- * one more vector of queries. */
-static bool pays(int64_t queries, int64_t channels)
+ * one more vector of queries. Pairs halve the rest. */
+static bool pays(const ht_attention_settings *settings, int64_t queries)
 {
+    if (READS_BF16_PAIRS && settings->pairs_keys && settings->pairs_values)
+        return true;
+    int64_t channels = settings->depth + settings->value_depth;
     int64_t vectors = ht_ceil_div(queries, LANES) + 1;
-    return 10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
+    return queries <= HT_MOST_F32_DECODE_QUERIES &&
+           10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
 }
 
 const ht_decode_kernels HT_HERE(ht_decode_kernels) = {

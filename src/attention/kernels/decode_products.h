@@ -1,178 +1,179 @@
-/* Decode's two products with the cache, whose rows are too short to repay the planning
- * and the whole spans of a GEMV. Both take dense rows of f32, f16 or bf16 in whole vectors. */
+/* Decode's two products with the cache. Channels lie across the lanes, and each vector of the cache
+ * is decoded once for a pass of up to four queries. */
 #pragma once
 
-#include "attention/kernels/queries.h"
-#include "formats/kernels/decode.h"
+#include "attention/kernels/decode_turns.h"
 #include "vector/lanes.h"
+#include "vector/tile.h"
 
 enum {
-    PASS_QUERIES = 4, /* that share one decoding */
+    PASS_QUERIES = 4,
     MOST_SUMS = TILE_ROWS * TILE_VECTORS >= 24 ? 16 : 8,
-    MOST_DOTTED_KEYS = LANES < 8 ? LANES : 8,
-    MOST_VALUE_VECTORS = MOST_SUMS / 4 < 3 ? 3 : 4
+    MOST_DOTTED_KEYS = LANES < 8 ? LANES : 8
 };
 
-/* One row for each query. */
-typedef struct {
-    float *values;
-    int64_t pitch;
-} query_rows;
+/* Calls an INLINE `function` whose first argument is a constant: the queries in the next pass. */
+#define WITH_PASS_QUERIES(left, function, ...)                                                     \
+    switch (left) {                                                                                \
+    case 1: function(1, __VA_ARGS__); break;                                                       \
+    case 2: function(2, __VA_ARGS__); break;                                                       \
+    case 3: function(3, __VA_ARGS__); break;                                                       \
+    default: function(PASS_QUERIES, __VA_ARGS__); break;                                           \
+    }
 
-typedef struct {
-    const char *data;
-    int64_t stride, ahead; /* in bytes */
-    int64_t keys, width;
-    ht_dtype dtype;
-} cache_rows;
-
-static inline bool is_read_in_place(const ht_matrix *cache)
+/* The keys whose sums are in registers together. Decoding whole spans leaves room for fewer. */
+INLINE int dotted_keys(row_form form, int queries)
 {
-    return !ht_is_fp8(cache->dtype) && !cache->scales.data && ht_has_dense_rows(cache) &&
-           cache->columns % LANES == 0;
+    int sums = vectors_at_once(form) == SPAN_VECTORS ? MOST_SUMS / 2 : MOST_SUMS;
+    return (int)ht_clamp(sums / (queries == 3 ? 4 : queries), 2, MOST_DOTTED_KEYS);
 }
 
-static inline cache_rows rows_in_place(const ht_matrix *cache)
+INLINE void add_dots(f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS], int queries, row_form form,
+                     ht_dtype dtype, query_rows q, const char *const *rows, int64_t word,
+                     int vectors)
 {
-    uint32_t bytes = (uint32_t)ht_max(cache->columns * ht_element_bytes(cache->dtype), 1);
-    int64_t ahead = (int64_t)((HT_PREFETCHED_BYTES / bytes + 1) * (uint64_t)cache->row_stride);
-    return (cache_rows){cache->data, cache->row_stride, ahead,
-                        cache->rows, cache->columns,    cache->dtype};
-}
-
-INLINE f32v cache_vector(ht_dtype dtype, const char *row, int64_t channel)
-{
-    f32v value;
-    decoder type = make_decoder(dtype);
-    decode_span(&value, row, channel, &type, VECTOR_SPAN(LANES));
-    return value;
-}
-
-/* For up to LANES keys. The type and the counts that follow it are constants, here and below. */
-INLINE void score_pass(ht_dtype dtype, int queries, query_rows scores, query_rows q, cache_rows k)
-{
-    int together = (int)ht_min(MOST_SUMS / queries, MOST_DOTTED_KEYS);
-    f32v dots[PASS_QUERIES][LANES];
-    for (int first = 0; first < LANES; first += together, k.data += together * k.stride) {
-        f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS];
+    f32v factors[PASS_QUERIES];
+    if (vectors == 1)
         UNROLLED_FOR (query, queries)
-            UNROLLED_FOR (key, together)
-                sums[query][key] = splat(0);
-        int64_t width = first < k.keys ? k.width : 0;
-        for (int64_t channel = 0; channel < width; channel += LANES) {
-            f32v factors[PASS_QUERIES];
-            UNROLLED_FOR (query, queries)
-                factors[query] = in_register(load(q.values + query * q.pitch + channel));
-            UNROLLED_FOR (key, together) {
-                const char *row = k.data + key * k.stride;
-                ht_prefetch(row + channel * ht_element_bytes(dtype), k.ahead);
-                f32v value = in_register(cache_vector(dtype, row, channel));
-                UNROLLED_FOR (query, queries)
-                    sums[query][key] = fmadd(factors[query], value, sums[query][key]);
+            factors[query] = in_register(load(q.words + query * q.pitch + word));
+    UNROLLED_FOR (key, dotted_keys(form, queries)) {
+        f32v words[SPAN_VECTORS];
+        read_key_words(words, form, dtype, rows[key], word, vectors);
+        UNROLLED_FOR (i, vectors) {
+            f32v value = in_register(words[i]);
+            UNROLLED_FOR (query, queries) {
+                f32v factor = vectors == 1 ? factors[query]
+                                           : load(q.words + query * q.pitch + word + i * LANES);
+                sums[query][key] = add_products(sums[query][key], value, factor, form.in_pairs);
             }
         }
+    }
+}
+
+/* For LANES of the turn's keys, from `key` on, and the queries from `first` on. */
+INLINE void score_pass(int queries, row_form form, const cache_turn *k, prefetcher *ahead,
+                       int64_t key, int64_t first)
+{
+    const int together = dotted_keys(form, queries), step = vectors_at_once(form);
+    ht_dtype dtype = type_of_turn(form, k);
+    query_rows q = {k->by_channel.words + first * k->by_channel.pitch, k->by_channel.pitch};
+    f32v dots[PASS_QUERIES][LANES / 2];
+    for (int64_t done = 0; done < LANES; done += together) {
+        const char *const *rows = k->rows + key + done;
+        f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS];
         UNROLLED_FOR (query, queries)
-            UNROLLED_FOR (key, together / 2)
-                dots[query][first / 2 + key] =
-                    add_neighbours(sums[query][2 * key], sums[query][2 * key + 1]);
+            UNROLLED_FOR (i, together)
+                sums[query][i] = splat(0);
+        prefetch_for(ahead, together);
+        int64_t word = 0, words = key + done < k->keys ? k->width >> form.in_pairs : 0;
+        for (; word + step * LANES <= words; word += step * LANES)
+            add_dots(sums, queries, form, dtype, q, rows, word, step);
+        for (; step > 1 && !form.in_pairs && word < words; word += LANES)
+            add_dots(sums, queries, form, dtype, q, rows, word, 1);
+        UNROLLED_FOR (query, queries)
+            UNROLLED_FOR (i, together / 2)
+                dots[query][(done >> 1) + i] =
+                    fold_lanes(sums[query][2 * i], sums[query][2 * i + 1], 0);
     }
+    float *scores = k->by_key + first * SCORE_PITCH + key;
     UNROLLED_FOR (query, queries)
-        store(scores.values + query * scores.pitch, sum_each_pair(dots[query]));
+        store(scores + query * SCORE_PITCH, sum_each_pair(dots[query]));
 }
 
-INLINE query_rows rows_from(query_rows rows, int64_t query, int64_t column)
+INLINE void score_as(row_form form, const cache_turn *k)
 {
-    return (query_rows){rows.values + query * rows.pitch + column, rows.pitch};
+    prefetcher ahead = k->ahead;
+    for (int64_t key = 0; key < TURN_KEYS && key < k->keys; key += LANES)
+        for (int64_t query = 0; query < k->queries; query += PASS_QUERIES)
+            WITH_PASS_QUERIES(k->queries - query, score_pass, form, k, &ahead, key, query)
 }
 
-INLINE void score_as(ht_dtype dtype, query_rows scores, query_rows q, int64_t queries,
-                     const cache_rows *k)
+APART void score_turn(const cache_turn *k)
 {
-    for (int64_t next = 0; next < k->keys; next += LANES) {
-        int64_t key = ht_clamp(k->keys - LANES, 0, next), query = 0;
-        cache_rows some = *k;
-        some.data += key * k->stride;
-        for (; query + PASS_QUERIES <= queries; query += PASS_QUERIES)
-            score_pass(dtype, PASS_QUERIES, rows_from(scores, query, key), rows_from(q, query, 0),
-                       some);
-        if (queries & 2)
-            score_pass(dtype, 2, rows_from(scores, query, key), rows_from(q, query, 0), some);
-        if (queries & 1)
-            score_pass(dtype, 1, rows_from(scores, queries - 1, key), rows_from(q, queries - 1, 0),
-                       some);
-    }
+    /* Along a row, bf16 is in pairs as it lies. */
+    WITH_ROW_FORM(k->in_pairs && k->dtype == HT_BF16 ? HT_F32 : k->dtype, k->in_pairs, score_as, k)
 }
 
-/* Sets scores[query][key], in whole vectors. With fewer than LANES keys, it reads them up to a
- * multiple of MOST_DOTTED_KEYS. */
-APART void score_keys(query_rows scores, query_rows q, int64_t queries, const cache_rows *k)
+/* Sets the scores, in whole vectors. */
+static void score_keys(const cache_product *k)
 {
-    WITH_WIDE_TYPE(k->dtype, score_as, scores, q, queries, k);
+    take_turns(score_turn, k, ht_ceil_div(k->queries, PASS_QUERIES));
 }
 
-INLINE void weigh_pass(ht_dtype dtype, int vectors, int queries, query_rows sums,
-                       query_rows weights, cache_rows v)
+/* For `vectors` of channels from `channel` on, and the queries from `first` on. */
+INLINE void weigh_pass(int vectors, int queries, row_form form, const cache_turn *v,
+                       prefetcher *ahead, int64_t channel, int64_t first)
 {
-    f32v added[PASS_QUERIES][MOST_VALUE_VECTORS];
+    const int keys_per_word = 1 + form.in_pairs;
+    ht_dtype dtype = type_of_turn(form, v);
+    const float *weights = v->by_key + first * SCORE_PITCH;
+    f32v added[PASS_QUERIES][SPAN_VECTORS];
     UNROLLED_FOR (query, queries)
         UNROLLED_FOR (i, vectors)
             added[query][i] = splat(0);
-    for (int64_t key = 0; key < v.keys; key++, v.data += v.stride) {
-        f32v values[MOST_VALUE_VECTORS];
-        UNROLLED_FOR (i, vectors) {
-            if (i * LANES * ht_element_bytes(dtype) % HT_CACHE_LINE == 0)
-                ht_prefetch(v.data + i * LANES * ht_element_bytes(dtype), v.ahead);
-            values[i] = in_register(cache_vector(dtype, v.data, i * LANES));
-        }
+    for (const char *const *row = v->rows, *const *end = row + v->keys; row < end;
+         row += keys_per_word, weights++) {
+        prefetch_for(ahead, keys_per_word);
+        f32v words[SPAN_VECTORS];
+        read_value_words(words, form, dtype, row, channel, vectors);
+        UNROLLED_FOR (i, vectors)
+            words[i] = in_register(words[i]);
         UNROLLED_FOR (query, queries) {
-            f32v weight = splat(weights.values[query * weights.pitch + key]);
+            uint32_t weight;
+            memcpy(&weight, weights + query * SCORE_PITCH, sizeof weight);
             UNROLLED_FOR (i, vectors)
-                added[query][i] = fmadd(weight, values[i], added[query][i]);
+                added[query][i] = add_products(added[query][i], (f32v)splat_bits(weight), words[i],
+                                               form.in_pairs);
         }
     }
-    UNROLLED_FOR (query, queries)
-        UNROLLED_FOR (i, vectors) {
-            float *sum = sums.values + query * sums.pitch + i * LANES;
-            store(sum, load(sum) + added[query][i]);
-        }
+    int64_t pitch = v->by_channel.pitch;
+    float *sums = v->by_channel.words + first * pitch + channel;
+    UNROLLED_FOR (query, queries) {
+        UNROLLED_FOR (i, vectors)
+            ((f32v *)sums)[i] += added[query][i];
+        sums += pitch;
+    }
 }
 
-INLINE void weigh_channels(ht_dtype dtype, int vectors, query_rows sums, query_rows weights,
-                           int64_t queries, cache_rows v)
+/* The vectors of channels that the next pass takes, of so many that are left. */
+INLINE int weighed_vectors(int64_t queries, int64_t left)
 {
-    int64_t query = 0;
-    for (; query + PASS_QUERIES <= queries; query += PASS_QUERIES)
-        weigh_pass(dtype, vectors, PASS_QUERIES, rows_from(sums, query, 0),
-                   rows_from(weights, query, 0), v);
-    if (queries & 2)
-        weigh_pass(dtype, vectors, 2, rows_from(sums, query, 0), rows_from(weights, query, 0), v);
-    if (queries & 1)
-        weigh_pass(dtype, vectors, 1, rows_from(sums, queries - 1, 0),
-                   rows_from(weights, queries - 1, 0), v);
+    bool has_room = ht_min(queries, PASS_QUERIES) * SPAN_VECTORS <= MOST_SUMS;
+    return left >= SPAN_VECTORS && has_room ? SPAN_VECTORS : left >= 2 ? 2 : 1;
 }
 
-INLINE void weigh_as(ht_dtype dtype, query_rows sums, query_rows weights, int64_t queries,
-                     cache_rows v)
+INLINE void weigh_channels(int queries, row_form form, const cache_turn *v, prefetcher *ahead,
+                           int64_t first)
 {
-    for (int64_t left = v.width / LANES, vectors; left > 0; left -= vectors) {
-        /* A last pass over one vector would wait on its sums. */
-        vectors = left == MOST_VALUE_VECTORS + 1 ? left - 2 : ht_min(left, MOST_VALUE_VECTORS);
-        if (vectors == 1)
-            weigh_channels(dtype, 1, sums, weights, queries, v);
-        else if (vectors == 2)
-            weigh_channels(dtype, 2, sums, weights, queries, v);
-        else if (vectors < MOST_VALUE_VECTORS)
-            weigh_channels(dtype, 3, sums, weights, queries, v);
+    for (int64_t channel = 0, vectors; channel < v->width; channel += vectors * LANES) {
+        vectors = weighed_vectors(queries, (v->width - channel) / LANES);
+        if (vectors == SPAN_VECTORS || (form.in_pairs && vectors_at_once(form) > 1))
+            weigh_pass(SPAN_VECTORS, queries, form, v, ahead, channel, first);
+        else if (vectors == 2 || form.in_pairs)
+            weigh_pass(2, queries, form, v, ahead, channel, first);
         else
-            weigh_channels(dtype, MOST_VALUE_VECTORS, sums, weights, queries, v);
-        sums.values += vectors * LANES;
-        v.data += vectors * LANES * ht_element_bytes(dtype);
+            weigh_pass(1, queries, form, v, ahead, channel, first);
     }
 }
 
-/* sums[query][channel] += weights[query][key] times v[key][channel], for so few keys that they stay
- * in the first cache. */
-APART void weigh_values(query_rows sums, query_rows weights, int64_t queries, const cache_rows *v)
+INLINE void weigh_as(row_form form, const cache_turn *v)
 {
-    WITH_WIDE_TYPE(v->dtype, weigh_as, sums, weights, queries, *v);
+    prefetcher ahead = v->ahead;
+    for (int64_t query = 0; query < v->queries; query += PASS_QUERIES)
+        WITH_PASS_QUERIES(v->queries - query, weigh_channels, form, v, &ahead, query)
+}
+
+APART void weigh_turn(const cache_turn *v)
+{
+    WITH_ROW_FORM(v->dtype, v->in_pairs, weigh_as, v)
+}
+
+/* Adds weights times values to the sums. */
+static void weigh_values(const cache_product *v)
+{
+    int64_t passes = 0;
+    for (int64_t query = 0; query < v->queries; query += PASS_QUERIES)
+        for (int64_t left = v->width / LANES; left > 0; passes++)
+            left -= weighed_vectors(v->queries - query, left);
+    take_turns(weigh_turn, v, passes);
 }

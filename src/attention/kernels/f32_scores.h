@@ -1,4 +1,4 @@
-/* A tile's scores in f32. */
+/* A tile's scores in f32, from f32 or from pairs of bf16. */
 #pragma once
 
 #include "attention/kernels/prefill.h"
@@ -34,15 +34,21 @@ APART void read_f32_operands(prefill_state *state, query_tile *queries)
 
 /* Also raises `top` to the micropanel's scores. */
 INLINE void score_micropanel_f32(prefill_state *state, query_tile *queries, int64_t key, f32v *top,
-                                 int vectors)
+                                 dot_kind kind, int vectors)
 {
-    if (!state->block.has_f32 || !queries->has_f32)
-        read_f32_operands(state, queries);
     per_query *scores = state->scores + key;
     tile product;
-    run_microkernel(&product, microkernel_shape(DOT_F32, vectors),
-                    (broadcast_operand){.words = {state->block.keys, 1, state->key_pitch}}, key,
-                    (const per_query *)queries->queries, NULL, state->depth);
+    if (kind == DOT_BF16) {
+        run_microkernel(&product, microkernel_shape(kind, vectors),
+                        (broadcast_operand){.words = {state->block.key_pairs, 1, state->pairs}},
+                        key, (const per_query *)queries->query_pairs, NULL, state->pairs);
+    } else {
+        if (!state->block.has_f32 || !queries->has_f32)
+            read_f32_operands(state, queries);
+        run_microkernel(&product, microkernel_shape(kind, vectors),
+                        (broadcast_operand){.words = {state->block.keys, 1, state->key_pitch}}, key,
+                        (const per_query *)queries->queries, NULL, state->depth);
+    }
     f32v scale = splat(state->task->settings->scale);
     UNROLLED_FOR (i, vectors) {
         f32v highest = top[i];

@@ -40,14 +40,10 @@ static bool has_huge_values(const ht_attention_task *task)
 
 static f32v score_key(const ht_attention_task *task, query_run run, const float *query, int64_t key)
 {
-    float row[HT_MAX_HEAD_SIZE], bias = 0, softcap = task->settings->softcap;
+    float bias = 0, softcap = task->settings->softcap;
     if (task->mask.first.data)
         read_run(&bias, 0, task, &task->mask, run, key, 1);
-    read_cache(row, 0, &task->k, key, 1);
-    f32v sum = splat(0);
-    for (int64_t d = 0; d < task->settings->depth; d += LANES)
-        sum = fmadd(load(query + d), load(row + d), sum);
-    f32v score = splat(sum_lanes(sum) * task->settings->scale);
+    f32v score = splat(dot_with_key(task, query, key) * task->settings->scale);
     return add_bias(softcap != INFINITY ? cap_score(score, softcap) : score, splat(bias));
 }
 

@@ -55,6 +55,8 @@ static void cut_run(prefill_state *state, query_run whole)
         start_tile(state, queries, !state->task->partial.sums);
         if (on_int16(state))
             pack_queries(state, queries);
+        else if (on_bf16(state))
+            pair_queries(state, queries);
     }
 }
 
@@ -92,6 +94,8 @@ static void load_block(prefill_state *state)
     if (on_int16(state)) {
         pack_values(state, block);
         pack_keys(state, block);
+    } else if (on_bf16(state)) {
+        pair_block(state, block);
     } else {
         read_f32_values(state, block);
     }
@@ -191,14 +195,16 @@ static bool finish_tiles(const prefill_state *state, ht_attention_report *report
             write_tile(state, queries);
             report->int16_products += queries->work.int16_products;
             report->f32_products += queries->work.f32_products;
+            report->bf16_products += queries->work.bf16_products;
             queries->finished = true;
         }
     }
     return again;
 }
 
-static ht_attention_report attend(const ht_attention_task *task, void *scratch)
+static ht_attention_report attend(const ht_attention_task *task, int64_t count, void *scratch)
 {
+    (void)count; /* the plan gives prefill one key head at a time */
     prefill_state state;
     state.task = task;
     state.query_peak = -1;
@@ -219,4 +225,6 @@ static ht_attention_report attend(const ht_attention_task *task, void *scratch)
 }
 
 const ht_prefill_kernels HT_DOT_HERE(ht_prefill_kernels) = {
-    .route = {.scratch_bytes = scratch_bytes, .attend = attend}, .has_int16 = FAST_I16_DOT};
+    .route = {.scratch_bytes = scratch_bytes, .attend = attend},
+    .has_int16 = FAST_I16_DOT,
+    .has_bf16 = READS_BF16_PAIRS};

@@ -4,7 +4,9 @@
  * a whole tile or block only decides which work can be left out, and never how it is rounded. */
 #pragma once
 
+#include "attention/kernels/row_list.h"
 #include "attention/kernels/scores.h"
+#include "formats/kernels/bf16_pairs.h"
 #include "vector/crossed_tile.h"
 
 enum {
@@ -115,6 +117,7 @@ typedef struct {
     int64_t tile_count;
     int64_t block_step; /* from one block's first key to the next's */
     key_block block;
+    bool in_bf16; /* which uses the int16 route's pairs, with the keys' as [BLOCK_KEYS][D / 2] */
     float query_peak; /* for weightless.h; negative until it is needed */
 
     /* The int16 route's. */
@@ -134,6 +137,11 @@ static inline bool heads_share_tiles(const ht_attention_settings *settings)
 INLINE bool on_int16(const prefill_state *state)
 {
     return FAST_I16_DOT && state->unit > 0;
+}
+
+INLINE bool on_bf16(const prefill_state *state)
+{
+    return READS_BF16_PAIRS && state->in_bf16;
 }
 
 INLINE lanemask lanes_in_use(const query_tile *queries, int vector)
@@ -163,9 +171,13 @@ INLINE lane_view view_of_lanes(const prefill_state *state, const query_tile *que
                 splat_int((int32_t)state->block.count - 1))};
 }
 
-INLINE void count_work(query_tile *queries, bool int16, int64_t products)
+INLINE void count_work(const prefill_state *state, query_tile *queries, bool int16,
+                       int64_t products)
 {
-    *(int16 ? &queries->work.int16_products : &queries->work.f32_products) += (uint64_t)products;
+    ht_attention_report *work = &queries->work;
+    *(int16            ? &work->int16_products
+      : on_bf16(state) ? &work->bf16_products
+                       : &work->f32_products) += (uint64_t)products;
 }
 
 /* For products that were counted as int16's. */
@@ -231,9 +243,9 @@ typedef struct {
 INLINE void add_values(const prefill_state *state, query_tile *queries, ht_range keys,
                        const block_weights *weights, dot_kind kind, int vectors)
 {
-    int64_t keys_per_word = kind == DOT_I16 ? 2 : 1, first = keys.first / keys_per_word;
+    int64_t keys_per_word = kind == DOT_F32 ? 1 : 2, first = keys.first / keys_per_word;
     int64_t pitch = state->pitch, channels = state->channels;
-    const float *words = kind == DOT_I16 ? state->block.value_pairs : state->block.values;
+    const float *words = kind == DOT_F32 ? state->block.values : state->block.value_pairs;
     broadcast_operand values = {{words + first * pitch, pitch, 1}, weights->value_terms};
     const per_query *columns = (const per_query *)state->scores + first;
     tile_shape shape = microkernel_shape(kind, vectors);

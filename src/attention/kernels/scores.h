@@ -27,6 +27,17 @@ static inline ht_range keys_seen_by_all(const ht_attention_task *task, query_run
                                    : keys_in_view(task, task->settings->queries - 1, 0);
 }
 
+/* The slow way, for a query that is padded with zeros to whole vectors. */
+static inline float dot_with_key(const ht_attention_task *task, const float *query, int64_t key)
+{
+    float row[HT_MAX_HEAD_SIZE];
+    read_cache(row, 0, &task->k, key, 1);
+    f32v sum = splat(0);
+    for (int64_t d = 0; d < task->settings->depth; d += LANES)
+        sum = fmadd(load(query + d), load(row + d), sum);
+    return sum_lanes(sum);
+}
+
 /* softcap * tanh(score / softcap), to f32's relative accuracy however large the cap. */
 INLINE f32v cap_score(f32v score, float softcap)
 {

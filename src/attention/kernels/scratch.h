@@ -20,6 +20,7 @@ static size_t lay_out(prefill_state *state, const ht_attention_settings *setting
 {
     ht_arena arena = {.base = scratch};
     state->unit = settings->unit;
+    state->in_bf16 = settings->pairs_keys;
     state->depth = settings->depth;
     state->pairs = ht_round_up(settings->depth, 4) / 2;
     state->key_pitch = spread_pitch(state->depth);
@@ -28,7 +29,8 @@ static size_t lay_out(prefill_state *state, const ht_attention_settings *setting
     int64_t pitch = state->pitch = spread_pitch(state->channels);
     state->row_pitch =
         spread_pitch(ht_max(ht_max(ht_round_up(state->depth, 2 * LANES), pitch), BLOCK_KEYS));
-    int64_t pairs = settings->unit > 0 ? state->pairs : 0, depth = ht_round_up(state->depth, LANES);
+    int64_t pairs = settings->unit > 0 || state->in_bf16 ? state->pairs : 0,
+            depth = ht_round_up(state->depth, LANES);
 
     state->scores = ht_take(&arena, BLOCK_KEYS, sizeof(per_query));
     state->block.key_pairs = take_floats(&arena, pairs * BLOCK_KEYS);

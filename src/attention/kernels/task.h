@@ -13,7 +13,8 @@ typedef struct ht_attention_settings {
     float scale, softcap;
     float unit; /* on the int16 route, the u of the accuracy promise; otherwise 0 */
     bool causal;
-    int64_t task_heads, task_queries; /* the most that a kernel is given at once */
+    bool pairs_keys, pairs_values;                    /* whether they may be multiplied as bf16 */
+    int64_t task_key_heads, task_heads, task_queries; /* the most that a kernel is given at once */
 } ht_attention_settings;
 
 /* The softmax over one split of the keys, before the final division: a row for each query. */
@@ -43,19 +44,20 @@ typedef struct ht_attention_task {
 
 typedef struct ht_attention_route {
     size_t (*scratch_bytes)(const ht_attention_settings *settings);
-    ht_attention_report (*attend)(const ht_attention_task *task, void *scratch);
+    /* The tasks differ only in their key head. */
+    ht_attention_report (*attend)(const ht_attention_task *tasks, int64_t count, void *scratch);
 } ht_attention_route;
 
 typedef struct ht_prefill_kernels {
     ht_attention_route route;
-    bool has_int16;
+    bool has_int16, has_bf16;
 } ht_prefill_kernels;
 HT_DECLARE_DOT_KERNELS(ht_prefill_kernels);
 
 typedef struct ht_decode_kernels {
     ht_attention_route route;
-    /* Whether it beats prefill, for so many queries on a key head, and D + Dv. */
-    bool (*pays)(int64_t queries, int64_t channels);
+    /* Whether it beats prefill, for so many queries on a key head. */
+    bool (*pays)(const ht_attention_settings *settings, int64_t queries);
 } ht_decode_kernels;
 HT_DECLARE_KERNELS(ht_decode_kernels);
 

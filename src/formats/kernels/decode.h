@@ -104,6 +104,59 @@ INLINE void decode_fp8_span(f32v *values, const char *from, fp8_decoder type, sp
 
 #endif
 
+/* The power of two by which a value that goes through f16 is too small. */
+INLINE float fp8_shortfall(ht_dtype dtype)
+{
+    bool narrow_exponent = ht_formats[dtype].mantissa_bits == 3;
+    return !WIDENS_BY_TABLE && narrow_exponent ? power_of_two(15 - ht_formats[dtype].bias) : 1;
+}
+
+/* From sign-extended codes, with their shortfall. */
+INLINE u16v fp8_to_f16(u16v codes, ht_dtype dtype)
+{
+    u16v bits = codes << (10 - ht_formats[dtype].mantissa_bits);
+    if (dtype == HT_E5M2)
+        return bits;
+    /* Bit 14 is a copy of the sign, which only NaN's magnitude can carry into. */
+    if (dtype == HT_E4M3FN)
+        return bits ^ ((bits + 0x80) & 0x4000);
+    u16v nan = (u16v)(codes == 0xFF80);
+    if (dtype == HT_E4M3FNUZ)
+        return (bits & 0xBFFF) | nan;
+    /* Halved, which moves the top binade out of f16's infinities. */
+    u16v half = (bits & 0x7FFF) >> 1, normal = (u16v)((i16v)half > 0x400);
+    return (bits - ((normal & 0x400) | (~normal & half))) | nan;
+}
+
+/* What decode_fp8_but_factor leaves out. */
+INLINE float fp8_factor(ht_dtype dtype)
+{
+    return ht_is_fp8(dtype) && ht_formats[dtype].has_negative_zero ? fp8_shortfall(dtype) : 1;
+}
+
+/* Quicker, for whole vectors in a product whose sums can take the factor. */
+INLINE void decode_fp8_but_factor(f32v *values, const char *from, ht_dtype dtype, int vectors)
+{
+    if (WIDENS_BY_TABLE || !ht_formats[dtype].has_negative_zero) {
+        decode_fp8_span(values, from, make_fp8_decoder(dtype), (span){vectors, LANES});
+        return;
+    }
+    u16v halves[SPAN_VECTORS / 2];
+    UNROLLED_FOR (i, (vectors + 1) / 2)
+        halves[i] =
+            (u16v)widen_half_i8(load_bytes(from + 2 * i * LANES, vectors > 1 ? 2 * LANES : LANES));
+    if (dtype == HT_E5M2)
+        UNROLLED_FOR (i, (vectors + 1) / 2)
+            halves[i] = fp8_to_f16(halves[i], HT_E5M2);
+    else
+        UNROLLED_FOR (i, (vectors + 1) / 2)
+            halves[i] = fp8_to_f16(halves[i], HT_E4M3FN);
+    if (vectors == 1)
+        values[0] = widen_f16((u32v)halves[0]);
+    UNROLLED_FOR (i, vectors / 2)
+        widen_f16_pair(values + 2 * i, (u32v)halves[i]);
+}
+
 typedef struct {
     ht_dtype kind;
     int64_t bytes; /* per element */

@@ -15,7 +15,7 @@
 typedef struct {
     alignas(VECTOR_BYTES) uint8_t low[128];
     uint8_t high[128];
-    uint16_t nan; /* the result for the code 0x80, where that is not -0 */
+    uint16_t sign_alone; /* the result for the code 0x80, where that is not -0 */
 } widening_table;
 
 #define LEADING_BIT(code) (((code) > 1) + ((code) > 3))
@@ -52,21 +52,41 @@ INLINE const widening_table *bf16_table_of(ht_dtype dtype)
     return &tables[dtype - HT_E4M3FN];
 }
 
+#define INT8_EXPONENT(code)                                                                        \
+    (((code) > 1) + ((code) > 3) + ((code) > 7) + ((code) > 15) + ((code) > 31) + ((code) > 63))
+#define INT8_BF16(code)                                                                            \
+    ((code) ? ((code) << (7 - INT8_EXPONENT(code))) + ((126 + INT8_EXPONENT(code)) << 7) : 0)
+
+/* int8 is exact in bf16 too. */
+INLINE const widening_table *int8_table(void)
+{
+    static const widening_table table = {
+        {BYTES_128(INT8_BF16, 0)}, {BYTES_128(INT8_BF16, 8)}, 0xC300};
+    return &table;
+}
+
 typedef struct {
     u8v low, high;
 } widened_codes;
 
-INLINE widened_codes widen_codes(u8v codes, const widening_table *table, bool has_negative_zero)
+/* `sizes` index the table, and the codes give the signs. */
+INLINE widened_codes widen_sizes(u8v sizes, u8v codes, const widening_table *table,
+                                 bool has_negative_zero)
 {
-    widened_codes wide = {look_up_bytes(table->low, codes),
-                          look_up_bytes(table->high, codes) | (codes & 0x80)};
+    widened_codes wide = {look_up_bytes(table->low, sizes),
+                          look_up_bytes(table->high, sizes) | (codes & 0x80)};
     if (!has_negative_zero &&
         __builtin_expect(any_byte_equal((u32v)codes, splat_bits(0x80808080)), false)) {
-        u8v nan = (u8v)(codes == 0x80);
-        wide.low |= nan & (uint8_t)table->nan;
-        wide.high |= nan & (uint8_t)(table->nan >> 8);
+        u8v odd = (u8v)(codes == 0x80);
+        wide.low |= odd & (uint8_t)table->sign_alone;
+        wide.high |= odd & (uint8_t)(table->sign_alone >> 8);
     }
     return wide;
+}
+
+INLINE widened_codes widen_codes(u8v codes, const widening_table *table, bool has_negative_zero)
+{
+    return widen_sizes(codes, codes, table, has_negative_zero);
 }
 
 /* Word i holds the results for the codes at `first[i]` and `second[i]`, in that order. */

@@ -9,8 +9,8 @@ INLINE void decode_integer_span(f32v *values, const char *row, int64_t column, h
                                 span extent)
 {
     UNROLLED_FOR (i, extent.vectors) {
-        u32v codes = widen_u8(load_bytes(row + column + i * LANES, piece_bytes(extent, i, 1, 1)));
-        values[i] = to_float(dtype == HT_I8 ? (i32v)(codes << 24) >> 24 : (i32v)codes);
+        u32v codes = load_bytes(row + column + i * LANES, piece_bytes(extent, i, 1, 1));
+        values[i] = to_float(dtype == HT_I8 ? widen_i8(codes) : (i32v)widen_u8(codes));
     }
 }
 

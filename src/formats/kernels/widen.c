@@ -35,7 +35,7 @@ static void fill_table(widening_table *table, const ht_destination *to, ht_dtype
         store(table->low + first, (f32v)look_up_bytes(results + 2 * first, numbers * 2));
         store(table->high + first, (f32v)look_up_bytes(results + 2 * first, numbers * 2 + 1));
     }
-    table->nan = (uint16_t)(0x8000 | ht_formats[to->at.dtype].nan_code);
+    table->sign_alone = (uint16_t)(0x8000 | ht_formats[to->at.dtype].nan_code);
 }
 
 INLINE void widen_span(void *state, int64_t column, span extent)

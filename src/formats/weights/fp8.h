@@ -8,12 +8,6 @@
 
 #include "formats/weights/run.h"
 
-INLINE float fp8_shortfall(ht_dtype dtype)
-{
-    bool narrow_exponent = ht_formats[dtype].mantissa_bits == 3;
-    return !WIDENS_BY_TABLE && narrow_exponent ? power_of_two(15 - ht_formats[dtype].bias) : 1;
-}
-
 #ifdef HAS_BYTE_LOOKUP
 
 /* To bf16, in the order of zip_quarters. */
@@ -55,23 +49,6 @@ INLINE bool load_fp8_codes(f32v *values, code_run run, code_form form, code_read
 }
 
 #else
-
-/* From sign-extended codes. */
-INLINE u16v fp8_to_f16(u16v codes, ht_dtype dtype)
-{
-    u16v bits = codes << (10 - ht_formats[dtype].mantissa_bits);
-    if (dtype == HT_E5M2)
-        return bits;
-    /* Bit 14 is a copy of the sign, which only NaN's magnitude can carry into. */
-    if (dtype == HT_E4M3FN)
-        return bits ^ ((bits + 0x80) & 0x4000);
-    u16v nan = (u16v)(codes == 0xFF80);
-    if (dtype == HT_E4M3FNUZ)
-        return (bits & 0xBFFF) | nan;
-    /* Halved, which moves the top binade out of f16's infinities. */
-    u16v half = (bits & 0x7FFF) >> 1, normal = (u16v)((i16v)half > 0x400);
-    return (bits - ((normal & 0x400) | (~normal & half))) | nan;
-}
 
 INLINE u16v odd_i8_times_128(u8v x)
 {
