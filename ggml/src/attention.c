@@ -42,9 +42,10 @@ static bool takes_cache(const node *cache, const node *q)
            cache->ne[0] <= HT_MAX_HEAD_SIZE && broadcasts(cache, q, 3);
 }
 
+/* Attention reads no GGUF blocks, so those are widened on each call. */
 static bool needs_staging(const node *op)
 {
-    return op->src[ROWS] || format_of(op->src[K]) || format_of(op->src[V]);
+    return format_of(op->src[K]) || format_of(op->src[V]);
 }
 
 /* Copying the cache costs what ggml takes for a few queries on each key head. */
@@ -88,20 +89,26 @@ static int64_t keys_in_use(const node *op, int64_t sequence)
     return used;
 }
 
-static key_list keys_of(const node *op, int64_t sequence)
+/* Without the padding at its end. */
+static key_list listed_keys(const node *lists, int64_t sequence)
 {
-    const node *lists = op->src[ROWS];
-    if (!lists)
-        return (key_list){.count = keys_in_use(op, sequence)};
     const int32_t *rows =
         (const void *)((const char *)lists->data + (size_t)sequence * lists->nb[1]);
     int64_t count = lists->ne[0];
     while (count > 0 && rows[count - 1] < 0)
         count--;
-    for (int64_t i = 0; i < count; i++)
-        if (rows[i] < 0 || rows[i] != rows[0] + i)
-            return (key_list){rows, 0, count};
-    return (key_list){NULL, count ? rows[0] : 0, count};
+    return (key_list){rows, 0, count};
+}
+
+static key_list keys_of(const node *op, int64_t sequence)
+{
+    if (!op->src[ROWS])
+        return (key_list){.count = keys_in_use(op, sequence)};
+    key_list list = listed_keys(op->src[ROWS], sequence);
+    for (int64_t i = 0; i < list.count; i++)
+        if (list.rows[i] < 0 || list.rows[i] != list.rows[0] + i)
+            return list;
+    return (key_list){NULL, list.count ? list.rows[0] : 0, list.count};
 }
 
 /* What a cache takes in the scratch, gathered and then widened. */
@@ -179,18 +186,18 @@ static ht_tensor share_of(ht_tensor all, int64_t sequence)
 }
 
 static ht_status attend(engine *e, const node *op, const ht_tensor *k, const ht_tensor *v,
-                        int64_t sequence)
+                        int64_t sequence, ht_attention_options options)
 {
     ht_tensor out = share_of(ht_transpose(view_of(op, 4), 1, 2), sequence);
     ht_tensor q = share_of(view_of(op->src[Q], 4), sequence), mask, sinks;
-    ht_attention_options options = ht_attention_defaults();
     options.math = math_of_attention(op);
     options.scale = parameter(op, SCALE);
     if (parameter(op, SOFTCAP) > 0)
         options.softcap = parameter(op, SOFTCAP);
     if (op->src[MASK]) { /* which may be padded */
         mask = ht_slice(share_of(view_of(op->src[MASK], 4), sequence), -2, 0, op->src[Q]->ne[1]);
-        mask = ht_slice(mask, -1, 0, k->shape[k->rank - 2]);
+        mask =
+            ht_slice(mask, -1, 0, options.pages ? options.pages->shape[1] : k->shape[k->rank - 2]);
         options.mask = &mask;
     }
     if (op->src[SINKS]) {
@@ -200,12 +207,37 @@ static ht_status attend(engine *e, const node *op, const ht_tensor *k, const ht_
     return ht_attention(e->context, &out, &q, k, v, &options);
 }
 
+/* The rows of a shared cache are pages of one key. */
+static ht_status attend_by_rows(engine *e, const node *op, ht_tensor k, ht_tensor v)
+{
+    const int64_t sequences = op->ne[3], most = op->src[ROWS]->ne[0];
+    int32_t *lengths = (void *)get_scratch(e, (size_t)(sequences * (most + 1)) * sizeof *lengths);
+    if (!lengths)
+        return HT_NO_RESOURCES;
+    int32_t *table = lengths + sequences;
+    for (int64_t sequence = 0; sequence < sequences; sequence++) {
+        key_list list = listed_keys(op->src[ROWS], sequence);
+        lengths[sequence] = (int32_t)list.count;
+        for (int64_t key = 0; key < list.count; key++)
+            table[sequence * most + key] = list.rows[key] < 0 ? 0 : list.rows[key];
+    }
+    ht_tensor pages = ht_view2(table, HT_I32, sequences, most);
+    ht_tensor kv_lengths = ht_view1(lengths, HT_I32, sequences);
+    ht_attention_options options = ht_attention_defaults();
+    options.pages = &pages;
+    options.kv_lengths = &kv_lengths;
+    k = ht_transpose(k, 0, 2);
+    v = ht_transpose(v, 0, 2);
+    return attend(e, op, &k, &v, -1, options);
+}
+
 static ht_status run(engine *e, const node *op)
 {
     const node *k = op->src[K], *v = op->src[V];
     ht_tensor keys = view_of(k, 4), values = view_of(v, 4);
     if (!needs_staging(op))
-        return attend(e, op, &keys, &values, -1);
+        return op->src[ROWS] ? attend_by_rows(e, op, keys, values)
+                             : attend(e, op, &keys, &values, -1, ht_attention_defaults());
     for (int64_t sequence = 0; sequence < op->ne[3]; sequence++) {
         key_list list = keys_of(op, sequence);
         char *scratch = get_scratch(e, staged_bytes(k, &list) + staged_bytes(v, &list));
@@ -213,7 +245,7 @@ static ht_status run(engine *e, const node *op)
             return HT_NO_RESOURCES;
         TRY(stage(e, &keys, scratch, k, sequence, &list));
         TRY(stage(e, &values, scratch + staged_bytes(k, &list), v, sequence, &list));
-        TRY(attend(e, op, &keys, &values, sequence));
+        TRY(attend(e, op, &keys, &values, sequence, ht_attention_defaults()));
     }
     return HT_OK;
 }

@@ -15,7 +15,7 @@
  * That is prefill, the route for many queries. Queries lie across the lanes of a few vectors, a
  * tile, so the softmax never adds across lanes. The microkernel broadcasts one word of each key in
  * a micropanel of TILE_ROWS keys, and multiplies it by a row of the tile. A word is one f32, or two
- * int16 that are neighbours along the sum:
+ * int16 or bf16 that are neighbours along the sum:
  *
  *          keys                    queries                 scores, then weights
  *       k0 k1 .. k95            q0 q1 .. q47                  q0 q1 .. q47
@@ -34,10 +34,11 @@
  * of the cache in place, once for all the heads that share it. Its split is its only block.
  *
  *     Route          Accepts                              Is taken where
- *     decode         up to 24 queries on a key head       a tile would waste more than it saves
+ *     decode         up to 32 queries on a key head       a tile would waste more than it saves
+ *     prefill-bf16   a bf16 dot, and bf16 throughout      int16 would not repay its packing
  *     prefill-int16  a fast int16 dot, Dv >= 32, and a    there are enough scores to repay packing
  *                    result that need not be strict
- *     prefill-f32    everything                           neither of those is
+ *     prefill-f32    everything                           none of those is
  *
  * The route and the splits decide how sums round, so they depend on one sequence's shape and the
  * options alone. How queries are cut changes no bit, so only that follows the thread count.

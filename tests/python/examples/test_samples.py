@@ -5,6 +5,8 @@ import re
 import subprocess
 
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaModel
 
 from processes import ROOT
 
@@ -32,9 +34,33 @@ def test_every_c_sample_is_checked():
 def test_sample(build, tmp_path, source, output):
     program = tmp_path / "sample"
     command = ["cc", "-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", "-xc", "-"]
-    command += [f"-L{build}", f"-Wl,-rpath,{build}", "-lhalftile", "-o", program]
+    command += [f"-L{build}", f"-Wl,-rpath,{build}", "-lhalftile", "-lm", "-o", program]
     subprocess.run(command, input=source, text=True, check=True)
     assert subprocess.check_output([program], text=True) == output
+
+
+def test_the_decoder_layer_prints_what_llama_computes():
+    """To within the rounding of its int8 cache."""
+    (printed,) = (output for source, output in SAMPLES if "run_layer" in source)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 4}
+    model = LlamaModel(LlamaConfig(num_attention_heads=2, num_key_value_heads=1, **sizes))
+    model.norm = torch.nn.Identity()
+    names = ["input_layernorm", "post_attention_layernorm"]
+    names += [f"self_attn.{name}_proj" for name in "qkvo"]
+    names += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+    tokens = torch.empty(7, 64)
+    made_up = [*(model.layers[0].get_submodule(name).weight.data for name in names), tokens]
+    counts = [tensor.numel() for tensor in made_up]
+    numbers = torch.arange(sum(counts)) ** 2 % 101 / 64 - 0.8
+    for tensor, values in zip(made_up, numbers.split(counts)):
+        tensor.copy_(values.view_as(tensor))
+
+    expected = torch.empty(7)
+    with torch.no_grad():
+        for rows in [0, 1, 2, 5], [3, 4, 6]:
+            expected[rows] = model(inputs_embeds=tokens[None, rows]).last_hidden_state[0, :, 0]
+    found = torch.tensor([float(word) for word in printed.split()])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.02 * expected.abs().max())
 
 
 def test_installing_and_linking(build, tmp_path):
