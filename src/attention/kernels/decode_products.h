@@ -21,31 +21,29 @@ enum {
     default: function(PASS_QUERIES, __VA_ARGS__); break;                                           \
     }
 
-/* The keys whose sums are in registers together. Decoding whole spans leaves room for fewer. */
+/* The keys whose sums and words are in registers together: a power of two. */
 INLINE int dotted_keys(row_form form, int queries)
 {
-    int sums = vectors_at_once(form) == SPAN_VECTORS ? MOST_SUMS / 2 : MOST_SUMS;
-    return (int)ht_clamp(sums / (queries == 3 ? 4 : queries), 2, MOST_DOTTED_KEYS);
+    return (int)ht_clamp(MOST_SUMS / (queries == 3 ? 4 : queries), 2,
+                         ht_min(MOST_DOTTED_KEYS, MOST_SUMS / 2 / vectors_at_once(form)));
 }
 
 INLINE void add_dots(f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS], int queries, row_form form,
                      ht_dtype dtype, query_rows q, const char *const *rows, int64_t word,
                      int vectors)
 {
-    f32v factors[PASS_QUERIES];
-    if (vectors == 1)
-        UNROLLED_FOR (query, queries)
-            factors[query] = in_register(load(q.words + query * q.pitch + word));
-    UNROLLED_FOR (key, dotted_keys(form, queries)) {
-        f32v words[SPAN_VECTORS];
-        read_key_words(words, form, dtype, rows[key], word, vectors);
-        UNROLLED_FOR (i, vectors) {
-            f32v value = in_register(words[i]);
-            UNROLLED_FOR (query, queries) {
-                f32v factor = vectors == 1 ? factors[query]
-                                           : load(q.words + query * q.pitch + word + i * LANES);
-                sums[query][key] = add_products(sums[query][key], value, factor, form.in_pairs);
-            }
+    const int together = dotted_keys(form, queries);
+    f32v words[MOST_DOTTED_KEYS][SPAN_VECTORS];
+    UNROLLED_FOR (key, together)
+        read_key_words(words[key], form, dtype, rows[key], word, vectors);
+    UNROLLED_FOR (i, vectors) {
+        UNROLLED_FOR (key, together)
+            words[key][i] = in_register(words[key][i]);
+        UNROLLED_FOR (query, queries) {
+            f32v factor = in_register(load(q.words + query * q.pitch + word + i * LANES));
+            UNROLLED_FOR (key, together)
+                sums[query][key] =
+                    add_products(sums[query][key], words[key][i], factor, form.in_pairs);
         }
     }
 }
@@ -57,8 +55,8 @@ INLINE void score_pass(int queries, row_form form, const cache_turn *k, prefetch
     const int together = dotted_keys(form, queries), step = vectors_at_once(form);
     ht_dtype dtype = type_of_turn(form, k);
     query_rows q = {k->by_channel.words + first * k->by_channel.pitch, k->by_channel.pitch};
-    f32v dots[PASS_QUERIES][LANES / 2];
-    for (int64_t done = 0; done < LANES; done += together) {
+    f32v dots[LANES / 2][PASS_QUERIES], (*dot)[PASS_QUERIES] = dots;
+    for (int64_t done = 0; done < LANES; done += together, dot++) {
         const char *const *rows = k->rows + key + done;
         f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS];
         UNROLLED_FOR (query, queries)
@@ -71,13 +69,16 @@ INLINE void score_pass(int queries, row_form form, const cache_turn *k, prefetch
         for (; step > 1 && !form.in_pairs && word < words; word += LANES)
             add_dots(sums, queries, form, dtype, q, rows, word, 1);
         UNROLLED_FOR (query, queries)
-            UNROLLED_FOR (i, together / 2)
-                dots[query][(done >> 1) + i] =
-                    fold_lanes(sums[query][2 * i], sums[query][2 * i + 1], 0);
+            (*dot)[query] = fold_vectors(sums[query], together, 0);
     }
     float *scores = k->by_key + first * SCORE_PITCH + key;
-    UNROLLED_FOR (query, queries)
-        store(scores + query * SCORE_PITCH, sum_each_pair(dots[query]));
+    UNROLLED_FOR (query, queries) {
+        f32v own[LANES / 2];
+        UNROLLED_FOR (i, LANES / together)
+            own[i] = dots[i][query];
+        store(scores + query * SCORE_PITCH,
+              fold_vectors(own, LANES / together, __builtin_ctz((unsigned)together)));
+    }
 }
 
 INLINE void score_as(row_form form, const cache_turn *k)
