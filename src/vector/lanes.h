@@ -5,14 +5,13 @@
 #include "core/common.h"
 #include "simd/simd.h"
 
-/* Folds `count` vectors that have had so many `rounds` into one, and overwrites them. Both are
- * constants. */
-INLINE f32v fold_vectors(f32v *vectors, int count, int rounds)
+/* Goes on from pairs of vectors that round 0 of fold_lanes has joined, and overwrites them. */
+INLINE f32v sum_each_pair(f32v pairs[LANES / 2])
 {
-    UNROLLED_FOR (round, __builtin_ctz((unsigned)count))
-        UNROLLED_FOR (i, count / 2 >> round)
-            vectors[i] = fold_lanes(vectors[2 * i], vectors[2 * i + 1], rounds + round);
-    return vectors[0];
+    UNROLLED_FOR (round, __builtin_ctz(LANES / 2))
+        UNROLLED_FOR (i, LANES / 4 >> round)
+            pairs[i] = fold_lanes(pairs[2 * i], pairs[2 * i + 1], round + 1);
+    return pairs[0];
 }
 
 /* Lane i is the sum of the lanes of vectors[i]. */
@@ -21,7 +20,7 @@ INLINE f32v sum_each(const f32v vectors[LANES])
     f32v pairs[LANES / 2];
     UNROLLED_FOR (i, LANES / 2)
         pairs[i] = fold_lanes(vectors[2 * i], vectors[2 * i + 1], 0);
-    return fold_vectors(pairs, LANES / 2, 1);
+    return sum_each_pair(pairs);
 }
 
 /* The same for the first `count`, with the same bits. It overwrites the others. */

@@ -55,8 +55,8 @@ INLINE void score_pass(int queries, row_form form, const cache_turn *k, prefetch
     const int together = dotted_keys(form, queries), step = vectors_at_once(form);
     ht_dtype dtype = type_of_turn(form, k);
     query_rows q = {k->by_channel.words + first * k->by_channel.pitch, k->by_channel.pitch};
-    f32v dots[LANES / 2][PASS_QUERIES], (*dot)[PASS_QUERIES] = dots;
-    for (int64_t done = 0; done < LANES; done += together, dot++) {
+    f32v dots[PASS_QUERIES][LANES / 2];
+    for (int64_t done = 0; done < LANES; done += together) {
         const char *const *rows = k->rows + key + done;
         f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS];
         UNROLLED_FOR (query, queries)
@@ -69,16 +69,13 @@ INLINE void score_pass(int queries, row_form form, const cache_turn *k, prefetch
         for (; step > 1 && !form.in_pairs && word < words; word += LANES)
             add_dots(sums, queries, form, dtype, q, rows, word, 1);
         UNROLLED_FOR (query, queries)
-            (*dot)[query] = fold_vectors(sums[query], together, 0);
+            UNROLLED_FOR (i, together / 2)
+                dots[query][(done >> 1) + i] =
+                    fold_lanes(sums[query][2 * i], sums[query][2 * i + 1], 0);
     }
     float *scores = k->by_key + first * SCORE_PITCH + key;
-    UNROLLED_FOR (query, queries) {
-        f32v own[LANES / 2];
-        UNROLLED_FOR (i, LANES / together)
-            own[i] = dots[i][query];
-        store(scores + query * SCORE_PITCH,
-              fold_vectors(own, LANES / together, __builtin_ctz((unsigned)together)));
-    }
+    UNROLLED_FOR (query, queries)
+        store(scores + query * SCORE_PITCH, sum_each_pair(dots[query]));
 }
 
 INLINE void score_as(row_form form, const cache_turn *k)

@@ -7,8 +7,8 @@
 
 enum {
     SCORE_PITCH = HT_SPLIT_KEYS + 16,
-    TURN_KEYS =
-        LISTED_TOGETHER /* whose rows stay in the first cache for all the passes over them */
+    /* Whose rows stay in the first cache for all the passes over them. */
+    TURN_KEYS = LISTED_TOGETHER
 };
 
 /* How rows are read. Both are constants once inlined. Pairs of HT_F32 are words as they lie. */
