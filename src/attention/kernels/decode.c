@@ -23,10 +23,12 @@ static void open_side(decode_side *side, const ht_cache *cache, bool may_pair)
 {
     const ht_matrix *first = &cache->pages.first;
     side->cache = cache;
-    side->is_in_place = is_read_in_place(first);
-    side->in_pairs = READS_BF16_PAIRS && may_pair && side->is_in_place;
-    side->factor = side->is_in_place ? fp8_factor(first->dtype) : 1;
-    if (!side->is_in_place || !first->scales.data)
+    bool is_plain = is_read_in_place(first);
+    side->dtype = has_blocks_of_i8(cache) ? BLOCKS_OF_I8 : first->dtype;
+    side->is_in_place = is_plain || side->dtype == BLOCKS_OF_I8;
+    side->in_pairs = READS_BF16_PAIRS && may_pair && is_plain;
+    side->factor = is_plain ? fp8_factor(first->dtype) : 1;
+    if (!is_plain || !first->scales.data)
         side->scales = NULL;
 }
 
@@ -48,6 +50,10 @@ static void list_split(decode_state *state)
     if (task->keys.end < task->all_keys)
         end = list_rows(end, k->cache, ht_range_from(task->keys.end, ahead, task->all_keys));
     list_zeros(end, last);
+    if (k->dtype == BLOCKS_OF_I8)
+        list_block_scales(k->rows, k->cache, state->keys);
+    if (v->dtype == BLOCKS_OF_I8)
+        list_block_scales(v->rows, v->cache, state->keys);
 }
 
 static const decode_side *side_of(const decode_state *state, bool of_values)
@@ -59,7 +65,7 @@ static row_route choose_route(const decode_side *side, int64_t queries)
 {
     if (!side->is_in_place)
         return COPIED;
-    ht_dtype dtype = side->cache->pages.first.dtype;
+    ht_dtype dtype = side->dtype;
     if (ht_is_fp8(dtype) && !ht_formats[dtype].has_negative_zero)
         return DECODED; /* see type_of_turn */
     if (side->in_pairs)
@@ -88,6 +94,7 @@ static void multiply(const decode_state *states, int64_t count, bool of_values)
                              .queries = states->rows,
                              .width = heads->by_channel.pitch,
                              .keys = states->keys,
+                             .dtype = side->dtype,
                              .of_values = of_values,
                              .in_pairs = side->in_pairs,
                              .route = choose_route(side, states->rows),
@@ -115,7 +122,7 @@ RARE void leave_out_values(decode_state *state)
         if (state->v.rows[key] == (const char *)zero_row ||
             all_finite(state->piece, 0, 1, state->pitch))
             continue;
-        state->v.rows[key] = (const char *)zero_row;
+        state->v.rows[key] = state->v.rows[key + SCALES_APART] = (const char *)zero_row;
         for (int64_t row = 0; row < state->rows; row++)
             if (sees(state, row, key))
                 weigh_alone(state, row, state->piece, weight_at(state, row, key));
@@ -141,7 +148,7 @@ static void finish_sums(decode_state *state)
         multiply(state, 1, true);
     }
     if (READS_BF16_PAIRS && state->v.in_pairs) {
-        if (state->v.cache->pages.first.dtype == HT_BF16)
+        if (state->v.dtype == HT_BF16)
             unzip_sums(state->sums, count, 2);
         else
             unzip_sums(state->sums, count, 4);
@@ -190,7 +197,7 @@ static void read_queries(decode_state *state)
             const float *from = state->queries + row * state->depth + d;
             u32v pairs = narrow_high_halves((u32v[]){(u32v)load(from), (u32v)load(from + LANES)});
             float *to = state->query_pairs + row * state->depth;
-            if (task->k.pages.first.dtype == HT_BF16)
+            if (state->k.dtype == HT_BF16)
                 store(to + d / 2, (f32v)pairs);
             else
                 UNROLLED_FOR (i, LANES / 4)

@@ -35,7 +35,7 @@ INLINE void add_dots(f32v sums[PASS_QUERIES][MOST_DOTTED_KEYS], int queries, row
     const int together = dotted_keys(form, queries);
     f32v words[MOST_DOTTED_KEYS][SPAN_VECTORS];
     UNROLLED_FOR (key, together)
-        read_key_words(words[key], form, dtype, rows[key], word, vectors);
+        read_key_words(words[key], form, dtype, rows + key, word, vectors);
     UNROLLED_FOR (i, vectors) {
         UNROLLED_FOR (key, together)
             words[key][i] = in_register(words[key][i]);
@@ -66,7 +66,7 @@ INLINE void score_pass(int queries, row_form form, const cache_turn *k, prefetch
         int64_t word = 0, words = key + done < k->keys ? k->width >> form.in_pairs : 0;
         for (; word + step * LANES <= words; word += step * LANES)
             add_dots(sums, queries, form, dtype, q, rows, word, step);
-        for (; step > 1 && !form.in_pairs && word < words; word += LANES)
+        for (; step > 1 && form.kind == ANY_FP8 && !form.in_pairs && word < words; word += LANES)
             add_dots(sums, queries, form, dtype, q, rows, word, 1);
         UNROLLED_FOR (query, queries)
             UNROLLED_FOR (i, together / 2)
@@ -147,7 +147,7 @@ INLINE void weigh_channels(int queries, row_form form, const cache_turn *v, pref
         vectors = weighed_vectors(queries, (v->width - channel) / LANES);
         if (vectors == SPAN_VECTORS || (form.in_pairs && vectors_at_once(form) > 1))
             weigh_pass(SPAN_VECTORS, queries, form, v, ahead, channel, first);
-        else if (vectors == 2 || form.in_pairs)
+        else if (vectors == 2 || form.in_pairs || form.kind == BLOCKS_OF_I8)
             weigh_pass(2, queries, form, v, ahead, channel, first);
         else
             weigh_pass(1, queries, form, v, ahead, channel, first);

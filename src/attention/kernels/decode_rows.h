@@ -11,6 +11,14 @@ enum {
     TURN_KEYS = LISTED_TOGETHER
 };
 
+/* A kind of row: int8, with an f32 scale for each BLOCK_CHANNELS. The address of a row's scales is
+ * listed SCALES_APART after its own. */
+#define BLOCKS_OF_I8 HT_U8
+enum {
+    BLOCK_CHANNELS = 32,
+    SCALES_APART = 2 * HT_SPLIT_KEYS + 256
+};
+
 /* How rows are read. Both are constants once inlined. Pairs of HT_F32 are words as they lie. */
 typedef struct {
     ht_dtype kind;
@@ -31,6 +39,26 @@ static inline bool is_read_in_place(const ht_matrix *cache)
                           ht_scales_used(cache->scales.columns, cache->columns) == 1;
     return (!cache->scales.data || has_row_scales) && ht_has_dense_rows(cache) &&
            cache->columns % LANES == 0;
+}
+
+static inline bool has_blocks_of_i8(const ht_cache *cache)
+{
+    const ht_matrix *first = &cache->pages.first;
+    ht_scale_axis across = first->scales.columns;
+    return first->dtype == HT_I8 && first->scales.dtype == HT_F32 && ht_has_dense_rows(first) &&
+           first->columns % BLOCK_CHANNELS == 0 && first->columns > BLOCK_CHANNELS &&
+           across.block == BLOCK_CHANNELS && across.origin == 0 && across.stride == sizeof(float) &&
+           first->scales.rows.block == 1 && (!cache->table.data || cache->pages.scales.block == 1);
+}
+
+/* For such a cache. */
+static inline void list_block_scales(const char **rows, const ht_cache *cache, ht_range keys)
+{
+    ht_cache scales = {
+        .pages = {ht_scales_of(&cache->pages.first), .stride = cache->pages.scales.stride},
+        cache->table};
+    scales.pages.first.rows = cache->pages.first.rows;
+    list_rows(rows + SCALES_APART, &scales, keys);
 }
 
 INLINE void gather_scales_as(int64_t bytes, char *to, const ht_cache *cache, ht_range keys)
@@ -94,23 +122,32 @@ INLINE int vectors_at_once(row_form form)
 {
     if (form.in_pairs)
         return form.kind == HT_F32 ? 1 : paired_vectors(form.kind);
+    if (form.kind == BLOCKS_OF_I8)
+        return 2;
     return form.kind != ANY_FP8 ? 1 : WIDENS_BY_TABLE ? SPAN_VECTORS : 2;
 }
 
 /* Keys' words hold neighbouring channels. Pairs come `vectors_at_once`. */
-INLINE void read_key_words(f32v *words, row_form form, ht_dtype dtype, const char *row,
+INLINE void read_key_words(f32v *words, row_form form, ht_dtype dtype, const char *const *listed,
                            int64_t word, int vectors)
 {
+    const char *row = listed[0];
     decoder type = make_decoder_as(form.kind, dtype);
     if (form.in_pairs && form.kind != HT_F32)
         read_pairs_along(words, form.kind, dtype, row, 2 * word);
-    else if (form.kind == HT_I8)
+    else if (form.kind == HT_I8 || form.kind == BLOCKS_OF_I8)
         decode_integer_span(words, row, word, HT_I8, (span){vectors, LANES});
     else if (form.kind == ANY_FP8)
         decode_fp8_but_factor(words, row + word, dtype, vectors);
     else
         UNROLLED_FOR (i, vectors)
             decode_span(&words[i], row, word + i * LANES, &type, VECTOR_SPAN(LANES));
+    UNROLLED_FOR (i, (form.kind == BLOCKS_OF_I8) * vectors) {
+        float scale;
+        size_t block = (size_t)word / BLOCK_CHANNELS + (size_t)i * LANES / BLOCK_CHANNELS;
+        memcpy(&scale, listed[SCALES_APART] + block * sizeof scale, sizeof scale);
+        words[i] *= scale;
+    }
 }
 
 /* Values' words hold one channel of neighbouring keys. Pairs come twice `vectors_at_once`. */
@@ -118,7 +155,7 @@ INLINE void read_value_words(f32v *words, row_form form, ht_dtype dtype, const c
                              int64_t channel, int vectors)
 {
     if (!form.in_pairs || form.kind == HT_F32) {
-        read_key_words(words, form, dtype, rows[0], channel, vectors);
+        read_key_words(words, form, dtype, rows, channel, vectors);
         return;
     }
     UNROLLED_FOR (i, vectors)
@@ -140,6 +177,7 @@ INLINE void read_value_words(f32v *words, row_form form, ht_dtype dtype, const c
         case HT_F32: function((row_form){HT_F32, false}, __VA_ARGS__); break;                      \
         case HT_F16: function((row_form){HT_F16, false}, __VA_ARGS__); break;                      \
         case HT_BF16: function((row_form){HT_BF16, false}, __VA_ARGS__); break;                    \
+        case BLOCKS_OF_I8: function((row_form){BLOCKS_OF_I8, false}, __VA_ARGS__); break;          \
         case HT_I8: function((row_form){HT_I8, false}, __VA_ARGS__); break;                        \
         default: function((row_form){ANY_FP8, false}, __VA_ARGS__); break;                         \
         }                                                                                          \

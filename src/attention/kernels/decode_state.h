@@ -11,9 +11,12 @@ enum {
     MOST_ROWS_AHEAD = HT_PREFETCHED_BYTES / HT_CACHE_LINE + TOUCHED_ROWS_AHEAD + 4 * TURN_KEYS
 };
 
+_Static_assert(2 * HT_SPLIT_KEYS + MOST_ROWS_AHEAD <= SCALES_APART, "the lists do not meet");
+
 /* The split's keys, or its values. */
 typedef struct {
     const ht_cache *cache;
+    ht_dtype dtype;   /* or BLOCKS_OF_I8 */
     bool is_in_place; /* or else it is copied to f32, a piece at a time */
     bool in_pairs;
     float factor; /* that the rows are read without */
@@ -51,7 +54,7 @@ static void lay_out(decode_state *state, const ht_attention_settings *settings, 
     state->lone_sums = ht_take(arena, rows * state->pitch, sizeof(float));
     state->piece = ht_take(arena, TURN_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
     /* The values' list follows the keys', so that prefetching runs on into it. */
-    state->k.rows = ht_take(arena, 2 * HT_SPLIT_KEYS + MOST_ROWS_AHEAD, sizeof *state->k.rows);
+    state->k.rows = ht_take(arena, 2 * SCALES_APART, sizeof *state->k.rows);
     state->k.scales = ht_take(arena, HT_SPLIT_KEYS, sizeof(float));
     state->v.scales = ht_take(arena, HT_SPLIT_KEYS, sizeof(float));
 }

@@ -33,6 +33,7 @@ typedef struct {
     const head_operands *heads;
     int64_t head_count, queries, width;
     ht_range keys;
+    ht_dtype dtype; /* of the rows in place, or BLOCKS_OF_I8 */
     bool of_values, in_pairs;
     row_route route;
     float *buffer; /* [TURN_KEYS][width] */
@@ -55,7 +56,7 @@ INLINE void decode_turn(row_form form, const cache_product *product, const char 
 {
     const bool across = form.in_pairs && product->of_values;
     const int step = vectors_at_once(form);
-    ht_dtype dtype = product->heads->cache->pages.first.dtype;
+    ht_dtype dtype = product->dtype;
     int64_t width = product->width, words = form.in_pairs && !across ? width / 2 : width;
     f32v some[SPAN_VECTORS];
     for (int64_t key = 0; key < TURN_KEYS; key += 1 + across) {
@@ -65,12 +66,12 @@ INLINE void decode_turn(row_form form, const cache_product *product, const char 
             read_value_words(some, form, dtype, rows + key, word, 2 * step);
             store_floats(to + word, some, (span){2 * step, LANES});
         }
-        for (const char *row = rows[key]; word + step * LANES <= words; word += step * LANES) {
-            read_key_words(some, form, dtype, row, word, step);
+        for (; word + step * LANES <= words; word += step * LANES) {
+            read_key_words(some, form, dtype, rows + key, word, step);
             store_floats(to + word, some, (span){step, LANES});
         }
         for (; step > 1 && !form.in_pairs && word < words; word += LANES) {
-            read_key_words(some, form, dtype, rows[key], word, 1);
+            read_key_words(some, form, dtype, rows + key, word, 1);
             store(to + word, some[0]);
         }
     }
@@ -85,7 +86,7 @@ APART void stage_turn(const char *staged[TURN_KEYS], const cache_product *produc
     if (product->route == COPIED)
         read_cache(product->buffer, product->width, head->cache, keys.first, ht_length(keys));
     else
-        WITH_ROW_FORM(head->cache->pages.first.dtype, product->in_pairs, decode_turn, product, rows)
+        WITH_ROW_FORM(product->dtype, product->in_pairs, decode_turn, product, rows)
     for (int64_t i = 0; i < TURN_KEYS; i++) {
         bool is_left_out = product->route == COPIED && rows[i] == (const char *)zero_row;
         staged[i] = (const char *)(is_left_out ? zero_row : product->buffer + i * product->width);
@@ -100,8 +101,7 @@ INLINE void take_turns(void (*body)(const cache_turn *), const cache_product *pr
     const char *staged[TURN_KEYS];
     cache_turn turn = {.rows = staged,
                        .width = own.width,
-                       .dtype =
-                           own.route == IN_PLACE ? own.heads->cache->pages.first.dtype : HT_F32,
+                       .dtype = own.route == IN_PLACE ? own.dtype : HT_F32,
                        .in_pairs = own.in_pairs,
                        .ahead = {.bytes = own.row_bytes, .passes = passes},
                        .queries = own.queries};
