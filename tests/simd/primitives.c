@@ -6,6 +6,7 @@
 
 #define round_down round_lanes_down /* formats.h has one too */
 #include "simd/simd.h"
+#include "vector/lanes.h"
 
 typedef union {
     f32v f;
@@ -112,6 +113,23 @@ static void across_lanes(void)
     HOLDS(LANES / 2, second[i] == a.u[i + LANES / 2]);
 }
 
+/* The order of fold_lanes' sums is its own until the last round. */
+static void lane_folding(void)
+{
+    f32v vectors[LANES];
+    float sums[LANES] = {0};
+    for (int i = 0; i < LANES; i++) {
+        vectors[i] = draw_whole().f;
+        for (int lane = 0; lane < LANES; lane++)
+            sums[i] += vectors[i][lane];
+    }
+    f32v all = sum_each(vectors);
+    HOLDS(LANES, all[i] == sums[i]);
+    int count = case_index % LANES + 1;
+    f32v some = sum_each_of(vectors, count);
+    HOLDS(count, some[i] == sums[i]);
+}
+
 static void transposition(void)
 {
     vector rows[LANES];
@@ -179,6 +197,7 @@ static void widening(void)
 {
     vector a = draw();
     HOLDS(LANES, widen_u8(a.u)[i] == a.u8[i]);
+    HOLDS(LANES, widen_i8(a.u)[i] == (int8_t)a.u8[i]);
     HOLDS(LANES, ((u32v)widen_bf16(a.u))[i] == (uint32_t)a.u16[i] << 16);
     HOLDS(LANES, ((u32v)load_bf16(&a))[i] == (uint32_t)a.u16[i] << 16);
     HOLDS(2 * LANES, (int16_t)even_i8_times_128(a.u8)[i] == (int8_t)a.u8[2 * i] * 128);
@@ -346,6 +365,8 @@ static void byte_lookup(void)
     vector indices = draw();
     u8v found = look_up_bytes(table, indices.u8);
     HOLDS(VECTOR_BYTES, found[i] == table[indices.u8[i] & 0x7F]);
+    indices.u8[case_index % VECTOR_BYTES] = 0x80;
+    HOLDS(VECTOR_BYTES, absolute_i8(indices.u8)[i] == abs((int8_t)indices.u8[i]));
 
     vector both[] = {draw(), draw()};
     u32v bytes[2], halves[2];
@@ -365,6 +386,7 @@ static const test tests[] = {
     EACH(extremes, 500),
     EACH(exponents, 500),
     EACH(across_lanes, 100),
+    EACH(lane_folding, 2 * LANES),
     EACH(transposition, 2),
     EACH(masks, 500),
     EACH(moves, 4 * (VECTOR_BYTES + 1)),
