@@ -143,8 +143,9 @@ static void draw_problem(whole_problem *p, bool ring)
     p->heads = p->key_heads * draw(1, 2);
     p->keys = draw(0, one_in(5) ? 4 : 120);
     p->queries = !ring ? draw(0, 6) : one_in(2) ? p->keys : draw(0, 60);
-    int64_t channels = draw(1, 40);
-    p->q = noise(draw_type(), SHAPE(p->batch, p->heads, p->queries, channels));
+    bool pairs = one_in(4); /* of bf16, for the keys that suit them */
+    int64_t channels = pairs ? 64 : draw(1, 40);
+    p->q = noise(pairs ? HT_BF16 : draw_type(), SHAPE(p->batch, p->heads, p->queries, channels));
     p->k = draw_cache(p, channels);
     p->v = draw_cache(p, draw(1, 40));
     draw_options(p);

@@ -63,7 +63,7 @@ static void check_causal_balance(void)
     ht_attention_report own = attend(true, 512, 512, options).report;
     uint64_t least = 0, unmasked = UINT64_C(2) * HEADS * 512 * 512 * SIZE * (uint64_t)rank_count;
     MPI_Allreduce(&own.f32_products, &least, 1, MPI_UINT64_T, MPI_MIN, MPI_COMM_WORLD);
-    EXPECT(own.int16_products == 0, "strict math took the int16 route");
+    EXPECT(own.int16_products + own.bf16_products == 0, "strict math took a fast route");
     EXPECT(own.f32_products <= least + least / 20, "this rank has more work than another");
     EXPECT(own.f32_products >= unmasked / 2 && own.f32_products <= unmasked * 4 / 5,
            "%" PRIu64 " products of %" PRIu64, own.f32_products, unmasked);
@@ -84,10 +84,29 @@ static void check_fast_route(void)
            "f32 partial results changed the route");
 }
 
+/* One query's keys are multiplied alike for any result but a strict one, partial or not. */
+static void check_pairs_are_reported(void)
+{
+    start_case("pairs of bf16", 0);
+    ht_tensor q = noise(HT_BF16, SHAPE(HEADS, 1, SIZE)), out = blank(HT_BF16, 3, q.shape);
+    ht_tensor k = dense_copy(noise(HT_BF16, SHAPE(HEADS, BLOCK_KEYS, SIZE)), HT_BF16);
+    ht_attention_report alone = {0}, shard = {0};
+    ht_attention_options options = ht_attention_defaults();
+    options.report = &alone;
+    OK(ht_attention(NULL, &out, &q, &k, &k, &options));
+    ht_mpi_group *group = new_group(HT_MPI_ZIGZAG, BLOCK_KEYS);
+    options.report = &shard;
+    MPI_OK(ht_mpi_attention(group, &out, &q, &k, &k, &options));
+    EXPECT(shard.bf16_products == alone.bf16_products && shard.f32_products == alone.f32_products,
+           "%" PRIu64 " products in pairs, not %" PRIu64, shard.bf16_products, alone.bf16_products);
+    ht_mpi_destroy(group);
+}
+
 void test_costs(void)
 {
     check_only_partials_travel();
     check_ring_holds_two_blocks();
     check_causal_balance();
     check_fast_route();
+    check_pairs_are_reported();
 }

@@ -25,6 +25,17 @@ static array one_hot_values(extents shape)
 
 static attention_call *random_call(sizes s)
 {
+    /* Independent draws would seldom give all that pairs of bf16 need. */
+    bool pairs = one_in(3);
+    ht_dtype usual = pairs ? HT_BF16 : PICK(HT_F16, HT_BF16, random_type());
+    ht_dtype k_type = pairs       ? (one_in(5) ? random_fp8_type() : usual)
+                      : one_in(3) ? random_type()
+                                  : usual;
+    ht_dtype v_type = one_in(pairs ? 10 : 5) ? random_type() : k_type;
+    if (pairs) {
+        s.depth = paired_size(s.depth, k_type);
+        s.width = paired_size(s.width, v_type);
+    }
     /* One of the three may share itself along one batch axis. */
     extents batches[3] = {s.batch, s.batch, s.batch};
     if (s.batch.rank > 0 && one_in(3))
@@ -40,17 +51,17 @@ static attention_call *random_call(sizes s)
         spoiled.at[random_between(0, spoiled.count - 1)] = NAN;
     }
 
-    ht_dtype usual = PICK(HT_F16, HT_BF16, random_type());
-    ht_dtype cache = one_in(3) ? random_type() : usual;
     attention_call *call = new_attention_call();
     call->options.math = random_math();
     call->options.rounding = random_rounding();
-    call->q = random_input("q", usual, q);
-    call->k = random_input("k", cache, k);
-    call->v = random_input("v", one_in(5) ? random_type() : cache, v);
+    ht_tensor (*input)(const char *, ht_dtype, array) =
+        pairs && !one_in(6) ? dense_rows_input : random_input;
+    call->q = input("q", usual, q);
+    call->k = input("k", k_type, k);
+    call->v = input("v", v_type, v);
     extents shape = tensor_shape(s, s.batch, heads, s.queries, s.width), rows = shape;
     rows.rank--;
-    call->out = random_result("out", one_in(3) ? random_type() : usual, shape);
+    call->out = random_result("out", one_in(pairs ? 10 : 3) ? random_type() : usual, shape);
     call->lse = random_result("lse", HT_F32, rows);
     call->options.lse = one_in(3) ? NULL : &call->lse;
     choose_attention_options(call);
@@ -130,37 +141,59 @@ static void cuts_longer_than_a_block_of_queries(void)
     assert_same_on_other_threads(call);
 }
 
+static bool suits_bf16_route(const ht_tensor *tensor)
+{
+    int last = tensor->rank - 1;
+    return tensor->dtype == HT_BF16 && !tensor->scales.data && tensor->strides[last] == 1 &&
+           tensor->shape[last] % 32 == 0;
+}
+
 /* A route runs on whatever it accepts, whether or not it would pay there. */
 static void every_route_on_every_shape(void)
 {
-    const char *const routes[] = {"decode", "prefill-int16", "prefill-f32"};
-    int64_t queries = PICK(1, random_size(24), random_size(130));
-    sizes s = random_sizes(4, queries, random_size(queries > 24 || one_in(2) ? 200 : 2000));
+    int64_t queries = PICK(1, random_size(MOST_DECODE_QUERIES), random_size(130));
+    sizes s = random_sizes(4, queries,
+                           random_size(queries > MOST_DECODE_QUERIES || one_in(2) ? 200 : 2000));
     attention_call *call = random_call(s);
-    ht_math math = call->options.math;
-    bool strict = math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && call->out.dtype == HT_F32);
-    const bool accepts[] = {s.group * queries <= 24, has_int16_route() && !strict && s.width >= 32,
-                            true};
-    for (int i = 0; i < COUNT_OF(routes); i++) {
-        force_route(routes[i]);
+    bool all_bf16 = suits_bf16_route(&call->q) && suits_bf16_route(&call->k) &&
+                    suits_bf16_route(&call->v) && call->out.dtype == HT_BF16;
+    const bool accepts[] = {[DECODE] = s.group * queries <= MOST_DECODE_QUERIES,
+                            [PREFILL_BF16] = has_bf16_route() && !is_strict(call) && all_bf16 &&
+                                             s.group * queries > 1,
+                            [PREFILL_INT16] = has_int16_route() && !is_strict(call) &&
+                                              last_of(shape_of(&call->v)) >= 32,
+                            [PREFILL_F32] = true};
+    for (int i = 0; i < ATTENTION_ROUTES; i++) {
+        force_route(attention_routes[i]);
         check_attention(call);
-        assert_route(accepts[i] ? routes[i] : "prefill-f32");
+        assert_route(accepts[i] ? attention_routes[i] : "prefill-f32");
         if (!took_route("prefill-int16"))
             assert_int_equal(call->options.report->int16_products, 0);
+        if (!took_route("prefill-bf16") && !(took_route("decode") && has_bf16_route()))
+            assert_int_equal(call->options.report->bf16_products, 0);
     }
 }
 
 static void the_plan_chooses_by_shape(void)
 {
+    const char *int16 = has_int16_route() ? "prefill-int16" : "prefill-f32";
+    bool pairs = has_bf16_route();
     const struct {
+        ht_dtype type;
         int64_t queries, keys;
         const char *route;
-    } shapes[] = {{1, 500, "decode"},
-                  {100, 8, "prefill-f32"},
-                  {100, 100, has_int16_route() ? "prefill-int16" : "prefill-f32"}};
+    } shapes[] = {{HT_F16, 1, 500, "decode"},
+                  {HT_F16, 100, 8, "prefill-f32"},
+                  {HT_F16, 100, 100, int16},
+                  {HT_BF16, 1, 500, "decode"},
+                  {HT_BF16, MOST_DECODE_QUERIES, 500, pairs ? "decode" : int16},
+                  {HT_BF16, MOST_DECODE_QUERIES + 1, 500, pairs ? "prefill-bf16" : int16},
+                  {HT_BF16, 100, 8, pairs ? "prefill-bf16" : "prefill-f32"},
+                  {HT_BF16, 100, 100, pairs ? "prefill-bf16" : int16},
+                  {HT_BF16, 600, 600, int16}};
     array q = normal_array(SHAPE(shapes[case_index].queries, 64), 1);
     array k = normal_array(SHAPE(shapes[case_index].keys, 64), 1);
-    attention_call *call = dense_attention_call(HT_BF16, q, k, k);
+    attention_call *call = dense_attention_call(shapes[case_index].type, q, k, k);
     force_route(NULL);
     check_attention(call);
     assert_route(shapes[case_index].route);
@@ -194,7 +227,7 @@ static void more_queries_than_one_task_takes(void)
 
 static void every_small_query_count(void)
 {
-    check_attention(random_call(random_sizes(2, case_index + 1, random_between(90, 200))));
+    check_attention(random_call(random_sizes(2, case_index % 34 + 1, random_between(90, 200))));
 }
 
 static void wide_heads(void)
@@ -208,9 +241,11 @@ static void wide_heads(void)
 static void parts_merge_into_the_whole(void)
 {
     int64_t queries = random_size(40), keys = random_size(300);
-    attention_call *whole = dense_attention_call(HT_F32, normal_array(SHAPE(4, queries, 24), 1),
-                                                 normal_array(SHAPE(2, keys, 24), 1),
-                                                 normal_array(SHAPE(2, keys, 20), 1));
+    ht_dtype type = case_index % 2 ? HT_BF16 : HT_F32;
+    int64_t depth = type == HT_BF16 ? 32 : 24, width = type == HT_BF16 ? 64 : 20;
+    attention_call *whole = dense_attention_call(type, normal_array(SHAPE(4, queries, depth), 1),
+                                                 normal_array(SHAPE(2, keys, depth), 1),
+                                                 normal_array(SHAPE(2, keys, width), 1));
     whole->options.causal = true;
     whole->options.q_offset = keys - queries;
     use_sinks(whole, dense_input(HT_F32, normal_array(SHAPE(4), 2)));
@@ -221,7 +256,7 @@ static void parts_merge_into_the_whole(void)
         attention_call part = *whole;
         part.k = ht_slice(whole->k, 1, cuts[i], cuts[i + 1]);
         part.v = ht_slice(whole->v, 1, cuts[i], cuts[i + 1]);
-        part.out = outs[i] = dense_result(HT_F32, shape_of(&whole->out));
+        part.out = outs[i] = dense_result(type, shape_of(&whole->out));
         lses[i] = dense_result(HT_F32, shape_of(&whole->lse));
         part.options.lse = &lses[i];
         part.options.q_offset -= cuts[i];
@@ -229,6 +264,10 @@ static void parts_merge_into_the_whole(void)
         run_attention(&part);
     }
     MUST(ht_merge_attention(target, &whole->out, &whole->lse, outs, lses, 3, NULL));
+    if (type == HT_BF16) {
+        assert_attended(whole);
+        return;
+    }
     attention_reference exact = reference_attention(whole, HT_NO_TYPE);
     assert_rounded(&whole->out, exact.out, scaled_by(exact.slack, 2), NEAREST);
     assert_rounded(&whole->lse, exact.lse, scaled_by(exact.lse_slack, 2), NEAREST);
@@ -238,12 +277,12 @@ static void parts_merge_into_the_whole(void)
 static void keys_past_the_length_are_never_read(void)
 {
     int64_t queries = PICK(1, random_size(80), 130), length = random_size(400),
-            depth = random_size(130);
+            depth = PICK(64, random_size(130), random_size(130));
     attention_call *call = dense_attention_call(
         PICK(HT_F32, HT_F16, HT_BF16), normal_array(SHAPE(1, 2, queries, depth), 1),
         zeros(SHAPE(1, 1, 0, depth)), zeros(SHAPE(1, 1, 0, depth)));
     ht_tensor *cache[] = {&call->k, &call->v};
-    ht_dtype type = random_type();
+    ht_dtype type = one_in(3) ? call->q.dtype : random_type();
     for (int i = 0; i < 2; i++) {
         *cache[i] = dense_input(type, normal_array(SHAPE(1, 1, length, depth), 1));
         if (is_fp8(type))
@@ -333,22 +372,22 @@ static void short_entries_add_no_scratch_to_a_long_one(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(small_problems, 300),
-        RANDOM(many_queries, 100),
-        RANDOM(many_queries_on_many_keys, 6),
-        RANDOM(few_queries_on_a_long_cache, 24),
-        RANDOM(short_heads_that_share_their_keys, 30),
-        RANDOM(short_heads_on_any_number_of_threads, 30),
-        RANDOM(long_heads_on_any_number_of_threads, 20),
+        RANDOM(small_problems, 450),
+        RANDOM(many_queries, 150),
+        RANDOM(many_queries_on_many_keys, 9),
+        RANDOM(few_queries_on_a_long_cache, 36),
+        RANDOM(short_heads_that_share_their_keys, 45),
+        RANDOM(short_heads_on_any_number_of_threads, 45),
+        RANDOM(long_heads_on_any_number_of_threads, 30),
         ONCE(cuts_longer_than_a_block_of_queries),
-        RANDOM(every_route_on_every_shape, 120),
-        EACH(the_plan_chooses_by_shape, 3),
+        RANDOM(every_route_on_every_shape, 180),
+        EACH(the_plan_chooses_by_shape, 9),
         ONCE(windows_far_apart_cost_only_what_they_see),
-        RANDOM(more_queries_than_one_task_takes, 4),
-        RANDOM(every_small_query_count, 34),
-        RANDOM(wide_heads, 12),
-        RANDOM(parts_merge_into_the_whole, 10),
-        RANDOM(keys_past_the_length_are_never_read, 30),
+        RANDOM(more_queries_than_one_task_takes, 6),
+        RANDOM(every_small_query_count, 2 * 34),
+        RANDOM(wide_heads, 18),
+        RANDOM(parts_merge_into_the_whole, 20),
+        RANDOM(keys_past_the_length_are_never_read, 60),
         RANDOM(a_padded_entry_has_the_bits_that_it_has_alone, 32),
         RANDOM(entries_of_very_different_lengths, 10),
         ONCE(short_entries_add_no_scratch_to_a_long_one),

@@ -26,6 +26,20 @@ static double rounding_error(ht_dtype type, array values, array exact)
     return distance(rounded.at, exact.at, exact.count);
 }
 
+static void check_twice_the_floor(attention_call *call)
+{
+    ht_dtype type = call->out.dtype;
+    array exact = check_attention(call).out;
+    double error = distance(values_of(&call->out).at, exact.at, exact.count);
+    double floor = rounding_error(type, exact, exact);
+    if (error <= 2 * floor)
+        return;
+    double unfused = rounding_error(type, reference_attention(call, type).out, exact);
+    if (error > unfused)
+        fail_case("the error is %.2f times the floor, and unfused attention's %.2f", error / floor,
+                  unfused / floor);
+}
+
 static void gaussian_data_is_within_twice_the_floor(void)
 {
     ht_dtype type = case_index % 2 ? HT_BF16 : HT_F16;
@@ -37,16 +51,24 @@ static void gaussian_data_is_within_twice_the_floor(void)
     call->options.causal = one_in(3);
     call->options.q_offset = HT_OFFSET_END;
     note("deviation %g, causal %d", deviation, call->options.causal);
+    check_twice_the_floor(call);
+    if (trade_bf16_for_int16(call))
+        check_twice_the_floor(call);
+}
 
-    array exact = check_attention(call).out;
-    double error = distance(values_of(&call->out).at, exact.at, exact.count);
-    double floor = rounding_error(type, exact, exact);
-    if (error <= 2 * floor)
-        return;
-    double unfused = rounding_error(type, reference_attention(call, type).out, exact);
-    if (error > unfused)
-        fail_case("the error is %.2f times the floor, and unfused attention's %.2f", error / floor,
-                  unfused / floor);
+static void so_it_is_where_weights_are_rounded_to_bf16(void)
+{
+    bool decodes = case_index % 2;
+    data d = gaussian_data(
+        HT_BF16, random_between(decodes ? 2 : 16, decodes ? MOST_DECODE_QUERIES : 100),
+        PICK(random_between(2, 40), random_between(40, 300), 2000), 1 << case_index % 3);
+    attention_call *call = dense_attention_call(d.type, d.q, d.k, d.v);
+    if (decodes && one_in(2)) {
+        call->k = dense_input(random_fp8_type(), d.k);
+        call->v = dense_input(random_fp8_type(), d.v);
+    }
+    force_route(decodes ? "decode" : "prefill-bf16");
+    check_twice_the_floor(call);
 }
 
 /* Errors of one sign in the exponential, or in rescaling, would stay under the bound for each
@@ -256,20 +278,17 @@ static attention_call *call_on(const data *d)
     return call;
 }
 
-static double int16_share(data d)
-{
-    attention_call *call = dense_attention_call(d.type, d.q, d.k, d.v);
-    ht_attention_report report;
-    call->options.report = &report;
-    run_attention(call);
-    return (double)report.int16_products / (double)(report.int16_products + report.f32_products);
-}
-
 /* The tests below would prove nothing if their shapes were too small for the fast route. */
 static void ordinary_data_takes_the_fast_route_where_there_is_one(void)
 {
+    data d = ordinary_data();
+    attention_call *call = dense_attention_call(d.type, d.q, d.k, d.v);
+    ht_attention_report report;
+    call->options.report = &report;
+    trade_bf16_for_int16(call);
+    run_attention(call);
     if (has_int16_route())
-        assert_true(int16_share(ordinary_data()) > 0.9);
+        assert_true((double)report.int16_products > 0.9 * (double)all_products(&report));
 }
 
 static void apply_hostility(const data *d, int64_t kind)
@@ -287,7 +306,7 @@ static void hostile_data(void)
     call->options.causal = one_in(4);
     call->options.q_offset = PICK(0, HT_OFFSET_END);
     note("causal %d", call->options.causal);
-    check_attention(call);
+    check_fast_routes(call);
 }
 
 static void mixed_hostile_data_with_options(void)
@@ -299,7 +318,7 @@ static void mixed_hostile_data_with_options(void)
     attention_call *call = call_on(&d);
     if (one_in(2))
         choose_attention_options(call);
-    check_attention(call);
+    check_fast_routes(call);
 }
 
 /* The queries become several heads, which share tiles but must each keep the promise. */
@@ -312,7 +331,20 @@ static void hostile_data_in_short_heads(void)
     d.q = reshaped(d.q, SHAPE(heads, queries, d.depth));
     d.k = reshaped(d.k, SHAPE(1, d.keys, d.depth));
     d.v = reshaped(d.v, SHAPE(1, d.keys, d.depth));
-    check_attention(call_on(&d));
+    check_fast_routes(call_on(&d));
+}
+
+static void hostile_data_in_pairs(void)
+{
+    bool decodes = case_index / COUNT_OF(hostilities) % 2;
+    data d = gaussian_data(HT_BF16, random_between(2, decodes ? MOST_DECODE_QUERIES : 100),
+                           one_in(6) ? random_between(1600, 2500) : random_between(2, 300), 1);
+    apply_hostility(&d, case_index % COUNT_OF(hostilities));
+    attention_call *call = dense_attention_call(d.type, d.q, d.k, d.v);
+    if (one_in(3))
+        choose_attention_options(call);
+    force_route(decodes ? "decode" : "prefill-bf16");
+    check_attention(call);
 }
 
 static void junk_in_hidden_slots(void)
@@ -355,18 +387,20 @@ static void junk_in_hidden_slots(void)
         call->options.causal = true;
         call->options.q_offset = cut - (way == CAUSAL ? d.queries : d.queries / 2);
     }
-    check_attention(call);
+    check_fast_routes(call);
 }
 
 int main(int argc, char **argv)
 {
     const test tests[] = {
         RANDOM(gaussian_data_is_within_twice_the_floor, 24),
+        RANDOM(so_it_is_where_weights_are_rounded_to_bf16, 36),
         RANDOM(f32_results_are_of_f32_grade, 8),
         RANDOM(ordinary_data_takes_the_fast_route_where_there_is_one, 6),
         RANDOM(hostile_data, 12 * COUNT_OF(hostilities)),
         RANDOM(hostile_data_in_short_heads, 42),
         RANDOM(mixed_hostile_data_with_options, 80),
+        RANDOM(hostile_data_in_pairs, 10 * COUNT_OF(hostilities)),
         RANDOM(junk_in_hidden_slots, 48),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);

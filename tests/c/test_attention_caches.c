@@ -15,7 +15,7 @@ static cache_format random_quantized_format(void)
 /* Two sequences, with so many queries on each key head. */
 static batch_plan quantized_plan(int64_t rows, int64_t most_keys)
 {
-    int64_t group = random_between(1, rows < 24 ? rows : 24);
+    int64_t group = random_between(1, rows < MOST_DECODE_QUERIES ? rows : MOST_DECODE_QUERIES);
     while (rows % group != 0)
         group--;
     int64_t queries = rows / group;
@@ -27,12 +27,17 @@ static batch_plan quantized_plan(int64_t rows, int64_t most_keys)
     plan.out_type = PICK(plan.q_type, plan.q_type, HT_F32);
     plan.k = random_quantized_format();
     plan.v = one_in(3) ? random_quantized_format() : plan.k;
-    return plan;
+    return one_in(3) ? in_pairs(plan) : plan;
+}
+
+static int64_t prefill_rows(void)
+{
+    return random_between(MOST_DECODE_QUERIES + 1, 90);
 }
 
 static int64_t decode_or_prefill_rows(void)
 {
-    return PICK(1, random_size(8), random_size(24), random_between(25, 90));
+    return PICK(1, random_size(8), random_size(MOST_DECODE_QUERIES), prefill_rows());
 }
 
 static void check_plan(batch_plan plan)
@@ -50,7 +55,8 @@ static void every_type_with_every_kind_of_scale(void)
     format.kind = variant < 4 ? PER_TOKEN : PER_BLOCK + variant - 4;
     format.scale_type = variant < 4 ? scale_types[variant] : random_scale_type();
     bool prefills = case_index >= 8 * COUNT_OF(byte_types);
-    batch_plan plan = quantized_plan(prefills ? random_between(25, 90) : random_size(24), 120);
+    batch_plan plan =
+        quantized_plan(prefills ? prefill_rows() : random_size(MOST_DECODE_QUERIES), 120);
     plan.k = plan.v = format;
     if (!prefills)
         force_route("decode");
@@ -59,11 +65,12 @@ static void every_type_with_every_kind_of_scale(void)
 
 static void every_number_of_queries_in_decode(void)
 {
-    batch_plan plan = quantized_plan(case_index % 24 + 1, 150);
-    if (case_index / 24 % 3 == 0)
+    batch_plan plan = quantized_plan(case_index % MOST_DECODE_QUERIES + 1, 150);
+    int round = case_index / MOST_DECODE_QUERIES % 5;
+    if (round % 3 == 0)
         plan.k = plan.v = (cache_format){.type = plan.q_type};
     force_route("decode");
-    check_plan(plan);
+    check_plan(round >= 3 ? in_pairs(plan) : plan);
     assert_route("decode");
 }
 
@@ -98,6 +105,10 @@ static void every_code(void)
     if (plan.k.type != HT_I8 && case_index / COUNT_OF(byte_types) % 2)
         plan.k.kind = NO_SCALES;
     plan.v = plan.k;
+    if (case_index >= 2 * COUNT_OF(byte_types)) {
+        plan.group = PICK(2, 4, 12);
+        plan = in_pairs(plan);
+    }
     batch_call b = new_batch_call(plan);
     for (int head = 0; head < 256; head++) {
         double code = load_element(plan.k.type, &(uint8_t){(uint8_t)head});
@@ -157,6 +168,8 @@ static void hidden_junk_changes_no_bit(void)
     batch_plan plan = quantized_plan(decode_or_prefill_rows(), one_in(10) ? 1200 : 150);
     if (one_in(4))
         plan.k = plan.v = random_cache_format();
+    else if (one_in(6))
+        plan = all_in_bf16(plan);
     plan.shares = false;
     batch_call b = new_batch_call(plan);
     const ht_attention_options *options = &b.call->options;
@@ -208,6 +221,8 @@ static void check_extremes(batch_plan plan)
 {
     plan.q_type = PICK(HT_F32, HT_BF16);
     plan.out_type = PICK(plan.q_type, HT_F32);
+    if (one_in(3))
+        plan = in_pairs(plan);
     plan.k.scale_type = plan.v.scale_type = PICK(HT_F32, HT_BF16, HT_E8M0);
     note("scales %g and %g; ", plan.k.scale, plan.v.scale);
     batch_call b = new_batch_call(plan);
@@ -267,15 +282,15 @@ int main(int argc, char **argv)
 {
     const test tests[] = {
         EACH(every_type_with_every_kind_of_scale, 16 * COUNT_OF(byte_types)),
-        RANDOM(every_number_of_queries_in_decode, 72),
-        RANDOM(keys_and_values_of_unlike_types, 30),
-        RANDOM(long_caches, 6),
-        EACH(every_code, 2 * COUNT_OF(byte_types)),
-        RANDOM(hidden_junk_changes_no_bit, 90),
-        RANDOM(a_visible_nan_reaches_the_result, 30),
-        RANDOM(tiny_key_scales_with_huge_queries, 24),
-        RANDOM(huge_key_scales_with_tiny_queries, 24),
-        RANDOM(extreme_value_scales, 24),
+        RANDOM(every_number_of_queries_in_decode, 5 * MOST_DECODE_QUERIES),
+        RANDOM(keys_and_values_of_unlike_types, 45),
+        RANDOM(long_caches, 9),
+        EACH(every_code, 4 * COUNT_OF(byte_types)),
+        RANDOM(hidden_junk_changes_no_bit, 150),
+        RANDOM(a_visible_nan_reaches_the_result, 45),
+        RANDOM(tiny_key_scales_with_huge_queries, 48),
+        RANDOM(huge_key_scales_with_tiny_queries, 48),
+        RANDOM(extreme_value_scales, 48),
         RANDOM(latent_attention, 16),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);

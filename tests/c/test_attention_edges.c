@@ -1,26 +1,21 @@
 /* Faults that other attention kernels have shipped, and calls that must be refused. Each small
- * problem has D = 1 and scale 1, and runs in three types and four sizes: its rows are repeated and
+ * problem has D = 1 and scale 1, and runs in three types and six sizes: its rows are repeated and
  * its channels padded with zeros, so as to reach every route. */
 #include "support/attention.h"
 #include "support/support.h"
 
 enum {
-    VARIANTS = 12
+    VARIANTS = 6 * TYPE_VARIANTS
 };
-
-static ht_dtype variant_type(void)
-{
-    return HT_F32 + case_index % 3;
-}
 
 static int64_t variant_depth(void)
 {
-    return case_index / 3 % 2 ? 64 : 1;
+    return case_index / TYPE_VARIANTS % 2 ? 64 : 1;
 }
 
 static int64_t variant_copies(void)
 {
-    return case_index / 6 ? 130 : 1;
+    return (int64_t[]){1, 4, 130}[case_index / TYPE_VARIANTS / 2];
 }
 
 /* [heads, column.count, depth], zero but for the first channel. */
@@ -59,8 +54,7 @@ static attention_call *small_call(array q, array k, array v)
         k = per_key(k);
         v = per_key(v);
     }
-    attention_call *call =
-        dense_attention_call(variant_type(), repeated(q), widened(k, 1), widened(v, 1));
+    attention_call *call = variant_call(repeated(q), widened(k, 1), widened(v, 1));
     call->options.scale = 1;
     return call;
 }
@@ -194,13 +188,13 @@ static void assert_means_of_largest(const ht_tensor *result, array exact)
 static void the_mean_of_the_largest_values_is_finite(void)
 {
     ht_dtype type = variant_type();
-    int64_t keys = case_index / 3 % 2 ? 1700 : 300, queries = variant_copies();
+    int64_t keys = case_index / TYPE_VARIANTS % 2 ? 1700 : 300, queries = variant_copies();
     array signs = zeros(SHAPE(64));
     for (int64_t i = 0; i < signs.count; i++)
         signs.at[i] = i % 3 == 0 ? -largest_value(type) : largest_value(type);
     attention_call *call =
-        dense_attention_call(type, normal_array(SHAPE(queries, 64), 2),
-                             normal_array(SHAPE(keys, 64), 1), broadcast(signs, SHAPE(keys, 64)));
+        variant_call(normal_array(SHAPE(queries, 64), 2), normal_array(SHAPE(keys, 64), 1),
+                     broadcast(signs, SHAPE(keys, 64)));
     call->options.causal = true;
     call->options.q_offset = HT_OFFSET_END;
     ht_stream stream = {.seed = 1};
@@ -213,13 +207,25 @@ static void the_mean_of_the_largest_values_is_finite(void)
 
 static void huge_values_of_both_signs_under_every_option(void)
 {
-    array v = normal_array(SHAPE(2, 150, 40), 1);
+    array v = normal_array(SHAPE(2, 150, PICK(40, 64)), 1);
     for (int64_t i = 0; i < v.count; i++)
         v.at[i] = i % 2 ? v.at[i] : random_uniform(-2e38, 3e38);
     attention_call *call =
         dense_attention_call(PICK(HT_F32, HT_BF16), normal_array(SHAPE(4, PICK(1, 3, 70), 32), 1),
                              normal_array(SHAPE(2, 150, 32), 1), v);
     choose_attention_options(call);
+    check_attention(call);
+}
+
+/* A sink leaves the key a weight of 2^-120, so the result is tiny, but not subnormal. */
+static void tiny_weights_on_fp8_values_are_not_flushed(void)
+{
+    array v = filled(SHAPE(1, 64), 1.5);
+    attention_call *call =
+        dense_attention_call(HT_BF16, zeros(SHAPE(case_index / 4 + 1, 64)), v, v);
+    call->v =
+        dense_input((ht_dtype[]){HT_E4M3FN, HT_E5M2, HT_E4M3FNUZ, HT_E5M2FNUZ}[case_index % 4], v);
+    use_sinks(call, dense_input(HT_F32, VECTOR(120 * M_LN2)));
     check_attention(call);
 }
 
@@ -253,7 +259,7 @@ static void the_merge_of_the_largest_values_is_finite(void)
         MOST_PARTS = 12,
         ROWS = 3000
     };
-    ht_dtype type = variant_type();
+    ht_dtype type = HT_F32 + case_index % 3;
     size_t count = (size_t[]){2, 3, 9, MOST_PARTS}[case_index / 3];
     array values = broadcast(scaled_by(VECTOR(1, -1, 1, 1, 1, 1, 1, -1, 1), largest_value(type)),
                              SHAPE(ROWS, 9));
@@ -426,8 +432,9 @@ int main(int argc, char **argv)
         EACH(a_real_nan_is_not_swallowed, VARIANTS),
         EACH(scores_and_sums_beyond_f16, VARIANTS),
         EACH(the_mean_of_the_largest_values_is_finite, VARIANTS),
-        EACH(the_merge_of_the_largest_values_is_finite, VARIANTS),
-        RANDOM(huge_values_of_both_signs_under_every_option, 16),
+        EACH(the_merge_of_the_largest_values_is_finite, 12),
+        RANDOM(huge_values_of_both_signs_under_every_option, 32),
+        EACH(tiny_weights_on_fp8_values_are_not_flushed, 8),
         ONCE(a_nan_before_them_does_not_hide_huge_values),
         EACH(a_mean_that_its_type_cannot_hold_is_infinite, VARIANTS),
         EACH(the_mask_comes_after_the_scale, VARIANTS),

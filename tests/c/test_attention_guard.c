@@ -16,6 +16,7 @@ static attention_call *biased_call(ht_dtype type, int64_t heads, array bias, arr
         type, normal_array(SHAPE(heads, queries, DEPTH), 0.1),
         normal_array(SHAPE(1, keys, DEPTH), 1), reshaped(v, SHAPE(1, keys, last_of(v.shape))));
     use_mask(call, dense_input(HT_F32, reshaped(bias, SHAPE(heads, queries, keys))));
+    trade_bf16_for_int16(call);
     return call;
 }
 
@@ -108,7 +109,7 @@ static double int16_share(attention_call *call)
 {
     check_attention(call);
     const ht_attention_report *work = call->options.report;
-    return (double)work->int16_products / (double)(work->int16_products + work->f32_products);
+    return (double)work->int16_products / (double)all_products(work);
 }
 
 static void large_scores_take_f32_and_their_values_int16(void)

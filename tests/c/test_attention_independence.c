@@ -8,7 +8,7 @@ typedef struct problem {
     array q, k, v; /* [entries, heads, rows, channels] */
     attention_call *call;
     array visible; /* [entries, queries, keys] */
-    bool hides_by_bias;
+    bool hides_by_bias, in_pairs;
 } problem;
 
 static void scale_row(array rows, int64_t row, double factor)
@@ -44,19 +44,26 @@ static problem random_problem(void)
     if (p.queries < 50 && one_in(4))
         p.keys = random_between(800, 1800);
     int64_t depth = PICK(32, 64, 64, 72, 128), width = PICK(depth, depth, random_between(32, 140));
+    p.in_pairs = one_in(3);
+    ht_dtype type = p.in_pairs ? HT_BF16 : PICK(HT_F16, HT_F16, HT_BF16, HT_F32);
+    ht_dtype cache = one_in(6) ? random_fp8_type() : type;
+    if (p.in_pairs) {
+        depth = paired_size(depth, cache);
+        width = paired_size(width, cache);
+    }
     p.q = random_rows(SHAPE(p.entries, p.key_heads * p.group, p.queries, depth), false);
     p.k = random_rows(SHAPE(p.entries, p.key_heads, p.keys, depth), false);
     p.v = random_rows(SHAPE(p.entries, p.key_heads, p.keys, width), true);
 
-    p.call = dense_attention_call(PICK(HT_F16, HT_F16, HT_BF16, HT_F32), p.q, p.k, p.v);
-    if (one_in(6)) {
-        ht_dtype type = random_fp8_type();
-        p.call->k = dense_input(type, p.k);
-        p.call->v = dense_input(type, p.v);
+    p.call = dense_attention_call(type, p.q, p.k, p.v);
+    if (cache != type) {
+        p.call->k = dense_input(cache, p.k);
+        p.call->v = dense_input(cache, p.v);
         if (one_in(2))
             add_random_scales(&p.call->v);
     }
-    p.call->options.math = PICK(HT_MATH_DEFAULT, HT_MATH_DEFAULT, HT_MATH_FAST, HT_MATH_STRICT);
+    if (!p.in_pairs)
+        p.call->options.math = PICK(HT_MATH_DEFAULT, HT_MATH_DEFAULT, HT_MATH_FAST, HT_MATH_STRICT);
     /* Wider than the data, so that the result's rounding hides less. */
     if (p.call->options.math != HT_MATH_DEFAULT)
         p.call->out = dense_result(HT_F32, shape_of(&p.call->out));
@@ -174,6 +181,8 @@ static void assert_independent(const problem *p)
 
     ht_tensor out = ht_select(ht_select(ht_select(call->out, 0, entry), 0, head), 0, query);
     ht_tensor lse = ht_select(ht_select(ht_select(call->lse, 0, entry), 0, head), 0, query);
+    if (!p->in_pairs)
+        trade_bf16_for_int16(call);
     run_attention(call);
     const char *out_bytes = bytes_of(&out), *lse_bytes = bytes_of(&lse);
 
@@ -234,11 +243,11 @@ static void masked_keys_change_nothing(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(other_queries_change_nothing, 30),
-        RANDOM(later_keys_change_nothing, 50),
-        RANDOM(keys_outside_a_window_change_nothing, 30),
-        RANDOM(keys_past_a_length_change_nothing, 15),
-        RANDOM(masked_keys_change_nothing, 15 * PATTERNS),
+        RANDOM(other_queries_change_nothing, 45),
+        RANDOM(later_keys_change_nothing, 75),
+        RANDOM(keys_outside_a_window_change_nothing, 45),
+        RANDOM(keys_past_a_length_change_nothing, 24),
+        RANDOM(masked_keys_change_nothing, 24 * PATTERNS),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

@@ -4,24 +4,19 @@
 #include "support/support.h"
 
 enum {
-    VARIANTS = 12,
+    VARIANTS = 4 * TYPE_VARIANTS,
     DEPTH = 32
 };
 
-static ht_dtype variant_type(void)
-{
-    return HT_F32 + case_index % 3;
-}
-
 static int64_t variant_queries(void)
 {
-    return case_index / 3 % 2 ? 100 : 5;
+    return case_index / TYPE_VARIANTS % 2 ? 100 : 5;
 }
 
 /* In whole blocks of keys. */
 static int64_t variant_padding(void)
 {
-    return case_index / 6 % 2 ? 17 * 96 : 6 * 96;
+    return case_index / TYPE_VARIANTS / 2 % 2 ? 17 * 96 : 6 * 96;
 }
 
 static array gaussian_queries(void)
@@ -51,13 +46,12 @@ static uint64_t products(attention_call *call)
     call->options.report = &work;
     run_attention(call);
     call->options.report = NULL;
-    return work.int16_products + work.f32_products;
+    return all_products(&work);
 }
 
 static void they_cost_and_give_what_infinity_does(void)
 {
-    attention_call *call =
-        dense_attention_call(variant_type(), gaussian_queries(), gaussian_keys(), gaussian_keys());
+    attention_call *call = variant_call(gaussian_queries(), gaussian_keys(), gaussian_keys());
     mask_padding(call, -INFINITY, 0);
     uint64_t work = products(call);
     const char *out = bytes_of(&call->out), *lse = bytes_of(&call->lse);
@@ -77,8 +71,7 @@ static void a_query_with_no_other_keys_attends_to_them(void)
     array v = gaussian_keys();
     for (int64_t i = 0; i < variant_padding() * DEPTH; i++)
         v.at[i] += 5;
-    attention_call *call =
-        dense_attention_call(variant_type(), gaussian_queries(), gaussian_keys(), v);
+    attention_call *call = variant_call(gaussian_queries(), gaussian_keys(), v);
     mask_padding(call, -2000, 1);
     check_attention(call);
     call->k = ht_slice(call->k, 0, 0, 500);
@@ -94,7 +87,7 @@ static void a_score_can_outweigh_them(void)
         q.at[i] = 100;
     for (int64_t i = 0; i < k.count; i += DEPTH)
         k.at[i] = i == 7 * DEPTH ? 200 : 0;
-    attention_call *call = dense_attention_call(variant_type(), q, k, gaussian_keys());
+    attention_call *call = variant_call(q, k, gaussian_keys());
     mask_padding(call, -2000, 0);
     check_attention(call);
     assert_true(values_of(&call->lse).at[0] > 1000);
@@ -104,7 +97,7 @@ static void a_nan_under_them_reaches_the_result(void)
 {
     array k = gaussian_keys(), v = gaussian_keys();
     (case_index < VARIANTS ? k : v).at[7 * DEPTH] = NAN;
-    attention_call *call = dense_attention_call(variant_type(), gaussian_queries(), k, v);
+    attention_call *call = variant_call(gaussian_queries(), k, v);
     mask_padding(call, -largest_value(variant_type()), 0);
     run_attention(call);
     assert_true(isnan(values_of(&call->out).at[0]));
@@ -116,7 +109,7 @@ static void huge_values_under_them_let_no_other_query_matter(void)
     array q = gaussian_queries(), v = gaussian_keys();
     for (int64_t i = 0; i < variant_padding() * DEPTH; i++)
         v.at[i] = largest_value(variant_type());
-    attention_call *call = dense_attention_call(variant_type(), q, gaussian_keys(), v);
+    attention_call *call = variant_call(q, gaussian_keys(), v);
     mask_padding(call, -largest_value(variant_type()), 0);
     ht_tensor first = ht_select(call->out, 0, 0);
     run_attention(call);

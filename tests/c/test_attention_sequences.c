@@ -2,7 +2,12 @@
 #include "support/sequences.h"
 #include "support/support.h"
 
-static const char *const routes[] = {"decode", "prefill-int16", "prefill-f32"};
+static batch_plan often_in_pairs(batch_plan plan)
+{
+    if (!one_in(3))
+        return plan;
+    return one_in(3) ? in_pairs(plan) : all_in_bf16(plan);
+}
 
 /* A server's step: prompts, drafts, single tokens, and sequences without queries or keys. */
 static batch_plan mixed_step(int64_t most_keys)
@@ -17,7 +22,7 @@ static batch_plan mixed_step(int64_t most_keys)
                          : queries.at[i] * !one_in(6) +
                                (double)PICK(0, random_size(most_keys), random_size(most_keys));
     }
-    return random_plan(queries, keys);
+    return often_in_pairs(random_plan(queries, keys));
 }
 
 /* Long enough for split keys, beside a sequence that is not. */
@@ -30,7 +35,7 @@ static batch_plan long_step(void)
                            (double)random_between(1600, 3300)));
     plan.key_heads = queries > 3 ? 1 : plan.key_heads;
     plan.depth = plan.width = PICK(32, 40, 64);
-    return plan;
+    return often_in_pairs(plan);
 }
 
 static batch_plan any_step(void)
@@ -104,20 +109,21 @@ static void full_pages_need_no_lengths(void)
 
 static void every_route_on_every_layout(void)
 {
-    const char *route = routes[case_index % COUNT_OF(routes)];
-    bool decodes = route == routes[0], is_int16 = route == routes[1];
-    batch_plan plan = random_plan(integer_array(SHAPE(3), 1, decodes || one_in(2) ? 6 : 50),
+    attention_route route = case_index % ATTENTION_ROUTES;
+    int64_t most = route == DECODE || one_in(2) ? MOST_DECODE_QUERIES / 4 : 50;
+    batch_plan plan = random_plan(integer_array(SHAPE(3), route == PREFILL_BF16 ? 2 : 1, most),
                                   integer_array(SHAPE(3), 0, PICK(40, 300, 1000)));
-    if (is_int16) {
+    if (route == PREFILL_INT16) {
         plan.out_type = PICK(HT_F16, HT_BF16);
         plan.width = PICK(32, 50, 64);
     }
-    batch_call b = with_options(plan);
-    if (is_int16)
+    batch_call b = with_options(route == PREFILL_BF16 ? all_in_bf16(plan) : often_in_pairs(plan));
+    if (route == PREFILL_BF16 || route == PREFILL_INT16)
         b.call->options.math = HT_MATH_DEFAULT;
-    force_route(route);
+    force_route(attention_routes[route]);
     check_batch(&b);
-    assert_route(is_int16 && !has_int16_route() ? "prefill-f32" : route);
+    const bool exists[ATTENTION_ROUTES] = {true, has_bf16_route(), has_int16_route(), true};
+    assert_route(attention_routes[exists[route] ? route : PREFILL_F32]);
 }
 
 static void assert_bits_of_dense_calls(const batch_call *b)
@@ -143,6 +149,8 @@ static void assert_layout_changes_no_bit(token_layout layout, const char *route)
     plan.k_layout = layout;
     /* The result's rounding hides less in f32. */
     plan.out_type = one_in(2) ? HT_F32 : plan.out_type;
+    if (route == attention_routes[PREFILL_BF16])
+        plan = all_in_bf16(plan);
     batch_call b = one_in(2) ? with_options(plan) : new_batch_call(plan);
     force_route(route);
     assert_bits_of_dense_calls(&b);
@@ -150,7 +158,8 @@ static void assert_layout_changes_no_bit(token_layout layout, const char *route)
 
 static void prefill_has_the_bits_of_dense_calls(void)
 {
-    assert_layout_changes_no_bit(PICK(PADDED, PACKED, PAGED, PAGED), routes[random_between(1, 2)]);
+    assert_layout_changes_no_bit(PICK(PADDED, PACKED, PAGED, PAGED),
+                                 attention_routes[random_between(PREFILL_BF16, PREFILL_F32)]);
 }
 
 static void decode_without_pages_has_the_bits_of_dense_calls(void)
@@ -168,6 +177,64 @@ static void the_same_bits_on_any_number_of_threads(void)
     assert_same_on_other_threads(with_options(one_in(3) ? long_step() : mixed_step(500)).call);
 }
 
+/* Decode on small pages, or on keys that lie among other heads', where a task takes several. */
+static batch_plan heads_in_turns(void)
+{
+    int64_t key_heads = PICK(2, 3, 5, 8, 8, 35), sequences = PICK(1, 1, 2);
+    int64_t most_keys = key_heads < 8 && one_in(2) ? 1700 : 2400 / key_heads;
+    batch_plan plan = random_plan(filled(SHAPE(sequences), (double)PICK(1, 1, 2, 5)),
+                                  integer_array(SHAPE(sequences), most_keys / 4, most_keys));
+    plan.key_heads = key_heads;
+    plan.k_layout = PICK(PADDED, PAGED);
+    plan.page = PICK(1, 3, 16);
+    plan.depth = plan.width = PICK(32, 40, 64);
+    plan.shares = false;
+    plan = one_in(2) ? in_pairs(plan) : plan;
+    if (plan.k_layout == PADDED)
+        plan.k.order = plan.v.order = TOKENS_FIRST;
+    force_route("decode");
+    return plan;
+}
+
+/* Each key head sees one run of keys: often its neighbour's, or all, or none. Some of the values
+ * that it does not see are NaN. */
+static void mask_by_head(const batch_call *b, int64_t key_heads, int64_t group)
+{
+    int64_t keys = b->keys.layout == PAGED ? b->keys.longest : b->keys.rows, first = 0, end = keys;
+    array mask = filled(SHAPE(key_heads * group, 1, keys), -INFINITY);
+    double deviation = PICK_REAL(0, 1);
+    for (int64_t head = 0; head < key_heads; head++) {
+        if (one_in(2)) {
+            first = PICK(0, random_between(0, keys));
+            end = PICK(first, keys, keys, random_between(first, keys));
+        }
+        for (int64_t row = head * group; row < (head + 1) * group; row++)
+            for (int64_t key = first; key < end; key++)
+                mask.at[row * keys + key] = deviation * random_normal();
+        bool spoils = b->v.format.type != HT_I8 && one_in(3);
+        for (int64_t key = 0; spoils && key < length_of(&b->keys, 0); key++)
+            if (key < first || key >= end)
+                set_channels(&b->v.codes, slot_of(&b->keys, 0, key), head, 0, 1, NAN);
+    }
+    use_mask(b->call, dense_input(HT_F32, mask));
+}
+
+static void heads_in_turns_change_no_bit(void)
+{
+    batch_plan plan = heads_in_turns();
+    batch_call b = one_in(2) ? with_options(plan) : new_batch_call(plan);
+    if (case_index % 2)
+        mask_by_head(&b, plan.key_heads, plan.group);
+    check_batch(&b);
+    assert_route("decode");
+    restore_memory();
+    assert_bits_of_dense_calls(&b);
+    for (int threads = 1; threads <= 7; threads++) {
+        restore_memory();
+        assert_same_on_threads(b.call, threads);
+    }
+}
+
 static void the_report_is_the_sum_of_the_sequences(void)
 {
     batch_call b = with_options(any_step());
@@ -178,10 +245,12 @@ static void the_report_is_the_sum_of_the_sequences(void)
         run_attention_on_threads(sequence_call(&b, i), 1);
         sum.int16_products += report->int16_products;
         sum.f32_products += report->f32_products;
+        sum.bf16_products += report->bf16_products;
     }
     run_attention_on_threads(b.call, 1);
     assert_int_equal(report->int16_products, sum.int16_products);
     assert_int_equal(report->f32_products, sum.f32_products);
+    assert_int_equal(report->bf16_products, sum.bf16_products);
 }
 
 /* Under these two pairings of math and type, an f32 result has what the other is rounded from. */
@@ -220,7 +289,7 @@ static void nothing_past_a_length_is_read(void)
     batch_plan plan = random_plan(VECTOR((double)PICK(1, 1, 3, 40)), VECTOR((double)length));
     plan.q_layout = plan.k_layout = PADDED;
     plan.key_heads = 1;
-    batch_call b = new_batch_call(plan);
+    batch_call b = new_batch_call(often_in_pairs(plan));
     attention_call *dense = sequence_call(&b, 0), *call = b.call;
     ht_tensor *caches[] = {&call->k, &call->v};
     const ht_tensor *copies[] = {&dense->k, &dense->v};
@@ -271,19 +340,20 @@ static void scratch_follows_the_lengths_and_not_the_table(void)
 int main(int argc, char **argv)
 {
     const test tests[] = {
-        RANDOM(mixed_steps, 120),
-        RANDOM(long_steps, 10),
+        RANDOM(mixed_steps, 180),
+        RANDOM(long_steps, 15),
         EACH(every_mix_of_layouts, 14),
         RANDOM(causal_prompts, 8),
         RANDOM(full_pages_need_no_lengths, 8),
-        RANDOM(every_route_on_every_layout, 36),
-        RANDOM(prefill_has_the_bits_of_dense_calls, 60),
-        RANDOM(decode_without_pages_has_the_bits_of_dense_calls, 60),
-        RANDOM(decode_on_pages_has_the_bits_of_dense_calls, 60),
-        RANDOM(the_same_bits_on_any_number_of_threads, 20),
-        RANDOM(the_report_is_the_sum_of_the_sequences, 12),
+        RANDOM(every_route_on_every_layout, 64),
+        RANDOM(prefill_has_the_bits_of_dense_calls, 90),
+        RANDOM(decode_without_pages_has_the_bits_of_dense_calls, 90),
+        RANDOM(decode_on_pages_has_the_bits_of_dense_calls, 90),
+        RANDOM(the_same_bits_on_any_number_of_threads, 30),
+        RANDOM(heads_in_turns_change_no_bit, 24),
+        RANDOM(the_report_is_the_sum_of_the_sequences, 18),
         RANDOM(stochastic_rounding_goes_by_position_in_out, 24),
-        RANDOM(nothing_past_a_length_is_read, 60),
+        RANDOM(nothing_past_a_length_is_read, 90),
         EACH(scratch_follows_the_lengths_and_not_the_table, 2),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);

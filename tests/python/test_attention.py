@@ -14,9 +14,9 @@ from reference import assert_same_bits, rms, wide
 B, HQ, HKV, S, D, DV = 2, 4, 2, 333, 64, 48
 
 
-def inputs(queries, dtype, deviation=1):
+def inputs(queries, dtype, deviation=1, value_depth=DV):
     rng = np.random.default_rng(queries)
-    shapes = [(B, HQ, queries, D), (B, HKV, S, D), (B, HKV, S, DV)]
+    shapes = [(B, HQ, queries, D), (B, HKV, S, D), (B, HKV, S, value_depth)]
     return [(deviation * rng.standard_normal(shape, np.float32)).astype(dtype) for shape in shapes]
 
 
@@ -75,11 +75,20 @@ def test_option(name, queries):
         expected.check(*results, math)
 
 
-@pytest.mark.parametrize("queries", [1, 150])
+@pytest.mark.parametrize("queries", [1, 5, 70])
+@pytest.mark.parametrize("name", option_sets(1))
+def test_option_on_pairs_of_bfloat16(name, queries):
+    options = option_sets(queries)[name]
+    q, k, v = inputs(queries, "bfloat16", value_depth=D)
+    expected = ref.Attention(wide(q), wide(k), wide(v), **options)
+    expected.check(*ht.attention(q, k, v, **options, return_lse=True))
+
+
+@pytest.mark.parametrize("queries", [1, 8, 70, 150])
 @pytest.mark.parametrize("deviation", [1, 2, 4])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_gaussian_heads_are_within_twice_the_floor(dtype, deviation, queries):
-    q, k, v = inputs(queries, dtype, deviation)
+@pytest.mark.parametrize(("dtype", "width"), [("float16", DV), ("bfloat16", DV), ("bfloat16", D)])
+def test_gaussian_heads_are_within_twice_the_floor(dtype, width, deviation, queries):
+    q, k, v = inputs(queries, dtype, deviation, width)
     exact = ref.Attention(wide(q), wide(k), wide(v)).out
     floor = rms(ref.nearest(exact, dtype) - exact, (-2, -1))
     assert (rms(wide(ht.attention(q, k, v)) - exact, (-2, -1)) <= 2 * floor).all()
@@ -194,10 +203,26 @@ def test_the_report_counts_the_work():
     report, work = ht.AttentionReport(), B * HQ * 150 * S * (D + DV)
     ht.attention(q, k, v, math="strict", report=report)
     once = report.f32_products
-    assert (report.int16_products, report.fast_share) == (0, 0)
+    assert (report.int16_products, report.bf16_products, report.fast_share) == (0, 0, 0)
     assert work <= once < 2 * work
     ht.attention(q, k, v, report=report)
     assert report.int16_products + report.f32_products >= once + work
+
+
+@pytest.mark.parametrize("queries", [5, 70], ids=["decode", "prefill"])
+def test_the_report_counts_pairs_of_bfloat16(queries):
+    if ht.isa() != "avx512_bf16":
+        pytest.skip("only avx512_bf16 multiplies them")
+    q, k, v = inputs(queries, "bfloat16", value_depth=D)
+    report, work = ht.AttentionReport(), B * HQ * queries * S * 2 * D
+    ht.attention(q, k, v, report=report)
+    once = report.bf16_products
+    assert work <= once < 2 * work
+    assert (report.int16_products, report.f32_products, report.fast_share) == (0, 0, 1)
+    ht.attention(q, k, v, report=report)
+    ht.attention(q, k, v, math="strict", report=report)
+    assert report.bf16_products == 2 * once
+    assert report.fast_share == 2 * once / (2 * once + report.f32_products) < 1
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,9 @@ import pytest
 import halftile as ht
 from reference import UNIT, rms, wide
 
+# Short bfloat16 heads may be multiplied as they are, unless their size is no multiple of 32.
+TYPES_AND_WIDTHS = [("float16", 64), ("bfloat16", 64), ("bfloat16", 72)]
+
 
 def scaled_at(x, index, factor):
     x[index] *= factor
@@ -42,9 +45,9 @@ def hostile(rng, shape):
     return np.clip(x, -6e4, 6e4)
 
 
-def draw_head(rng, dtype):
+def draw_head(rng, dtype, widest):
     queries, keys = rng.choice([80, 100, 200]), rng.choice([97, 200, 500])
-    depth, value_depth = rng.choice([32, 64, 128]), rng.choice([1, 24, 64])
+    depth, value_depth = rng.choice([32, 64, 128]), rng.choice([1, 24, widest])
     q, k = hostile(rng, (queries, depth)), hostile(rng, (keys, depth))
     if rng.random() < 0.3:  # a sink, which every query favours
         q[:, 0], k[:, 0] = rng.uniform(1, 5), 0
@@ -60,13 +63,14 @@ def exact_weights(q, k, causal):
     return np.exp(scores - lse[:, None]), lse
 
 
-@pytest.mark.parametrize(("dtype", "math"), [("float16", "fast"), ("bfloat16", "default")])
-def test_hostile_mixtures_keep_the_promise(dtype, math):
+@pytest.mark.parametrize(("dtype", "widest"), TYPES_AND_WIDTHS)
+def test_hostile_mixtures_keep_the_promise(dtype, widest):
     # With math="fast" an f32 result has f16's grade, without f16's underflow.
+    math = "fast" if dtype == "float16" else "default"
     out_dtype, promise = "float32" if math == "fast" else dtype, 8 * UNIT[dtype]
     for seed in range(400):
         rng = np.random.default_rng(seed)
-        q, k, v = draw_head(rng, dtype)
+        q, k, v = draw_head(rng, dtype, widest)
         options = {"causal": rng.random() < 0.3, "q_offset": 0, "return_lse": True}
         out, lse = ht.attention(q, k, v, math=math, out_dtype=out_dtype, **options)
         plain, plain_lse = ht.attention(q, k, v, out_dtype="float32", **options)
@@ -78,11 +82,11 @@ def test_hostile_mixtures_keep_the_promise(dtype, math):
         assert abs(lse - exact_lse).max() <= promise + 2 * abs(plain_lse - exact_lse).max(), seed
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_head_that_copies_values_copies_them_exactly(dtype):
+@pytest.mark.parametrize(("dtype", "width"), TYPES_AND_WIDTHS)
+def test_a_head_that_copies_values_copies_them_exactly(dtype, width):
     rng = np.random.default_rng(0)
     k = np.sign(rng.standard_normal((200, 64))).astype(dtype)
-    v = rng.standard_normal((200, 64)).astype(dtype)
+    v = rng.standard_normal((200, width)).astype(dtype)
     order = rng.permutation(200)
     np.testing.assert_array_equal(wide(ht.attention(k[order], k, v, scale=1.0)), wide(v[order]))
 

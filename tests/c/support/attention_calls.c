@@ -3,6 +3,8 @@
 #include "hooks.h"
 #include "support.h"
 
+const char *const attention_routes[] = {"decode", "prefill-bf16", "prefill-int16", "prefill-f32"};
+
 attention_call *new_attention_call(void)
 {
     attention_call *call = case_memory(sizeof *call);
@@ -23,6 +25,19 @@ attention_call *dense_attention_call(ht_dtype type, array q, array k, array v)
     call->options.lse = &call->lse;
     note_tensor("q", &call->q);
     note_tensor("v", &call->v);
+    return call;
+}
+
+ht_dtype variant_type(void)
+{
+    return (ht_dtype[]){HT_F32, HT_F16, HT_BF16, HT_BF16}[case_index % TYPE_VARIANTS];
+}
+
+attention_call *variant_call(array q, array k, array v)
+{
+    attention_call *call = dense_attention_call(variant_type(), q, k, v);
+    if (case_index % TYPE_VARIANTS == TYPE_VARIANTS - 1)
+        trade_bf16_for_int16(call);
     return call;
 }
 
@@ -166,22 +181,28 @@ void run_attention(const attention_call *call)
 void run_attention_on_threads(const attention_call *call, int threads)
 {
     ht_context *context = context_with_threads(threads);
+    force_route_on(context);
     ht_status status = attend_on(context, call);
     ht_context_destroy(context);
     MUST(status);
 }
 
-void assert_same_on_other_threads(attention_call *call)
+void assert_same_on_threads(attention_call *call, int threads)
 {
     call->options.rounding.stochastic = NULL;
     remember_memory();
     MUST(attend_on(target, call));
     const char *out = bytes_of(&call->out), *lse = call->options.lse ? bytes_of(&call->lse) : NULL;
     restore_memory();
-    run_attention_on_threads(call, (int)PICK(1, 3, 8, 16, 64));
+    run_attention_on_threads(call, threads);
     assert_has_bytes(&call->out, out);
     if (lse)
         assert_has_bytes(&call->lse, lse);
+}
+
+void assert_same_on_other_threads(attention_call *call)
+{
+    assert_same_on_threads(call, (int)PICK(1, 3, 8, 16, 64));
 }
 
 size_t attention_scratch(const attention_call *call)
@@ -204,4 +225,32 @@ bool has_int16_route(void)
 #else
     return false;
 #endif
+}
+
+bool has_bf16_route(void)
+{
+    return strcmp(ht_isa(target), "avx512_bf16") == 0;
+}
+
+bool trade_bf16_for_int16(const attention_call *call)
+{
+    force_route(NULL);
+    remember_memory();
+    MUST(attend_on(target, call));
+    restore_memory();
+    if (!took_route("prefill-bf16"))
+        return false;
+    force_route("prefill-int16");
+    return true;
+}
+
+int64_t paired_size(int64_t channels, ht_dtype type)
+{
+    int64_t unit = 64 / type_bytes(type);
+    return (channels + unit - 1) / unit * unit;
+}
+
+uint64_t all_products(const ht_attention_report *report)
+{
+    return report->int16_products + report->f32_products + report->bf16_products;
 }

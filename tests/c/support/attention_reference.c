@@ -188,14 +188,20 @@ static void check_rows_and_channels(const attention_call *call, const attention_
     }
 }
 
+bool is_strict(const attention_call *call)
+{
+    ht_math math = call->options.math;
+    return math == HT_MATH_STRICT || (math == HT_MATH_DEFAULT && call->out.dtype == HT_F32);
+}
+
 attention_reference assert_attended(const attention_call *call)
 {
     const ht_attention_options *options = &call->options;
     attention_reference r = reference_attention(call, HT_NO_TYPE);
 
     ht_dtype type = call->out.dtype;
-    if (options->math == HT_MATH_STRICT || (options->math == HT_MATH_DEFAULT && type == HT_F32)) {
-        assert_int_equal(options->report->int16_products, 0);
+    if (is_strict(call)) {
+        assert_int_equal(options->report->f32_products, all_products(options->report));
         assert_rounded(&call->out, r.out, r.slack, options->rounding);
     } else {
         double u = type == HT_F32 || type == HT_F16 ? 0x1p-11 : 0x1p-8;
@@ -213,4 +219,12 @@ attention_reference check_attention(attention_call *call)
     call->options.report = case_memory(sizeof *call->options.report);
     run_attention(call);
     return assert_attended(call);
+}
+
+void check_fast_routes(attention_call *call)
+{
+    check_attention(call);
+    restore_memory();
+    if (trade_bf16_for_int16(call))
+        check_attention(call);
 }

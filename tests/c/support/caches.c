@@ -182,7 +182,7 @@ static ht_tensor ordered(const char *name, ht_dtype type, extents shape, memory_
     if (order == ANY_STRIDES)
         return random_result(name, type, shape);
     const int64_t *n = shape.n;
-    ht_tensor tensor = order == HEADS_FIRST || one_in(2)
+    ht_tensor tensor = order == HEADS_FIRST || (order != TOKENS_FIRST && one_in(2))
                            ? dense_result(type, shape)
                            : ht_transpose(dense_result(type, SHAPE(n[0], n[2], n[1], n[3])), 1, 2);
     note_tensor(name, &tensor);

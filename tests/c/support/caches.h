@@ -58,6 +58,7 @@ typedef enum memory_order {
     HEADS_OR_TOKENS_FIRST, /* [entries, heads, rows, channels] or [entries, rows, heads, channels]
                             */
     HEADS_FIRST,
+    TOKENS_FIRST,
     ANY_STRIDES
 } memory_order;
 

@@ -29,6 +29,7 @@ void assert_route(const char *route)
 
 void release_route(void)
 {
+    probe.forced = NULL;
     if (target)
         target->probe = NULL;
 }

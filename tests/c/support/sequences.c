@@ -32,6 +32,25 @@ batch_plan random_plan(array queries, array keys)
     return plan;
 }
 
+batch_plan in_pairs(batch_plan plan)
+{
+    plan.q_type = plan.out_type = HT_BF16;
+    plan.dense_channels = true;
+    cache_format *formats[] = {&plan.k, &plan.v};
+    for (int i = 0; i < 2; i++)
+        if (type_bytes(formats[i]->type) > 1)
+            *formats[i] = (cache_format){.type = HT_BF16};
+    plan.depth = paired_size(plan.depth, plan.k.type);
+    plan.width = paired_size(plan.width, plan.v.type);
+    return plan;
+}
+
+batch_plan all_in_bf16(batch_plan plan)
+{
+    plan.k.type = plan.v.type = HT_BF16;
+    return in_pairs(plan);
+}
+
 batch_call new_batch_call(batch_plan plan)
 {
     batch_call b = {.call = new_attention_call(), .latent = plan.latent};
@@ -53,7 +72,8 @@ batch_call new_batch_call(batch_plan plan)
     extents rows = token_shape(&b.queries, plan.key_heads * plan.group, 0);
     rows.rank--;
     array q = normal_array(joined(rows, SHAPE(plan.depth)), PICK_REAL(1, 2));
-    call->q = as_passed(&b.queries, strided_input("q", plan.q_type, q));
+    call->q = as_passed(
+        &b.queries, (plan.dense_channels ? dense_rows_input : strided_input)("q", plan.q_type, q));
     call->out =
         as_passed(&b.queries, random_result("out", plan.out_type, joined(rows, SHAPE(plan.width))));
     call->lse = as_passed(&b.queries, random_result("lse", HT_F32, rows));

@@ -11,12 +11,18 @@ typedef struct batch_plan {
     int64_t page, key_heads, group, depth, width;
     ht_dtype q_type, out_type;
     cache_format k, v;
-    bool latent; /* v is the first channels of k */
-    bool shares; /* sequences may have the same keys */
+    bool latent;         /* v is the first channels of k */
+    bool shares;         /* sequences may have the same keys */
+    bool dense_channels; /* in q */
 } batch_plan;
 
 /* Draws all but the lengths. Queries are padded only if their numbers are equal. */
 batch_plan random_plan(array queries, array keys);
+/* Changes the types and head sizes to ones that are multiplied as pairs of bf16. Caches of one byte
+ * keep their formats. */
+batch_plan in_pairs(batch_plan plan);
+/* The same, with caches of bf16. */
+batch_plan all_in_bf16(batch_plan plan);
 int64_t random_page_size(void);
 
 typedef struct batch_call {

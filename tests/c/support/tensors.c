@@ -92,13 +92,18 @@ static ht_tensor row_major(ht_dtype type, extents shape)
     return tensor;
 }
 
-static void scramble_strides(ht_tensor *tensor, bool may_repeat)
+enum {
+    MAY_REPEAT = 1,
+    DENSE_ROWS = 2
+};
+
+static void scramble_strides(ht_tensor *tensor, int rules)
 {
     int order[HT_MAX_RANK] = {0};
     for (int axis = 0; axis < tensor->rank; axis++)
         order[axis] = axis;
     /* Often the last axis stays dense, since kernels have routes of their own for that. */
-    int movable = tensor->rank - one_in(2);
+    int movable = tensor->rank - (rules & DENSE_ROWS || one_in(2));
     for (int i = 1; i < movable; i++) {
         int j = (int)random_between(0, i), axis = order[i];
         order[i] = order[j];
@@ -110,7 +115,7 @@ static void scramble_strides(ht_tensor *tensor, bool may_repeat)
         if (i < movable && one_in(tensor->rank + 2))
             stride = one_in(2) ? stride * 2 : stride + random_between(1, 5);
         tensor->strides[axis] = i < movable && one_in(6) ? -stride : stride;
-        if (i < movable && may_repeat && one_in(12))
+        if (i < movable && rules & MAY_REPEAT && one_in(12))
             tensor->strides[axis] = 0;
         stride *= tensor->shape[axis] > 0 ? tensor->shape[axis] : 1;
     }
@@ -139,11 +144,11 @@ static void allocate(ht_tensor *tensor, bool flush_with_end, bool misaligned)
     tensor->data = memory + room.before_first;
 }
 
-static ht_tensor random_layout(ht_dtype type, extents shape, bool may_repeat)
+static ht_tensor random_layout(ht_dtype type, extents shape, int rules)
 {
     ht_tensor tensor = row_major(type, shape);
     if (one_in(2))
-        scramble_strides(&tensor, may_repeat);
+        scramble_strides(&tensor, rules);
     allocate(&tensor, !one_in(3), one_in(5));
     return tensor;
 }
@@ -181,7 +186,7 @@ void add_random_scales(ht_tensor *tensor)
         int64_t last = tensor->shape[axis] - 1 + scales->origin[axis];
         grid.n[axis] = shared ? 1 : last / scales->block[axis] + 1;
     }
-    ht_tensor held = random_layout(random_scale_type(), grid, false);
+    ht_tensor held = random_layout(random_scale_type(), grid, 0);
     array values = zeros(grid);
     bool mixed_signs = held.dtype != HT_E8M0 && one_in(8);
     for (int64_t i = 0; i < values.count; i++)
@@ -245,7 +250,7 @@ ht_tensor matrix_input(ht_dtype type, array values)
 
 ht_tensor random_result(const char *name, ht_dtype type, extents shape)
 {
-    ht_tensor tensor = random_layout(type, shape, false);
+    ht_tensor tensor = random_layout(type, shape, 0);
     note_tensor(name, &tensor);
     return tensor;
 }
@@ -257,9 +262,17 @@ ht_tensor strided_input(const char *name, ht_dtype type, array values)
     return tensor;
 }
 
+ht_tensor dense_rows_input(const char *name, ht_dtype type, array values)
+{
+    ht_tensor tensor = random_layout(type, values.shape, DENSE_ROWS);
+    set_values(&tensor, values);
+    note_tensor(name, &tensor);
+    return tensor;
+}
+
 ht_tensor random_input(const char *name, ht_dtype type, array values)
 {
-    ht_tensor tensor = random_layout(type, values.shape, true);
+    ht_tensor tensor = random_layout(type, values.shape, MAY_REPEAT);
     if (one_in(is_fp8(type) ? 2 : 6))
         add_random_scales(&tensor);
     set_values(&tensor, values);

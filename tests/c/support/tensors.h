@@ -37,6 +37,8 @@ ht_tensor matrix_input(ht_dtype type, array values);
  * either guard. The name describes them when the case fails. */
 ht_tensor random_result(const char *name, ht_dtype type, extents shape);
 ht_tensor strided_input(const char *name, ht_dtype type, array values);
+/* This keeps a stride of 1 on its last axis. */
+ht_tensor dense_rows_input(const char *name, ht_dtype type, array values);
 /* This may also have zero strides, and scales of any kind: read it back with values_of. */
 ht_tensor random_input(const char *name, ht_dtype type, array values);
 
