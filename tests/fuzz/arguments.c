@@ -71,6 +71,8 @@ void lay_out_tensors(draft *d)
         if (a->missing)
             continue;
         array values = draw_values(d, kind, type, shape_of(&a->tensor));
+        if (d->given[i].count == values.count && (type == HT_I64 || type == HT_I32))
+            values = reshaped(d->given[i], values.shape);
         /* Scales may be negative, and an empty tensor's may be too many. */
         bool may_have_scales = i >= s->results && values.count > 0 && holds_values(type) &&
                                (kind == VALUES || kind == F32_VALUES || d->wild);

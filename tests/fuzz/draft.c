@@ -108,6 +108,17 @@ argument *add_result(draft *d, const char *name, contents kind, extents shape)
     return add_input(d, name, kind, shape);
 }
 
+void add_list(draft *d, const char *name, const ht_tensor *list)
+{
+    argument *a = add_input(d, name, LENGTHS, list ? shape_of(list) : (extents){0});
+    a->optional = true;
+    a->missing = !list;
+    if (!list)
+        return;
+    a->tensor.dtype = list->dtype;
+    d->given[d->sample->count - 1] = values_of(list);
+}
+
 bool optional(argument *a, int chances)
 {
     a->optional = true;

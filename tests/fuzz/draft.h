@@ -19,8 +19,9 @@ typedef enum contents {
 typedef struct draft {
     sample *sample;
     contents contents[MOST_ARGUMENTS];
-    int64_t keys; /* the limit of LENGTHS */
-    double work;  /* in multiply-adds, where the tensors' sizes do not bound it */
+    array given[MOST_ARGUMENTS]; /* values that were drawn with the shapes, if any */
+    int64_t keys;                /* the limit of LENGTHS */
+    double work;                 /* in multiply-adds, where the tensors' sizes do not bound it */
 
     bool doubtful; /* the library may refuse it */
     bool faulty;   /* the library must refuse it */
@@ -64,6 +65,8 @@ extents leading_weights(int most);
 
 argument *add_input(draft *d, const char *name, contents kind, extents shape);
 argument *add_result(draft *d, const char *name, contents kind, extents shape);
+/* A copy of these integers, or a missing argument for NULL. */
+void add_list(draft *d, const char *name, const ht_tensor *list);
 /* Returns whether it is given, which is once in `chances`. */
 bool optional(argument *a, int chances);
 

@@ -1,6 +1,9 @@
 /* The options and shapes of each operation. They agree with each other, but for rare extremes. */
 #include "draft.h"
 
+#include "support/attention.h"
+#include "support/caches.h"
+
 static void draw_math(draft *d, ht_math *math)
 {
     d->math = math;
@@ -215,7 +218,51 @@ static void draw_append(draft *d, sample *s)
     d->tolerance = 0;
 }
 
-static void draw_positions(draft *d, extents batch, int64_t queries)
+/* Attention's shapes, without their channels. */
+typedef struct attended {
+    extents batch, heads, q, k, v, out;
+    int64_t queries, columns;      /* in a sequence at most, and in the mask */
+    placement of_queries, of_keys; /* only of sequences that may be packed or paged */
+} attended;
+
+/* `n` holds the key heads, their group, the queries and the keys. */
+static attended draw_dense_batch(extents n)
+{
+    attended a = {draw_lengths(3, leading_weights(5)), .queries = n.n[2], .columns = n.n[3]};
+    bool matrices = a.batch.rank == 0 && one_in(3);
+    extents key_heads = matrices ? (extents){0} : SHAPE(n.n[0]);
+    a.heads = matrices ? (extents){0} : SHAPE(n.n[0] * n.n[1]);
+    /* Whichever has the whole batch, the others may broadcast. */
+    extents batches[] = {with_ones(a.batch), with_ones(a.batch), with_ones(a.batch)};
+    batches[random_between(0, 2)] = a.batch;
+    a.out = joined(joined(a.batch, a.heads), SHAPE(a.queries));
+    a.q = joined(joined(batches[0], a.heads), SHAPE(a.queries));
+    a.k = joined(joined(batches[1], key_heads), SHAPE(a.columns));
+    a.v = joined(joined(batches[2], key_heads), SHAPE(a.columns));
+    return a;
+}
+
+static extents token_rows(const placement *p, int64_t heads)
+{
+    return p->layout == PACKED ? SHAPE(heads, p->rows) : SHAPE(p->entries, heads, p->rows);
+}
+
+static attended draw_sequences(extents n)
+{
+    attended a = {SHAPE(random_between(1, 4)), SHAPE(n.n[0] * n.n[1]), .queries = n.n[2]};
+    token_layout of_keys = PICK(PADDED, PACKED, PAGED, PAGED);
+    bool packed = of_keys == PADDED || one_in(2);
+    array queries = integer_array(a.batch, packed ? 0 : a.queries, a.queries);
+    a.of_queries = place_tokens(packed ? PACKED : PADDED, queries, 0, 0);
+    a.of_keys = place_tokens(of_keys, integer_array(a.batch, 0, n.n[3]), PICK(1, 3, 16, 64),
+                             SPARE_ROOM | SHARED);
+    a.out = a.q = token_rows(&a.of_queries, a.heads.n[0]);
+    a.k = a.v = token_rows(&a.of_keys, n.n[0]);
+    a.columns = of_keys == PAGED ? a.of_keys.longest : a.of_keys.rows;
+    return a;
+}
+
+static void draw_positions(draft *d, const attended *a)
 {
     ht_attention_options *options = &d->sample->options.attention;
     options->causal = draw_flag("causal");
@@ -223,39 +270,49 @@ static void draw_positions(draft *d, extents batch, int64_t queries)
         draw_integer(d, "before", one_in(4) ? random_between(0, d->keys) : HT_UNBOUNDED);
     options->window_after =
         draw_integer(d, "after", one_in(4) ? random_between(0, d->keys) : HT_UNBOUNDED);
-    bool cut = optional(add_input(d, "kv_lengths", LENGTHS, random_broadcast_shape(batch)), 4);
-    if (optional(add_input(d, "q_offsets", OFFSETS, random_broadcast_shape(batch)), 5))
+    bool cut = a->of_keys.lengths.count > 0;
+    if (cut)
+        add_list(d, "kv_lengths", a->of_keys.kv_lengths);
+    else
+        cut = optional(add_input(d, "kv_lengths", LENGTHS, random_broadcast_shape(a->batch)), 4);
+    if (optional(add_input(d, "q_offsets", OFFSETS, random_broadcast_shape(a->batch)), 5))
         return;
-    int64_t plain = queries == d->keys && !cut ? HT_OFFSET_UNSET : 0;
+    int64_t plain = a->queries == d->keys && !cut ? HT_OFFSET_UNSET : 0;
     options->q_offset = draw_integer(
-        d, "q_offset", PICK(plain, HT_OFFSET_END, random_between(-2 * queries, 2 * d->keys)));
+        d, "q_offset", PICK(plain, HT_OFFSET_END, random_between(-2 * a->queries, 2 * d->keys)));
 }
 
 static void draw_attention(draft *d, sample *s)
 {
     /* Long caches, and the squarer shapes of the int16 route. */
-    extents weights = one_in(2) ? SHAPE(1, 1, 2, 12, 6) : SHAPE(1, 1, 9, 9, 6);
-    extents n = draw_lengths(21, weights), batch = draw_lengths(3, leading_weights(5));
-    bool matrices = batch.rank == 0 && one_in(3);
-    extents key_heads = matrices ? (extents){0} : SHAPE(n.n[0]);
-    extents heads = matrices ? (extents){0} : SHAPE(n.n[0] * n.n[1]);
-    int64_t queries = n.n[2], keys = d->keys = one_in(5) ? queries : n.n[3], depth = n.n[4];
-    int64_t value_depth = one_in(2) ? depth : random_between(0, 80);
+    extents n = draw_lengths(21, one_in(2) ? SHAPE(1, 1, 2, 12, 6) : SHAPE(1, 1, 9, 9, 6));
+    n.n[3] = one_in(5) ? n.n[2] : n.n[3];
+    int64_t depth = n.n[4], value_depth = one_in(2) ? depth : random_between(0, 80);
+    bool pairs = one_in(4);
+    if (pairs) {
+        depth = paired_size(depth, HT_BF16);
+        value_depth = paired_size(value_depth, HT_BF16);
+    }
     d->doubtful |= depth > HT_MAX_HEAD_SIZE;
+    /* Their lists are made at once, so they must be short. */
+    attended a = n.n[2] + n.n[3] < 5000 && one_in(3) ? draw_sequences(n) : draw_dense_batch(n);
+    d->keys = a.columns;
 
-    /* Whichever has the whole batch, the others may broadcast. */
-    extents batches[] = {with_ones(batch), with_ones(batch), with_ones(batch)};
-    batches[random_between(0, 2)] = batch;
-    extents rows = joined(joined(batch, heads), SHAPE(queries));
-    add_result(d, "out", VALUES, joined(rows, SHAPE(value_depth)));
-    optional(add_result(d, "lse", F32_VALUES, rows), 2);
-    add_input(d, "q", VALUES, joined(joined(batches[0], heads), SHAPE(queries, depth)));
-    add_input(d, "k", VALUES, joined(joined(batches[1], key_heads), SHAPE(keys, depth)));
-    add_input(d, "v", VALUES, joined(joined(batches[2], key_heads), SHAPE(keys, value_depth)));
-    optional(add_input(d, "mask", MASK, random_broadcast_shape(joined(rows, SHAPE(keys)))), 3);
-    optional(add_input(d, "sinks", VALUES, matrices ? SHAPE(1) : heads), 4);
-    draw_positions(d, batch, queries);
-    d->work = (double)count_of(rows) * (double)keys * (double)(depth + value_depth + 8);
+    argument *values[4];
+    values[0] = add_result(d, "out", VALUES, joined(a.out, SHAPE(value_depth)));
+    optional(add_result(d, "lse", F32_VALUES, a.out), 2);
+    values[1] = add_input(d, "q", VALUES, joined(a.q, SHAPE(depth)));
+    values[2] = add_input(d, "k", VALUES, joined(a.k, SHAPE(depth)));
+    values[3] = add_input(d, "v", VALUES, joined(a.v, SHAPE(value_depth)));
+    for (int i = 0; pairs && i < COUNT_OF(values); i++)
+        values[i]->tensor.dtype = HT_BF16;
+    optional(add_input(d, "mask", MASK, random_broadcast_shape(joined(a.out, SHAPE(d->keys)))), 3);
+    optional(add_input(d, "sinks", VALUES, a.heads.rank ? a.heads : SHAPE(1)), 4);
+    draw_positions(d, &a);
+    add_list(d, "q_starts", list_if(&a.of_queries, PACKED));
+    add_list(d, "kv_starts", list_if(&a.of_keys, PACKED));
+    add_list(d, "pages", list_if(&a.of_keys, PAGED));
+    d->work = (double)count_of(a.out) * (double)d->keys * (double)(depth + value_depth + 8);
 
     ht_attention_options *options = &s->options.attention;
     draw_math(d, &options->math);

@@ -133,6 +133,9 @@ ht_status call_sample(ht_context *c, sample *s)
         s->options.attention.sinks = t[6];
         s->options.attention.kv_lengths = t[7];
         s->options.attention.q_offsets = t[8];
+        s->options.attention.q_starts = t[9];
+        s->options.attention.kv_starts = t[10];
+        s->options.attention.pages = t[11];
         return ht_attention(c, t[0], t[2], t[3], t[4], options);
     case MATMUL: return ht_matmul(c, t[0], t[1], t[2], options);
     case LINEAR:
