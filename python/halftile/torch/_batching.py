@@ -5,7 +5,7 @@ with a mask. Here the cache writes the new keys and defers the gather, so that `
 them in place. Code that does look at them, as latent attention's does, gets them gathered.
 
 The mask is an argument of the model, so transformers still builds it. It is read once a step, to
-see that it says no more than the sequences' lengths do.
+see that it says no more than the sequences' lengths do, and again if it may have been written.
 """
 
 from __future__ import annotations
@@ -33,17 +33,18 @@ from ._private import (
     LayerGroup,
     cached_pages,
     count_dispatch_modes,
-    count_writes,
     frame_compiler,
     is_autocasting,
     is_profiling,
+    is_unwritten,
     layer_groups,
     uncompiled,
+    watch_writes,
     wrap_batching,
     write_to_cache,
 )
 from ._registry import Offer
-from ._routes import are_plain_floats, is_transformed
+from ._routes import are_plain_floats, is_plain, is_transformed
 from ._sequences import Sequences
 from .ops.attention import can_attend
 
@@ -54,14 +55,17 @@ class Group:
     def __init__(self, given: LayerGroup) -> None:
         self.given = given
         self.sequences = Sequences(given.q_starts, given.kv_starts, given.window)
-        self.writes = count_writes(given.mask)
-
-    @cached_property
-    def _was_explained(self) -> bool:
-        return are_plain_floats((self.given.mask,)) and self.sequences.explain(self.given.mask)
+        self._was_explained: bool | None = None
+        watch_writes(given.mask)
 
     def is_explained(self) -> bool:
-        return self._was_explained and count_writes(self.given.mask) == self.writes
+        """Whether the mask, as it is now, says no more than the sequences do."""
+        mask = self.given.mask
+        if self._was_explained is None or not is_unwritten(mask):
+            # Showing the mask to halftile's C code would count as a write.
+            is_added = is_plain(mask) and mask.is_floating_point()
+            self._was_explained = is_added and self.sequences.explain(mask)
+        return self._was_explained
 
     @cached_property
     def slots(self) -> Tensor:
@@ -221,7 +225,8 @@ def attend(
         k, v, places = one_k[0], one_v[0], {"kv_starts": group.given.kv_starts}
     if not (
         can_attend(query, one_k, one_v, None, scale, grouped=True)
-        and are_plain_floats((query, mask, sinks))
+        and are_plain_floats((query, sinks))
+        and group.given.mask.dtype is query.dtype
         and query.shape[:3] == (1, one_k.shape[1] * repeats, queries)
         and (sinks is None or sinks.shape == query.shape[1:2])
     ):

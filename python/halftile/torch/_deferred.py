@@ -41,6 +41,7 @@ def computed(value: Any) -> Any:
     if kind is Deferred:
         if value.result is None:
             value.result = value.compute()
+            del value.compute  # it may hold much more than the result
         return value.result
     if kind is dict:
         return {key: computed(item) for key, item in value.items()}

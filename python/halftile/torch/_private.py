@@ -6,6 +6,7 @@ Any release may change them, so tests/python/torch/test_private.py checks what e
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import reduce, wraps
 from importlib import import_module
 from inspect import signature
@@ -86,6 +87,7 @@ STOCK_LINEAR = _C._nn.linear
 STOCK_ATTENTION = _C._nn.scaled_dot_product_attention
 STOCK_CONV2D = _C._VariableFunctions.conv2d
 STOCK_ADDMM = _C._VariableFunctions.addmm
+STOCK_MATMUL = _C._VariableFunctions.matmul
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -93,9 +95,18 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def count_writes(tensor: Tensor) -> int:
-    """To it and to its views. Inference mode does not count them."""
-    return 0 if tensor.is_inference() else tensor._version
+def watch_writes(tensor: Tensor) -> None:
+    """Marks its memory as copy-on-write. With no other owner, a write only removes the mark.
+
+    A version counter would miss inference mode, `.data` and NumPy.
+    """
+    with suppress(RuntimeError):  # as for pinned memory, which then always counts as written
+        torch._lazy_clone(tensor)
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether nothing has had the chance to write its memory since `watch_writes`."""
+    return _C._is_cow_tensor(tensor)
 
 
 def has_amx() -> bool:

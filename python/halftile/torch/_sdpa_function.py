@@ -17,7 +17,8 @@ from torch.nn import functional
 from ._batching import attend, batching, follow_batching
 from ._deferred import computed
 from ._dispatch import IN_BATCHES
-from ._private import STOCK_ATTENTION, is_autocasting, is_observed, uncompiled
+from ._formulas import home_of
+from ._private import STOCK_ATTENTION, STOCK_MATMUL, is_autocasting, is_observed, uncompiled
 from ._registry import offer
 from ._routes import needs_gradient
 from .ops.attention import attention
@@ -100,6 +101,8 @@ def _paged_eager(
         or options.get("dropout")
         or options.get("position_bias") is not None
         or options.get("output_attentions")
+        or torch.matmul is not STOCK_MATMUL
+        or home_of(functional.softmax) != functional.__name__
         or not isinstance(module, nn.Module)
         or is_observed(module, query)  # a hook would be given the weights
         or not (options.get("softcap") is None or _ignores_softcap(stock))

@@ -3,7 +3,9 @@
 import copy
 import subprocess
 import sys
+import weakref
 from collections import Counter
+from gc import collect
 
 import pytest
 import torch
@@ -209,19 +211,30 @@ def test_a_skipped_layer(tiny, routes):
     assert routes == {"kv_starts": 1, "pages": NEW_TOKENS - 1, "gathers": 2 * (NEW_TOKENS - 1)}
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_mask_that_a_hook_changes_is_applied(tiny, in_place, routes):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("through", ["copy", "itself", "data"])
+def test_a_mask_that_a_hook_changes_is_applied(tiny, through, mode, routes):
     def show_the_first_key(module, args, options):
         if (mask := options["attention_mask"]) is not None:
-            options["attention_mask"] = mask = mask if in_place else mask.clone()
-            mask[..., 0] = 0
+            options["attention_mask"] = mask = mask.clone() if through == "copy" else mask
+            (mask.data if through == "data" else mask)[..., 0] = 0
         return args, options
 
     models = pair(tiny("llama"))
     for model in models:
         model.model.layers[1].register_forward_pre_hook(show_the_first_key, with_kwargs=True)
-    compare(*models, routes)
+    with mode():
+        compare(*models, routes)
     assert (routes["kv_starts"], routes["pages"]) == (1, NEW_TOKENS - 1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_is_read_once_a_step(tiny, mode, monkeypatch):
+    reads, explain = [], Sequences.explain
+    monkeypatch.setattr(Sequences, "explain", lambda *args: reads.append(1) or explain(*args))
+    with mode():
+        batch(htt.accelerate(tiny("llama")))
+    assert len(reads) == NEW_TOKENS
 
 
 def test_a_mask_that_is_built_otherwise_is_applied(tiny, routes, monkeypatch):
@@ -301,6 +314,28 @@ def test_eager_attention_still_gives_its_weights(tiny, through, routes):
     compare(*models, routes)
     assert routes["pages"] == (1 if through == "hook" else LAYERS) * (NEW_TOKENS - 1)
     assert_close([weights.clone() for weights in got], expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("home", "name"), [(torch, "matmul"), (torch.nn.functional, "softmax")])
+def test_eager_attention_heeds_a_patch_of_torch(tiny, home, name, routes, monkeypatch):
+    models, stock = pair(tiny("gemma2")), getattr(home, name)
+    monkeypatch.setattr(home, name, lambda x, *args, **options: stock(2 * x, *args, **options))
+    compare(*models, routes)
+
+
+def test_weights_that_are_kept_do_not_keep_the_cache(tiny):
+    def forward(*args, **options):
+        out = stock(*args, **options)
+        kept.append(out[1])
+        caches.append(weakref.ref(options["cache"]))
+        return out
+
+    model, kept, caches = htt.accelerate(tiny("gemma2")), [], []
+    attention = model.model.layers[0].self_attn
+    stock, attention.forward = attention.forward, forward
+    batch(model)
+    collect()
+    assert not any(reference() for reference in caches)
 
 
 def test_a_function_that_applied_the_soft_cap_would_be_known():

@@ -175,13 +175,24 @@ def test_the_attention_implementation_of_one_config():
     assert list(names) == ["sdpa", "eager", None]
 
 
-def test_writes_to_a_tensor_are_counted_in_its_views():
-    x = torch.ones(2)
-    view, before = x[:1], _private.count_writes(x)
-    x.zero_()
-    assert _private.count_writes(view) > before
-    with torch.inference_mode():
-        assert _private.count_writes(torch.ones(2).zero_()) == 0
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, torch.Tensor.numpy])
+def test_a_write_is_seen_in_a_watched_view_and_moves_nothing(mode, alias):
+    with mode():
+        x = torch.ones(2)
+        view, address = x[:1], x.data_ptr()
+        _private.watch_writes(view)
+        assert x.sum() == 2
+        assert _private.is_unwritten(view)
+        alias(x)[0] = 0
+        assert not _private.is_unwritten(view)
+        assert (view.item(), x.data_ptr()) == (0, address)
+
+
+def test_memory_that_cannot_be_watched_counts_as_written():
+    x = torch.frombuffer(bytearray(8), dtype=torch.float32)
+    _private.watch_writes(x)
+    assert not _private.is_unwritten(x)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
