@@ -18,7 +18,7 @@ Summary = dict[str, list[list[str]]]  # each family's lines
 SPARE_SCRATCH_BYTES = 2**20  # a larger case may take another route, with blocks of its own
 MOST_FLOORS = 100  # beyond which the result's rounding is no part of its error
 ROW_HEADER = ["Case", "C", "Python", "Against", "Its time (error)", "Ratio", "PyTorch", "ggml"]
-ROW_HEADER += ["Of limit", "Error (floors)", "On int16", "Scratch"]
+ROW_HEADER += ["Of limit", "Error (floors)", "On pairs", "Scratch"]
 SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
 
 

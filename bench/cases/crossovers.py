@@ -116,24 +116,37 @@ def _convolutions() -> list[Sweep]:
 
 
 def _attention() -> list[Sweep]:
-    def sweep(number: str | None, what: str, problem: Callable[[int], Attention]) -> Sweep:
+    def int16(number: str | None, what: str, problem: Callable[[int], Attention]) -> Sweep:
         routes = ("prefill-f32", "prefill-int16")
-        return Sweep(number, f"{what}: bf16", lambda n: case(problem(n), "bf16"), SIZES, routes)
+        return Sweep(number, f"{what}: f16", lambda n: case(problem(n), "f16"), SIZES, routes)
 
-    def decode(size: int) -> Sweep:
+    def bf16(what: str, problem: Callable[[int], Attention]) -> Sweep:
         return Sweep(
-            None,
-            f"2×n×{size}, 2048 keys: bf16",
-            lambda n: case(Attention(2, n, size, keys=2048), "bf16"),
-            (*ROWS, 24),
-            ("decode", "prefill-f32"),
+            "HT_COSTS_AGAINST_BF16",
+            f"{what}: bf16",
+            lambda n: case(problem(n), "bf16"),
+            (48, 64, 96, 128, 192, 256, 384, 512, 768, 1024),
+            ("prefill-bf16", "prefill-int16"),
+        )
+
+    def decode(number: str | None, dtype: str, prefill: str, size: int) -> Sweep:
+        return Sweep(
+            number,
+            f"2×n×{size}, 2048 keys: {dtype}",
+            lambda n: case(Attention(2, n, size, keys=2048), dtype),
+            (*ROWS[1:], 24, 28, 32),  # prefill-bf16 takes no single query
+            ("decode", prefill),
         )
 
     return [
-        sweep("HT_KEY_COST", "2×n×64, 2048 keys", lambda n: Attention(2, n, 64, keys=2048)),
-        sweep("HT_QUERY_COST", "2×1024×64, n keys", lambda n: Attention(2, 1024, 64, keys=n)),
-        sweep(None, "12×n×64", lambda n: Attention(12, n, 64)),
-        *map(decode, (64, 128)),
+        int16("HT_KEY_COST", "2×n×64, 2048 keys", lambda n: Attention(2, n, 64, keys=2048)),
+        int16("HT_QUERY_COST", "2×1024×64, n keys", lambda n: Attention(2, 1024, 64, keys=n)),
+        int16(None, "12×n×64", lambda n: Attention(12, n, 64)),
+        bf16("2×n×64, 2048 keys", lambda n: Attention(2, n, 64, keys=2048)),
+        bf16("4×n×64", lambda n: Attention(4, n, 64)),
+        bf16("4×n×128, causal", lambda n: Attention(4, n, 128, causal=True)),
+        *(decode(None, "f16", "prefill-f32", size) for size in (64, 128)),
+        *(decode("HT_MOST_DECODE_QUERIES", "bf16", "prefill-bf16", size) for size in (64, 128)),
     ]
 
 
