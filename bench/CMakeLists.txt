@@ -6,8 +6,8 @@ target_link_libraries(halftile_bench PRIVATE halftile::static)
 target_compile_options(halftile_bench PRIVATE -O2)
 
 set(timed cast quantize scaled_add reduce layer_norm rms_norm rope softmax_block merge_block
-          merge_attention attention linear linear_packed linear_quantized grouped_linear matmul
-          conv2d conv2d_packed)
+          merge_attention attention append_kv linear linear_packed linear_quantized grouped_linear
+          matmul conv2d conv2d_packed)
 list(TRANSFORM timed PREPEND LINKER:--wrap=ht_)
 target_link_options(halftile_bench INTERFACE ${timed} LINKER:--wrap=ht_parallel)
 

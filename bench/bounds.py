@@ -43,6 +43,8 @@ def least_time(case: Case, prepared: ours.Prepared) -> tuple[str, float] | None:
         return None
     if isinstance(problem, p.Streaming):
         return _plain_loop(prepared)
+    if isinstance(problem, p.Append):
+        return None
     arithmetic = _arithmetic(case)
     bounds = [(arithmetic, problem.multiply_adds / limits.multiply_adds_per_second()[arithmetic])]
     if problem.cold:

@@ -120,6 +120,7 @@ class Ourselves:
 
 ALL_PEERS = Peers()
 PYTORCH = Peers(names=("pytorch",))
+NO_PEERS = Peers(names=())
 F32_PEERS = Peers(types=("f32",))
 
 

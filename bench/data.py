@@ -20,8 +20,9 @@ FULL_NAMES = {
     "e5m2": "float8_e5m2",
     "e4m3fnuz": "float8_e4m3fnuz",
     "e5m2fnuz": "float8_e5m2fnuz",
+    "i8": "int8",  # of attention's caches only
 }
-TYPES = tuple(FULL_NAMES)
+TYPES = tuple(name for name in FULL_NAMES if name != "i8")
 WIDE, HALVES, FP8 = TYPES[:3], TYPES[1:3], TYPES[3:]
 # Types of weights only. GGUF's names are in capitals.
 GGUF = ("Q4_0", "Q4_K", "MXFP4", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
@@ -39,10 +40,12 @@ class Form:
     dtype: str
     layout: Layout = "dense"
     block: tuple[int, int] | None = None  # of its scales
+    page: int | None = None  # the keys in each of a cache's pages, which are shuffled
 
     def __str__(self) -> str:
         layout = "" if self.layout == "dense" else f" {self.layout}"
-        return self.dtype + (f" {block_name(self.block)}" if self.block else "") + layout
+        pages = f" pages of {self.page}" if self.page else ""
+        return self.dtype + (f" {block_name(self.block)}" if self.block else "") + layout + pages
 
 
 def block_name(block: tuple[int, int]) -> str:
@@ -92,6 +95,11 @@ def gaussian(shape: tuple[int, ...], seed: int, deviation: float = 1) -> Array:
     """Repeats after a prime number of elements, since drawing them all would take seconds."""
     count = math.prod(shape)
     return np.resize(_samples(seed)[:count] * np.float32(deviation), shape)
+
+
+def page_table(sequences: int, pages: int) -> Array:
+    """So many pages for each sequence, shuffled."""
+    return np.random.default_rng(0).permutation(sequences * pages).reshape(sequences, pages)
 
 
 def channels_first(images: Array) -> Array:

@@ -1,8 +1,9 @@
 """halftile's call for a case."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from .data import (
     channels_first,
     channels_last,
     convert,
+    page_table,
     to_numpy,
     to_torch,
     zeros,
@@ -46,16 +48,28 @@ class Prepared:
         return self.problem.sample(self.out.swapaxes(0, 1) if is_panels else self.out, axes)
 
     def fast_share(self) -> float:
-        """The part of an attention call's work that took the int16 route."""
+        """The part of an attention call's work that was done on pairs of int16 or bf16."""
         report = ht.AttentionReport()
         self.run(report=report)
         return report.fast_share
+
+
+def _paged(cache: Array, page: int, dtype: str) -> Array:
+    """From [batch, heads, keys, channels] to the pages that `page_table` names."""
+    batch, heads, keys, channels = cache.shape
+    pool = zeros((batch * keys // page, heads, page, channels), dtype)
+    pool[page_table(batch, keys // page)] = cache.reshape(
+        batch, heads, -1, page, channels
+    ).swapaxes(1, 2)
+    return pool
 
 
 def _lay_out(tensor: Array, form: Form) -> Array:
     """The same values. Vectors stay as they are."""
     if tensor.ndim < 2 or tensor.shape[1:] == (1,):
         return tensor
+    if form.page:
+        tensor = _paged(tensor, form.page, form.dtype)
     if form.layout == "pitched":
         wider = zeros((*tensor.shape[:-1], tensor.shape[-1] + PITCH), form.dtype)
         wider[..., :-PITCH] = tensor
@@ -91,7 +105,10 @@ def _operand(case: Case, place: int, values: Array) -> tuple[Any, Array]:
         return _lay_out(tensor, form), problem.sample(tensor, axes)
     scaled = ht.quantize(values, FULL_NAMES[form.dtype], block=form.block)
     codes = _lay_out(convert(scaled.data, form.dtype), form)
-    return ht.Scaled(codes, scaled.scale, form.block), _values(scaled, problem.indices(axes))
+    scale = scaled.scale
+    if isinstance(problem, p.Attention) and form.block[0] == 1 and form.layout != "pitched":
+        scale = _lay_out(scale, replace(form, dtype="f32"))  # a token's scales go where it does
+    return ht.Scaled(codes, scale, form.block), _values(scaled, problem.indices(axes))
 
 
 def _visibility(problem: p.Attention, dtype: str) -> dict[str, Any]:
@@ -103,6 +120,31 @@ def _visibility(problem: p.Attention, dtype: str) -> dict[str, Any]:
         "window": None if problem.window is None else (problem.window, problem.window),
         "mask": mask if mask is None or mask.dtype == bool else convert(mask, dtype),
     }
+
+
+def _attend_apart(*calls: tuple[Any, ...], **options: Any) -> None:
+    for q, k, v, out in calls:
+        ht.attention(q, k, v, out=out, **options)
+
+
+def _bind_attention(
+    case: Case, problem: p.Attention, operands: list[Any], out: Any
+) -> partial[Any]:
+    options = {"math": case.math, **_visibility(problem, case.out)}
+    if page := case.form(1).page:
+        options["pages"] = page_table(problem.batch, problem.keys // page)
+    if isinstance(problem, p.LatentAttention):
+        operands = [*operands, operands[1][..., : problem.value_size]]
+    if not isinstance(problem, p.Sequences):
+        return partial(ht.attention, *operands, out=out, **options)
+    q, k, v, out = (x[0] for x in (*operands, out))
+    q_starts, kv_starts = problem.starts
+    if case.form(0).layout == "packed":
+        starts = {"q_starts": q_starts, "kv_starts": kv_starts}
+        return partial(ht.attention, q, k, v, out=out, **options | starts)
+    spans = zip(*(starmap(slice, pairwise(starts)) for starts in problem.starts))
+    calls = [(q[:, rows], k[:, keys], v[:, keys], out[:, rows]) for rows, keys in spans]
+    return partial(_attend_apart, *calls, **options)
 
 
 def _viewed(view: Callable[[Any], Any], tensor: Any) -> Any:
@@ -155,8 +197,6 @@ def _bind_product(case: Case, x: Any, w: Any, *rest: Any) -> partial[Any]:
         return ht.pack(weights, **options) if case.form(1).layout == "packed" else weights
 
     match problem := case.problem:
-        case p.Attention():
-            return partial(ht.attention, x, w, *rest, **options, **_visibility(problem, case.out))
         case p.Matmul():
             return partial(ht.matmul, x, w, **options)
         case p.Gated():
@@ -174,8 +214,15 @@ def _bind_product(case: Case, x: Any, w: Any, *rest: Any) -> partial[Any]:
 
 def _bind(case: Case, operands: list[Any], out: Any) -> tuple[partial[Any], Any]:
     """The call, and where its answer will lie."""
-    if isinstance(case.problem, p.Streaming):
-        return _bind_streaming(case, operands, out)
+    match problem := case.problem:
+        case p.Streaming():
+            return _bind_streaming(case, operands, out)
+        case p.Attention():
+            return _bind_attention(case, problem, operands, out), out
+        case p.Append():
+            new, caches = operands
+            append = partial(ht.append_kv, caches[0], caches[1], *new)
+            return partial(append, pages=problem.table, kv_lengths=problem.lengths), caches
     return partial(_bind_product(case, *operands), out=out), out
 
 

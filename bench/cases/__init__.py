@@ -11,6 +11,7 @@ FAMILIES: dict[str, Callable[[], list[Group]]] = {
     "attention-f32": attention.f32,
     "attention-shapes": attention.shapes,
     "attention-cache": attention.cache,
+    "attention-pages": attention.pages,
     "linear-few": linear.few_rows,
     "linear-between": linear.between,
     "linear-many": linear.many_rows,

@@ -4,11 +4,21 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from ..case import F32_PEERS, PYTORCH, Case, Group, Ourselves, by_isa, case
-from ..data import HALVES, WHOLE, Form
-from ..problems import Attention, HostileAttention, PaddedByBias, RealAttention, UnevenAttention
+from ..case import F32_PEERS, NO_PEERS, PYTORCH, Case, Group, Ourselves, by_isa, case
+from ..data import HALVES, WHOLE, Form, Layout
+from ..problems import (
+    Append,
+    Attention,
+    HostileAttention,
+    LatentAttention,
+    PaddedByBias,
+    RealAttention,
+    Sequences,
+    UnevenAttention,
+)
 
 SHAPES = [(12, 197, 64), (16, 729, 72), (8, 2048, 64), (8, 2048, 128)]
+INT8, SCALED_FP8 = (Form(dtype, block=(1, WHOLE)) for dtype in ("i8", "e4m3"))
 
 
 def gaussian() -> list[Group]:
@@ -127,10 +137,23 @@ def shapes() -> list[Group]:
     ]
 
 
+def _step(queries: int = 1, size: int = 128, key_heads: int = 8) -> Attention:
+    return Attention(32, queries, size, keys=8192, key_heads=key_heads, cold=True)
+
+
 def cache() -> list[Group]:
-    steps = [Attention(32, 1, 128, keys=8192, key_heads=heads, cold=True) for heads in (8, 32)]
-    few = Attention(32, 4, 128, keys=8192, key_heads=8, cold=True)
-    fp8 = [Form("e4m3"), Form("e4m3", block=(1, WHOLE)), Form("e5m2")]
+    steps = [_step(key_heads=heads) for heads in (8, 32)]
+    scaled = [
+        case(_step(size=size, key_heads=heads), "bf16", form)
+        for size in (64, 128)
+        for heads in (8, 32)
+        for form in (INT8, SCALED_FP8)
+    ]
+    others = [case(_step(), "bf16", Form("i8", block=(1, 32))), case(_step(), "f16", INT8)]
+    latent = [
+        LatentAttention(heads, 1, 576, keys=4096, key_heads=1, value_size=512, cold=True)
+        for heads in (128, 16)
+    ]
     return [
         Group(
             "Attention, one query, 16-bit cache",
@@ -141,15 +164,88 @@ def cache() -> list[Group]:
         ),
         Group(
             "Attention, one query, FP8 cache",
-            [case(step, "bf16", form) for step in steps for form in fp8],
+            [case(step, "bf16", dtype) for step in steps for dtype in ("e4m3", "e5m2")],
             ratio=2.5,
             share=0.8,
             charted=True,
         ),
+        Group("Attention, one query, a scale for each token", scaled, share=0.8),
+        Group(
+            "Attention, one query, a scale for each token, against bf16",
+            scaled,
+            ratio=1.5,
+            against=Ourselves("bf16 cache", lambda row: case(row.problem, "bf16")),
+        ),
+        Group("Attention, one query, blocks of 32 or an f16 query", others),
         Group(
             "Attention, four queries",
-            [case(few, "bf16"), case(few, "bf16", fp8[1])],
-            ratio=2.0,
-            share=0.8,
+            [
+                case(_step(4), "bf16"),
+                *(case(_step(4), "bf16", form) for form in (INT8, SCALED_FP8)),
+            ],
+            share=0.6,
+        ),
+        Group(
+            "Attention, one query, latent, against PyTorch",
+            [case(problem, "bf16") for problem in latent],
+            ratio=1.0,
+            against=PYTORCH,
+        ),
+    ]
+
+
+def _sequences(heads: int, key_heads: int, size: int, *steps: tuple[int, int]) -> Sequences:
+    queries, keys = map(sum, zip(*steps))
+    return Sequences(heads, queries, size, True, keys, key_heads, steps=steps, cold=True)
+
+
+def pages() -> list[Group]:
+    bf16 = Form("bf16")
+    work = [
+        (_step(), bf16),
+        (_step(), INT8),
+        (Attention(9, 1, 64, keys=1024, key_heads=3, batch=16, cold=True), bf16),
+        (Attention(32, 512, 128, causal=True, key_heads=8), bf16),
+    ]
+
+    def dense(row: Case) -> Case:
+        return case(row.problem, "bf16", replace(row.form(1), layout="dense", page=None))
+
+    layouts: list[tuple[str, Layout, int | None]] = [
+        ("pages of 16", "dense", 16),
+        ("pages of 16 as [P, page, H, D]", "transposed", 16),
+        ("pages of 1", "dense", 1),
+        ("[S, H, D] caches", "transposed", None),
+    ]
+    tokens = [(1, keys) for keys in range(100, 2000, 160)]
+    drafts, prompts = [(4, 300), (5, 900), (3, 1500)], [(200, 200), (37, 37), (64, 576)]
+    mixed = [
+        _sequences(*heads, *steps)
+        for heads in [(32, 8, 128), (9, 3, 64)]
+        for steps in (tokens + drafts, tokens + drafts + prompts)
+    ]
+    return [
+        *(
+            Group(
+                f"Attention, {title}, against dense",
+                [
+                    case(problem, "bf16", replace(form, layout=layout, page=page))
+                    for problem, form in work
+                ],
+                ratio=0.9,
+                against=Ourselves("dense", dense),
+            )
+            for title, layout, page in layouts
+        ),
+        Group(
+            "Attention, packed sequences, against a call for each",
+            [case(problem, Form("bf16", "packed"), "bf16") for problem in mixed],
+            ratio=0.9,
+            against=Ourselves("a call for each", lambda row: row.laid_out("dense")),
+        ),
+        Group(
+            "Appending a token to each of 16 sequences",
+            [case(Append(16, 8, 128), "bf16", form) for form in (bf16, INT8)],
+            against=NO_PEERS,
         ),
     ]

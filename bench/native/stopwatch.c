@@ -101,6 +101,8 @@ TIMED(ht_merge_attention, (context, out, lse, outs, lses, count, options), view 
       view outs, view lses, size_t count, const ht_merge_attention_options *options)
 TIMED(ht_attention, (context, out, q, k, v, options), view out, view q, view k, view v,
       const ht_attention_options *options)
+TIMED(ht_append_kv, (context, k_cache, v_cache, k, v, options), view k_cache, view v_cache, view k,
+      view v, const ht_append_options *options)
 TIMED(ht_linear, (context, out, x, w, bias, options), view out, view x, view w, view bias,
       const ht_linear_options *options)
 TIMED(ht_linear_packed, (context, out, x, w, bias, options), view out, view x, const ht_packed *w,

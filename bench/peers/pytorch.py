@@ -165,12 +165,21 @@ def _plain(problem: p.Problem, *operands: Tensor) -> Run:
             return _merge_block(*operands)
         case p.MergeAttention():
             return _merge_attention(*operands)
+        case p.LatentAttention():
+            pass
         case p.Attention():
             attend: Callable[..., Tensor] = F.scaled_dot_product_attention
             return partial(attend, *operands, is_causal=problem.is_triangular)
         case p.Linear(fused=False):
             return partial(F.linear, *operands)
     return partial(problem.formula, *operands)
+
+
+def _fused_latent(problem: p.LatentAttention, q: Tensor, k: Tensor) -> Call:
+    """The fused kernel needs values as wide as the keys, and gets a group's queries as rows."""
+    rows = q.view(problem.batch, problem.key_heads, -1, problem.size)
+    run = partial(F.scaled_dot_product_attention, rows, k, k)
+    return Call(run, lambda out: to_numpy(out)[..., : problem.value_size])
 
 
 def _quantize(problem: p.Quantize, x: Tensor) -> Call:
@@ -193,7 +202,7 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
         if dtype == "int8" and isinstance(problem, p.Projection):
             yield partial(_int8_linear, problem, operands[0])
         return
-    if isinstance(problem, p.Attention):
+    if isinstance(problem, p.Attention) and not isinstance(problem, p.LatentAttention):
         operands = ungrouped(problem, operands)
 
     def tensors() -> list[Tensor]:
@@ -205,5 +214,7 @@ def recipes(problem: p.Problem, operands: list[Array], dtype: str) -> Iterator[R
         yield lambda: _packed_conv(problem, *tensors())
     else:
         yield lambda: Call(_plain(problem, *tensors()), to_numpy)
+    if isinstance(problem, p.LatentAttention):
+        yield lambda: _fused_latent(problem, *tensors())
     if isinstance(problem, p.Linear) and _has_onednn(torch_type(dtype)):
         yield lambda: Call(_packed_linear(*tensors()), to_numpy)

@@ -1,6 +1,15 @@
 """What is computed, apart from who computes it and in which types."""
 
-from .attention import Attention, HostileAttention, PaddedByBias, RealAttention, UnevenAttention
+from .attention import (
+    Append,
+    Attention,
+    HostileAttention,
+    LatentAttention,
+    PaddedByBias,
+    RealAttention,
+    Sequences,
+    UnevenAttention,
+)
 from .base import Problem
 from .layers import Experts, Gated, Layer, Projection
 from .products import Conv, Linear, Matmul
@@ -21,12 +30,14 @@ from .streaming import (
 )
 
 __all__ = [
+    "Append",
     "Attention",
     "Cast",
     "Conv",
     "Experts",
     "Gated",
     "HostileAttention",
+    "LatentAttention",
     "Layer",
     "LayerNorm",
     "Linear",
@@ -43,6 +54,7 @@ __all__ = [
     "RmsNorm",
     "Rope",
     "ScaledAdd",
+    "Sequences",
     "SoftmaxBlock",
     "Streaming",
     "UnevenAttention",

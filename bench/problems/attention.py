@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import activations
-from ..data import Array, convert, dimensions, gaussian, spread
+from ..data import Array, convert, dimensions, gaussian, page_table, spread
 from .base import Problem
 
 
@@ -164,6 +164,108 @@ class PaddedByBias(Attention):
     def given_mask(self) -> Array:
         row = np.where(np.arange(self.keys) < self.keys * 3 // 4, self.hidden, 0)
         return np.tile(row.astype(np.float32), (self.queries, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Attention):
+    """The values are the keys' first channels, and every query sees every key."""
+
+    value_size: int
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, values their first {self.value_size}"
+
+    @property
+    def axes(self) -> str:
+        return "bHld,bhsd->bHlv"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return super().sizes | {"v": self.value_size}
+
+    @property
+    def multiply_adds(self) -> float:
+        return super().multiply_adds * (self.size + self.value_size) / (2 * self.size)
+
+    def formula(self, *operands: Tensor) -> Tensor:
+        q, k = operands
+        scores = q.reshape(*k.shape[:2], -1, self.size) @ k.mT * self.scale
+        return (scores.softmax(-1) @ k[..., : self.value_size]).view(*q.shape[:-1], -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sequences(Attention):
+    """Causal sequences, end to end. Packed, they are one call; otherwise each has its own."""
+
+    steps: tuple[tuple[int, int], ...]  # each one's queries and keys
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, in {len(self.steps)} sequences"
+
+    @property
+    def starts(self) -> tuple[Array, Array]:
+        """Of the queries, and of the keys."""
+        q_starts, kv_starts = np.cumsum([(0, 0), *self.steps], 0).T.copy()
+        return q_starts, kv_starts
+
+    @property
+    def picks(self) -> dict[str, Array]:
+        return super().picks | {"l": np.union1d(spread(self.queries, 16), self.starts[0][1:] - 1)}
+
+    def _visible(self, queries: Array) -> tuple[Array, Array]:
+        q_starts, kv_starts = self.starts
+        queries = queries[None, None, :, None]
+        following = np.searchsorted(q_starts, queries, "right")
+        return kv_starts[following - 1], kv_starts[following] - q_starts[following] + queries + 1
+
+
+@dataclass(frozen=True)
+class Append(Problem):
+    """A token for each sequence, into pages. Keys and values lie along a first axis."""
+
+    batch: int
+    key_heads: int
+    size: int
+    page: int = 16
+    pages: int = 4  # of each sequence
+
+    def __str__(self) -> str:
+        return f"{dimensions(self.batch, self.key_heads, 1, self.size)}, pages of {self.page}"
+
+    @property
+    def axes(self) -> str:
+        return "tbhld,tphsd->tphsd"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        pool = self.batch * self.pages
+        return dict(zip("tbhldps", (2, self.batch, self.key_heads, 1, self.size, pool, self.page)))
+
+    @property
+    def picks(self) -> dict[str, Array]:
+        return {}
+
+    @property
+    def table(self) -> Array:
+        return page_table(self.batch, self.pages)
+
+    @property
+    def lengths(self) -> Array:
+        return np.linspace(1, self.pages * self.page, self.batch, dtype=int)
+
+    def operands(self) -> list[Array]:
+        """int8 holds the new tokens exactly, with a scale for each."""
+        new, caches = super().operands()
+        new = np.clip(np.round(new * 32), -127, 127)
+        new[..., 0] = 127
+        return [new / 32, caches]
+
+    def formula(self, *operands: Tensor) -> Tensor:
+        new, caches = operands[0], operands[1].clone()
+        for number, (pages, length) in enumerate(zip(self.table, self.lengths)):
+            page, row = divmod(length - 1, self.page)
+            caches[:, pages[page], :, row] = new[:, number, :, 0]
+        return caches
 
 
 @dataclass(frozen=True, kw_only=True)
