@@ -72,6 +72,12 @@ typedef struct {
     int64_t first, count;
 } key_list;
 
+/* A negative row is masked, so any will do. */
+static int32_t row_of(const key_list *keys, int64_t key)
+{
+    return keys->rows[key] < 0 ? 0 : keys->rows[key];
+}
+
 /* llama.cpp pads a cache with up to 255 keys that its f16 mask hides. */
 static int64_t keys_in_use(const node *op, int64_t sequence)
 {
@@ -131,7 +137,7 @@ static ht_tensor gather(const engine *e, char *to, ht_tensor cache, const key_li
     const int64_t bytes = cache.shape[2] * size;
 #pragma omp parallel for num_threads(e->threads)
     for (int64_t key = 0; key < keys->count; key++) {
-        int64_t row = keys->rows[key] < 0 ? 0 : keys->rows[key];
+        int64_t row = row_of(keys, key);
         for (int64_t head = 0; head < heads; head++)
             memcpy(to + (key * heads + head) * bytes,
                    (const char *)cache.data +
@@ -219,7 +225,7 @@ static ht_status attend_by_rows(engine *e, const node *op, ht_tensor k, ht_tenso
         key_list list = listed_keys(op->src[ROWS], sequence);
         lengths[sequence] = (int32_t)list.count;
         for (int64_t key = 0; key < list.count; key++)
-            table[sequence * most + key] = list.rows[key] < 0 ? 0 : list.rows[key];
+            table[sequence * most + key] = row_of(&list, key);
     }
     ht_tensor pages = ht_view2(table, HT_I32, sequences, most);
     ht_tensor kv_lengths = ht_view1(lengths, HT_I32, sequences);

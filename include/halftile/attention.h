@@ -52,7 +52,8 @@ typedef struct ht_attention_options {
     const ht_tensor *q_starts, *kv_starts;
     /* In place of `kv_starts`, integers [B, most pages]. k is then [P, Hkv, page, D], and key j of
      * sequence b is row j % page of page pages[b][j / page]. Entries past a sequence's length may
-     * hold anything. A mask needs only the columns of the longest sequence. */
+     * hold anything; those behind a window must still name some page. A mask needs only the columns
+     * of the longest sequence. */
     const ht_tensor *pages;
 
     const ht_tensor *sinks; /* [Hq]: one more score per head, which has no value */
@@ -87,7 +88,8 @@ HT_API ht_append_options ht_append_defaults(void);
  *
  * A cache with scales gets those of ht_quantize, and its codes. Only scales that belong to one head
  * of one token can be chosen. A stream's positions are those of casting k, and then v.
- * Two tokens for one place are refused, so a shared page must be copied before it grows. */
+ * Two new tokens for one place are refused. Nothing checks that no other sequence reads that place,
+ * so copy a shared page before it grows. */
 HT_API ht_status ht_append_kv(ht_context *context, const ht_tensor *k_cache,
                               const ht_tensor *v_cache, const ht_tensor *k, const ht_tensor *v,
                               const ht_append_options *options);

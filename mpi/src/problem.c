@@ -99,6 +99,8 @@ static bool check(problem *p, const ht_attention_options *options)
     if (options && options->size != sizeof *options)
         return REFUSE(p->group, "options must start from ht_attention_defaults()");
     p->options = options ? *options : ht_attention_defaults();
+    if (p->options.q_starts || p->options.kv_starts || p->options.pages)
+        return REFUSE(p->group, "q_starts, kv_starts and pages are not supported across ranks");
     return check_tensors(p) && check_lengths(p) && rehearse(p);
 }
 

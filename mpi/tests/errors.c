@@ -131,6 +131,9 @@ static verdict spoil_sequence(arguments *a, int fault)
         a->extra = blank(HT_BOOL, SHAPE(TOKENS * rank_count + (own_rank == 0)));
         BAD(a->attention.mask = &a->extra, "columns but the ranks hold");
     case 2: BAD(a->attention.q_offset = INT64_MAX, "beyond 2^60");
+    case 3:
+        a->extra = blank(HT_I32, SHAPE(1, 1));
+        BAD(a->attention.pages = &a->extra, "pages are not supported");
     default: return (verdict){0};
     }
 }

@@ -170,7 +170,8 @@ def append_kv(
 
     `k` and `v` are laid out as `q` is in `attention`, and the caches as its `k` and `v`. The first
     four options are those of the call to `attention` that follows, so `kv_lengths` counts the new
-    tokens. `v_cache` and `v` may both be None. Two tokens for one place are refused.
+    tokens. `v_cache` and `v` may both be None. Two new tokens for one place are refused, but it is
+    for the caller to copy a shared page before it grows.
 
     A cache that is a Scaled gets the codes and scales of `quantize`. Scales that tokens or heads
     share cannot be chosen, and need `given_scales`, which uses them as they stand.

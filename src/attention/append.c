@@ -6,8 +6,6 @@
 
 #include <halftile/attention.h>
 
-#include <stdlib.h>
-
 enum {
     MOST_ROWS = 16 /* that pass through a worker's scratch at a time */
 };
@@ -156,22 +154,35 @@ static ht_status list_runs(const char *operation, const append_job *job, int64_t
     return HT_OK;
 }
 
-static int compare_places(const void *first, const void *second)
+/* Of a hash table that the new tokens at most half fill. */
+static int slot_bits(const append_job *job)
 {
-    const token_run *a = first, *b = second;
-    int64_t order = a->page != b->page ? a->page - b->page : a->row - b->row;
-    return (order > 0) - (order < 0);
+    const ht_tensor *k = &job->parts[0].tokens;
+    uint64_t tokens = (uint64_t)(k->shape[0] * k->shape[2]);
+    return 65 - __builtin_clzll(tokens | 1);
 }
 
-static ht_status refuse_collisions(const char *operation, token_run *runs, int64_t count)
+/* Puts each new token's run in the table, under the token's place. */
+static ht_status refuse_collisions(const append_job *job, int64_t count, const token_run **slots)
 {
-    qsort(runs, (size_t)count, sizeof *runs, compare_places);
-    for (const token_run *run = runs + 1; run < runs + count; run++)
-        if (run->page == run[-1].page && run->row < run[-1].row + run[-1].count)
-            return HT_FAIL(HT_BAD_VALUE, operation,
-                           "sequences %" PRId64 " and %" PRId64 " both have a new token at row "
-                           "%" PRId64 " of page %" PRId64,
-                           run[-1].sequence, run->sequence, run->row, run->page);
+    int bits = slot_bits(job);
+    uint64_t last = (UINT64_C(1) << bits) - 1;
+    memset(slots, 0, (last + 1) * sizeof(const token_run *));
+    for (const token_run *run = job->runs; run < job->runs + count; run++)
+        for (int64_t row = run->row; row < run->row + run->count; row++) {
+            uint64_t place =
+                (uint64_t)run->page * (uint64_t)job->parts[0].cache.shape[2] + (uint64_t)row;
+            uint64_t slot = place * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
+            for (const token_run *other; (other = slots[slot]); slot = (slot + 1) & last)
+                if (other != run && other->page == run->page && row >= other->row &&
+                    row < other->row + other->count)
+                    return HT_FAIL(HT_BAD_VALUE, job->call->operation,
+                                   "row %" PRId64 " of page %" PRId64
+                                   " would get two new tokens, from "
+                                   "sequence %" PRId64 " and from sequence %" PRId64,
+                                   row, run->page, other->sequence, run->sequence);
+            slots[slot] = run;
+        }
     return HT_OK;
 }
 
@@ -239,7 +250,7 @@ static ht_status append(ht_call *call, const ht_tensor *const caches[2],
     job.runs = NULL;
     HT_TRY(check(call, &job, caches, tokens,
                  (ht_batch_options){options.q_starts, options.kv_starts, options.pages,
-                                    options.kv_lengths}));
+                                    options.kv_lengths, .uses_last_keys = true}));
     int64_t count, elements = 0, widest = 0;
     for (const append_part *part = job.parts; part < job.parts + job.part_count; part++) {
         elements += ht_element_count(&part->tokens);
@@ -249,13 +260,14 @@ static ht_status append(ht_call *call, const ht_tensor *const caches[2],
         return HT_OK;
 
     HT_TRY(list_runs(operation, &job, &count));
+    size_t slots = options.pages ? (size_t)1 << slot_bits(&job) : 0;
     HT_TRY(ht_reserve(call, ht_workers_for(call, count, (double)elements * 0.2),
-                      (size_t)count * sizeof *job.runs,
+                      (size_t)count * sizeof *job.runs + slots * sizeof(const token_run *),
                       (size_t)(2 * MOST_ROWS * widest) * sizeof(float)));
     job.runs = call->shared_scratch;
     HT_TRY(list_runs(operation, &job, &count));
     if (options.pages)
-        HT_TRY(refuse_collisions(operation, job.runs, count));
+        HT_TRY(refuse_collisions(&job, count, (const token_run **)(job.runs + count)));
     for (append_part *part = job.parts; part < job.parts + job.part_count; part++) {
         ht_tensor written = part->tokens;
         written.dtype = part->cache.dtype;

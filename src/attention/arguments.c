@@ -69,7 +69,7 @@ static ht_status check_operands(const char *operation, ht_attention_arguments *c
     static const char *const names[] = {"q", "k", "v"};
     const ht_attention_options *options = &checked->options;
     ht_batch_options layout = {options->q_starts, options->kv_starts, options->pages,
-                               options->kv_lengths};
+                               options->kv_lengths, .uses_last_keys = false};
     checked->q = *q;
     checked->k = *k;
     checked->v = *v;
@@ -87,15 +87,26 @@ static ht_status check_operands(const char *operation, ht_attention_arguments *c
 }
 
 /* A page table mostly has room for far more keys than a mask was made for. */
-static int64_t mask_columns(const ht_batch *batch, const ht_tensor *mask)
+static ht_status find_mask_columns(const char *operation, int64_t *columns, const ht_batch *batch,
+                                   const ht_tensor *mask)
 {
-    int64_t longest = batch->given.pages ? 0 : batch->keys;
-    for (int64_t number = 0; batch->given.pages && number < batch->sequences; number++) {
+    int64_t own = ht_length_of(mask, 0), longest = 0;
+    *columns = batch->keys;
+    if (!batch->given.pages || own == 1)
+        return HT_OK;
+    for (int64_t number = 0; number < batch->sequences; number++) {
         ht_sequence sequence;
         ht_place_sequence(&sequence, batch, number);
         longest = ht_max(longest, sequence.keys);
     }
-    return ht_clamp(ht_length_of(mask, 0), longest, batch->keys);
+    *columns = own;
+    if (own < longest || own > batch->keys)
+        return HT_FAIL(HT_BAD_VALUE, operation,
+                       "mask has %" PRId64
+                       " columns, but needs from the longest sequence's %" PRId64 " to the %" PRId64
+                       " that pages has room for",
+                       own, longest, batch->keys);
+    return HT_OK;
 }
 
 /* Gives a tensor `added` more axes of length 1, at its end. */
@@ -120,7 +131,7 @@ static ht_status check_score_tensors(const char *operation, ht_attention_argumen
     if (options->mask) {
         const uint64_t types = HT_VALUE_TYPES | HT_ONLY(HT_BOOL);
         HT_TRY(ht_check_tensor(operation, "mask", options->mask, types));
-        shape[rank - 1] = mask_columns(&checked->batch, options->mask);
+        HT_TRY(find_mask_columns(operation, &shape[rank - 1], &checked->batch, options->mask));
         HT_TRY(ht_check_broadcast(operation, "mask", &checked->mask, options->mask, types, rank,
                                   shape));
     }

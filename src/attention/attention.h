@@ -34,7 +34,7 @@
  * of the cache in place, once for all the heads that share it. Its split is its only block.
  *
  *     Route          Accepts                              Is taken where
- *     decode         up to 32 queries on a key head       a tile would waste more than it saves
+ *     decode         up to 24 queries on a key head       a tile would waste more than it saves
  *     prefill-bf16   a bf16 dot, and bf16 throughout      int16 would not repay its packing
  *     prefill-int16  a fast int16 dot, Dv >= 32, and a    there are enough scores to repay packing
  *                    result that need not be strict

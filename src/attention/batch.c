@@ -217,7 +217,11 @@ static ht_status check_pages(const char *operation, const ht_batch *batch, const
         ht_sequence sequence;
         ht_place_sequence(&sequence, batch, number);
         ht_integers table = integers_of(batch->given.pages, number);
-        for (int64_t entry = 0, used = ht_ceil_div(sequence.keys, page); entry < used; entry++)
+        int64_t first =
+            batch->given.uses_last_keys ? ht_max(sequence.keys - sequence.queries, 0) : 0;
+        for (int64_t entry = first / page,
+                     used = first < sequence.keys ? ht_ceil_div(sequence.keys, page) : 0;
+             entry < used; entry++)
             if ((uint64_t)ht_integer(&table, entry) >= (uint64_t)pages)
                 return HT_FAIL(HT_BAD_VALUE, operation,
                                "pages has %" PRId64 " at [%" PRId64 ", %" PRId64

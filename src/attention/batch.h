@@ -7,9 +7,10 @@
 
 #include "attention/kernels/cache_layout.h"
 
-/* The options that say so. Each may be NULL. */
+/* The options that say so. Each tensor may be NULL. */
 typedef struct ht_batch_options {
     const ht_tensor *q_starts, *kv_starts, *pages, *kv_lengths;
+    bool uses_last_keys; /* just one for each query, so earlier pages need not be checked */
 } ht_batch_options;
 
 typedef struct ht_batch {

@@ -40,8 +40,7 @@ static void allow_pairs(ht_attention_settings *settings, const ht_attention_argu
 
 static bool is_plain_bf16(const ht_tensor *tensor)
 {
-    return tensor->dtype == HT_BF16 && !tensor->scales.data &&
-           tensor->strides[tensor->rank - 1] == 1;
+    return tensor->dtype == HT_BF16 && !tensor->scales.data;
 }
 
 static void choose_route(ht_sequence_plan *own, const ht_attention_plan *plan, int64_t keys)

@@ -10,8 +10,7 @@ enum {
     HT_QUERY_COST = 18,
     HT_START_COST = 1200,
     HT_COSTS_AGAINST_BF16 = 9,   /* times those, as int16 saves so much less on bf16 than on f32 */
-    HT_MOST_DECODE_QUERIES = 32, /* on a key head */
-    HT_MOST_F32_DECODE_QUERIES = 24,
+    HT_MOST_DECODE_QUERIES = 24, /* on a key head */
 
     /* Split-K. It is needed with so few queries on a key head, in f32, or so few in all. */
     HT_SPLIT_GROUP_QUERIES = 64,

@@ -9,6 +9,8 @@
 
 #include <halftile/norms.h>
 
+#include <math.h>
+
 ht_norm_options ht_layer_norm_defaults(void)
 {
     return (ht_norm_options){.size = sizeof(ht_norm_options), .eps = 1e-5F};
@@ -53,6 +55,9 @@ static ht_status check(const char *operation, const ht_tensor *out, const norm_j
     HT_TRY(ht_check_rounding(operation, &options->rounding));
     if (!(options->eps >= 0))
         return HT_FAIL(HT_BAD_VALUE, operation, "eps is %g, but must be at least 0", options->eps);
+    if (!isfinite(options->weight_offset))
+        return HT_FAIL(HT_BAD_VALUE, operation, "weight_offset is %g, but must be finite",
+                       options->weight_offset);
     if (options->weight_offset != 0 && !job->weight)
         return HT_FAIL(HT_BAD_VALUE, operation, "weight_offset is %g, but there is no weight",
                        options->weight_offset);

@@ -144,8 +144,7 @@ static void cuts_longer_than_a_block_of_queries(void)
 static bool suits_bf16_route(const ht_tensor *tensor)
 {
     int last = tensor->rank - 1;
-    return tensor->dtype == HT_BF16 && !tensor->scales.data && tensor->strides[last] == 1 &&
-           tensor->shape[last] % 32 == 0;
+    return tensor->dtype == HT_BF16 && !tensor->scales.data && tensor->shape[last] % 32 == 0;
 }
 
 /* A route runs on whatever it accepts, whether or not it would pay there. */

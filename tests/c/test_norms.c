@@ -291,6 +291,8 @@ static void refuses_a_bad_eps_or_weight(void)
     options = default_options();
     options.weight_offset = 1;
     REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "weight_offset", "no weight");
+    options.weight_offset = NAN;
+    REFUSE(normalize(&out, &x, NULL, NULL, &options), HT_BAD_VALUE, "weight_offset", "finite");
 }
 
 int main(int argc, char **argv)

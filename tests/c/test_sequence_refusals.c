@@ -230,7 +230,7 @@ static void two_tokens_for_one_place(void)
 {
     attention_call *call = sound_call(PAGED);
     call->options.pages = TABLE(6, 0, -1, 0, -1, -1);
-    REFUSE_APPEND(call, HT_BAD_VALUE, "sequences 0 and 1", "row 1 of page 0");
+    REFUSE_APPEND(call, HT_BAD_VALUE, "sequence 0", "sequence 1", "row 1 of page 0");
 
     /* Side by side in one page, they are accepted. */
     call->options.q_starts = INTEGERS(0, 3, 5);

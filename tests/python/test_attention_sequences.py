@@ -310,3 +310,54 @@ def test_lists_without_entries():
     idle = {"q_starts": [0], "pages": np.zeros((0, 3), int), "kv_lengths": []}
     assert ht.attention(q[:, :0], cache, cache, **idle).shape == (1, 0, 8)
     ht.append_kv(cache, None, q[:, :0], None, **idle)
+
+
+@pytest.mark.parametrize("queries", [1, 4, 50])
+@pytest.mark.parametrize("cache", ["bfloat16", "float16", *BYTES])
+def test_channels_that_lie_apart_change_no_bit(cache, queries):
+    def relaid(x, lay):
+        return ht.Scaled(lay(x.data), x.scale, x.block) if isinstance(x, ht.Scaled) else lay(x)
+
+    def by_columns(x):
+        return x.swapaxes(-1, -2).copy().swapaxes(-1, -2)
+
+    def spaced(x):
+        return x.repeat(2, -1)[..., ::2]
+
+    rng = np.random.default_rng(0)
+    q = ht.cast(rng.standard_normal((HQ, queries, 64), np.float32), "bfloat16")
+    k, v = (
+        ht.quantize(x, cache, block=(1, -1)) if cache in BYTES else ht.cast(x, cache)
+        for x in rng.standard_normal((2, HKV, 211, 64), np.float32)
+    )
+    for lay in by_columns, spaced:
+        assert_same_bits(ht.attention(*(relaid(x, lay) for x in (q, k, v))), ht.attention(q, k, v))
+
+
+@pytest.mark.parametrize("tiny", [0, 1e-45, 1e-38])
+def test_a_value_of_tiny_scale_keeps_its_share_of_the_weight(tiny):
+    q, k = np.zeros((2, 1, 64), "bfloat16"), np.zeros((1, 700, 64), "bfloat16")
+    q[..., 0], k[0, 0, 0] = 8, 6.5
+    v = ht.Scaled(np.ones(k.shape, np.int8), np.full((1, 700, 1), tiny, np.float32))
+    v.scale[0, 0] = 1
+    np.testing.assert_allclose(wide(ht.attention(q, k, v)), 1 / (1 + 699 * np.exp(-6.5)), 2**-8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_hidden_nan_leaves_the_sign_of_a_sum_that_underflows(dtype):
+    q, k = np.zeros((2, 64), np.float32), np.zeros((3, 64), np.float32)
+    q[:, 0], k[1, 0] = 8, -80
+    codes = np.int8([[0], [-1], [0]]).repeat(64, 1)
+    plain, spoiled = (
+        ht.attention(q, k, v, causal=True, q_offset="end", out_dtype=dtype)[0]
+        for v in (ht.Scaled(codes, np.float32([[1], [1e-12], [last]])) for last in (1, np.nan))
+    )
+    assert_same_bits(spoiled, plain)
+
+
+def test_appending_looks_only_at_the_pages_that_it_writes():
+    cache, new = np.zeros((2, 1, 4, 8), np.float32), np.ones((1, 1, 2, 8), np.float32)
+    ht.append_kv(cache, None, new, None, pages=[[-1, -1, 1]], kv_lengths=[10])
+    assert cache.any(-1).ravel().tolist() == [0, 0, 0, 0, 1, 1, 0, 0]
+    with pytest.raises(ValueError, match=r"pages has -1 at \[0, 1\]"):
+        ht.append_kv(cache, None, new, None, pages=[[-1, -1, 1]], kv_lengths=[9])

@@ -64,7 +64,8 @@ HT_API ht_mpi_usage ht_mpi_get_usage(const ht_mpi_group *group);
  * Options speak of the whole sequence and are the same on every rank: offsets, windows and
  * kv_lengths count positions in it, and every rank passes the sinks. A mask has a row for each of
  * this rank's queries, and a column for each key of the whole sequence. `lse` goes with `out`, and
- * `report` counts this rank's work. Partial results are f32, and are rounded once, at the end. */
+ * `report` counts this rank's work. Partial results are f32, and are rounded once, at the end.
+ * Packed sequences and pages are refused. */
 
 /* Every rank passes the same `q`, and gets the same `out`. Only partial results travel. */
 HT_API ht_status ht_mpi_attention(ht_mpi_group *group, const ht_tensor *out, const ht_tensor *q,

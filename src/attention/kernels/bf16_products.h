@@ -16,9 +16,10 @@ APART void pair_queries(const prefill_state *state, query_tile *queries)
         query_run run = vector_run(state, queries, i);
         const char *rows[LANES];
         for (int64_t row = 0; row < run.rows;) {
-            ht_matrix some = run_rows(state->task, &state->task->q, run, row);
-            for (int64_t j = 0; j < some.rows; j++)
-                rows[row++] = some.data + j * some.row_stride;
+            ht_cache some = {.pages.first = run_rows(state->task, &state->task->q, run, row)};
+            list_dense_rows(rows + row, (char *)(state->rows + row * state->pairs), &some,
+                            (ht_range){0, some.pages.first.rows});
+            row += some.pages.first.rows;
         }
         for (int64_t row = run.rows; row < LANES; row++)
             rows[row] = rows[0];
@@ -50,16 +51,18 @@ static __attribute__((noinline, cold)) void quarantine_pairs(const prefill_state
 
 APART void pair_block(const prefill_state *state, key_block *block)
 {
-    const char *rows[BLOCK_KEYS + LANES];
+    const char *rows[BLOCK_KEYS];
     ht_range keys = {block->begin, block->begin + block->count};
     int64_t count = ht_round_up(block->count, TILE_ROWS), pairs = state->pairs;
-    list_rows(rows, &state->task->k, keys);
+    for (int64_t key = block->count; key < count; key++)
+        rows[key] = (const char *)zero_row;
+    list_dense_rows(rows, (char *)block->keys, &state->task->k, keys);
     float *to = block->key_pairs;
     for (int64_t key = 0; key < count; key++, to += pairs)
         for (int64_t pair = 0; pair < pairs; pair += LANES)
             store(to + pair, load(rows[key] + 4 * pair));
 
-    list_rows(rows, &state->task->v, keys);
+    list_dense_rows(rows, (char *)block->values, &state->task->v, keys);
     to = block->value_pairs;
     u32v carries = {0}; /* out of exponents that are all ones */
     for (int64_t key = 0, width = state->width, pitch = state->pitch; key < count;

@@ -1,4 +1,4 @@
-/* Where the keys, or the values, of one key head of one sequence lie. Only this file knows. */
+/* Where the keys, or the values, of one key head of one sequence lie. */
 #pragma once
 
 #include "formats/kernels/matrix.h"

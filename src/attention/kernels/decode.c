@@ -23,9 +23,9 @@ static void open_side(decode_side *side, const ht_cache *cache, bool may_pair)
 {
     const ht_matrix *first = &cache->pages.first;
     side->cache = cache;
-    bool is_plain = is_read_in_place(first);
+    bool is_plain = multiplies_codes(first);
     side->dtype = has_blocks_of_i8(cache) ? BLOCKS_OF_I8 : first->dtype;
-    side->is_in_place = is_plain || side->dtype == BLOCKS_OF_I8;
+    side->is_copied = !is_plain && side->dtype != BLOCKS_OF_I8;
     side->in_pairs = READS_BF16_PAIRS && may_pair && is_plain;
     side->factor = is_plain ? fp8_factor(first->dtype) : 1;
     if (!is_plain || !first->scales.data)
@@ -63,14 +63,14 @@ static const decode_side *side_of(const decode_state *state, bool of_values)
 
 static row_route choose_route(const decode_side *side, int64_t queries)
 {
-    if (!side->is_in_place)
+    if (side->is_copied)
         return COPIED;
     ht_dtype dtype = side->dtype;
     if (ht_is_fp8(dtype) && !ht_formats[dtype].has_negative_zero)
         return DECODED; /* see type_of_turn */
     if (side->in_pairs)
-        return dtype != HT_BF16 && queries > 2 * PASS_QUERIES ? DECODED : IN_PLACE;
-    return ht_is_fp8(dtype) && queries > PASS_QUERIES ? DECODED : IN_PLACE;
+        return dtype != HT_BF16 && queries > 2 * PASS_QUERIES ? DECODED : AS_CODES;
+    return ht_is_fp8(dtype) && queries > PASS_QUERIES ? DECODED : AS_CODES;
 }
 
 /* The heads have the same keys. */
@@ -99,6 +99,7 @@ static void multiply(const decode_state *states, int64_t count, bool of_values)
                              .in_pairs = side->in_pairs,
                              .route = choose_route(side, states->rows),
                              .buffer = states->piece,
+                             .gathered = states->gathered,
                              .row_bytes = row_bytes(side)};
     (of_values ? weigh_values : score_keys)(&product);
 }
@@ -110,7 +111,7 @@ static float weight_at(const decode_state *state, int64_t row, int64_t key)
     float weight = weights[key];
     if (state->v.in_pairs)
         weight = widen_bf16(load_bytes((const char *)weights + 2 * key, 2))[0];
-    return state->v.scales && weight != 0 ? weight / state->v.scales[key] : weight;
+    return weight == 0 ? 0 : weight / (state->v.scales ? state->v.scales[key] : state->v.factor);
 }
 
 /* A weight of 0 times NaN or infinity is NaN. So values that are not finite leave the product, and
@@ -153,11 +154,11 @@ static void finish_sums(decode_state *state)
         else
             unzip_sums(state->sums, count, 4);
     }
-    float factor = state->v.factor * (state->v.scales ? 1 / WEIGHT_ZOOM : 1);
-    for (int64_t i = 0; factor != 1 && i < count; i += LANES)
-        store(state->sums + i, load(state->sums + i) * factor);
-    for (int64_t i = 0; state->has_lone_sums && i < count; i += LANES)
-        store(state->sums + i, load(state->sums + i) + load(state->lone_sums + i));
+    /* The addition also clears the sign of a zero, whether or not there are lone sums. */
+    float factor = state->v.scales ? 1 / WEIGHT_ZOOM : 1;
+    for (int64_t i = 0; i < count; i += LANES)
+        store(state->sums + i, load(state->sums + i) * factor +
+                                   (state->has_lone_sums ? load(state->lone_sums + i) : splat(0)));
 }
 
 static void attend_keys(decode_state *states, int64_t count)
@@ -258,8 +259,7 @@ static bool pays(const ht_attention_settings *settings, int64_t queries)
         return true;
     int64_t channels = settings->depth + settings->value_depth;
     int64_t vectors = ht_ceil_div(queries, LANES) + 1;
-    return queries <= HT_MOST_F32_DECODE_QUERIES &&
-           10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
+    return 10 * queries * (channels + 4 * LANES) <= 7 * vectors * LANES * (channels + LANES);
 }
 
 const ht_decode_kernels HT_HERE(ht_decode_kernels) = {

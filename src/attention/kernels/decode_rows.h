@@ -32,13 +32,12 @@ typedef struct {
     int64_t passes, credit;
 } prefetcher;
 
-/* Whether its codes can be multiplied as they lie, and any scale applied to the products. */
-static inline bool is_read_in_place(const ht_matrix *cache)
+/* Whether its codes can be multiplied, and any scale applied to the products. */
+static inline bool multiplies_codes(const ht_matrix *cache)
 {
     bool has_row_scales = ht_element_bytes(cache->dtype) == 1 &&
                           ht_scales_used(cache->scales.columns, cache->columns) == 1;
-    return (!cache->scales.data || has_row_scales) && ht_has_dense_rows(cache) &&
-           cache->columns % LANES == 0;
+    return (!cache->scales.data || has_row_scales) && cache->columns % LANES == 0;
 }
 
 static inline bool has_blocks_of_i8(const ht_cache *cache)

@@ -11,7 +11,8 @@
 
 #define RARE static __attribute__((noinline, cold))
 
-/* Multiplies scales by `factor`, and gives NaN for any that is too large. Returns whether one is.
+/* Multiplies scales by `factor`, and gives NaN for any that is too large or subnormal. Returns
+ * whether one is.
  */
 static bool prepare_scales(const decode_side *side, ht_range keys, float factor)
 {
@@ -22,7 +23,9 @@ static bool prepare_scales(const decode_side *side, ht_range keys, float factor)
     fill(scales, count, ht_round_up(count, LANES), 0);
     for (int64_t key = 0; key < count; key += LANES) {
         f32v scale = load(scales + key);
-        scale = blend(less(absolute(scale), splat(LARGEST_SCALE)), scale * factor, splat(NAN));
+        f32v size = blend(equal(scale, splat(0)), splat(1), absolute(scale));
+        size = blend(less(size, splat(FLT_MIN)), splat(INFINITY), size);
+        scale = blend(less(size, splat(LARGEST_SCALE)), scale * factor, splat(NAN));
         store(scales + key, scale);
         poison = (f32v)max_int((i32v)poison, (i32v)absolute(scale));
     }
@@ -94,7 +97,7 @@ RARE void weigh_alone(decode_state *state, int64_t row, const float *value, floa
         store(sums + i, fmadd(load(value + i), splat(weight), load(sums + i)));
 }
 
-RARE void leave_out_large_scales(decode_state *state)
+RARE void leave_out_odd_scales(decode_state *state)
 {
     for (int64_t key = 0; key < ht_length(state->keys); key++) {
         if (!isnan(state->v.scales[key]))
@@ -124,10 +127,11 @@ INLINE f32v make_weights(const decode_state *state, int64_t row, bool scaled, bo
     float *scores = state->scores + row * SCORE_PITCH;
     char *pairs = (char *)scores;
     const float *scales = state->v.scales;
+    f32v left_out = splat(WIDENS_BY_TABLE ? 1 : state->v.factor);
     f32v shift = softmax_shift(splat(state->tops[row])), total = splat(0);
     for (int64_t key = 0, count = ht_length(state->keys); key < count; key += LANES) {
         f32v weight = softmax_weight(load(scores + key), shift);
-        f32v scale = scaled ? load(scales + key) : splat(1), factor = weight * scale;
+        f32v scale = scaled ? load(scales + key) : left_out, factor = weight * scale;
         if (in_pairs) {
             u32v codes = round_to_bf16(factor);
             store_bytes(pairs + 2 * key, codes, VECTOR_BYTES / 2);
@@ -161,8 +165,8 @@ APART void fold_rows(decode_state *state)
     for (int64_t row = 0; row < state->rows; row++)
         state->tops[row] = max_lanes(state->k.scales ? finish_scores(state, row, true)
                                                      : finish_scores(state, row, false));
-    if (state->v.scales && prepare_scales(&state->v, state->keys, WEIGHT_ZOOM))
-        leave_out_large_scales(state);
+    if (state->v.scales && prepare_scales(&state->v, state->keys, WEIGHT_ZOOM * state->v.factor))
+        leave_out_odd_scales(state);
     for (int64_t first = 0; first < state->rows; first += LANES) {
         int64_t rows = ht_min(state->rows - first, LANES);
         f32v totals[LANES];

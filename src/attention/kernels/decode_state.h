@@ -16,12 +16,12 @@ _Static_assert(2 * HT_SPLIT_KEYS + MOST_ROWS_AHEAD <= SCALES_APART, "the lists d
 /* The split's keys, or its values. */
 typedef struct {
     const ht_cache *cache;
-    ht_dtype dtype;   /* or BLOCKS_OF_I8 */
-    bool is_in_place; /* or else it is copied to f32, a piece at a time */
+    ht_dtype dtype; /* or BLOCKS_OF_I8 */
+    bool is_copied; /* to f32, a turn at a time */
     bool in_pairs;
     float factor; /* that the rows are read without */
     const char **rows;
-    float *scales; /* where the rows are read in place without them; otherwise NULL */
+    float *scales; /* where the rows are read without them; otherwise NULL */
 } decode_side;
 
 /* Of one key head. */
@@ -38,7 +38,7 @@ typedef struct {
     float *scores, *biases;       /* [rows][SCORE_PITCH] */
     float *sums, *lone_sums; /* [rows][pitch]; the second of keys that the product leaves out */
     bool has_lone_sums;
-    float *piece; /* [TURN_KEYS][depth or pitch] */
+    float *piece, *gathered; /* [TURN_KEYS][depth or pitch] */
 } decode_state;
 
 static void lay_out(decode_state *state, const ht_attention_settings *settings, ht_arena *arena)
@@ -53,7 +53,7 @@ static void lay_out(decode_state *state, const ht_attention_settings *settings, 
     state->sums = ht_take(arena, rows * state->pitch, sizeof(float));
     state->lone_sums = ht_take(arena, rows * state->pitch, sizeof(float));
     state->piece = ht_take(arena, TURN_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
-    /* The values' list follows the keys', so that prefetching runs on into it. */
+    state->gathered = ht_take(arena, TURN_KEYS * ht_max(state->depth, state->pitch), sizeof(float));
     state->k.rows = ht_take(arena, 2 * SCALES_APART, sizeof *state->k.rows);
     state->k.scales = ht_take(arena, HT_SPLIT_KEYS, sizeof(float));
     state->v.scales = ht_take(arena, HT_SPLIT_KEYS, sizeof(float));

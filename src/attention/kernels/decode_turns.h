@@ -24,20 +24,20 @@ typedef struct {
 } head_operands;
 
 typedef enum {
-    IN_PLACE,
-    DECODED, /* to words in a buffer, once for many passes, with the same bits as in place */
-    COPIED   /* to f32 in that buffer, times its scales, from any layout */
+    AS_CODES, /* in place, unless they have to be gathered */
+    DECODED,  /* to words in a buffer, once for many passes, with the same bits */
+    COPIED    /* to f32 in that buffer, times their scales */
 } row_route;
 
 typedef struct {
     const head_operands *heads;
     int64_t head_count, queries, width;
     ht_range keys;
-    ht_dtype dtype; /* of the rows in place, or BLOCKS_OF_I8 */
+    ht_dtype dtype; /* of the cache, or BLOCKS_OF_I8 */
     bool of_values, in_pairs;
     row_route route;
-    float *buffer; /* [TURN_KEYS][width] */
-    int64_t row_bytes, mul;
+    float *buffer, *gathered; /* [TURN_KEYS][width] */
+    int64_t row_bytes;
 } cache_product;
 
 /* A turn's rows, as the passes read them. */
@@ -77,20 +77,26 @@ INLINE void decode_turn(row_form form, const cache_product *product, const char 
     }
 }
 
-/* Lists the buffer's rows in `staged`. */
+/* Lists the rows that the passes are to read in `staged`. */
 APART void stage_turn(const char *staged[TURN_KEYS], const cache_product *product,
                       const head_operands *head, int64_t key)
 {
     const char *const *rows = head->rows + key;
     ht_range keys = ht_range_from(product->keys.first + key, TURN_KEYS, product->keys.end);
-    if (product->route == COPIED)
+    if (product->route == COPIED) {
         read_cache(product->buffer, product->width, head->cache, keys.first, ht_length(keys));
-    else
-        WITH_ROW_FORM(product->dtype, product->in_pairs, decode_turn, product, rows)
-    for (int64_t i = 0; i < TURN_KEYS; i++) {
-        bool is_left_out = product->route == COPIED && rows[i] == (const char *)zero_row;
-        staged[i] = (const char *)(is_left_out ? zero_row : product->buffer + i * product->width);
+        for (int64_t i = 0; i < TURN_KEYS; i++)
+            staged[i] = (const char *)(product->buffer + i * product->width);
+    } else {
+        list_dense_rows(staged, (char *)product->gathered, head->cache, keys);
     }
+    for (int64_t i = 0; i < TURN_KEYS; i++) /* padding, and values that are left out */
+        staged[i] = rows[i] == (const char *)zero_row ? rows[i] : staged[i];
+    if (product->route != DECODED)
+        return;
+    WITH_ROW_FORM(product->dtype, product->in_pairs, decode_turn, product, staged)
+    for (int64_t i = 0; i < TURN_KEYS; i++)
+        staged[i] = (const char *)(product->buffer + i * product->width);
 }
 
 /* Calls `body`, which makes so many `passes` over a turn's rows. */
@@ -98,10 +104,11 @@ INLINE void take_turns(void (*body)(const cache_turn *), const cache_product *pr
                        int64_t passes)
 {
     const cache_product own = *product;
+    bool is_in_place = own.route == AS_CODES && ht_has_dense_rows(&own.heads->cache->pages.first);
     const char *staged[TURN_KEYS];
     cache_turn turn = {.rows = staged,
                        .width = own.width,
-                       .dtype = own.route == IN_PLACE ? own.dtype : HT_F32,
+                       .dtype = own.route == AS_CODES ? own.dtype : HT_F32,
                        .in_pairs = own.in_pairs,
                        .ahead = {.bytes = own.row_bytes, .passes = passes},
                        .queries = own.queries};
@@ -109,7 +116,7 @@ INLINE void take_turns(void (*body)(const cache_turn *), const cache_product *pr
         for (const head_operands *head = own.heads; head < own.heads + own.head_count; head++) {
             /* Its page is then in the TLB by the time that it is prefetched in full. */
             __builtin_prefetch(head->ahead[key + TOUCHED_ROWS_AHEAD], 0, 2);
-            if (own.route == IN_PLACE)
+            if (is_in_place)
                 turn.rows = head->rows + key;
             else
                 stage_turn(staged, product, head, key);
@@ -121,7 +128,7 @@ INLINE void take_turns(void (*body)(const cache_turn *), const cache_product *pr
         }
 }
 
-/* FP8 comes in place only if it has a negative zero, which spares the passes a test. */
+/* FP8 comes as codes only if it has a negative zero, which spares the passes a test. */
 INLINE ht_dtype type_of_turn(row_form form, const cache_turn *turn)
 {
     if (form.kind == ANY_FP8 && !ht_formats[turn->dtype].has_negative_zero)

@@ -42,3 +42,22 @@ __attribute__((unused)) APART const char **list_rows(const char **rows, const ht
     list_zeros(rows + key, rows + ht_round_up(key, LISTED_TOGETHER));
     return rows + ht_round_up(key, LISTED_TOGETHER);
 }
+
+/* Lists rows whose codes lie side by side: in place, or else copied to `buffer`. So a route can
+ * take any strides, with the same bits. */
+static inline void list_dense_rows(const char **rows, char *buffer, const ht_cache *cache,
+                                   ht_range keys)
+{
+    for (ht_cache_cursor at = ht_seek_key(cache, keys.first); keys.first < keys.end;) {
+        ht_matrix run = ht_next_run(cache, &at, ht_length(keys));
+        ht_rows dense = ht_rows_of(&run);
+        if (!ht_has_dense_rows(&run)) {
+            dense = (ht_rows){buffer, run.columns * ht_element_bytes(run.dtype), run.dtype};
+            buffer += run.rows * dense.pitch;
+            MATRIX.gather(&dense, &run);
+        }
+        for (int64_t row = 0; row < run.rows; row++)
+            *rows++ = ht_row(&dense, row);
+        keys.first += run.rows;
+    }
+}

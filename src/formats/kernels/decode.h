@@ -128,16 +128,21 @@ INLINE u16v fp8_to_f16(u16v codes, ht_dtype dtype)
     return (bits - ((normal & 0x400) | (~normal & half))) | nan;
 }
 
+INLINE bool goes_through_f16(ht_dtype dtype)
+{
+    return !WIDENS_BY_TABLE && ht_formats[dtype].has_negative_zero;
+}
+
 /* What decode_fp8_but_factor leaves out. */
 INLINE float fp8_factor(ht_dtype dtype)
 {
-    return ht_is_fp8(dtype) && ht_formats[dtype].has_negative_zero ? fp8_shortfall(dtype) : 1;
+    return ht_is_fp8(dtype) && goes_through_f16(dtype) ? fp8_shortfall(dtype) : 1;
 }
 
 /* Quicker, for whole vectors in a product whose sums can take the factor. */
 INLINE void decode_fp8_but_factor(f32v *values, const char *from, ht_dtype dtype, int vectors)
 {
-    if (WIDENS_BY_TABLE || !ht_formats[dtype].has_negative_zero) {
+    if (!goes_through_f16(dtype)) {
         decode_fp8_span(values, from, make_fp8_decoder(dtype), (span){vectors, LANES});
         return;
     }

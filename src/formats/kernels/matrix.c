@@ -131,6 +131,19 @@ static void read_matrix(float *to, int64_t pitch, const ht_matrix *from)
     HT_HERE(ht_rescale_kernels).rescale(&floats, &source, from, HT_MULTIPLY);
 }
 
+static void gather_codes(const ht_rows *to, const ht_matrix *from)
+{
+    int64_t bytes = ht_element_bytes(from->dtype);
+    if (ht_has_dense_columns(from)) {
+        ht_rows columns = {from->data, from->column_stride, from->dtype};
+        HT_HERE(ht_transpose_kernels).transpose(to, &columns, from->columns, from->rows);
+        return;
+    }
+    for (int64_t row = 0; row < from->rows; row++)
+        copy_strided(ht_row(to, row), bytes, from->data + row * from->row_stride,
+                     from->column_stride, from->columns, bytes);
+}
+
 static void write_dense(const ht_matrix *to, const float *from, int64_t pitch,
                         const ht_encoding *encoding)
 {
@@ -184,4 +197,5 @@ static void write_matrix(const ht_matrix *to, const float *from, int64_t pitch,
         write_scattered(to, from, pitch, encoding);
 }
 
-const ht_matrix_kernels HT_HERE(ht_matrix_kernels) = {.read = read_matrix, .write = write_matrix};
+const ht_matrix_kernels HT_HERE(ht_matrix_kernels) = {
+    .read = read_matrix, .gather = gather_codes, .write = write_matrix};

@@ -24,6 +24,8 @@ typedef struct ht_matrix_kernels {
     /* Values times their scales, to rows `pitch` floats apart; nothing between them is touched.
      * It also reads HT_I8, HT_U8 and HT_E8M0, and HT_BOOL as a mask's bias: 0 or -inf. */
     void (*read)(float *to, int64_t pitch, const ht_matrix *from);
+    /* The codes alone, to dense rows of their type. */
+    void (*gather)(const ht_rows *to, const ht_matrix *from);
     /* Ignores any scales of `to`. It also writes HT_I8. */
     void (*write)(const ht_matrix *to, const float *from, int64_t pitch,
                   const ht_encoding *encoding);

@@ -15,7 +15,7 @@ typedef enum attention_route {
 extern const char *const attention_routes[ATTENTION_ROUTES];
 
 enum {
-    MOST_DECODE_QUERIES = 32, /* on a key head */
+    MOST_DECODE_QUERIES = 24, /* on a key head */
     TYPE_VARIANTS = 4
 };
 
