@@ -35,9 +35,10 @@ enum {
 
     /* Kernels. Keys are packed 96 at a time, which with a tile's scores fills the first cache. */
     HT_BLOCK_KEYS = 96,
-    HT_PIECE_KEYS = 32,         /* in decode, the unit of splits and of skipping */
-    HT_PREFETCHED_BYTES = 6144, /* in decode, ahead of the row in use */
-    HT_LONE_PAIR_COST = 7       /* of one query and one heavy key, in pairs of a whole product */
+    HT_PIECE_KEYS = 32,                /* in decode, the unit of splits and of skipping */
+    HT_PREFETCHED_BYTES = 6144,        /* in decode, ahead of the row in use */
+    HT_JOINTLY_PREFETCHED_BYTES = 768, /* the most, of one key in neighbouring heads */
+    HT_LONE_PAIR_COST = 7 /* of one query and one heavy key, in pairs of a whole product */
 };
 
 /* A query tops up its floors while it has room for the noise of fewer blocks than this. */

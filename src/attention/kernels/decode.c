@@ -100,7 +100,16 @@ static void multiply(const decode_state *states, int64_t count, bool of_values)
                              .route = choose_route(side, states->rows),
                              .buffer = states->piece,
                              .gathered = states->gathered,
-                             .row_bytes = row_bytes(side)};
+                             .row_bytes = row_bytes(side),
+                             .sharers = 1};
+    /* A few heads that lie side by side are prefetched as one, each turn taking its share. */
+    if (count > 1 && heads[1].rows[0] == heads[0].rows[0] + product.row_bytes &&
+        count * product.row_bytes <= HT_JOINTLY_PREFETCHED_BYTES) {
+        product.sharers = count;
+        product.row_bytes *= count;
+        for (int64_t i = 0; i < count; i++)
+            heads[i].ahead = heads[0].rows + TURN_KEYS + i * TURN_KEYS / count;
+    }
     (of_values ? weigh_values : score_keys)(&product);
 }
 

@@ -36,8 +36,8 @@ typedef struct {
     ht_dtype dtype; /* of the cache, or BLOCKS_OF_I8 */
     bool of_values, in_pairs;
     row_route route;
-    float *buffer, *gathered; /* [TURN_KEYS][width] */
-    int64_t row_bytes;
+    float *buffer, *gathered;   /* [TURN_KEYS][width] */
+    int64_t row_bytes, sharers; /* for prefetching: of a row, and the heads that it spans */
 } cache_product;
 
 /* A turn's rows, as the passes read them. */
@@ -110,7 +110,7 @@ INLINE void take_turns(void (*body)(const cache_turn *), const cache_product *pr
                        .width = own.width,
                        .dtype = own.route == AS_CODES ? own.dtype : HT_F32,
                        .in_pairs = own.in_pairs,
-                       .ahead = {.bytes = own.row_bytes, .passes = passes},
+                       .ahead = {.bytes = own.row_bytes, .passes = passes * own.sharers},
                        .queries = own.queries};
     for (int64_t key = 0, keys = ht_length(own.keys); key < keys; key += TURN_KEYS)
         for (const head_operands *head = own.heads; head < own.heads + own.head_count; head++) {
