@@ -134,7 +134,7 @@ def _attention() -> list[Sweep]:
             number,
             f"2×n×{size}, 2048 keys: {dtype}",
             lambda n: case(Attention(2, n, size, keys=2048), dtype),
-            (*ROWS[1:], 24, 28, 32),  # prefill-bf16 takes no single query
+            (*ROWS[1:], 24),  # prefill-bf16 takes no single query
             ("decode", prefill),
         )
 

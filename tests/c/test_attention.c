@@ -185,7 +185,7 @@ static void the_plan_chooses_by_shape(void)
                   {HT_F16, 100, 8, "prefill-f32"},
                   {HT_F16, 100, 100, int16},
                   {HT_BF16, 1, 500, "decode"},
-                  {HT_BF16, MOST_DECODE_QUERIES, 500, pairs ? "decode" : int16},
+                  {HT_BF16, pairs ? MOST_DECODE_QUERIES : 4, 500, "decode"},
                   {HT_BF16, MOST_DECODE_QUERIES + 1, 500, pairs ? "prefill-bf16" : int16},
                   {HT_BF16, 100, 8, pairs ? "prefill-bf16" : "prefill-f32"},
                   {HT_BF16, 100, 100, pairs ? "prefill-bf16" : int16},

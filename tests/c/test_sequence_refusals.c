@@ -209,7 +209,7 @@ static void options_of_attention_that_do_not_suit_the_sequences(void)
     for (int i = 0; i < COUNT_OF(columns); i++) {
         attention_call *call = sound_call(i < PAGED ? i : PAGED);
         use_mask(call, ones(HT_BOOL, SHAPE(5, columns[i])));
-        REFUSE_CALL(call, HT_BAD_VALUE, "mask");
+        REFUSE_CALL(call, HT_BAD_VALUE, "mask", i < PAGED ? "broadcast" : "longest sequence");
     }
     attention_call *call = sound_call(PACKED);
     call->options.q_offsets = INTEGERS(0, 0, 0);

@@ -313,10 +313,15 @@ def test_lists_without_entries():
 
 
 @pytest.mark.parametrize("queries", [1, 4, 50])
-@pytest.mark.parametrize("cache", ["bfloat16", "float16", *BYTES])
+@pytest.mark.parametrize("cache", ["bfloat16", "float16", *BYTES, "blocks"])
 def test_channels_that_lie_apart_change_no_bit(cache, queries):
     def relaid(x, lay):
         return ht.Scaled(lay(x.data), x.scale, x.block) if isinstance(x, ht.Scaled) else lay(x)
+
+    def stored(x):
+        if cache == "blocks":
+            return ht.quantize(x, "int8", block=(1, 32))
+        return ht.quantize(x, cache, block=(1, -1)) if cache in BYTES else ht.cast(x, cache)
 
     def by_columns(x):
         return x.swapaxes(-1, -2).copy().swapaxes(-1, -2)
@@ -326,10 +331,7 @@ def test_channels_that_lie_apart_change_no_bit(cache, queries):
 
     rng = np.random.default_rng(0)
     q = ht.cast(rng.standard_normal((HQ, queries, 64), np.float32), "bfloat16")
-    k, v = (
-        ht.quantize(x, cache, block=(1, -1)) if cache in BYTES else ht.cast(x, cache)
-        for x in rng.standard_normal((2, HKV, 211, 64), np.float32)
-    )
+    k, v = (stored(x) for x in rng.standard_normal((2, HKV, 211, 64), np.float32))
     for lay in by_columns, spaced:
         assert_same_bits(ht.attention(*(relaid(x, lay) for x in (q, k, v))), ht.attention(q, k, v))
 
@@ -361,3 +363,22 @@ def test_appending_looks_only_at_the_pages_that_it_writes():
     assert cache.any(-1).ravel().tolist() == [0, 0, 0, 0, 1, 1, 0, 0]
     with pytest.raises(ValueError, match=r"pages has -1 at \[0, 1\]"):
         ht.append_kv(cache, None, new, None, pages=[[-1, -1, 1]], kv_lengths=[9])
+
+
+@pytest.mark.parametrize("queries", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("depth", [64, 96])
+def test_int8_in_blocks_on_pages_with_a_spoiled_scale(depth, queries):
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((1, 1, queries, depth), np.float32)
+    values = rng.standard_normal((2, 20, 1, 3, depth), np.float32)
+    values *= rng.uniform(0.1, 2, (*values.shape[:-1], depth // 32)).repeat(32, -1)
+    k, v = (ht.quantize(x, "int8", block=(1, 32)) for x in values)
+    pages, mask = rng.permutation(20)[None], np.arange(60) != 31
+    keys, rows = (wide(ht.cast(x, "float32"))[pages[0]].reshape(60, depth)[mask] for x in (k, v))
+    weights = np.exp(wide(q) @ keys.T / depth**0.5)
+    out = ht.attention(q, k, v, pages=pages, mask=mask)
+    np.testing.assert_allclose(out, weights @ rows / weights.sum(-1, keepdims=True), atol=1e-5)
+    for cache in k, v:
+        cache.scale[pages[0, 10], 0, 1, 1] = np.nan
+    assert_same_bits(ht.attention(q, k, v, pages=pages, mask=mask), out)
+    assert np.isnan(ht.attention(q, k, v, pages=pages)).all()

@@ -61,6 +61,7 @@ class Group:
     def is_explained(self) -> bool:
         """Whether the mask, as it is now, says no more than the sequences do."""
         mask = self.given.mask
+        # It is not marked again, which would hide the write from a group that shares it.
         if self._was_explained is None or not is_unwritten(mask):
             # Showing the mask to halftile's C code would count as a write.
             is_added = is_plain(mask) and mask.is_floating_point()

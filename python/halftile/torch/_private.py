@@ -105,8 +105,12 @@ def watch_writes(tensor: Tensor) -> None:
 
 
 def is_unwritten(tensor: Tensor) -> bool:
-    """Whether nothing has had the chance to write its memory since `watch_writes`."""
-    return _C._is_cow_tensor(tensor)
+    """Whether nothing has asked to write its memory since `watch_writes`.
+
+    A NumPy array writes without asking, and leaves the memory unresizable. Only an address or a
+    DLPack tensor that was taken before the mark can write unseen.
+    """
+    return _C._is_cow_tensor(tensor) and tensor.untyped_storage().resizable()
 
 
 def has_amx() -> bool:

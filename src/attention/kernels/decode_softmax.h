@@ -11,9 +11,8 @@
 
 #define RARE static __attribute__((noinline, cold))
 
-/* Multiplies scales by `factor`, and gives NaN for any that is too large or subnormal. Returns
- * whether one is.
- */
+/* Multiplies scales by `factor`. Any that is too large or subnormal becomes NaN, and then this
+ * returns true. */
 static bool prepare_scales(const decode_side *side, ht_range keys, float factor)
 {
     float *scales = side->scales;

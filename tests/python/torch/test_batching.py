@@ -5,8 +5,10 @@ import subprocess
 import sys
 import weakref
 from collections import Counter
+from functools import partial
 from gc import collect
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -228,6 +230,21 @@ def test_a_mask_that_a_hook_changes_is_applied(tiny, through, mode, routes):
     assert (routes["kv_starts"], routes["pages"]) == (1, NEW_TOKENS - 1)
 
 
+def test_a_mask_that_is_changed_through_an_array_from_an_earlier_step(tiny, routes):
+    def show_the_first_key(arrays, module, args, options):
+        if (mask := options["attention_mask"]) is not None:
+            if not arrays:
+                arrays.append(torch.empty(0).set_(mask.untyped_storage()).numpy())
+            steps = [4 * stride for stride in mask.stride()]
+            np.lib.stride_tricks.as_strided(arrays[0], mask.shape, steps)[..., 0] = 0
+
+    models = pair(tiny("llama"))
+    for model in models:
+        hook = partial(show_the_first_key, [])
+        model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+    compare(*models, routes)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_mask_is_read_once_a_step(tiny, mode, monkeypatch):
     reads, explain = [], Sequences.explain
@@ -335,7 +352,8 @@ def test_weights_that_are_kept_do_not_keep_the_cache(tiny):
     stock, attention.forward = attention.forward, forward
     batch(model)
     collect()
-    assert not any(reference() for reference in caches)
+    assert caches
+    assert all(reference() is None for reference in caches)
 
 
 def test_a_function_that_applied_the_soft_cap_would_be_known():
