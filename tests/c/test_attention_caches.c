@@ -106,6 +106,7 @@ static void every_code(void)
         plan.k.kind = NO_SCALES;
     plan.v = plan.k;
     if (case_index >= 2 * COUNT_OF(byte_types)) {
+        skip_where_qemu_flushes_f16();
         plan.group = PICK(2, 4, 12);
         plan = in_pairs(plan);
     }

@@ -26,6 +26,7 @@ MODEL __m512 _mm512_min_ps(__m512 a, __m512 b) { LANEWISE(a, b, f32, a[i] < b[i]
 MODEL __m512 _mm512_max_ps(__m512 a, __m512 b) { LANEWISE(a, b, f32, a[i] > b[i] ? a[i] : b[i]).ps; }
 MODEL __m512 _mm512_sqrt_ps(__m512 a) { LANEWISE(a, a, f32, sqrtf(a[i])).ps; }
 MODEL __m512i _mm512_min_epi32(__m512i a, __m512i b) { LANEWISE(a, b, i32, x.i32[i] < y.i32[i] ? x.i32[i] : y.i32[i]).si; }
+MODEL __m512i _mm512_abs_epi8(__m512i a) { LANEWISE(a, a, u8, (uint8_t)(x.i8[i] < 0 ? -y.i8[i] : y.i8[i])).si; }
 MODEL __m512i _mm512_max_epi32(__m512i a, __m512i b) { LANEWISE(a, b, i32, x.i32[i] > y.i32[i] ? x.i32[i] : y.i32[i]).si; }
 MODEL __m512 _mm512_mask_blend_ps(__mmask16 mask, __m512 a, __m512 b) { LANEWISE(a, b, u32, mask >> i & 1 ? y.u32[i] : x.u32[i]).ps; }
 // clang-format on

@@ -21,6 +21,7 @@ MODEL __m256i _mm256_dpwssd_avx_epi32(__m256i sum, __m256i a, __m256i b) { retur
 MODEL __m256 _mm256_cvtph_ps(__m128i a) { return half_ps(_mm512_cvtph_ps(_mm256_zextsi128_si256(a))); }
 MODEL __m128i _mm256_cvtps_ph(__m256 a, int rounding) { return _mm256_castsi256_si128(_mm512_cvtps_ph(whole_ps(a), rounding)); }
 MODEL __m256i _mm256_cvtps_epi32(__m256 a) { return half_si(_mm512_cvtps_epi32(whole_ps(a))); }
+MODEL __m256i _mm256_cvtepi8_epi32(__m128i a) { return half_si(_mm512_cvtepi8_epi32(a)); }
 MODEL __m256i _mm256_cvtepu8_epi32(__m128i a) { return half_si(_mm512_cvtepu8_epi32(a)); }
 MODEL __m256i _mm256_cvtepi8_epi16(__m128i a) { return half_si(_mm512_cvtepi8_epi16(_mm256_zextsi128_si256(a))); }
 MODEL __m256i _mm256_packs_epi32(__m256i a, __m256i b) { return half_si(_mm512_packs_epi32(whole_si(a), whole_si(b))); }

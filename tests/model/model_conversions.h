@@ -56,6 +56,7 @@ MODEL __m256i _mm512_cvtps_ph(__m512 a, int rounding)
 #define FROM_HALF(a, kind, value) LANEWISE(_mm512_castsi256_si512(a), (__m512i){0}, kind, value)
 MODEL __m512 _mm512_cvtph_ps(__m256i a) { FROM_HALF(a, f32, model_from_f16(x.u16[i])).ps; }
 MODEL __m512i _mm512_cvtepi8_epi16(__m256i a) { FROM_HALF(a, i16, (int16_t)x.i8[i]).si; }
+MODEL __m512i _mm512_cvtepi8_epi32(__m128i a) { FROM_HALF(_mm256_castsi128_si256(a), i32, (int32_t)x.i8[i]).si; }
 MODEL __m512i _mm512_cvtepu8_epi32(__m128i a) { FROM_HALF(_mm256_castsi128_si256(a), u32, x.u8[i]).si; }
 MODEL __m512i _mm512_cvtps_epi32(__m512 a) { LANEWISE(a, a, i32, fabsf(a[i]) < 0x1p31F ? (int32_t)rintf(a[i]) : INT32_MIN).si; }
 MODEL __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) { LANEWISE(a, b, u16, model_to_bf16(i < 16 ? y.u32[i] : x.u32[i - 16])).bh; }

@@ -139,10 +139,10 @@ def test_int8_hides_no_nan_or_infinity(odd):
         ht.quantize(x, "int8", scale=1)
 
 
-def test_attention_and_activations_refuse_int8():
+def test_queries_and_activations_refuse_int8():
     x = np.ones((1, 4, 16), np.float32)
     codes = ht.quantize(x, "int8")
-    for call in (lambda: ht.attention(x, codes, x), lambda: ht.linear(codes, x[0])):
+    for call in (lambda: ht.attention(codes, x, x), lambda: ht.linear(codes, x[0])):
         with pytest.raises(TypeError, match="has type int8"):
             call()
 

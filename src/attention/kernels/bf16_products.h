@@ -60,6 +60,7 @@ APART void pair_block(const prefill_state *state, key_block *block)
     float *to = block->key_pairs;
     for (int64_t key = 0; key < count; key++, to += pairs)
         for (int64_t pair = 0; pair < pairs; pair += LANES)
+            // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): all are listed
             store(to + pair, load(rows[key] + 4 * pair));
 
     list_dense_rows(rows, (char *)block->values, &state->task->v, keys);

@@ -92,7 +92,7 @@ static void multiply(const decode_state *states, int64_t count, bool of_values)
     cache_product product = {.heads = heads,
                              .head_count = count,
                              .queries = states->rows,
-                             .width = heads->by_channel.pitch,
+                             .width = of_values ? states->pitch : states->depth,
                              .keys = states->keys,
                              .dtype = side->dtype,
                              .of_values = of_values,

@@ -66,12 +66,11 @@ INLINE f32v finish_scores(const decode_state *state, int64_t row, bool scaled)
 {
     float *scores = state->scores + row * SCORE_PITCH;
     const float *scales = state->k.scales;
-    f32v scale = splat(state->task->settings->scale), factor = splat(state->k.factor),
-         top = splat(state->tops[row]);
+    f32v scale = splat(state->task->settings->scale),
+         factor = splat(WIDENS_BY_TABLE ? 1 : state->k.factor), top = splat(state->tops[row]);
     i32v peak = {0};
     for (int64_t key = 0, count = ht_length(state->keys); key < count; key += LANES) {
-        f32v dot = WIDENS_BY_TABLE ? load(scores + key) : load(scores + key) * factor;
-        f32v score = dot * (scaled ? load(scales + key) : scale);
+        f32v score = load(scores + key) * factor * (scaled ? load(scales + key) : scale);
         peak = max_int(peak, (i32v)absolute(score));
         if (__builtin_expect(key + LANES > count, false))
             score = blend(first_lanes(count - key), score, splat(-INFINITY));

@@ -37,7 +37,7 @@ typedef struct {
     bool of_values, in_pairs;
     row_route route;
     float *buffer, *gathered;   /* [TURN_KEYS][width] */
-    int64_t row_bytes, sharers; /* for prefetching: of a row, and the heads that it spans */
+    int64_t row_bytes, sharers; /* of a row, or 0 if it is not dense; and the heads that it spans */
 } cache_product;
 
 /* A turn's rows, as the passes read them. */
@@ -104,7 +104,7 @@ INLINE void take_turns(void (*body)(const cache_turn *), const cache_product *pr
                        int64_t passes)
 {
     const cache_product own = *product;
-    bool is_in_place = own.route == AS_CODES && ht_has_dense_rows(&own.heads->cache->pages.first);
+    bool is_in_place = own.route == AS_CODES && own.row_bytes > 0;
     const char *staged[TURN_KEYS];
     cache_turn turn = {.rows = staged,
                        .width = own.width,

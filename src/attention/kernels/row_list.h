@@ -24,7 +24,7 @@ __attribute__((unused)) APART const char **list_rows(const char **rows, const ht
     const ht_cache own = {.pages = {{.data = cache->pages.first.data,
                                      .rows = cache->pages.first.rows,
                                      .row_stride = cache->pages.first.row_stride},
-                                    cache->pages.stride},
+                                    .stride = cache->pages.stride},
                           cache->table};
     u64v steps = {0};
     UNROLLED_FOR (i, LANES / 2)
