@@ -3,6 +3,7 @@
 #define HALFTILE_PRODUCTS_H
 
 #include <halftile/context.h>
+#include <halftile/elementwise.h>
 #include <halftile/quantized.h>
 #include <halftile/tensor.h>
 
@@ -21,14 +22,18 @@ typedef struct ht_linear_options {
     size_t size;
     ht_rounding rounding;
     ht_math math;
-    ht_activation activation;   /* default none */
-    const ht_tensor *add;       /* broadcasts to `out`, and may be `out` itself; default NULL */
-    ht_any_weights gate;        /* of w's shape, in any form and type; default none */
-    const ht_tensor *gate_bias; /* default NULL */
+    ht_activation activation;      /* default none */
+    const ht_tensor *add;          /* broadcasts to `out`, and may be `out` itself; default NULL */
+    ht_any_weights gate;           /* of w's shape, in any form and type; default none */
+    const ht_tensor *gate_bias;    /* default NULL */
+    const ht_tensor *output_scale; /* [N]; not with a gate or experts; default NULL */
 } ht_linear_options;
 HT_API ht_linear_options ht_linear_defaults(void);
 
 /* out [..., N] = activation(x [..., K] times the transpose of w [N, K] + bias + add)
+ *
+ * An output_scale multiplies each column's f32 sums before the bias, so a batch norm or a layer
+ * scale can be folded in without rounding the weights again.
  *
  * With a gate it is this, still rounded once:
  *
@@ -82,6 +87,7 @@ typedef struct ht_conv2d_options {
     ht_activation activation; /* default none */
     const ht_tensor *add;     /* broadcasts to `out`, and may be `out` itself; default NULL */
     ht_conv_geometry geometry;
+    const ht_tensor *output_scale; /* [O], as for ht_linear; default NULL */
 } ht_conv2d_options;
 HT_API ht_conv2d_options ht_conv2d_defaults(void);
 
@@ -103,6 +109,9 @@ typedef struct ht_pack_options {
     size_t size;
     ht_math math;              /* the default, HT_MATH_DEFAULT, serves calls of any math */
     ht_conv_geometry geometry; /* default: one group, and HT_ANY stride, dilation and padding */
+    /* Filters keep their values and their width, as linear weights always do. Calls then make any
+     * int16 or Winograd form of them each time. Default false. */
+    bool compact;
 } ht_pack_options;
 #define HT_ANY (INT64_MIN + 1)
 HT_API ht_pack_options ht_pack_defaults(void);
@@ -114,6 +123,10 @@ HT_API ht_status ht_pack(ht_context *context, ht_packed **packed, const ht_tenso
                          const ht_pack_options *options);
 HT_API ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, const ht_quantized *w,
                                    const ht_pack_options *options);
+/* out = the values of any packed weights, in their shape, with scales applied as by ht_cast. It
+ * refuses filters that became int16, which only fast math without `compact` allows. */
+HT_API ht_status ht_unpack(ht_context *context, const ht_tensor *out, const ht_packed *w,
+                           const ht_cast_options *options);
 /* The `codes` of packed weights of 4 to 8 bits, without any padding. For GGUF's formats that is all
  * of them. */
 HT_API ht_status ht_unpack_codes(const ht_tensor *codes, const ht_packed *w);

@@ -26,7 +26,7 @@ from ._attention import (
     softmax_block,
 )
 from ._elementwise import cast, layer_norm, quantize, reduce, rms_norm, rope, scaled_add
-from ._products import Packed, conv2d, grouped_linear, linear, matmul, pack
+from ._products import Packed, conv2d, grouped_linear, linear, matmul, pack, unpack
 from ._quantized import Quantized
 from ._scaled import Scaled
 from ._settings import available_isas, get_num_threads, isa, release_scratch, set_num_threads
@@ -60,6 +60,7 @@ __all__ = [
     "scaled_add",
     "set_num_threads",
     "softmax_block",
+    "unpack",
 ]
 __version__ = _native.version
 

@@ -54,6 +54,7 @@ class Packed:
 def _pack(
     w: Input | Quantized[Any],
     math: Math,
+    compact: bool,
     stride: Pair | None,
     padding: Padding | None,
     dilation: Pair | None,
@@ -66,6 +67,7 @@ def pack(
     w: Input | Quantized[Any],
     *,
     math: Math = "default",
+    compact: bool = False,
     stride: Pair | None = None,
     padding: Padding | None = None,
     dilation: Pair | None = None,
@@ -74,16 +76,37 @@ def pack(
     """Prepares `w` once, for `linear`, `grouped_linear` or `conv2d`, whichever takes its rank.
 
     The options say what the calls will ask for, and a call that asks for something else is
-    refused. None, and the default `math`, allow anything. Linear weights keep their storage width.
+    refused. None, and the default `math`, allow anything. Linear weights keep their values and
+    their width. So do `compact` filters, which are slower where a layer has few pixels.
 
     >>> w = ht.pack(np.float16([[1, 2], [3, 4]]))
     >>> ht.linear(np.float16([1, 1]), w)
     array([3., 7.], dtype=float16)
     """
     packed = Packed.__new__(Packed)
-    parts = _pack(w, math, stride, padding, dilation, groups)
+    parts = _pack(w, math, compact, stride, padding, dilation, groups)
     packed._handle, packed._shape, packed._nbytes = parts
     return packed
+
+
+@builtin
+def unpack(
+    w: Packed,
+    *,
+    out: Any = None,
+    out_dtype: DType | None = None,
+    stochastic: Stochastic = None,
+    saturate: bool | None = None,
+) -> Any:
+    """The values of packed weights, with any scales applied, in `out` or a new NumPy array.
+
+    Its type is that of the weights, or float32 where they are FP8, scaled or quantized. Filters
+    that became int16 are refused: with `math="fast"`, pack them as `compact`.
+
+    >>> ht.unpack(ht.pack(np.float16([[1, 2], [3, 4]])))
+    array([[1., 2.],
+           [3., 4.]], dtype=float16)
+    """
 
 
 @builtin
@@ -92,6 +115,7 @@ def linear(
     w: Input | Quantized[Any] | Packed,
     bias: Input | None = None,
     *,
+    output_scale: Input | None = None,
     gate: Input | Quantized[Any] | Packed | None = None,
     gate_bias: Input | None = None,
     add: Input | None = None,
@@ -106,6 +130,7 @@ def linear(
 
     A `gate`, which has `w`'s shape and any type, makes that
     `activation(x @ gate.T + gate_bias) * (x @ w.T + bias + add)`, still rounded once.
+    Without one, an `output_scale` `[N]` multiplies `x @ w.T`, as a layer scale would.
 
     `add` broadcasts to the result and sets its default type; `add=out` accumulates.
     `math="fast"` allows block-scaled int16 products, `"int8"` also allows 8-bit rows of `x`, and
@@ -177,6 +202,7 @@ def conv2d(
     padding: Padding = 0,
     dilation: Pair = 1,
     groups: int = 1,
+    output_scale: Input | None = None,
     add: Input | None = None,
     activation: Activation = None,
     math: Math = "default",
@@ -190,7 +216,8 @@ def conv2d(
     `x` is `[N, H, W, C]` and `w` is `[O, KH, KW, C / groups]`; pass other orders, such as NCHW, as
     transposed views. `stride`, `dilation` and `padding` are a number or `(height, width)`.
     `padding` may also be `((top, bottom), (left, right))`, `"valid"` for none, or `"same"` for
-    `ceil(size / stride)` outputs, with any odd row or column last.
+    `ceil(size / stride)` outputs, with any odd row or column last. An `output_scale` `[O]`
+    multiplies the sums before the bias, as a batch norm would.
 
     >>> x = np.float16([[1, 2], [3, 4]]).reshape(1, 2, 2, 1)
     >>> ht.conv2d(x, np.ones((1, 2, 2, 1), np.float16), padding="same")[0, :, :, 0]

@@ -1,7 +1,8 @@
 /* Linear layers, matrix products, convolution, and packed weights. */
 #include "binding.h"
 
-/* Weights as they lie, or else packed or quantized, in which case `tensor` has only their shape. */
+/* Weights as they lie, or else packed or quantized, in which case `tensor` has only their shape,
+ * and a type that holds their values. */
 typedef struct weights {
     ht_packed *packed;
     const ht_quantized *quantized;
@@ -114,8 +115,15 @@ static bool read_linear(py_call *call, PyObject *const *args, PyObject *const *g
 
 PyObject *bind_linear(py_call *call, PyObject *const *args)
 {
+    enum {
+        OUTPUT_SCALE = OPERAND_ARGS,
+        KEYWORDS
+    };
     linear_layer linear;
-    if (!read_linear(call, args, args + OPERAND_ARGS, &linear))
+    ht_tensor scale;
+    if (!read_linear(call, args, args + KEYWORDS, &linear) ||
+        !read_optional(call, args[OUTPUT_SCALE], "output_scale", &scale,
+                       &linear.options.output_scale))
         return NULL;
     const layer *asked = &linear.asked;
     const weights *w = &asked->w;
@@ -125,7 +133,7 @@ PyObject *bind_linear(py_call *call, PyObject *const *args)
     if (out.rank > 0)
         out.shape[out.rank - 1] = w->tensor.shape[0];
     PyObject *result =
-        make_result(call, args + OPERAND_ARGS + GATE_ARGS + OPTION_ARGS, &out, &options->rounding);
+        make_result(call, args + KEYWORDS + GATE_ARGS + OPTION_ARGS, &out, &options->rounding);
     if (!result || !begin(call))
         return NULL;
     ht_context *context = call->context;
@@ -252,10 +260,16 @@ static bool check_rank_4(py_call *call, const ht_tensor *tensor, const char *nam
 
 PyObject *bind_conv2d(py_call *call, PyObject *const *args)
 {
+    enum {
+        OUTPUT_SCALE = OPERAND_ARGS + GEOMETRY_ARGS,
+        OPTIONS
+    };
     layer asked;
+    ht_tensor scale;
     ht_conv2d_options options = ht_conv2d_defaults();
-    PyObject *const *option_args = args + OPERAND_ARGS + GEOMETRY_ARGS;
+    PyObject *const *option_args = args + OPTIONS;
     if (!read_layer(call, args, option_args, NULL, &asked) ||
+        !read_optional(call, args[OUTPUT_SCALE], "output_scale", &scale, &options.output_scale) ||
         !read_geometry(call, args + OPERAND_ARGS, &options.geometry) ||
         !check_rank_4(call, &asked.x, "x", "[N, H, W, C]") ||
         !check_rank_4(call, &asked.w.tensor, "w", "[O, KH, KW, C / groups]"))
@@ -292,6 +306,7 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
     enum {
         WEIGHTS,
         PACK_MATH,
+        COMPACT,
         GEOMETRY
     };
     weights given;
@@ -299,6 +314,7 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
     ht_pack_options options = ht_pack_defaults();
     if (!read_unpacked(call, args[WEIGHTS], "w", &quantized, &given) ||
         !read_math(call, args[PACK_MATH], &options.math) ||
+        !read_flag(call, args[COMPACT], "compact", &options.compact) ||
         !read_geometry(call, args + GEOMETRY, &options.geometry))
         return NULL;
 
@@ -306,7 +322,7 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
     if (!w)
         return PyErr_NoMemory();
     *w = (weights){0};
-    plan_like(&w->tensor, HT_F32, &given.tensor, given.tensor.rank);
+    plan_like(&w->tensor, result_type(&given.tensor), &given.tensor, given.tensor.rank);
     PyObject *capsule = PyCapsule_New(w, capsule_name, destroy_weights);
     if (!capsule)
         PyMem_Free(w);
@@ -320,4 +336,24 @@ PyObject *bind_pack(py_call *call, PyObject *const *args)
         return NULL;
     return Py_BuildValue("NOn", capsule, shape_of(call, &given.tensor),
                          (Py_ssize_t)ht_packed_bytes(w->packed));
+}
+
+PyObject *bind_unpack(py_call *call, PyObject *const *args)
+{
+    enum {
+        PACKED,
+        RESULT
+    };
+    weights w;
+    ht_cast_options options = ht_cast_defaults();
+    if (!Py_IS_TYPE(args[PACKED], package.packed)) {
+        refuse_type(call, args[PACKED], "w", "a Packed");
+        return NULL;
+    }
+    if (!read_weights(call, args[PACKED], "w", NULL, &w))
+        return NULL;
+    PyObject *result = make_result(call, args + RESULT, &w.tensor, &options.rounding);
+    if (!result || !begin(call))
+        return NULL;
+    return finish(call, ht_unpack(call->context, &w.tensor, w.packed, &options), result);
 }

@@ -67,8 +67,9 @@ static ht_status conv2d(ht_call *call, const ht_tensor *out, const ht_tensor *x,
     HT_TRY(ht_check_apart(operation, "out", out, "x", x));
     HT_TRY(ht_check_apart(operation, "out", out, "w", w));
     HT_TRY(ht_check_product_result(call, &conv.result, out,
-                                   &(ht_result_options){bias, options.add, options.activation,
-                                                        options.rounding, options.math}));
+                                   &(ht_result_options){options.output_scale, bias, options.add,
+                                                        options.activation, options.rounding,
+                                                        options.math}));
     if (ht_element_count(out) == 0)
         return HT_OK;
     return takes_depthwise(call, &conv) ? ht_convolve_depthwise(call, &conv)

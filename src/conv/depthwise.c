@@ -52,7 +52,7 @@ typedef struct {
 
 typedef struct {
     char *staged;
-    float *group_weights, *sums, *bias;
+    float *group_weights, *sums, *terms;
     ht_depthwise_step *steps;
     uint32_t *inside;
     size_t bytes;
@@ -82,7 +82,8 @@ static worker lay_out_worker(const depthwise *plan, char *base)
     ht_arena arena = {.base = base};
     worker own;
     own.staged = ht_take(&arena, lines, (size_t)staged_line_bytes(plan));
-    own.bias = ht_take(&arena, 2 * sums_pitch(plan), sizeof(float)); /* and staging's overreach */
+    ht_take(&arena, sums_pitch(plan), sizeof(float)); /* for staging's overreach */
+    own.terms = ht_take_terms(&arena, plan->filters);
     int64_t panels =
         plan->form == HT_OWN_CHANNEL ? 0 : ht_ceil_div(plan->filters, plan->w->panel_width);
     own.group_weights = ht_take(&arena, panels, (size_t)plan->w->panel_bytes + HT_CACHE_LINE);
@@ -279,7 +280,7 @@ static void convolve(const part *task, ht_depthwise_window *window)
         plan->result,
         layer->across.outputs,
         {task->own.sums, sums_pitch(plan), filter, window->filters,
-         ht_read_bias(plan->result, task->own.bias, 0, filter, window->filters)}};
+         ht_read_terms(plan->result, task->own.terms, 0, filter, window->filters)}};
     for (int64_t end = results.line + results.lines; results.line < end;
          results.line += results.lines) {
         results.lines = ht_min(end - results.line, plan->sum_rows ? plan->sum_rows : end);

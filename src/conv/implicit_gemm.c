@@ -14,6 +14,7 @@ typedef struct {
     ht_product product;
     bool packs; /* the weights, for this call */
     ht_packing packing;
+    ht_plain_filters plain;
     ht_winograd winograd;
 } dense;
 
@@ -77,7 +78,8 @@ static bool takes_winograd(const ht_call *call, const dense *route)
     bool allowed = ht_allows_int16(conv->math) ||
                    (conv->math == HT_MATH_DEFAULT && conv->result.out.dtype != HT_F32);
     return allowed && ht_winograd_suits(ht_filter_shape(conv), conv->layer.groups) &&
-           (!conv->packed || conv->packed->winograd) && ht_winograd_accepts(&route->winograd) &&
+           (!conv->packed || conv->packed->suits_winograd) &&
+           ht_winograd_accepts(&route->winograd) &&
            ht_takes_route(
                call, "winograd",
                ht_winograd_pays(call, &route->winograd, words_of(&route->product) != HT_F32_CODES));
@@ -117,17 +119,17 @@ static ht_status run_winograd(ht_call *call, dense *route)
     ht_plan_winograd(call, &plan);
     /* The filters are done with before the product packs its own. */
     ht_arena shared = {0};
-    bool shares_filters = conv->w && !plan.fuses_filters;
+    bool shares_filters = plan.w && !plan.fuses_filters;
     size_t filter_bytes =
-        shares_filters ? ht_winograd_filter_bytes(call->target, conv->w->shape) : 0;
+        shares_filters ? ht_winograd_filter_bytes(call->target, plan.w->shape) : 0;
     ht_take(&shared, 1, ht_larger(filter_bytes, shared_bytes_of(route)));
     size_t filters_end = shared.used;
     ht_take(&shared, 1, plan.shared_bytes);
     HT_TRY(ht_reserve(call, plan.workers, shared.used,
                       ht_larger(plan.worker_bytes, worker_bytes_of(route))));
     ht_start_convolution(call, conv, "winograd");
-    plan.filters = conv->packed ? conv->packed->winograd : call->shared_scratch;
-    if (!shares_filters || ht_transform_filters(call, call->shared_scratch, conv->w)) {
+    plan.filters = plan.w ? call->shared_scratch : conv->packed->winograd;
+    if (!shares_filters || ht_transform_filters(call, call->shared_scratch, plan.w)) {
         const bool *left = ht_run_winograd(call, &plan, (char *)call->shared_scratch + filters_end);
         if (!left)
             return HT_OK;
@@ -140,7 +142,11 @@ static ht_status run_winograd(ht_call *call, dense *route)
 ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
 {
     ht_filter_survey survey = {0};
-    dense route = {conv, .winograd = {&conv->layer, &conv->result, conv->w, .survey = &survey}};
+    dense route = {
+        conv, .plain = {ht_filter_shape(conv), conv->w, conv->w ? NULL : ht_packed_weights(conv)},
+        .winograd = {&conv->layer, &conv->result, .survey = &survey}};
+    if (!conv->packed || !conv->packed->winograd)
+        route.winograd.w = &route.plain;
     ht_open_patch_loader(&route.patches, &conv->layer);
     plan_product(call, &route, conv->math);
     bool rounds = words_of(&route.product) == HT_I16_PAIRS;

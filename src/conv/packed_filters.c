@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* Filters are few, so they are widened to the words that an engine reads. */
+/* Unless they are to be compact, filters are widened to the words that an engine reads. */
 static void plan_panels(ht_packing *packing, const ht_call *call, const ht_packed *header,
                         const ht_tensor *w, bool tries_int16)
 {
@@ -17,9 +17,14 @@ static void plan_panels(ht_packing *packing, const ht_call *call, const ht_packe
         return;
     }
     ht_tensor matrix;
-    ht_weight_format pairs = ht_pairs_for(
-        header, ht_filters_as_matrix(&matrix, w, false) && ht_weights_suit_bf16(&matrix),
-        tries_int16);
+    bool keeps_scales = ht_filters_as_matrix(&matrix, w, false);
+    if (header->options.compact && keeps_scales) {
+        ht_plan_packing(packing, call->target, w, groups, ht_same_width_format(header, &matrix),
+                        false);
+        return;
+    }
+    ht_weight_format pairs = ht_pairs_for(header, keeps_scales && ht_weights_suit_bf16(&matrix),
+                                          tries_int16 && !header->options.compact);
     ht_plan_packing(packing, call->target, w, groups, pairs ? pairs : HT_F32_CODES,
                     pairs != HT_BF16_PAIRS);
 }
@@ -36,7 +41,8 @@ ht_status ht_pack_filters(ht_call *call, ht_packed **made, const ht_packed *head
 {
     HT_TRY(ht_check_geometry(call->operation, &header->options.geometry, w->shape, true));
     ht_filter_survey survey = ht_survey_filters(call->target, w);
-    bool transforms = !survey.is_designed && may_take_winograd(&header->options, w);
+    bool may_transform = !survey.is_designed && may_take_winograd(&header->options, w);
+    bool transforms = may_transform && !header->options.compact;
     ht_arena own = {0};
     ht_take(&own, 1, sizeof(ht_packed_filters));
     size_t before_transform = own.used;
@@ -57,6 +63,11 @@ ht_status ht_pack_filters(ht_call *call, ht_packed **made, const ht_packed *head
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only int16 can leave it NULL
     filters->survey = survey;
     memcpy(filters->shape, w->shape, sizeof filters->shape);
-    filters->winograd = transforms && ht_transform_filters(call, transform, w) ? transform : NULL;
+    ht_plain_filters plain = {w->shape, .tensor = w};
+    filters->winograd =
+        transforms && ht_transform_filters(call, transform, &plain) ? transform : NULL;
+    filters->suits_winograd =
+        transforms ? filters->winograd != NULL
+                   : may_transform && ht_has_whole_taps(&filters->packed.weights, w->shape[3]);
     return HT_OK;
 }

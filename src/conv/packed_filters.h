@@ -8,7 +8,8 @@ typedef struct ht_packed_filters {
     ht_packed packed;
     int64_t shape[4];
     ht_filter_survey survey;
-    const float *winograd; /* NULL where the transform does not suit them */
+    bool suits_winograd;
+    const float *winograd; /* their transform; NULL if it does not suit them, or they are compact */
 } ht_packed_filters;
 
 /* For w [O, KH, KW, C / groups]. What it makes is the start of an ht_packed_filters. */

@@ -4,8 +4,12 @@ bool ht_has_plain_epilogue(const ht_result *result)
 {
     ht_encoding encoding = {result->rounding.saturate,
                             .stochastic = result->rounding.stochastic != NULL};
-    return result->out.rank == 2 && result->out.strides[1] == 1 && !result->add.data &&
-           ht_is_plain_finish(result->out.dtype, &encoding, result->activation);
+    const ht_tensor *out = &result->out, *add = &result->add;
+    bool adds_alike =
+        !add->data || (add->dtype == out->dtype && !add->scales.data && add->rank == 2 &&
+                       add->strides[0] == out->strides[0] && add->strides[1] == 1);
+    return out->rank == 2 && out->strides[1] == 1 && adds_alike &&
+           ht_is_plain_finish(out->dtype, &encoding, result->activation);
 }
 
 ht_pixel_epilogue ht_open_pixels(const ht_pixel_writer *writer, ht_rectangle results)
@@ -16,10 +20,11 @@ ht_pixel_epilogue ht_open_pixels(const ht_pixel_writer *writer, ht_rectangle res
         return (ht_pixel_epilogue){{(char *)sums->values, HT_F32, .row_stride = 4 * sums->pitch},
                                    4 * results.columns * sums->pitch};
     int64_t bytes = ht_element_bytes(result->out.dtype), stride = result->out.strides[0] * bytes;
-    int64_t pixel = results.line * writer->width + results.column;
-    return (ht_pixel_epilogue){{(char *)result->out.data + pixel * stride + sums->column * bytes,
-                                result->out.dtype, stride, sums->bias,
-                                result->activation == HT_RELU, result->flushes},
+    int64_t offset =
+        (results.line * writer->width + results.column) * stride + sums->column * bytes;
+    const char *add = result->add.data ? (const char *)result->add.data + offset : NULL;
+    return (ht_pixel_epilogue){{(char *)result->out.data + offset, result->out.dtype, stride,
+                                sums->terms, add, result->activation == HT_RELU, result->flushes},
                                writer->width * stride};
 }
 

@@ -45,7 +45,7 @@ typedef struct {
     ht_range held; /* those in its block */
     block tiles;
     char *staged;
-    float *zeros, *slopes, *gains, *halfway, *results, *bias;
+    float *zeros, *slopes, *gains, *halfway, *results, *terms;
     float *filters; /* one part, if the plan fuses them */
     void *filter_scratch;
 } worker;
@@ -66,7 +66,7 @@ static size_t lay_out_worker(const ht_winograd *plan, char *base)
         made.tiles = lay_out_block(plan, plan->grid.axes[HT_ROW_AXIS].largest, 1, &arena);
     made.results =
         ht_take(&arena, plan->window_tiles * HT_TILE_SIDE * HT_TILE_SIDE * plan->panel_width, 4);
-    made.bias = ht_take(&arena, plan->panel_width, sizeof(float));
+    made.terms = ht_take_terms(&arena, plan->panel_width);
     if (plan->w)
         made.filter_scratch = ht_take(&arena, 1, ht_winograd_filter_worker_bytes(plan->target));
     const int64_t part[] = {1, 3, 3, HT_TRANSFORMED_CHANNELS};
@@ -222,7 +222,7 @@ static void finish_tiles(const ht_winograd *plan, const worker *own, const block
     ht_pixel_writer writer = {plan->result,
                               layer->across.outputs,
                               {own->results, plan->panel_width, column, filters,
-                               ht_read_bias(plan->result, own->bias, 0, column, filters)}};
+                               ht_read_terms(plan->result, own->terms, 0, column, filters)}};
     for (int64_t tile = first; tile < end;) {
         int64_t safe_end = tile;
         while (safe_end < end && !b->unsafe[safe_end - first])

@@ -18,7 +18,7 @@ bool ht_winograd_suits(const int64_t w_shape[4], int64_t groups);
 typedef struct ht_winograd {
     const ht_layer *layer;
     const ht_result *result;
-    const ht_tensor *w; /* NULL if the filters are packed */
+    const ht_plain_filters *w; /* NULL if their transform is packed */
     const ht_filter_survey *survey;
 
     /* The plan. */

@@ -1,6 +1,7 @@
 #include "conv/winograd_filters.h"
 
 #include "conv/kernels/winograd.h"
+#include "matmul/kernels/words.h"
 
 #include <stdatomic.h>
 
@@ -37,22 +38,41 @@ size_t ht_winograd_filter_worker_bytes(int target)
     return HT_STEP_READING_BYTES + (size_t)ht_panel_width(target) * 9 * TAP_STEPS * sizeof(float);
 }
 
-bool ht_transform_part(int target, float *to, int64_t point_pitch, const ht_tensor *w,
+/* Their steps are in the order of the taps already. */
+static void read_panels(int target, const ht_filter_taps *to, const ht_plain_filters *w,
+                        ht_filter_part part, void *scratch)
+{
+    ht_weight_matrix all, some;
+    ht_place_weight_matrix(&all, w->panels, 0, w->shape[0], false);
+    for (int64_t tap = 0; tap < 9; tap++) {
+        int64_t first = tap * w->shape[3] + part.channel;
+        ht_take_weights(&some, &all, (ht_range){part.filter, part.filter + part.filters},
+                        (ht_range){first, first + part.channels});
+        ht_panel_room room = {to->values + tap * to->tap_pitch,
+                              (float *)((char *)scratch + HT_STAGING_BYTES), .staging = scratch};
+        ht_panel_kernels_by_target[target]->read_values(&room, &some);
+    }
+}
+
+bool ht_transform_part(int target, float *to, int64_t point_pitch, const ht_plain_filters *w,
                        ht_filter_part part, void *scratch)
 {
     float slopes[HT_TRANSFORMED_CHANNELS];
     ht_draw_slopes(slopes, part.channel, part.channels, w->shape[3]);
     ht_filter_taps taps = {(float *)((char *)scratch + HT_STEP_READING_BYTES),
                            TAP_STEPS * ht_panel_width(target), part.channels, part.filters, slopes};
-    ht_read_filters(target, (ht_filter_steps){taps.values, TAP_STEPS, false, part.filters}, w, part,
-                    scratch);
+    if (w->panels)
+        read_panels(target, &taps, w, part, scratch);
+    else
+        ht_read_filters(target, (ht_filter_steps){taps.values, TAP_STEPS, false, part.filters},
+                        w->tensor, part, scratch);
     return ht_winograd_kernels_by_target[target]->transform_filters(to, point_pitch, &taps);
 }
 
 typedef struct {
     int target;
     float *to;
-    const ht_tensor *w;
+    const ht_plain_filters *w;
     int64_t parts, part_channels;
     atomic_bool *unsuited;
 } filter_job;
@@ -71,7 +91,7 @@ static void run_task(const void *argument, int64_t task, void *scratch)
         *job->unsuited = true;
 }
 
-bool ht_transform_filters(const ht_call *call, float *to, const ht_tensor *w)
+bool ht_transform_filters(const ht_call *call, float *to, const ht_plain_filters *w)
 {
     atomic_bool unsuited = false;
     int64_t panels = ht_ceil_div(w->shape[0], ht_panel_width(call->target));

@@ -72,7 +72,7 @@ bool ht_winograd_accepts(const ht_winograd *plan)
 bool ht_winograd_pays(const ht_call *call, const ht_winograd *plan, bool against_pairs)
 {
     return cycles_of_winograd(plan->layer, call->target, !plan->w) <
-           cycles_of_direct(plan->layer, call->target, against_pairs, !plan->w);
+           cycles_of_direct(plan->layer, call->target, against_pairs, !plan->w || plan->w->panels);
 }
 
 /* The kernel reads pixels of a wide type. Other pixels are staged so. */

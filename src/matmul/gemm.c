@@ -7,8 +7,8 @@
 
 typedef struct {
     ht_gemm_rows x;
-    float *sums, *bias; /* the first are [panel of a set][row][panel_width] */
-    double *noise;      /* [panel of a set][row] */
+    float *sums, *terms; /* the first are [panel of a set][row][panel_width] */
+    double *noise;       /* [panel of a set][row] */
     int64_t sums_per_panel;
     ht_piece *pieces;
     char *words;   /* of a set's panels, unless they were packed so */
@@ -32,7 +32,7 @@ size_t ht_lay_out_gemm_worker(const ht_product *product, char *base)
     made->sums_per_panel = (axes[HT_ROW_AXIS].largest + HT_LEAST_MR) * width;
     made->sums = ht_take(&arena, plan->set_panels * made->sums_per_panel, sizeof(float));
     made->noise = ht_take(&arena, plan->set_panels * made->sums_per_panel / width, sizeof(double));
-    made->bias = ht_take(&arena, axes[HT_COLUMN_AXIS].largest, sizeof(float));
+    made->terms = ht_take_terms(&arena, axes[HT_COLUMN_AXIS].largest);
     made->pieces = ht_take(&arena, steps, sizeof(ht_piece));
     made->words = ht_take(
         &arena, plan->set_panels * panel_bytes(plan->engine, steps) + HT_SPARE_STEPS * width * 4,
@@ -191,13 +191,13 @@ static bool mark_noisy_rows(const block *b, const panel *p, ht_range rows)
     int64_t first = ht_first_result_row(b->product, b->rows->batch) + b->rows->first + rows.first;
     bool has_marks = false;
     for (int64_t at = 0; at < ht_length(rows); at += HT_MOST_GROUP_ROWS) {
-        ht_sums part = {b->own->staging, width, b->result.column + skipped, ht_length(p->columns),
-                        NULL};
+        ht_sums part = {
+            b->own->staging, width, b->result.column + skipped, ht_length(p->columns), {0}};
         ht_noisy_sums some = {b->tiles.sums + at * width,
                               b->tiles.noise + at,
                               ht_min(ht_length(rows) - at, HT_MOST_GROUP_ROWS),
                               part.columns,
-                              {b->result.bias ? b->result.bias + skipped : NULL,
+                              {ht_terms_from(b->result.terms, skipped),
                                .is_activated = result->activation != HT_NO_ACTIVATION}};
         some.addends.add = ht_read_addends(result, &part, first + at, some.rows);
         has_marks |= HT_KERNELS(ht_redo_kernels, b->product)->mark_noisy_rows(&some);
@@ -237,12 +237,13 @@ static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last
     t->columns = ht_length(columns);
     t->w = p->part;
     t->out.data = NULL;
+    int64_t offset = rows.first * e->out.row_stride + columns.first * e->out.column_stride;
     if (is_last && b->finishes_in_tiles)
-        t->out = (ht_plain_epilogue){e->out.data + rows.first * e->out.row_stride +
-                                         columns.first * e->out.column_stride,
+        t->out = (ht_plain_epilogue){e->out.data + offset,
                                      e->out.dtype,
                                      e->out.row_stride,
-                                     e->bias ? e->bias + columns.first : NULL,
+                                     ht_terms_from(e->terms, columns.first),
+                                     e->add.data ? e->add.data + offset : NULL,
                                      e->activation == HT_RELU,
                                      b->product->result->flushes};
     int64_t finished = b->engine->multiply(t);
@@ -280,7 +281,7 @@ static void finish_panel(const block *b, int64_t number)
     int64_t skipped = columns.first - b->band.first;
     ht_sums sums = {b->own->sums + number * b->own->sums_per_panel, b->result.pitch,
                     b->result.column + skipped, ht_length(columns),
-                    b->result.bias ? b->result.bias + skipped : NULL};
+                    ht_terms_from(b->result.terms, skipped)};
     if (b->product->depth == 0)
         memset(sums.values, 0, (size_t)b->own->sums_per_panel * sizeof(float));
     for (int64_t at = 0; at < b->rows->count;) {
@@ -322,13 +323,15 @@ static void place_result(block *b)
     int64_t column = ht_first_result_column(product, rows->batch) + b->band.first,
             columns = ht_length(b->band);
     ht_sums band = {NULL, b->engine->panel_width, column, columns,
-                    ht_read_bias(product->result, b->own->bias, rows->batch, column, columns)};
+                    ht_read_terms(product->result, b->own->terms, rows->batch, column, columns)};
     b->result = band;
     ht_place_epilogue(e, product->result, &band,
                       ht_first_result_row(product, rows->batch) + rows->first, rows->count);
     b->finishes_groups = product->depth > 0 && !rows->chosen && e->out.rows == rows->count &&
                          ht_is_dense_epilogue(e);
-    b->finishes_in_tiles = b->finishes_groups && ht_is_plain_epilogue(e);
+    /* Tiles in doubt are finished a second time, when an addend in the result would be gone. */
+    bool may_lose_add = product->gemm.may_redo && e->add.data == e->out.data;
+    b->finishes_in_tiles = b->finishes_groups && ht_is_plain_epilogue(e) && !may_lose_add;
 }
 
 static ht_memory_runs block_after(const ht_product *product, const ht_row_list *rows)

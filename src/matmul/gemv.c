@@ -13,8 +13,8 @@ enum {
 };
 
 typedef struct {
-    float *sums, *more_sums, *bias; /* the second are a later slice's, or the first transposed */
-    float *gathered;                /* rows of x; NULL unless a ragged grid's are uneven */
+    float *sums, *more_sums, *terms; /* the second are a later slice's, or the first transposed */
+    float *gathered;                 /* rows of x; NULL unless a ragged grid's are uneven */
     void *kernel_scratch, *loader;
 } worker;
 
@@ -25,7 +25,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     int64_t rows = product->grid.axes[HT_ROW_AXIS].largest, pitch = product->gemv.pitch;
     made->sums = ht_take(&arena, rows * pitch, sizeof(float));
     made->more_sums = ht_take(&arena, rows * pitch, sizeof(float));
-    made->bias = ht_take(&arena, ht_max(pitch, rows), sizeof(float));
+    made->terms = ht_take_terms(&arena, ht_max(pitch, rows));
     made->kernel_scratch = ht_take(&arena, HT_GEMV_SCRATCH_BYTES, 1);
     const ht_loader *x = product->x;
     ht_load_plan plan = {product->target, false, product->gemv.few_are_bf16, rows};
@@ -103,17 +103,18 @@ static void finish(const ht_product *product, const operands *given, worker *own
     if (ht_gemv_marks_sums(&given->band))
         HT_KERNELS(ht_redo_kernels, product)
             ->redo(own->sums, pitch, &given->few, &given->band, own->kernel_scratch);
-    ht_sums sums = {own->sums, pitch, given->first_column, given->band.codes.rows, NULL};
+    ht_sums sums = {own->sums, pitch, given->first_column, given->band.codes.rows, {0}};
     if (product->gemv.swaps) {
         ht_matrix made = ht_f32_matrix(own->sums, rows, sums.columns, pitch),
                   wanted = ht_transposed(&made);
         HT_KERNELS(ht_matrix_kernels, product)->read(own->more_sums, rows, &wanted);
-        sums = (ht_sums){own->more_sums, rows, row, rows, NULL};
+        sums = (ht_sums){own->more_sums, rows, row, rows, {0}};
         row = given->first_column;
         rows = wanted.rows;
     }
     sums.column += ht_first_result_column(product, given->batch);
-    sums.bias = ht_read_bias(product->result, own->bias, given->batch, sums.column, sums.columns);
+    sums.terms =
+        ht_read_terms(product->result, own->terms, given->batch, sums.column, sums.columns);
     ht_finish_rows(product->result, &sums, ht_first_result_row(product, given->batch) + row, rows);
 }
 

@@ -127,11 +127,15 @@ static ht_status linear(ht_call *call, const arguments *a, const ht_linear_optio
     HT_TRY(check_shapes(operation, a->out, layer.x, matrices));
     HT_TRY(ht_check_apart(operation, "out", a->out, "x", a->x));
     HT_TRY(check_gate(call, &layer, &gate, a, &options));
+    if (options.output_scale && (layer.gate || a->is_grouped))
+        return HT_FAIL(HT_BAD_VALUE, operation, "output_scale cannot be used with %s",
+                       layer.gate ? "a gate" : "experts");
 
     ht_result result;
     HT_TRY(ht_check_product_result(call, &result, a->out,
-                                   &(ht_result_options){NULL, options.add, options.activation,
-                                                        options.rounding, options.math}));
+                                   &(ht_result_options){options.output_scale, NULL, options.add,
+                                                        options.activation, options.rounding,
+                                                        options.math}));
     HT_TRY(ht_check_bias(operation, "bias", &result.bias, a->bias, a->out, matrices->rank - 1,
                          matrices->shape));
     if (layer.experts)

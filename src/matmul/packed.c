@@ -125,6 +125,13 @@ ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit
                : HT_NO_FORMAT;
 }
 
+ht_weight_format ht_same_width_format(const ht_packed *header, const ht_tensor *w)
+{
+    ht_weight_format pairs =
+        ht_pairs_for(header, w->dtype == HT_BF16 && ht_weights_suit_bf16(w), false);
+    return pairs ? pairs : ht_format_of(w->dtype);
+}
+
 /* An odd number of cache lines keeps long rows off one cache set. Short rows stay dense. */
 static ht_status pack_as_rows(const ht_call *call, ht_packed **made, const ht_packed *header,
                               const ht_weights *w)
@@ -203,10 +210,8 @@ ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *heade
     if (tensor->shape[tensor->rank - 2] <= HT_MOST_SWAPPED_COLUMNS ||
         !ht_is_value_format(w->format) || matrices_in(tensor) == 0)
         return pack_as_rows(call, made, header, w);
-    ht_weight_format pairs =
-        ht_pairs_for(header, w->format == HT_BF16_CODES && ht_weights_suit_bf16(tensor), false);
     ht_packing packing;
-    plan_panels(&packing, call, tensor, 0, pairs ? pairs : w->format);
+    plan_panels(&packing, call, tensor, 0, ht_same_width_format(header, tensor));
     HT_TRY(ht_reserve(
         call, ht_workers_for(call, packing.tasks, (double)ht_element_count(&packing.source) / 4), 0,
         packing.worker_bytes));

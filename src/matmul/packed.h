@@ -25,6 +25,9 @@ ht_status ht_fill_packed(const ht_call *call, ht_packed **made, const ht_packed 
 /* The pairs to pack weights as, if an engine for them is fast here; or else HT_NO_FORMAT. */
 ht_weight_format ht_pairs_for(const ht_packed *header, bool suit_bf16, bool suit_int16);
 
+/* For a matrix of values, whose codes are to keep their width. */
+ht_weight_format ht_same_width_format(const ht_packed *header, const ht_tensor *w);
+
 /* For a linear layer's w [N, K], or experts' [E, N, K], which is not in panels. */
 ht_status ht_pack_matrix(ht_call *call, ht_packed **made, const ht_packed *header,
                          const ht_weights *w);

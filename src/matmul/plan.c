@@ -5,37 +5,6 @@
 #include "matmul/kernels/gemv.h"
 #include "matmul/routes.h"
 
-void ht_place_weights(ht_weight_matrix *matrix, const ht_product *product, int64_t batch)
-{
-    const ht_weights *w = product->w;
-    int rank = w->tensor.rank;
-    int64_t index[HT_MAX_RANK];
-    ht_unravel(index, batch, rank - 2, w->tensor.shape);
-    index[rank - 2] = ht_first_result_column(product, batch);
-    index[rank - 1] = 0;
-    ht_matrix *codes = &matrix->codes;
-    if (w->format == HT_LOW_BIT_CODES) {
-        *codes = (ht_matrix){.columns = product->depth};
-        matrix->low_bit = (ht_low_bit_window){
-            &w->low_bit, rank > 2 ? batch : 0, {0, product->columns}, {0, product->depth}};
-    } else {
-        ht_place_matrix(codes, &w->tensor, index, rank - 2, rank - 1);
-    }
-    codes->rows = product->columns;
-    matrix->format = w->format;
-    matrix->panel_rows = w->panel_width;
-    matrix->panel_bytes = w->panel_bytes;
-    if (!w->panel_bytes)
-        return;
-    codes->row_stride = ht_code_bytes(w->format, ht_is_pair_format(w->format) ? 2 : 1);
-    codes->column_stride = ht_code_bytes(w->format, w->panel_width);
-    codes->data = w->panels;
-    if (batch)
-        codes->data +=
-            batch * (rank > 2 ? w->matrix_bytes
-                              : ht_ceil_div(product->columns, w->panel_width) * w->panel_bytes);
-}
-
 void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64_t batch)
 {
     product->x->view(&x->codes, product->x, NULL, &(ht_row_list){batch, .count = product->rows});

@@ -27,6 +27,8 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
     HT_TRY(ht_check_activation(operation, options->activation));
     HT_TRY(ht_check_bias(operation, "bias", &result->bias, options->bias, out, 1,
                          &out->shape[out->rank - 1]));
+    HT_TRY(ht_check_bias(operation, "output_scale", &result->scale, options->scale, out, 1,
+                         &out->shape[out->rank - 1]));
     result->add.data = NULL;
     if (options->add) {
         result->add = (ht_tensor){0};
@@ -55,7 +57,7 @@ void ht_start_result(ht_result *result)
 void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, const ht_tensor *w,
                           ht_math math)
 {
-    bool scaled = x->scales.data || w->scales.data ||
+    bool scaled = x->scales.data || w->scales.data || result->scale.data ||
                   (result->bias.data && result->bias.scales.data) ||
                   (result->add.data && result->add.scales.data);
     bool wide_range = ht_has_f32_range(x->dtype) && ht_has_f32_range(w->dtype);
@@ -65,14 +67,32 @@ void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, 
         ht_flush_subnormals(call);
 }
 
-const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int64_t column,
-                          int64_t columns)
+static int64_t terms_pitch(int64_t columns)
 {
-    if (!result->bias.data)
+    return ht_round_up(columns, HT_CACHE_LINE / sizeof(float));
+}
+
+float *ht_take_terms(ht_arena *arena, int64_t columns)
+{
+    return ht_take(arena, 2 * terms_pitch(columns), sizeof(float));
+}
+
+static const float *read_term(const ht_result *result, float *to, const ht_matrix *term,
+                              int64_t batch, int64_t column, int64_t columns)
+{
+    if (!term->data)
         return NULL;
-    ht_matrix part = ht_submatrix(&result->bias, batch, 1, column, columns);
+    ht_matrix part = ht_submatrix(term, batch, 1, column, columns);
     HT_KERNELS(ht_matrix_kernels, result)->read(to, 0, &part);
     return to;
+}
+
+ht_column_terms ht_read_terms(const ht_result *result, float *room, int64_t batch, int64_t column,
+                              int64_t columns)
+{
+    return (ht_column_terms){
+        read_term(result, room + terms_pitch(columns), &result->scale, 0, column, columns),
+        read_term(result, room, &result->bias, batch, column, columns)};
 }
 
 const float *ht_read_addends(const ht_result *result, const ht_sums *to, int64_t first,
@@ -108,7 +128,7 @@ static void place_gates(ht_epilogue *epilogue, const ht_result *gates, int64_t r
 void ht_place_epilogue(ht_epilogue *epilogue, const ht_result *result, const ht_sums *sums,
                        int64_t first, int64_t rows)
 {
-    epilogue->bias = sums->bias;
+    epilogue->terms = sums->terms;
     epilogue->activation = result->activation;
     epilogue->add.data = NULL;
     place_gates(epilogue, result->gates, first, sums->column);

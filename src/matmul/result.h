@@ -7,8 +7,8 @@
 
 typedef struct ht_result {
     int target;
-    ht_tensor out, add; /* add.data is NULL for none */
-    ht_matrix bias;     /* likewise */
+    ht_tensor out, add;    /* add.data is NULL for none */
+    ht_matrix scale, bias; /* likewise */
     ht_activation activation;
     ht_rounding rounding;
     ht_encoding encoding;
@@ -22,7 +22,7 @@ typedef struct ht_result {
 
 /* What a call asks to do to a product. */
 typedef struct ht_result_options {
-    const ht_tensor *bias, *add;
+    const ht_tensor *scale, *bias, *add;
     ht_activation activation;
     ht_rounding rounding;
     ht_math math;
@@ -47,12 +47,14 @@ void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, 
 typedef struct ht_sums {
     float *values;
     int64_t pitch, column, columns;
-    const float *bias; /* from ht_read_bias */
+    ht_column_terms terms; /* from ht_read_terms */
 } ht_sums;
 
-/* Returns `to`, or NULL for no bias. Only experts have a bias for each batch. */
-const float *ht_read_bias(const ht_result *result, float *to, int64_t batch, int64_t column,
-                          int64_t columns);
+/* Room for the terms of at most so many columns. */
+float *ht_take_terms(ht_arena *arena, int64_t columns);
+/* Only experts have a bias for each batch. */
+ht_column_terms ht_read_terms(const ht_result *result, float *room, int64_t batch, int64_t column,
+                              int64_t columns);
 /* Reads `add` in place of the sums' values, for rows from `first` on. Returns them, or NULL. */
 const float *ht_read_addends(const ht_result *result, const ht_sums *to, int64_t first,
                              int64_t rows);

@@ -22,7 +22,13 @@ static inline double ht_bytes_of_weights(const ht_product *product)
 int ht_workers_for_product(const ht_call *call, const ht_product *product, int64_t steps);
 
 /* One batch's matrix of weights. */
-void ht_place_weights(ht_weight_matrix *matrix, const ht_product *product, int64_t batch);
+static inline void ht_place_weights(ht_weight_matrix *matrix, const ht_product *product,
+                                    int64_t batch)
+{
+    ht_place_weight_matrix(matrix, product->w, batch, product->columns,
+                           product->batches_are_groups);
+}
+
 /* x as the weights of a swapped product. Its loader is an even matrix. */
 void ht_place_x_as_weights(ht_weight_matrix *x, const ht_product *product, int64_t batch);
 

@@ -18,7 +18,7 @@ static size_t lay_out_worker(const ht_product *product, char *base)
     made->product = product;
     made->held.count = 0;
     made->sums = ht_take(&arena, rows * WIDTH, sizeof(float));
-    made->bias = ht_take(&arena, WIDTH, sizeof(float));
+    made->terms = ht_take_terms(&arena, WIDTH);
     made->values = ht_take(&arena, ht_min(rows, HT_READ_ROWS), sizeof *made->values);
     made->scratch = ht_take(
         &arena,
@@ -67,7 +67,7 @@ static void multiply_block(ht_sliced_worker *own, const ht_weight_matrix *all, h
     HT_KERNELS(ht_int8_engine, product)->multiply(&block, own->scratch);
     ht_sums sums = {
         own->sums, WIDTH, columns.first, w.codes.rows,
-        ht_read_bias(product->result, own->bias, own->held.batch, columns.first, w.codes.rows)};
+        ht_read_terms(product->result, own->terms, own->held.batch, columns.first, w.codes.rows)};
     if (product->slices)
         ht_guard_block(own, &w.low_bit, &sums);
     redo_marked_sums(own, &w);

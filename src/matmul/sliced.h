@@ -29,7 +29,7 @@ typedef struct ht_sliced_worker {
     ht_row_list held;
     ht_sliced_rows x;
     float (*values)[HT_PART]; /* of HT_READ_ROWS */
-    float *sums, *bias;
+    float *sums, *terms;
     void *scratch;         /* for each kernel in turn */
     ht_sliced_guard guard; /* only for rounded slices */
 } ht_sliced_worker;

@@ -103,11 +103,11 @@ void ht_guard_block(ht_sliced_worker *own, const ht_low_bit_window *w, const ht_
     const ht_slice_guard_kernels *kernels = HT_KERNELS(ht_slice_guard_kernels, own->product);
     ht_sliced_guard *g = &own->guard;
     int64_t count = own->held.count, *rows = g->doubtful;
-    ht_sums room = {g->addends, WIDTH, sums->column, sums->columns, NULL};
+    ht_sums room = {g->addends, WIDTH, sums->column, sums->columns, {0}};
     ht_guarded_block block = {sums->values,
                               sums->columns,
                               &g->energies,
-                              {sums->bias,
+                              {sums->terms,
                                ht_read_addends(result, &room, ht_first_held_row(own), count),
                                result->activation != HT_NO_ACTIVATION}};
     kernels->add_up_energies(&g->energies, g->errors.groups, sums->columns);

@@ -31,6 +31,10 @@ ht_status ht_open_weights(const char *operation, const char *name, ht_weights *w
 ht_status ht_open_quantized(const char *operation, const char *name, ht_weights *weights,
                             const ht_quantized *w);
 
+/* One batch's matrix of so many rows. Groups follow each other as the rows of a single one. */
+void ht_place_weight_matrix(ht_weight_matrix *matrix, const ht_weights *w, int64_t batch,
+                            int64_t rows, bool is_group);
+
 /* Whether the scales of a matrix change along its rows. */
 static inline bool ht_has_scale_groups(const ht_tensor *matrix)
 {

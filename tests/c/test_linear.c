@@ -10,10 +10,11 @@ static void check_linear(const ht_tensor *x, const ht_tensor *w, ht_dtype out_ty
     options.math = random_math();
     product p = reference_product(reshaped(values_of(x), SHAPE(count_of(rows), w->shape[1])),
                                   values_of(w), math_error(options.math));
-    epilogue *e = random_epilogue(out_type, joined(rows, SHAPE(w->shape[0])));
+    epilogue *e = random_scaled_epilogue(out_type, joined(rows, SHAPE(w->shape[0])));
     options.activation = e->activation;
     options.rounding = e->rounding;
     options.add = e->add;
+    options.output_scale = e->scale;
     run_linear_or_packed(&e->out, x, w, e->bias, &options);
     assert_product(e, p);
 }

@@ -69,12 +69,13 @@ static void each_route_of_linear_takes_any_shape(void)
     int64_t rows = random_size(100), columns = random_size(200), depth = random_size(700);
     ht_tensor x = operand("x", forced, forced == SWAPPED_GEMV, normal_array(SHAPE(rows, depth), 1));
     ht_tensor w = operand("w", forced, forced == GEMV, normal_array(SHAPE(columns, depth), 0.25));
-    epilogue *e = random_epilogue(random_type(), SHAPE(rows, columns));
+    epilogue *e = random_scaled_epilogue(random_type(), SHAPE(rows, columns));
     ht_linear_options options = ht_linear_defaults();
     options.math = math_for(forced);
     options.activation = e->activation;
     options.rounding = e->rounding;
     options.add = e->add;
+    options.output_scale = e->scale;
     product p =
         reference_product(values_of(&x), values_of(&w), forced == GEMM_INT16 ? FAST_MATH_ERROR : 0);
     force_route(names[forced]);
@@ -156,12 +157,14 @@ static void each_route_of_conv2d_takes_any_layer(void)
     ht_tensor x = forced == SWAPPED_GEMV ? dense_input(x_type, normal_array(l.x, 1))
                                          : strided_input("x", x_type, normal_array(l.x, 1));
     ht_tensor w = dense_input(w_type, normal_array(l.w, 0.25));
-    epilogue *e = random_epilogue(forced == WINOGRAD ? HT_F16 : random_type(), place_layer(&l).out);
+    epilogue *e =
+        random_scaled_epilogue(forced == WINOGRAD ? HT_F16 : random_type(), place_layer(&l).out);
     ht_conv2d_options options = options_for(&l);
     options.math = math_for(forced);
     options.activation = e->activation;
     options.rounding = e->rounding;
     options.add = e->add;
+    options.output_scale = e->scale;
     double error = forced == WINOGRAD || forced == GEMM_INT16
                        ? promised_error(&l, options.math, e->out.dtype)
                        : 0;

@@ -62,7 +62,7 @@ def make_call(name, size=1, convert=lambda array: array):
             **result),
         "linear": lambda: dict(
             matrix, w=tensor(48, 32), bias=tensor(48), add=tensor(rows, 48),
-            gate=tensor(48, 32), gate_bias=tensor(48), **layer),
+            gate=tensor(48, 32), gate_bias=tensor(48), output_scale=None, **layer),
         "grouped_linear": lambda: dict(
             matrix, w=tensor(4, 48, 32), experts=convert(rng.integers(0, 4, (rows, 2))),
             bias=tensor(4, 48), gate=tensor(4, 48, 32), gate_bias=tensor(4, 48), add=tensor(48),
@@ -70,7 +70,7 @@ def make_call(name, size=1, convert=lambda array: array):
         "matmul": lambda: dict(a=tensor(2, rows, 32), b=tensor(32, 48), math="default", **result),
         "conv2d": lambda: dict(
             x=tensor(1, rows, 2, 16), w=tensor(16, 3, 3, 16), bias=tensor(16), add=tensor(16),
-            **geometry, **layer),
+            output_scale=tensor(16), **geometry, **layer),
         "attention": lambda: dict(
             q=tensor(1, 2, rows, 16), k=tensor(1, 1, 40, 16), v=tensor(1, 1, 40, 16), scale=0.25,
             mask=tensor(40), causal=True, q_offset=5, kv_lengths=convert(np.array([39])),

@@ -108,8 +108,11 @@ INLINE void finish_values(const ht_tiles *t, int64_t row, values v, tile_shape s
     int64_t bytes = out->dtype == HT_F32 ? 4 * PANEL : 2 * PANEL;
     if (shape.vectors == SPAN_VECTORS && t->out_is_far) /* for the next panel */
         for (int64_t at = bytes; at < 2 * bytes; at += HT_CACHE_LINE)
-            UNROLLED_FOR (r, shape.rows)
+            UNROLLED_FOR (r, shape.rows) {
                 ht_prefetch(out->data, (row + r) * out->row_stride + at);
+                if (out->add)
+                    ht_prefetch(out->add, (row + r) * out->row_stride + at);
+            }
     finish_plainly(out, row * out->row_stride, 0, (sum_rows){v, shape.rows, extent}, shape.rows);
 }
 

@@ -33,8 +33,8 @@ INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
     const int64_t *places = f->is_plain ? NULL : e->places;
     uint64_t position = ht_encoding_at(e->encoding, 0, column).position,
              step = e->encoding.row_pitch;
-    epilogue_steps steps = {
-        e->bias ? e->bias + column : NULL, NULL, &f->add_type, e->activation, f->for_f32, NULL};
+    epilogue_steps steps = {&f->add_type, .activation = e->activation, f->for_f32};
+    ht_column_terms terms = ht_terms_from(e->terms, column);
     if (f->is_plain)
         steps.activation = e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION;
     for (int64_t i = 0, rows = ht_length(p->rows); i < rows; i++) {
@@ -43,7 +43,8 @@ INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
         load_floats(values[0], sums + i * pitch, extent);
         steps.add = add ? add + row * add_stride : NULL;
         steps.gates = gates ? gates + (first + i) * e->gates_pitch : NULL;
-        apply_steps((sum_rows){values, 1, extent}, steps);
+        apply_terms((sum_rows){values, 1, extent}, terms);
+        apply_steps(values[0], steps, extent);
         round_row(to + row * stride, values[0], position + (uint64_t)row * step, &f->type, extent);
     }
 }
@@ -104,7 +105,8 @@ static void finish_square(ht_epilogue *e, float *sums, int64_t pitch)
     ht_epilogue in_place = *e;
     in_place.out = ht_f32_matrix(sums, e->out.rows, e->out.columns, pitch);
     in_place.encoding = (ht_encoding){0};
-    if (e->add.data || e->bias || e->gates || e->activation != HT_NO_ACTIVATION)
+    if (e->add.data || e->terms.scale || e->terms.bias || e->gates ||
+        e->activation != HT_NO_ACTIVATION)
         finish_dense(&(part){&in_place, sums, pitch, {0, e->out.rows}, {0, e->out.columns}},
                      e->out.dtype == HT_F32);
     matrix->write(&e->out, sums, pitch, &e->encoding);
@@ -124,7 +126,7 @@ static void finish(const ht_epilogue *e, float *sums, int64_t pitch)
             square.out = ht_submatrix(&e->out, row, rows, column, columns);
             if (e->add.data)
                 square.add = ht_submatrix(&e->add, row, rows, column, columns);
-            square.bias = e->bias ? e->bias + column : NULL;
+            square.terms = ht_terms_from(e->terms, column);
             square.gates = e->gates ? e->gates + row * e->gates_pitch + column : NULL;
             square.encoding = ht_encoding_at(e->encoding, row, column);
             finish_square(&square, sums + row * pitch + column, pitch);

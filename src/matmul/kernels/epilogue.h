@@ -1,12 +1,23 @@
-/* What becomes of the sums of every product: out = activation(sums + bias + add) * gates. */
+/* What becomes of every product's sums: out = activation(scale * sums + bias + add) * gates. */
 #pragma once
 
 #include "formats/kernels/matrix.h"
 
+/* An f32 for each column. Either may be NULL. */
+typedef struct ht_column_terms {
+    const float *scale, *bias;
+} ht_column_terms;
+
+static inline ht_column_terms ht_terms_from(ht_column_terms terms, int64_t column)
+{
+    return (ht_column_terms){terms.scale ? terms.scale + column : NULL,
+                             terms.bias ? terms.bias + column : NULL};
+}
+
 typedef struct ht_epilogue {
     ht_matrix out, add; /* add.data is NULL for none */
-    const float *bias;  /* likewise */
-    const float *gates; /* likewise */
+    ht_column_terms terms;
+    const float *gates; /* or NULL */
     int64_t gates_pitch;
     /* NULL; or, only if it is dense, the row of `out` and of `add` for each row of sums. */
     const int64_t *places;
@@ -25,7 +36,8 @@ typedef struct ht_plain_epilogue {
     char *data;
     ht_dtype dtype; /* f32, f16 or bf16, rounded to nearest */
     int64_t row_stride;
-    const float *bias; /* or NULL */
+    ht_column_terms terms;
+    const char *add; /* or NULL; of that type and stride */
     bool relu;
     bool flushes; /* so no sum is subnormal */
 } ht_plain_epilogue;
@@ -41,7 +53,9 @@ static inline bool ht_is_plain_finish(ht_dtype dtype, const ht_encoding *encodin
 /* Whether that kind can stand in for a dense epilogue. */
 static inline bool ht_is_plain_epilogue(const ht_epilogue *e)
 {
-    return !e->add.data && !e->gates && !e->places &&
+    bool adds_alike =
+        !e->add.data || (e->add.dtype == e->out.dtype && e->add.row_stride == e->out.row_stride);
+    return adds_alike && !e->gates && !e->places &&
            ht_is_plain_finish(e->out.dtype, &e->encoding, e->activation);
 }
 

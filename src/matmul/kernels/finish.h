@@ -13,43 +13,47 @@ typedef struct {
     span extent;
 } sum_rows;
 
-/* What comes before the rounding. Each pointer is at the span's first column, or NULL. */
-typedef struct {
-    const float *bias;
-    const char *add; /* for a single row */
-    const decoder *add_type;
-    ht_activation activation;
-    bool for_f32;
-    const float *gates; /* for a single row */
-} epilogue_steps;
-
-INLINE void add_to_rows(sum_rows sums, const f32v *addends)
+/* The first steps, which rows share. The terms start at the span's first column. */
+INLINE void apply_terms(sum_rows sums, ht_column_terms terms)
 {
-    UNROLLED_FOR (row, sums.rows)
-        UNROLLED_FOR (i, sums.extent.vectors)
-            sums.at[row][i] += addends[i];
+    f32v values[SPAN_VECTORS];
+    if (terms.scale) {
+        load_floats(values, terms.scale, sums.extent);
+        UNROLLED_FOR (row, sums.rows)
+            UNROLLED_FOR (i, sums.extent.vectors)
+                sums.at[row][i] *= values[i];
+    }
+    if (terms.bias) {
+        load_floats(values, terms.bias, sums.extent);
+        UNROLLED_FOR (row, sums.rows)
+            UNROLLED_FOR (i, sums.extent.vectors)
+                sums.at[row][i] += values[i];
+    }
 }
 
-INLINE void apply_steps(sum_rows sums, epilogue_steps steps)
+/* What follows for one row, before the rounding. `add` and `gates` are at the span, or NULL. */
+typedef struct {
+    const decoder *add_type;
+    const char *add;
+    ht_activation activation;
+    bool for_f32;
+    const float *gates;
+} epilogue_steps;
+
+INLINE void apply_steps(f32v *sums, epilogue_steps steps, span extent)
 {
-    f32v addends[SPAN_VECTORS];
-    if (steps.bias) {
-        load_floats(addends, steps.bias, sums.extent);
-        add_to_rows(sums, addends);
-    }
+    f32v values[SPAN_VECTORS];
     if (steps.add) {
-        decode_span(addends, steps.add, 0, steps.add_type, sums.extent);
-        add_to_rows(sums, addends);
+        decode_span(values, steps.add, 0, steps.add_type, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            sums[i] += values[i];
     }
-    if (steps.activation != HT_NO_ACTIVATION) {
-        UNROLLED_FOR (row, sums.rows)
-            activate_span(sums.at[row], steps.activation, steps.for_f32, sums.extent);
-    }
+    if (steps.activation != HT_NO_ACTIVATION)
+        activate_span(sums, steps.activation, steps.for_f32, extent);
     if (steps.gates) {
-        f32v gates[SPAN_VECTORS];
-        load_floats(gates, steps.gates, sums.extent);
-        UNROLLED_FOR (i, sums.extent.vectors)
-            sums.at[0][i] *= gates[i];
+        load_floats(values, steps.gates, extent);
+        UNROLLED_FOR (i, extent.vectors)
+            sums[i] *= values[i];
     }
 }
 
@@ -62,15 +66,23 @@ INLINE void round_row(char *to, const f32v *sums, uint64_t position, encoder *ty
     encode_span(to, 0, values, position, type, extent);
 }
 
-INLINE void round_rows(ht_dtype dtype, char *to, int64_t stride, sum_rows sums, int64_t count,
-                       bool flushes)
+INLINE void finish_rows(ht_dtype dtype, const ht_plain_epilogue *e, int64_t offset, sum_rows sums,
+                        int64_t count, bool flushes)
 {
+    decoder add_type = make_decoder(dtype);
     encoder type = make_encoder(dtype, &(ht_encoding){0});
     type.meets_no_subnormals = flushes;
+    char *to = e->data;
+    const char *add = e->add;
+    int64_t stride = e->row_stride;
+    epilogue_steps steps = {&add_type, .activation = e->relu ? HT_RELU : HT_NO_ACTIVATION};
     UNROLLED_FOR (row, sums.rows) {
-        if (row == 0 || row < count)
-            round_row(to, sums.at[row], 0, &type, sums.extent);
-        to += stride;
+        if (row == 0 || row < count) {
+            steps.add = add ? add + offset : NULL;
+            apply_steps(sums.at[row], steps, sums.extent);
+            round_row(to + offset, sums.at[row], 0, &type, sums.extent);
+        }
+        offset += stride;
     }
 }
 
@@ -78,14 +90,13 @@ INLINE void round_rows(ht_dtype dtype, char *to, int64_t stride, sum_rows sums, 
 INLINE void finish_plainly(const ht_plain_epilogue *e, int64_t offset, int64_t column,
                            sum_rows sums, int64_t count)
 {
-    apply_steps(sums, (epilogue_steps){e->bias ? e->bias + column : NULL,
-                                       .activation = e->relu ? HT_RELU : HT_NO_ACTIVATION});
-    char *to = e->data + offset + column * (e->dtype == HT_F32 ? 4 : 2);
+    apply_terms(sums, ht_terms_from(e->terms, column));
+    offset += column * (e->dtype == HT_F32 ? 4 : 2);
 #ifdef HAS_BF16_NARROWING
     if (e->dtype == HT_BF16 && e->flushes) {
-        round_rows(HT_BF16, to, e->row_stride, sums, count, true);
+        finish_rows(HT_BF16, e, offset, sums, count, true);
         return;
     }
 #endif
-    WITH_WIDE_TYPE(e->dtype, round_rows, to, e->row_stride, sums, count, false)
+    WITH_WIDE_TYPE(e->dtype, finish_rows, e, offset, sums, count, false)
 }

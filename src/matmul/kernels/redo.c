@@ -27,12 +27,13 @@ INLINE bool hides_noise(float energy, double noise)
 static bool mark_noisy_rows(const ht_noisy_sums *p)
 {
     bool has_marked = false;
+    double gain = error_gain(&p->addends, p->columns);
     for (int64_t row = 0; row < p->rows; row++) {
         float *sums = p->sums + row * PANEL;
         float energy = p->columns == PANEL
                            ? row_energy(p->sums, &p->addends, row * PANEL, PANEL)
                            : row_energy(p->sums, &p->addends, row * PANEL, p->columns);
-        bool is_quiet = hides_noise(energy, p->noise[row]);
+        bool is_quiet = hides_noise(energy, p->noise[row] * gain);
         has_marked |= !is_quiet;
         for (int i = 0; !is_quiet && i < SPAN_VECTORS; i++)
             store(sums + i * LANES, splat(NAN));

@@ -11,7 +11,7 @@ enum {
     HT_REDO_SCRATCH_BYTES = HT_STAGING_BYTES + 80 * 1024
 };
 
-/* A guarded engine's sums for one panel, and what the epilogue will add to them. */
+/* A guarded engine's sums for one panel, and what the epilogue will do to them. */
 typedef struct ht_noisy_sums {
     float *sums; /* [row][panel_width] */
     const double *noise;

@@ -1,35 +1,39 @@
 /* What the guards compare a row's errors with. */
 #pragma once
 
-#include "core/common.h"
+#include "matmul/kernels/epilogue.h"
 
-/* What the epilogue will add to some sums. Either may be NULL; the second lies as the sums do. */
+/* What the epilogue will do to some sums. */
 typedef struct ht_addends {
-    const float *bias, *add;
+    ht_column_terms terms;
+    const float *add; /* NULL, or it lies as the sums do */
     bool is_activated;
 } ht_addends;
 
 #ifdef HT_TARGET
 #include "simd/simd.h"
 
-INLINE f32v add_square(f32v squares, const float *sums, const float *bias, const float *add,
+INLINE f32v add_square(f32v squares, const float *sums, ht_column_terms terms, const float *add,
                        int64_t at, int64_t count)
 {
     f32v result = load_first(sums + at, count);
-    if (bias)
-        result += load_first(bias + at, count);
+    if (terms.scale)
+        result *= load_first(terms.scale + at, count);
+    if (terms.bias)
+        result += load_first(terms.bias + at, count);
     if (add)
         result += load_first(add + at, count);
     return fmadd(result, result, squares);
 }
 
-INLINE float sum_of_squares(const float *sums, const float *bias, const float *add, int64_t columns)
+INLINE float sum_of_squares(const float *sums, ht_column_terms terms, const float *add,
+                            int64_t columns)
 {
     f32v squares = {0};
     int64_t at = 0;
     for (; at + LANES <= columns; at += LANES)
-        squares = add_square(squares, sums, bias, add, at, LANES);
-    return sum_lanes(at < columns ? add_square(squares, sums, bias, add, at, columns - at)
+        squares = add_square(squares, sums, terms, add, at, LANES);
+    return sum_lanes(at < columns ? add_square(squares, sums, terms, add, at, columns - at)
                                   : squares);
 }
 
@@ -38,11 +42,26 @@ INLINE float sum_of_squares(const float *sums, const float *bias, const float *a
 INLINE float row_energy(const float *sums, const ht_addends *addends, int64_t start,
                         int64_t columns)
 {
-    if (!addends->bias && !addends->add)
-        return sum_of_squares(sums + start, NULL, NULL, columns);
-    float whole = sum_of_squares(sums + start, addends->bias,
+    ht_column_terms scale = {addends->terms.scale, NULL};
+    if (!addends->terms.bias && !addends->add)
+        return sum_of_squares(sums + start, scale, NULL, columns);
+    float whole = sum_of_squares(sums + start, addends->terms,
                                  addends->add ? addends->add + start : NULL, columns);
-    float bare = addends->is_activated ? sum_of_squares(sums + start, NULL, NULL, columns) : whole;
+    float bare = addends->is_activated ? sum_of_squares(sums + start, scale, NULL, columns) : whole;
     return bare < whole ? bare : whole;
+}
+
+/* The most that the scale multiplies a squared error by. A guard knows only the total over its
+ * columns, any of which may hold it all. */
+INLINE double error_gain(const ht_addends *addends, int64_t columns)
+{
+    const float *scale = addends->terms.scale;
+    if (!scale)
+        return 1;
+    f32v top = {0};
+    for (int64_t at = 0; at < columns; at += LANES)
+        top = max(top, absolute(load_first(scale + at, ht_min(columns - at, LANES))));
+    double largest = max_lanes(top);
+    return largest * largest;
 }
 #endif

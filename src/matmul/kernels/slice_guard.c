@@ -213,9 +213,10 @@ static float limit_of_error(const ht_guarded_rows *x, const ht_energies *w, int6
            (x->is_probed ? margin : slack * group * (float)x->groups);
 }
 
-static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row)
+static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row,
+                        double gain)
 {
-    float error = limit_of_error(x, b->w, row);
+    float error = (float)(limit_of_error(x, b->w, row) * gain);
     float allowed = row_energy(b->sums, &b->addends, row * HT_GUARDED_COLUMNS, b->columns) *
                     x->bound * x->bound;
     return x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX);
@@ -225,8 +226,9 @@ static int64_t keep_doubtful(int64_t *rows, int64_t count, const ht_guarded_rows
                              const ht_guarded_block *block)
 {
     int64_t kept = 0;
+    double gain = error_gain(&block->addends, block->columns);
     for (int64_t i = 0; i < count; i++)
-        if (is_doubtful(x, block, rows[i]))
+        if (is_doubtful(x, block, rows[i], gain))
             rows[kept++] = rows[i];
     return kept;
 }

@@ -77,12 +77,14 @@ void run_conv(const ht_tensor *out, const ht_tensor *x, const ht_tensor *w, cons
     }
     ht_pack_options pack_options = ht_pack_defaults();
     pack_options.geometry.groups = options->geometry.groups;
+    pack_options.compact = one_in(2);
     bool told = one_in(2);
     if (told) {
         pack_options.math = options->math;
         pack_options.geometry = options->geometry;
     }
-    note("packed, %s the options; ", told ? "with" : "without");
+    note("packed%s, %s the options; ", pack_options.compact ? " compactly" : "",
+         told ? "with" : "without");
     ht_packed *packed;
     RUN(ht_pack(target, &packed, w, &pack_options), NULL);
     set_values(w, filled(shape_of(w), NAN));
@@ -105,10 +107,11 @@ void check_conv(const layer *l, const ht_tensor *x, const ht_tensor *w, ht_dtype
 {
     ht_conv2d_options options = options_for(l);
     options.math = random_math();
-    epilogue *e = random_epilogue(out_type, place_layer(l).out);
+    epilogue *e = random_scaled_epilogue(out_type, place_layer(l).out);
     options.activation = e->activation;
     options.rounding = e->rounding;
     options.add = e->add;
+    options.output_scale = e->scale;
     product p =
         reference_conv(l, values_of(x), values_of(w), promised_error(l, options.math, out_type));
     run_conv(&e->out, x, w, e->bias, &options);

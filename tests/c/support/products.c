@@ -62,14 +62,30 @@ epilogue *random_epilogue(ht_dtype type, extents shape)
         array addends = normal_array(one_in(2) ? shape : random_broadcast_shape(shape), 1);
         e->add = kept(random_input("add", random_type(), addends));
     }
+    e->scales = filled(shape, 1);
     e->biases = values_or(e->bias, shape, 0);
     e->addends = values_or(e->add, shape, 0);
+    return e;
+}
+
+epilogue *random_scaled_epilogue(ht_dtype type, extents shape)
+{
+    epilogue *e = random_epilogue(type, shape);
+    if (one_in(3))
+        e->scale = kept(
+            random_input("output_scale", random_type(), normal_array(SHAPE(last_of(shape)), 1)));
+    e->scales = values_or(e->scale, shape, 1);
     return e;
 }
 
 void assert_product(const epilogue *e, product p)
 {
     for (int64_t i = 0; i < p.exact.count; i++) {
+        if (e->scale) {
+            p.exact.at[i] *= e->scales.at[i];
+            p.slack.at[i] =
+                p.slack.at[i] * fabs(e->scales.at[i]) + 2 * F32_ROUNDOFF * fabs(p.exact.at[i]);
+        }
         p.exact.at[i] += e->biases.at[i] + e->addends.at[i];
         p.slack.at[i] += 4 * F32_ROUNDOFF * (fabs(e->biases.at[i]) + fabs(e->addends.at[i]));
     }

@@ -22,13 +22,16 @@ product reference_low_bit_product(array x, array w, ht_math math);
 /* A result, and what linear and conv2d do to a product on the way there. */
 typedef struct epilogue {
     ht_tensor out;
-    const ht_tensor *bias, *add;
+    const ht_tensor *scale, *bias, *add;
     ht_activation activation;
     ht_rounding rounding;
-    array biases, addends; /* broadcast, and read before the call, since `add` may be `out` */
+    array scales, biases,
+        addends; /* broadcast, and read before the call, since `add` may be `out` */
 } epilogue;
 
 epilogue *random_epilogue(ht_dtype type, extents shape);
+/* The same, perhaps with an output_scale. */
+epilogue *random_scaled_epilogue(ht_dtype type, extents shape);
 /* After the call. */
 void assert_product(const epilogue *e, product p);
 
