@@ -8,6 +8,7 @@
 
 from . import _pickles, optim
 from ._accelerate import accelerate
+from ._freeze import freeze
 from ._report import Report, report
 from .checkpoints.load import from_pretrained
 from .ops.attention import scaled_dot_product_attention
@@ -15,6 +16,7 @@ from .ops.attention import scaled_dot_product_attention
 __all__ = [
     "Report",
     "accelerate",
+    "freeze",
     "from_pretrained",
     "optim",
     "report",

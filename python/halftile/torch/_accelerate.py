@@ -44,11 +44,26 @@ def accelerate(
             last parts (`"lm_head"`, `"layers.0"`), and may have shell wildcards.
         math: as for `halftile.linear`.
     """
+    prepare("accelerate", model, weights, group_size, zero_point, head, skip, math)
+    return model
+
+
+def prepare(
+    caller: str,
+    model: nn.Module,
+    weights: DType | None,
+    group_size: int | None,
+    zero_point: bool,
+    head: bool | DType,
+    skip: str | Iterable[str],
+    math: Math,
+) -> list[nn.Module]:
+    """Gives the modules that were not skipped."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"accelerate: model must be a torch.nn.Module, not {type(model).__name__}")
+        raise TypeError(f"{caller}: model must be a torch.nn.Module, not {type(model).__name__}")
     if math not in get_args(Math):
-        raise ValueError(f"accelerate: math must be one of {get_args(Math)}, not {math!r}")
-    skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
+        raise ValueError(f"{caller}: math must be one of {get_args(Math)}, not {math!r}")
+    skipped = _skipped(caller, model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]
     if weights is not None:
         recipe = read_recipe("weights", weights, group_size, zero_point)
@@ -57,7 +72,7 @@ def accelerate(
         )
         wide = quantize_model(model, modules, recipe, head_recipe)
     elif group_size is not None or zero_point or head:
-        raise ValueError("accelerate: group_size, zero_point and head need weights")
+        raise ValueError(f"{caller}: group_size, zero_point and head need weights")
     else:
         wide = {module: mark.why_wide for module in modules if (mark := mark_of(module))}
     for module in modules:
@@ -71,17 +86,17 @@ def accelerate(
         from .checkpoints.save import teach_saving
 
         teach_saving(model)
-    return model
+    return modules
 
 
-def _skipped(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
+def _skipped(caller: str, model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
     skipped: set[nn.Module] = set()
     named = list(model.named_modules(remove_duplicate=False))
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"accelerate: skip must hold names of modules, not {pattern!r}")
+            raise TypeError(f"{caller}: skip must hold names of modules, not {pattern!r}")
         found = [m for name, m in named if fnmatchcase(f".{name}", f"*.{pattern}")]
         if not found:
-            raise ValueError(f"accelerate: skip has {pattern!r}, but the model has no such module")
+            raise ValueError(f"{caller}: skip has {pattern!r}, but the model has no such module")
         skipped.update(inner for module in found for inner in module.modules())
     return skipped

@@ -68,6 +68,7 @@ class _Thread(threading.local):
     caller: Caller | None = None
     module: object = None  # the caller's
     in_backward: Caller | None = None  # counts only while TOP is on
+    tracer: Any = None  # while a frozen model is traced
 
 
 thread = _Thread()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
@@ -20,34 +21,38 @@ from ._compiled import call_in_graph
 from ._direct import Direct, choose_direct
 from ._dispatch import MARK, TOP, thread
 from ._private import frame_compiler, is_key_on, turn_key, uncompiled, wrap_module_calls
+from .frozen.unit import Unit
 from .ops.table import replace_operators
 
 
 class Mark:
     """Pickled models name this class."""
 
-    __slots__ = ("direct", "math", "ran", "was_called", "why_wide")
+    __slots__ = ("direct", "math", "ran", "unit", "was_called", "why_wide")
 
-    def __init__(self, math: Math | None, why_wide: str = "") -> None:
+    def __init__(self, math: Math | None, why_wide: str = "", unit: Unit | None = None) -> None:
         _install()
         if "transformers.modeling_utils" in sys.modules:  # importing it takes seconds
             _install_in_transformers()
         self.math = math  # None for a module that was skipped
-        self.direct: Direct | None = choose_direct if math else None
+        self.direct: Direct | None = choose_direct if math and not unit else None
+        self.unit = unit  # of a frozen model
         self.ran: set[str] = set()
         self.was_called = False
         self.why_wide = why_wide  # why a weight that was to be quantized could not be
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Mark, (self.math, self.why_wide)
+        return Mark, (self.math, self.why_wide, self.unit)
 
 
 def mark_of(module: nn.Module) -> Mark | None:
     return vars(module).get(MARK)
 
 
-def set_mark(module: nn.Module, math: Math | None, why_wide: str = "") -> None:
-    vars(module)[MARK] = Mark(math, why_wide)
+def set_mark(
+    module: nn.Module, math: Math | None, why_wide: str = "", unit: Unit | None = None
+) -> None:
+    vars(module)[MARK] = Mark(math, why_wide, unit)
 
 
 def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +60,10 @@ def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
         mark = module.__dict__.get(MARK)
         if mark is None:
             return stock_call(module, *args, **kwargs)
+        if mark.unit is not None and thread.tracer is not None:
+            return thread.tracer.call_module(stock_call, module, args, kwargs)
+        if mark.unit is not None and (is_dynamo_compiling() or frame_compiler() is not None):
+            return outside_graphs(module, *args, **kwargs)
         if is_dynamo_compiling():
             return call_in_graph(mark.math, stock_call, module, args, kwargs)
         if mark.direct is not None and len(args) == 1 and not kwargs and frame_compiler() is None:
@@ -68,12 +77,15 @@ def _with_marks(stock_call: Callable[..., Any]) -> Callable[..., Any]:
             thread.caller, thread.module, mark.was_called = mark, module, True
             if not is_nested:
                 turn_key(TOP, mark.math is not None)
+            if mark.unit is not None and mark.math is not None:
+                return mark.unit.call(stock_call, module, args, kwargs)
             return stock_call(module, *args, **kwargs)
         finally:
             thread.caller, thread.module = outer, outer_module
             if not is_nested:
                 turn_key(TOP, was_on)
 
+    outside_graphs = torch.compiler.disable(call, reason="a frozen model runs its own programs")
     return wraps(stock_call)(uncompiled(call, callees_too=False))
 
 

@@ -20,6 +20,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as _modules
 from torch.overrides import has_torch_function_unary
+from torch.utils._pytree import tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -75,6 +76,27 @@ def pass_through_control_flow(key: Any) -> None:
         operator.fallthrough(key)
 
 
+def is_intercepted() -> bool:
+    """Whether a global hook, a mode or a transform would see a module's operators."""
+    return bool(
+        _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _C._is_torch_function_mode_enabled()
+        or count_dispatch_modes()
+        or forward_ad._current_level >= 0
+        or is_in_functorch()
+        or is_tracing()
+    )
+
+
+def without_overrides(function: Any) -> FunctionType:
+    """A copy of one of torch's Python functions that does not offer its own call to a mode."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 # Operators
 
 GROUPED_MM = _aten._grouped_mm.default
@@ -88,6 +110,19 @@ STOCK_ATTENTION = _C._nn.scaled_dot_product_attention
 STOCK_CONV2D = _C._VariableFunctions.conv2d
 STOCK_ADDMM = _C._VariableFunctions.addmm
 STOCK_MATMUL = _C._VariableFunctions.matmul
+
+
+def is_mutating(operator: object) -> bool:
+    """For one of `torch.ops`: whether it may write to a tensor, or talk to other processes."""
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        return any(is_mutating(getattr(operator, name)) for name in operator.overloads())
+    is_overload = isinstance(operator, torch._ops.OpOverload)
+    return is_overload and (operator._schema.is_mutable or "c10d" in operator.namespace)  # type: ignore[attr-defined]
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for tensors that share memory, even none."""
+    return tensor.untyped_storage()._cdata
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -132,6 +167,9 @@ def new_wrapper(kind: type, shape: Sequence[int], complaint: str, **options: Any
     return tensor
 
 
+map_tensors_in: Callable[[type, Callable[[Any], Any], Any], Any] = tree_map_only
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [
         args[index] if index < len(args) else kwargs.get(formal.name)
@@ -143,6 +181,9 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 # Modules
 
 MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}  # the attributes that all modules have
+UNREAD_MODULE_STATE = MODULE_STATE - {  # by a call without gradients
+    *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+}
 CONV_METHODS = "forward", "_conv_forward"  # all that a call of nn.Conv2d runs
 
 
@@ -192,6 +233,10 @@ def is_observed(module: nn.Module, x: Tensor) -> bool:
         or is_in_functorch()
         or is_tracing()
     )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_load_hook(module: nn.Module, hook: Callable[..., None]) -> bool:
@@ -297,6 +342,20 @@ def as_if_loaded(module: nn.Module) -> Any:
         _is_hf_initialized=False,
     )
     return twin
+
+
+_CAPTURING = "transformers.utils.output_capturing"
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Other than those by which `output_hidden_states` and the like collect outputs."""
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return any(getattr(hook, "__module__", None) != _CAPTURING for hook in hooks)
+
+
+def is_collecting_outputs() -> bool:
+    """Whether those hooks would now do anything."""
+    return bool(import_module(_CAPTURING)._active_collector.get())
 
 
 def keys_not_to_save(model: Any) -> Iterable[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from ._formulas import find_formula, home_of, may_have_formula
 from ._marks import Mark, mark_of
 from ._private import attention_implementation, has_stored_state
 from ._routes import FLOAT_TYPES, has_kernel, is_plain
+from .frozen.weights import FrozenWeight
 from .ops import amx
 from .quantized.tensor import QuantizedTensor, has_codes
 
@@ -67,9 +69,14 @@ def report(model: nn.Module) -> Report:
         holds_weights = weights or has_stored_state(module)
         if isinstance(module, nn.Embedding) and has_codes(module.weight):
             kind = "embedding"
+        if mark and mark.unit and mark.unit.why_eager and mark is mark_of(module):
+            result.left[name] = f"its own Python runs, as {mark.unit.why_eager}"
+            continue
         if not (holds_weights or kind not in ("", "products") or _is_attention(module)):
             continue
-        if reason := _obstacle(module, mark, ran) or (None if kind else _why_not(module, ran)):
+        if mark and mark.unit and mark.unit.fused and mark is mark_of(module):
+            result.replaced[name] = _frozen_words(mark, weights)
+        elif reason := _obstacle(module, mark, ran) or (None if kind else _why_not(module, ran)):
             result.left[name] = reason
         else:
             notes = sorted({w.stored.first.kind for w in weights if has_codes(w)})
@@ -79,6 +86,17 @@ def report(model: nn.Module) -> Report:
                 notes.append(mark.why_wide)
             result.replaced[name] = ", ".join([kind, *notes])
     return result
+
+
+def _frozen_words(mark: Any, weights: list[Any]) -> str:
+    fused = mark.unit.fused
+    codes = [w.store.codes for w in weights if isinstance(w, FrozenWeight)]
+    words = [word for word in (*KINDS, "products", "folded") if word in fused][:1]
+    words += sorted({each.first.kind for each in codes if each is not None})
+    words += [word for word in ("packed", "joined") if word in fused]
+    others = sorted(word.removeprefix("with ") for word in fused if word.startswith("with "))
+    words += [f"with {' and '.join(others)}"] if others else []
+    return ", ".join([*words, mark.why_wide] if mark.why_wide else words)
 
 
 def _stock_kind(module: nn.Module) -> str:
@@ -117,7 +135,7 @@ def _obstacle(module: nn.Module, mark: Mark | None, ran: set[str]) -> str | None
 
 
 def _is_readable(weight: Tensor) -> bool:
-    return is_lazy(weight) or isinstance(weight, QuantizedTensor) or is_plain(weight)
+    return is_lazy(weight) or isinstance(weight, QuantizedTensor | FrozenWeight) or is_plain(weight)
 
 
 def _shares_with_amx(module: nn.Module, kind: str, mark: Mark) -> bool:

@@ -1,0 +1,1 @@
+"""Finds halftile's kernels in a traced graph, with a file for each pattern."""

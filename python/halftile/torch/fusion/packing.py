@@ -1,0 +1,135 @@
+"""Gives each product its arithmetic and its packed weights. Layers on one input become one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _products
+from ..._types import Math
+from ..frozen.weights import Arrangement, FrozenWeight, Store, operand_of, pack
+from ..tracing import views
+from ..tracing.graph import Graph, Node, constant, current, replace
+from ..tracing.layers import KERNELS, PRODUCTS
+from .epilogues import LAYERS
+from .match import LAYOUTS, unwidened
+
+GEOMETRY = ("stride", "padding", "dilation", "groups")
+
+
+def math_for(dtype: torch.dtype, has_integers: bool) -> Math:
+    """The coarsest that is finer than the model's own rounding."""
+    return "int8" if has_integers else "default" if dtype is torch.float32 else "fast"
+
+
+def _weight(node: Node) -> tuple[Store, Arrangement] | None:
+    """If it is a whole frozen weight, at most with its axes in another order."""
+    shape, order = node.shape, None
+    if node.op is Tensor.reshape and node.rank == 4 and node.args[0].rank == 3:  # of a line
+        node = node.args[0]
+        if shape != views.spliced(node.shape, 1, 0, 1):
+            return None
+    if node.op is Tensor.permute:
+        node, order = node.args
+    if node.op is not None or type(node.value) is not FrozenWeight:
+        return None
+    return node.value.store, Arrangement(order or tuple(range(node.rank)), shape)
+
+
+def _weights_of(layer: Node) -> list[Node]:
+    gate = layer.options.get("gate")
+    return [] if layer.op not in LAYERS else [layer.args[1], gate] if gate else [layer.args[1]]
+
+
+def _keep_what_is_read(graph: Graph) -> None:
+    """A weight that anything but a layer needs is not packed, or it would be held twice."""
+    nodes = graph.nodes()
+    read = set(graph.results)
+    for node in reversed(nodes):
+        if node.op is None and node in read and type(node.value) is FrozenWeight:
+            node.value.store.is_shared = True
+        elif node.op not in LAYOUTS or node in read or not node.is_constant:
+            others = [*node.inputs]
+            for weight in filter(_weight, _weights_of(node)):
+                others.remove(weight)
+            read.update(others)
+
+
+def _math(node: Node, asked: Math | None) -> Math:
+    found = [weight for weight in map(_weight, _weights_of(node)) if weight]
+    dtype = node.args[0].dtype
+    if node.op is _products.matmul and dtype is torch.float32 and asked != "strict":
+        return "default"  # positions times frequencies need all of float32
+    return asked or math_for(dtype, any(store.has_integers for store, _ in found))
+
+
+def _operand(node: Node, options: dict[str, Any]) -> Node:
+    if (weight := _weight(node)) is None:
+        return node
+    store, arrangement = weight
+    packed = pack([store], [arrangement], **options)
+    if packed is None:
+        store.is_shared = True
+        return constant(operand_of(arrangement.apply(store.unpacked())))
+    return constant(packed)
+
+
+def _in_float32(bias: Node | None) -> Node | None:
+    return views.convert(bias, torch.float32) if bias and bias.is_constant else bias
+
+
+def _join(layers: list[Node], math: Math) -> None:
+    found: Any = [_weight(layer.args[1]) for layer in layers]
+    if (packed := pack(*zip(*found), math=math)) is None:
+        return
+    first, widths = layers[0], [layer.shape[-1] for layer in layers]
+    bias = None
+    if any(layer.args[2] for layer in layers):
+        zeros = (constant(torch.zeros(width, dtype=torch.float32)) for width in widths)
+        biases = (layer.args[2] or zero for layer, zero in zip(layers, zeros))
+        bias = views.join([views.convert(each, torch.float32) for each in biases], 0)
+    whole = first.like(
+        first.args[0], constant(packed), bias, shape=(*first.shape[:-1], sum(widths))
+    )
+    whole.absorbed = tuple(layers)
+    for layer, stop, width in zip(layers, accumulate(widths), widths):
+        replace(layer, views.cut(whole, -1, stop - width, stop))
+
+
+def pack_weights(graph: Graph, asked: Math | None) -> None:
+    def with_math(node: Node) -> Node | None:
+        if node.op not in KERNELS:
+            return None
+        options = {"math": _math(node, asked)} if node.op in PRODUCTS else {}
+        return node.like(unwidened(node.args[0]), *node.args[1:], **options)
+
+    def with_packs(node: Node) -> Node | None:
+        if node.op not in LAYERS:
+            return None
+        options = {name: node.options[name] for name in ("math", *GEOMETRY) if name in node.options}
+        options |= {"compact": True} if node.op is _products.conv2d else {}
+        weight, *gate = [_operand(each, options) for each in _weights_of(node)]
+        more = (
+            {"gate": gate[0], "gate_bias": _in_float32(node.options["gate_bias"])} if gate else {}
+        )
+        return node.like(node.args[0], weight, _in_float32(node.args[2]), **more)
+
+    graph.rewrite(with_math)
+    _keep_what_is_read(graph)
+    siblings = defaultdict(list)
+    for node in graph.nodes():
+        if node.op is _products.linear and len(node.options) == 1 and _weight(node.args[1]):
+            if node.args[2] is None or node.args[2].is_constant:
+                parent = node.modules[:-1]
+                siblings[current(node.args[0]), node.dtype, node.options["math"], parent].append(
+                    node
+                )
+    for (_, _, math, _), layers in siblings.items():
+        if len(layers) > 1:
+            layers.sort(key=lambda layer: layer.args[1].serial)
+            _join(layers, math)
+    graph.rewrite(with_packs)

@@ -1,0 +1,379 @@
+"""Runs a module's Python, and records the operators that it calls."""
+
+from __future__ import annotations
+
+import operator
+import re
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from .._dispatch import MARK, on_pytorch
+from .._private import is_mutating, storage_key, without_overrides
+from .._routes import PLAIN_CLASSES
+from ..frozen.weights import FrozenWeight
+from ..ops.attention import stock_result
+from . import views
+from .graph import Graph, Node, Source, Untraceable, constant, is_tensor, key_of, map_nested
+from .layers import PRODUCT_NAMES
+from .operators import FORMS, pointwise
+from .sizes import SYMBOLS, as_symbol, pin, product, size_of, unify, value_of
+from .watch import Watch
+
+# What these say of a tensor is the same in every call that passes the guards, or changes no value.
+FIXED = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
+FIXED |= {"get_device", "is_inference", "result_type", "type", "is_signed", "__hash__"}
+READERS = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
+READERS |= {"__bool__", "__int__", "__float__", "__index__"}
+CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool"}
+POINTWISE = re.compile(r"__r?(eq|ne|lt|le|gt|ge|and|or|xor|invert|sub|div|pow|floordiv|mod)__")
+UNTAGGED = {
+    "relu6",
+    "leaky_relu",
+    "hardtanh",
+    "hardswish",
+    "hardsigmoid",
+    "elu",
+    "mish",
+    "softplus",
+}
+SAME_SHAPE = {"batch_norm", "group_norm", "instance_norm", "log_softmax", "normalize", "cumsum"}
+SAME_SHAPE |= {"tril", "triu", "roll", "flip", "zeros_like", "ones_like", "full_like"}
+NOT_POINTWISE = {"max", "min", "positive", "conj_physical"}  # though tagged so
+WRITERS = re.compile(r"[a-z].*[^_]_|__setitem__|__i(and|or|xor|pow|floordiv|mod|[lr]shift)__")
+RANDOM = re.compile(r"rand|gumbel|fractional|dropout")
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # tagged as random, for their dropout
+ALIASES = {"multiply": "mul", "true_divide": "div", "divide": "div", "subtract": "sub"}
+OPENED = without_overrides(functional.multi_head_attention_forward)
+
+
+class Binding(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    node: Node
+    time: int
+    is_own: bool  # made by the call
+
+
+def written_copy(write: Callable[..., object], x: Tensor, *args: Any, **options: Any) -> Tensor:
+    copy = x.clone()
+    write(copy, *args, **options)
+    return copy
+
+
+def under_autocast(dtype: torch.dtype, op: Any, *args: Any, **options: Any) -> Any:
+    with torch.autocast("cpu", dtype):
+        return op(*args, **options)
+
+
+def left_to_pytorch(op: Any, *args: Any, **options: Any) -> Any:
+    return on_pytorch(lambda: op(*args, **options))
+
+
+@cache
+def _tags(name: str) -> set[Any]:
+    overloads = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    names = overloads.overloads() if hasattr(overloads, "overloads") else ()  # type: ignore[union-attr]
+    return {tag for each in names for tag in getattr(overloads, each).tags}
+
+
+@cache
+def is_pointwise(name: str) -> bool:
+    is_tagged = torch.Tag.pointwise in _tags(name) and name not in NOT_POINTWISE
+    return is_tagged or name in UNTAGGED or bool(POINTWISE.fullmatch(name))
+
+
+@cache
+def _is_random(name: str) -> bool:
+    is_tagged = torch.Tag.nondeterministic_seeded in _tags(name)
+    return (is_tagged and name not in RECURRENT) or bool(RANDOM.search(name))
+
+
+def _is_idle(name: str, args: Any, options: dict[str, Any]) -> bool:
+    """Whether an operator that can draw random numbers draws none."""
+    if name == "scaled_dot_product_attention":
+        return not options.get("dropout_p", args[4] if len(args) > 4 else 0)
+    is_training = options.get("training", options.get("train", args[-1]))
+    return "dropout" in name and (is_training is False or options.get("p") == 0)
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, graph: Graph, watch: Watch, module: nn.Module, has_gradients: bool) -> None:
+        self.graph, self.watch, self.has_gradients = graph, watch, has_gradients
+        self.bindings: dict[int, Binding] = {}
+        self.live: dict[Node, Tensor] = {}  # the model's tensors that may change between calls
+        self.touched: set[Node] = set()
+        self.modules: tuple[nn.Module, ...] = (module,)
+        self.called: set[nn.Module] = set()
+        self._is_skipping = False
+        self._clock = count()
+        self._writes: dict[int, int] = {}  # the time of the last, for each storage
+        self._outside = weakref.WeakValueDictionary[int, Any]()  # storages that were there before
+        self._recorded: dict[Any, Any] = {}
+
+    def call_module(
+        self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        outer = self.modules, self._is_skipping
+        self.modules, self._is_skipping = (*self.modules, module), vars(module)[MARK].math is None
+        self.called.add(module)
+        if module.training and not self._is_skipping:
+            raise Untraceable("a module in it is training")
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self.modules, self._is_skipping = outer
+
+    def add_input(self, tensor: Tensor, name: str) -> Node:
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
+            raise Untraceable(f"it uses a {type(tensor).__name__} on {tensor.device}")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise Untraceable("it uses a sparse or nested tensor")
+        node = Node(None, dtype=tensor.dtype, name=name, least_source=Source.ARGUMENTS)
+        self._read_shape(node, tensor)
+        self._bind(tensor, node, is_own=False)
+        return node
+
+    def _bind(self, tensor: Tensor, node: Node, is_own: bool = True) -> None:
+        old = self.bindings.get(id(tensor))
+        if old is not None and old.tensor() is tensor:
+            is_own = old.is_own
+        elif not is_own and type(tensor) in PLAIN_CLASSES:
+            self._outside[storage_key(tensor)] = tensor.untyped_storage()
+        self.bindings[id(tensor)] = Binding(weakref.ref(tensor), node, next(self._clock), is_own)
+
+    def _read_shape(self, node: Node, tensor: Tensor) -> None:
+        sizes = enumerate(tensor.shape)
+        varying = (Node(size_of, node, axis, value=size) for axis, size in sizes)
+        node.sizes = tuple(tensor.shape if node.is_constant else varying)
+
+    def node_of(self, value: Any) -> Any:
+        if type(value) in SYMBOLS:
+            return value.size
+        if not isinstance(value, Tensor):
+            if not isinstance(value, Watch.CONSTANTS):
+                raise Untraceable(f"it gives a {type(value).__name__} to an operator")
+            return value
+        binding = self.bindings.get(id(value))
+        if binding is None or binding.tensor() is not value:
+            return self._from_model(value)
+        if self._writes and binding.is_own and type(value) is Tensor:
+            if self._writes.get(storage_key(value), -1) > binding.time:
+                raise Untraceable("it writes to a tensor through a view")
+        if self.has_gradients and not binding.is_own and value.requires_grad:
+            raise Untraceable("it has a tensor that requires a gradient")
+        self.touched.add(binding.node)
+        return binding.node
+
+    def _from_model(self, tensor: Tensor) -> Node:
+        if not self.watch.has(tensor):
+            raise Untraceable("it uses a tensor that no operator of PyTorch's made")
+        if type(tensor) is FrozenWeight:
+            self._bind(tensor, node := constant(tensor), is_own=False)
+            return node
+        node = self.add_input(tensor, f"live{len(self.live)}")
+        self.live[node] = tensor
+        for size in node.shape:
+            pin(self.graph, size)
+        return self.node_of(tensor)
+
+    def has_leaked(self) -> bool:
+        """Once the results are gone, whether something still holds a tensor of the trace."""
+        return any(b.is_own and b.tensor() is not None for b in self.bindings.values())
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is functional.multi_head_attention_forward:
+            with self:
+                return OPENED(*args, **kwargs or {})
+        with self.watch.paused():
+            return self._call(op, args, kwargs or {})
+
+    def _call(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
+        name = getattr(op, "__name__", "")
+        if name == "__get__":
+            return self._attribute(op, args[0])
+        if name in ("size", "numel", "nelement", "__len__"):
+            return self._measure(name, self.node_of(args[0]), *args[1:], **options)
+        if name == "_set_grad_enabled" or op is torch.device:
+            return op(*args, **options)
+        if torch.is_grad_enabled():
+            raise Untraceable("it turns gradients on")
+        if _is_random(name) and not _is_idle(name, args, options):
+            raise Untraceable("it draws random numbers")
+        if "dropout" in name:
+            return args[0]
+        if name.startswith("as_strided"):
+            raise Untraceable("it relies on a tensor's strides")
+        if options.get("out") is not None or is_mutating(op) or options.get("training"):
+            raise Untraceable(f"it calls {name} to write to a tensor")
+        if options.get("inplace") or WRITERS.fullmatch(name):
+            return self._write(name, op, args, options)
+        return self._record(ALIASES.get(name, name), op, args, options)
+
+    def _attribute(self, getter: Any, tensor: Tensor) -> Any:
+        name = getattr(getter.__self__, "__name__", "")
+        node, result = self.node_of(tensor), getter(tensor)
+        if name == "shape":
+            return self._measure("size", node)
+        if name in ("_version", "nbytes", "_base", "grad"):
+            raise Untraceable(f"it reads a tensor's {name}")
+        if isinstance(result, Tensor):
+            return self._record(name, operator.attrgetter(name), (tensor,), {})
+        return result
+
+    def _measure(self, name: str, node: Node, dim: Any = None) -> Any:
+        if name == "size" and dim is None:
+            return torch.Size([as_symbol(self.graph, size) for size in node.shape])
+        is_count = name in ("numel", "nelement")
+        if name == "__len__" and not node.rank:
+            raise TypeError("len() of a 0-d tensor")
+        return as_symbol(self.graph, product(node.shape) if is_count else node.shape[dim or 0])
+
+    def _write(self, name: str, op: Any, args: Any, options: dict[str, Any]) -> Any:
+        """The tensor stands for a new node from here on, and other views of its memory for none."""
+        target = args[0] if args else None
+        if type(target) is not Tensor:
+            raise Untraceable(f"it calls {name} on a weight")
+        old = self.node_of(target)
+        if storage_key(target) in self._outside:
+            raise Untraceable("it writes to an argument or a buffer")
+        plain = name.rstrip("_")
+        if options.get("inplace"):
+            value = self._record(name, op, args, options | {"inplace": False})
+        elif is_pointwise(plain) and hasattr(Tensor, plain):
+            value = self._record(plain, getattr(Tensor, plain), args, options)
+        elif torch.Tag.inplace_view in _tags(name):
+            raise Untraceable(f"it calls {name}")
+        else:
+            value = self._record("", written_copy, (op, *args), options)
+        new = self.node_of(value)
+        if new.rank != old.rank or not torch.can_cast(new.dtype, old.dtype):
+            raise Untraceable(f"its call of {name} fails")
+        for sizes in zip(new.shape, old.shape):
+            unify(self.graph, *sizes)
+        self._writes[storage_key(target.copy_(value))] = next(self._clock)
+        self._bind(target, views.convert(new, old.dtype))
+        return None if name == "__setitem__" else target
+
+    def _concrete(self, value: Any) -> Any:
+        if type(value) is FrozenWeight:
+            self._bind(values := value.store.values(), self.node_of(value), is_own=False)
+            return values
+        return value.size.value if type(value) in SYMBOLS else value
+
+    def _record(self, name: str, op: Any, args: Any, options: dict[str, Any]) -> Any:
+        nodes, node_options = map_nested(self.node_of, (args, options))
+        key: Any = name if isinstance(op, operator.attrgetter) else op
+        key = (
+            key,
+            self._is_skipping,
+            torch.is_autocast_enabled("cpu"),
+            key_of((nodes, node_options)),
+        )
+        known = self._recorded.get(key)
+        is_new = known is None
+        if is_new and name in FORMS and not self._is_skipping:
+            with suppress(TypeError, ValueError, IndexError, AttributeError):
+                known = FORMS[name](self.graph, *nodes, **node_options)
+        if name in PRODUCT_NAMES and known is not None and known.source is Source.PRODUCTS:
+            result = self._zeros(name, known, args)
+        else:
+            values, value_options = map_nested(self._concrete, (args, options))
+            result = op(*values, **value_options)
+        parts = [*result] if isinstance(result, tuple | list) else [result]
+        if name in READERS or not any(isinstance(part, Tensor) for part in parts):
+            return self._read(name, Node(op, *nodes, value=result, options=node_options))
+        if not self._fits(known, parts):
+            known = self._as_it_stands(name, op, nodes, node_options, result)
+        self._recorded[key] = known
+        for part, node in zip(parts, known if type(known) is list else [known]):
+            if isinstance(part, Tensor):
+                if not part.is_cpu or part.layout is not torch.strided or part.is_nested:
+                    raise Untraceable("it makes a tensor that is sparse, nested or not on the CPU")
+                self._own(part, node)
+        return result
+
+    def _own(self, tensor: Tensor, node: Node) -> None:
+        fresh = [node]
+        while fresh:
+            if not (each := fresh.pop()).modules and each.op is not None:
+                each.modules = self.modules
+                fresh += each.inputs
+        self._bind(tensor, node)
+
+    def _zeros(self, name: str, node: Node, args: Any) -> Tensor:
+        """With the strides that PyTorch's result would have, on which a model's views may rely."""
+        shape = [value_of(size) for size in node.shape]
+        if name == "scaled_dot_product_attention" and len(args) >= 3:
+            return stock_result(*map_nested(self._concrete, args[:3]), None).zero_().to(node.dtype)
+        is_image = name == "conv2d" and args and type(args[0]) is Tensor
+        if is_image and not args[0].is_contiguous() and args[0].stride(1) == 1:
+            return torch.empty(shape, dtype=node.dtype, memory_format=torch.channels_last).zero_()
+        return torch.zeros(shape, dtype=node.dtype)
+
+    @staticmethod
+    def _fits(known: Any, parts: list[Any]) -> bool:
+        nodes = known if type(known) is list else [known]
+        return len(nodes) == len(parts) and all(
+            node is None
+            if not isinstance(part, Tensor)
+            else is_tensor(node)
+            and (node.dtype, [*map(value_of, node.shape)]) == (part.dtype, [*part.shape])
+            for node, part in zip(nodes, parts)
+        )
+
+    def _as_it_stands(self, name: str, op: Any, args: Any, options: Any, result: Any) -> Any:
+        is_single = isinstance(result, Tensor)
+        if is_single and name in CASTS and is_tensor(args[0]):
+            return views.convert(args[0], result.dtype)
+        if torch.is_autocast_enabled("cpu") and not is_pointwise(name):
+            op, args = under_autocast, (torch.get_autocast_dtype("cpu"), op, *args)
+        if self._is_skipping:
+            op, args = left_to_pytorch, (op, *args)
+        if is_single and is_pointwise(name):
+            node = pointwise(self.graph, op, args, options, result.dtype)
+            node.name = node.name if self._is_skipping else name
+            if self._fits(node, [result]):
+                return node
+        dtype = result.dtype if is_single else None
+        node = Node(partial(op), *args, dtype=dtype, options=options, name=name)  # unlike any form
+        node.name = "" if self._is_skipping else name
+        if is_single:
+            self._read_shape(node, result)
+            if name in SAME_SHAPE and args and is_tensor(args[0]):
+                node.sizes = args[0].sizes
+            return node
+        self.graph.guards.append(
+            Node(operator.eq, Node(len, node, value=len(result)), len(result), value=True)
+        )
+        parts: list[Node | None] = []
+        for index, part in enumerate(result):
+            if not isinstance(part, Tensor | None):
+                raise Untraceable(f"{name} gives it a {type(part).__name__}")
+            parts.append(
+                None if part is None else Node(operator.getitem, node, index, dtype=part.dtype)
+            )
+            if part is not None:
+                self._read_shape(parts[-1], part)  # type: ignore[arg-type]
+        return parts
+
+    def _read(self, name: str, node: Node) -> Any:
+        """A value goes from a tensor into Python."""
+        if name in FIXED or not node.inputs:
+            return node.value
+        if name not in READERS:
+            raise Untraceable(f"it calls {name} on a tensor")
+        if node.is_constant:
+            return node.value
+        if name == "item":
+            return as_symbol(self.graph, node)
+        self.graph.pins += type(node.value) is not bool
+        self.graph.guards.append(Node(operator.eq, node, node.value, value=True))
+        return node.value
