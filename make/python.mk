@@ -7,6 +7,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_FLAGS ?=
 FREE_THREADED_PYTHON ?= python3.14t
+WHEEL_TARGETS ?= $(KEY_TARGETS)
 
 PYTHON_BUILD := $(abspath $(BUILD))/wheel
 VENV_READY := $(if $(filter .venv,$(VENV)),.venv/ready)
@@ -31,11 +32,14 @@ format: format-python
 	@touch $@
 
 # One compilation serves everything: the wheel is built from the sdist, and the tests import what
-# the wheel installs. The C tests cover the instruction sets that it leaves out.
+# the wheel installs. The C tests cover the instruction sets that it leaves out. It is built
+# inside the checkout, and laid out like $(BUILD), so that a compiler cache can serve both.
 $(PYTHON_BUILD)/ready: $(PACKAGE_FILES) $(VENV_READY) | toolchain
 	rm -rf $(PYTHON_BUILD)
-	$(VENV)/bin/python -m build --quiet --outdir $(PYTHON_BUILD) \
-	    --config-setting 'cmake.define.HALFTILE_TARGETS=$(KEY_TARGETS)'
+	mkdir -p $(PYTHON_BUILD)
+	TMPDIR=$(PYTHON_BUILD) $(VENV)/bin/python -m build --quiet --outdir $(PYTHON_BUILD) \
+	    --config-setting build-dir=build \
+	    --config-setting 'cmake.define.HALFTILE_TARGETS=$(WHEEL_TARGETS)'
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(PYTHON_BUILD)/site \
 	    $(PYTHON_BUILD)/*.whl
 	@touch $@
