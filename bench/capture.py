@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 TOKENS = 512
 PROSE = " ".join(topics["execmodel"].replace("*", "").replace("=", "").split())
+SPOKEN, SAMPLE_RATE = " ".join(PROSE.split()[:70]), 16000
 
 Inputs = dict[str, torch.Tensor]
 
@@ -38,15 +39,18 @@ def text(checkpoint: str) -> Inputs:
     return {"input_ids": tokens.input_ids}
 
 
-def speech(checkpoint: str) -> Inputs:
-    """About 25 seconds of synthetic speech, with its transcript for the decoder."""
-    words = " ".join(PROSE.split()[:70])
+def spoken() -> Any:
+    """About 25 seconds of synthetic speech."""
     with tempfile.NamedTemporaryFile() as wave:
-        subprocess.run(["espeak-ng", "-w", wave.name, words], check=True)
+        subprocess.run(["espeak-ng", "-w", wave.name, SPOKEN], check=True)
         rate, samples = scipy.io.wavfile.read(wave.name)
-    sound = scipy.signal.resample_poly(samples / 32768, 16000, rate)
+    return scipy.signal.resample_poly(samples / 32768, SAMPLE_RATE, rate)
+
+
+def speech(checkpoint: str) -> Inputs:
+    """With its transcript, for the decoder."""
     processor = transformers.WhisperProcessor.from_pretrained(checkpoint)
-    inputs = processor(audio=sound, text=words, sampling_rate=16000, return_tensors="pt")
+    inputs = processor(audio=spoken(), text=SPOKEN, sampling_rate=SAMPLE_RATE, return_tensors="pt")
     return {"input_features": inputs.input_features, "decoder_input_ids": inputs.labels}
 
 

@@ -1,4 +1,6 @@
-"""The README's chart."""
+"""The charts of the README and the manual."""
+
+from collections.abc import Sequence
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -11,17 +13,18 @@ AHEAD, BEHIND, INK = "#2a78b5", "#c9752b", "#333333"
 LONGEST_BAR = 8
 
 
-def draw(ratios: dict[str, float]) -> None:
+def draw(name: str, title: str, ratios: dict[str, float], peers: Sequence[str] = ()) -> None:
     """One bar for each kind of work. A bar that would dwarf the others runs off the edge."""
-    figure = Figure(figsize=(8, 0.9 + 0.29 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(8, 0.9 + 0.25 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     colours = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios.values()]
     axes.barh(list(ratios), list(ratios.values()), height=0.66, color=colours)
-    edge = min(1.12 * max([1, *ratios.values()]), LONGEST_BAR)
+    edge = min((1.55 if peers else 1.12) * max([1, *ratios.values()]), LONGEST_BAR)
     for place, ratio in enumerate(ratios.values()):
-        inside = ratio > 0.92 * edge
+        inside = ratio > (0.66 if peers else 0.92) * edge
+        figures = f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}"
         axes.annotate(
-            f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}",
+            f"{figures} × {peers[place]}" if peers else figures,
             (min(max(ratio, 1), edge), place),
             xytext=(-4 if inside else 4, 0),
             textcoords="offset points",
@@ -34,6 +37,6 @@ def draw(ratios: dict[str, float]) -> None:
     axes.set_xlabel(f"{page.cpu_name()}; threads: {ht.get_num_threads()}", color=INK, size=9)
     axes.tick_params(length=0, colors=INK)
     axes.spines[:].set_visible(False)
-    figure.suptitle("Speed over the fastest peer, at the peer's best type", color=INK)
+    figure.suptitle(title, color=INK)
     with matplotlib.rc_context({"svg.hashsalt": "halftile"}):  # the same figures, the same file
-        figure.savefig(page.DOCS / "speed.svg", metadata={"Date": None})
+        figure.savefig(page.DOCS / name, metadata={"Date": None})

@@ -1,4 +1,4 @@
-"""GGUF files of large models' shapes, with random weights and no tokenizer."""
+"""GGUF files of large models' shapes, with random weights."""
 
 import subprocess
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 PROGRAMS, FOLDER = Path("build-llama/bin"), Path("build-llama/models")
+NORM_EPS, ROPE_BASE = 1e-5, 10000.0
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Shapes:
     head: int
     experts: int = 0
     top: int = 0
+    reads_bytes: bool = False  # as its tokens; otherwise it has no tokenizer
 
 
 SHAPES = {
     "1b": Shapes("llama", 4, 128256, 2048, 8192, 32, 8, 64),  # Llama-3.2-1B's
     # Qwen3-30B-A3B's, with as much of the output head as one of its layers has to carry.
     "experts": Shapes("qwen3moe", 1, 3200, 2048, 768, 32, 4, 128, experts=128, top=8),
+    "qwen3": Shapes("qwen3", 28, 151936, 1024, 3072, 16, 8, 128, reads_bytes=True),  # Qwen3-0.6B's
 }
 
 
@@ -44,15 +47,18 @@ def _layer(s: Shapes) -> dict[str, tuple[int, ...]]:
         f"ffn_up{suffix}": (*stack, s.hidden, s.width),
         f"ffn_down{suffix}": (*stack, s.width, s.hidden),
     }
-    if s.experts:
+    if s.architecture.startswith("qwen3"):
         tensors |= {"attn_q_norm": (s.head,), "attn_k_norm": (s.head,)}
+    if s.experts:
         tensors |= {"ffn_gate_inp": (s.experts, s.width)}
     return tensors
 
 
 def _write(path: Path, s: Shapes) -> None:
     writer = gguf.GGUFWriter(path, s.architecture)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("rwkv" if s.reads_bytes else "none")  # RWKV's needs only a list
+    if s.reads_bytes:
+        writer.add_token_list([f"\\x{i:02x}" if i < 256 else f"<{i}>" for i in range(s.words)])
     writer.add_vocab_size(s.words)
     writer.add_context_length(32768)
     writer.add_block_count(s.layers)
@@ -62,7 +68,8 @@ def _write(path: Path, s: Shapes) -> None:
     writer.add_head_count_kv(s.key_heads)
     writer.add_key_length(s.head)
     writer.add_value_length(s.head)
-    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_layer_norm_rms_eps(NORM_EPS)
+    writer.add_rope_freq_base(ROPE_BASE)
     if s.experts:
         writer.add_expert_count(s.experts)
         writer.add_expert_used_count(s.top)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 SUMMARY, ROWS = DOCS / "performance.md", DOCS / "performance-rows.md"
-MAIN_CPU = "AMD EPYC, family 26, model 2"  # whose figures those pages and the chart hold
+MAIN_CPU = "AMD EPYC, family 26, model 2"  # whose figures those pages and the charts hold
 NEW_PAGE = """# Performance on {cpu}
 
 `make bench RECORD=1` writes these tables. [performance.md](performance.md) has the method.

@@ -20,6 +20,7 @@ MOST_FLOORS = 100  # beyond which the result's rounding is no part of its error
 ROW_HEADER = ["Case", "C", "Python", "Against", "Its time (error)", "Ratio", "PyTorch", "ggml"]
 ROW_HEADER += ["Of limit", "Error (floors)", "On pairs", "Scratch"]
 SUMMARY_HEADER = ["Family", "Work", "Mean ratio", "Worst", "Of limit (worst)", "Target", "Met"]
+CHART, CHART_TITLE = "kernels.svg", "Speed over the fastest peer, at the peer's best type"
 
 
 def _rival_name(rival: Rival) -> str:
@@ -165,11 +166,13 @@ def summary(measured: Summary, bench: Bench) -> None:
     if held_to_avx2():
         page.write(block, f"{conditions(bench)}\n\n{text}")
         return
-    page.write(block, text)
     if page.on_main_cpu():
         from .chart import draw  # matplotlib takes a second to load
 
         charted = {
             group.title for groups in FAMILIES.values() for group in groups() if group.charted
         }
-        draw({work: float(ratio) for _, work, ratio, *_ in lines if work in charted})
+        ratios = {work: float(ratio) for _, work, ratio, *_ in lines if work in charted}
+        draw(CHART, CHART_TITLE, ratios)
+        text = f"![{CHART_TITLE}]({CHART})\n\n{text}"
+    page.write(block, text)

@@ -10,7 +10,7 @@ import halftile as ht
 from . import environment
 
 if __name__ == "__main__":
-    environment.establish(ht.get_num_threads())  # before torch loads
+    environment.establish(ht.get_num_threads(), tune_malloc=False)  # before torch loads
 
 import torch
 import transformers

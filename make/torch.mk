@@ -6,7 +6,7 @@
 
 bench: $(call if_chosen,models,bench-models)
 
-bench-models: bench-build
+bench-models: bench-build llama $(LLAMA_MODELS)/smollm2.gguf
 	@$(BENCH_PYTHON) -m bench.models $(if $(ROWS),--rows='$(ROWS)')
 
 bench: $(call if_chosen,weights,bench-weights)

@@ -23,6 +23,8 @@ sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
 import openvino as ov  # noqa: E402
 import openvino.opset14 as op  # noqa: E402
 
+__all__ = ["NATIVE", "VERSION", "new_request", "ov", "recipes"]
+
 VERSION = ov.__version__.split("-")[0]
 TYPES = {
     "int32": ov.Type.i32,
@@ -42,7 +44,7 @@ def _shared(array: Array) -> Any:
     return ov.Tensor(array.view(f"u{array.itemsize}"), array.shape, TYPES[array.dtype.name])
 
 
-def _request(model: Any, precision: str, **settings: str) -> Any:
+def new_request(model: Any, precision: str, **settings: str) -> Any:
     settings |= {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": str(ht.get_num_threads()),
@@ -63,7 +65,7 @@ def _bound(request: Any, inputs: list[Array], out: Array) -> Call:
 def _call(graph: Graph, inputs: list[Array], out: Array, precision: str, **settings: str) -> Call:
     parameters = [op.parameter(x.shape, TYPES[x.dtype.name]) for x in inputs]
     result = op.convert(graph(*parameters), TYPES[out.dtype.name])
-    return _bound(_request(ov.Model([result], parameters), precision, **settings), inputs, out)
+    return _bound(new_request(ov.Model([result], parameters), precision, **settings), inputs, out)
 
 
 def _cache(problem: p.Attention, name: str, new: Any, beams: Any) -> tuple[Any, Any]:
@@ -88,7 +90,7 @@ def _generation_step(problem: p.Attention, dtype: str, precision: str, *operands
     caches, kept = zip(_cache(problem, "1", k, beams), _cache(problem, "2", v, beams))
     result = op.result(op.scaled_dot_product_attention(q, *caches))
     model = ov.Model([result], list(kept), [q, k, v, beams])
-    request = _request(model, precision, KV_CACHE_PRECISION=dtype)
+    request = new_request(model, precision, KV_CACHE_PRECISION=dtype)
     for state in request.query_state():
         state.state = ov.Tensor(operands[int(state.name)][:, :, : -problem.queries].copy())
     return _bound(request, [*new, np.arange(problem.batch, dtype="i4")], zeros(new[0].shape, "f32"))

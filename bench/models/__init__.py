@@ -1,0 +1,1 @@
+"""Whole models beside their peers: `make bench ONLY=models`."""
