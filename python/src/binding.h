@@ -59,7 +59,7 @@ binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isa
     bind_layer_norm, bind_rms_norm, bind_rope, bind_attention, bind_softmax_block, bind_merge_block,
     bind_merge_attention, bind_linear, bind_grouped_linear, bind_matmul, bind_conv2d, bind_pack,
     bind_unpack, bind_are_plain_floats, bind_adamw, bind_sgd, bind_release_scratch, bind_as_native,
-    bind_quantized, bind_append_kv, bind_is_unchanged;
+    bind_quantized, bind_append_kv, bind_is_unchanged, bind_page_out;
 
 /* The last arguments of an operation that returns a tensor. */
 enum {

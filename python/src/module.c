@@ -33,7 +33,8 @@ static const operation operations[] = {
     {"pack", bind_pack, 7},
     {"unpack", bind_unpack, 1 + RESULT_ARGS},
     {"are_plain_floats", bind_are_plain_floats, 1},
-    {"is_unchanged", bind_is_unchanged, 1},
+    {"is_unchanged", bind_is_unchanged, 2},
+    {"page_out", bind_page_out, 1},
     {"adamw", bind_adamw, 14},
     {"sgd", bind_sgd, 12},
 };

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 static struct {
     _Atomic(PyObject *) tensor, parameter; /* the classes; `tensor` publishes the next line */
@@ -211,6 +212,22 @@ static void ask_for_huge_pages(char *data, size_t bytes)
 #else
     (void)data, (void)bytes;
 #endif
+}
+
+/* No value is lost, whatever the memory is. */
+PyObject *bind_page_out(py_call *call, PyObject *const *args)
+{
+    ht_tensor tensor;
+    call->only_describes = true;
+    if (!view_any(call, args[0], "tensor", READ, &tensor))
+        return NULL;
+#ifdef MADV_PAGEOUT
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)tensor.data % page;
+    size_t bytes = tensor.dtype ? call->elements * ht_dtype_size(tensor.dtype) : 0;
+    if (bytes > skipped)
+        madvise((char *)tensor.data + skipped, (bytes - skipped) / page * page, MADV_PAGEOUT);
+#endif
+    return Py_NewRef(Py_None);
 }
 
 PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes)

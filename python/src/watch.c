@@ -3,15 +3,19 @@
  * halftile/torch/tracing/watch.py describes the snapshot. */
 #include "binding.h"
 
+enum {
+    AHEAD = 12 /* objects */
+};
+
 typedef struct reader {
-    PyObject *snapshot, *end;
+    PyObject *items, *end;
     Py_ssize_t next;
 } reader;
 
 /* NULL past the last. */
 static PyObject *take(reader *from)
 {
-    return PyTuple_GetItem(from->snapshot, from->next++);
+    return PyTuple_GetItem(from->items, from->next++);
 }
 
 static bool has_same_values(reader *from, PyObject *dict)
@@ -56,17 +60,37 @@ static bool holds_the_same(reader *from, PyObject *watched)
         PyObject *size = take(from);
         return size && PyObject_Size(owner) == PyLong_AsSsize_t(size);
     }
-    PyObject *name = PyTuple_GetItem(watched, 1);
-    return is_next(from,
-                   (PyDict_CheckExact(owner) ? PyObject_GetItem : PyObject_GetAttr)(owner, name));
+    binaryfunc look_up = PyDict_CheckExact(owner) ? PyObject_GetItem : PyObject_GetAttr;
+    return is_next(from, look_up(owner, PyTuple_GetItem(watched, 1)));
+}
+
+/* A model's weights have pushed all of this out of the caches. Two of the words that end a dict
+ * point to its tables; to prefetch any other address does no harm. */
+static void prefetch_tables(PyObject *watched)
+{
+    if (!PyDict_CheckExact(watched))
+        return;
+    const char *words[2];
+    memcpy(words, (const char *)watched + sizeof(PyObject) + sizeof words, sizeof words);
+    for (int i = 0; i < 2; i++)
+        for (uintptr_t line = 0; line < 3; line++)
+            __builtin_prefetch(words[i] + 64 * line);
 }
 
 PyObject *bind_is_unchanged(py_call *Py_UNUSED(call), PyObject *const *args)
 {
-    reader from = {.snapshot = args[0]};
+    PyObject *watched = args[0];
+    reader from = {.items = args[1]};
     from.end = take(&from);
     bool same = from.end != NULL;
-    for (Py_ssize_t count = PyTuple_Size(args[0]); same && from.next < count;)
-        same = holds_the_same(&from, take(&from)) && take(&from) == from.end;
+    for (Py_ssize_t i = 0, count = PyTuple_Size(watched); same && i < count; i++) {
+        if (i + 2 * AHEAD < count) {
+            const char *later = (const char *)PyTuple_GetItem(watched, i + 2 * AHEAD);
+            __builtin_prefetch(later);
+            __builtin_prefetch(later + 40);
+            prefetch_tables(PyTuple_GetItem(watched, i + AHEAD));
+        }
+        same = holds_the_same(&from, PyTuple_GetItem(watched, i)) && take(&from) == from.end;
+    }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }

@@ -53,3 +53,26 @@ def saved_and_loaded(thing, **options):
 def assert_same_model(ours, stock, prompts):
     seen = prompts["attention_mask"].bool()
     assert_close(*(model(**prompts).logits[seen] for model in (ours, stock)), **CLOSE)
+
+
+def frozen_pair(model, **options):
+    """A frozen copy, and the model."""
+    return htt.freeze(copy.deepcopy(model), **options), model.eval()
+
+
+def programs(model):
+    """Of a frozen model. There is none if its own Python has run."""
+    return vars(model)["_halftile"].unit.programs
+
+
+class Computes(nn.Module):
+    """Its `forward` is `function(self, ...)`."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)

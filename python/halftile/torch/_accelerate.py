@@ -11,6 +11,7 @@ from torch import nn
 
 from .._types import DType, Math
 from ._marks import mark_of, set_mark
+from .frozen.weights import FrozenWeight
 from .quantized.quantize import quantize_model
 from .quantized.recipe import read_recipe
 
@@ -45,6 +46,7 @@ def accelerate(
         math: as for `halftile.linear`.
     """
     prepare("accelerate", model, weights, group_size, zero_point, head, skip, math)
+    prepare_saving(model)
     return model
 
 
@@ -63,6 +65,8 @@ def prepare(
         raise TypeError(f"{caller}: model must be a torch.nn.Module, not {type(model).__name__}")
     if math not in get_args(Math):
         raise ValueError(f"{caller}: math must be one of {get_args(Math)}, not {math!r}")
+    if any(type(weight) is FrozenWeight for weight in model.parameters()) and weights is not None:
+        raise ValueError(f"{caller}: a frozen model's weights cannot be quantized")
     skipped = _skipped(caller, model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]
     if weights is not None:
@@ -82,11 +86,14 @@ def prepare(
     for module in skipped:
         if mark_of(module) is None:
             set_mark(module, None)
+    return modules
+
+
+def prepare_saving(model: nn.Module) -> None:
     if "transformers.modeling_utils" in sys.modules:  # importing it takes seconds
         from .checkpoints.save import teach_saving
 
         teach_saving(model)
-    return modules
 
 
 def _skipped(caller: str, model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._types import DType, Math
-from ._accelerate import Model, prepare
+from ._accelerate import Model, prepare, prepare_saving
 from ._marks import mark_of, set_mark
 from .frozen.unit import Frozen, Unit
 from .frozen.weights import FrozenWeight, freeze_weights, lock
@@ -54,6 +54,7 @@ def freeze(
         freeze_weights(model, set(modules), frozen.forget)
         for module in model.eval().modules():
             _add_unit(module, frozen, module in modules)
+        prepare_saving(model)
     return model
 
 

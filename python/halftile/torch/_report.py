@@ -69,14 +69,16 @@ def report(model: nn.Module) -> Report:
         holds_weights = weights or has_stored_state(module)
         if isinstance(module, nn.Embedding) and has_codes(module.weight):
             kind = "embedding"
-        if mark and mark.unit and mark.unit.why_eager and mark is mark_of(module):
-            result.left[name] = f"its own Python runs, as {mark.unit.why_eager}"
+        unit = mark.unit if mark and mark is mark_of(module) else None
+        if unit and unit.why_eager:
+            result.left[name] = f"its own Python runs, as {unit.why_eager}"
+            continue
+        if unit and unit.fused:
+            result.replaced[name] = _frozen_words(mark, weights)
             continue
         if not (holds_weights or kind not in ("", "products") or _is_attention(module)):
             continue
-        if mark and mark.unit and mark.unit.fused and mark is mark_of(module):
-            result.replaced[name] = _frozen_words(mark, weights)
-        elif reason := _obstacle(module, mark, ran) or (None if kind else _why_not(module, ran)):
+        if reason := _obstacle(module, mark, ran) or (None if kind else _why_not(module, ran)):
             result.left[name] = reason
         else:
             notes = sorted({w.stored.first.kind for w in weights if has_codes(w)})

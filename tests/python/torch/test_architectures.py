@@ -1,5 +1,6 @@
-"""Every architecture that can be built tiny does, once accelerated, just what it did before."""
+"""Every architecture that can be built tiny does, once accelerated or frozen, just what it did before."""
 
+import contextlib
 import copy
 import inspect
 
@@ -25,13 +26,13 @@ def tensors_in(output):
     return [leaf.detach() for leaf in tree_leaves(output) if torch.is_tensor(leaf)]
 
 
-def assert_alike(got, expected, where):
+def assert_alike(got, expected, where, has_strides=True):
     assert len(got) == len(expected), where
     for ours, stock in zip(got, expected):
         assert (type(ours), ours.dtype, ours.shape) == (type(stock), stock.dtype, stock.shape), (
             where
         )
-        assert ours.stride() == stock.stride(), where
+        assert ours.stride() == stock.stride() or not has_strides, where
         assert ours.isfinite().equal(stock.isfinite()), where
         ours, stock = (t.double().nan_to_num(0, 0, 0) for t in (ours, stock))
         assert (ours - stock).norm() <= 1e-3 * stock.norm() + 1e-6, where
@@ -75,11 +76,23 @@ def set_of(things):
     return {id(thing): thing for thing in things}.values()
 
 
+def assert_alike_when_frozen(model, inputs):
+    """Also on half the batch, where the stock model takes that."""
+    calls, frozen = [inputs], htt.freeze(copy.deepcopy(model))
+    with contextlib.suppress(Exception):
+        call(model, half := {name: tensor[:1] for name, tensor in inputs.items()})
+        calls.append(half)
+    for given in *calls, inputs:
+        assert_alike(call(frozen, given), call(model, given), "frozen", has_strides=False)
+    assert not any("tracing it raised" in why for why in htt.report(frozen).left.values())
+
+
 def check(build, name):
     try:
         model, inputs = build(name)
     except Unavailable as reason:
         pytest.skip(f"stock: {reason}")
+    assert_alike_when_frozen(model, inputs)
     expected, stock_seen, before = call(model, inputs), seen_by_hooks(model, inputs), outline(model)
     htt.accelerate(model)
     assert_alike(call(model, inputs), expected, "the result")

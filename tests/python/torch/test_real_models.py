@@ -101,6 +101,9 @@ def test_16_bit_outputs_are_as_near_float32_as_pytorchs(name, kind, run):
         left = [model.get_submodule(name) for name in htt.report(model).left]
         assert not any(isinstance(module, torch.nn.Linear | torch.nn.Conv2d) for module in left)
         assert ours <= 1.5 * stock
+        frozen = (run(htt.freeze(model)) - exact).norm() / exact.norm()
+        print(f"frozen: {frozen:.2e}")
+        assert frozen <= stock and "" not in htt.report(model).left
 
 
 def read_passage(model):

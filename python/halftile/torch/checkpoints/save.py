@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from .._private import keys_not_to_save, saves_only_an_adapter
+from ..frozen.weights import FrozenWeight
 from ..quantized.blocks import Blocks
 from ..quantized.groups import Groups
 from ..quantized.state import find_places, take_weight
@@ -28,7 +30,7 @@ from .spare_scales import list_scales
 def teach_saving(model: nn.Module) -> None:
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and any(
-            isinstance(p, QuantizedTensor) for p in part.parameters()
+            isinstance(p, QuantizedTensor | FrozenWeight) for p in part.parameters()
         ):
             vars(part)["save_pretrained"] = partial(save_pretrained, part)
 
@@ -95,7 +97,10 @@ def _write(
 
 def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     stock = type(model).save_pretrained
-    if saves_only_an_adapter(model):
+    if any(type(weight) is FrozenWeight for weight in model.parameters()):
+        model = deepcopy(model)  # which has its weights as they were
+    has_codes_or_had = any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
+    if saves_only_an_adapter(model) or not has_codes_or_had:
         return stock(model, *args, **kwargs)
     options = (
         inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments

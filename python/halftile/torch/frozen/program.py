@@ -44,6 +44,7 @@ ALLOCATING |= {
     "written_copy",
     "to",
     "unpadded",
+    "attend_unpadded",
     "padded",
 }
 
@@ -216,7 +217,7 @@ class Writer:
                     for owner in self.owners[node]
                 ):
                     text += ".clone()"
-                if result.order and node.op is not extend:
+                if result.order and not any(owner.op is extend for owner in self.owners[node]):
                     is_plain = result.order == tuple(range(node.rank))
                     text = (
                         f"{text}.contiguous()" if is_plain else f"laid_out({text}, {result.order})"

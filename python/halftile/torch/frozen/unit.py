@@ -10,6 +10,7 @@ import gc
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ from ..fusion.passes import fuse
 from ..tracing.arguments import Arguments
 from ..tracing.graph import Graph, Untraceable
 from ..tracing.tracer import Tracer
-from ..tracing.watch import Watch, is_unchanged
+from ..tracing.watch import Snapshot, Watch, is_unchanged
 from .program import MISS, write_program
 from .weights import freeze_weights, lock
 
@@ -46,7 +47,7 @@ HITS_THAT_REPAY = 1000
 class Program(NamedTuple):
     run: Callable[..., Any]
     slots: int
-    snapshot: tuple[object, ...]
+    snapshot: Snapshot
     modes: tuple[object, ...]
 
 
@@ -113,7 +114,7 @@ class Unit:
 
     def _run(self, program: Program, args: Any, kwargs: Any) -> Any:
         modes = _modes()
-        if modes != program.modes or not is_unchanged(program.snapshot):
+        if modes != program.modes or not is_unchanged(*program.snapshot):
             return MISS
         idle, has_gradients = self.frozen.idle_storages, torch.is_grad_enabled()
         try:
@@ -166,7 +167,7 @@ class Unit:
                 self._may_speculate = False
                 return self._add_program(module, args, kwargs)
             raise Untraceable("it branches on the values of its activations")
-        self.programs = program, *(each for each in self.programs if is_unchanged(each.snapshot))
+        self.programs = program, *(each for each in self.programs if is_unchanged(*each.snapshot))
         self.why_eager = ""
         self._add_debt(PINNED_DEBT if graph.pins else TRACE_DEBT)
         for called in arguments.tracer.called | {module}:
@@ -190,6 +191,7 @@ def _trace(
     tracer = Tracer(graph, watch, module, has_gradients)
     arguments = Arguments(tracer)
     args, kwargs = arguments.take(args, "args"), arguments.take(kwargs, "kwargs")
+    arguments.find_padded(dict(zip(signature(module.forward).parameters, args)) | kwargs)
     if any(map(has_foreign_hooks, watch.modules)):
         raise Untraceable("a module in it has a hook")
     if any(map(has_hooks, watch.modules)):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 
 from ... import _products
+from ..._builtin import builtin
 from ..._products import Packed
 from .._dispatch import thread
 from .._private import NO_TORCH_FUNCTION, map_tensors_in, new_wrapper, written_arguments
@@ -128,6 +129,14 @@ def operand_of(values: Tensor) -> Any:
     return stored.operand if has_codes(values) and isinstance(stored, Leaf) else values.dequantize()
 
 
+@builtin
+def page_out(tensor: Tensor) -> None:
+    """Lets the system take back the memory of a tensor that is mapped from a file.
+
+    The file stays mapped while any weight in it lives, and so would be held beside the packs.
+    """
+
+
 def _joined(parts: list[Tensor]) -> Any:
     """The operand that has all their rows. None if their scales do not allow one."""
     leaves: list[Any] = [part.stored if has_codes(part) else None for part in parts]
@@ -169,6 +178,9 @@ def pack(
     if (operand := _joined(parts)) is None:
         return None
     made = Pack(_products.pack(operand, **options), stores, form, tuple(arrangements))
+    for part in parts:
+        for tensor in part.stored.tensors.values() if has_codes(part) else [part]:  # type: ignore[union-attr]
+            page_out(tensor)
     for store in stores:
         if (codes := store.codes) is not None:
             store.outline = replace(codes, codes=codes.codes.to("meta"))
@@ -192,6 +204,10 @@ class FrozenWeight(Tensor):
         self = new_wrapper(cls, like.shape, NO_MEMORY, dtype=like.dtype, device="cpu", **place)
         self.store = store
         return self
+
+    @property
+    def quantized(self) -> Tensor | None:
+        return None if self.store.codes is None else self.store.values()
 
     def _copy(self) -> Tensor:
         """What a pickle or a copy of the model gets. That freezes itself anew."""

@@ -19,6 +19,7 @@ from .constants import fold_constants
 from .epilogues import find_epilogue
 from .norms import find_norm
 from .packing import pack_weights
+from .padding import attend_unpadded, skip_padding
 from .rope import find_rope
 from .simplify import simplify
 
@@ -30,6 +31,7 @@ WORDS: dict[object, str] = {
     _products.conv2d: "convolution",
     _products.matmul: "products",
     _attention.attention: "attention",
+    attend_unpadded: "attention",
     _elementwise.layer_norm: "norm",
     _elementwise.rms_norm: "norm",
     _elementwise.rope: "with rope",
@@ -51,6 +53,8 @@ def fuse(
     extend_caches(graph)
     simplify(graph)
     pack_weights(graph, frozen.math)
+    if frozen.skip_padding and arguments.padded:
+        skip_padding(graph, *arguments.padded)
     fold_constants(graph)
     simplify(graph)
     words: dict[nn.Module, set[str]] = defaultdict(set)
@@ -63,6 +67,7 @@ def fuse(
 def _describe(node: Node, words: dict[nn.Module, set[str]]) -> None:
     own = {WORDS[node.op]}
     own |= {f"with {word}" for option, word in OPTIONS.items() if node.options.get(option)}
+    own |= {"with no padding"} if node.op is attend_unpadded else set()
     own |= {"packed" for each in node.inputs if isinstance(each.value, Packed)}
     words[node.modules[-1]] |= own
     for other in node.absorbed:

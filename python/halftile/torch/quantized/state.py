@@ -94,8 +94,10 @@ def split_weight(key: str, weight: QuantizedTensor) -> dict[str, Tensor]:
 
 
 def _split_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    for key, weight in _weights(module, prefix):
-        if state.get(key, weight) is not weight:  # keep_vars=True asks for the parameter itself
+    for name, own in module.named_parameters(recurse=False, remove_duplicate=False):
+        key, weight = prefix + name, getattr(own, "quantized", own)  # of a frozen one
+        # keep_vars=True asks for the parameter itself.
+        if isinstance(weight, QuantizedTensor) and state.get(key, own) is not own:
             state.update(split_weight(key, weight) if has_codes(weight) else {key: weight.data})
 
 

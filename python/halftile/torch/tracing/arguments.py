@@ -94,7 +94,7 @@ class Arguments:
         self.ending: list[str] = []
         self.results: list[Result] = []
         self.storages: dict[Node, int] = {}
-        self.masks: list[Node] = []  # that are called "attention_mask"
+        self.padded: tuple[Node, Node] | None = None  # an `attention_mask`, and its tokens
         self._copies: dict[int, Copy] = {}  # by the id of the copy
         self._met: dict[int, tuple[str, Any]] = {}  # by the id of the original
         self._built: dict[int, str] = {}
@@ -162,13 +162,18 @@ class Arguments:
         if hasattr(value, "__dict__"):
             self.require(f"len({name}_ := {name}.__dict__) == {len(attributes)}")
             attributes = {key: self.take(x, f"{name}_[{key!r}]") for key, x in attributes.items()}
-        if isinstance(mask := items.get("attention_mask"), Tensor):
-            self.masks.append(self.tracer.node_of(mask))
+        self.find_padded(items)
         if kind is torch.Size:
             return torch.Size([*items.values()])
         copy = _make(kind, base, items, attributes)
         self._copies[id(copy)] = Copy(name, copy, items, attributes)
         return copy
+
+    def find_padded(self, named: dict[Any, Any]) -> None:
+        mask, tokens = named.get("attention_mask"), named.get("input_ids")
+        tokens = named.get("inputs_embeds") if tokens is None else tokens
+        if isinstance(mask, Tensor) and isinstance(tokens, Tensor):
+            self.padded = self.tracer.node_of(mask), self.tracer.node_of(tokens)
 
     def give(self, result: Any) -> None:
         """Writes the program's ending, and lets go of what the trace made."""

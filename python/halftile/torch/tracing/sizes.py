@@ -153,6 +153,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name == "node":
             raise Untraceable("it hands a size to code that cannot be traced")
+        if name.startswith("_"):  # libraries ask any object for their protocols
+            raise AttributeError(name)
         return getattr(self._pinned(), name)
 
 

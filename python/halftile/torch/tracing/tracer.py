@@ -60,6 +60,7 @@ class Binding(NamedTuple):
     node: Node
     time: int
     is_own: bool  # made by the call
+    place: tuple[weakref.ref[Tensor], Any] | None = None  # a tensor and the index that it came from
 
 
 def written_copy(write: Callable[..., object], x: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -104,6 +105,13 @@ def _is_idle(name: str, args: Any, options: dict[str, Any]) -> bool:
     return "dropout" in name and (is_training is False or options.get("p") == 0)
 
 
+def _flat(index: Any) -> tuple[Any, ...]:
+    parts = index if type(index) is tuple else (index,)
+    return tuple(
+        x for part in parts for x in ((part.start, part.stop) if type(part) is slice else (part,))
+    )
+
+
 class Tracer(TorchFunctionMode):
     def __init__(self, graph: Graph, watch: Watch, module: nn.Module, has_gradients: bool) -> None:
         self.graph, self.watch, self.has_gradients = graph, watch, has_gradients
@@ -141,13 +149,15 @@ class Tracer(TorchFunctionMode):
         self._bind(tensor, node, is_own=False)
         return node
 
-    def _bind(self, tensor: Tensor, node: Node, is_own: bool = True) -> None:
+    def _bind(self, tensor: Tensor, node: Node, is_own: bool = True, place: Any = None) -> None:
         old = self.bindings.get(id(tensor))
         if old is not None and old.tensor() is tensor:
-            is_own = old.is_own
+            is_own, place = old.is_own, old.place
         elif not is_own and type(tensor) in PLAIN_CLASSES:
             self._outside[storage_key(tensor)] = tensor.untyped_storage()
-        self.bindings[id(tensor)] = Binding(weakref.ref(tensor), node, next(self._clock), is_own)
+        self.bindings[id(tensor)] = Binding(
+            weakref.ref(tensor), node, next(self._clock), is_own, place
+        )
 
     def _read_shape(self, node: Node, tensor: Tensor) -> None:
         sizes = enumerate(tensor.shape)
@@ -237,7 +247,10 @@ class Tracer(TorchFunctionMode):
         return as_symbol(self.graph, product(node.shape) if is_count else node.shape[dim or 0])
 
     def _write(self, name: str, op: Any, args: Any, options: dict[str, Any]) -> Any:
-        """The tensor stands for a new node from here on, and other views of its memory for none."""
+        """The tensor stands for a new node from here on, and so does one that it is a slice of.
+
+        Any other view of that memory may not be used again.
+        """
         target = args[0] if args else None
         if type(target) is not Tensor:
             raise Untraceable(f"it calls {name} on a weight")
@@ -258,7 +271,11 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"its call of {name} fails")
         for sizes in zip(new.shape, old.shape):
             unify(self.graph, *sizes)
-        self._writes[storage_key(target.copy_(value))] = next(self._clock)
+        place = self.bindings[id(target)].place
+        if place and (base := place[0]()) is not None and storage_key(base) == storage_key(target):
+            self._write("__setitem__", Tensor.__setitem__, (base, place[1], value), {})
+        else:
+            self._writes[storage_key(target.copy_(value))] = next(self._clock)
         self._bind(target, views.convert(new, old.dtype))
         return None if name == "__setitem__" else target
 
@@ -297,16 +314,17 @@ class Tracer(TorchFunctionMode):
             if isinstance(part, Tensor):
                 if not part.is_cpu or part.layout is not torch.strided or part.is_nested:
                     raise Untraceable("it makes a tensor that is sparse, nested or not on the CPU")
-                self._own(part, node)
+                self._attribute_to_module(node)
+                is_view = name == "__getitem__" and not any(map(is_tensor, _flat(nodes[1])))
+                self._bind(part, node, place=(weakref.ref(args[0]), args[1]) if is_view else None)
         return result
 
-    def _own(self, tensor: Tensor, node: Node) -> None:
+    def _attribute_to_module(self, node: Node) -> None:
         fresh = [node]
         while fresh:
             if not (each := fresh.pop()).modules and each.op is not None:
                 each.modules = self.modules
                 fresh += each.inputs
-        self._bind(tensor, node)
 
     def _zeros(self, name: str, node: Node, args: Any) -> Tensor:
         """With the strides that PyTorch's result would have, on which a model's views may rely."""

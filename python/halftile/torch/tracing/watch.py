@@ -12,7 +12,7 @@ import random
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import (
@@ -27,7 +27,7 @@ from types import (
     NoneType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ from .._dispatch import MARK
 from .._private import UNREAD_MODULE_STATE
 from .graph import Untraceable
 
+Snapshot: TypeAlias = tuple[tuple[object, ...], tuple[object, ...]]  # for `is_unchanged`
+
 END = object()  # of a container's items in a snapshot; also stands for a name that is not there
 LARGEST = 256  # a container with more items is a vocabulary or the like, and only its size counts
 DEEPEST = 3  # objects within objects
@@ -47,12 +49,21 @@ OPAQUE = (type, ModuleType, FunctionType, logging.Logger, enum.Enum)
 
 
 @builtin
-def is_unchanged(snapshot: tuple[object, ...]) -> bool:
-    """`snapshot` is END, and then each thing that is watched, what it held, and END again.
+def is_unchanged(watched: tuple[object, ...], items: tuple[object, ...]) -> bool:
+    """`items` is END, and then what each watched thing held, with END after each.
 
     A dict holds its values, and a list its items. `(owner, name)` holds a dict's item or another
     object's attribute, and `(container,)` its length.
     """
+
+
+def _snapshot(held: list[tuple[object, Iterable[object]]]) -> Snapshot:
+    items = (item for _, own in held for item in (*own, END))
+    return tuple(watched for watched, _ in held), (END, *items)
+
+
+def _contents(copy: Any) -> Iterable[object]:
+    return copy.values() if type(copy) is dict else copy
 
 
 def _look_up(owner: Any, name: str) -> Any:
@@ -103,6 +114,7 @@ class Watch:
             return
         if isinstance(value, nn.Module):
             self.modules.append(value)
+            self._add_name(type(value), "forward", is_deep=False)
             self._containers.append((vars(value), vars(value).copy()))
             for name, item in vars(value).items():
                 if name != MARK and name not in UNREAD_MODULE_STATE:
@@ -148,12 +160,9 @@ class Watch:
             self._add_name(home, name, is_deep=is_deep)
             if isinstance(owner := home[name], ModuleType | type) and is_deep:
                 self._add_members(owner, code)
-        if code.co_argcount and isinstance(
-            own := frame.f_locals.get(code.co_varnames[0]), nn.Module
-        ):
-            self._add_name(type(own), "forward", is_deep=False)
-            if is_deep:
-                self._add_members(type(own), code)
+        own = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if is_deep and isinstance(own, nn.Module):
+            self._add_members(type(own), code)
 
     def _add_members(self, owner: Any, code: CodeType) -> None:
         for name in code.co_names:
@@ -195,24 +204,19 @@ class Watch:
     def paused(self) -> _Pause:
         return _Pause()
 
-    def snapshot(self) -> tuple[object, ...]:
-        """For `is_unchanged`."""
-        items: list[object] = [END]
-        for container, copy in self._containers:
-            items += container, *(dict.values(copy) if type(copy) is dict else copy), END
-        for owner, name, value in self._names.values():
-            items += (owner, name), value, END
-        for container, size in self._sizes:
-            items += (container,), size, END
-        return tuple(items)
+    def snapshot(self) -> Snapshot:
+        return _snapshot(
+            [(container, _contents(copy)) for container, copy in self._containers]
+            + [((owner, name), [value]) for owner, name, value in self._names.values()]
+            + [((container,), [size]) for container, size in self._sizes]
+        )
 
     def undo(self) -> bool:
         """Puts back what has changed, and says whether anything had."""
-        if is_unchanged(self.snapshot()):
+        if is_unchanged(*self.snapshot()):
             return False
         for container, copy in self._containers:
-            items = dict.values(copy) if type(copy) is dict else copy
-            if not is_unchanged((END, container, *items, END)):
+            if not is_unchanged(*_snapshot([(container, _contents(copy))])):
                 container.clear()
                 (container.update if type(copy) is dict else container.extend)(copy)
         for owner, name, value in self._names.values():

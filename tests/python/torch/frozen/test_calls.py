@@ -1,0 +1,266 @@
+"""A frozen model's calls give what its Python would, whatever that does."""
+
+import collections
+import dataclasses
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import halftile.torch as htt
+from models import CLOSE, Computes, frozen_pair, mlp, programs
+
+SHAPES = (2, 3), (2, 4), (1, 1), (4, 4), (3, 9), (0, 2), (2, 3)
+SETTINGS = {"factor": 2.0}
+
+
+def with_layer(function, **parts):
+    return Computes(function, layer=nn.Linear(4, 4), **parts)
+
+
+def slice_written(m, x):
+    y = m.layer(x)
+    before = y.sum()
+    y[:, 0] += 1
+    y[..., 2:].copy_(x[..., :2])
+    y[y > 0.5] = 7
+    return y, before
+
+
+def view_written(m, x):
+    y = m.layer(x)
+    y.view(-1).mul_(2)
+    return y
+
+
+Pair = collections.namedtuple("Pair", "first second")
+TRACED = {
+    "branch on a size": lambda m, x: m.layer(x) if x.shape[1] > 3 else -x,
+    "branch on a value": lambda m, x: m.layer(x) if (x[..., 0] > -1).all() else -x,
+    "arithmetic on sizes": lambda m, x: m.layer(x)[:, : (x.size(1) + 1) // 2] / x.size(1) ** 0.5,
+    "a number from a tensor": lambda m, x: m.layer(x)[:, : (x > 1).sum().item() % 3],
+    "a shape from values": lambda m, x: m.layer(x[x[..., 0] > 0]),
+    "squeeze": lambda m, x: m.layer(x).squeeze(),
+    "broadcast": lambda m, x: m.layer(x) + x[:1, :1].expand(x.shape[0], -1, -1),
+    "several results": lambda m, x: Pair(m.layer(x).max(-1), {"shape": x.shape, "x": x}),
+    "chunks": lambda m, x: m.layer(x).chunk(3, 1),
+    "slice written": slice_written,
+    "a loop over a size": lambda m, x: sum(m.layer(x[:, i]) for i in range(x.shape[1])),
+}
+UNTRACED = {
+    "random": lambda m, x: m.layer(x) + torch.randn(4),
+    "Python's random": lambda m, x: m.layer(x) + random.random(),
+    "NumPy": lambda m, x: torch.from_numpy(m.layer(x).numpy() * 2),
+    "strides": lambda m, x: m.layer(x) * x.stride(0),
+    "view written": view_written,
+    "argument written": lambda m, x: m.layer(x.mul_(2)),
+}
+
+
+@pytest.mark.parametrize("name", TRACED | UNTRACED)
+@torch.no_grad()
+def test_any_python(name):
+    ours, stock = frozen_pair(with_layer((TRACED | UNTRACED)[name]))
+    for seed, shape in enumerate(SHAPES):
+        results = []
+        for model in ours, stock:
+            torch.manual_seed(seed), random.seed(seed)
+            x = torch.randn(*shape, 4)
+            results.append((model(x), x, torch.rand(1)))
+        assert type(results[0][0]) is type(results[1][0])
+        assert_close(*results, **CLOSE)
+    assert bool(programs(ours)) == (name in TRACED)
+    assert ("" in htt.report(ours).left) == (name in UNTRACED)
+    assert htt.report(ours).replaced["layer"].startswith("linear, packed")
+
+
+def test_a_branch_on_activations():
+    ours, stock = frozen_pair(with_layer(lambda m, x: x if m.layer(x).sum() > 0 else -x))
+    for x in torch.randn(20, 4):
+        assert_close(ours(x), stock(x))
+
+
+def test_new_sizes_need_no_new_trace_and_the_first_call_has_the_bits_of_the_rest():
+    model, x = htt.freeze(mlp().bfloat16()), torch.randn(3, 5, 12).bfloat16()
+    first, (program,) = model(x), programs(model)
+    for batch, length in (1, 1), (7, 12), (2, 300):
+        model(x.new_ones(batch, length, 12))
+    assert programs(model) == (program,) and model(x).equal(first)
+
+
+def test_sizes_that_python_consumes_soon_stop_causing_traces():
+    ours, stock = frozen_pair(with_layer(lambda m, x: m.layer(x) * len(range(x.shape[0]))))
+    for rows in range(1, 60):
+        assert_close(ours(torch.ones(rows, 4)), stock(torch.ones(rows, 4)))
+    assert len(programs(ours)) <= 7
+
+
+def test_side_effects_happen_once_and_on_real_values(capsys):
+    seen, kept = [], []
+
+    def count(m, x):
+        m.calls += 1
+        return m.layer(x)
+
+    def keep(m, x):
+        kept.append(m.layer(x))
+        return x
+
+    def show(m, x):
+        print("called")
+        return m.layer(x)
+
+    parts = with_layer(count, calls=0), with_layer(keep), with_layer(show), nn.Linear(4, 4)
+    ours, stock = frozen_pair(nn.Sequential(*parts))
+    for model in ours, stock:
+        model[3].register_forward_hook(lambda module, args, result: seen.append(result))
+    for x in torch.randn(6, 2, 4):
+        assert_close(ours(x), stock(x))
+    assert ours[0].calls == 6 and len(kept) == len(seen) == 12
+    assert_close(kept[::2] + seen[::2], kept[1::2] + seen[1::2])
+    assert capsys.readouterr().out == "called\n" * 12
+
+
+def test_changes_to_arguments():
+    @dataclasses.dataclass
+    class State:
+        steps: int
+        history: list
+
+    def step(m, x, state, features):
+        state.steps += x.shape[0]
+        state.history.append(m.layer(x))
+        features.update(result=state.history.pop(0) * state.steps)
+        del features["used"]
+        return features
+
+    ours, stock = frozen_pair(with_layer(step))
+    states = [State(0, [torch.ones(1, 4)]) for _ in "ab"]
+    for rows in 2, 3, 1:
+        x, features = torch.randn(rows, 4), [{"used": None} for _ in "ab"]
+        for model, state, own in zip((ours, stock), states, features):
+            assert model(x, state, own) is own
+        assert_close(*features), assert_close(*map(vars, states))
+    assert len(programs(ours)) == 1 and type(states[0].steps) is int
+
+
+def scaled(m, x):
+    return m.layer(x) * m.gain * m.options["gain"] * SETTINGS["factor"] + m.shift
+
+
+CHANGES = {
+    "attribute": lambda m, patch: setattr(m, "gain", 3),
+    "item": lambda m, patch: m.options.update(gain=5),
+    "global": lambda m, patch: patch.setitem(SETTINGS, "factor", 7.0),
+    "buffer written": lambda m, patch: m.shift.add_(1),
+    "buffer replaced": lambda m, patch: setattr(m, "shift", torch.ones(4)),
+    "module replaced": lambda m, patch: setattr(m, "layer", nn.Tanh()),
+    "weight replaced": lambda m, patch: setattr(m.layer, "weight", nn.Parameter(torch.eye(4))),
+    "hook": lambda m, patch: m.layer.register_forward_hook(lambda module, args, y: y + 1),
+    "own hook": lambda m, patch: m.register_forward_pre_hook(lambda module, args: args[0] * 2),
+    "forward": lambda m, patch: setattr(m.layer, "forward", torch.sin),
+    "class": lambda m, patch: patch.setattr(nn.Linear, "forward", lambda self, x: x * 3),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_no_result_is_stale(name, monkeypatch):
+    model = with_layer(scaled, gain=1, options={"gain": 1}, shift=nn.Buffer(torch.zeros(4)))
+    (ours, stock), x = frozen_pair(model), torch.randn(2, 4)
+    before = ours(x)
+    for each in ours, stock:
+        CHANGES[name](each, monkeypatch)
+    assert_close(ours(x), stock(x))
+    assert not ours(x).equal(before)
+
+
+def test_results_are_the_callers_own_and_have_pytorchs_layout():
+    def forward(m, x):
+        y = m.layer(x)
+        return y, y.clone(), x.clone(), torch.ones(3), m.layer.bias * 2, m.conv(y[None])
+
+    (ours, stock), x = frozen_pair(with_layer(forward, conv=nn.Conv1d(2, 3, 1))), torch.ones(2, 4)
+    first = ours(x)
+    for result in first:
+        result += 1
+    assert_close(ours(x), stock(torch.ones(2, 4)), check_stride=True)
+    ours(-x)
+    assert_close([result - 1 for result in first], stock(x))
+
+
+def test_errors_are_pytorchs_and_cost_nothing_later():
+    model = htt.freeze(nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2)))
+    for _ in range(8):
+        with pytest.raises(IndexError, match="out of range"):
+            model(torch.tensor([5]))
+    model(torch.tensor([4]))
+    with pytest.raises(IndexError, match="out of range"):
+        model(torch.tensor([5]))
+    assert len(programs(model)) == 1
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model[1](torch.ones(2, 3))
+
+
+def test_modes():
+    (ours, stock), x = frozen_pair(mlp()), torch.randn(3, 12)
+    with torch.inference_mode():
+        assert_close(ours(x), stock(x))
+    assert not ours(x).is_inference()
+    with torch.autocast("cpu"):
+        assert_close(ours(x), stock(x), atol=0.02, rtol=0.02)
+    with FlopCounterMode(display=False) as counter:
+        ours(x)
+    assert counter.get_total_flops() == 2 * 3 * (12 * 20 + 20 * 5)
+    assert_close(torch.vmap(ours)(x), stock(x))
+    assert_close(torch.compile(ours, backend="eager")(x), stock(x))
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(model(x).sum(), x) for model in (ours, stock)))
+
+
+def test_skipped_modules_keep_their_bits_and_can_be_trained():
+    (ours, stock), x = frozen_pair(mlp(), skip="0"), torch.randn(3, 12)
+    with torch.no_grad():
+        assert_close(ours(x), stock(x))
+    assert programs(ours) and htt.report(ours).left == {"0": "it was skipped"}
+    ours, stock = frozen_pair(stock, skip="2")
+    for model in ours, stock:
+        model(x).sum().backward()
+    assert_close(ours[2].weight.grad, stock[2].weight.grad)
+
+
+def test_threads_share_a_model(tiny):
+    ours, stock = frozen_pair(tiny("llama"))
+    prompts = [torch.randint(3, 96, (1 + n % 3, 2 + n)) for n in range(12)]
+
+    def generate(model):
+        return lambda ids: model.generate(ids, max_new_tokens=5, do_sample=False).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(generate(ours), prompts)] == [*map(generate(stock), prompts)]
+
+
+def test_a_model_and_its_arguments_are_freed():
+    model, x = htt.freeze(mlp()), torch.ones(2, 12)
+    model(x)
+    references = weakref.ref(x), weakref.ref(model[0].weight)
+    del x
+    gc.collect()
+    assert references[0]() is None
+    del model
+    gc.collect()
+    assert references[1]() is None
+
+
+@torch.no_grad()
+def test_the_back_end_of_torch_compile(tiny, prompts):
+    model = tiny("llama")
+    compiled = torch.compile(model, backend="halftile")
+    assert_close(compiled(**prompts).logits, model(**prompts).logits, **CLOSE)
+    model.lm_head.weight.mul_(2)
+    assert_close(compiled(**prompts).logits, model(**prompts).logits, **CLOSE)
