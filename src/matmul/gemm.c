@@ -223,6 +223,17 @@ static void redo_marked_sums(const block *b, const panel *p, float *sums, ht_ran
     }
 }
 
+/* From a row on, which need not exist. */
+static ht_memory_runs memory_of_rows(const ht_matrix *matrix, int64_t row, ht_range columns)
+{
+    if (!matrix->data)
+        return (ht_memory_runs){0};
+    uintptr_t offset = (uintptr_t)row * (uintptr_t)matrix->row_stride +
+                       (uintptr_t)(columns.first * matrix->column_stride);
+    return (ht_memory_runs){(uintptr_t)matrix->data + offset, matrix->rows - row,
+                            ht_length(columns) * matrix->column_stride, matrix->row_stride};
+}
+
 static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last)
 {
     const panel *p = &b->set[number];
@@ -246,6 +257,11 @@ static void multiply_group(block *b, int64_t number, ht_range rows, bool is_last
                                      e->add.data ? e->add.data + offset : NULL,
                                      e->activation == HT_RELU,
                                      b->product->result->flushes};
+    t->far->bytes = 0;
+    if (is_last && b->finishes_groups && b->product->gemm.result_is_far) {
+        t->far[0] = memory_of_rows(&e->out, rows.first + HT_RESULT_LEAD_ROWS, columns);
+        t->far[1] = memory_of_rows(&e->add, rows.first + HT_RESULT_LEAD_ROWS, columns);
+    }
     int64_t finished = b->engine->multiply(t);
     rows.first += finished;
     if (!is_last || rows.first == rows.end)
@@ -381,7 +397,6 @@ static void run_task(const void *job, int64_t number, void *scratch)
     b.batches = task[HT_BATCH_AXIS];
     b.band = task[HT_COLUMN_AXIS];
     b.tiles.pieces = b.own->pieces;
-    b.tiles.out_is_far = product->gemm.result_is_far;
     b.tiles.w_ahead.pace = b.tiles.x_ahead.pace = 0;
     for (int64_t batch = b.batches.first; batch < b.batches.end; batch++)
         multiply_block(

@@ -84,7 +84,7 @@ static void plan_prefetching(planner *p)
         w_is_near && !p->reads_x_as_it_goes && !plan->packs_late && !product->grid.ragged_rows;
     plan->result_is_far =
         product->columns > 2 * width &&
-        bytes_of(product, product->columns, product->result->out.dtype) > HT_FAR_RESULT_BYTES;
+        bytes_of(product, product->columns, product->result->out.dtype) > HT_FAR_BYTES;
 }
 
 /* It orders the sums, so under strict math it may not follow the number of rows. */

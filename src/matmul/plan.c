@@ -53,16 +53,22 @@ static bool gains_from_int16(const ht_product *product, const ht_engine *int16)
            is_at_least(product, HT_FEWEST_I16_PIXELS, HT_FEWEST_I16_FILTERS);
 }
 
+/* Against bf16, which need not round either operand. */
+static bool repays_crossing(const ht_product *product)
+{
+    if (product->w->format == HT_LOW_BIT_CODES)
+        return is_at_least(product, HT_FEWEST_LOW_BIT_CROSSED_ROWS,
+                           HT_FEWEST_LOW_BIT_CROSSED_COLUMNS);
+    return is_at_least(product, HT_FEWEST_CROSSED_ROWS, HT_LEAST_CROSSED_DEPTH) &&
+           product->columns >= HT_FEWEST_CROSSED_COLUMNS;
+}
+
 const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product)
 {
     const ht_engine *bf16 = HT_KERNELS(ht_bf16_engine, call),
                     *int16 = int16_engine_for(call, product);
     bool allows_int16 = ht_allows_int16(product->math) && int16->is_fast;
-    bool int16_outruns_bf16 =
-        allows_int16 && int16->is_crossed &&
-        (product->w->format == HT_LOW_BIT_CODES /* whose scales slow bf16 */
-             ? is_at_least(product, HT_FEWEST_CROSSED_ROWS / 4, HT_FEWEST_CROSSED_COLUMNS / 4)
-             : is_at_least(product, HT_FEWEST_CROSSED_ROWS, HT_FEWEST_CROSSED_COLUMNS));
+    bool int16_outruns_bf16 = allows_int16 && int16->is_crossed && repays_crossing(product);
     if (allows_bf16(call, product) && ht_takes_route(call, bf16->route, !int16_outruns_bf16))
         return bf16;
     if (allows_int16 && ht_takes_route(call, int16->route, gains_from_int16(product, int16)))

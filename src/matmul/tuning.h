@@ -15,8 +15,11 @@ enum {
     HT_FEWEST_I16_COLUMNS = 64, /* and the same depth */
     HT_FEWEST_I16_PIXELS = 16,  /* the same two, for convolution */
     HT_FEWEST_I16_FILTERS = 32,
-    HT_FEWEST_CROSSED_ROWS = 384, /* and again, against bf16 */
-    HT_FEWEST_CROSSED_COLUMNS = 2048
+    HT_FEWEST_CROSSED_ROWS = 192, /* and again, against bf16 */
+    HT_FEWEST_CROSSED_COLUMNS = 768,
+    HT_LEAST_CROSSED_DEPTH = 384,
+    HT_FEWEST_LOW_BIT_CROSSED_ROWS = 96,    /* whose scales slow bf16 */
+    HT_FEWEST_LOW_BIT_CROSSED_COLUMNS = 512 /* and the same depth */
 };
 
 /* Cycles for a vector of rows of low-bit weights, 32 deep, on Zen 3; the crossed tile's and
@@ -42,7 +45,6 @@ enum {
     HT_NEAR_BYTES = 256 << 10, /* in the second, beside the other operand */
     HT_SET_BYTES = 512 << 10,  /* in the second, while the other goes past */
     HT_FAR_BYTES = 1 << 20,    /* in neither */
-    HT_FAR_RESULT_BYTES = 8 << 20,
     HT_GUARDED_BLOCK_BYTES = 6 << 20,
     HT_BLOCK_BYTES = 4 << 20 /* of packed x, which is read in order and need fit none */
 };
@@ -51,6 +53,7 @@ enum {
 enum {
     HT_MC = 288,
     HT_GUARDED_MC = 576,           /* more, as each block rounds the weights again */
+    HT_RESULT_LEAD_ROWS = 24,      /* by which a far result is prefetched */
     HT_MOST_STREAMING_ROWS = 40,   /* up to which the weights' memory sets a GEMM's pace */
     HT_TASK_STEPS = 16384,         /* of one row and one panel, that repay starting a task */
     HT_SLICED_TASK_WORK = 1 << 21, /* the same for the int8 routes, in multiplications */

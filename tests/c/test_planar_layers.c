@@ -36,7 +36,7 @@ static void check_operands(const layer *l, const operands *all)
     ht_conv2d_options options = options_for(l);
     options.math = one_in(8) ? HT_MATH_STRICT : HT_MATH_DEFAULT;
     options.activation = PICK(HT_NO_ACTIVATION, HT_NO_ACTIVATION, HT_RELU, random_activation());
-    epilogue e = {all->out, one_in(2) ? &bias : NULL, .activation = options.activation};
+    epilogue e = {all->out, .bias = one_in(2) ? &bias : NULL, .activation = options.activation};
     e.biases = values_or(e.bias, shape, 0);
     if (one_in(6)) {
         set_values(&all->out, normal_array(shape, 1));

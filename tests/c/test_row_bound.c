@@ -185,6 +185,28 @@ static void rows_with_a_few_outliers_stay_in_int16(void)
         assert_true(row_error(got, exact, row) > 0x1p-15 && row_error(got, exact, row) < 0x1p-11);
 }
 
+/* Heavy tails leave outliers of every size. Packed panels are rounded where they lie, and other
+ * weights from a copy. */
+static void heavy_tailed_rows_keep_their_bound_and_bits_when_packed(void)
+{
+    array values = normal_array(SHAPE(ROWS, PICK(512, 516, 518)), 1);
+    for (int64_t i = 0; i < values.count; i++)
+        values.at[i] = pow(values.at[i], (double)(1 + i / last_of(values.shape) % 7));
+    ht_dtype type = (ht_dtype[]){HT_F32, HT_F16, HT_BF16}[case_index];
+    ht_tensor x = dense_input(HT_F32, values);
+    ht_tensor w = dense_input(type, normal_array(SHAPE(100, x.shape[1]), 1));
+    ht_tensor unpacked = fast_linear(target, values, &w),
+              out = dense_result(HT_F32, shape_of(&unpacked));
+    ht_linear_options options = fast_options();
+    ht_packed *packed;
+    MUST(ht_pack(target, &packed, &w, NULL));
+    RUN(ht_linear_packed(target, &out, &x, packed, NULL, &options), &out);
+    ht_packed_destroy(packed);
+    assert_row_bound(&out, reference_product(values_of(&x), values_of(&w), 0).exact, 0x1p-9);
+    if (took_route("gemm int16"))
+        assert_same_bits(&out, &unpacked);
+}
+
 int main(int argc, char **argv)
 {
     const test tests[] = {
@@ -197,6 +219,7 @@ int main(int argc, char **argv)
         RANDOM(a_transposed_matrix_keeps_the_bound_on_its_own_rows, 4),
         RANDOM(a_row_at_the_edge_follows_neither_threads_nor_neighbours, 4),
         ONCE(rows_with_a_few_outliers_stay_in_int16),
+        EACH(heavy_tailed_rows_keep_their_bound_and_bits_when_packed, 3),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);
 }

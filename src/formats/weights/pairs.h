@@ -9,10 +9,10 @@ INLINE bool load_pairs_codes(f32v *values, code_run run, code_form form, code_re
     (void)reader;
     if (form != AS_F32 && form != AS_BF16_STEPS)
         return false;
-    const char *words = run.at - (run.is_odd ? 2 * SPAN_ELEMENTS : 0);
+    const char *words = run.at - run.is_odd * 2 * SPAN_ELEMENTS;
     UNROLLED_FOR (i, run.vectors) {
         u32v pairs = (u32v)load(words + i * VECTOR_BYTES);
-        u32v top = pairs << (run.is_odd ? 0 : 16) & 0xFFFF0000;
+        u32v top = pairs << 16 * !run.is_odd & 0xFFFF0000;
         if (form == AS_BF16_STEPS)
             values[i] = (f32v)pairs;
         else

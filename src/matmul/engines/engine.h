@@ -71,10 +71,25 @@ typedef struct ht_tiles {
     float *sums;           /* [row][panel_width], with room for HT_LEAST_MR rows */
     bool accumulates;      /* onto the sums that are there */
     ht_plain_epilogue out; /* which it may apply, unless the data is NULL */
-    bool out_is_far;       /* from the caches */
+    /* Results and addends that tiles prefetch, one run for each row; of no bytes for none. */
+    ht_memory_runs far[2];
     ht_prefetcher w_ahead, x_ahead;
     double *noise; /* for a guarded engine: the variance of each row's errors, over the panel */
 } ht_tiles;
+
+/* For a constant number of rows from `first` on. */
+static inline __attribute__((always_inline)) void ht_prefetch_results(const ht_tiles *t,
+                                                                      int64_t first, int rows)
+{
+    for (int i = 0; i < 2 && t->far[i].bytes; i++) {
+        const ht_memory_runs runs = t->far[i];
+        for (int64_t at = 0; at < runs.bytes; at += HT_CACHE_LINE)
+#pragma GCC unroll 12
+            for (int row = 0; row < rows; row++)
+                ht_prefetch(NULL, (int64_t)(runs.start + (uintptr_t)at +
+                                            (uintptr_t)(first + row) * (uintptr_t)runs.stride));
+    }
+}
 
 typedef struct ht_engine {
     const char *route;
@@ -117,9 +132,9 @@ static inline int64_t ht_steps_in(int64_t depth, ht_weight_format words)
     return words == HT_F32_CODES ? depth : (depth + 1) >> 1;
 }
 
-/* How often `multiply` prefetches, in HT_TALL_MR rows of a panel. */
+/* How often `multiply` prefetches at least, in HT_TALL_MR rows of a panel. */
 static inline int64_t ht_prefetch_chances(const ht_engine *engine, int64_t columns, int64_t steps)
 {
     int64_t halves = (columns - 1) >> (__builtin_ctzll((uint64_t)engine->nr) - 1);
-    return (halves + 1) * ht_ceil_div(steps, HT_STEPS_PER_PREFETCH);
+    return (halves + 1) * ht_ceil_div(steps, HT_STEPS_PER_PREFETCH << engine->is_crossed);
 }

@@ -94,14 +94,15 @@ DEFINE_STRIP(2)
 DEFINE_STRIP(3)
 DEFINE_STRIP(4)
 
-INLINE void add_outliers(float *sums, const row_run *x, const panel_run *w)
+INLINE void add_outliers(ht_weight_format format, float *sums, const row_run *x, const panel_run *w)
 {
     f32v totals[SPAN_VECTORS];
     load_floats(totals, sums, FULL_SPAN);
     for (int64_t n = 0; n < x->outlier_count; n++) {
-        const float *weights = w->values + x->places[n] * PANEL;
+        f32v weights[SPAN_VECTORS];
+        load_values(format, weights, w->values.data, x->places[n]);
         UNROLLED_FOR (i, SPAN_VECTORS)
-            totals[i] = fmadd(splat(x->outliers[n]), load(weights + i * LANES), totals[i]);
+            totals[i] = fmadd(splat(x->outliers[n]), weights[i], totals[i]);
     }
     store_floats(sums, totals, FULL_SPAN);
 }
@@ -113,8 +114,9 @@ static void add_outliers_and_noise(const ht_tiles *t, ht_range rows)
     double *noise = t->noise, variance = w->variance, squares = w->squares;
     for (int64_t row = rows.first; row < rows.end; row++, x++) {
         noise[row] += x->variance * squares + x->squares * variance;
-        if (x->outlier_count)
-            add_outliers(t->sums + row * PANEL, x, w);
+        if (x->outlier_count) {
+            WITH_PLAIN_FORMAT(w->values.format, add_outliers, t->sums + row * PANEL, x, w)
+        }
     }
 }
 
@@ -126,6 +128,7 @@ static int64_t multiply(ht_tiles *t)
         memset(t->noise, 0, (size_t)t->rows * sizeof *t->noise);
     for (int64_t row = 0; row < t->rows; row += HT_TALL_MR) {
         ht_range rows = ht_range_from(row, HT_TALL_MR, t->rows);
+        ht_prefetch_results(t, row, HT_TALL_MR);
         for (int64_t column = 0; column < t->columns; column += NR)
             by_vectors[(ht_min(t->columns - column, NR) - 1) / LANES](t, rows, column);
         add_outliers_and_noise(t, rows);

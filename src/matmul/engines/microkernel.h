@@ -105,14 +105,6 @@ INLINE void finish_values(const ht_tiles *t, int64_t row, values v, tile_shape s
         UNROLLED_FOR (r, shape.rows)
             v[r][3] = v[r][2];
     }
-    int64_t bytes = out->dtype == HT_F32 ? 4 * PANEL : 2 * PANEL;
-    if (shape.vectors == SPAN_VECTORS && t->out_is_far) /* for the next panel */
-        for (int64_t at = bytes; at < 2 * bytes; at += HT_CACHE_LINE)
-            UNROLLED_FOR (r, shape.rows) {
-                ht_prefetch(out->data, (row + r) * out->row_stride + at);
-                if (out->add)
-                    ht_prefetch(out->add, (row + r) * out->row_stride + at);
-            }
     finish_plainly(out, row * out->row_stride, 0, (sum_rows){v, shape.rows, extent}, shape.rows);
 }
 
@@ -128,6 +120,7 @@ INLINE void multiply_rows(ht_tiles *t, outcome *done, int64_t row, tile_shape sh
         UNROLLED_FOR (r, shape.rows - 1)
             x[r + 1] = x[r] + (row_in_tile(t, row, r + 1, shape) > row + r ? t->x_stride : 0);
     }
+    ht_prefetch_results(t, row, shape.rows);
     float *own_sums = t->sums + row * PANEL, totals[HT_TALL_MR * PANEL];
     const float *earlier = t->accumulates ? own_sums : NULL;
     values v;
@@ -202,6 +195,7 @@ static int64_t multiply_tiles(ht_tiles *t)
         ht_tiles right = *t;
         right.w = (ht_panel){.words = t->w.words + NR, t->w.scales ? t->w.scales + NR : NULL};
         right.sums += NR;
+        right.far->bytes = 0;
         by_vectors[(t->columns - NR - 1) / LANES](&right, &done);
         t->w_ahead = right.w_ahead;
         t->x_ahead = right.x_ahead;

@@ -24,19 +24,30 @@ INLINE bool hides_noise(float energy, double noise)
     return noise * (5 * 5 * 0x1p18) <= energy && energy <= FLT_MAX;
 }
 
-static bool mark_noisy_rows(const ht_noisy_sums *p)
+/* A vector of rows has its lanes added up together. */
+static bool mark_noisy_rows(const ht_noisy_sums *given)
 {
+    const ht_noisy_sums p = *given;
     bool has_marked = false;
-    double gain = error_gain(&p->addends, p->columns);
-    for (int64_t row = 0; row < p->rows; row++) {
-        float *sums = p->sums + row * PANEL;
-        float energy = p->columns == PANEL
-                           ? row_energy(p->sums, &p->addends, row * PANEL, PANEL)
-                           : row_energy(p->sums, &p->addends, row * PANEL, p->columns);
-        bool is_quiet = hides_noise(energy, p->noise[row] * gain);
-        has_marked |= !is_quiet;
-        for (int i = 0; !is_quiet && i < SPAN_VECTORS; i++)
-            store(sums + i * LANES, splat(NAN));
+    double gain = error_gain(&p.addends, p.columns);
+    for (int64_t first = 0; first < p.rows; first += LANES) {
+        int64_t count = ht_min(p.rows - first, LANES);
+        f32v wholes[LANES], bares[LANES];
+        for (int64_t i = 0; i < count; i++) {
+            row_squares squares =
+                squares_of_row(p.sums, &p.addends, (first + i) * PANEL, p.columns);
+            wholes[i] = squares.whole;
+            bares[i] = squares.bare;
+        }
+        f32v whole = sum_each_of(wholes, count);
+        f32v bare = p.addends.is_activated ? sum_each_of(bares, count) : whole;
+        for (int64_t i = 0; i < count; i++) {
+            if (hides_noise(energy_of(whole[i], bare[i], &p.addends), p.noise[first + i] * gain))
+                continue;
+            has_marked = true;
+            UNROLLED_FOR (j, SPAN_VECTORS)
+                store(p.sums + (first + i) * PANEL + j * LANES, splat(NAN));
+        }
     }
     return has_marked;
 }

@@ -11,44 +11,54 @@ typedef struct ht_addends {
 } ht_addends;
 
 #ifdef HT_TARGET
-#include "simd/simd.h"
+#include "vector/span.h"
 
-INLINE f32v add_square(f32v squares, const float *sums, ht_column_terms terms, const float *add,
-                       int64_t at, int64_t count)
+/* A row's sums of squares, by lane: of its results, and of those without what is added. */
+typedef struct {
+    f32v whole, bare;
+} row_squares;
+
+INLINE void add_squares(row_squares *to, const float *sums, const ht_addends *addends,
+                        int64_t start, int64_t at, int64_t count)
 {
-    f32v result = load_first(sums + at, count);
-    if (terms.scale)
-        result *= load_first(terms.scale + at, count);
-    if (terms.bias)
-        result += load_first(terms.bias + at, count);
-    if (add)
-        result += load_first(add + at, count);
-    return fmadd(result, result, squares);
+    f32v result = load_first(sums + start + at, count);
+    if (addends->terms.scale)
+        result *= load_first(addends->terms.scale + at, count);
+    to->bare = fmadd(result, result, to->bare);
+    if (addends->terms.bias)
+        result += load_first(addends->terms.bias + at, count);
+    if (addends->add)
+        result += load_first(addends->add + start + at, count);
+    to->whole = fmadd(result, result, to->whole);
 }
 
-INLINE float sum_of_squares(const float *sums, ht_column_terms terms, const float *add,
-                            int64_t columns)
+/* Of the row that starts so far into the sums. */
+INLINE row_squares squares_of_row(const float *sums, const ht_addends *addends, int64_t start,
+                                  int64_t columns)
 {
-    f32v squares = {0};
-    int64_t at = 0;
-    for (; at + LANES <= columns; at += LANES)
-        squares = add_square(squares, sums, terms, add, at, LANES);
-    return sum_lanes(at < columns ? add_square(squares, sums, terms, add, at, columns - at)
-                                  : squares);
+    row_squares squares = {0};
+    if (columns == SPAN_ELEMENTS) {
+        UNROLLED_FOR (i, SPAN_VECTORS)
+            add_squares(&squares, sums, addends, start, i * LANES, LANES);
+        return squares;
+    }
+    for (int64_t at = 0; at < columns; at += LANES)
+        add_squares(&squares, sums, addends, start, at, ht_min(columns - at, LANES));
+    return squares;
 }
 
-/* Of the results of the row that starts so far into the sums. An activation may take away what the
- * addends gave, so then those cannot raise it. */
+/* From the totals. An activation may take away what the addends gave, so then those cannot raise
+ * it. */
+INLINE float energy_of(float whole, float bare, const ht_addends *addends)
+{
+    return addends->is_activated && bare < whole ? bare : whole;
+}
+
 INLINE float row_energy(const float *sums, const ht_addends *addends, int64_t start,
                         int64_t columns)
 {
-    ht_column_terms scale = {addends->terms.scale, NULL};
-    if (!addends->terms.bias && !addends->add)
-        return sum_of_squares(sums + start, scale, NULL, columns);
-    float whole = sum_of_squares(sums + start, addends->terms,
-                                 addends->add ? addends->add + start : NULL, columns);
-    float bare = addends->is_activated ? sum_of_squares(sums + start, scale, NULL, columns) : whole;
-    return bare < whole ? bare : whole;
+    row_squares squares = squares_of_row(sums, addends, start, columns);
+    return energy_of(sum_lanes(squares.whole), sum_lanes(squares.bare), addends);
 }
 
 /* The most that the scale multiplies a squared error by. A guard knows only the total over its
