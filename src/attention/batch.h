@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/kernels/cache_layout.h"
+#include "core/view.h"
 
 /* The options that say so. Each tensor may be NULL. */
 typedef struct ht_batch_options {
@@ -27,12 +28,6 @@ typedef struct ht_sequence {
     int64_t query_index[HT_MAX_RANK], key_index[HT_MAX_RANK];
     int64_t queries, keys;
 } ht_sequence;
-
-/* The length of the axis that is `from_end` before the last, or 1 if there is none. */
-static inline int64_t ht_length_of(const ht_tensor *tensor, int from_end)
-{
-    return from_end < tensor->rank ? tensor->shape[tensor->rank - 1 - from_end] : 1;
-}
 
 static inline bool ht_is_padded(const ht_batch *batch)
 {

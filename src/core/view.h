@@ -19,6 +19,12 @@ static inline int64_t ht_element_count(const ht_tensor *tensor)
     return count;
 }
 
+/* The length of the axis that is `from_end` before the last, or 1 if there is none. */
+static inline int64_t ht_length_of(const ht_tensor *tensor, int from_end)
+{
+    return from_end < tensor->rank ? tensor->shape[tensor->rank - 1 - from_end] : 1;
+}
+
 /* Of the element at `index`, among all the rows along the last axis. */
 static inline int64_t ht_row_number(const ht_tensor *tensor, const int64_t *index)
 {

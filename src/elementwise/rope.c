@@ -25,24 +25,19 @@ typedef struct {
     ht_rope_steps head_steps;
 } rope_job;
 
-static int64_t columns_of(const ht_tensor *tensor)
-{
-    return tensor->shape[tensor->rank - 1];
-}
-
 static ht_status check_table(const char *operation, const char *name, ht_tensor *stretched,
                              const ht_tensor *table, const ht_tensor *out)
 {
     HT_TRY(ht_check_tensor(operation, name, table, HT_VALUE_TYPES));
     HT_TRY(ht_check_has_rows(operation, name, table));
-    if (2 * columns_of(table) > columns_of(out))
+    if (2 * ht_length_of(table, 0) > ht_length_of(out, 0))
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "%s has %" PRId64 " columns, one for each pair, but x has only %" PRId64
                        " channels",
-                       name, columns_of(table), columns_of(out));
+                       name, ht_length_of(table, 0), ht_length_of(out, 0));
     int64_t shape[HT_MAX_RANK];
     memcpy(shape, out->shape, sizeof shape);
-    shape[out->rank - 1] = columns_of(table);
+    shape[out->rank - 1] = ht_length_of(table, 0);
     HT_TRY(ht_check_broadcast(operation, name, stretched, table, HT_VALUE_TYPES, out->rank, shape));
     return ht_check_apart(operation, "out", out, name, table);
 }
@@ -57,11 +52,11 @@ static ht_status check(const char *operation, const ht_tensor *out, const ht_ten
     HT_TRY(ht_check_same_or_apart(operation, "out", out, "x", job->x));
     HT_TRY(check_table(operation, "cos", &job->cos, cos, out));
     HT_TRY(check_table(operation, "sin", &job->sin, sin, out));
-    job->pairs = columns_of(cos);
-    if (columns_of(sin) == job->pairs)
+    job->pairs = ht_length_of(cos, 0);
+    if (ht_length_of(sin, 0) == job->pairs)
         return HT_OK;
     return HT_FAIL(HT_BAD_VALUE, operation, "cos has %" PRId64 " columns but sin has %" PRId64,
-                   job->pairs, columns_of(sin));
+                   job->pairs, ht_length_of(sin, 0));
 }
 
 static void turn_chunk(const rope_job *job, ht_tile *tile, int64_t first, int64_t pairs)
@@ -151,7 +146,7 @@ static ht_status rope(ht_call *call, const ht_tensor *out, const ht_tensor *x, c
                         ht_nested_pitch(&iterator, &job.cos), ht_nested_pitch(&iterator, &job.sin),
                         (uint64_t)iterator.nested.position_step};
     iterator.most_rows = INT64_MAX;
-    job.casts_rest = 2 * job.pairs < columns_of(x) && !is_own_cast(out, x, &options.rounding);
+    job.casts_rest = 2 * job.pairs < ht_length_of(x, 0) && !is_own_cast(out, x, &options.rounding);
     if (job.casts_rest) /* while its rows are in cache */
         iterator.most_elements = HT_REREAD_BYTES / ht_element_bytes(x->dtype);
     HT_TRY(ht_reserve_iterator(&iterator, 6, 0.04));

@@ -1,6 +1,8 @@
 /* Finds where a matrix and its scales lie within a tensor. */
 #include "formats/operand.h"
 
+#include "core/integers.h"
+
 static char *scales_at(const ht_tensor *tensor, const int64_t *index)
 {
     char *scales = tensor->scales.data;
@@ -54,11 +56,7 @@ __attribute__((flatten)) ht_matrix ht_matrix_at(const ht_tensor *tensor, const i
 int64_t ht_integer_at(const ht_tensor *tensor, const int64_t *index)
 {
     const char *at = ht_matrix_at(tensor, index, HT_NO_AXIS, HT_NO_AXIS).data;
-    int64_t wide;
-    int32_t narrow;
-    if (tensor->dtype == HT_I64)
-        return memcpy(&wide, at, sizeof wide), wide;
-    return memcpy(&narrow, at, sizeof narrow), narrow;
+    return ht_integer(&(ht_integers){at, .is_wide = tensor->dtype == HT_I64}, 0);
 }
 
 void ht_place_rows(ht_matrix *run, const ht_tensor *tensor, int64_t first, int64_t rows,

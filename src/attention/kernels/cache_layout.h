@@ -1,9 +1,8 @@
 /* Where the keys, or the values, of one key head of one sequence lie. */
 #pragma once
 
+#include "core/integers.h"
 #include "formats/kernels/matrix.h"
-
-#include <string.h>
 
 /* Matrices that are evenly spaced: one for each head, or for each page. */
 typedef struct ht_stack {
@@ -21,22 +20,6 @@ ht_stack_rows(const ht_stack *stack, int64_t which, int64_t row, int64_t rows)
     if (matrix.scales.data)
         matrix.scales.data += ht_advance_scales(&axis, which);
     return matrix;
-}
-
-/* A row of int32 or int64, at any alignment. */
-typedef struct ht_integers {
-    const char *data;
-    int64_t stride; /* in bytes */
-    bool is_wide;
-} ht_integers;
-
-static inline int64_t ht_integer(const ht_integers *row, int64_t index)
-{
-    int64_t wide;
-    int32_t narrow;
-    if (row->is_wide)
-        return memcpy(&wide, row->data + index * row->stride, sizeof wide), wide;
-    return memcpy(&narrow, row->data + index * row->stride, sizeof narrow), narrow;
 }
 
 typedef struct ht_cache {

@@ -58,18 +58,29 @@ static void read_transposed(float *to, int64_t pitch, const ht_matrix *from)
         }
 }
 
+static void gather_codes(const ht_rows *to, const ht_matrix *from)
+{
+    int64_t bytes = ht_element_bytes(from->dtype);
+    if (ht_has_dense_columns(from)) {
+        ht_rows columns = {from->data, from->column_stride, from->dtype};
+        HT_HERE(ht_transpose_kernels).transpose(to, &columns, from->columns, from->rows);
+        return;
+    }
+    for (int64_t row = 0; row < from->rows; row++)
+        copy_strided(ht_row(to, row), bytes, from->data + row * from->row_stride,
+                     from->column_stride, from->columns, bytes);
+}
+
 static void read_gathered(float *to, int64_t pitch, const ht_matrix *from)
 {
     float codes[STRIP];
-    ht_matrix strip = {.data = (char *)codes, .dtype = from->dtype, .rows = 1};
-    int64_t bytes = ht_element_bytes(from->dtype);
+    ht_rows strip = {(char *)codes, 0, from->dtype};
     for (int64_t row = 0; row < from->rows; row++)
         for (int64_t column = 0; column < from->columns; column += STRIP) {
-            strip.columns = ht_min(from->columns - column, STRIP);
-            copy_strided(strip.data, bytes,
-                         from->data + row * from->row_stride + column * from->column_stride,
-                         from->column_stride, strip.columns, bytes);
-            read_dense(to + row * pitch + column, 0, &strip);
+            ht_matrix part =
+                ht_submatrix(from, row, 1, column, ht_min(from->columns - column, STRIP));
+            gather_codes(&strip, &part);
+            HT_HERE(ht_cast_kernels).decode(to + row * pitch + column, 0, &strip, 1, part.columns);
         }
 }
 
@@ -129,19 +140,6 @@ static void read_matrix(float *to, int64_t pitch, const ht_matrix *from)
         .at = ht_f32_rows(to, pitch), .rows = from->rows, .columns = from->columns};
     ht_rows source = in_one_pass ? ht_rows_of(from) : floats.at;
     HT_HERE(ht_rescale_kernels).rescale(&floats, &source, from, HT_MULTIPLY);
-}
-
-static void gather_codes(const ht_rows *to, const ht_matrix *from)
-{
-    int64_t bytes = ht_element_bytes(from->dtype);
-    if (ht_has_dense_columns(from)) {
-        ht_rows columns = {from->data, from->column_stride, from->dtype};
-        HT_HERE(ht_transpose_kernels).transpose(to, &columns, from->columns, from->rows);
-        return;
-    }
-    for (int64_t row = 0; row < from->rows; row++)
-        copy_strided(ht_row(to, row), bytes, from->data + row * from->row_stride,
-                     from->column_stride, from->columns, bytes);
 }
 
 static void write_dense(const ht_matrix *to, const float *from, int64_t pitch,
