@@ -65,7 +65,7 @@ def prepare(
         raise TypeError(f"{caller}: model must be a torch.nn.Module, not {type(model).__name__}")
     if math not in get_args(Math):
         raise ValueError(f"{caller}: math must be one of {get_args(Math)}, not {math!r}")
-    if any(type(weight) is FrozenWeight for weight in model.parameters()) and weights is not None:
+    if weights is not None and any(isinstance(w, FrozenWeight) for w in model.parameters()):
         raise ValueError(f"{caller}: a frozen model's weights cannot be quantized")
     skipped = _skipped(caller, model, [skip] if isinstance(skip, str) else skip)
     modules = [module for module in model.modules() if module not in skipped]

@@ -67,7 +67,7 @@ def _add_unit(module: nn.Module, frozen: Frozen, is_chosen: bool) -> None:
 
 def _math_of(module: nn.Module, frozen: Frozen) -> Math:
     """For the operators that no program has a kernel of its own for."""
-    weights = [w for w in module.parameters() if type(w) is FrozenWeight and w.ndim > 1]
+    weights = [w for w in module.parameters() if isinstance(w, FrozenWeight) and w.ndim > 1]
     has_integers = any(weight.store.has_integers for weight in weights)
     return frozen.math or math_for(weights[0].dtype if weights else torch.float32, has_integers)
 

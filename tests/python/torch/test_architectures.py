@@ -1,4 +1,4 @@
-"""Every architecture that can be built tiny does, once accelerated or frozen, just what it did before."""
+"""Every architecture that can be built tiny does what it did before, once accelerated or frozen."""
 
 import contextlib
 import copy
@@ -84,7 +84,7 @@ def assert_alike_when_frozen(model, inputs):
         calls.append(half)
     for given in *calls, inputs:
         assert_alike(call(frozen, given), call(model, given), "frozen", has_strides=False)
-    assert not any("tracing it raised" in why for why in htt.report(frozen).left.values())
+    assert not any("tracing raised" in why for why in htt.report(frozen).left.values())
 
 
 def check(build, name):

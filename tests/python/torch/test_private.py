@@ -36,6 +36,7 @@ MODES = {
     "is_autocasting": within(lambda: torch.autocast("cpu")),
     "has_tangents": within(forward_ad.dual_level),
     "is_profiling": within(torch.profiler.profile),
+    "is_intercepted": within(lambda: torch.device("cpu")),
     "count_dispatch_modes": within(lambda: FlopCounterMode(display=False)),
     "has_dispatch_modes": within(lambda: FlopCounterMode(display=False)),
     "function_modes": within(lambda: torch.device("cpu")),
@@ -228,3 +229,35 @@ def test_the_steps_and_the_cache_of_continuous_batching(tiny, kind, monkeypatch)
     windows = [4 if kind == "gemma2" else None, None]
     prompt, token = ([0, 3], [0, 3], [0, 1, 2], 0), ([0, 1], [0, 4], [3], 4)
     assert seen == [(*step, window) for step in (prompt, token) for window in windows]
+
+
+def test_a_function_without_overrides_shows_a_mode_its_parts():
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    x, parts = torch.ones(2, 1, 4), nn.MultiheadAttention(4, 2)
+    weights = parts.in_proj_weight, None, None, None, False, 0.0, parts.out_proj.weight, None
+    with Mode():
+        _private.without_overrides(functional.multi_head_attention_forward)(x, x, x, 4, 2, *weights)
+    assert "linear" in seen and "multi_head_attention_forward" not in seen
+
+
+def test_what_a_tracer_asks_of_operators_and_tensors():
+    aten, x = torch.ops.aten, torch.ones(2, 0)
+    assert _private.is_mutating(aten.add_) and not _private.is_mutating(aten.add.Tensor)
+    assert _private.storage_key(x) == _private.storage_key(x[1]) != _private.storage_key(y := x + 1)
+    assert _private.map_tensors_in(torch.Tensor, len, {"y": [y, 3]}) == {"y": [2, 3]}
+
+
+def test_the_hooks_that_collect_outputs(tiny):
+    model, seen = tiny("llama"), []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(_private.is_collecting_outputs()))
+    for is_asked in True, False:
+        model(torch.ones(1, 2, dtype=torch.long), output_hidden_states=is_asked)
+    assert seen == [True, False] and _private.has_foreign_hooks(model.model.norm)
+    layer = model.model.layers[0]
+    assert _private.has_hooks(layer) and not _private.has_foreign_hooks(layer)

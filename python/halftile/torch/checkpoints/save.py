@@ -97,7 +97,7 @@ def _write(
 
 def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     stock = type(model).save_pretrained
-    if any(type(weight) is FrozenWeight for weight in model.parameters()):
+    if any(isinstance(weight, FrozenWeight) for weight in model.parameters()):
         model = deepcopy(model)  # which has its weights as they were
     has_codes_or_had = any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
     if saves_only_an_adapter(model) or not has_codes_or_had:

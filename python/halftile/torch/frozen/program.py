@@ -51,7 +51,7 @@ ALLOCATING |= {
 
 def _buffer(storage: torch.UntypedStorage, shape: Shape, dtype: torch.dtype) -> Tensor:
     """The storage grows if it must."""
-    return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 def _laid_out(x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -245,7 +245,7 @@ def write_program(graph: Graph, arguments: Arguments) -> tuple[Callable[..., Any
     for check in *arguments.checks, *live:
         lines += writer.checks(check) if isinstance(check, Node) else [check]
     lines += writer.lines + arguments.ending
-    names = arguments.names | {node.name: tensor for node, tensor in live.items()}
+    names: dict[str, Any] = arguments.names | {node.name: tensor for node, tensor in live.items()}
     names |= dict(MISS=MISS, PLAIN=(Tensor, nn.Parameter), buffer=_buffer, laid_out=_laid_out)
     source = "\n ".join(["def program(args, kwargs, storages, has_gradients):", *lines])
     exec(compile(source, "<halftile program>", "exec"), names)

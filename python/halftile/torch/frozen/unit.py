@@ -34,6 +34,7 @@ from ..tracing.watch import Snapshot, Watch, is_unchanged
 from .program import MISS, write_program
 from .weights import freeze_weights, lock
 
+CHANGES_STATE = "it changes Python state"
 MOST_KEPT_BYTES = (
     2**28
 )  # of buffers between calls; a call that needs more hardly notices their cost
@@ -98,8 +99,7 @@ class Unit:
                 return result
             self._misses += 1
             if self._misses >= 2 ** (self._debt - FREE_DEBT):
-                with lock:
-                    return self._learn(eager, module, args, kwargs)
+                return self._learn(eager, module, args, kwargs)
         return eager(module, *args, **kwargs)
 
     def _run_any(self, args: Any, kwargs: Any) -> Any:
@@ -135,15 +135,20 @@ class Unit:
                 idle.append(storages)
 
     def _learn(self, eager: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if (result := self._run_any(args, kwargs)) is not MISS:  # another thread has been here
-            return result
-        try:
-            return self._add_program(module, args, kwargs)
-        except Untraceable as refusal:
-            reason = str(refusal)
-        except Exception as error:
-            reason = f"tracing it raised {error!r}"
-        result = eager(module, *args, **kwargs)  # if this raises too, the call was at fault
+        with lock:
+            if (result := self._run_any(args, kwargs)) is not MISS:  # another thread has traced it
+                return result
+            try:
+                return self._add_program(module, args, kwargs)
+            except Untraceable as refusal:
+                reason = str(refusal)
+            except Exception as error:
+                cause = error.__context__
+                reason = str(cause) if type(cause) is Untraceable else f"tracing raised {error!r}"
+            # Another thread's trace would take this call's changes for its own, and undo them.
+            result = eager(module, *args, **kwargs) if reason == CHANGES_STATE else MISS
+        if result is MISS:
+            result = eager(module, *args, **kwargs)  # if this raises too, the call was at fault
         self.why_eager = reason
         self._add_debt(REFUSAL_DEBT)
         return result
@@ -207,7 +212,7 @@ def _trace(
         thread.tracer = None
         has_changed_state = watch.undo()
     if has_changed_state:
-        raise Untraceable("it changes Python state")
+        raise Untraceable(CHANGES_STATE)
     del result, args, kwargs
     if tracer.has_leaked() and (gc.collect(1) == 0 or tracer.has_leaked()):
         raise Untraceable("it keeps a tensor")

@@ -164,7 +164,7 @@ def _joined(parts: list[Tensor]) -> Any:
 def pack(
     stores: Sequence[Store], arrangements: Sequence[Arrangement], **options: Any
 ) -> Packed | None:
-    """The pack of just these. If they have none, they give their values to a new one, if they can."""
+    """The pack of just these. If they have none, they give their values to a new one."""
     stores, form = tuple(stores), (tuple(arrangements), options)
     held = stores[0].held
     if isinstance(held, Pack) and (held.stores, held.form) == (stores, form):
@@ -238,7 +238,7 @@ class FrozenWeight(Tensor):
         self.store.held = new.detach()
         self.store.announce_change()
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return False
 
@@ -305,7 +305,7 @@ class FrozenWeight(Tensor):
 
 
 def freeze_weights(model: nn.Module, modules: set[nn.Module], forget: Callable[[], None]) -> None:
-    """Of the modules' parameters, and their norms' statistics. `forget` drops what relies on them."""
+    """The modules' parameters and norms' statistics. `forget` drops what relies on them."""
     for places in find_places(model).values():
         tensor = getattr(*places[0])
         if not all(module in modules and _is_weight(module, name) for module, name in places):

@@ -1,4 +1,4 @@
-"""Attention that a model spells out, and the work on its operands that the kernel makes needless."""
+"""Attention that a model spells out, and work on its operands that the kernel makes needless."""
 
 from __future__ import annotations
 
@@ -140,14 +140,14 @@ def _unrepeated(x: Node) -> Node | None:
         return once if are_same_shape(once.shape, shape) else None
     if x.op is not Tensor.reshape or (repeated := x.args[0]).op is not Tensor.expand or x.rank < 3:
         return None
-    *batch, heads, _, keys, size = (1, *repeated.shape)
-    once = (*batch[1:], heads, 1, keys, size)
-    if not are_same_shape(x.shape, (*batch[1:], x.shape[-3], keys, size)):
+    once = views.spliced(repeated.shape, x.rank - 2, 1, 1)  # [..., heads, 1, keys, size]
+    if not (
+        repeated.rank == x.rank + 1
+        and are_same_shape(repeated.args[0].shape, once)
+        and are_same_shape(x.shape[:-3] + x.shape[-2:], once[:-4] + once[-2:])
+    ):
         return None
-    is_repeat = are_same_shape(repeated.args[0].shape, once)
-    return (
-        views.reshape(repeated.args[0], views.spliced(once, x.rank - 2, 1)) if is_repeat else None
-    )
+    return views.reshape(repeated.args[0], views.spliced(once, x.rank - 2, 1))
 
 
 def _default_scale(size: int) -> float:

@@ -1,8 +1,8 @@
 """A decoder's cache grows in place.
 
-A model joins the old keys and the new, and keeps the result. Here that is a view with room after it,
-so the next call writes only its own keys. No tensor's values ever change, and the caller may keep,
-copy, crop or reuse a cache as before: only a tensor that ends where the writing stopped is extended.
+A model joins the old keys and the new, and keeps the result. Here that is a view with room after
+it, so the next call writes only its own keys. Only a tensor that ends where the writing stopped is
+extended. So no tensor's values change, and a cache may be kept, copied, cropped or reused.
 """
 
 from __future__ import annotations

@@ -26,9 +26,8 @@ def fold_constants(graph: Graph) -> None:
         is_view = node.op in VIEWS or (
             node.op is Tensor.reshape and node.args[0].value.is_contiguous()
         )
-        if not (
-            is_view or all(type(size) is int for size in node.shape) and prod(node.shape) <= LARGEST
-        ):
+        is_small = Node not in map(type, node.shape) and prod(node.shape) <= LARGEST
+        if not (is_view or is_small):
             return None
         value = evaluate(node, {each: each.value for each in node.inputs})
         return value if isinstance(value, int | float) else constant(value)

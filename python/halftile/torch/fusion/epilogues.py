@@ -92,7 +92,7 @@ def _with_batch_norm(node: Node, path: Path) -> Node | None:
     """The weights are not scaled, as that would round them again."""
     _, mean, variance = node.args
     weight, bias, eps = (node.options.get(name) for name in ("weight", "bias", "eps"))
-    if mean is None or variance is None or eps is None:
+    if mean is None or variance is None or eps is None or node.options.get("training"):
         return None
     vector: Any = dict(dtype=torch.float32, shape=mean.shape)
     scale = Node(_batch_norm_scale, variance, weight, eps, **vector)

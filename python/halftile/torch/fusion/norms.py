@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -33,22 +33,23 @@ def _mean(node: Any) -> tuple[Node, int] | None:
     return (uncast(node.args[0]), node.args[1][0]) if is_mean else None
 
 
-def _squared(node: Node) -> Node | None:
+def _squared(node: Node) -> Any:
     is_product = is_call(node, "mul") and node.args[0] is node.args[1]
     is_square = is_product or is_call(node, "square") or _is_power(node, 2)
     return uncast(node.args[0]) if is_square else None
 
 
 def find_norm(node: Node) -> Node | None:
-    if (parts := _divided(node)) is None or not suits_kernels(node, x := uncast(parts[0])):
+    if (parts := _divided(node)) is None or not suits_kernels(node, parts[0]):
         return None
+    x = uncast(parts[0])
     for variance, addend in either_way(uncast(parts[1]), "add"):
         eps, mean = scalar(addend), _mean(variance)
         if type(eps) is not float or eps < 0 or mean is None or _squared(mean[0]) is not x:
             continue
-        axis, op = mean[1], _elementwise.rms_norm
+        axis, op = mean[1], cast(Any, _elementwise.rms_norm)
         if is_call(x, "sub") and _mean(x.args[1]) == (uncast(x.args[0]), axis):
-            x, op = uncast(x.args[0]), _elementwise.layer_norm  # type: ignore[assignment]
+            x, op = uncast(x.args[0]), _elementwise.layer_norm
         order = [*range(axis), *range(axis + 1, x.rank), axis]
         rows = views.permute(x, order)
         terms = [None] * (1 if op is _elementwise.rms_norm else 2)

@@ -13,7 +13,7 @@ from ... import _products
 from ..._types import Math
 from ..frozen.weights import Arrangement, FrozenWeight, Store, operand_of, pack
 from ..tracing import views
-from ..tracing.graph import Graph, Node, constant, current, replace
+from ..tracing.graph import Graph, Node, constant, replace
 from ..tracing.layers import KERNELS, PRODUCTS
 from .epilogues import LAYERS
 from .match import LAYOUTS, unwidened
@@ -104,7 +104,7 @@ def pack_weights(graph: Graph, asked: Math | None) -> None:
     def with_math(node: Node) -> Node | None:
         if node.op not in KERNELS:
             return None
-        options = {"math": _math(node, asked)} if node.op in PRODUCTS else {}
+        options: Any = {"math": _math(node, asked)} if node.op in PRODUCTS else {}
         return node.like(unwidened(node.args[0]), *node.args[1:], **options)
 
     def with_packs(node: Node) -> Node | None:
@@ -113,7 +113,7 @@ def pack_weights(graph: Graph, asked: Math | None) -> None:
         options = {name: node.options[name] for name in ("math", *GEOMETRY) if name in node.options}
         options |= {"compact": True} if node.op is _products.conv2d else {}
         weight, *gate = [_operand(each, options) for each in _weights_of(node)]
-        more = (
+        more: Any = (
             {"gate": gate[0], "gate_bias": _in_float32(node.options["gate_bias"])} if gate else {}
         )
         return node.like(node.args[0], weight, _in_float32(node.args[2]), **more)
@@ -122,12 +122,10 @@ def pack_weights(graph: Graph, asked: Math | None) -> None:
     _keep_what_is_read(graph)
     siblings = defaultdict(list)
     for node in graph.nodes():
-        if node.op is _products.linear and len(node.options) == 1 and _weight(node.args[1]):
-            if node.args[2] is None or node.args[2].is_constant:
-                parent = node.modules[:-1]
-                siblings[current(node.args[0]), node.dtype, node.options["math"], parent].append(
-                    node
-                )
+        is_plain = node.op is _products.linear and node.options.keys() == {"math"}
+        if is_plain and _weight(node.args[1]) and (not node.args[2] or node.args[2].is_constant):
+            parent = node.modules[:-1]
+            siblings[node.args[0], node.dtype, node.options["math"], parent].append(node)
     for (_, _, math, _), layers in siblings.items():
         if len(layers) > 1:
             layers.sort(key=lambda layer: layer.args[1].serial)

@@ -166,10 +166,10 @@ def skip_padding(graph: Graph, mask: Node, tokens: Node) -> None:
     unpadding = _Unpadding(mask)
     changed = []
     for node in graph.nodes():
-        if node.op and node.dtype and (axis := unpadding.axis_of(node.shape)) is not None:
-            if (short := unpadding.shortened(node, axis)) is not None:
-                unpadding.short[node] = short
-                changed.append((node, axis))
+        axis = unpadding.axis_of(node.shape) if node.op and node.args else None
+        if axis is not None and (short := unpadding.shortened(node, axis)) is not None:
+            unpadding.short[node] = short
+            changed.append((node, axis))
     for index, result in enumerate(graph.results):
         is_states = is_tensor(result) and result.source is Source.PRODUCTS and result.rank == 3
         if is_states and unpadding.axis_of(result.shape) == 1 and result.dtype.is_floating_point:

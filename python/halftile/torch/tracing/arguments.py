@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -24,10 +23,10 @@ from .watch import Watch
 
 MOST_OBJECTS = 5000
 BASES = (OrderedDict, dict, list, tuple, object)
+HOLDERS = (dict, list, tuple, Tensor)
 HEAP_TYPE = 1 << 9
 
 
-@cache
 def _base_of(kind: type) -> Any:
     """Of a class that is no more than one of BASES and a `__dict__`."""
     own = [each for each in kind.__mro__ if each not in BASES]
@@ -120,7 +119,7 @@ class Arguments:
         if kind in (str, torch.device):
             self.require(f"type({source}) is {self.name(kind)} and {source} == {self.name(value)}")
             return value
-        is_sentinel = not isinstance(value, BASES[:-1] + (Tensor,)) and getattr(value, "__dict__", None) == {}  # fmt: skip
+        is_sentinel = getattr(value, "__dict__", None) == {} and not isinstance(value, HOLDERS)
         if is_sentinel or isinstance(value, (*Watch.CONSTANTS, nn.Module, FrozenWeight)):
             self.require(f"{source} is {self.name(value)}")
             self.tracer.watch.add(value)

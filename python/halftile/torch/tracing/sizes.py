@@ -100,7 +100,7 @@ def pin(graph: Graph, size: Size) -> Any:
 
 def broadcast(graph: Graph, shapes: Sequence[Shape]) -> Shape:
     result = []
-    for back in range(-max(map(len, shapes)), 0):
+    for back in range(-max(map(len, shapes), default=0), 0):
         sizes = [shape[back] for shape in shapes if len(shape) >= -back and shape[back] != 1]
         widest = max(sizes, key=lambda size: value_of(size) != 1, default=1)
         for size in sizes:
@@ -141,7 +141,7 @@ class Symbol:
         return hash(self._pinned())
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return _compare(self.graph, "ne", self.size, 0)
 
     def __repr__(self) -> str:
         return repr(self._pinned())
@@ -158,11 +158,11 @@ class Symbol:
         return getattr(self._pinned(), name)
 
 
-class SymbolicInt(Symbol, torch.SymInt):  # type: ignore[misc]
+class SymbolicInt(Symbol, torch.SymInt):
     pass
 
 
-class SymbolicFloat(Symbol, torch.SymFloat):  # type: ignore[misc]
+class SymbolicFloat(Symbol, torch.SymFloat):
     pass
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._dispatch import MARK, on_pytorch
+from .._dispatch import MARK
 from .._private import is_mutating, storage_key, without_overrides
 from .._routes import PLAIN_CLASSES
 from ..frozen.weights import FrozenWeight
@@ -74,10 +74,6 @@ def under_autocast(dtype: torch.dtype, op: Any, *args: Any, **options: Any) -> A
         return op(*args, **options)
 
 
-def left_to_pytorch(op: Any, *args: Any, **options: Any) -> Any:
-    return on_pytorch(lambda: op(*args, **options))
-
-
 @cache
 def _tags(name: str) -> set[Any]:
     overloads = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
@@ -120,7 +116,6 @@ class Tracer(TorchFunctionMode):
         self.touched: set[Node] = set()
         self.modules: tuple[nn.Module, ...] = (module,)
         self.called: set[nn.Module] = set()
-        self._is_skipping = False
         self._clock = count()
         self._writes: dict[int, int] = {}  # the time of the last, for each storage
         self._outside = weakref.WeakValueDictionary[int, Any]()  # storages that were there before
@@ -129,15 +124,16 @@ class Tracer(TorchFunctionMode):
     def call_module(
         self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
     ) -> Any:
-        outer = self.modules, self._is_skipping
-        self.modules, self._is_skipping = (*self.modules, module), vars(module)[MARK].math is None
-        self.called.add(module)
-        if module.training and not self._is_skipping:
+        if vars(module)[MARK].math is None:
+            raise Untraceable("a module in it is skipped")
+        if module.training:
             raise Untraceable("a module in it is training")
+        outer, self.modules = self.modules, (*self.modules, module)
+        self.called.add(module)
         try:
             return call(module, *args, **kwargs)
         finally:
-            self.modules, self._is_skipping = outer
+            self.modules = outer
 
     def add_input(self, tensor: Tensor, name: str) -> Node:
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
@@ -174,9 +170,9 @@ class Tracer(TorchFunctionMode):
         binding = self.bindings.get(id(value))
         if binding is None or binding.tensor() is not value:
             return self._from_model(value)
-        if self._writes and binding.is_own and type(value) is Tensor:
-            if self._writes.get(storage_key(value), -1) > binding.time:
-                raise Untraceable("it writes to a tensor through a view")
+        may_be_stale = self._writes and binding.is_own and type(value) is Tensor
+        if may_be_stale and self._writes.get(storage_key(value), -1) > binding.time:
+            raise Untraceable("it writes to a tensor through a view")
         if self.has_gradients and not binding.is_own and value.requires_grad:
             raise Untraceable("it has a tensor that requires a gradient")
         self.touched.add(binding.node)
@@ -221,7 +217,8 @@ class Tracer(TorchFunctionMode):
             return args[0]
         if name.startswith("as_strided"):
             raise Untraceable("it relies on a tensor's strides")
-        if options.get("out") is not None or is_mutating(op) or options.get("training"):
+        is_learning = options.get("training") and args[1] is not None  # a batch norm's statistics
+        if options.get("out") is not None or is_mutating(op) or is_learning:
             raise Untraceable(f"it calls {name} to write to a tensor")
         if options.get("inplace") or WRITERS.fullmatch(name):
             return self._write(name, op, args, options)
@@ -287,16 +284,11 @@ class Tracer(TorchFunctionMode):
 
     def _record(self, name: str, op: Any, args: Any, options: dict[str, Any]) -> Any:
         nodes, node_options = map_nested(self.node_of, (args, options))
-        key: Any = name if isinstance(op, operator.attrgetter) else op
-        key = (
-            key,
-            self._is_skipping,
-            torch.is_autocast_enabled("cpu"),
-            key_of((nodes, node_options)),
-        )
-        known = self._recorded.get(key)
+        which = name if isinstance(op, operator.attrgetter) else op
+        key = which, torch.is_autocast_enabled("cpu"), key_of((nodes, node_options))
+        known: Any = self._recorded.get(key)
         is_new = known is None
-        if is_new and name in FORMS and not self._is_skipping:
+        if is_new and name in FORMS:
             with suppress(TypeError, ValueError, IndexError, AttributeError):
                 known = FORMS[name](self.graph, *nodes, **node_options)
         if name in PRODUCT_NAMES and known is not None and known.source is Source.PRODUCTS:
@@ -353,16 +345,13 @@ class Tracer(TorchFunctionMode):
             return views.convert(args[0], result.dtype)
         if torch.is_autocast_enabled("cpu") and not is_pointwise(name):
             op, args = under_autocast, (torch.get_autocast_dtype("cpu"), op, *args)
-        if self._is_skipping:
-            op, args = left_to_pytorch, (op, *args)
         if is_single and is_pointwise(name):
             node = pointwise(self.graph, op, args, options, result.dtype)
-            node.name = node.name if self._is_skipping else name
+            node.name = name
             if self._fits(node, [result]):
                 return node
         dtype = result.dtype if is_single else None
         node = Node(partial(op), *args, dtype=dtype, options=options, name=name)  # unlike any form
-        node.name = "" if self._is_skipping else name
         if is_single:
             self._read_shape(node, result)
             if name in SAME_SHAPE and args and is_tensor(args[0]):

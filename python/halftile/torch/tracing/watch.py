@@ -45,6 +45,7 @@ LARGEST = 256  # a container with more items is a vocabulary or the like, and on
 DEEPEST = 3  # objects within objects
 INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 OWN_CODE = ("halftile.", "torch.")
+HANDOVERS = {("threading", "start"), ("threading", "wait"), ("concurrent.futures.thread", "submit")}
 OPAQUE = (type, ModuleType, FunctionType, logging.Logger, enum.Enum)
 
 
@@ -146,6 +147,8 @@ class Watch:
             ):
                 raise Untraceable(f"it calls {function.__name__}")
         elif event == "call" and not frame.f_globals.get("__name__", "").startswith(OWN_CODE):
+            if (frame.f_globals.get("__name__"), code.co_name) in HANDOVERS:
+                raise Untraceable("it works on several threads")
             is_deep = not _is_installed(code)
             if is_deep and code.co_freevars:
                 self._follow_closure(frame)

@@ -59,6 +59,7 @@ UNTRACED = {
     "NumPy": lambda m, x: torch.from_numpy(m.layer(x).numpy() * 2),
     "strides": lambda m, x: m.layer(x) * x.stride(0),
     "view written": view_written,
+    "threads": lambda m, x: ThreadPoolExecutor(1).submit(m.layer, x).result(),
     "argument written": lambda m, x: m.layer(x.mul_(2)),
 }
 
@@ -92,6 +93,14 @@ def test_new_sizes_need_no_new_trace_and_the_first_call_has_the_bits_of_the_rest
     for batch, length in (1, 1), (7, 12), (2, 300):
         model(x.new_ones(batch, length, 12))
     assert programs(model) == (program,) and model(x).equal(first)
+
+
+@pytest.mark.parametrize("name", ["arithmetic on sizes", "broadcast", "several results"])
+def test_a_model_may_read_its_sizes(name):
+    model = htt.freeze(with_layer(TRACED[name]))
+    for batch in range(2, 6):
+        model(torch.ones(batch, batch + 3, 4))
+    assert len(programs(model)) == 1
 
 
 def test_sizes_that_python_consumes_soon_stop_causing_traces():
@@ -227,7 +236,8 @@ def test_skipped_modules_keep_their_bits_and_can_be_trained():
     (ours, stock), x = frozen_pair(mlp(), skip="0"), torch.randn(3, 12)
     with torch.no_grad():
         assert_close(ours(x), stock(x))
-    assert programs(ours) and htt.report(ours).left == {"0": "it was skipped"}
+        assert ours[0](x).equal(stock[0](x))
+    assert programs(ours[2]) and htt.report(ours).left["0"] == "it was skipped"
     ours, stock = frozen_pair(stock, skip="2")
     for model in ours, stock:
         model(x).sum().backward()

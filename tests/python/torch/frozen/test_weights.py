@@ -170,7 +170,8 @@ def test_memory_stays_near_the_weights_size(tmp_path):
         def run(model):
             htt.freeze(model)(torch.ones(1, 8, dtype=torch.long))
         kind = transformers.LlamaForCausalLM
-        run(kind(transformers.LlamaConfig(vocab_size=8, hidden_size=64, num_hidden_layers=1)).bfloat16())
+        small = transformers.LlamaConfig(vocab_size=8, hidden_size=64, num_hidden_layers=1)
+        run(kind(small).bfloat16())
         before = memory("VmRSS")
         run(kind.from_pretrained({str(tmp_path)!r}))
         print(memory("VmHWM") - before)
