@@ -57,7 +57,8 @@ static inline const ht_weights *ht_packed_weights(const ht_convolution *conv)
 }
 
 /* For a route that has its scratch, so that nothing can fail any more. */
-void ht_start_convolution(ht_call *call, ht_convolution *conv, const char *route);
+void ht_start_convolution(ht_call *call, ht_convolution *conv, const char *route,
+                          bool rounds_to_int16);
 
 bool ht_depthwise_accepts(const int64_t w_shape[4]);
 bool ht_depthwise_suits(int target, const int64_t w_shape[4], int64_t groups);

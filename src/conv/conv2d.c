@@ -21,11 +21,12 @@ static ht_status check_image(const char *operation, const char *name, const ht_t
     return HT_OK;
 }
 
-void ht_start_convolution(ht_call *call, ht_convolution *conv, const char *route)
+void ht_start_convolution(ht_call *call, ht_convolution *conv, const char *route,
+                          bool rounds_to_int16)
 {
     const ht_tensor *w = conv->packed ? &ht_packed_weights(conv)->tensor : conv->w;
     ht_start_result(&conv->result);
-    ht_flush_if_harmless(call, &conv->result, conv->layer.x, w, conv->math);
+    ht_flush_if_harmless(call, &conv->result, conv->layer.x, w, conv->math, rounds_to_int16);
     ht_report_route(call, route);
 }
 

@@ -328,7 +328,7 @@ ht_status ht_convolve_depthwise(ht_call *call, ht_convolution *conv)
                       ht_larger(lay_out_worker(&plan, NULL).bytes, packing.worker_bytes)));
     if (conv->w)
         ht_run_packing(call, &packing, call->shared_scratch);
-    ht_start_convolution(call, conv, "depthwise");
+    ht_start_convolution(call, conv, "depthwise", false);
     if (risks_range(&plan)) { /* so the pixels take their scale, in place of the sums */
         plan.reader.as_bf16 = false;
         plan.form = plan.form == HT_BF16_GROUPS ? HT_F32_GROUPS : plan.form;

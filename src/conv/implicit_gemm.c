@@ -127,7 +127,7 @@ static ht_status run_winograd(ht_call *call, dense *route)
     ht_take(&shared, 1, plan.shared_bytes);
     HT_TRY(ht_reserve(call, plan.workers, shared.used,
                       ht_larger(plan.worker_bytes, worker_bytes_of(route))));
-    ht_start_convolution(call, conv, "winograd");
+    ht_start_convolution(call, conv, "winograd", ht_rounds_to_int16(&route->product));
     plan.filters = plan.w ? call->shared_scratch : conv->packed->winograd;
     if (!shares_filters || ht_transform_filters(call, call->shared_scratch, plan.w)) {
         const bool *left = ht_run_winograd(call, &plan, (char *)call->shared_scratch + filters_end);
@@ -149,7 +149,7 @@ ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
         route.winograd.w = &route.plain;
     ht_open_patch_loader(&route.patches, &conv->layer);
     plan_product(call, &route, conv->math);
-    bool rounds = words_of(&route.product) == HT_I16_PAIRS;
+    bool rounds = ht_rounds_to_int16(&route.product);
     if (rounds || takes_winograd(call, &route))
         survey = conv->packed ? conv->packed->survey : ht_survey_filters(call->target, conv->w);
     if (rounds && !ht_allows_i16(&survey))
@@ -158,7 +158,7 @@ ht_status ht_convolve_dense(ht_call *call, ht_convolution *conv)
         return run_winograd(call, &route);
     HT_TRY(ht_reserve(call, route.product.grid.workers, shared_bytes_of(&route),
                       worker_bytes_of(&route)));
-    ht_start_convolution(call, conv, route.product.route);
+    ht_start_convolution(call, conv, route.product.route, ht_rounds_to_int16(&route.product));
     run_product(call, &route);
     return HT_OK;
 }

@@ -170,9 +170,10 @@ static void pack_part(block *b, ht_range depth)
         panel *p = &b->set[i];
         ht_weight_matrix part;
         ht_take_weights(&part, &b->w, p->columns, depth);
-        ht_panel_room room = {b->own->words + i * panel_bytes(b->engine, ht_length(steps)),
-                              b->own->scales + i * HT_MOST_SCALE_GROUPS * width, b->own->staging,
-                              depth.first};
+        ht_panel_room room = {
+            b->own->words + i * panel_bytes(b->engine, ht_length(steps)),
+            b->own->scales + i * HT_MOST_SCALE_GROUPS * width, b->own->staging, depth.first,
+            ht_terms_from(b->result.terms, p->columns.first - b->band.first).scale};
         b->engine->pack_w(&p->part, &room, &part);
         b->chances += ht_prefetch_chances(b->engine, ht_length(p->columns), ht_length(steps));
         if (words == HT_BF16_PAIRS && part.codes.scales.data)

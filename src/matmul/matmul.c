@@ -39,7 +39,7 @@ ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, cons
     ht_plan_product(call, &product);
     HT_TRY(ht_reserve(call, product.grid.workers, product.shared_bytes, product.worker_bytes));
     ht_start_result(result);
-    ht_flush_if_harmless(call, result, x, &w->tensor, math);
+    ht_flush_if_harmless(call, result, x, &w->tensor, math, ht_rounds_to_int16(&product));
     ht_report_route(call, product.route);
     product.run(call, &product, call->shared_scratch);
     return HT_OK;

@@ -107,6 +107,11 @@ ht_status ht_multiply(ht_call *call, ht_result *result, const ht_tensor *x, cons
 /* The engine that a GEMM would take, which looks only at the weights' format and scales. */
 const ht_engine *ht_choose_engine(const ht_call *call, const ht_product *product);
 
+static inline bool ht_rounds_to_int16(const ht_product *planned)
+{
+    return planned->gemm.engine && planned->gemm.engine->words == HT_I16_PAIRS;
+}
+
 /* Fills in the plan, for a result that is not empty. The caller reserves the grid's workers and the
  * plan's bytes, and then calls `run`. */
 void ht_plan_product(const ht_call *call, ht_product *product);

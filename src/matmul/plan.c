@@ -59,7 +59,9 @@ static bool repays_crossing(const ht_product *product)
     if (product->w->format == HT_LOW_BIT_CODES)
         return is_at_least(product, HT_FEWEST_LOW_BIT_CROSSED_ROWS,
                            HT_FEWEST_LOW_BIT_CROSSED_COLUMNS);
-    return is_at_least(product, HT_FEWEST_CROSSED_ROWS, HT_LEAST_CROSSED_DEPTH) &&
+    /* Weights that are not in panels cost more to round, through a copy. */
+    int64_t rows = HT_FEWEST_CROSSED_ROWS * (product->w->panel_bytes ? 1 : 2);
+    return is_at_least(product, rows, HT_LEAST_CROSSED_DEPTH) &&
            product->columns >= HT_FEWEST_CROSSED_COLUMNS;
 }
 

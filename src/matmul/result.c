@@ -55,14 +55,15 @@ void ht_start_result(ht_result *result)
 }
 
 void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, const ht_tensor *w,
-                          ht_math math)
+                          ht_math math, bool rounds)
 {
-    bool scaled = x->scales.data || w->scales.data || result->scale.data ||
+    bool scaled = x->scales.data || w->scales.data ||
+                  (result->scale.data && result->scale.scales.data) ||
                   (result->bias.data && result->bias.scales.data) ||
                   (result->add.data && result->add.scales.data);
     bool wide_range = ht_has_f32_range(x->dtype) && ht_has_f32_range(w->dtype);
     result->flushes =
-        math == HT_MATH_DEFAULT && result->out.dtype == HT_BF16 && wide_range && !scaled;
+        math != HT_MATH_STRICT && !rounds && result->out.dtype == HT_BF16 && wide_range && !scaled;
     if (result->flushes)
         ht_flush_subnormals(call);
 }

@@ -38,10 +38,10 @@ ht_status ht_check_product_result(const ht_call *call, ht_result *result, const 
 /* Advances the stream, so call it only once nothing can fail. */
 void ht_start_result(ht_result *result);
 /* Flushes subnormals for the rest of a product with a bf16 result, as some CPUs are slow on them.
- * Not under scales or fast math's factors, where one could stand for a normal value; nor with an
- * f16 or FP8 operand, where they hardly arise. */
+ * Not under scales, or if it `rounds` to int16, where one could stand for a normal value; nor with
+ * an f16 or FP8 operand, where they hardly arise. */
 void ht_flush_if_harmless(ht_call *call, ht_result *result, const ht_tensor *x, const ht_tensor *w,
-                          ht_math math);
+                          ht_math math, bool rounds);
 
 /* Sums for some columns of the result. */
 typedef struct ht_sums {

@@ -142,7 +142,8 @@ ht_status ht_multiply_in_windows(ht_call *call, ht_result *result, const ht_line
     ht_start_result(result);
     /* A gate could make a subnormal sum into a normal result. */
     if (!layer->gate)
-        ht_flush_if_harmless(call, result, layer->x, &layer->w->tensor, layer->math);
+        ht_flush_if_harmless(call, result, layer->x, &layer->w->tensor, layer->math,
+                             ht_rounds_to_int16(&j.products[0]));
     ht_report_route(call, j.products[0].route);
     j.starts[0] = 0;
     j.starts[1] = j.rows;

@@ -93,6 +93,32 @@ static void the_row_bound_is_that_of_the_scaled_row(void)
     assert_row_bound(&out, exact, is_int8 ? 0x1p-6 : 0x1p-9);
 }
 
+/* f32 would be far closer. */
+static void an_uneven_scale_leaves_rows_in_int16(void)
+{
+    ht_tensor x = dense_input(HT_F32, normal_array(SHAPE(ROWS, 256), 1));
+    ht_tensor w = dense_input(HT_F16, normal_array(SHAPE(64, 256), 1));
+    array scales = filled(SHAPE(64), 1e-3);
+    for (int64_t i = 0; i < 64; i += 3)
+        scales.at[i] = i % 4 ? 5 : 10;
+    ht_tensor scale = dense_input(HT_F32, scales), out = dense_result(HT_F32, SHAPE(ROWS, 64));
+    ht_linear_options options = ht_linear_defaults();
+    options.math = HT_MATH_FAST;
+    options.output_scale = &scale;
+    force_route("gemm int16");
+    RUN(ht_linear(target, &out, &x, &w, NULL, &options), &out);
+    if (!took_route("gemm int16"))
+        skip_test("this instruction set has no int16 route");
+    array got = values_of(&out), exact = reference_product(values_of(&x), values_of(&w), 0).exact;
+    scales = values_or(&scale, exact.shape, 1);
+    for (int64_t i = 0; i < exact.count; i++)
+        exact.at[i] *= scales.at[i];
+    int64_t rounded = 0;
+    for (int64_t row = 0; row < ROWS; row++)
+        rounded += row_error(got, exact, row) > 0x1p-17;
+    assert_true(rounded > ROWS * 3 / 4);
+}
+
 static void refusals(void)
 {
     ht_tensor x = dense_input(HT_F32, normal_array(SHAPE(1, 1, 2, 4), 1));
@@ -125,6 +151,7 @@ int main(int argc, char **argv)
         EACH(layers_finish_in_registers, 20),
         EACH(a_sum_that_is_redone_adds_its_addend_once, 6),
         EACH(the_row_bound_is_that_of_the_scaled_row, 2),
+        ONCE(an_uneven_scale_leaves_rows_in_int16),
         ONCE(refusals),
     };
     return run_on_every_target(tests, COUNT_OF(tests), argc, argv);

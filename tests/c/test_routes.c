@@ -200,7 +200,7 @@ static void plans_choose_as_documented(void)
     check_choice(64, 192, HT_F16, HT_MATH_FAST, GEMM_INT16);
     check_choice(192, 512, HT_BF16, HT_MATH_FAST, has_bf16_engine() ? GEMM_BF16 : GEMM_INT16);
     if (has_int16_route() && has_bf16_engine())
-        check_choice(192, 768, HT_BF16, HT_MATH_FAST, GEMM_INT16);
+        check_choice(384, 768, HT_BF16, HT_MATH_FAST, GEMM_INT16);
 }
 
 static void scaled_fp8_filters_stay_in_bf16_when_packed(void)

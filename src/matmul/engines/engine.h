@@ -45,8 +45,9 @@ typedef struct ht_panel {
 typedef struct ht_panel_room {
     void *words;
     float *scales;
-    void *staging; /* HT_STAGING_BYTES, which are free again afterwards */
-    int64_t first; /* the first element's place along K */
+    void *staging;      /* HT_STAGING_BYTES, which are free again afterwards */
+    int64_t first;      /* the first element's place along K */
+    const float *gains; /* NULL, or the epilogue's scales, by which a guarded engine weighs noise */
 } ht_panel_room;
 
 /* Steps that lie side by side in each row of x, and in one scale group. */

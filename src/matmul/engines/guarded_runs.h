@@ -256,7 +256,19 @@ static panel_values find_values(panel_run *run, const ht_panel_room *room,
     return (panel_values){(const char *)run->decoded, HT_F32_CODES};
 }
 
-INLINE void pack_values(ht_weight_format format, panel_run *run, const ht_matrix *w, int64_t first)
+/* In doubles, as a gain may have any size. */
+static void weigh_columns(panel_run *run, const float *squares, const float *gains, int64_t columns)
+{
+    run->variance = run->squares = 0;
+    for (int64_t i = 0; i < columns; i++) {
+        double gain = gains[i], step = gain * run->scales[i];
+        run->variance += step * step * (1.0 / 12);
+        run->squares += gain * gain * squares[i];
+    }
+}
+
+INLINE void pack_values(ht_weight_format format, panel_run *run, const ht_matrix *w,
+                        const ht_panel_room *room)
 {
     int64_t columns = w->rows, count = w->columns, steps = steps_in_run(count);
     run_size sizes[SPAN_VECTORS] = {0};
@@ -268,11 +280,13 @@ INLINE void pack_values(ht_weight_format format, panel_run *run, const ht_matrix
             UNROLLED_FOR (i, SPAN_VECTORS)
                 add_to_size(&sizes[i], values[i]);
         }
+    float column_squares[PANEL];
     f32v factors[SPAN_VECTORS], variances = {0}, squares = {0};
     UNROLLED_FOR (i, SPAN_VECTORS) {
         f32v scale;
         factors[i] = i16_factor(sizes[i], LARGEST, &scale);
         store(run->scales + i * LANES, scale);
+        store(column_squares + i * LANES, sizes[i].squares);
         lanemask used = first_lanes(columns - i * LANES);
         scale *= 0x1p15F; /* whose square is then normal */
         variances += blend(used, scale * scale, splat(0));
@@ -280,8 +294,10 @@ INLINE void pack_values(ht_weight_format format, panel_run *run, const ht_matrix
     }
     run->variance = sum_lanes(variances) * (0x1p-30 / 12);
     run->squares = sum_lanes(squares);
+    if (room->gains)
+        weigh_columns(run, column_squares, room->gains, columns);
     dither d;
-    draw_dither(&d, OF_W, first, count);
+    draw_dither(&d, OF_W, room->first, count);
     round_panel(format, run, steps, factors, &d, (int)ht_ceil_div(columns, LANES));
 }
 
@@ -289,6 +305,6 @@ static void pack_w(ht_panel *panel, const ht_panel_room *room, const ht_weight_m
 {
     panel_run *run = room->words;
     run->values = find_values(run, room, w);
-    WITH_PLAIN_FORMAT(run->values.format, pack_values, run, &w->codes, room->first)
+    WITH_PLAIN_FORMAT(run->values.format, pack_values, run, &w->codes, room)
     *panel = (ht_panel){.words = run->words};
 }

@@ -33,8 +33,8 @@ INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
     const int64_t *places = f->is_plain ? NULL : e->places;
     uint64_t position = ht_encoding_at(e->encoding, 0, column).position,
              step = e->encoding.row_pitch;
-    epilogue_steps steps = {&f->add_type, .activation = e->activation, f->for_f32};
-    ht_column_terms terms = ht_terms_from(e->terms, column);
+    epilogue_steps steps = {ht_terms_from(e->terms, column), .add_type = &f->add_type,
+                            e->activation, f->for_f32};
     if (f->is_plain)
         steps.activation = e->activation == HT_RELU ? HT_RELU : HT_NO_ACTIVATION;
     for (int64_t i = 0, rows = ht_length(p->rows); i < rows; i++) {
@@ -43,8 +43,7 @@ INLINE void finish_down(const part *p, finisher *f, int64_t column, span extent)
         load_floats(values[0], sums + i * pitch, extent);
         steps.add = add ? add + row * add_stride : NULL;
         steps.gates = gates ? gates + (first + i) * e->gates_pitch : NULL;
-        apply_terms((sum_rows){values, 1, extent}, terms);
-        apply_steps(values[0], steps, extent);
+        apply_steps((sum_rows){values, 1, extent}, steps);
         round_row(to + row * stride, values[0], position + (uint64_t)row * step, &f->type, extent);
     }
 }

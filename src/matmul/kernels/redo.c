@@ -29,7 +29,6 @@ static bool mark_noisy_rows(const ht_noisy_sums *given)
 {
     const ht_noisy_sums p = *given;
     bool has_marked = false;
-    double gain = error_gain(&p.addends, p.columns);
     for (int64_t first = 0; first < p.rows; first += LANES) {
         int64_t count = ht_min(p.rows - first, LANES);
         f32v wholes[LANES], bares[LANES];
@@ -42,7 +41,7 @@ static bool mark_noisy_rows(const ht_noisy_sums *given)
         f32v whole = sum_each_of(wholes, count);
         f32v bare = p.addends.is_activated ? sum_each_of(bares, count) : whole;
         for (int64_t i = 0; i < count; i++) {
-            if (hides_noise(energy_of(whole[i], bare[i], &p.addends), p.noise[first + i] * gain))
+            if (hides_noise(energy_of(whole[i], bare[i], &p.addends), p.noise[first + i]))
                 continue;
             has_marked = true;
             UNROLLED_FOR (j, SPAN_VECTORS)

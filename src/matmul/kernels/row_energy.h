@@ -60,18 +60,4 @@ INLINE float row_energy(const float *sums, const ht_addends *addends, int64_t st
     row_squares squares = squares_of_row(sums, addends, start, columns);
     return energy_of(sum_lanes(squares.whole), sum_lanes(squares.bare), addends);
 }
-
-/* The most that the scale multiplies a squared error by. A guard knows only the total over its
- * columns, any of which may hold it all. */
-INLINE double error_gain(const ht_addends *addends, int64_t columns)
-{
-    const float *scale = addends->terms.scale;
-    if (!scale)
-        return 1;
-    f32v top = {0};
-    for (int64_t at = 0; at < columns; at += LANES)
-        top = max(top, absolute(load_first(scale + at, ht_min(columns - at, LANES))));
-    double largest = max_lanes(top);
-    return largest * largest;
-}
 #endif

@@ -213,6 +213,20 @@ static float limit_of_error(const ht_guarded_rows *x, const ht_energies *w, int6
            (x->is_probed ? margin : slack * group * (float)x->groups);
 }
 
+/* The most that the scale multiplies a squared error by. The guard knows only the total over its
+ * columns, any of which may hold it all. */
+static double error_gain(const ht_addends *addends, int64_t columns)
+{
+    const float *scale = addends->terms.scale;
+    if (!scale)
+        return 1;
+    f32v top = {0};
+    for (int64_t at = 0; at < columns; at += LANES)
+        top = max(top, absolute(load_first(scale + at, ht_min(columns - at, LANES))));
+    double largest = max_lanes(top);
+    return largest * largest;
+}
+
 static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row,
                         double gain)
 {
