@@ -190,7 +190,8 @@ def _calculate(op: Any, *operands: Size) -> Size:
 def _compare(graph: Graph, name: str, a: Size, b: Size) -> bool:
     answer: bool = getattr(operator, name)(value_of(a), value_of(b))
     holds = name if answer else OPPOSITES[name]
-    if holds == "eq" and are_sizes(a, b):
+    # A size that became a plain 1 would broadcast to the others, and so not be unified with them.
+    if holds == "eq" and are_sizes(a, b) and value_of(a) != 1:
         unify(graph, a, b)
     elif type(guard := compute(getattr(operator, holds), a, b)) is Node:
         graph.guards.append(guard)
