@@ -59,7 +59,7 @@ binding bind_set_num_threads, bind_get_num_threads, bind_isa, bind_available_isa
     bind_layer_norm, bind_rms_norm, bind_rope, bind_attention, bind_softmax_block, bind_merge_block,
     bind_merge_attention, bind_linear, bind_grouped_linear, bind_matmul, bind_conv2d, bind_pack,
     bind_unpack, bind_are_plain_floats, bind_adamw, bind_sgd, bind_release_scratch, bind_as_native,
-    bind_quantized, bind_append_kv, bind_is_unchanged, bind_page_out;
+    bind_quantized, bind_append_kv, bind_is_unchanged, bind_page_out, bind_describe;
 
 /* The last arguments of an operation that returns a tensor. */
 enum {
@@ -275,6 +275,11 @@ bool torch_view(py_call *call, PyObject *object, const char *name, tensor_use us
 PyObject *torch_empty(py_call *call, ht_tensor *tensor, size_t bytes);
 ht_dtype torch_dtype(PyObject *object);
 bool torch_mark_written(py_call *call);
+
+/* described.c */
+
+/* False for any object that bind_describe did not make. It raises nothing. */
+bool view_described(py_call *call, PyObject *object, ht_tensor *tensor);
 
 /* torch_dlpack.c */
 

@@ -35,6 +35,7 @@ static const operation operations[] = {
     {"are_plain_floats", bind_are_plain_floats, 1},
     {"is_unchanged", bind_is_unchanged, 2},
     {"page_out", bind_page_out, 1},
+    {"describe", bind_describe, 1},
     {"adamw", bind_adamw, 14},
     {"sgd", bind_sgd, 12},
 };

@@ -85,6 +85,8 @@ void clear_tensor(ht_tensor *tensor)
 static __attribute__((noinline)) tensor_kind
 view_other(py_call *call, PyObject *object, const char *name, tensor_use use, ht_tensor *tensor)
 {
+    if (view_described(call, object, tensor))
+        return TORCH_KIND;
     tensor_kind kind = kind_of(object);
     if (!kind && is_quantized(object)) {
         refuse(call, PyExc_TypeError,

@@ -16,18 +16,19 @@ static void append_plane(ht_plane *plane, ht_low_bit *packed, char *memory, int6
     packed->strip_bytes += columns * plane->column_stride;
 }
 
-/* With no `memory`, it only measures. Codes run to the end of a run, as decoders read so far. */
+/* With no `memory`, it only measures. Codes run to the end of a run, as decoders read so far. They
+ * come last, as scales are read first, and so all that is prefetched is one stream. */
 static void lay_out(ht_low_bit *packed, const ht_strip_packing *packing, char *memory)
 {
     const ht_low_bit *w = packing->from;
     int64_t lanes = HT_KERNELS(ht_strip_kernels, packing)->lanes, groups = ht_group_count(w);
     *packed = *w;
-    append_plane(&packed->codes, packed, memory, lanes, 4,
-                 ht_strip_words(w->format, ht_round_up(w->columns, HT_RUN)));
     append_plane(&packed->scales, packed, memory, lanes, ht_element_bytes(w->scales.dtype), groups);
     append_plane(&packed->zeros, packed, memory, lanes, 1, groups);
     append_plane(&packed->tensor_scales, packed, memory, lanes, sizeof(float), 1);
     packed->strip_bytes = ht_round_up(packed->strip_bytes, 4 * lanes);
+    append_plane(&packed->codes, packed, memory, lanes, 4,
+                 ht_strip_words(w->format, ht_round_up(w->columns, HT_RUN)));
     ht_plane *planes[] = {&packed->codes, &packed->scales, &packed->zeros, &packed->tensor_scales};
     for (size_t i = 0; memory && i < sizeof planes / sizeof planes[0]; i++)
         planes[i]->matrix_stride = packing->strips * packed->strip_bytes;

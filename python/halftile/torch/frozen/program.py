@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import _attention
+from ..._builtin import builtin
 from ..fusion.cache import extend
 from ..tracing import views
 from ..tracing.arguments import Arguments
-from ..tracing.graph import Graph, Node, Shape, current
+from ..tracing.graph import Graph, Node, Shape, current, is_tensor
 from ..tracing.layers import KERNELS
 from ..tracing.sizes import are_same, multiply, product, size_of, value_of
 from ..tracing.tracer import is_pointwise
@@ -49,9 +51,16 @@ ALLOCATING |= {
 }
 
 
-def _buffer(storage: torch.UntypedStorage, shape: Shape, dtype: torch.dtype) -> Tensor:
-    """The storage grows if it must."""
-    return torch.empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
+@builtin
+def describe(tensor: Tensor) -> object:
+    """What halftile's calls take in its place, and read faster. It must keep its memory."""
+
+
+def _buffer(storages: list[Any], slot: int, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """A storage that is too small is replaced. Any views of it live on."""
+    if storages[slot].nbytes() < (size := prod(shape) * dtype.itemsize):
+        storages[slot] = torch.UntypedStorage(size)
+    return torch.empty(0, dtype=dtype).set_(storages[slot], 0, shape)  # type: ignore[call-overload]
 
 
 def _laid_out(x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -117,11 +126,17 @@ class Writer:
             return f"slice{self.text((value.start, value.stop, value.step))}"
         return self.arguments.name(value)
 
+    def _operand(self, value: Any) -> str:
+        """For a kernel."""
+        text = self.text(value)
+        if is_tensor(value) and value.op is None and type(value.value) is Tensor:
+            return self.arguments.name(describe(value.value))
+        return self._share(f"describe({text})", None) if text in self.order_of else text
+
     def _call(self, node: Node, **more: str) -> str:
-        args = [*map(self.text, node.args)]
-        if node.op in SIGNS:
-            return f" {SIGNS[node.op]} ".join(args)
-        options = {name: self.text(value) for name, value in node.options.items()} | more
+        text = self._operand if node.op in KERNELS or node.op is extend else self.text
+        args = [*map(text, node.args)]
+        options = {name: text(value) for name, value in node.options.items()} | more
         args += [f"{name}={value}" for name, value in options.items()]
         return f"{self.arguments.name(node.op)}({', '.join(args)})"
 
@@ -153,11 +168,11 @@ class Writer:
         if node.op is _attention.attention and node.rank > 2:  # the heads of a token lie together
             order = *order[:-3], order[-2], order[-3], order[-1]
         shape, slot = tuple(node.shape[axis] for axis in order), self._take_slot(node)
-        buffer = f"buffer(storages[{slot}], {self.text(shape)}, {self.text(node.dtype)})"
+        buffer = f"buffer(storages, {slot}, {self.text(shape)}, {self.text(node.dtype)})"
         out = self._share(buffer, tuple(range(node.rank)))
         if order != self.order_of[out]:
             out = self._share(f"{out}.permute({order})", order)
-        self.lines.append(self._call(node, out=out))
+        self.lines.append(self._call(node, out=self._share(f"describe({out})", None)))
         return out
 
     def _view_of_slot(self, node: Node) -> str | None:
@@ -179,8 +194,8 @@ class Writer:
             text = f"{x.name}_{node.args[1]}"
         elif node.op in KERNELS:
             text = self._kernel(node)
-        elif _is_number(node) and not any(each.dtype for each in node.inputs):
-            text = self._share(self._call(node), None)
+        elif node.op in SIGNS:
+            text = f"({f' {SIGNS[node.op]} '.join(map(self.text, node.args))})"
         else:
             text = self._view_of_slot(node) or self._assign(self._call(node))
         self.text_of[node] = text
@@ -247,6 +262,7 @@ def write_program(graph: Graph, arguments: Arguments) -> tuple[Callable[..., Any
     lines += writer.lines + arguments.ending
     names: dict[str, Any] = arguments.names | {node.name: tensor for node, tensor in live.items()}
     names |= dict(MISS=MISS, PLAIN=(Tensor, nn.Parameter), buffer=_buffer, laid_out=_laid_out)
+    names["describe"] = describe
     source = "\n ".join(["def program(args, kwargs, storages, has_gradients):", *lines])
     exec(compile(source, "<halftile program>", "exec"), names)
     return names.pop("program"), len(writer.last_bytes)

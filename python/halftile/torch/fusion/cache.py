@@ -19,10 +19,10 @@ END = "_halftile_end"  # the attribute of a storage that says where the writing 
 LEAST_ROOM = 64
 
 
-def extend(old: Tensor, new: Tensor) -> Tensor:
-    """`torch.cat([old, new], 2)`."""
+def extend(old: Tensor, new: Tensor, added: int) -> Tensor:
+    """`torch.cat([old, new], 2)`, where `new` has `added` tokens."""
     batch, heads, count, size = old.shape
-    total, start, strides = count + new.shape[2], old.storage_offset(), old.stride()
+    total, start, strides = count + added, old.storage_offset(), old.stride()
     notes = old.untyped_storage().__dict__
     # Of two threads that extend one tensor, only one finds the note.
     is_last = notes.pop(END, None) == (batch, heads, size, strides, start + count * size)
@@ -50,6 +50,6 @@ def extend_caches(graph: Graph) -> None:
         old, *new = node.args[0]
         if len(new) != 1 or old.op is not None or old.is_constant or not suits_kernels(node):
             return None
-        return Node(extend, old, *new, dtype=node.dtype, shape=node.shape)
+        return Node(extend, old, new[0], new[0].shape[2], dtype=node.dtype, shape=node.shape)
 
     graph.rewrite(rule)

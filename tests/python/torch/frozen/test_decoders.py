@@ -130,3 +130,17 @@ def test_skip_padding(kind):
 def test_skip_padding_leaves_generation_alone(tiny, prompts):
     ours, stock = frozen_pair(tiny("llama"), skip_padding=True)
     assert_close(*(generated(model, prompts, do_sample=False) for model in (ours, stock)), **CLOSE)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_step_leaves_pytorch_no_work_for_each_layer(tiny, batch):
+    counts = []
+    for layers in 2, 4:
+        model, ids = htt.freeze(tiny("llama", num_hidden_layers=layers)), torch.ones(batch, 3).long()
+        cache = model.generate(ids, max_new_tokens=3, return_dict_in_generate=True).past_key_values
+        step = dict(past_key_values=cache, position_ids=ids[:, :1], logits_to_keep=1)
+        model(ids[:, :1], **step)
+        with torch.profiler.profile() as profile:
+            model(ids[:, :1], **step)
+        counts.append(sum(event.name != "aten::as_strided" for event in profile.events()))
+    assert counts[1] <= counts[0] + 8  # a few more views of the buffers
