@@ -43,16 +43,22 @@ static bool is_next(reader *from, PyObject *found)
     return same;
 }
 
+static bool has_same_items(reader *from, PyObject *container)
+{
+    PyObject *items = PyObject_GetIter(container), *item = NULL;
+    bool same = items != NULL;
+    while (same && (item = PyIter_Next(items)))
+        same = is_next(from, item);
+    Py_XDECREF(items);
+    return same;
+}
+
 static bool holds_the_same(reader *from, PyObject *watched)
 {
     if (PyDict_Check(watched))
         return has_same_values(from, watched);
-    if (PyList_Check(watched)) {
-        bool same = true;
-        for (Py_ssize_t i = 0; same && i < PyList_Size(watched); i++)
-            same = is_next(from, PySequence_GetItem(watched, i));
-        return same;
-    }
+    if (!PyTuple_Check(watched))
+        return has_same_items(from, watched);
     PyObject *owner = PyTuple_GetItem(watched, 0);
     if (!owner)
         return false;

@@ -68,6 +68,8 @@ def prepare(
     if weights is not None and any(isinstance(w, FrozenWeight) for w in model.parameters()):
         raise ValueError(f"{caller}: a frozen model's weights cannot be quantized")
     skipped = _skipped(caller, model, [skip] if isinstance(skip, str) else skip)
+    if any(isinstance(w, FrozenWeight) for m in skipped for w in m.parameters(recurse=False)):
+        raise ValueError(f"{caller}: skip names a module whose weights are frozen already")
     modules = [module for module in model.modules() if module not in skipped]
     if weights is not None:
         recipe = read_recipe("weights", weights, group_size, zero_point)
@@ -80,6 +82,8 @@ def prepare(
     else:
         wide = {module: mark.why_wide for module in modules if (mark := mark_of(module))}
     for module in modules:
+        if (mark := mark_of(module)) and mark.unit and mark.math:
+            continue  # it is frozen
         # This one never calls its `out_proj`, but computes with the weights itself.
         is_left = isinstance(module, nn.MultiheadAttention) and module.out_proj in skipped
         set_mark(module, None if is_left else math, wide.get(module, ""))

@@ -181,9 +181,8 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 # Modules
 
 MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}  # the attributes that all modules have
-UNREAD_MODULE_STATE = MODULE_STATE - {  # by a call without gradients
-    *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-}
+# Those that a call without gradients reads.
+READ_MODULE_STATE = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 CONV_METHODS = "forward", "_conv_forward"  # all that a call of nn.Conv2d runs
 
 

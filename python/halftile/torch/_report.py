@@ -64,6 +64,8 @@ def report(model: nn.Module) -> Report:
         # One that was added later runs as its parent does.
         mark = marks[name] = mark_of(module) or marks.get(name.rpartition(".")[0])
         ran = mark.ran if mark and mark is mark_of(module) else set()
+        if mark and mark.unit and mark.unit.programs:  # which run for the modules in it too
+            ran = set()
         weights = [*module.parameters(recurse=False)]
         kind = _kind(module, ran)
         holds_weights = weights or has_stored_state(module)

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from ... import _attention
 from ..._builtin import builtin
+from .._private import storage_key
 from ..fusion.cache import extend
 from ..tracing import views
-from ..tracing.arguments import Arguments
+from ..tracing.arguments import Arguments, order_of
 from ..tracing.graph import Graph, Node, Shape, current, is_tensor
 from ..tracing.layers import KERNELS
 from ..tracing.sizes import are_same, multiply, product, size_of, value_of
@@ -36,7 +37,6 @@ SIGNS: dict[object, str] = {
     operator.add: "+",
     multiply: "*",
 }
-VIEWS = (Tensor.permute, Tensor.narrow, Tensor.select, Tensor.expand, views.sliced)
 # Any other operator's result is taken to share the memory of its operands.
 ALLOCATING = {"cat", "softmax", "mean", "sum", "embedding", "group_norm", "batch_norm", "extend"}
 ALLOCATING |= {
@@ -106,6 +106,7 @@ class Writer:
         self.owners = _owners(self.nodes)
         results = [result for result in graph.results if type(result) is Node]
         self.kept = frozenset(results).union(*map(self.owners.__getitem__, results))
+        self.extended = {node.args[0] for node in self.nodes if node.op is extend}
         self.slot_of: dict[Node, int] = {}
         self.free: list[int] = []
         self.last_bytes: list[int] = []  # that each slot has held
@@ -176,7 +177,10 @@ class Writer:
         return out
 
     def _view_of_slot(self, node: Node) -> str | None:
-        if node.op not in (*VIEWS, Tensor.reshape) or self.text(node.args[0]) not in self.order_of:
+        if (
+            node.op not in (*views.TRUE_VIEWS, Tensor.reshape)
+            or self.text(node.args[0]) not in self.order_of
+        ):
             return None
         order = self.order_of[self.text(node.args[0])]
         if node.op is Tensor.permute and order is not None:
@@ -222,7 +226,8 @@ class Writer:
 
     def write_results(self) -> None:
         """Each has PyTorch's layout, and shares memory only with what it did in the trace."""
-        storages = dict[Node, Any](self.arguments.storages)
+        live = {node: storage_key(tensor) for node, tensor in self.arguments.tracer.live.items()}
+        storages: dict[Node, Any] = self.arguments.storages | live
         for index, (node, result) in enumerate(zip(self.graph.results, self.arguments.results)):
             text = self.text(node)
             if result.storage is not None:
@@ -244,10 +249,12 @@ class Writer:
         name = node.name
         if node not in self.arguments.tracer.touched:
             return [f"if not isinstance({name}, Tensor): return MISS"]
+        order = None if node in self.extended else self.arguments.orders.get(node)
         return [
             f"if type({name}) not in PLAIN or {name}.dtype is not {self.text(node.dtype)} "
             f"or not {name}.is_cpu or (has_gradients and {name}.requires_grad): return MISS",
             f"[{', '.join(f'{name}_{axis}' for axis in range(node.rank))}] = {name}.shape",
+            *[f"if order_of({name}) != {order}: return MISS"] * (order is not None),
         ]
 
 
@@ -262,7 +269,7 @@ def write_program(graph: Graph, arguments: Arguments) -> tuple[Callable[..., Any
     lines += writer.lines + arguments.ending
     names: dict[str, Any] = arguments.names | {node.name: tensor for node, tensor in live.items()}
     names |= dict(MISS=MISS, PLAIN=(Tensor, nn.Parameter), buffer=_buffer, laid_out=_laid_out)
-    names["describe"] = describe
+    names |= dict(describe=describe, order_of=order_of)
     source = "\n ".join(["def program(args, kwargs, storages, has_gradients):", *lines])
     exec(compile(source, "<halftile program>", "exec"), names)
     return names.pop("program"), len(writer.last_bytes)

@@ -26,27 +26,32 @@ from .._private import (
     is_intercepted,
     set_grad_enabled,
 )
+from .._routes import needs_gradient
 from ..fusion.passes import fuse
 from ..tracing.arguments import Arguments
 from ..tracing.graph import Graph, Untraceable
+from ..tracing.sizes import retire_symbols
 from ..tracing.tracer import Tracer
 from ..tracing.watch import Snapshot, Watch, is_unchanged
 from .program import MISS, write_program
 from .weights import freeze_weights, lock
 
 CHANGES_STATE = "it changes Python state"
-MOST_KEPT_BYTES = (
-    2**28
-)  # of buffers between calls; a call that needs more hardly notices their cost
+KEEPS_TENSOR = "it keeps a tensor or a size"
+# Of buffers between calls. A call that needs more hardly notices the cost of new ones.
+MOST_KEPT_BYTES = 2**28
 
-# A module whose calls keep needing traces waits for exponentially more of them before the next.
+# Each trace adds to a module's debt. Past FREE_DEBT, each unit of that doubles the calls that must
+# miss before the next trace, so a module that no program serves for long soon stops pausing.
 FREE_DEBT = 12
 TRACE_DEBT, PINNED_DEBT, REFUSAL_DEBT = 1, 3, 5
+LEAK_DEBT = 100  # what a trace leaves behind cannot be undone, so it must be the last
 HITS_THAT_REPAY = 1000
 
 
 class Program(NamedTuple):
     run: Callable[..., Any]
+    module: nn.Module  # a shallow copy shares its units
     slots: int
     snapshot: Snapshot
     modes: tuple[object, ...]
@@ -94,21 +99,25 @@ class Unit:
             raise RuntimeError(
                 "halftile.torch: a frozen model cannot be trained; call eval() on it"
             )
-        if not (is_intercepted() or has_hooks(module)):
-            if (result := self._run_any(args, kwargs)) is not MISS:
+        if has_hooks(module):
+            self.why_eager = "it has a hook"
+        elif not is_intercepted():
+            if (result := self._run_any(module, args, kwargs)) is not MISS:
                 return result
             self._misses += 1
-            if self._misses >= 2 ** (self._debt - FREE_DEBT):
+            if self._misses < 2 ** (self._debt - FREE_DEBT):
+                self.why_eager = self.why_eager or "its calls keep needing new programs"
+            elif not needs_gradient(*args, *kwargs.values()):
                 return self._learn(eager, module, args, kwargs)
         return eager(module, *args, **kwargs)
 
-    def _run_any(self, args: Any, kwargs: Any) -> Any:
+    def _run_any(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         for program in (programs := self.programs):
-            if (result := self._run(program, args, kwargs)) is MISS:
+            if program.module is not module or (result := self._run(program, args, kwargs)) is MISS:
                 continue
             if program is not programs[0] and programs is self.programs:
                 self.programs = program, *(other for other in programs if other is not program)
-            self._hits += 1
+            self._hits, self.why_eager = self._hits + 1, ""
             return result
         return MISS
 
@@ -136,7 +145,9 @@ class Unit:
 
     def _learn(self, eager: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         with lock:
-            if (result := self._run_any(args, kwargs)) is not MISS:  # another thread has traced it
+            if (
+                result := self._run_any(module, args, kwargs)
+            ) is not MISS:  # another thread has traced it
                 return result
             try:
                 return self._add_program(module, args, kwargs)
@@ -150,7 +161,7 @@ class Unit:
         if result is MISS:
             result = eager(module, *args, **kwargs)  # if this raises too, the call was at fault
         self.why_eager = reason
-        self._add_debt(REFUSAL_DEBT)
+        self._add_debt(LEAK_DEBT if reason == KEEPS_TENSOR else REFUSAL_DEBT)
         return result
 
     def _add_debt(self, debt: int) -> None:
@@ -166,18 +177,18 @@ class Unit:
             graph, arguments, watch = _trace(module, args, kwargs, has_gradients)
             with torch.autocast("cpu", enabled=False):
                 notes = fuse(graph, arguments, self.frozen, self._may_speculate)
-            program = Program(*write_program(graph, arguments), watch.snapshot(), _modes())
+            run, slots = write_program(graph, arguments)
+            program = Program(run, module, slots, watch.snapshot(), _modes())
         if (result := self._run(program, args, kwargs)) is MISS:
             if self._may_speculate and graph.is_speculative:
                 self._may_speculate = False
                 return self._add_program(module, args, kwargs)
-            raise Untraceable("it branches on the values of its activations")
+            raise Untraceable("its program fails its own guards")
         self.programs = program, *(each for each in self.programs if is_unchanged(*each.snapshot))
-        self.why_eager = ""
         self._add_debt(PINNED_DEBT if graph.pins else TRACE_DEBT)
         for called in arguments.tracer.called | {module}:
             mark = vars(called)[MARK]
-            mark.was_called = True
+            mark.was_called, mark.unit.why_eager = True, ""
             mark.unit.fused |= notes.get(called, set())
         return result
 
@@ -186,6 +197,7 @@ def _freeze_copy(frozen: Frozen, module: nn.Module) -> None:
     marks = {each: vars(each).get(MARK) for each in module.modules()}
     own = {each for each, mark in marks.items() if mark and mark.math and mark.unit}
     freeze_weights(module, own, frozen.forget)
+    # If only a part of the copy was called, the rest has yet to be frozen.
     frozen.has_weights = len(marks) >= len(frozen.units)
 
 
@@ -205,16 +217,20 @@ def _trace(
         arguments.require(f"not {arguments.name(is_collecting_outputs)}()")
     try:
         thread.tracer = tracer
-        with tracer, watch.following():
-            result = module.forward(*args, **kwargs)
-        arguments.give(result)
+        try:
+            arguments.give(tracer.run(module.forward, args, kwargs))
+        finally:
+            thread.tracer = None
+            has_changed_state = watch.undo()
+        if has_changed_state:
+            raise Untraceable(CHANGES_STATE)
+        del args, kwargs
+        for generation in 1, 2:  # a cycle may be all that holds it
+            if tracer.has_leaked():
+                gc.collect(generation)
+        if tracer.has_leaked():
+            raise Untraceable(KEEPS_TENSOR)
     finally:
-        thread.tracer = None
-        has_changed_state = watch.undo()
-    if has_changed_state:
-        raise Untraceable(CHANGES_STATE)
-    del result, args, kwargs
-    if tracer.has_leaked() and (gc.collect(1) == 0 or tracer.has_leaked()):
-        raise Untraceable("it keeps a tensor")
+        retire_symbols(graph)
     graph.results = [result.node for result in arguments.results]
     return graph, arguments, watch

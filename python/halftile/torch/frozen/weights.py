@@ -8,6 +8,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from inspect import currentframe
+from itertools import islice
+from traceback import walk_stack
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -54,19 +57,33 @@ class Pack:
 
     packed: Packed
     stores: tuple[Store, ...]
-    form: object  # all else that it was made for
     arrangements: tuple[Arrangement, ...]
+    options: dict[str, Any]
+
+    @property
+    def members(self) -> list[tuple[Store, Arrangement]]:
+        return [*zip(self.stores, self.arrangements)]
+
+    def _part(self, whole: Tensor, store: Store, axis: int) -> Tensor:
+        sizes = [each.shape[0] for each in self.arrangements]
+        return whole.split(sizes, axis)[self.stores.index(store)]
+
+    def multiply(self, x: Tensor, store: Store) -> Tensor:
+        """By one of its weights, in float32."""
+        math = self.options["math"]
+        return self._part(
+            _products.linear(x, self.packed, math=math, out_dtype="float32"), store, -1
+        )
 
     def values_of(self, stores: Sequence[Store]) -> list[Tensor]:
         is_coded = self.stores[0].outline is not None
         dtype = torch.float32 if is_coded else self.stores[0].dtype
         whole = _products.unpack(self.packed, out=torch.empty(self.packed.shape, dtype=dtype))
-        parts = whole.split([each.shape[0] for each in self.arrangements])
         found = []
-        for store, arrangement, part in zip(self.stores, self.arrangements, parts):
+        for store, arrangement in self.members:
             if store in stores:
                 values = torch.empty(store.shape, dtype=dtype)
-                arrangement.apply(values).copy_(part)
+                arrangement.apply(values).copy_(self._part(whole, store, 0))
                 outline = store.outline
                 found.append(
                     QuantizedTensor(outline.encode(values), store.dtype) if outline else values
@@ -122,7 +139,7 @@ class Store:
 
 
 def operand_of(values: Tensor) -> Any:
-    """As halftile's products take it. None if they cannot."""
+    """As halftile's products take it."""
     if not isinstance(values, QuantizedTensor):
         return values
     stored = values.stored
@@ -165,9 +182,12 @@ def pack(
     stores: Sequence[Store], arrangements: Sequence[Arrangement], **options: Any
 ) -> Packed | None:
     """The pack of just these. If they have none, they give their values to a new one."""
-    stores, form = tuple(stores), (tuple(arrangements), options)
+    stores, arrangements = tuple(stores), tuple(arrangements)
     held = stores[0].held
-    if isinstance(held, Pack) and (held.stores, held.form) == (stores, form):
+    if isinstance(held, Pack) and (held.members, held.options) == (
+        [*zip(stores, arrangements)],
+        options,
+    ):
         return held.packed
     is_taken = any(isinstance(store.held, Pack) for store in stores)
     if (is_taken and len(stores) > 1) or len(set(stores)) < len(stores):
@@ -177,7 +197,7 @@ def pack(
         return None
     if (operand := _joined(parts)) is None:
         return None
-    made = Pack(_products.pack(operand, **options), stores, form, tuple(arrangements))
+    made = Pack(_products.pack(operand, **options), stores, arrangements, options)
     for part in parts:
         for tensor in part.stored.tensors.values() if has_codes(part) else [part]:  # type: ignore[union-attr]
             page_out(tensor)
@@ -186,6 +206,11 @@ def pack(
             store.outline = replace(codes, codes=codes.codes.to("meta"))
         store.held = made
     return made.packed
+
+
+def _is_asked_by_peft() -> bool:
+    homes = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    return any(home.startswith("peft.") for home in islice(homes, 5))
 
 
 def _refuse(change: str) -> NoReturn:
@@ -244,7 +269,8 @@ class FrozenWeight(Tensor):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if wanted:
+        # PEFT sets it whenever it switches adapters, even for inference.
+        if wanted and not _is_asked_by_peft():
             _refuse("be trained")
 
     def requires_grad_(self, mode: bool = True) -> FrozenWeight:

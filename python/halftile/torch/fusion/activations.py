@@ -62,7 +62,8 @@ def find_activations(graph: Graph) -> None:
     formulas: dict[Node, tuple[Node, tuple[Any, ...], bool]] = {}  # its variable; has it a curve?
 
     def rule(node: Node) -> Node | None:
-        if not (is_call(node, *ANALYTIC) or is_cast(node)) or node.dtype not in FLOAT_TYPES:
+        is_widening = is_cast(node) and node.dtype is torch.float32
+        if not (is_call(node, *ANALYTIC) or is_widening) or node.dtype not in FLOAT_TYPES:
             return None
         tensors = [arg for arg in node.args if is_tensor(arg) and scalar(arg) is None]
         parts = {arg: formulas.get(arg, (arg, X, False)) for arg in tensors}
@@ -79,7 +80,7 @@ def find_activations(graph: Graph) -> None:
             x = views.convert(x, torch.promote_types(x.dtype, node.dtype))
             new = Node(function, x, dtype=x.dtype, shape=x.shape, options=options)
             return views.convert(new, node.dtype)
-        if node.uses == 1:  # what is used twice may be the variable
+        if node.uses == 1:  # otherwise it may be the variable of a formula that starts here
             formulas[node] = x, formula, has_curve
         return None
 

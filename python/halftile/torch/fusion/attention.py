@@ -16,7 +16,8 @@ from ..tracing.operators import pointwise
 from ..tracing.sizes import are_same, are_same_shape, compute, product, value_of
 from .match import Path, either_way, is_call, is_cast, scalar, scaling
 
-ABSORBING = -1e9  # a score that is added to this is lost, as if this had been put in its place
+HIDING = -1e9  # a filler at or below this leaves a key no weight
+ABSORBING = -1e30  # a score that is added to this is lost, as if this had been put in its place
 
 
 class Scores(NamedTuple):
@@ -38,29 +39,29 @@ def _in_float32(graph: Graph, op: Any, *operands: Any) -> Node:
 
 
 def _scaled(graph: Graph, x: Node, factor: Any) -> Scores | None:
-    if is_call(x, "tanh") and x.uses == 1:
-        inner = _scores(graph, x.args[0])
-        if inner is None or inner.mask or inner.softcap or type(factor) is Node or factor <= 0:
-            return None
-        return inner._replace(scale=compute(operator.mul, inner.scale, factor), softcap=factor)
-    if (inner := _scores(graph, x)) is None or inner.softcap or type(factor) is Node or factor <= 0:
+    is_cap = is_call(x, "tanh") and x.uses == 1
+    inner = _scores(graph, x.args[0] if is_cap else x)
+    if inner is None or inner.softcap or type(factor) is Node or factor <= 0:
         return None
-    mask = inner.mask and _in_float32(graph, torch.mul, inner.mask, factor)
-    return inner._replace(scale=compute(operator.mul, inner.scale, factor), mask=mask)
+    inner = inner._replace(scale=compute(operator.mul, inner.scale, factor))
+    if is_cap:
+        return None if inner.mask else inner._replace(softcap=factor)
+    return inner._replace(mask=inner.mask and _in_float32(graph, torch.mul, inner.mask, factor))
 
 
-def _filled(graph: Graph, x: Any, hidden: Node, filler: Any) -> Scores | None:
+def _filled(graph: Graph, node: Node, x: Any, hidden: Node, filler: Any) -> Scores | None:
     filler, inner = scalar(filler), _scores(graph, x)
-    if inner is None or not isinstance(filler, int | float):
+    if (
+        inner is None
+        or not isinstance(filler, int | float)
+        or not are_same_shape(x.shape, node.shape)
+    ):
         return None
-    if filler > ABSORBING and filler != torch.finfo(x.dtype).min:
+    if not (filler <= HIDING or filler == torch.finfo(x.dtype).min):
         return None
     mask = inner.mask or constant(torch.zeros((), dtype=torch.float32))
-    # The scores' own lowest value may be too near zero to absorb them.
-    lowest = (
-        min(float(filler), torch.finfo(torch.float32).min) if x.dtype is torch.float16 else filler
-    )
-    return inner._replace(mask=_in_float32(graph, torch.where, hidden, float(lowest), mask))
+    lowest = min(float(filler), ABSORBING)
+    return inner._replace(mask=_in_float32(graph, torch.where, hidden, lowest, mask))
 
 
 def _with_leading(x: Node, old: Shape, new: Shape) -> Node:
@@ -100,17 +101,14 @@ def _scores(graph: Graph, node: Any) -> Scores | None:
             is_first = inner.mask is None and addend.dtype is not torch.float64
             mask = addend if is_first else _in_float32(graph, torch.add, inner.mask or 0, addend)
             return inner._replace(mask=mask)
-    if is_call(node, "masked_fill", "where") and len(node.args) == 3:
-        first, second, third = node.args
-        if node.name == "masked_fill" and are_same_shape(first.shape, node.shape):
-            return _filled(graph, first, second, third)
-        if (
-            is_tensor(second)
-            and first.dtype is torch.bool
-            and are_same_shape(second.shape, node.shape)
-        ):
-            hidden = pointwise(graph, torch.logical_not, [first], {}, torch.bool)
-            return _filled(graph, second, hidden, third)
+    if is_call(node, "masked_fill") and len(node.args) == 3:
+        return _filled(graph, node, *node.args)
+    if is_call(node, "where") and len(node.args) == 3 and node.args[0].dtype is torch.bool:
+        condition, chosen, other = node.args
+        if scalar(chosen) is not None:
+            return _filled(graph, node, other, condition, chosen)
+        hidden = pointwise(graph, torch.logical_not, [condition], {}, torch.bool)
+        return _filled(graph, node, chosen, hidden, other)
     return None
 
 

@@ -2,7 +2,7 @@
 
 A model joins the old keys and the new, and keeps the result. Here that is a view with room after
 it, so the next call writes only its own keys. Only a tensor that ends where the writing stopped is
-extended. So no tensor's values change, and a cache may be kept, copied, cropped or reused.
+extended. So a cache may be kept, copied, cropped or reused, though its steps share memory.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import _attention
 from ..tracing import views
 from ..tracing.graph import Graph, Node, current
-from ..tracing.layers import suits_kernels
+from ..tracing.layers import PRODUCTS, suits_kernels
 
 END = "_halftile_end"  # the attribute of a storage that says where the writing stopped
 LEAST_ROOM = 64
@@ -29,7 +29,7 @@ def extend(old: Tensor, new: Tensor, added: int) -> Tensor:
     if not is_last or start + total * size > strides[1]:
         room = old.new_empty((batch, heads, total + max(total // 4, LEAST_ROOM), size))
         room[:, :, :count] = old
-        room[:, :, total:] = 0  # a saved cache includes it
+        room[:, :, total:] = 0  # torch.save writes a whole storage, so it must hold no old memory
         old, start, strides, notes = room, 0, room.stride(), room.untyped_storage().__dict__
     whole = old.as_strided((batch, heads, total, size), strides)
     _attention.append_kv(whole, None, new, None)
@@ -43,6 +43,14 @@ def extend_caches(graph: Graph) -> None:
         while type(result) is Node and result.op in (views.sliced, Tensor.narrow):  # a window
             result = current(result.args[0])
         kept.add(result)
+
+    read = set()  # by attention, through any views
+    for node in reversed(graph.nodes()):
+        if node.op in PRODUCTS or (
+            node in read and node.op in (*views.TRUE_VIEWS, Tensor.reshape, Tensor.to)
+        ):
+            read.update(node.inputs)
+    kept &= read
 
     def rule(node: Node) -> Node | None:
         if node.op is not torch.cat or node not in kept or node.rank != 4 or node.args[1] != 2:

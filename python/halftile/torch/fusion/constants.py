@@ -11,7 +11,6 @@ from ..tracing import views
 from ..tracing.graph import Graph, Node, constant, evaluate
 
 LARGEST = 2**18  # elements: more would be like holding a weight twice
-VIEWS = (Tensor.permute, Tensor.narrow, Tensor.select, Tensor.expand, views.sliced)
 
 
 def fold_constants(graph: Graph) -> None:
@@ -23,7 +22,7 @@ def fold_constants(graph: Graph) -> None:
                 return None
             node.value.store.is_shared = True
             return constant(node.value.store.unpacked())
-        is_view = node.op in VIEWS or (
+        is_view = node.op in views.TRUE_VIEWS or (
             node.op is Tensor.reshape and node.args[0].value.is_contiguous()
         )
         is_small = Node not in map(type, node.shape) and prod(node.shape) <= LARGEST

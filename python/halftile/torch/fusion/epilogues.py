@@ -96,17 +96,19 @@ def _with_batch_norm(node: Node, path: Path) -> Node | None:
         return None
     vector: Any = dict(dtype=torch.float32, shape=mean.shape)
     scale = Node(_batch_norm_scale, variance, weight, eps, **vector)
-    along_channels = path.backwards(views.reshape(scale, mean.shape + (1,) * (node.rank - 2)))
-    if along_channels is None or _as_vector(along_channels, path.source) is None:
-        return None
-    scaled = _times(path.source, scale)
-    return scaled and _plus(scaled, Node(_batch_norm_shift, mean, scale, bias, **vector))
+    shift = Node(_batch_norm_shift, mean, scale, bias, **vector)
+    layer: Any = path.source
+    for apply, terms in (_times, scale), (_plus, shift):
+        operand = path.backwards(views.reshape(terms, mean.shape + (1,) * (node.rank - 2)))
+        operand = operand and layer and _as_vector(operand, layer)
+        layer = operand and apply(layer, operand)
+    return layer
 
 
 def _fused(node: Node, path: Path, operand: Any) -> Node | None:
     layer = path.source
     if is_cast(node):
-        return layer if layer.op in KERNELS else None
+        return layer if layer.op in KERNELS and not any(map(is_cast, layer.absorbed)) else None
     if layer.op not in LAYERS + NORMS:
         return None
     if node.name == "batch_norm":

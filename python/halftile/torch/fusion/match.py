@@ -34,37 +34,34 @@ def is_cast(node: Node) -> bool:
 
 
 def uncast(node: Any) -> Any:
-    """Before any change of float type. A kernel that stands for what follows rounds only once."""
-    while type(node) is Node and is_cast(node):
-        node = node.args[0]
-    return node
+    """Before a change of float type. Only one: a round trip is there for its rounding."""
+    return node.args[0] if type(node) is Node and is_cast(node) else node
 
 
 def unwidened(node: Node) -> Node:
-    """Kernels take any type."""
-    return node.args[0] if is_cast(node) and node.dtype is torch.float32 else node
+    """A kernel widens its operands as it reads them."""
+    return uncast(node) if node.dtype is torch.float32 else node
 
 
-def value_of_constant(node: Node) -> Any:
-    leaves = (each for each in _cone(node) if each.op is None)
-    known = {
-        n: n.value.store.values() if type(n.value) is FrozenWeight else n.value for n in leaves
-    }
+def _value_of_constant(node: Node) -> Any:
+    known: dict[Node, Any] = {}
+    seen, waiting = {node}, [node]
+    while waiting:
+        (each := waiting.pop()).refresh()
+        if each.op is None:
+            known[each] = (
+                each.value.store.values() if type(each.value) is FrozenWeight else each.value
+            )
+        waiting += {*each.inputs} - seen
+        seen.update(each.inputs)
     return evaluate(node, known)
-
-
-def _cone(node: Node) -> Iterator[Node]:
-    node.refresh()
-    for each in node.inputs:
-        yield from _cone(each)
-    yield node
 
 
 def scalar(value: Any) -> Any:
     """The number that it is or computes, or that a constant tensor holds. Otherwise None."""
     if not is_tensor(value):
         return value if isinstance(value_of(value), int | float) else None
-    return value_of_constant(value).item() if value.is_constant and not value.rank else None
+    return _value_of_constant(value).item() if value.is_constant and not value.rank else None
 
 
 def scaling(node: Any) -> tuple[Node, Any] | None:

@@ -7,14 +7,13 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ... import _products
 from ..._types import Math
-from ..frozen.weights import Arrangement, FrozenWeight, Store, operand_of, pack
+from ..frozen.weights import FrozenWeight, operand_of, pack
 from ..tracing import views
 from ..tracing.graph import Graph, Node, constant, replace
-from ..tracing.layers import KERNELS, PRODUCTS
+from ..tracing.layers import KERNELS, PRODUCTS, as_weight
 from .epilogues import LAYERS
 from .match import LAYOUTS, unwidened
 
@@ -24,20 +23,6 @@ GEOMETRY = ("stride", "padding", "dilation", "groups")
 def math_for(dtype: torch.dtype, has_integers: bool) -> Math:
     """The coarsest that is finer than the model's own rounding."""
     return "int8" if has_integers else "default" if dtype is torch.float32 else "fast"
-
-
-def _weight(node: Node) -> tuple[Store, Arrangement] | None:
-    """If it is a whole frozen weight, at most with its axes in another order."""
-    shape, order = node.shape, None
-    if node.op is Tensor.reshape and node.rank == 4 and node.args[0].rank == 3:  # of a line
-        node = node.args[0]
-        if shape != views.spliced(node.shape, 1, 0, 1):
-            return None
-    if node.op is Tensor.permute:
-        node, order = node.args
-    if node.op is not None or type(node.value) is not FrozenWeight:
-        return None
-    return node.value.store, Arrangement(order or tuple(range(node.rank)), shape)
 
 
 def _weights_of(layer: Node) -> list[Node]:
@@ -54,13 +39,13 @@ def _keep_what_is_read(graph: Graph) -> None:
             node.value.store.is_shared = True
         elif node.op not in LAYOUTS or node in read or not node.is_constant:
             others = [*node.inputs]
-            for weight in filter(_weight, _weights_of(node)):
+            for weight in filter(as_weight, _weights_of(node)):
                 others.remove(weight)
             read.update(others)
 
 
 def _math(node: Node, asked: Math | None) -> Math:
-    found = [weight for weight in map(_weight, _weights_of(node)) if weight]
+    found = [weight for weight in map(as_weight, _weights_of(node)) if weight]
     dtype = node.args[0].dtype
     if node.op is _products.matmul and dtype is torch.float32 and asked != "strict":
         return "default"  # positions times frequencies need all of float32
@@ -68,7 +53,7 @@ def _math(node: Node, asked: Math | None) -> Math:
 
 
 def _operand(node: Node, options: dict[str, Any]) -> Node:
-    if (weight := _weight(node)) is None:
+    if (weight := as_weight(node)) is None:
         return node
     store, arrangement = weight
     packed = pack([store], [arrangement], **options)
@@ -83,7 +68,7 @@ def _in_float32(bias: Node | None) -> Node | None:
 
 
 def _join(layers: list[Node], math: Math) -> None:
-    found: Any = [_weight(layer.args[1]) for layer in layers]
+    found: Any = [as_weight(layer.args[1]) for layer in layers]
     if (packed := pack(*zip(*found), math=math)) is None:
         return
     first, widths = layers[0], [layer.shape[-1] for layer in layers]
@@ -123,7 +108,7 @@ def pack_weights(graph: Graph, asked: Math | None) -> None:
     siblings = defaultdict(list)
     for node in graph.nodes():
         is_plain = node.op is _products.linear and node.options.keys() == {"math"}
-        if is_plain and _weight(node.args[1]) and (not node.args[2] or node.args[2].is_constant):
+        if is_plain and as_weight(node.args[1]) and (not node.args[2] or node.args[2].is_constant):
             parent = node.modules[:-1]
             siblings[node.args[0], node.dtype, node.options["math"], parent].append(node)
     for (_, _, math, _), layers in siblings.items():

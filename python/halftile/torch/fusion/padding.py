@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import _attention, _elementwise, _products
 from ..tracing import views
 from ..tracing.graph import Graph, Node, Shape, Source, is_tensor, map_nested
-from ..tracing.layers import NORMS
+from ..tracing.layers import KERNELS, NORMS
 from ..tracing.sizes import are_same, product, unify, value_of
 from ..tracing.tracer import is_pointwise
 
@@ -29,6 +29,8 @@ class Tokens(NamedTuple):
 
 
 def _find_tokens(mask: Tensor) -> Tokens:
+    if mask.is_floating_point() and (mask < 0).any():
+        raise ValueError("an additive mask")  # so the model's own Python runs
     is_kept = mask != 0
     sequences, positions = is_kept.nonzero(as_tuple=True)
     return Tokens(is_kept, sequences, positions, [0, *is_kept.sum(1).cumsum(0).tolist()])
@@ -42,9 +44,11 @@ def unpadded(x: Tensor, axis: int, tokens: Tokens) -> Tensor:
     return x.movedim(axis, 1)[tokens.sequences, tokens.positions][None].movedim(1, axis)
 
 
-def padded(x: Tensor, axis: int, tokens: Tokens) -> Tensor:
+def padded(x: Tensor, axis: int, tokens: Tokens, filler: Tensor | None = None) -> Tensor:
     rows = x.movedim(axis, 1)[0]
     whole = rows.new_zeros((*tokens.is_kept.shape, *rows.shape[1:]))
+    if filler is not None:
+        whole.movedim(1, axis).copy_(filler)
     whole[tokens.sequences, tokens.positions] = rows
     return whole.movedim(1, axis)
 
@@ -105,7 +109,15 @@ class _Unpadding:
     def padded(self, short: Node, like: Node, axis: int) -> Node:
         return Node(padded, short, axis, self.tokens, dtype=like.dtype, shape=like.shape)
 
+    def whole(self, node: Node, axis: int) -> Node:
+        """A kernel's result. In the padding it has only its addend, which may be a mask."""
+        addend = node.options.get("add")
+        addend = None if addend in self.short or node.options.get("activation") else addend
+        args = self.short[node], axis, self.tokens, addend
+        return Node(padded, *args, dtype=node.dtype, shape=node.shape)
+
     def shortened(self, node: Node, axis: int) -> Node | None:
+        """Layers and norms always lose their padding, and others if an operand has."""
         shape, x = self.shape_of(node.shape, axis), node.args[0]
         if node.op in (_products.linear, *NORMS):
             if axis == node.rank - 1:
@@ -169,10 +181,11 @@ def skip_padding(graph: Graph, mask: Node, tokens: Node) -> None:
         axis = unpadding.axis_of(node.shape) if node.op and node.args else None
         if axis is not None and (short := unpadding.shortened(node, axis)) is not None:
             unpadding.short[node] = short
-            changed.append((node, axis))
+            # Any other operator is also there on padded operands, for a model may mask with it.
+            changed += [(node, axis)] * (node.op in KERNELS)
     for index, result in enumerate(graph.results):
         is_states = is_tensor(result) and result.source is Source.PRODUCTS and result.rank == 3
         if is_states and unpadding.axis_of(result.shape) == 1 and result.dtype.is_floating_point:
             graph.results[index] = unpadding.padded(unpadding.operand(result, 3, 1), result, 1)
-    for node, axis in changed:
-        node.replacement = unpadding.padded(unpadding.short[node], node, axis)
+    for node, whole in [(node, unpadding.whole(node, axis)) for node, axis in changed]:
+        node.replacement = whole

@@ -61,6 +61,8 @@ def fuse(
     for node in graph.nodes():
         if node.op in WORDS and node.modules:
             _describe(node, words)
+        elif node.name.endswith("grouped_mm") and node.modules:  # as `accelerate` runs it
+            words[node.modules[-1]].add("experts")
     return words
 
 

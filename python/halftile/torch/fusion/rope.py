@@ -78,7 +78,7 @@ def _rope(node: Node, x: Channels, cos: Node, sin: Node, interleaved: bool) -> N
     return kernel(_elementwise.rope, *operands, dtype=node.dtype, shape=node.shape, **options)
 
 
-def _products(node: Any) -> Iterator[tuple[Node, Node]]:
+def _factors(node: Any) -> Iterator[tuple[Node, Node]]:
     pairs = either_way(uncast(node), "mul")
     return (pair for pair in pairs if all(is_tensor(x) and x.rank for x in pair))
 
@@ -87,9 +87,9 @@ def _by_members(node: Node) -> Node | None:
     """`a * cos - b * sin` beside `b * cos + a * sin`."""
     if (parts := _woven(node)) is None or not is_call(first := uncast(parts[0]), "sub"):
         return None
-    terms = [{*_products(term)} for pair in either_way(uncast(parts[1]), "add") for term in pair]
-    for a, cos in _products(first.args[0]):
-        for b, sin in _products(first.args[1]):
+    terms = [{*_factors(term)} for pair in either_way(uncast(parts[1]), "add") for term in pair]
+    for a, cos in _factors(first.args[0]):
+        for b, sin in _factors(first.args[1]):
             x = _paired(a, b, parts[2])
             if x and any(
                 (b, cos) in each and (a, sin) in other
@@ -102,11 +102,11 @@ def _by_members(node: Node) -> Node | None:
 def _by_whole_rows(graph: Graph, node: Node) -> Node | None:
     """`x * cos + (-b, a) * sin`. A guard checks that a pair's two channels have one angle."""
     for straight, crossed in either_way(node, "add"):
-        for rotated, sin in _products(crossed):
+        for rotated, sin in _factors(crossed):
             if (parts := _woven(rotated)) is None or not is_call(minus := uncast(parts[0]), "neg"):
                 continue
             interleaved, x = parts[2], _paired(parts[1], minus.args[0], parts[2])
-            cos = next((b for a, b in _products(straight) if _channels(a) == x), None)
+            cos = next((b for a, b in _factors(straight) if _channels(a) == x), None)
             if x is None or cos is None or not cos.shape[-1] == sin.shape[-1] == x.count:
                 continue
             half = x.count // 2

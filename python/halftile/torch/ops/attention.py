@@ -34,7 +34,7 @@ def _strided_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Ten
     return torch.empty_like(q) if is_flash else None
 
 
-def stock_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> Tensor:
+def _result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> Tensor:
     strided = _strided_result(q, k, v, mask)
     return q.new_empty((*q.shape[:-1], v.shape[-1])) if strided is None else strided
 
@@ -66,7 +66,7 @@ def _attend(
 
 
 # For a call that `can_attend` allows.
-attend = register("attention", _attend, stock_result)
+attend = register("attention", _attend, _result)
 
 
 def _shapes_fit(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
@@ -168,7 +168,7 @@ def flash_attention(
             q_offset=0,
             scale=scale,
             math=math,
-            out=stock_result(q, k, v, attn_mask),
+            out=_result(q, k, v, attn_mask),
             return_lse=True,
         )
     batch, heads, tokens = lse.shape

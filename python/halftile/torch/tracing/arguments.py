@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +20,7 @@ from ..frozen.weights import FrozenWeight
 from .graph import Node, Source, Untraceable
 from .sizes import SYMBOLS, as_symbol
 from .tracer import Tracer
-from .watch import Watch
+from .watch import CONSTANTS
 
 MOST_OBJECTS = 5000
 BASES = (OrderedDict, dict, list, tuple, object)
@@ -93,6 +94,7 @@ class Arguments:
         self.ending: list[str] = []
         self.results: list[Result] = []
         self.storages: dict[Node, int] = {}
+        self.orders: dict[Node, tuple[int, ...]] = {}  # which decide those of the results
         self.padded: tuple[Node, Node] | None = None  # an `attention_mask`, and its tokens
         self._copies: dict[int, Copy] = {}  # by the id of the copy
         self._met: dict[int, tuple[str, Any]] = {}  # by the id of the original
@@ -116,11 +118,11 @@ class Arguments:
             self.require(f"type({name} := {source}) is {kind.__name__}")
             leaf = Node(None, value=value, name=name, least_source=Source.ARGUMENTS)
             return as_symbol(self.tracer.graph, leaf)
-        if kind in (str, torch.device):
+        if kind in (str, torch.device) or isinstance(value, np.number):
             self.require(f"type({source}) is {self.name(kind)} and {source} == {self.name(value)}")
             return value
         is_sentinel = getattr(value, "__dict__", None) == {} and not isinstance(value, HOLDERS)
-        if is_sentinel or isinstance(value, (*Watch.CONSTANTS, nn.Module, FrozenWeight)):
+        if is_sentinel or isinstance(value, (*CONSTANTS, nn.Module, FrozenWeight)):
             self.require(f"{source} is {self.name(value)}")
             self.tracer.watch.add(value)
             return value
@@ -143,8 +145,11 @@ class Arguments:
         return copy
 
     def _take_tensor(self, tensor: Tensor, name: str) -> Tensor:
+        _check_attributes(tensor)
         self.checks.append(node := self.tracer.add_input(tensor, name))
         self.storages[node] = storage_key(tensor)
+        if tensor.is_floating_point() and tensor.ndim > 1:
+            self.orders[node] = order_of(tensor)
         return tensor
 
     def _take_parts(self, value: Any, name: str) -> Any:
@@ -190,6 +195,11 @@ class Arguments:
                 f"del {copy.name}_[{key!r}]" for key in copy.attributes.keys() - attributes
             ]
         self.ending.append(f"return {self._build(result)}")
+        for name, copy in self._met.values():
+            if self.tracer.watch.has(copy):  # the trace could not tell the two ways to it apart
+                self.require(f"{name} is {self.name(copy)}")
+        if len(names := [name for name, _ in self._met.values()]) > 1:
+            self.require(f"len({{*map(id, ({', '.join(names)}))}}) == {len(names)}")
         self._copies.clear()
         self._met.clear()
 
@@ -203,9 +213,7 @@ class Arguments:
             return self._copies[id(value)].name
         if type(value) not in SYMBOLS:
             is_closure = isinstance(value, FunctionType) and value.__closure__
-            if (isinstance(value, Watch.CONSTANTS) and not is_closure) or self.tracer.watch.has(
-                value
-            ):
+            if (isinstance(value, CONSTANTS) and not is_closure) or self.tracer.watch.has(value):
                 return self.name(value)
         if id(value) not in self._built:
             self._built[id(value)] = ""
@@ -218,7 +226,12 @@ class Arguments:
         kind = type(value)
         if kind in SYMBOLS or isinstance(value, Tensor):
             node = self.tracer.node_of(value)
-            self.results.append(_result(node, value) if kind not in SYMBOLS else Result(node))
+            if kind in SYMBOLS:
+                self.results.append(Result(node))
+            else:
+                _check_attributes(value)
+                self.tracer.fix_layout(value, node)
+                self.results.append(Result(node, storage_key(value), order_of(value)))
             return f"result{len(self.results) - 1}"
         if kind is torch.Size or kind.__module__ == "torch.return_types":
             return f"{self.name(kind)}([{', '.join(map(self._build, value))}])"
@@ -233,8 +246,15 @@ class Arguments:
         return name
 
 
-def _result(node: Node, tensor: Tensor) -> Result:
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """Of its axes in memory. Empty if it has gaps or repeats."""
     axes = range(tensor.ndim)
-    order = axes if tensor.is_contiguous() else sorted(axes, key=tensor.stride, reverse=True)
-    is_dense = tensor.permute(*order).is_contiguous() if tensor.ndim else False
-    return Result(node, storage_key(tensor), tuple(order) if is_dense else ())
+    if tensor.is_contiguous():
+        return tuple(axes)
+    order = sorted(axes, key=tensor.stride, reverse=True)
+    return tuple(order) if tensor.permute(order).is_contiguous() else ()
+
+
+def _check_attributes(tensor: Tensor) -> None:
+    if any(not name.startswith("_") for name in vars(tensor)):
+        raise Untraceable("it takes or gives a tensor that has attributes")

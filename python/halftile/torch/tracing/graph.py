@@ -182,6 +182,7 @@ class Graph:
     guards: list[Node] = field(default_factory=list)  # it stands for a call if all are true
     results: list[Any] = field(default_factory=list)
     pins: int = 0  # guards that hold a number to one value
+    symbols: list[Callable[[], object]] = field(default_factory=list)  # weak references
     is_speculative: bool = False  # has a guard that the trace did not see hold
 
     def nodes(self) -> list[Node]:

@@ -1,17 +1,17 @@
-"""The layers that halftile has kernels for, recorded as calls of those. See operators.py.
-
-A trace does not compute products: it needs only their shapes, so zeros stand for their results.
-"""
+"""The layers that halftile has kernels for, recorded as calls of those. See operators.py."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ... import _attention, _elementwise, _products
 from .._routes import FLOAT_TYPES, MAX_RANK
+from ..frozen.weights import Arrangement, FrozenWeight, Store
 from ..ops.attention import LARGEST_FLOAT32, MAX_HEAD_SIZE
 from ..ops.convolution import CHANNELS_LAST
 from . import views
@@ -22,8 +22,6 @@ from .sizes import broadcast, compute, pin, unify, value_of
 PRODUCTS = (_products.linear, _products.conv2d, _products.matmul, _attention.attention)
 NORMS = (_elementwise.layer_norm, _elementwise.rms_norm)
 KERNELS = (*PRODUCTS, *NORMS, _elementwise.rope)
-PRODUCT_NAMES = {"linear", "addmm", "matmul", "mm", "bmm", "baddbmm", "conv1d", "conv2d"}
-PRODUCT_NAMES |= {"scaled_dot_product_attention"}
 
 
 def kernel(op: Any, *args: Any, dtype: torch.dtype, shape: Shape, **options: Any) -> Node:
@@ -33,6 +31,22 @@ def kernel(op: Any, *args: Any, dtype: torch.dtype, shape: Shape, **options: Any
 
 def suits_kernels(*tensors: Any) -> bool:
     return all(is_tensor(x) and x.dtype in FLOAT_TYPES and x.rank <= MAX_RANK for x in tensors)
+
+
+def as_weight(node: Node) -> tuple[Store, Arrangement] | None:
+    """If it is a whole frozen weight, at most with its axes in another order."""
+    shape, order = node.shape, None
+    if (
+        node.op is Tensor.reshape and node.rank == 4 and node.args[0].rank == 3
+    ):  # a 1-D filter, as an image of one row
+        node = node.args[0]
+        if shape != views.spliced(node.shape, 1, 0, 1):
+            return None
+    if node.op is Tensor.permute:
+        node, order = node.args
+    if node.op is not None or type(node.value) is not FrozenWeight:
+        return None
+    return node.value.store, Arrangement(order or tuple(range(node.rank)), shape)
 
 
 def _common_type(*operands: Node | None) -> Any:
@@ -97,6 +111,27 @@ def _baddbmm(
         return product
     addend = input if beta == 1 else pointwise(graph, torch.mul, (input, beta), {}, input.dtype)
     return pointwise(graph, torch.add, (product, addend), {}, product.dtype)
+
+
+@form("einsum")
+def _einsum(graph: Graph, equation: str, *operands: Any) -> Node | None:
+    """Those that are one product of matrices, with its axes in any order."""
+    a, b = operands[0] if len(operands) == 1 else operands
+    first, second, result = re.split(",|->", equation.replace(" ", ""))
+    batch = [axis for axis in result if axis in first and axis in second]
+    (row,), (column,) = ({*own} - {*other} for own, other in [(first, second), (second, first)])
+    (inner,) = {*first} - {*result}
+    orders = [*batch, row, inner], [*batch, inner, column], [*batch, row, column]
+    if any(sorted(order) != sorted(own) for order, own in zip(orders, (first, second, result))):
+        return None
+    if "." in equation or (a.rank, b.rank) != (len(first), len(second)):
+        return None
+    a, b = (
+        views.permute(x, [*map(own.index, order)])
+        for x, own, order in zip((a, b), (first, second), orders)
+    )
+    product = _matmul(graph, a, b)
+    return product and views.permute(product, [*map(orders[2].index, result)])
 
 
 def _outputs_along(size: int, spare: int, stride: int) -> int:

@@ -212,6 +212,15 @@ def _mean(graph: Graph, input: Node, dim: Any, keepdim: bool = False) -> Node | 
     return None if not axes else mean if keepdim else views.reshape(mean, dropped)
 
 
+@form("var")
+def _variance(graph: Graph, input: Node, dim: Any, *, keepdim: bool = False, **options: Any) -> Any:
+    """Without Bessel's correction, as a norm has it."""
+    if options not in ({"unbiased": False}, {"correction": 0}) or input.dtype is not torch.float32:
+        return None
+    centred = pointwise(graph, Tensor.sub, (input, _mean(graph, input, dim, True)), {}, input.dtype)
+    return _mean(graph, pointwise(graph, torch.square, [centred], {}, input.dtype), dim, keepdim)
+
+
 @form("softmax")
 def _softmax(graph: Graph, input: Node, dim: int, dtype: Any = None, **_: object) -> Node:
     x = views.convert(input, dtype or input.dtype)

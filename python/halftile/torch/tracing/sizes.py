@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from .graph import Graph, Node, Shape, Size, Untraceable, current, is_tensor
+from .graph import Graph, Node, Shape, Size, Untraceable, current, is_tensor, map_nested
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
@@ -118,6 +120,7 @@ class Symbol:
 
     def __init__(self, graph: Graph, size: Node) -> None:
         self.graph, self.size = graph, size
+        graph.symbols.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -147,11 +150,10 @@ class Symbol:
         return repr(self._pinned())
 
     def __format__(self, spec: str) -> str:
-        """Models build the messages of their checks even when those pass."""
-        return format(self.size.value, spec)
+        return format(self._pinned(), spec)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "node":
+        if name == "node":  # where PyTorch looks for its own symbols' values
             raise Untraceable("it hands a size to code that cannot be traced")
         if name.startswith("_"):  # libraries ask any object for their protocols
             raise AttributeError(name)
@@ -166,7 +168,25 @@ class SymbolicFloat(Symbol, torch.SymFloat):
     pass
 
 
+class KeptSymbol(SymbolicInt):
+    """One that something, such as a cache, has kept past its trace."""
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def plain(value: Any) -> Any:
+            return value.size.value if type(value) is cls else value
+
+        return op(*map_nested(plain, args), **map_nested(plain, kwargs or {}))
+
+
 SYMBOLS = (SymbolicInt, SymbolicFloat)
+
+
+def retire_symbols(graph: Graph) -> None:
+    """Makes those that are still held act as plain numbers."""
+    for symbol in (reference() for reference in graph.symbols):
+        if isinstance(symbol, Symbol):
+            vars(object)["__class__"].__set__(symbol, KeptSymbol)
 
 
 def as_symbol(graph: Graph, size: Size) -> Any:
@@ -200,10 +220,10 @@ def _compare(graph: Graph, name: str, a: Size, b: Size) -> bool:
 
 def _method(op: Any, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Symbol, *others: Any) -> Any:
+        if type(self) is KeptSymbol or any(isinstance(x, np.generic | np.ndarray) for x in others):
+            return op(*[self._pinned(), *others][:: -1 if is_reflected else 1])
         if not all(type(other) in (int, float, bool, *SYMBOLS) for other in others):
-            is_numpy = type(others[0]).__module__ == "numpy"
-            operands = [self._pinned() if is_numpy else None, *others]
-            return op(*operands[:: -1 if is_reflected else 1]) if is_numpy else NotImplemented
+            return NotImplemented
         operands = [each.size if type(each) in SYMBOLS else each for each in (self, *others)]
         if op.__name__ in OPPOSITES:
             return _compare(self.graph, op.__name__, *operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,17 +17,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ... import _products
 from .._dispatch import MARK
 from .._private import is_mutating, storage_key, without_overrides
 from .._routes import PLAIN_CLASSES
-from ..frozen.weights import FrozenWeight
-from ..ops.attention import stock_result
+from ..frozen.weights import FrozenWeight, Pack
 from . import views
 from .graph import Graph, Node, Source, Untraceable, constant, is_tensor, key_of, map_nested
-from .layers import PRODUCT_NAMES
+from .layers import as_weight
 from .operators import FORMS, pointwise
-from .sizes import SYMBOLS, as_symbol, pin, product, size_of, unify, value_of
-from .watch import Watch
+from .sizes import SYMBOLS, KeptSymbol, as_symbol, pin, product, size_of, unify, value_of
+from .watch import CONSTANTS, Watch
 
 # What these say of a tensor is the same in every call that passes the guards, or changes no value.
 FIXED = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
@@ -35,6 +36,7 @@ READERS = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
 READERS |= {"__bool__", "__int__", "__float__", "__index__"}
 CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool"}
 POINTWISE = re.compile(r"__r?(eq|ne|lt|le|gt|ge|and|or|xor|invert|sub|div|pow|floordiv|mod)__")
+# Pointwise, though PyTorch has not tagged them so.
 UNTAGGED = {
     "relu6",
     "leaky_relu",
@@ -48,10 +50,13 @@ UNTAGGED = {
 SAME_SHAPE = {"batch_norm", "group_norm", "instance_norm", "log_softmax", "normalize", "cumsum"}
 SAME_SHAPE |= {"tril", "triu", "roll", "flip", "zeros_like", "ones_like", "full_like"}
 NOT_POINTWISE = {"max", "min", "positive", "conj_physical"}  # though tagged so
-WRITERS = re.compile(r"[a-z].*[^_]_|__setitem__|__i(and|or|xor|pow|floordiv|mod|[lr]shift)__")
+WRITERS = re.compile(
+    r"_?[a-z].*[^_]_|__set__|__delete__|__setitem__|__i(and|or|xor|pow|floordiv|mod|[lr]shift)__"
+)
 RANDOM = re.compile(r"rand|gumbel|fractional|dropout")
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # tagged as random, for their dropout
 ALIASES = {"multiply": "mul", "true_divide": "div", "divide": "div", "subtract": "sub"}
+# It would reach the mode as one operator. This copy shows its layers and its attention.
 OPENED = without_overrides(functional.multi_head_attention_forward)
 
 
@@ -163,8 +168,10 @@ class Tracer(TorchFunctionMode):
     def node_of(self, value: Any) -> Any:
         if type(value) in SYMBOLS:
             return value.size
+        if type(value) is KeptSymbol:
+            return value.size.value
         if not isinstance(value, Tensor):
-            if not isinstance(value, Watch.CONSTANTS):
+            if not isinstance(value, CONSTANTS):
                 raise Untraceable(f"it gives a {type(value).__name__} to an operator")
             return value
         binding = self.bindings.get(id(value))
@@ -191,15 +198,32 @@ class Tracer(TorchFunctionMode):
         return self.node_of(tensor)
 
     def has_leaked(self) -> bool:
-        """Once the results are gone, whether something still holds a tensor of the trace."""
-        return any(b.is_own and b.tensor() is not None for b in self.bindings.values())
+        """Once the results are gone, whether something still holds what the trace made."""
+        tensors: Any = (binding.tensor for binding in self.bindings.values() if binding.is_own)
+        return any(made() is not None for made in (*tensors, *self.graph.symbols))
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        profiler = sys.getprofile()
+        try:
+            with self:
+                sys.setprofile(self.watch.follow)
+                return forward(*args, **kwargs)
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if not (profiler is None or callable(profiler)):  # cProfile's
+                profiler.enable()
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is functional.multi_head_attention_forward:
             with self:
                 return OPENED(*args, **kwargs or {})
-        with self.watch.paused():
+        try:
+            sys.setprofile(None)
             return self._call(op, args, kwargs or {})
+        except Exception as error:  # if the model caught it, no guard would say when it comes
+            raise Untraceable(f"an operator raised {error!r}") from error
+        finally:
+            sys.setprofile(self.watch.follow)
 
     def _call(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         name = getattr(op, "__name__", "")
@@ -239,8 +263,6 @@ class Tracer(TorchFunctionMode):
         if name == "size" and dim is None:
             return torch.Size([as_symbol(self.graph, size) for size in node.shape])
         is_count = name in ("numel", "nelement")
-        if name == "__len__" and not node.rank:
-            raise TypeError("len() of a 0-d tensor")
         return as_symbol(self.graph, product(node.shape) if is_count else node.shape[dim or 0])
 
     def _write(self, name: str, op: Any, args: Any, options: dict[str, Any]) -> Any:
@@ -250,10 +272,13 @@ class Tracer(TorchFunctionMode):
         """
         target = args[0] if args else None
         if type(target) is not Tensor:
-            raise Untraceable(f"it calls {name} on a weight")
+            raise Untraceable(f"it calls {name} on a weight or a list")
         old = self.node_of(target)
         if storage_key(target) in self._outside:
             raise Untraceable("it writes to an argument or a buffer")
+        if name.startswith(("__set__", "__delete__")):
+            raise Untraceable("it sets an attribute of a tensor")
+        self.fix_layout(target, old)
         plain = name.rstrip("_")
         if options.get("inplace"):
             value = self._record(name, op, args, options | {"inplace": False})
@@ -270,11 +295,19 @@ class Tracer(TorchFunctionMode):
             unify(self.graph, *sizes)
         place = self.bindings[id(target)].place
         if place and (base := place[0]()) is not None and storage_key(base) == storage_key(target):
-            self._write("__setitem__", Tensor.__setitem__, (base, place[1], value), {})
+            index = map_nested(partial(as_symbol, self.graph), place[1])
+            self._write("__setitem__", Tensor.__setitem__, (base, index, value), {})
         else:
             self._writes[storage_key(target.copy_(value))] = next(self._clock)
         self._bind(target, views.convert(new, old.dtype))
         return None if name == "__setitem__" else target
+
+    def fix_layout(self, tensor: Tensor, node: Node) -> None:
+        """If it is contiguous only as some of its sizes are 1, they must be so in every call."""
+        sizes = zip(node.shape, tensor.stride(), torch.empty(tensor.shape, device="meta").stride())
+        for size, stride, usual in sizes if tensor.is_contiguous() and tensor.numel() else ():
+            if stride != usual and type(size) is Node:
+                self.graph.guards.append(Node(operator.eq, size, 1, value=True))
 
     def _concrete(self, value: Any) -> Any:
         if type(value) is FrozenWeight:
@@ -291,9 +324,8 @@ class Tracer(TorchFunctionMode):
         if is_new and name in FORMS:
             with suppress(TypeError, ValueError, IndexError, AttributeError):
                 known = FORMS[name](self.graph, *nodes, **node_options)
-        if name in PRODUCT_NAMES and known is not None and known.source is Source.PRODUCTS:
-            result = self._zeros(name, known, args)
-        else:
+        result = self._on_pack(known, nodes, args)
+        if result is None:
             values, value_options = map_nested(self._concrete, (args, options))
             result = op(*values, **value_options)
         parts = [*result] if isinstance(result, tuple | list) else [result]
@@ -308,7 +340,7 @@ class Tracer(TorchFunctionMode):
                     raise Untraceable("it makes a tensor that is sparse, nested or not on the CPU")
                 self._attribute_to_module(node)
                 is_view = name == "__getitem__" and not any(map(is_tensor, _flat(nodes[1])))
-                self._bind(part, node, place=(weakref.ref(args[0]), args[1]) if is_view else None)
+                self._bind(part, node, place=(weakref.ref(args[0]), nodes[1]) if is_view else None)
         return result
 
     def _attribute_to_module(self, node: Node) -> None:
@@ -318,15 +350,23 @@ class Tracer(TorchFunctionMode):
                 each.modules = self.modules
                 fresh += each.inputs
 
-    def _zeros(self, name: str, node: Node, args: Any) -> Tensor:
-        """With the strides that PyTorch's result would have, on which a model's views may rely."""
-        shape = [value_of(size) for size in node.shape]
-        if name == "scaled_dot_product_attention" and len(args) >= 3:
-            return stock_result(*map_nested(self._concrete, args[:3]), None).zero_().to(node.dtype)
-        is_image = name == "conv2d" and args and type(args[0]) is Tensor
-        if is_image and not args[0].is_contiguous() and args[0].stride(1) == 1:
-            return torch.empty(shape, dtype=node.dtype, memory_format=torch.channels_last).zero_()
-        return torch.zeros(shape, dtype=node.dtype)
+    def _on_pack(self, node: Any, nodes: Any, args: Any) -> Tensor | None:
+        """A linear layer's result, without unpacking weights that an earlier trace has packed."""
+        if type(node) is not Node or node.op is not _products.linear:
+            return None
+        given = {each: arg for each, arg in zip(nodes, args) if type(each) is Node} | {None: None}
+        x, weight, bias = node.args
+        if (found := as_weight(weight)) is None or x not in given or bias not in given:
+            return None
+        store, arrangement = found
+        if not isinstance(pack := store.held, Pack) or (store, arrangement) not in pack.members:
+            return None
+        sums = pack.multiply(self._concrete(given[x]), store)
+        return (
+            (sums if bias is None else sums + self._concrete(given[bias]))
+            .to(node.dtype)
+            .contiguous()
+        )
 
     @staticmethod
     def _fits(known: Any, parts: list[Any]) -> bool:
@@ -353,6 +393,9 @@ class Tracer(TorchFunctionMode):
         dtype = result.dtype if is_single else None
         node = Node(partial(op), *args, dtype=dtype, options=options, name=name)  # unlike any form
         if is_single:
+            if any(each.dtype is None for each in node.inputs):  # which may be axes
+                rank = Node(Tensor.dim, node, value=result.ndim)
+                self.graph.guards.append(Node(operator.eq, rank, result.ndim, value=True))
             self._read_shape(node, result)
             if name in SAME_SHAPE and args and is_tensor(args[0]):
                 node.sizes = args[0].sizes
@@ -379,6 +422,9 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"it calls {name} on a tensor")
         if node.is_constant:
             return node.value
+        # A check for NaN is nearly always false. Other answers would need many programs.
+        if node.source is Source.PRODUCTS and node.value is not False:
+            raise Untraceable("it branches on the values of its activations")
         if name == "item":
             return as_symbol(self.graph, node)
         self.graph.pins += type(node.value) is not bool

@@ -67,6 +67,10 @@ def sliced(x: Tensor, axis: int, start: int | None, stop: int | None, step: int 
     return x[(*(slice(None),) * axis, slice(start, stop, step))]
 
 
+# Their results always share their input's memory, as that of `reshape` may not.
+TRUE_VIEWS = (Tensor.permute, Tensor.narrow, Tensor.select, Tensor.expand, sliced)
+
+
 def _length(size: int, start: int | None, stop: int | None, step: int | None) -> int:
     return len(range(size)[start:stop:step])
 

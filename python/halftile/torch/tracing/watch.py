@@ -1,19 +1,15 @@
 """The Python state that a call depends on, beside its arguments.
 
-That is the attributes of its modules, and the globals, closures and class attributes that its code
-names. A graph stands for the call while they hold the same objects, if the call changes none.
+That is all that can be reached from its modules, and from the names that its code uses. A graph
+stands for the call while those hold the same objects, if the call itself changes none.
 """
 
 from __future__ import annotations
 
 import enum
 import logging
-import random
-import sys
-import sysconfig
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from types import (
     BuiltinFunctionType,
@@ -21,6 +17,7 @@ from types import (
     EllipsisType,
     FrameType,
     FunctionType,
+    MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
@@ -35,26 +32,29 @@ from torch import Tensor, nn
 
 from ..._builtin import builtin
 from .._dispatch import MARK
-from .._private import UNREAD_MODULE_STATE
-from .graph import Untraceable
+from .._private import MODULE_STATE, READ_MODULE_STATE
+from .purity import check_call, check_code, check_state, is_installed
 
 Snapshot: TypeAlias = tuple[tuple[object, ...], tuple[object, ...]]  # for `is_unchanged`
 
 END = object()  # of a container's items in a snapshot; also stands for a name that is not there
 LARGEST = 256  # a container with more items is a vocabulary or the like, and only its size counts
-DEEPEST = 3  # objects within objects
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-OWN_CODE = ("halftile.", "torch.")
-HANDOVERS = {("threading", "start"), ("threading", "wait"), ("concurrent.futures.thread", "submit")}
-OPAQUE = (type, ModuleType, FunctionType, logging.Logger, enum.Enum)
+DEEPEST = 5  # objects within objects
+
+NUMBERS = (int, float, complex, np.number)
+TORCH_ENUMS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+FUNCTIONS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, FunctionType)
+CONSTANTS = (NoneType, EllipsisType, str, bytes, range, type, enum.Enum)
+CONSTANTS += NUMBERS + TORCH_ENUMS + FUNCTIONS  # type: ignore[assignment]
+OPAQUE = (*CONSTANTS, ModuleType, logging.Logger)
 
 
 @builtin
 def is_unchanged(watched: tuple[object, ...], items: tuple[object, ...]) -> bool:
     """`items` is END, and then what each watched thing held, with END after each.
 
-    A dict holds its values, and a list its items. `(owner, name)` holds a dict's item or another
-    object's attribute, and `(container,)` its length.
+    A dict holds its values, and another container its items. `(owner, name)` holds a dict's item or
+    another object's attribute, and `(container,)` its length.
     """
 
 
@@ -68,170 +68,150 @@ def _contents(copy: Any) -> Iterable[object]:
 
 
 def _look_up(owner: Any, name: str) -> Any:
-    return owner.get(name, END) if type(owner) is dict else getattr(owner, name, END)
-
-
-def _is_installed(code: CodeType) -> bool:
-    return code.co_filename.startswith((*INSTALLED, "<frozen")) or "-packages" in code.co_filename
+    try:
+        return owner[name] if type(owner) is dict else getattr(owner, name)
+    except (KeyError, AttributeError, ValueError):  # the last for an empty cell
+        return END
 
 
 class Watch:
-    # Values that cannot change.
-    CONSTANTS = (
-        *(
-            NoneType,
-            EllipsisType,
-            int,
-            float,
-            complex,
-            str,
-            bytes,
-            range,
-            type,
-            enum.Enum,
-            np.number,
-        ),
-        *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-        *(BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, FunctionType),
-    )
-
     def __init__(self, module: nn.Module) -> None:
         self.modules: list[nn.Module] = []
         self._seen: dict[int, object] = {}
-        self._containers: list[tuple[Any, Any]] = []  # each with a copy
+        self._held: list[tuple[object, Iterable[object]]] = []  # as in a snapshot
+        self._copies: list[tuple[Any, Any]] = []  # of the containers
         self._names: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self._sizes: list[tuple[Any, int]] = []
         self._followed: set[object] = set()
         self.add(module)
 
     def has(self, value: object) -> bool:
         return id(value) in self._seen
 
-    def add(self, value: Any, depth: int = 0, *, is_limited: bool = True) -> None:
-        if isinstance(value, self.CONSTANTS + OPAQUE) or id(value) in self._seen:
+    def add(self, value: Any, depth: int = 0) -> None:
+        is_function = type(value) is FunctionType
+        if (isinstance(value, OPAQUE) and not is_function) or id(value) in self._seen:
             return
+        check_state(value)
         self._seen[id(value)] = value
-        if isinstance(value, Tensor):
-            return
-        if isinstance(value, nn.Module):
-            self.modules.append(value)
-            self._add_name(type(value), "forward", is_deep=False)
-            self._containers.append((vars(value), vars(value).copy()))
-            for name, item in vars(value).items():
-                if name != MARK and name not in UNREAD_MODULE_STATE:
-                    self.add(item, is_limited=name[0] != "_")
-        elif isinstance(value, dict | list | tuple | set):
-            if isinstance(value, set) or (is_limited and len(value) > LARGEST):
-                return self._sizes.append((value, len(value)))
-            if isinstance(value, dict | list):
-                self._containers.append((value, (dict if isinstance(value, dict) else list)(value)))
-            for item in [*value.values()] if isinstance(value, dict) else value:
-                self.add(item, depth)
-        elif isinstance(value, MethodType | partial):
-            self.add(getattr(value, "__self__", None) or (value.args, value.keywords), depth)  # type: ignore[union-attr]
-        elif depth < DEEPEST and type(getattr(value, "__dict__", None)) is dict:
-            self.add(vars(value), depth + 1)
+        if is_function:
+            self._add_function(value, depth)
+        elif isinstance(value, nn.Module):
+            self._add_module(value)
+        elif isinstance(value, Tensor):
+            if any(name[0] != "_" and name != "store" for name in vars(value)):
+                self.add(vars(value), depth)
+        elif isinstance(value, dict | list | set | deque | tuple):
+            self._add_container(value, depth)
+        elif isinstance(value, MethodType):
+            self.add((value.__self__, value.__func__), depth)
+        elif isinstance(value, partial):
+            self.add((value.func, value.args, value.keywords), depth)
+        elif depth < DEEPEST:
+            self._add_object(value, depth + 1)
 
-    def _add_name(self, owner: Any, name: str, *, is_deep: bool) -> None:
+    def _add_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
+        self._add_name(module, "__class__")
+        self.add(self._add_name(type(module), "forward"))
+        self._add_container(vars(module), 0, is_modules=True, is_shallow=True)
+        for name, item in vars(module).items():
+            if name in READ_MODULE_STATE:
+                self._add_container(item, 0, is_modules=True)
+            elif name != MARK and name not in MODULE_STATE:
+                self.add(item)
+
+    def _add_container(
+        self, container: Any, depth: int, *, is_modules: bool = False, is_shallow: bool = False
+    ) -> None:
+        """A module's own dicts are many, and their keys never change without their values."""
+        copy: Any = dict(container) if isinstance(container, dict) else [*container]
+        is_large = len(copy) > LARGEST and not is_modules
+        if not isinstance(container, tuple):
+            self._copies.append((container, copy))
+            self._held.append(
+                ((container,), [len(copy)]) if is_large else (container, _contents(copy))
+            )
+        if isinstance(container, dict) and copy and not (is_large or is_modules):
+            self._held.append((dict.keys(container), [*dict.keys(container)]))
+        for item in () if is_large or is_shallow else _contents(copy):
+            self.add(item, depth)
+
+    def _add_object(self, value: object, depth: int) -> None:
+        if type(getattr(value, "__dict__", None)) is dict:
+            self.add(vars(value), depth)
+        for kind in type(value).__mro__:
+            for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
+                if type(member) is MemberDescriptorType:
+                    self.add(self._add_name(value, name), depth)
+
+    def _add_function(self, function: FunctionType, depth: int) -> None:
+        if is_installed(function.__code__):
+            return self.add(getattr(function, "__wrapped__", None), depth)
+        self.add((function.__defaults__, function.__kwdefaults__), depth)
+        for cell in function.__closure__ or ():
+            self.add(self._add_name(cell, "cell_contents"), depth)
+
+    def _add_name(self, owner: Any, name: str) -> Any:
+        """Gives its value."""
         value = _look_up(owner, name)
         self._names.setdefault((id(owner), name), (owner, name, value))
-        if is_deep or isinstance(value, Tensor):
-            self.add(value)
+        return value
 
-    def _follow(self, frame: FrameType, event: str, function: Any) -> None:
-        code = frame.f_code
-        if event == "c_call":
-            owner = getattr(function, "__self__", None)
-            if (function is print or owner is time or isinstance(owner, random.Random)) and (
-                not _is_installed(code) or frame.f_globals is vars(random)
-            ):
-                raise Untraceable(f"it calls {function.__name__}")
-        elif event == "call" and not frame.f_globals.get("__name__", "").startswith(OWN_CODE):
-            if (frame.f_globals.get("__name__"), code.co_name) in HANDOVERS:
-                raise Untraceable("it works on several threads")
-            is_deep = not _is_installed(code)
-            if is_deep and code.co_freevars:
-                self._follow_closure(frame)
-            if code not in self._followed:
-                self._followed.add(code)
-                self._follow_names(frame, is_deep)
+    def follow(self, frame: FrameType, event: str, function: Any) -> None:
+        """As a profiler, this sees each function of the call before it runs."""
+        if event not in ("call", "c_call"):
+            return
+        check_call(frame, event, function)
+        home, code = frame.f_globals, frame.f_code
+        if event == "c_call" or home.get("__name__", "").startswith(("halftile.", "torch.")):
+            return
+        if not is_installed(code) and code.co_argcount:
+            self._add_members(type(frame.f_locals.get(code.co_varnames[0])), code)
+        if code not in self._followed:
+            self._followed.add(code)
+            check_code(code)
+            for name in filter(home.__contains__, code.co_names):
+                self._add_global(home, name, code)
 
-    def _follow_names(self, frame: FrameType, is_deep: bool) -> None:
+    def _add_global(self, home: dict[str, Any], name: str, code: CodeType) -> None:
         """A library's own containers are caches and registries, so only its names count."""
-        code, home = frame.f_code, frame.f_globals
-        for name in filter(home.__contains__, code.co_names):
-            self._add_name(home, name, is_deep=is_deep)
-            if isinstance(owner := home[name], ModuleType | type) and is_deep:
-                self._add_members(owner, code)
-        own = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if is_deep and isinstance(own, nn.Module):
-            self._add_members(type(own), code)
+        value = self._add_name(home, name)
+        if isinstance(value, Tensor) or not is_installed(code):
+            self.add(value)
+        if isinstance(value, ModuleType | type) and not is_installed(code):
+            self._add_members(value, code)
 
     def _add_members(self, owner: Any, code: CodeType) -> None:
+        """Those of a class or a Python module that the code may name."""
+        if (owner, code) in self._followed:
+            return
+        self._followed.add((owner, code))
+        holders = [*map(vars, getattr(owner, "__mro__", [owner]))]
         for name in code.co_names:
-            if name in vars(owner) and _look_up(owner, name) is _look_up(owner, name):
-                self._add_name(owner, name, is_deep=True)
-
-    def _follow_closure(self, frame: FrameType) -> None:
-        for function in self._functions(frame):
-            for cell in function.__closure__ or ():
-                self._add_name(cell, "cell_contents", is_deep=True)
-
-    def _functions(self, frame: FrameType) -> Iterator[FunctionType]:
-        """Those that were there before the call, and have this frame's code."""
-        first = (
-            frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
-        )
-        holders = [*map(vars, type(first).__mro__), *map(vars, self.modules)]
-        found = [value for holder in holders for value in holder.values()]
-        for value in (*found, *(value for _, _, value in self._names.values())):
-            if (
-                getattr(value := getattr(value, "__func__", value), "__code__", None)
-                is frame.f_code
-            ):
-                yield value
-
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        """Watches what the code that runs meanwhile names."""
-        profiler = sys.getprofile()
-        sys.setprofile(self._follow)
-        try:
-            yield
-        finally:
-            if profiler is None or callable(profiler):
-                sys.setprofile(profiler)
-            else:  # cProfile's
-                profiler.enable()
-
-    def paused(self) -> _Pause:
-        return _Pause()
+            is_there = not name.startswith("__") and any(name in each for each in holders)
+            if is_there and _look_up(owner, name) is _look_up(owner, name):  # not made anew
+                self.add(value := self._add_name(owner, name))
+                if isinstance(value, ModuleType):
+                    self._add_members(value, code)
 
     def snapshot(self) -> Snapshot:
-        return _snapshot(
-            [(container, _contents(copy)) for container, copy in self._containers]
-            + [((owner, name), [value]) for owner, name, value in self._names.values()]
-            + [((container,), [size]) for container, size in self._sizes]
-        )
+        names = (((owner, name), [value]) for owner, name, value in self._names.values())
+        return _snapshot([*self._held, *names])
 
     def undo(self) -> bool:
         """Puts back what has changed, and says whether anything had."""
-        if is_unchanged(*self.snapshot()):
-            return False
-        for container, copy in self._containers:
-            if not is_unchanged(*_snapshot([(container, _contents(copy))])):
+        has_changed = False
+        for container, copy in self._copies:
+            now = dict(container) if isinstance(container, dict) else [*container]
+            if not is_unchanged(*_snapshot([(now, _contents(copy))])):
+                has_changed = True
                 container.clear()
-                (container.update if type(copy) is dict else container.extend)(copy)
+                (getattr(container, "update", None) or container.extend)(copy)
         for owner, name, value in self._names.values():
-            if _look_up(owner, name) is not value is not END:
-                owner.update({name: value}) if type(owner) is dict else setattr(owner, name, value)
-        return True
-
-
-class _Pause:
-    def __enter__(self) -> None:
-        self.profiler = sys.getprofile()
-        sys.setprofile(None)
-
-    def __exit__(self, *_: object) -> None:
-        sys.setprofile(self.profiler)
+            if _look_up(owner, name) is not value:
+                has_changed = True
+                if value is not END:
+                    owner.update({name: value}) if type(owner) is dict else setattr(
+                        owner, name, value
+                    )
+        return has_changed or not is_unchanged(*self.snapshot())

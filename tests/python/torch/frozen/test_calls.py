@@ -1,18 +1,23 @@
 """A frozen model's calls give what its Python would, whatever that does."""
 
 import collections
+import copy
 import dataclasses
+import functools
 import gc
 import random
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import halftile as ht
 import halftile.torch as htt
 from models import CLOSE, Computes, frozen_pair, mlp, programs
 
@@ -39,6 +44,31 @@ def view_written(m, x):
     return y
 
 
+def caught(m, x):
+    try:
+        return m.layer(x) + torch.ones(3, 1)
+    except RuntimeError:
+        return m.layer(x)
+
+
+def data_set(m, x):
+    x.data = x + 1
+    return m.layer(x)
+
+
+def written_by_halftile(m, x):
+    y = m.layer(x)
+    ht.rms_norm(y, out=y)
+    return y
+
+
+def written_copy(m, x):
+    y = m.layer(x).transpose(0, 1)
+    z = y.contiguous()
+    z += 1
+    return y + z
+
+
 Pair = collections.namedtuple("Pair", "first second")
 TRACED = {
     "branch on a size": lambda m, x: m.layer(x) if x.shape[1] > 3 else -x,
@@ -50,6 +80,7 @@ TRACED = {
     "broadcast": lambda m, x: m.layer(x) + x[:1, :1].expand(x.shape[0], -1, -1),
     "several results": lambda m, x: Pair(m.layer(x).max(-1), {"shape": x.shape, "x": x}),
     "chunks": lambda m, x: m.layer(x).chunk(3, 1),
+    "formatted size": lambda m, x: m.layer(x) * len(f"{x.shape[1] * 3}"),
     "slice written": slice_written,
     "a loop over a size": lambda m, x: sum(m.layer(x[:, i]) for i in range(x.shape[1])),
 }
@@ -60,6 +91,11 @@ UNTRACED = {
     "strides": lambda m, x: m.layer(x) * x.stride(0),
     "view written": view_written,
     "threads": lambda m, x: ThreadPoolExecutor(1).submit(m.layer, x).result(),
+    "NumPy's random": lambda m, x: m.layer(x) + np.random.rand(),
+    "type": lambda m, x: m.layer(x) if type(x.shape[0]) is int else -x,
+    "data set": data_set,
+    "list written": lambda m, x: (torch._foreach_add_([x], 1), m.layer(x))[1],
+    "written by halftile": written_by_halftile,
     "argument written": lambda m, x: m.layer(x.mul_(2)),
 }
 
@@ -71,7 +107,7 @@ def test_any_python(name):
     for seed, shape in enumerate(SHAPES):
         results = []
         for model in ours, stock:
-            torch.manual_seed(seed), random.seed(seed)
+            torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
             x = torch.randn(*shape, 4)
             results.append((model(x), x, torch.rand(1)))
         assert type(results[0][0]) is type(results[1][0])
@@ -79,6 +115,78 @@ def test_any_python(name):
     assert bool(programs(ours)) == (name in TRACED)
     assert ("" in htt.report(ours).left) == (name in UNTRACED)
     assert htt.report(ours).replaced["layer"].startswith("linear, packed")
+
+
+def test_a_tensor_that_is_its_own_contiguous_copy_only_at_first():
+    ours, stock = frozen_pair(with_layer(written_copy))
+    for x in torch.ones(1, 3, 4), torch.ones(2, 3, 4):
+        assert_close(ours(x), stock(x))
+
+
+def test_an_error_that_the_model_catches():
+    ours, stock = frozen_pair(with_layer(caught))
+    for rows in 2, 3, 2:
+        assert_close(ours(torch.ones(rows, 4)), stock(torch.ones(rows, 4)))
+
+
+def test_numbers_and_tensors_as_arguments():
+    def forward(m, a, b, axis):
+        return (a if a is b else m.layer(a) - m.mean + b).flatten(axis).softmax(-1)
+
+    ours, stock = frozen_pair(with_layer(forward, mean=nn.Buffer(torch.randn(2, 3, 4))))
+    x, y = torch.randn(2, 2, 3, 4)
+    assert_close(ours(ours.mean, y, 1), stock(stock.mean, y, 1))
+    for arguments in (x, y, 1), (x, x, 1), (x, y, 2):
+        assert_close(ours(*arguments), stock(*arguments))
+
+
+def test_results_follow_the_layout_of_their_arguments():
+    ours, stock = frozen_pair(with_layer(lambda m, x: (x.relu(), m.layer(x).t())))
+    for x in torch.ones(1, 4), torch.ones(4, 3).t(), torch.ones(3, 4):
+        assert_close(ours(x), stock(x), check_stride=True)
+
+
+def test_a_shallow_copy_has_its_own_attributes():
+    model, x = htt.freeze(with_layer(lambda m, x: m.layer(x) * m.gain, gain=1)), torch.ones(4)
+    once, twin = model(x), copy.copy(model)
+    twin.gain = 5
+    assert_close(twin(x), 5 * once)
+
+
+@pytest.mark.parametrize("place", ["list", "deque", "callback", "cache"])
+def test_what_a_model_keeps(place):
+    def build():
+        kept = {"deque": collections.deque(), "list": [0] * 300}.get(place, [])
+        cached = functools.cache(lambda m: m.layer(torch.ones(4)))
+
+        def forward(m, x, callback):
+            if place == "cache":
+                return cached(m) + x
+            (callback if place == "callback" else m.kept.append)(m.layer(x))
+            return x
+
+        torch.manual_seed(0)
+        return with_layer(forward, kept=[] if place == "callback" else kept), kept
+
+    seen = []
+    for change in htt.freeze, nn.Module.eval:
+        model, kept = build()
+        change(model)
+        seen.append(
+            [model(torch.ones(4), lambda y, to=kept: to.append(y)) for _ in range(5)] + [*kept]
+        )
+    assert_close(*seen)
+
+
+def test_a_model_with_a_lock_of_its_own():
+    def forward(m, x):
+        with m.lock:
+            return m.layer(x)
+
+    model = htt.freeze(with_layer(forward, lock=threading.Lock()))
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(*pool.map(model, torch.ones(2, 4), timeout=60))
+    assert "lock" in htt.report(model).left[""]
 
 
 def test_a_branch_on_activations():
@@ -160,12 +268,28 @@ def test_changes_to_arguments():
 
 
 def scaled(m, x):
-    return m.layer(x) * m.gain * m.options["gain"] * SETTINGS["factor"] + m.shift
+    gain = m.gain * m.options.get("gain", 9) * m.slots.gain * min(m.gains) * m.inherited
+    return m.layer(x) * gain * SETTINGS["factor"] + m.shift
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    gain: int = 1
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        return -x
 
 
 CHANGES = {
     "attribute": lambda m, patch: setattr(m, "gain", 3),
     "item": lambda m, patch: m.options.update(gain=5),
+    "key": lambda m, patch: m.options.update(other=m.options.pop("gain")),
+    "slot": lambda m, patch: setattr(m.slots, "gain", 2),
+    "set": lambda m, patch: m.gains.symmetric_difference_update({1, 2}),
+    "inherited": lambda m, patch: patch.setattr(nn.Module, "inherited", 4),
+    "other class": lambda m, patch: setattr(m.layer, "__class__", Negated),
     "global": lambda m, patch: patch.setitem(SETTINGS, "factor", 7.0),
     "buffer written": lambda m, patch: m.shift.add_(1),
     "buffer replaced": lambda m, patch: setattr(m, "shift", torch.ones(4)),
@@ -181,8 +305,11 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_no_result_is_stale(name, monkeypatch):
     model = with_layer(scaled, gain=1, options={"gain": 1}, shift=nn.Buffer(torch.zeros(4)))
+    model.slots, model.gains = Slots(), {1}
+    monkeypatch.setattr(nn.Module, "inherited", 1, raising=False)
     (ours, stock), x = frozen_pair(model), torch.randn(2, 4)
     before = ours(x)
+    assert programs(ours)
     for each in ours, stock:
         CHANGES[name](each, monkeypatch)
     assert_close(ours(x), stock(x))
@@ -192,9 +319,20 @@ def test_no_result_is_stale(name, monkeypatch):
 def test_results_are_the_callers_own_and_have_pytorchs_layout():
     def forward(m, x):
         y = m.layer(x)
-        return y, y.clone(), x.clone(), torch.ones(3), m.layer.bias * 2, m.conv(y[None])
+        return (
+            y,
+            y.clone(),
+            x.clone(),
+            m.start.clone(),
+            torch.ones(3),
+            m.layer.bias * 2,
+            m.conv(y[None]),
+        )
 
-    (ours, stock), x = frozen_pair(with_layer(forward, conv=nn.Conv1d(2, 3, 1))), torch.ones(2, 4)
+    (ours, stock), x = (
+        frozen_pair(with_layer(forward, conv=nn.Conv1d(2, 3, 1), start=nn.Buffer(torch.ones(2)))),
+        torch.ones(2, 4),
+    )
     first = ours(x)
     for result in first:
         result += 1
@@ -274,3 +412,18 @@ def test_the_back_end_of_torch_compile(tiny, prompts):
     assert_close(compiled(**prompts).logits, model(**prompts).logits, **CLOSE)
     model.lm_head.weight.mul_(2)
     assert_close(compiled(**prompts).logits, model(**prompts).logits, **CLOSE)
+
+
+def test_sizes_that_a_cache_keeps():
+    @functools.cache
+    def plan(rows):
+        return rows * 2, rows / 4
+
+    def forward(m, x):
+        count, factor = plan(x.shape[0])
+        y = m.layer(x).reshape(count, 2)[:count]
+        return (y * factor + torch.arange(count)[:, None]).view((count, -1)) + torch.ones(count, 2)
+
+    ours, stock = frozen_pair(with_layer(forward))
+    for x in torch.randn(3, 5, 4):
+        assert_close(ours(x), stock(x))

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 
 import halftile.torch as htt
 from architectures import callable_transformer
-from models import CLOSE, frozen_pair, programs
+from models import CLOSE, Computes, assert_same_model, frozen_pair, programs
 
 WAYS = {
     "greedy": dict(do_sample=False),
@@ -136,7 +137,10 @@ def test_skip_padding_leaves_generation_alone(tiny, prompts):
 def test_a_step_leaves_pytorch_no_work_for_each_layer(tiny, batch):
     counts = []
     for layers in 2, 4:
-        model, ids = htt.freeze(tiny("llama", num_hidden_layers=layers)), torch.ones(batch, 3).long()
+        model, ids = (
+            htt.freeze(tiny("llama", num_hidden_layers=layers)),
+            torch.ones(batch, 3).long(),
+        )
         cache = model.generate(ids, max_new_tokens=3, return_dict_in_generate=True).past_key_values
         step = dict(past_key_values=cache, position_ids=ids[:, :1], logits_to_keep=1)
         model(ids[:, :1], **step)
@@ -144,3 +148,37 @@ def test_a_step_leaves_pytorch_no_work_for_each_layer(tiny, batch):
             model(ids[:, :1], **step)
         counts.append(sum(event.name != "aten::as_strided" for event in profile.events()))
     assert counts[1] <= counts[0] + 8  # a few more views of the buffers
+
+
+POOLINGS = {
+    "max": lambda m, states, mask: states.masked_fill(mask == 0, -1e9).amax(1),
+    "weighted": lambda m, states, mask: (
+        (m.score(states) + (1 - mask) * -1e4).softmax(1) * states
+    ).sum(1),
+}
+
+
+@pytest.mark.parametrize("name", POOLINGS)
+def test_skip_padding_keeps_a_models_own_masking(name):
+    def forward(m, input_ids, attention_mask):
+        states = m.encoder(input_ids, attention_mask=attention_mask)[0]
+        return POOLINGS[name](m, states, attention_mask[..., None].float())
+
+    encoder, inputs = callable_transformer("mpnet")
+    model = Computes(forward, encoder=encoder, score=torch.nn.Linear(32, 1))
+    ours, stock = frozen_pair(model, skip_padding=True)
+    assert_close(ours(**inputs), stock(**inputs), **CLOSE)
+    assert any("no padding" in words for words in htt.report(ours).replaced.values())
+
+
+def test_adapters_can_be_switched(tiny, prompts):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny("llama"), config)
+    model.add_adapter("other", config)
+    ours, stock = frozen_pair(model)
+    assert_same_model(ours, stock, prompts)
+    with ours.disable_adapter(), stock.disable_adapter():
+        assert_same_model(ours, stock, prompts)
+    assert_same_model(ours, stock, prompts)
+    ours.set_adapter("other"), stock.set_adapter("other")
+    assert_same_model(ours, stock, prompts)

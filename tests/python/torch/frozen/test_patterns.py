@@ -73,6 +73,11 @@ NORMS = {
     "over tokens": (True, lambda m, x: m.w * (centred(x, 1) / rms(centred(x, 1), 1)) + m.b),
     "centred across": (True, lambda m, x: centred(x, 1) / rms(centred(x, 1)) * m.w),
     "modulated": (True, lambda m, x: functional.layer_norm(x, [WIDTH]) * (1 + x[:, :1]) + m.b),
+    "variance": (
+        True,
+        lambda m, x: centred(x) * (x.var(-1, unbiased=False, keepdim=True) + 0.1).rsqrt(),
+    ),
+    "unbiased": (False, lambda m, x: centred(x) * (x.var(-1, keepdim=True) + 0.1).rsqrt()),
     "eps outside": (False, lambda m, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 0.1)),
     "of another": (False, lambda m, x: x / rms(x + 1) * m.w),
 }
@@ -148,6 +153,11 @@ def in_place(q, k, v, seen, bias):
     return scores.masked_fill_(~seen, -1e9).float().softmax(-1).type_as(v) @ v
 
 
+def by_einsum(q, k, v, seen, bias):
+    weights = torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1)
+    return torch.einsum("b h i j, b h j d -> b i h d", [weights, v])
+
+
 def with_weights(q, k, v, seen, bias):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v, weights
@@ -164,6 +174,11 @@ ATTENTIONS = {
     "where": (True, lambda q, k, v, seen, _: torch.where(seen, q @ k.mT, LOWEST).softmax(-1) @ v),
     "capped": (True, lambda q, k, v, _, bias: ((q @ k.mT / 5).tanh() * 2 + bias).softmax(-1) @ v),
     "one key head": (True, lambda q, k, v, *_: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1]),
+    "einsum": (True, by_einsum),
+    "large scores": (
+        True,
+        lambda q, k, v, seen, _: torch.where(seen, -1e9, (9 * q) @ k.mT * 9).softmax(-1) @ v,
+    ),
     "flat": (True, flat),
     "in place": (True, in_place),
     "grouped": (True, grouped),
@@ -248,6 +263,30 @@ def test_convolutions_take_their_batch_norms(conv, norm, options):
     words = fused(Computes(forward, **parts), inputs)
     assert words["conv"] == "convolution, packed, with activation and residual and scale"
     assert words["norm"] == "folded"
+
+
+def test_a_batch_norm_after_a_shuffle():
+    def forward(m, x):
+        return m.norm(m.conv(x).unflatten(1, (2, 4)).transpose(1, 2).flatten(1, 2))
+
+    model = Computes(forward, conv=nn.Conv2d(4, 8, 1), norm=trained_norm(nn.BatchNorm2d, 8))
+    assert fused(model, lambda batch, size: [torch.randn(batch, 4, size, 3)])["norm"] == "folded"
+
+
+def test_a_round_trip_through_a_narrow_type_is_kept():
+    model = htt.freeze(Computes(lambda m, x: m.a(x).bfloat16().float(), a=nn.Linear(WIDTH, WIDTH)))
+    result = model(torch.randn(3, WIDTH))
+    assert result.equal(result.bfloat16().float())
+
+
+def test_a_constant_that_reuses_its_parts():
+    def forward(m, x):
+        factor = m.w
+        for _ in range(40):
+            factor = factor * factor.cos()
+        return x * factor
+
+    fused(Computes(forward, w=nn.Parameter(torch.tensor(0.3))))
 
 
 def test_a_batch_norm_over_another_axis_is_not_folded():
