@@ -127,6 +127,10 @@ HT_API ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, cons
  * refuses filters that became int16, which only fast math without `compact` allows. */
 HT_API ht_status ht_unpack(ht_context *context, const ht_tensor *out, const ht_packed *w,
                            const ht_cast_options *options);
+/* out [T, K] = those of `rows` [T] of w [N, K], which are HT_I32 or HT_I64. So an output head that
+ * is packed can serve as its model's embeddings too. */
+HT_API ht_status ht_unpack_rows(ht_context *context, const ht_tensor *out, const ht_packed *w,
+                                const ht_tensor *rows, const ht_cast_options *options);
 /* The `codes` of packed weights of 4 to 8 bits, without any padding. For GGUF's formats that is all
  * of them. */
 HT_API ht_status ht_unpack_codes(const ht_tensor *codes, const ht_packed *w);

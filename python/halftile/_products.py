@@ -93,6 +93,7 @@ def pack(
 def unpack(
     w: Packed,
     *,
+    rows: Integers | None = None,
     out: Any = None,
     out_dtype: DType | None = None,
     stochastic: Stochastic = None,
@@ -101,7 +102,8 @@ def unpack(
     """The values of packed weights, with any scales applied, in `out` or a new NumPy array.
 
     Its type is that of the weights, or float32 where they are FP8, scaled or quantized. Filters
-    that became int16 are refused: with `math="fast"`, pack them as `compact`.
+    that became int16 are refused: with `math="fast"`, pack them as `compact`. `rows` chooses some
+    of a matrix, as an embedding does; given as a torch tensor, it makes the result one.
 
     >>> ht.unpack(ht.pack(np.float16([[1, 2], [3, 4]])))
     array([[1., 2.],

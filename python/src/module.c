@@ -31,7 +31,7 @@ static const operation operations[] = {
     {"matmul", bind_matmul, 3 + RESULT_ARGS},
     {"conv2d", bind_conv2d, 11 + RESULT_ARGS},
     {"pack", bind_pack, 7},
-    {"unpack", bind_unpack, 1 + RESULT_ARGS},
+    {"unpack", bind_unpack, 2 + RESULT_ARGS},
     {"are_plain_floats", bind_are_plain_floats, 1},
     {"is_unchanged", bind_is_unchanged, 2},
     {"page_out", bind_page_out, 1},

@@ -342,6 +342,7 @@ PyObject *bind_unpack(py_call *call, PyObject *const *args)
 {
     enum {
         PACKED,
+        ROWS,
         RESULT
     };
     weights w;
@@ -350,10 +351,17 @@ PyObject *bind_unpack(py_call *call, PyObject *const *args)
         refuse_type(call, args[PACKED], "w", "a Packed");
         return NULL;
     }
-    if (!read_weights(call, args[PACKED], "w", NULL, &w))
+    ht_tensor storage;
+    const ht_tensor *rows;
+    if (!read_weights(call, args[PACKED], "w", NULL, &w) ||
+        !read_integers(call, args[ROWS], "rows", &storage, &rows))
         return NULL;
+    if (rows && rows->rank == 1) /* or else the library refuses them */
+        w.tensor.shape[0] = rows->shape[0];
     PyObject *result = make_result(call, args + RESULT, &w.tensor, &options.rounding);
     if (!result || !begin(call))
         return NULL;
-    return finish(call, ht_unpack(call->context, &w.tensor, w.packed, &options), result);
+    ht_status status = rows ? ht_unpack_rows(call->context, &w.tensor, w.packed, rows, &options)
+                            : ht_unpack(call->context, &w.tensor, w.packed, &options);
+    return finish(call, status, result);
 }

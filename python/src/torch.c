@@ -6,6 +6,9 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 static struct {
     _Atomic(PyObject *) tensor, parameter; /* the classes; `tensor` publishes the next line */
@@ -214,13 +217,18 @@ static void ask_for_huge_pages(char *data, size_t bytes)
 #endif
 }
 
-/* No value is lost, whatever the memory is. */
+/* No value is lost, whatever the memory is. Weights that were loaded on other threads lie in other
+ * heaps, where packs would not reuse their room, so those that are free by now are given back too.
+ */
 PyObject *bind_page_out(py_call *call, PyObject *const *args)
 {
     ht_tensor tensor;
     call->only_describes = true;
     if (!view_any(call, args[0], "tensor", READ, &tensor))
         return NULL;
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 #ifdef MADV_PAGEOUT
     size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)tensor.data % page;
     size_t bytes = tensor.dtype ? call->elements * ht_dtype_size(tensor.dtype) : 0;

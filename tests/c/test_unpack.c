@@ -3,6 +3,23 @@
 #include "support/low_bit.h"
 #include "support/support.h"
 
+static void check_rows(const ht_packed *packed, extents shape)
+{
+    int64_t last = shape.n[0] - 1, chosen[] = {last, 0, last / 2, last};
+    ht_tensor rows = {chosen, HT_I64, 1, {COUNT_OF(chosen)}, .strides = {1}};
+    ht_tensor all = dense_result(HT_F32, shape),
+              some = dense_result(HT_F32, SHAPE(COUNT_OF(chosen), shape.n[1]));
+    RUN(ht_unpack(target, &all, packed, NULL), &all);
+    RUN(ht_unpack_rows(target, &some, packed, &rows, NULL), &some);
+    for (int i = 0; i < COUNT_OF(chosen); i++) {
+        ht_tensor got = ht_select(some, 0, i), expected = ht_select(all, 0, chosen[i]);
+        assert_same_bits(&got, &expected);
+    }
+    chosen[1] = last + 1;
+    REFUSE(ht_unpack_rows(target, &some, packed, &rows, NULL), HT_BAD_VALUE, "rows has", "at 1");
+    REFUSE(ht_unpack_rows(target, &some, packed, NULL, NULL), HT_BAD_VALUE, "rows is NULL");
+}
+
 /* It destroys the weights. Only a scale's product is rounded. */
 static void check_values(ht_packed *packed, array values, bool is_scaled)
 {
@@ -10,6 +27,8 @@ static void check_values(ht_packed *packed, array values, bool is_scaled)
     ht_cast_options options = ht_cast_defaults();
     options.rounding = random_rounding();
     RUN(ht_unpack(target, &out, packed, &options), &out);
+    if (values.shape.rank == 2 && values.count > 0)
+        check_rows(packed, values.shape);
     ht_packed_destroy(packed);
     array slack = zeros(values.shape);
     for (int64_t i = 0; is_scaled && i < slack.count; i++)

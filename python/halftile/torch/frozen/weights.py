@@ -75,6 +75,11 @@ class Pack:
             _products.linear(x, self.packed, math=math, out_dtype="float32"), store, -1
         )
 
+    def embed(self, indices: Tensor) -> Tensor:
+        """For one whose `table` it is."""
+        rows = _products.unpack(self.packed, rows=indices.flatten(), out_dtype=self.stores[0].dtype)
+        return rows.view(*indices.shape, self.packed.shape[1])
+
     def values_of(self, stores: Sequence[Store]) -> list[Tensor]:
         is_coded = self.stores[0].outline is not None
         dtype = torch.float32 if is_coded else self.stores[0].dtype
@@ -128,6 +133,12 @@ class Store:
     def codes(self) -> Any:
         """Its quantized storage, or the outline of that. None for plain values."""
         return self.outline or (self.held.stored if has_codes(self.held) else None)
+
+    @property
+    def table(self) -> Pack | None:
+        """Its pack, if that has just its rows."""
+        held, as_it_is = self.held, Arrangement((0, 1), tuple(self.shape))
+        return held if isinstance(held, Pack) and held.members == [(self, as_it_is)] else None
 
     @property
     def has_integers(self) -> bool:
@@ -340,7 +351,9 @@ def freeze_weights(model: nn.Module, modules: set[nn.Module], forget: Callable[[
             if not (isinstance(tensor, QuantizedTensor) or is_plain(tensor)):
                 continue
             tensor = _frozen(tensor, places)
-        tensor.store.is_shared |= len({type(module) for module, _ in places}) > 1
+        # A tied head of plain values gains nothing from packing, and its embeddings would lose.
+        is_tied = len({type(module) for module, _ in places}) > 1
+        tensor.store.is_shared |= is_tied and tensor.store.codes is None
         tensor.store.on_change.append(forget)
 
 

@@ -30,6 +30,21 @@ def _weights_of(layer: Node) -> list[Node]:
     return [] if layer.op not in LAYERS else [layer.args[1], gate] if gate else [layer.args[1]]
 
 
+def _is_coded_table(node: Node) -> bool:
+    """Whether it looks up embeddings, which it can do in a head's pack."""
+    weight = node.args[0].value if node.op is torch.embedding else None
+    return type(weight) is FrozenWeight and weight.store.codes is not None
+
+
+def _look_up_in_pack(node: Node) -> Node | None:
+    table = _is_coded_table(node) and node.args[0].value.store.table
+    return (
+        Node(table.embed, node.args[1], dtype=node.dtype, shape=node.shape, name="embedding")
+        if table
+        else None
+    )
+
+
 def _keep_what_is_read(graph: Graph) -> None:
     """A weight that anything but a layer needs is not packed, or it would be held twice."""
     nodes = graph.nodes()
@@ -41,7 +56,7 @@ def _keep_what_is_read(graph: Graph) -> None:
             others = [*node.inputs]
             for weight in filter(as_weight, _weights_of(node)):
                 others.remove(weight)
-            read.update(others)
+            read.update(others[_is_coded_table(node) :])
 
 
 def _math(node: Node, asked: Math | None) -> Math:
@@ -116,3 +131,4 @@ def pack_weights(graph: Graph, asked: Math | None) -> None:
             layers.sort(key=lambda layer: layer.args[1].serial)
             _join(layers, math)
     graph.rewrite(with_packs)
+    graph.rewrite(_look_up_in_pack)

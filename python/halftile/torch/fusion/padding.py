@@ -7,6 +7,7 @@ again, with zeros.
 
 from __future__ import annotations
 
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ..tracing.graph import Graph, Node, Shape, Source, is_tensor, map_nested
 from ..tracing.layers import KERNELS, NORMS
 from ..tracing.sizes import are_same, product, unify, value_of
 from ..tracing.tracer import is_pointwise
+from .match import is_call, is_cast
 
 
 class Tokens(NamedTuple):
@@ -53,15 +55,39 @@ def padded(x: Tensor, axis: int, tokens: Tokens, filler: Tensor | None = None) -
     return whole.movedim(1, axis)
 
 
-def _masks_by_sequence(mask: Tensor, tokens: Tokens) -> list[Tensor] | None:
-    """None if it hides nothing but the padding."""
+def _masks_by_sequence(tokens: Tokens, *terms: Tensor) -> list[Tensor] | None:
+    """For a mask that is the sum of `terms`. None if it hides nothing but the padding."""
     kept, (batch, length) = tokens.is_kept, tokens.is_kept.shape
-    is_plain = mask if mask.dtype is torch.bool else mask == 0
-    if (is_plain | ~(kept[:, None, :, None] & kept[:, None, None, :])).all():
+    is_padding = ~(kept[:, None, :, None] & kept[:, None, None, :])
+
+    def matters(term: Tensor) -> bool:
+        is_plain = term if term.dtype is torch.bool else term == 0
+        return not (is_plain.all(1, keepdim=True) | is_padding).all()
+
+    wholes = [term.expand(batch, -1, length, length) for term in terms if matters(term)]
+    if not wholes:
         return None
     places = tokens.positions.tensor_split(tokens.starts[1:-1])
-    whole = mask.expand(batch, -1, length, length)
-    return [own.index_select(1, at).index_select(2, at) for own, at in zip(whole, places)]
+    return [
+        reduce(torch.add, [_square(whole[index], at) for whole in wholes])
+        for index, at in enumerate(places)
+    ]
+
+
+def _square(mask: Tensor, places: Tensor) -> Tensor:
+    first, count = int(places[0]) if len(places) else 0, len(places)
+    if count and int(places[-1]) != first + count - 1:
+        return mask.index_select(1, places).index_select(2, places)
+    return mask[:, first : first + count, first : first + count]
+
+
+def _terms(mask: Node) -> list[Node]:
+    """A bias that all sequences share is far smaller than its sum with the padding."""
+    if is_call(mask, "add") and all(is_tensor(x) and x.dtype is mask.dtype for x in mask.args):
+        return [term for x in mask.args for term in _terms(x)]
+    if is_cast(mask) and (x := mask.args[0]).op is Tensor.expand:
+        mask = views.convert(x.args[0], mask.dtype)
+    return [views.with_rank(mask.args[0] if mask.op is Tensor.expand else mask, 4)]
 
 
 def attend_unpadded(
@@ -160,7 +186,7 @@ class _Unpadding:
             return None
         options = dict(node.options)
         if mask := options.pop("mask", None):
-            mask = Node(_masks_by_sequence, views.with_rank(mask, 4), self.tokens)
+            mask = Node(_masks_by_sequence, self.tokens, *_terms(mask))
         args = *(self.short[x] for x in node.args), self.tokens, mask, node.dtype
         short = Node(attend_unpadded, *args, dtype=node.dtype, shape=shape, options=options)
         short.modules = node.modules

@@ -20,6 +20,7 @@ from .epilogues import find_epilogue
 from .norms import find_norm
 from .packing import pack_weights
 from .padding import attend_unpadded, skip_padding
+from .residuals import widen_residuals
 from .rope import find_rope
 from .simplify import simplify
 
@@ -53,6 +54,7 @@ def fuse(
     extend_caches(graph)
     simplify(graph)
     pack_weights(graph, frozen.math)
+    widen_residuals(graph)
     if frozen.skip_padding and arguments.padded:
         skip_padding(graph, *arguments.padded)
     fold_constants(graph)

@@ -351,7 +351,10 @@ class Tracer(TorchFunctionMode):
                 fresh += each.inputs
 
     def _on_pack(self, node: Any, nodes: Any, args: Any) -> Tensor | None:
-        """A linear layer's result, without unpacking weights that an earlier trace has packed."""
+        """A layer's result, without unpacking weights that an earlier trace has packed."""
+        if type(node) is Node and node.op is torch.embedding and type(args[-1]) is FrozenWeight:
+            table = args[-1].store.table
+            return table.embed(args[0]) if table else None
         if type(node) is not Node or node.op is not _products.linear:
             return None
         given = {each: arg for each, arg in zip(nodes, args) if type(each) is Node} | {None: None}

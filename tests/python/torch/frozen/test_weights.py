@@ -110,6 +110,17 @@ def test_a_frozen_model_can_be_saved(tiny, prompts, form, tmp_path):
     assert_same_model(ours, stock, prompts)
 
 
+@pytest.mark.parametrize("form", ["int8", "fp8"])
+def test_tied_embeddings_are_read_from_the_heads_pack(tiny, prompts, form):
+    ours, stock = quantized_pair(tiny("llama", tie_word_embeddings=True), head=True, **FORMS[form])
+    htt.freeze(ours, math="default")
+    for given in prompts, {name: tensor[:1] for name, tensor in prompts.items()}:
+        assert_same_model(ours, stock, given)
+    assert len(programs(ours)) == 2 and is_packed(ours.model.embed_tokens.weight)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        ours(torch.tensor([[96]]))
+
+
 def test_a_joined_layer_can_be_called_or_hooked_by_itself(tiny, prompts):
     (ours, stock), x = frozen_pair(tiny("llama")), torch.randn(3, 64)
     assert_same_model(ours, stock, prompts)
