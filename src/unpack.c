@@ -1,5 +1,6 @@
 /* ht_unpack: the values of packed weights, read as a GEMM in f32 reads them. */
 #include "conv/conv.h"
+#include "core/overlap.h"
 #include "formats/operand.h"
 #include "matmul/kernels/words.h"
 
@@ -95,9 +96,11 @@ static int64_t matrices_in(const ht_packed *w, const int64_t *shape)
     return ht_depthwise_suits(w->target, shape, groups) ? 1 : groups;
 }
 
-static ht_status check_chosen(const char *operation, const ht_tensor *chosen, const ht_packed *w)
+static ht_status check_chosen(const char *operation, const ht_tensor *out, const ht_tensor *chosen,
+                              const ht_packed *w)
 {
     HT_TRY(ht_check_tensor(operation, "rows", chosen, HT_INTEGER_TYPES));
+    HT_TRY(ht_check_apart(operation, "out", out, "rows", chosen));
     if (w->rank != 2 || chosen->rank != 1)
         return HT_FAIL(HT_BAD_VALUE, operation,
                        "w must be [N, K] and rows a vector, but they have ranks %d and %d", w->rank,
@@ -131,7 +134,7 @@ static ht_status unpack(ht_call *call, const ht_tensor *out, const ht_packed *w,
         w->rank == 4 ? ((const ht_packed_filters *)w)->shape : w->weights.tensor.shape;
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
     if (chosen)
-        HT_TRY(check_chosen(operation, chosen, w));
+        HT_TRY(check_chosen(operation, out, chosen, w));
     HT_TRY(ht_check_shape(operation, "out", out, w->rank,
                           chosen ? (int64_t[]){chosen->shape[0], shape[1]} : shape));
     int64_t count = ht_element_count(out), matrices = matrices_in(w, shape);

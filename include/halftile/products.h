@@ -109,8 +109,8 @@ typedef struct ht_pack_options {
     size_t size;
     ht_math math;              /* the default, HT_MATH_DEFAULT, serves calls of any math */
     ht_conv_geometry geometry; /* default: one group, and HT_ANY stride, dilation and padding */
-    /* Filters keep their values and their width, as linear weights always do. Calls then make any
-     * int16 or Winograd form of them each time. Default false. */
+    /* Filters keep their values and, unless they are depthwise, their width, as linear weights
+     * always do. Calls then make any int16 or Winograd form of them each time. Default false. */
     bool compact;
 } ht_pack_options;
 #define HT_ANY (INT64_MIN + 1)
@@ -127,8 +127,8 @@ HT_API ht_status ht_pack_quantized(ht_context *context, ht_packed **packed, cons
  * refuses filters that became int16, which only fast math without `compact` allows. */
 HT_API ht_status ht_unpack(ht_context *context, const ht_tensor *out, const ht_packed *w,
                            const ht_cast_options *options);
-/* out [T, K] = those of `rows` [T] of w [N, K], which are HT_I32 or HT_I64. So an output head that
- * is packed can serve as its model's embeddings too. */
+/* out [T, K] = the values of `rows` [T] of w [N, K]; they are HT_I32 or HT_I64. So an output head
+ * that is packed can serve as its model's embeddings too. */
 HT_API ht_status ht_unpack_rows(ht_context *context, const ht_tensor *out, const ht_packed *w,
                                 const ht_tensor *rows, const ht_cast_options *options);
 /* The `codes` of packed weights of 4 to 8 bits, without any padding. For GGUF's formats that is all

@@ -77,7 +77,8 @@ def pack(
 
     The options say what the calls will ask for, and a call that asks for something else is
     refused. None, and the default `math`, allow anything. Linear weights keep their values and
-    their width. So do `compact` filters, which are slower where a layer has few pixels.
+    their width. So do `compact` filters, which are slower where a layer has few pixels; depthwise
+    ones keep only their values.
 
     >>> w = ht.pack(np.float16([[1, 2], [3, 4]]))
     >>> ht.linear(np.float16([1, 1]), w)

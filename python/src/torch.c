@@ -217,9 +217,9 @@ static void ask_for_huge_pages(char *data, size_t bytes)
 #endif
 }
 
-/* No value is lost, whatever the memory is. Weights that were loaded on other threads lie in other
- * heaps, where packs would not reuse their room, so those that are free by now are given back too.
- */
+/* Gives the system the pages of a dense tensor that it can read again from a file; no value is
+ * lost. It also gives back the heaps' free room: weights that were loaded on other threads lay in
+ * other heaps, where packs would not reuse it. */
 PyObject *bind_page_out(py_call *call, PyObject *const *args)
 {
     ht_tensor tensor;

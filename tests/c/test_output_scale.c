@@ -73,13 +73,16 @@ static void the_row_bound_is_that_of_the_scaled_row(void)
 {
     bool is_int8 = case_index % 2;
     low_bit_weights w = random_low_bit("int8", SHAPE(128, 256));
-    array scales = filled(SHAPE(128), 1e-3), loud = zeros(SHAPE(16, 256));
+    double gain = case_index < 2 ? 1 : 0x1p90; /* which x is smaller by */
+    array scales = filled(SHAPE(128), 1e-3 * gain), loud = zeros(SHAPE(16, 256));
     for (int64_t i = 0; i < 16; i++) {
-        scales.at[8 * i] = PICK(-30, 30);
+        scales.at[8 * i] = PICK(-30, 30) * gain;
         memcpy(loud.at + i * 256, w.values.at + 8 * i * 256, 256 * sizeof(double));
     }
-    ht_tensor x = dense_input(HT_F32, nearly_orthogonal_to(loud)),
-              scale = dense_input(HT_F32, scales);
+    array rows = nearly_orthogonal_to(loud);
+    for (int64_t i = 0; i < rows.count; i++)
+        rows.at[i] /= gain;
+    ht_tensor x = dense_input(HT_F32, rows), scale = dense_input(HT_F32, scales);
     array exact = reference_product(values_of(&x), w.values, 0).exact;
     scales = values_or(&scale, exact.shape, 1);
     for (int64_t i = 0; i < exact.count; i++)
@@ -150,7 +153,7 @@ int main(int argc, char **argv)
     const test tests[] = {
         EACH(layers_finish_in_registers, 20),
         EACH(a_sum_that_is_redone_adds_its_addend_once, 6),
-        EACH(the_row_bound_is_that_of_the_scaled_row, 2),
+        EACH(the_row_bound_is_that_of_the_scaled_row, 4),
         ONCE(an_uneven_scale_leaves_rows_in_int16),
         ONCE(refusals),
     };

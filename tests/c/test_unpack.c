@@ -18,6 +18,8 @@ static void check_rows(const ht_packed *packed, extents shape)
     chosen[1] = last + 1;
     REFUSE(ht_unpack_rows(target, &some, packed, &rows, NULL), HT_BAD_VALUE, "rows has", "at 1");
     REFUSE(ht_unpack_rows(target, &some, packed, NULL, NULL), HT_BAD_VALUE, "rows is NULL");
+    rows = (ht_tensor){some.data, HT_I32, 1, {COUNT_OF(chosen)}, .strides = {1}};
+    REFUSE(ht_unpack_rows(target, &some, packed, &rows, NULL), HT_BAD_VALUE, "out", "rows");
 }
 
 /* It destroys the weights. Only a scale's product is rounded. */

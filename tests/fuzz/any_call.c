@@ -151,6 +151,7 @@ static ht_status pack_weights(const draft *d, ht_context *context)
     sample *s = d->sample;
     ht_pack_options options = ht_pack_defaults();
     options.math = one_in(2) ? *d->math : HT_MATH_DEFAULT;
+    options.compact = one_in(2);
     if (s->operation == CONV2D && one_in(2))
         options.geometry = s->options.conv2d.geometry;
     else if (s->operation == CONV2D)

@@ -43,8 +43,8 @@ typedef struct {
 } panel_run;
 
 /* Calls an INLINE `function` whose first argument is a format of unscaled panels that are read
- * where they lie. Decoding the others first is slower, as a run of f32 overflows the first cache.
- */
+ * where they lie. To decode these first, as the others are, is slower: a run of f32 overflows the
+ * first cache. */
 #define WITH_PLAIN_FORMAT(format, function, ...)                                                   \
     switch (format) {                                                                              \
     case HT_F16_CODES: function(HT_F16_CODES, __VA_ARGS__); break;                                 \

@@ -195,7 +195,7 @@ static int64_t multiply_tiles(ht_tiles *t)
         ht_tiles right = *t;
         right.w = (ht_panel){.words = t->w.words + NR, t->w.scales ? t->w.scales + NR : NULL};
         right.sums += NR;
-        right.far->bytes = 0;
+        right.far->bytes = 0; /* the list ends at its first empty run */
         by_vectors[(t->columns - NR - 1) / LANES](&right, &done);
         t->w_ahead = right.w_ahead;
         t->x_ahead = right.x_ahead;

@@ -230,7 +230,8 @@ static double error_gain(const ht_addends *addends, int64_t columns)
 static bool is_doubtful(const ht_guarded_rows *x, const ht_guarded_block *b, int64_t row,
                         double gain)
 {
-    float error = (float)(limit_of_error(x, b->w, row) * gain);
+    /* The limit may have vanished in f32 before a large scale reaches it. */
+    float error = (float)((limit_of_error(x, b->w, row) + LEAST_SQUARE) * gain);
     float allowed = row_energy(b->sums, &b->addends, row * HT_GUARDED_COLUMNS, b->columns) *
                     x->bound * x->bound;
     return x->errors[row].has_any && !(error + LEAST_SQUARE < allowed && allowed < FLT_MAX);

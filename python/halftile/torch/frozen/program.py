@@ -21,9 +21,9 @@ from ..fusion.cache import extend
 from ..tracing import views
 from ..tracing.arguments import Arguments, order_of
 from ..tracing.graph import Graph, Node, Shape, current, is_tensor
+from ..tracing.kinds import is_pointwise
 from ..tracing.layers import KERNELS
 from ..tracing.sizes import are_same, multiply, product, size_of, value_of
-from ..tracing.tracer import is_pointwise
 
 MISS = object()  # what a program gives for a call that it does not stand for
 

@@ -145,9 +145,8 @@ class Unit:
 
     def _learn(self, eager: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         with lock:
-            if (
-                result := self._run_any(module, args, kwargs)
-            ) is not MISS:  # another thread has traced it
+            # Another thread may have traced it meanwhile.
+            if (result := self._run_any(module, args, kwargs)) is not MISS:
                 return result
             try:
                 return self._add_program(module, args, kwargs)

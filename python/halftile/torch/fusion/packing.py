@@ -56,7 +56,7 @@ def _keep_what_is_read(graph: Graph) -> None:
             others = [*node.inputs]
             for weight in filter(as_weight, _weights_of(node)):
                 others.remove(weight)
-            read.update(others[_is_coded_table(node) :])
+            read.update(others[1:] if _is_coded_table(node) else others)
 
 
 def _math(node: Node, asked: Math | None) -> Math:

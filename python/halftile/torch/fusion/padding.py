@@ -1,8 +1,8 @@
 """Leaves out the positions that `attention_mask` hides.
 
 A tensor `[B, ..., L, ...]` becomes `[1, ..., T, ...]`, with the sequences end to end. It stays so
-through all that treats each position by itself, and through attention. Anything else gets it padded
-again, with zeros.
+through all that treats each position by itself, and through attention. Anything else gets the
+layers' results padded again, with zeros.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from torch import Tensor
 from ... import _attention, _elementwise, _products
 from ..tracing import views
 from ..tracing.graph import Graph, Node, Shape, Source, is_tensor, map_nested
+from ..tracing.kinds import is_pointwise
 from ..tracing.layers import KERNELS, NORMS
 from ..tracing.sizes import are_same, product, unify, value_of
-from ..tracing.tracer import is_pointwise
 from .match import is_call, is_cast
 
 
@@ -83,7 +83,8 @@ def _square(mask: Tensor, places: Tensor) -> Tensor:
 
 def _terms(mask: Node) -> list[Node]:
     """A bias that all sequences share is far smaller than its sum with the padding."""
-    if is_call(mask, "add") and all(is_tensor(x) and x.dtype is mask.dtype for x in mask.args):
+    is_sum = is_call(mask, "add") and mask.dtype.is_floating_point
+    if is_sum and all(is_tensor(x) and x.dtype is mask.dtype for x in mask.args):
         return [term for x in mask.args for term in _terms(x)]
     if is_cast(mask) and (x := mask.args[0]).op is Tensor.expand:
         mask = views.convert(x.args[0], mask.dtype)
@@ -136,9 +137,10 @@ class _Unpadding:
         return Node(padded, short, axis, self.tokens, dtype=like.dtype, shape=like.shape)
 
     def whole(self, node: Node, axis: int) -> Node:
-        """A kernel's result. In the padding it has only its addend, which may be a mask."""
-        addend = node.options.get("add")
-        addend = None if addend in self.short or node.options.get("activation") else addend
+        """A kernel's result. In the padding it has only what was added, which may be a mask."""
+        addend: Any = node
+        while addend in self.short and addend.op in KERNELS:
+            addend = None if addend.options.get("activation") else addend.options.get("add")
         args = self.short[node], axis, self.tokens, addend
         return Node(padded, *args, dtype=node.dtype, shape=node.shape)
 
@@ -208,7 +210,8 @@ def skip_padding(graph: Graph, mask: Node, tokens: Node) -> None:
         if axis is not None and (short := unpadding.shortened(node, axis)) is not None:
             unpadding.short[node] = short
             # Any other operator is also there on padded operands, for a model may mask with it.
-            changed += [(node, axis)] * (node.op in KERNELS)
+            if node.op in KERNELS:
+                changed.append((node, axis))
     for index, result in enumerate(graph.results):
         is_states = is_tensor(result) and result.source is Source.PRODUCTS and result.rank == 3
         if is_states and unpadding.axis_of(result.shape) == 1 and result.dtype.is_floating_point:

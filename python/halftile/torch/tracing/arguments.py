@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,16 +26,38 @@ MOST_OBJECTS = 5000
 BASES = (OrderedDict, dict, list, tuple, object)
 HOLDERS = (dict, list, tuple, Tensor)
 HEAP_TYPE = 1 << 9
+PLAIN_SIZES = {base: type("Plain", (base,), {}).__basicsize__ for base in BASES}
 
 
 def _base_of(kind: type) -> Any:
-    """Of a class that is no more than one of BASES and a `__dict__`."""
+    """Of a class that is no more than one of BASES and a `__dict__`. None for any other."""
     own = [each for each in kind.__mro__ if each not in BASES]
-    is_plain = all(each.__flags__ & HEAP_TYPE and not vars(each).get("__slots__") for each in own)
     base = next(base for base in BASES if issubclass(kind, base))
-    if not is_plain or hasattr(kind, "__del__") or (base is object and not kind.__dictoffset__):
-        raise Untraceable(f"it takes or gives a {kind.__name__}")
-    return base
+    is_plain = all(each.__flags__ & HEAP_TYPE and not vars(each).get("__slots__") for each in own)
+    has_fields = kind.__basicsize__ > PLAIN_SIZES[base] or (
+        base is object and not kind.__dictoffset__
+    )
+    return base if is_plain and not has_fields and not hasattr(kind, "__del__") else None
+
+
+def _is_opaque(value: Any) -> bool:
+    """Such as a tokenizer's list of its own records, which comes along with its tensors."""
+    if type(value) is list and value:
+        return all(map(_is_opaque, value))
+    is_known = (
+        isinstance(value, (*CONSTANTS, Tensor, nn.Module, torch.Size)) or type(value) is object
+    )
+    return not is_known and _base_of(type(value)) is None
+
+
+class Unread:
+    """Stands for an argument that cannot be copied, which a call may pass on but not look at."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Untraceable("it reads an argument that cannot be traced, such as a NumPy array")
+
+    __getattribute__ = __setattr__ = __getitem__ = __setitem__ = __call__ = _refuse
+    __bool__ = __len__ = __iter__ = __eq__ = __repr__ = __str__ = _refuse
 
 
 def _items(value: Any, base: Any) -> dict[Any, Any]:
@@ -98,6 +120,7 @@ class Arguments:
         self.padded: tuple[Node, Node] | None = None  # an `attention_mask`, and its tokens
         self._copies: dict[int, Copy] = {}  # by the id of the copy
         self._met: dict[int, tuple[str, Any]] = {}  # by the id of the original
+        self._unread: dict[int, tuple[str, Unread, Any]] = {}  # by the id of the stand-in
         self._built: dict[int, str] = {}
 
     def name(self, value: object) -> str:
@@ -121,8 +144,17 @@ class Arguments:
         if kind in (str, torch.device) or isinstance(value, np.number):
             self.require(f"type({source}) is {self.name(kind)} and {source} == {self.name(value)}")
             return value
+        if _is_opaque(value):
+            self.require(f"type({name} := {source}) is {self.name(kind)}")
+            stand_in = Unread()
+            self._unread[id(stand_in)] = name, stand_in, value
+            return stand_in
         is_sentinel = getattr(value, "__dict__", None) == {} and not isinstance(value, HOLDERS)
-        if is_sentinel or isinstance(value, (*CONSTANTS, nn.Module, FrozenWeight)):
+        if (
+            is_sentinel
+            or kind is object
+            or isinstance(value, (*CONSTANTS, nn.Module, FrozenWeight))
+        ):
             self.require(f"{source} is {self.name(value)}")
             self.tracer.watch.add(value)
             return value
@@ -200,7 +232,10 @@ class Arguments:
                 self.require(f"{name} is {self.name(copy)}")
         if len(names := [name for name, _ in self._met.values()]) > 1:
             self.require(f"len({{*map(id, ({', '.join(names)}))}}) == {len(names)}")
+        if any(self.tracer.watch.has(value) for _, _, value in self._unread.values()):
+            raise Untraceable("it is given an object of its own that cannot be traced")
         self._copies.clear()
+        self._unread.clear()
         self._met.clear()
 
     def _build_all(self, items: dict[Any, Any]) -> str:
@@ -211,6 +246,8 @@ class Arguments:
         """An expression for an object that the trace has."""
         if id(value) in self._copies:
             return self._copies[id(value)].name
+        if id(value) in self._unread:
+            return self._unread[id(value)][0]
         if type(value) not in SYMBOLS:
             is_closure = isinstance(value, FunctionType) and value.__closure__
             if (isinstance(value, CONSTANTS) and not is_closure) or self.tracer.watch.has(value):
@@ -235,9 +272,8 @@ class Arguments:
             return f"result{len(self.results) - 1}"
         if kind is torch.Size or kind.__module__ == "torch.return_types":
             return f"{self.name(kind)}([{', '.join(map(self._build, value))}])"
-        if kind is FunctionType or isinstance(value, nn.Module):
+        if (base := _base_of(kind)) is None or isinstance(value, nn.Module):
             raise Untraceable(f"it gives a new {kind.__name__}")
-        base = _base_of(kind)
         parts = self._build_all(_items(value, base)), self._build_all(_attributes(value))
         name = f"made{len(self.ending)}"
         self.ending.append(

@@ -11,9 +11,10 @@ import random
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -38,20 +39,35 @@ def is_installed(code: CodeType) -> bool:
     return _is_installed_file(code.co_filename)
 
 
+def is_own(holder: type | ModuleType) -> bool:
+    """Whether a class or a Python module is the program's own."""
+    name = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
+    if str(name).partition(".")[0] in (*KNOWN_EXTENSIONS, "halftile"):
+        return False
+    return not _is_installed_file(getattr(sys.modules.get(name), "__file__", None) or "")
+
+
 def check_state(value: object) -> None:
     """For an object that a call can reach."""
     if isinstance(value, (*LOCKS, threading.local, ContextVar)):
         raise Untraceable("it can reach a lock, or state that is a thread's own")
+    if isinstance(value, Iterator):
+        raise Untraceable("it can reach an iterator")
     if isinstance(value, GENERATORS) or type(getattr(value, "__self__", None)) in GENERATORS:
         raise Untraceable("it can reach a generator of random numbers")
 
 
+@lru_cache(4096)
+def globals_named(code: CodeType) -> frozenset[str]:
+    """`co_names` has the names of attributes too."""
+    steps = dis.get_instructions(code)
+    return frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME")))
+
+
 def check_code(code: CodeType) -> None:
     """`type` would tell a symbol from a number, as `isinstance` does not."""
-    if "type" in code.co_names and not is_installed(code):
-        steps = dis.get_instructions(code)
-        if any((step.opname, step.argval) == ("LOAD_GLOBAL", "type") for step in steps):
-            raise Untraceable("it calls type")
+    if not is_installed(code) and "type" in globals_named(code):
+        raise Untraceable("its code names type")
 
 
 def check_call(frame: FrameType, event: str, function: Any) -> None:
@@ -62,7 +78,8 @@ def check_call(frame: FrameType, event: str, function: Any) -> None:
             raise Untraceable("it works on several threads")
         is_impure = home in IMPURE_MODULES and is_installed(frame.f_code)
     else:
-        home = function.__module__ or type(function.__self__).__module__
+        owner = function.__self__
+        home = function.__module__ or (owner if type(owner) is type else type(owner)).__module__
         name, caller = function.__name__, frame
         if function.__module__ and home.partition(".")[0] not in KNOWN_EXTENSIONS:
             raise Untraceable(f"it calls {home}.{name}, an extension")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -141,6 +142,9 @@ class Symbol:
         return float(self._pinned())
 
     def __hash__(self) -> int:
+        # einops caches its plans by shape, and does without for sizes that it cannot hash.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("einops"):
+            raise TypeError("a size that varies has no hash")
         return hash(self._pinned())
 
     def __bool__(self) -> bool:

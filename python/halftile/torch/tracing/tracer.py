@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-import re
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -22,40 +21,14 @@ from .._dispatch import MARK
 from .._private import is_mutating, storage_key, without_overrides
 from .._routes import PLAIN_CLASSES
 from ..frozen.weights import FrozenWeight, Pack
-from . import views
+from . import kinds, views
 from .graph import Graph, Node, Source, Untraceable, constant, is_tensor, key_of, map_nested
+from .kinds import ALIASES, CASTS, FIXED, READERS, SAME_SHAPE, WRITERS, is_pointwise
 from .layers import as_weight
 from .operators import FORMS, pointwise
 from .sizes import SYMBOLS, KeptSymbol, as_symbol, pin, product, size_of, unify, value_of
 from .watch import CONSTANTS, Watch
 
-# What these say of a tensor is the same in every call that passes the guards, or changes no value.
-FIXED = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
-FIXED |= {"get_device", "is_inference", "result_type", "type", "is_signed", "__hash__"}
-READERS = {"item", "tolist", "equal", "allclose", "is_nonzero", "__contains__"}
-READERS |= {"__bool__", "__int__", "__float__", "__index__"}
-CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool"}
-POINTWISE = re.compile(r"__r?(eq|ne|lt|le|gt|ge|and|or|xor|invert|sub|div|pow|floordiv|mod)__")
-# Pointwise, though PyTorch has not tagged them so.
-UNTAGGED = {
-    "relu6",
-    "leaky_relu",
-    "hardtanh",
-    "hardswish",
-    "hardsigmoid",
-    "elu",
-    "mish",
-    "softplus",
-}
-SAME_SHAPE = {"batch_norm", "group_norm", "instance_norm", "log_softmax", "normalize", "cumsum"}
-SAME_SHAPE |= {"tril", "triu", "roll", "flip", "zeros_like", "ones_like", "full_like"}
-NOT_POINTWISE = {"max", "min", "positive", "conj_physical"}  # though tagged so
-WRITERS = re.compile(
-    r"_?[a-z].*[^_]_|__set__|__delete__|__setitem__|__i(and|or|xor|pow|floordiv|mod|[lr]shift)__"
-)
-RANDOM = re.compile(r"rand|gumbel|fractional|dropout")
-RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # tagged as random, for their dropout
-ALIASES = {"multiply": "mul", "true_divide": "div", "divide": "div", "subtract": "sub"}
 # It would reach the mode as one operator. This copy shows its layers and its attention.
 OPENED = without_overrides(functional.multi_head_attention_forward)
 
@@ -77,33 +50,6 @@ def written_copy(write: Callable[..., object], x: Tensor, *args: Any, **options:
 def under_autocast(dtype: torch.dtype, op: Any, *args: Any, **options: Any) -> Any:
     with torch.autocast("cpu", dtype):
         return op(*args, **options)
-
-
-@cache
-def _tags(name: str) -> set[Any]:
-    overloads = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    names = overloads.overloads() if hasattr(overloads, "overloads") else ()  # type: ignore[union-attr]
-    return {tag for each in names for tag in getattr(overloads, each).tags}
-
-
-@cache
-def is_pointwise(name: str) -> bool:
-    is_tagged = torch.Tag.pointwise in _tags(name) and name not in NOT_POINTWISE
-    return is_tagged or name in UNTAGGED or bool(POINTWISE.fullmatch(name))
-
-
-@cache
-def _is_random(name: str) -> bool:
-    is_tagged = torch.Tag.nondeterministic_seeded in _tags(name)
-    return (is_tagged and name not in RECURRENT) or bool(RANDOM.search(name))
-
-
-def _is_idle(name: str, args: Any, options: dict[str, Any]) -> bool:
-    """Whether an operator that can draw random numbers draws none."""
-    if name == "scaled_dot_product_attention":
-        return not options.get("dropout_p", args[4] if len(args) > 4 else 0)
-    is_training = options.get("training", options.get("train", args[-1]))
-    return "dropout" in name and (is_training is False or options.get("p") == 0)
 
 
 def _flat(index: Any) -> tuple[Any, ...]:
@@ -235,7 +181,7 @@ class Tracer(TorchFunctionMode):
             return op(*args, **options)
         if torch.is_grad_enabled():
             raise Untraceable("it turns gradients on")
-        if _is_random(name) and not _is_idle(name, args, options):
+        if kinds.draws_random_numbers(name, args, options):
             raise Untraceable("it draws random numbers")
         if "dropout" in name:
             return args[0]
@@ -284,7 +230,7 @@ class Tracer(TorchFunctionMode):
             value = self._record(name, op, args, options | {"inplace": False})
         elif is_pointwise(plain) and hasattr(Tensor, plain):
             value = self._record(plain, getattr(Tensor, plain), args, options)
-        elif torch.Tag.inplace_view in _tags(name):
+        elif kinds.reshapes_in_place(name):
             raise Untraceable(f"it calls {name}")
         else:
             value = self._record("", written_copy, (op, *args), options)
@@ -365,11 +311,8 @@ class Tracer(TorchFunctionMode):
         if not isinstance(pack := store.held, Pack) or (store, arrangement) not in pack.members:
             return None
         sums = pack.multiply(self._concrete(given[x]), store)
-        return (
-            (sums if bias is None else sums + self._concrete(given[bias]))
-            .to(node.dtype)
-            .contiguous()
-        )
+        sums = sums if bias is None else sums + self._concrete(given[bias])
+        return sums.to(node.dtype).contiguous()
 
     @staticmethod
     def _fits(known: Any, parts: list[Any]) -> bool:

@@ -33,7 +33,7 @@ from torch import Tensor, nn
 from ..._builtin import builtin
 from .._dispatch import MARK
 from .._private import MODULE_STATE, READ_MODULE_STATE
-from .purity import check_call, check_code, check_state, is_installed
+from .purity import check_call, check_code, check_state, globals_named, is_installed, is_own
 
 Snapshot: TypeAlias = tuple[tuple[object, ...], tuple[object, ...]]  # for `is_unchanged`
 
@@ -46,7 +46,7 @@ TORCH_ENUMS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 FUNCTIONS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, FunctionType)
 CONSTANTS = (NoneType, EllipsisType, str, bytes, range, type, enum.Enum)
 CONSTANTS += NUMBERS + TORCH_ENUMS + FUNCTIONS  # type: ignore[assignment]
-OPAQUE = (*CONSTANTS, ModuleType, logging.Logger)
+OPAQUE = (*CONSTANTS, CodeType, logging.Logger)
 
 
 @builtin
@@ -89,6 +89,8 @@ class Watch:
 
     def add(self, value: Any, depth: int = 0) -> None:
         is_function = type(value) is FunctionType
+        if isinstance(value, type | ModuleType):
+            return self._add_settings(value, depth)
         if (isinstance(value, OPAQUE) and not is_function) or id(value) in self._seen:
             return
         check_state(value)
@@ -136,7 +138,19 @@ class Watch:
         for item in () if is_large or is_shallow else _contents(copy):
             self.add(item, depth)
 
+    def _add_settings(self, holder: Any, depth: int) -> None:
+        """A class or a Python module may serve as a config."""
+        if holder in self._followed or not is_own(holder):
+            return
+        self._followed.add(holder)
+        for each in filter(is_own, getattr(holder, "__mro__", [holder])):
+            for name, value in [*vars(each).items()]:
+                is_code = callable(value) or hasattr(value, "__get__") or type(value) is ModuleType
+                if not (name.startswith("_") or is_code):
+                    self.add(self._add_name(holder, name), depth)
+
     def _add_object(self, value: object, depth: int) -> None:
+        self._add_settings(type(value), depth)
         if type(getattr(value, "__dict__", None)) is dict:
             self.add(vars(value), depth)
         for kind in type(value).__mro__:
@@ -147,7 +161,8 @@ class Watch:
     def _add_function(self, function: FunctionType, depth: int) -> None:
         if is_installed(function.__code__):
             return self.add(getattr(function, "__wrapped__", None), depth)
-        self.add((function.__defaults__, function.__kwdefaults__), depth)
+        for name in "__code__", "__defaults__", "__kwdefaults__":  # a notebook may reload them
+            self.add(self._add_name(function, name), depth)
         for cell in function.__closure__ or ():
             self.add(self._add_name(cell, "cell_contents"), depth)
 
@@ -170,16 +185,14 @@ class Watch:
         if code not in self._followed:
             self._followed.add(code)
             check_code(code)
-            for name in filter(home.__contains__, code.co_names):
+            for name in filter(home.__contains__, globals_named(code)):
                 self._add_global(home, name, code)
 
     def _add_global(self, home: dict[str, Any], name: str, code: CodeType) -> None:
         """A library's own containers are caches and registries, so only its names count."""
         value = self._add_name(home, name)
         if isinstance(value, Tensor) or not is_installed(code):
-            self.add(value)
-        if isinstance(value, ModuleType | type) and not is_installed(code):
-            self._add_members(value, code)
+            self._add_named(value, code)
 
     def _add_members(self, owner: Any, code: CodeType) -> None:
         """Those of a class or a Python module that the code may name."""
@@ -190,9 +203,13 @@ class Watch:
         for name in code.co_names:
             is_there = not name.startswith("__") and any(name in each for each in holders)
             if is_there and _look_up(owner, name) is _look_up(owner, name):  # not made anew
-                self.add(value := self._add_name(owner, name))
-                if isinstance(value, ModuleType):
-                    self._add_members(value, code)
+                self._add_named(self._add_name(owner, name), code)
+
+    def _add_named(self, value: Any, code: CodeType) -> None:
+        if isinstance(value, ModuleType | type):
+            self._add_members(value, code)
+        else:
+            self.add(value)
 
     def snapshot(self) -> Snapshot:
         names = (((owner, name), [value]) for owner, name, value in self._names.values())
@@ -203,15 +220,15 @@ class Watch:
         has_changed = False
         for container, copy in self._copies:
             now = dict(container) if isinstance(container, dict) else [*container]
-            if not is_unchanged(*_snapshot([(now, _contents(copy))])):
+            if not is_unchanged(*_snapshot([(now, _contents(copy)), ([*now], [*copy])])):
                 has_changed = True
                 container.clear()
                 (getattr(container, "update", None) or container.extend)(copy)
         for owner, name, value in self._names.values():
             if _look_up(owner, name) is not value:
                 has_changed = True
-                if value is not END:
-                    owner.update({name: value}) if type(owner) is dict else setattr(
-                        owner, name, value
-                    )
+                if value is not END and type(owner) is dict:
+                    owner[name] = value
+                elif value is not END:
+                    setattr(owner, name, value)
         return has_changed or not is_unchanged(*self.snapshot())

@@ -10,6 +10,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import einops
 import numpy as np
 import pytest
 import torch
@@ -269,12 +270,16 @@ def test_changes_to_arguments():
 
 def scaled(m, x):
     gain = m.gain * m.options.get("gain", 9) * m.slots.gain * min(m.gains) * m.inherited
-    return m.layer(x) * gain * SETTINGS["factor"] + m.shift
+    return m.layer(x) * gain * m.config.gain * SETTINGS["factor"] + m.shift
 
 
 @dataclasses.dataclass(slots=True)
 class Slots:
     gain: int = 1
+
+
+class Config:
+    gain = 1
 
 
 class Negated(nn.Linear):
@@ -286,6 +291,8 @@ CHANGES = {
     "attribute": lambda m, patch: setattr(m, "gain", 3),
     "item": lambda m, patch: m.options.update(gain=5),
     "key": lambda m, patch: m.options.update(other=m.options.pop("gain")),
+    "class as config": lambda m, patch: patch.setattr(Config, "gain", 2),
+    "code": lambda m, patch: patch.setattr(scaled, "__code__", (lambda m, x: -x).__code__),
     "slot": lambda m, patch: setattr(m.slots, "gain", 2),
     "set": lambda m, patch: m.gains.symmetric_difference_update({1, 2}),
     "inherited": lambda m, patch: patch.setattr(nn.Module, "inherited", 4),
@@ -305,7 +312,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_no_result_is_stale(name, monkeypatch):
     model = with_layer(scaled, gain=1, options={"gain": 1}, shift=nn.Buffer(torch.zeros(4)))
-    model.slots, model.gains = Slots(), {1}
+    model.slots, model.gains, model.config = Slots(), {1}, Config
     monkeypatch.setattr(nn.Module, "inherited", 1, raising=False)
     (ours, stock), x = frozen_pair(model), torch.randn(2, 4)
     before = ours(x)
@@ -427,3 +434,33 @@ def test_sizes_that_a_cache_keeps():
     ours, stock = frozen_pair(with_layer(forward))
     for x in torch.randn(3, 5, 4):
         assert_close(ours(x), stock(x))
+
+
+def test_a_global_with_an_attributes_name_is_not_watched(monkeypatch):
+    model = htt.freeze(with_layer(lambda m, x: m.layer(x).mean(0)))
+    seen = set()
+    for rows in 2, 3, 4:
+        monkeypatch.setitem(globals(), "mean", model(torch.ones(rows, 4)))
+        seen.add(programs(model)[0].run)
+    assert len(seen) == 1
+
+
+def test_an_argument_that_cannot_be_traced_may_be_passed_on_but_not_read():
+    passed, stock = frozen_pair(with_layer(lambda m, x, extra: (m.layer(x), extra)))
+    read = htt.freeze(with_layer(lambda m, x, extra: x * len(extra)))
+    for count in 1, 2, 3:
+        x, extra = torch.ones(4), [np.ones(2)] * count
+        assert passed(x, extra)[1] is extra and read(x, extra).equal(x * count)
+        assert_close(passed(x, extra)[0], stock(x, extra)[0])
+    assert len(programs(passed)) == 1 and not programs(read)
+
+
+def test_einops_needs_one_program():
+    def forward(m, x):
+        return einops.rearrange(m.layer(x), "b n (h d) -> (b h) n d", h=2)
+
+    ours, stock = frozen_pair(with_layer(forward))
+    for length in range(2, 6):
+        x = torch.randn(length + 1, length, 4)
+        assert_close(ours(x), stock(x))
+    assert len(programs(ours)) == 1

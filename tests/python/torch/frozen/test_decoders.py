@@ -150,7 +150,13 @@ def test_a_step_leaves_pytorch_no_work_for_each_layer(tiny, batch):
     assert counts[1] <= counts[0] + 8  # a few more views of the buffers
 
 
+def by_two_scores(m, states, mask):
+    scores = m.score(states) + (1 - mask) * -1e4
+    return ((scores + m.score(states.tanh())).softmax(1) * states).sum(1)
+
+
 POOLINGS = {
+    "two scores": by_two_scores,
     "max": lambda m, states, mask: states.masked_fill(mask == 0, -1e9).amax(1),
     "weighted": lambda m, states, mask: (
         (m.score(states) + (1 - mask) * -1e4).softmax(1) * states
