@@ -1,5 +1,6 @@
 """Accuracy on published models. `-m exhaustive` runs the rest, and `-s` shows the figures."""
 
+import copy
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -101,9 +102,21 @@ def test_16_bit_outputs_are_as_near_float32_as_pytorchs(name, kind, run):
         left = [model.get_submodule(name) for name in htt.report(model).left]
         assert not any(isinstance(module, torch.nn.Linear | torch.nn.Conv2d) for module in left)
         assert ours <= 1.5 * stock
-        frozen = (run(htt.freeze(model)) - exact).norm() / exact.norm()
-        print(f"frozen: {frozen:.2e}")
-        assert frozen <= stock and "" not in htt.report(model).left
+
+
+@pytest.mark.parametrize(("name", "kind", "run"), MODELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.inference_mode()
+def test_a_frozen_model_adds_no_more_error_than_pytorch(name, kind, run, dtype):
+    """Against float32 on the same weights. Their rounding is common to both, and on a few inputs
+    it is chance whose errors cancel more of it."""
+    model = getattr(transformers, kind).from_pretrained(name, dtype=dtype)
+    exact = run(copy.deepcopy(model).float())
+    # Most of the error in GPT-2's logits is a common shift, which changes no probability.
+    measure = divergence if run is continue_text else distance
+    stock, ours = measure(run(model), exact), measure(run(htt.freeze(model)), exact)
+    print(f"{name} {dtype}: {ours:.2e} against PyTorch's {stock:.2e}")
+    assert ours <= stock and "" not in htt.report(model).left
 
 
 def read_passage(model):

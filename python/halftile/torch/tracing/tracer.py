@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import sys
 import weakref
@@ -149,13 +150,16 @@ class Tracer(TorchFunctionMode):
         return any(made() is not None for made in (*tensors, *self.graph.symbols))
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        profiler = sys.getprofile()
+        profiler, was_collecting = sys.getprofile(), gc.isenabled()
         try:
+            gc.disable()  # the Python that a collection runs would pass for the call's
             with self:
                 sys.setprofile(self.watch.follow)
                 return forward(*args, **kwargs)
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
+            if was_collecting:
+                gc.enable()
             if not (profiler is None or callable(profiler)):  # cProfile's
                 profiler.enable()
 

@@ -464,3 +464,13 @@ def test_einops_needs_one_program():
         x = torch.randn(length + 1, length, 4)
         assert_close(ours(x), stock(x))
     assert len(programs(ours)) == 1
+
+
+def test_what_the_garbage_collector_runs_is_no_part_of_a_call():
+    model = htt.freeze(with_layer(lambda m, x: m.layer(x) * len([[] for _ in range(5000)])))
+    gc.callbacks.append(lambda phase, _: print(phase))
+    try:
+        model(torch.ones(4))
+    finally:
+        gc.callbacks.pop()
+    assert programs(model) and gc.isenabled()
