@@ -113,7 +113,8 @@ static ht_status check_chosen(const char *operation, const ht_tensor *out, const
                            " rows, numbered from 0",
                            row, i, count);
     }
-    return HT_OK;
+    return ht_check_shape(operation, "out", out, 2,
+                          (int64_t[]){chosen->shape[0], w->weights.tensor.shape[1]});
 }
 
 static ht_status unpack(ht_call *call, const ht_tensor *out, const ht_packed *w,
@@ -133,10 +134,8 @@ static ht_status unpack(ht_call *call, const ht_tensor *out, const ht_packed *w,
     const int64_t *shape =
         w->rank == 4 ? ((const ht_packed_filters *)w)->shape : w->weights.tensor.shape;
     HT_TRY(ht_check_result(operation, "out", out, HT_VALUE_TYPES));
-    if (chosen)
-        HT_TRY(check_chosen(operation, out, chosen, w));
-    HT_TRY(ht_check_shape(operation, "out", out, w->rank,
-                          chosen ? (int64_t[]){chosen->shape[0], shape[1]} : shape));
+    HT_TRY(chosen ? check_chosen(operation, out, chosen, w)
+                  : ht_check_shape(operation, "out", out, w->rank, shape));
     int64_t count = ht_element_count(out), matrices = matrices_in(w, shape);
     if (count == 0)
         return HT_OK;
