@@ -57,3 +57,14 @@ def test_refusals():
         ht.unpack(w)
     with pytest.raises(ValueError, match="out has shape"):
         ht.unpack(ht.pack(w), out=x)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_huge_scale_on_tiny_sums_that_cancel_keeps_the_int8_bound(rows):
+    quantized = ht.quantize(normal(256, 1024) * 1e-12, "int8", block=(1, -1))
+    w = np.float64(ht.cast(quantized, "float32"))
+    basis, x = np.linalg.qr(w.T)[0], normal(rows, 1024, dtype=np.float64)
+    x = np.float32((x - (1 - 1e-4) * (x @ basis) @ basis.T) * 1e-12)
+    scale = np.full(256, 1e24, np.float32)
+    got, exact = ht.linear(x, quantized, math="int8", output_scale=scale), x @ w.T * scale
+    assert (np.linalg.norm(got - exact, axis=1) <= 2**-6 * np.linalg.norm(exact, axis=1)).all()
