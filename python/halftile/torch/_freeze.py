@@ -49,9 +49,9 @@ def freeze(
         raise TypeError(f"freeze: skip_padding must be True or False, not {skip_padding!r}")
     with lock:
         recipe = weights, group_size, zero_point, head
-        modules = prepare("freeze", model, *recipe, skip, "default" if math is None else math)
+        modules = set(prepare("freeze", model, *recipe, skip, "default" if math is None else math))
         frozen = Frozen(math, skip_padding, has_weights=True)
-        freeze_weights(model, set(modules), frozen.forget)
+        freeze_weights(model, modules, frozen.forget)
         for module in model.eval().modules():
             _add_unit(module, frozen, module in modules)
         prepare_saving(model)

@@ -109,7 +109,7 @@ class Writer:
         self.extended = {node.args[0] for node in self.nodes if node.op is extend}
         self.slot_of: dict[Node, int] = {}
         self.free: list[int] = []
-        self.last_bytes: list[int] = []  # that each slot has held
+        self.most_bytes: list[int] = []  # that each slot has held
         self.shared: dict[str, str] = {}  # the variable for each view of a slot
         self.order_of: dict[str, tuple[int, ...] | None] = {}  # of its axes in memory, if dense
 
@@ -152,14 +152,14 @@ class Writer:
         return self.shared[expression]
 
     def _take_slot(self, node: Node) -> int:
-        """The free one that was last of about this size, and so is in the cache."""
+        """The free one nearest in size; of equals, the last freed, which is in the cache."""
         size = value_of(product(node.shape)) * node.dtype.itemsize
         if not self.free:
-            self.free.append(len(self.last_bytes))
-            self.last_bytes.append(size)
-        slot = min(reversed(self.free), key=lambda slot: abs(self.last_bytes[slot] - size))
+            self.free.append(len(self.most_bytes))
+            self.most_bytes.append(size)
+        slot = min(reversed(self.free), key=lambda slot: abs(self.most_bytes[slot] - size))
         self.free.remove(slot)
-        self.slot_of[node], self.last_bytes[slot] = slot, max(size, self.last_bytes[slot])
+        self.slot_of[node], self.most_bytes[slot] = slot, max(size, self.most_bytes[slot])
         return slot
 
     def _kernel(self, node: Node) -> str:
@@ -272,4 +272,4 @@ def write_program(graph: Graph, arguments: Arguments) -> tuple[Callable[..., Any
     names |= dict(describe=describe, order_of=order_of)
     source = "\n ".join(["def program(args, kwargs, storages, has_gradients):", *lines])
     exec(compile(source, "<halftile program>", "exec"), names)
-    return names.pop("program"), len(writer.last_bytes)
+    return names.pop("program"), len(writer.most_bytes)

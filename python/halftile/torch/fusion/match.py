@@ -110,7 +110,7 @@ class Path:
 
 
 def _shape_before(step: Node, shape: Shape) -> Shape | None:
-    """The axes that are not broadcast must be the last ones, or one that reshaping leaves whole."""
+    """The axes that are not broadcast must lie together, and be whole axes before reshaping too."""
     old, new = step.args[0].shape, step.shape
     varying = [axis for axis, size in enumerate(shape) if size != 1]
     if not varying:

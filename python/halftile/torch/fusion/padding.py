@@ -133,16 +133,15 @@ class _Unpadding:
         shape = self.shape_of(x.shape, axis)
         return Node(unpadded, x, axis, self.tokens, dtype=x.dtype, shape=shape)
 
-    def padded(self, short: Node, like: Node, axis: int) -> Node:
-        return Node(padded, short, axis, self.tokens, dtype=like.dtype, shape=like.shape)
+    def padded(self, short: Node, like: Node, axis: int, filler: Node | None = None) -> Node:
+        return Node(padded, short, axis, self.tokens, filler, dtype=like.dtype, shape=like.shape)
 
     def whole(self, node: Node, axis: int) -> Node:
         """A kernel's result. In the padding it has only what was added, which may be a mask."""
         addend: Any = node
         while addend in self.short and addend.op in KERNELS:
             addend = None if addend.options.get("activation") else addend.options.get("add")
-        args = self.short[node], axis, self.tokens, addend
-        return Node(padded, *args, dtype=node.dtype, shape=node.shape)
+        return self.padded(self.short[node], node, axis, addend)
 
     def shortened(self, node: Node, axis: int) -> Node | None:
         """Layers and norms always lose their padding, and others if an operand has."""
